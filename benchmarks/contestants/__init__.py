@@ -1,0 +1,1 @@
+"""One module per library. Each runs in its own process and interpreter, started by `launch`."""

@@ -1,0 +1,49 @@
+"""tfrl, through its public interface."""
+
+import math
+from typing import Any
+
+import tfrl
+
+from . import stopwatch
+
+_PPO_FIELDS = (
+    "num_envs rollout_fragment_length minibatch_size num_epochs lr gamma lambda_ clip_param entropy_coeff "
+    "vf_loss_coeff grad_clip total_steps"
+)
+_MODEL_FIELDS = "fcnet_hiddens fcnet_activation vf_share_layers"
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    """The preset's settings, for a peer to copy."""
+    model = {name: config["model"][name] for name in _MODEL_FIELDS.split()}
+    return {name: config[name] for name in _PPO_FIELDS.split()} | {"model": model}
+
+
+def main() -> None:
+    job = stopwatch.read_job()
+    kind = getattr(tfrl, job["algorithm"])
+    if job["task"] == "solve":
+        algorithm = kind.from_preset("CartPole-v1", env=job["env"], seed=job["seed"])
+    else:
+        algorithm = kind(job["env"], seed=job["seed"], **job["settings"])
+
+    def learn(steps: int) -> int:
+        algorithm.learn(steps, progress=False)
+        return int(algorithm.env_steps)
+
+    def act(obs: Any) -> Any:
+        return algorithm.policy.compute_actions(obs, explore=False)[0]
+
+    with algorithm:
+        if job["task"] == "solve":
+            result = stopwatch.time_solving(job, learn, act, algorithm.config.total_steps)
+            result["settings"] = _settings(algorithm.config)
+        else:
+            result = stopwatch.time_learning(job, learn)
+        result["parameters"] = sum(math.prod(v.shape) for v in algorithm.policy.model.trainable_variables)
+    stopwatch.report(result, ["tfrl", "tensorflow", "keras", "gymnasium"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,210 @@
+"""Times tfrl beside its peers on this machine's CPU, and merges the figures into results/speed.json.
+
+The libraries take turns, one process each, so that a change in load touches both sides of a ratio.
+Steps per second are measured after warm-up. Start-up runs from process start to the end of warm-up, and so
+includes imports and compilation. Figures are medians over the rounds.
+"""
+
+import argparse
+import dataclasses
+import datetime
+import json
+import os
+import platform
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from contestants.launch import CORES, Launcher, RunFailed, TimedOut
+from rich.console import Console
+from rich.table import Table
+from workloads import WORKLOADS
+
+HERE = Path(__file__).resolve().parent
+MODES = ("auto", "xla", "graph")
+
+Runs = list[dict[str, Any]]
+# Each experiment yields rows: a key in the results file, the printed columns, and the runs behind them.
+Rows = Iterator[tuple[str, dict[str, Any], dict[str, Runs]]]
+Experiment = Callable[[str, Launcher, argparse.Namespace], Rows]
+
+
+def versus_peers(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
+    job, targets = _job(name, args), WORKLOADS[name].targets
+    runs: dict[str, Runs] = {contestant: [] for contestant in ("tfrl", *targets)}
+    for _ in range(args.rounds):
+        runs["tfrl"].append(launcher.run("tfrl", job))
+        for peer in targets:
+            runs[peer].append(launcher.run_peer(peer, job, runs[peer]))
+    for peer, target in targets.items():
+        ours, theirs = runs["tfrl"], runs[peer]
+        sizes = ours[0]["parameters"], theirs[0]["parameters"]
+        if abs(sizes[0] / sizes[1] - 1) > 0.02:  # PyTorch's LSTM has a second bias.
+            print(f"Warning: tfrl trains {sizes[0]:,} parameters and {peer} {sizes[1]:,}", file=sys.stderr)
+        ratios = [a["steps_per_s"] / b["steps_per_s"] for a, b in zip(ours, theirs, strict=True)]
+        ratio = statistics.median(ratios)
+        row = {"ratio": ratio, "min": min(ratios), "max": max(ratios), "target": target}
+        row |= {"met": ratio >= target, **_costs(ours), **_costs(theirs, "peer_")}
+        yield f"{name}/{peer}", row | {"peer_threads": theirs[0]["threads"]}, {"tfrl": ours, peer: theirs}
+
+
+def compile_modes(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
+    runs: dict[str, Runs] = {mode: [] for mode in MODES}
+    hopeless = set()
+    for _ in range(args.rounds):
+        for mode in [mode for mode in MODES if mode not in hopeless]:
+            try:
+                runs[mode].append(launcher.run("tfrl", _job(name, args, compile=mode)))
+            except TimedOut:
+                if mode == "auto":
+                    raise
+                hopeless.add(mode)
+    speeds = {mode: _median(runs[mode], "steps_per_s") for mode in MODES if runs[mode]}
+    row = {f"{mode}_steps_per_s": speeds.get(mode, "timed out") for mode in MODES}
+    yield name, row | {"auto_share_of_best": speeds["auto"] / max(speeds.values())}, runs
+
+
+def scaling(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
+    settings = WORKLOADS[name].settings
+    fields = ["replay_capacity"] if "replay_capacity" in settings else ["num_envs", "rollout_fragment_length"]
+    changes: dict[str, dict[str, int]] = {"1x": {}}
+    changes |= {f"10x {field}": {field: 10 * settings[field]} for field in fields}
+    runs: dict[str, Runs] = {label: [] for label in changes}
+    for _ in range(args.rounds):
+        for label, change in changes.items():
+            runs[label].append(launcher.run("tfrl", _job(name, args, **change)))
+    for label in changes:
+        yield f"{name}/{label}", _costs(runs[label]), {"tfrl": runs[label]}
+
+
+def time_to_solve(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
+    runs: dict[str, Runs] = {"tfrl": [], "tfrl-tensor": [], "sb3": []}
+    for seed in range(args.rounds):
+        job = {"task": "solve", "algorithm": "PPO", "env": name, "seed": seed}
+        runs["tfrl"].append(launcher.run("tfrl", job))
+        runs["tfrl-tensor"].append(launcher.run("tfrl", job | {"env": f"tfrl/{name}"}))
+        runs["sb3"].append(
+            launcher.run_peer("sb3", job | {"settings": runs["tfrl"][0]["settings"]}, runs["sb3"])
+        )
+    for label, attempts in runs.items():
+        solved = [run for run in attempts if run["solved_s"] is not None]
+        times = [run["solved_s"] for run in solved]
+        row = {
+            "seeds_solved": len(solved),
+            "seeds": len(attempts),
+            "seconds": statistics.median(times) if solved else None,
+            "min": min(times, default=None),
+            "max": max(times, default=None),
+            "steps": _median(solved, "steps") if solved else None,
+        }
+        yield f"{name}/{label}", row, {label: attempts}
+
+
+# name: the experiment, and what it runs on when no workload is named
+EXPERIMENTS: dict[str, tuple[Experiment, list[str]]] = {
+    "peers": (versus_peers, list(WORKLOADS)),
+    "modes": (compile_modes, list(WORKLOADS)),
+    "scale": (scaling, ["ppo-tensor", "ppo-4-epochs", "dqn"]),
+    "solve": (time_to_solve, ["CartPole-v1"]),
+}
+
+
+def _job(name: str, args: argparse.Namespace, **changes: Any) -> dict[str, Any]:
+    job = dataclasses.asdict(WORKLOADS[name])
+    return job | {"task": "speed", "seed": 0, "seconds": args.seconds, "settings": job["settings"] | changes}
+
+
+def _median(runs: Runs, figure: str) -> float:
+    return statistics.median(run[figure] for run in runs)
+
+
+def _costs(runs: Runs, prefix: str = "") -> dict[str, float]:
+    return {prefix + figure: _median(runs, figure) for figure in ("steps_per_s", "startup_s", "peak_mb")}
+
+
+def _hardware() -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "cpu": next(models, platform.processor()),
+        "cores": CORES,
+        "memory_gb": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9),
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+    }
+
+
+def _save(path: Path, experiment: str, key: str, entry: dict[str, Any]) -> None:
+    """Row by row, so that an interrupted run keeps its work. Each row names its own day and hardware."""
+    results = json.loads(path.read_text()) if path.exists() else {}
+    stamp = {"date": datetime.date.today().isoformat(), "hardware": _hardware()}
+    results.setdefault(experiment, {})[key] = entry | stamp
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_suffix(".tmp").write_text(json.dumps(results, indent=1) + "\n")
+    path.with_suffix(".tmp").replace(path)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "NO"
+    if isinstance(value, int | float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return value or "-"
+
+
+def _print_table(rows: dict[str, dict[str, Any]]) -> None:
+    table = Table("", box=None)
+    for column in next(iter(rows.values())):
+        table.add_column(column.replace("_per_", "/").replace("_", "\n"), justify="right")
+    for key, row in rows.items():
+        table.add_row(key, *map(_cell, row.values()))
+    Console(width=160).print(table)  # A narrow terminal should wrap the lines, not cut the figures.
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
+    add("--rounds", type=int, default=3, help="runs of each contestant (default: %(default)s)")
+    add("--seconds", type=float, default=3, help="length of each timing (default: %(default)s)")
+    add("--timeout", type=float, default=180, help="seconds allowed for one process (default: %(default)s)")
+    add("--peers", type=Path, default=HERE.parent / ".peers", help="folder of the peers' environments")
+    add("--results", type=Path, default=HERE / "results" / "speed.json", help="file to merge results into")
+    add("--modes", action="store_true", help=f"instead, time tfrl alone with compile={'/'.join(MODES)}")
+    add("--scale", action="store_true", help="instead, time tfrl alone at 1x and 10x the sizes")
+    add("--solve", action="store_true", help="instead, time from process start to a solved CartPole")
+    args = parser.parse_args()
+    if unknown := [name for name in args.workloads if name not in WORKLOADS]:
+        parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    if min(args.rounds, args.seconds, args.timeout) <= 0:
+        parser.error("--rounds, --seconds and --timeout must be positive")
+    if args.solve and args.workloads:
+        parser.error("--solve runs the CartPole preset, and takes no workload")
+    return args
+
+
+def main() -> int:
+    args = _parse_arguments()
+    launcher, failed = Launcher(args.peers, args.timeout), False
+    for title in [flag for flag in ("modes", "scale", "solve") if getattr(args, flag)] or ["peers"]:
+        experiment, defaults = EXPERIMENTS[title]
+        rows = {}
+        for name in args.workloads or defaults:
+            print(f"{title}: {name}", file=sys.stderr)
+            try:
+                for key, row, runs in experiment(name, launcher, args):
+                    rows[key] = row
+                    _save(args.results, title, key, row | {"runs": runs})
+            except RunFailed as error:  # The other workloads are still worth their time.
+                print(error, file=sys.stderr)
+                failed = True
+        if rows:
+            _print_table(rows)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""What the speed benchmark runs. Settings carry tfrl's names; each contestant translates them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workload:
+    algorithm: str
+    env: str  # Peers get the same id without "tfrl/".
+    settings: dict[str, Any]
+    targets: dict[str, float]  # For each peer, the ratio of steps per second to reach.
+    # The second iteration is the first whose inputs come from an earlier one, so it may compile again.
+    warm_up_iterations: int = 2
+
+
+def _ppo(envs: int, steps: int, minibatch: int, epochs: int, model: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "num_envs": envs,
+        "rollout_fragment_length": steps,
+        "minibatch_size": minibatch,
+        "num_epochs": epochs,
+        "lr": 3e-4,
+        "gamma": 0.99,
+        "lambda_": 0.95,
+        "clip_param": 0.2,
+        "entropy_coeff": 0.01,
+        "vf_loss_coeff": 0.5,
+        "grad_clip": 0.5,
+        "model": model,
+    }
+
+
+def _off_policy(hiddens: list[int], **changes: Any) -> dict[str, Any]:
+    """Stable-Baselines3's defaults for TD3 and SAC: one update on 256 rows after every step."""
+    return {
+        "num_envs": 1,
+        "rollout_fragment_length": 1,
+        "train_batch_size": 256,
+        "training_intensity": 256,
+        "learning_starts": 100,
+        "replay_capacity": 1_000_000,
+        "tau": 0.005,
+        "gamma": 0.99,
+        "n_step": 1,
+        "prioritized_replay": False,
+        "model": {"fcnet_hiddens": hiddens, "fcnet_activation": "relu"},
+        **changes,
+    }
+
+
+_DENSE = {"fcnet_hiddens": [64, 64], "fcnet_activation": "tanh", "vf_share_layers": False}
+# A sequence is as long as a fragment, because RecurrentPPO cannot backpropagate through less.
+_LSTM = {**_DENSE, "fcnet_hiddens": [64], "use_lstm": True, "lstm_cell_size": 64, "max_seq_len": 32}
+_NATURE_CNN = {"vf_share_layers": True}  # Both libraries choose this network for 84x84 images.
+_DQN = _off_policy(
+    [256, 256],
+    rollout_fragment_length=256,
+    train_batch_size=64,
+    training_intensity=32,  # 128 updates per 256 steps
+    learning_starts=1_000,
+    replay_capacity=100_000,
+    lr=2.3e-3,
+    tau=1.0,
+    target_network_update_freq=256,
+    grad_clip=10.0,
+    double_q=False,
+    dueling=False,
+)
+
+WORKLOADS = {
+    "ppo-tensor": Workload("PPO", "tfrl/CartPole-v1", _ppo(8, 128, 256, 4, _DENSE), {"sb3": 10, "rejax": 1}),
+    "ppo-tensor-wide": Workload("PPO", "tfrl/CartPole-v1", _ppo(64, 128, 2048, 4, _DENSE), {"rejax": 1.3}),
+    "ppo-20-epochs": Workload("PPO", "CartPole-v1", _ppo(8, 32, 256, 20, _DENSE), {"sb3": 4}),
+    "ppo-4-epochs": Workload("PPO", "CartPole-v1", _ppo(8, 128, 256, 4, _DENSE), {"sb3": 2.5}),
+    "ppo-lstm": Workload("PPO", "CartPole-v1", _ppo(8, 32, 256, 20, _LSTM), {"sb3": 4}),
+    "ppo-breakout": Workload(
+        "PPO", "ALE/Breakout-v5", _ppo(8, 128, 256, 4, _NATURE_CNN), {"sb3": 1.7}, warm_up_iterations=1
+    ),
+    "td3": Workload("TD3", "Pendulum-v1", _off_policy([400, 300], lr=1e-3), {"sb3": 2.5}),
+    "sac": Workload("SAC", "Pendulum-v1", _off_policy([256, 256], lr=3e-4), {"sb3": 2.5}),
+    "dqn": Workload("DQN", "CartPole-v1", _DQN, {"sb3": 2.5}),
+}

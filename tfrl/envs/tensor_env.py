@@ -1,0 +1,147 @@
+"""Environments written as pure tensor functions, and their face as ordinary Gymnasium environments."""
+
+import abc
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces
+
+from tfrl.errors import ConfigError, DataError
+
+
+class TensorEnv(abc.ABC):
+    """N copies of an environment as two pure functions, which compile into one program with the policy.
+
+    `reset` and `step` are traced, so they use TensorFlow ops only and keep nothing on `self`. Whatever
+    changes is in `state`, any nest of `[N, ...]` tensors. Whatever is random comes from `seed`, an int32
+    `[2]` tensor for `tf.random.stateless_*` that is new on every call. The caller starts new episodes
+    and applies the time limit.
+
+    Attributes:
+        observation_space: The space of one environment, without the batch axis.
+        action_space: Likewise.
+        max_episode_steps: Episodes are truncated after this many steps; None for no limit.
+        render_fps: The frame rate, for an environment that defines `render`.
+    """
+
+    observation_space: gymnasium.Space
+    action_space: gymnasium.Space
+    max_episode_steps: int | None = None
+    render_fps: int = 30
+
+    @abc.abstractmethod
+    def reset(self, num_envs: int, seed: tf.Tensor) -> tuple[Any, Any]:
+        """`(state, obs)` at the start of `num_envs` episodes. `obs` has the space's dtype and nesting."""
+
+    @abc.abstractmethod
+    def step(self, state: Any, actions: Any, seed: tf.Tensor) -> tuple[Any, Any, tf.Tensor, tf.Tensor]:
+        """`(state, obs, rewards, terminateds)` after `actions`, which are `[N, ...]` in the space's terms.
+
+        `rewards` is float32 `[N]` and `terminateds` is bool `[N]`. The state keeps its shapes and dtypes.
+        """
+
+    def render(self, state: Any) -> np.ndarray:
+        """Optional: a uint8 `[H, W, 3]` picture of one environment's state, given as NumPy, unbatched."""
+        raise NotImplementedError
+
+    def as_gymnasium(self, render_mode: str | None = None) -> "GymnasiumView":
+        """One copy, as an ordinary Gymnasium environment with the time limit."""
+        return GymnasiumView(self, render_mode, self.max_episode_steps)
+
+
+class GymnasiumView(gymnasium.Env):
+    """Steps a `TensorEnv`, given as itself or as "module:Class", with a batch of one."""
+
+    # gymnasium.make reads this before there is an instance, to offer "human" on top of "rgb_array".
+    metadata: dict[str, Any] = {"render_modes": ["rgb_array"]}
+
+    def __init__(
+        self, tensor_env: TensorEnv | str, render_mode: str | None = None, time_limit: int | None = None
+    ) -> None:
+        env: TensorEnv = pkgutil.resolve_name(tensor_env)() if isinstance(tensor_env, str) else tensor_env
+        modes = [] if type(env).render is TensorEnv.render else ["rgb_array"]
+        if render_mode is not None and render_mode not in modes:
+            remedy = "Use 'rgb_array'." if modes else "Give it a render(state) method and use 'rgb_array'."
+            raise ConfigError(f"{type(env).__name__} has no render_mode {render_mode!r}. {remedy}")
+        self.tensor_env = env
+        self.observation_space = env.observation_space
+        self.action_space = env.action_space
+        self.render_mode = render_mode
+        self.metadata = {"render_modes": modes, "render_fps": env.render_fps}
+        self._time_limit = time_limit
+        self._state: Any = None
+        self._steps = 0
+        self._compiled_step: Callable[..., Any] | None = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        if options:
+            raise ConfigError(f"A tensor environment takes no reset options, but got {sorted(options)}.")
+        super().reset(seed=seed)
+        self._state, obs = self.tensor_env.reset(1, self._next_seed())  # Too rare to repay a trace.
+        self._steps = 0
+        return _map_leaves(_unbatch, self.observation_space, obs), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        if self._state is None:
+            raise gymnasium.error.ResetNeeded("Call reset() before step().")
+        inputs = self._state, _map_leaves(_batch_action, self.action_space, action), self._next_seed()
+        if self._compiled_step is None:
+            self._compiled_step = _compile(self.tensor_env.step, inputs)
+        self._state, obs, rewards, terminateds = self._compiled_step(*inputs)
+        self._steps += 1
+        truncated = self._time_limit is not None and self._steps >= self._time_limit
+        obs = _map_leaves(_unbatch, self.observation_space, obs)
+        return obs, float(rewards.numpy()[0]), bool(terminateds.numpy()[0]), truncated, {}
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        if self._state is None:
+            raise gymnasium.error.ResetNeeded("Call reset() before render().")
+        return self.tensor_env.render(tf.nest.map_structure(lambda leaf: leaf.numpy()[0], self._state))
+
+    def _next_seed(self) -> tf.Tensor:
+        return tf.constant(self.np_random.integers(2**31, size=2, dtype=np.int32))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_compiled_step": None}  # A graph cannot be pickled; a copy traces its own.
+
+
+def _compile(step: Callable[..., Any], inputs: tuple[Any, ...]) -> Callable[..., Any]:
+    """Under XLA, which takes a third of the time, unless the step has an op that XLA lacks."""
+    compiled = tf.function(step, jit_compile=True).get_concrete_function(*inputs)
+    try:
+        compiled(*inputs)  # XLA compiles on the first call. The step is pure, so a spare call is harmless.
+    except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+        return tf.function(step).get_concrete_function(*inputs)
+    return compiled
+
+
+def _map_leaves(function: Callable[[Any, Any], Any], space: gymnasium.Space, value: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _map_leaves(function, part, value[key]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_map_leaves(function, part, item) for part, item in zip(space, value, strict=True))
+    return function(space, value)
+
+
+def _batch_action(space: Any, action: Any) -> tf.Tensor:
+    array = np.asarray(action, space.dtype)
+    # What lies beyond a Box's bounds is the environment's to clip, as it is in Gymnasium's own.
+    if array.shape != space.shape or not (isinstance(space, spaces.Box) or action in space):
+        raise DataError(f"The action {action!r} is not in {space}.")
+    return tf.constant(array[None])
+
+
+def _unbatch(space: Any, obs: tf.Tensor) -> Any:
+    array = obs.numpy()
+    if array.shape != (1, *space.shape) or array.dtype != space.dtype:
+        raise DataError(
+            f"For one environment, an observation in {space} is {space.dtype} {(1, *space.shape)}, "
+            f"but the tensor environment gave {array.dtype} {array.shape}."
+        )
+    return array[0] if isinstance(space, spaces.Discrete) else array[0, ...]
