@@ -99,21 +99,17 @@ def test_resets_are_spread_as_gymnasiums_are(name):
     env, reference = both(name)
     reference.reset(seed=0)
     want = np.array([(reference.reset(), reference.state)[1] for _ in range(4000)])
-    reset = tf.function(
-        lambda seeds: tf.map_fn(lambda s: env.reset(8, s)[0], seeds, fn_output_signature=tf.float32)
-    )
-    seeds = np.stack([np.zeros(500, np.int32), np.arange(500, dtype=np.int32)], axis=1)
-    states = np.concatenate(reset(seeds).numpy())  # [4000, k]
+    states = env.reset(4000, SEED)[0].numpy()
 
     width = np.ptp(want, axis=0)
     for quantile, slack in [(0, 0.003), (0.25, 0.04), (0.5, 0.04), (0.75, 0.04), (1, 0.003)]:
         gap = np.quantile(states, quantile, axis=0) - np.quantile(want, quantile, axis=0)
         assert np.all(np.abs(gap) <= slack * width)
     varying = states[:, width > 0]
-    correlations = np.corrcoef(varying.reshape(500, -1).T)  # between all components of all 8 environments
+    correlations = np.corrcoef(varying.reshape(500, -1).T)  # across the components of 8 environments
     assert np.abs(correlations - np.eye(len(correlations))).max() < 0.2
-    np.testing.assert_array_equal(env.reset(8, seeds[0])[0], states[:8])
-    assert not np.array_equal(env.reset(8, np.array([1, 0], np.int32))[0], states[:8])
+    np.testing.assert_array_equal(env.reset(4000, SEED)[0], states)
+    assert not np.array_equal(env.reset(4000, SEED + 1)[0], states)
 
 
 @each_env

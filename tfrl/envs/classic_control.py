@@ -3,6 +3,7 @@
 Each state is one float32 `[N, k]` tensor.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -23,12 +24,11 @@ class _ClassicControl(TensorEnv):
 
     def render(self, state: np.ndarray) -> np.ndarray:
         """Has Gymnasium's environment draw it, since the two lay out their states alike."""
-        with gymnasium.make(self._gymnasium_id, render_mode="rgb_array") as env:
-            painter: Any = env.unwrapped
+        painter: Any = gymnasium.make(self._gymnasium_id, render_mode="rgb_array").unwrapped
+        with contextlib.closing(painter):
             painter.reset()
             painter.state = state.astype(np.float64)
-            picture = painter.render()
-        return picture
+            return painter.render()
 
 
 class CartPole(_ClassicControl):
