@@ -1,16 +1,19 @@
-"""Names that load on first use, so that importing a package does not load TensorFlow."""
+"""Finding things by name: names that load on first use, so that importing tfrl does not load TensorFlow."""
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
-def lazy_names(package: str, homes: dict[str, str]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's `__getattr__` and `__dir__`. `homes` maps each name to its module, relative to the package.
+def lazy_names(
+    package: str, by_module: dict[str, tuple[str, ...]]
+) -> tuple[list[str], Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__all__`, `__getattr__` and `__dir__`, from the public names of each of its modules.
 
-    A name whose home is `.name` and which that module does not define stands for the module itself.
+    A name that is its module's own, and which that module does not define, stands for the module itself.
     """
+    homes = {name: module for module, names in by_module.items() for name in names}
 
     def __getattr__(name: str) -> Any:
         if name not in homes:
@@ -20,4 +23,11 @@ def lazy_names(package: str, homes: dict[str, str]) -> tuple[Callable[[str], Any
         setattr(sys.modules[package], name, value)
         return value
 
-    return __getattr__, lambda: sorted(homes)
+    return sorted(homes), __getattr__, lambda: sorted(homes)
+
+
+def subclasses(cls: type) -> Iterator[Any]:
+    """The subclasses that this program has defined so far, parents first."""
+    for child in cls.__subclasses__():
+        yield child
+        yield from subclasses(child)

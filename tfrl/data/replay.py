@@ -130,6 +130,11 @@ class ReplayBuffer:
         ids = np.arange(self._num_added - size, self._num_added)
         return self._tree.probabilities((ids - self._origin) % self.capacity)
 
+    def rows(self) -> dict[str, Any]:
+        """A copy of all stored rows, oldest first."""
+        ids = np.arange(self._num_added - len(self), self._num_added)
+        return {} if self._table is None else self._table.read((ids - self._origin) % self.capacity)
+
     def get_state(self) -> dict[str, np.ndarray]:
         """Everything, as plain arrays. Most are views: write them out before the buffer next changes."""
         header: dict[str, Any] = {

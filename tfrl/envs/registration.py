@@ -1,4 +1,4 @@
-"""Gymnasium ids for the built-in tensor environments. `import tfrl` runs this, so it loads no TensorFlow."""
+"""Gymnasium ids for the built-in environments. `import tfrl` runs this, so it loads no TensorFlow."""
 
 import gymnasium
 
@@ -16,9 +16,13 @@ TENSOR_ENVS: dict[str, str] = {
     env_id: f"tfrl.envs.classic_control:{name}" for env_id, (name, _, _) in _BUILT_IN.items()
 }
 
+NO_VELOCITY = "tfrl/CartPoleNoVelocity-v1"
+
 
 def register() -> None:
     """Makes the ids known to `gymnasium.make`. Calling it again changes nothing."""
+    if NO_VELOCITY not in gymnasium.registry:
+        gymnasium.register(NO_VELOCITY, entry_point="tfrl.envs.wrappers:cartpole_without_velocity")
     for env_id, (_, max_episode_steps, reward_threshold) in _BUILT_IN.items():
         if env_id not in gymnasium.registry:
             # The limit goes to Gymnasium's wrapper and not to the view, so that make() can lengthen it.

@@ -1,0 +1,1 @@
+"""Sampling: in this process, in one compiled loop, or on Ray."""

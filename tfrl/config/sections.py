@@ -1,0 +1,57 @@
+"""The two settings that are dicts of settings: `model` and `exploration_config`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tfrl.config.options import Option, copy_plain
+from tfrl.errors import ConfigError
+
+
+def _parse_filters(given: Any, current: Any, name: str) -> list[Any] | None:
+    if given is None:
+        return None
+    if not isinstance(given, list | tuple) or not all(
+        isinstance(layer, list | tuple) and len(layer) == 3 for layer in given
+    ):
+        raise ConfigError(f"{name} must be [[channels, kernel, stride], ...], not {given!r}.")
+    size = Option(None, kind=list[int] | int, low=1)
+    layers = [[size.check(part, name) for part in layer] for layer in given]
+    for channels, *sizes in layers:
+        if isinstance(channels, list) or any(isinstance(each, list) and len(each) != 2 for each in sizes):
+            raise ConfigError(f"In {name}, a kernel or stride is a number or [height, width]: {given!r}.")
+    return layers
+
+
+ENCODER_OPTIONS = {
+    "fcnet_hiddens": Option([64, 64], "Widths of the dense layers for each vector input.", list[int], low=1),
+    "fcnet_activation": Option("tanh", "Their activation, by its Keras name.", str),
+    "conv_filters": Option(
+        None,
+        "Convolutions for each image input, as [[channels, kernel, stride], ...]. None: to suit the image.",
+        parse=_parse_filters,
+    ),
+}
+MODEL_OPTIONS = ENCODER_OPTIONS | {
+    "use_lstm": Option(False, "Put an LSTM on top of the encoders.", bool),
+    "lstm_cell_size": Option(64, "The LSTM's width.", int, low=1),
+    "max_seq_len": Option(16, "Steps in a training sequence of a recurrent model.", int, low=1),
+    "vf_share_layers": Option(
+        None, "The critic shares the actor's layers. None: only where there are images.", bool | None
+    ),
+    "log_std_init": Option(0.0, "Log of the first standard deviation of Box actions.", float),
+    "custom_model_config": Option({}, "Free settings for your own `make_model`.", dict),
+}
+
+
+def merge_exploration(given: Any, current: Any, name: str) -> dict[str, Any]:
+    """Settings of the same type merge; another type starts afresh. Its class checks them."""
+    if not isinstance(given, Mapping):
+        raise ConfigError(f'{name} must be a dict such as {{"type": "EpsilonGreedy"}}, not {given!r}.')
+    merged, current = copy_plain(given), copy_plain(current or {})
+    kind = merged.get("type", current.get("type"))
+    if getattr(kind, "__name__", kind) == getattr(current.get("type"), "__name__", current.get("type")):
+        return current | merged
+    wraps_another = kind == "RE3" or getattr(kind, "wraps_another", False)
+    if wraps_another and current and merged.get("sub_exploration") is None:
+        merged["sub_exploration"] = current.get("sub_exploration", current)
+    return merged

@@ -1,0 +1,77 @@
+"""Returns and advantages of time-major fragments. Truncation bootstraps; termination does not."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+
+def discounted_sums(values: tf.Tensor, discounts: tf.Tensor) -> tf.Tensor:
+    """y[t] = values[t] + discounts[t] y[t + 1], with nothing after the end. All are [T, N]."""
+    values, discounts = tf.convert_to_tensor(values), tf.convert_to_tensor(discounts)
+    values.shape.assert_is_compatible_with(discounts.shape)
+    steps = values.shape[0]
+    if steps is None:
+        start = tf.zeros_like(values[0])
+        return tf.scan(lambda later, now: now[0] + now[1] * later, (values, discounts), start, reverse=True)
+    # Each pass doubles the reach of every sum (Hillis and Steele 1986): log T wide steps, not T narrow ones.
+    reach = 1
+    while reach < steps:
+        values += discounts * _shifted(values, reach)
+        discounts *= _shifted(discounts, reach)
+        reach *= 2
+    return values
+
+
+def _shifted(values: tf.Tensor, by: int) -> tf.Tensor:
+    return tf.concat([values[by:], tf.zeros_like(values[:by])], 0)
+
+
+def continues(fragment: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """Whether the fragment holds the next step of each row's episode. [T, N], bool."""
+    valid = fragment["loss_mask"]
+    return valid & _shifted(valid, 1) & ~(fragment["terminateds"] | fragment["truncateds"])
+
+
+def returns_to_go(fragment: Mapping[str, tf.Tensor], gamma: float) -> tf.Tensor:
+    """Each step's discounted rewards up to the end of its episode, or of the fragment. [T, N]."""
+    rewards = tf.where(fragment["loss_mask"], fragment["rewards"], 0.0)
+    return discounted_sums(rewards, gamma * tf.cast(continues(fragment), rewards.dtype))
+
+
+def advantages(
+    fragment: Mapping[str, tf.Tensor], values: tf.Tensor, next_values: tf.Tensor, gamma: float, lambda_: float
+) -> tf.Tensor:
+    """Generalised advantage estimates (Schulman et al. 2016, arXiv:1506.02438). All are [T, N].
+
+    `next_values` are those of `new_obs`, so at a truncation the true final observation's.
+    """
+    errors = fragment["rewards"] + gamma * tf.where(fragment["terminateds"], 0.0, next_values) - values
+    errors = tf.where(fragment["loss_mask"], errors, 0.0)
+    return discounted_sums(errors, gamma * lambda_ * tf.cast(continues(fragment), errors.dtype))
+
+
+def masked_mean(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """The mean of `values` [B] or [B, T] over the steps that are not padding."""
+    if "loss_mask" not in batch:
+        return tf.reduce_mean(values)
+    total = tf.reduce_sum(tf.where(batch["loss_mask"], values, 0.0))
+    return total / tf.maximum(tf.reduce_sum(tf.cast(batch["loss_mask"], total.dtype)), 1.0)
+
+
+def masked_variance(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    return masked_mean(tf.square(values - masked_mean(values, batch)), batch)
+
+
+def standardized(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """`values` with mean 0 and standard deviation 1 over the steps that are not padding."""
+    return (values - masked_mean(values, batch)) / (tf.sqrt(masked_variance(values, batch)) + 1e-8)
+
+
+def td_targets(batch: Mapping[str, tf.Tensor], next_values: tf.Tensor, gamma: float) -> tf.Tensor:
+    """rewards + discount x the value of `new_obs`, which passes no gradient. All are [B].
+
+    An n-step row brings its own discount.
+    """
+    next_values.shape.assert_is_compatible_with(batch["rewards"].shape)
+    future = tf.where(batch["terminateds"], 0.0, next_values)
+    return tf.stop_gradient(batch["rewards"] + batch.get("discounts", gamma) * future)

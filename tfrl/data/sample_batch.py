@@ -1,0 +1,103 @@
+"""`SampleBatch`: named columns of experience."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import tree
+
+from tfrl.errors import DataError
+
+# Here a list holds one array per state tensor, not one entry per row.
+STATE_COLUMNS = ("state_in", "state_out")
+
+
+class MissingColumnError(DataError, KeyError):
+    """A batch lacks a column that something read."""
+
+    __str__ = BaseException.__str__  # KeyError would quote the whole message.
+
+
+class SampleBatch(dict[str, Any]):
+    """A dict of columns, each a nest (dicts and tuples) of arrays or tensors with the same leading axes.
+
+    Lists and pandas columns become arrays. `infos` holds one dict per row and is never traced.
+    """
+
+    def __init__(self, *args: Any, **columns: Any) -> None:
+        super().__init__(*args, **columns)
+        for name, column in self.items():
+            if type(column) is not np.ndarray and name not in STATE_COLUMNS:
+                self[name] = _as_column(column)
+
+    def __missing__(self, name: str) -> Any:
+        raise MissingColumnError(
+            f"The batch has no column {name!r}; it has {', '.join(sorted(self))}. "
+            "Add it to the batch, or in postprocess_fn, which postprocess_trajectory runs."
+        )
+
+    @property
+    def count(self) -> int:
+        """The length of the first axis."""
+        for column in self.values():
+            for leaf in tree.flatten(column):
+                return len(leaf)
+        return 0
+
+    def copy(self) -> "SampleBatch":
+        return SampleBatch(self)
+
+    def rows(self, index: Any) -> "SampleBatch":
+        """The rows that a slice, mask or array of indices picks."""
+        return SampleBatch({name: map_leaves(lambda leaf: leaf[index], each) for name, each in self.items()})
+
+    @staticmethod
+    def concat(batches: Iterable[Mapping[str, Any]], axis: int = 0) -> "SampleBatch":
+        """Joins batches that have the same columns."""
+        parts = [SampleBatch(batch) for batch in batches]
+        if not parts or any(part.keys() != parts[0].keys() for part in parts):
+            raise DataError(f"concat needs batches with the same columns, not {[sorted(p) for p in parts]}.")
+        return SampleBatch(
+            {
+                name: tree.map_structure(
+                    lambda *leaves: np.concatenate(leaves, axis), *(p[name] for p in parts)
+                )
+                for name in parts[0]
+            }
+        )
+
+
+def map_leaves(function: Any, nest: Any) -> Any:
+    """`tree.map_structure` for one nest, at a tenth of its cost per call."""
+    if isinstance(nest, dict):
+        return {key: map_leaves(function, value) for key, value in nest.items()}
+    if type(nest) in (tuple, list):
+        return type(nest)(map_leaves(function, value) for value in nest)
+    return function(nest)
+
+
+def to_rows(fragment: Mapping[str, Any], recurrent: bool) -> SampleBatch:
+    """A time-major fragment [T, N, ...] as rows without padding, each environment's steps in order."""
+    valid = np.asarray(fragment["loss_mask"]).T  # [N, T]
+    columns = {name: column for name, column in fragment.items() if name != "loss_mask"}
+    if recurrent:
+        # Marks where the rows pass from one environment to the next, which no other column shows.
+        columns["sequence_starts"] = (valid & (valid.cumsum(axis=1) == 1)).T
+    return SampleBatch(map_leaves(lambda leaf: leaf.swapaxes(0, 1)[valid], columns))
+
+
+def _as_column(column: Any) -> Any:
+    if isinstance(column, Mapping):
+        return {key: _as_column(value) for key, value in column.items()}
+    if isinstance(column, tuple):
+        return tuple(_as_column(value) for value in column)
+    if hasattr(column, "to_numpy"):
+        return column.to_numpy()
+    if not isinstance(column, list) or any(hasattr(each, "op") for each in column[:1]):
+        return column
+    if column and isinstance(column[0], tuple):
+        return column  # Rows of a Tuple space, or of plain numbers: only the space can tell.
+    try:
+        return np.asarray(column)
+    except ValueError:  # Ragged: the policy's check names the row.
+        return np.fromiter(column, object, len(column))

@@ -1,0 +1,58 @@
+"""Seeds for stateless random ops, which are the only ones that XLA keeps reproducible."""
+
+import contextlib
+import contextvars
+import random
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+_python_random_lock = threading.RLock()
+_exporting = contextvars.ContextVar("exporting", default=False)
+
+
+def derive(seed: int, *path: int) -> int:
+    """An independent 31-bit seed for each path."""
+    return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1)[0] >> 1)
+
+
+def fold(seed: tf.Tensor, branch: int) -> tf.Tensor:
+    """Another int32[2] seed for each branch. The random op hashes it, so it need only be distinct."""
+    return seed * np.int32([1_000_003, 1]) + np.int32([branch + 1, 0])
+
+
+def advance(stream: tf.Variable) -> tf.Tensor:
+    """The next int32[2] seed of a stream, which is an int64 variable [key, counter]."""
+    if _exporting.get():
+        return unseeded()
+    return tf.cast(stream.assign_add([0, 1]), tf.int32)
+
+
+def unseeded() -> tf.Tensor:
+    """A seed that differs on each call and each load of a SavedModel, even under a global seed."""
+    limit = 2**31 - 1
+    return tf.raw_ops.RandomUniformInt(shape=[2], minval=-limit, maxval=limit, seed=0, seed2=0)
+
+
+@contextlib.contextmanager
+def seeded_layers(seed: int) -> Iterator[None]:
+    """Seeds the Keras layers made inside, which draw their seeds from `random`, and then restores `random`."""
+    with _python_random_lock:
+        state = random.getstate()
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(state)
+
+
+@contextlib.contextmanager
+def without_streams() -> Iterator[None]:
+    """What is traced inside draws `unseeded` seeds, so that no random state reaches an export."""
+    token = _exporting.set(True)
+    try:
+        yield
+    finally:
+        _exporting.reset(token)

@@ -1,0 +1,118 @@
+"""From whatever names an environment to N of them. Subprocesses import this, so it loads no TensorFlow."""
+
+import dataclasses
+import functools
+import importlib
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+
+from tfrl.config import Config
+from tfrl.envs.atari import is_atari, make_atari
+from tfrl.envs.stepping import EnvList, Envs, Vectorized
+from tfrl.envs.wrappers import without_mission
+from tfrl.errors import ConfigError, MissingExtraError, import_extra
+
+if TYPE_CHECKING:
+    from tfrl.envs.tensor_env import TensorEnv
+
+
+@dataclasses.dataclass
+class TensorEnvs:
+    """N copies of a tensor environment, which a compiled runner steps."""
+
+    env: "TensorEnv"
+    num_envs: int
+    time_limit: int | None
+    owned = True
+
+    def __post_init__(self) -> None:
+        self.observation_space, self.action_space = self.env.observation_space, self.env.action_space
+
+    def close(self) -> None:
+        pass
+
+
+def fixed_num_envs(env: Any) -> int | None:
+    """The number of environments in an object that cannot be made again; None for an id or a callable."""
+    return env.num_envs if isinstance(env, VectorEnv) else 1 if isinstance(env, gymnasium.Env) else None
+
+
+def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs:
+    env, env_config = config.env, config.env_config
+    is_object = fixed_num_envs(env) is not None or _is_tensor_env(env)
+    if is_object and (env_config or subprocesses):
+        raise ConfigError(
+            'env_config and gym_env_vectorize_mode="async" need an id or a callable, not an object.'
+        )
+    if isinstance(env, str) and str(_spec(env).entry_point).startswith("ale_py"):
+        if subprocesses:
+            raise ConfigError('Atari games already run on ale-py\'s own threads. Remove the "async" mode.')
+        return make_atari(_spec(env), num_envs, env_config)
+    first = env if is_object else make_one(env, env_config)
+    if isinstance(first, VectorEnv):
+        return Vectorized(first, owned=not is_object)
+    if _is_tensor_env(first):
+        return TensorEnvs(first, num_envs, first.max_episode_steps)
+    if subprocesses:
+        first.close()
+        makers = [
+            functools.partial(make_one, _spec(env) if isinstance(env, str) else env, env_config)
+        ] * num_envs
+        # A forked child hangs if it runs TensorFlow.
+        return Vectorized(
+            AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP), owned=True
+        )
+    if isinstance(env, str) and hasattr(first.unwrapped, "tensor_env") and not first.spec.additional_wrappers:
+        return TensorEnvs(first.unwrapped.tensor_env, num_envs, first.spec.max_episode_steps)
+    others = [make_one(env, env_config) for _ in range(num_envs - 1)]
+    return EnvList([without_mission(first), *others], owned=not is_object)
+
+
+def make_one(env: Any, env_config: Mapping[str, Any]) -> Any:
+    """What an id, a spec or a callable makes."""
+    if isinstance(env, str | EnvSpec):
+        spec = _spec(env) if isinstance(env, str) else env
+        try:
+            made = gymnasium.make(spec, **env_config)
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise MissingExtraError(f"{spec.id} needs a package that is missing: {error}") from error
+        except TypeError as error:
+            if not env_config:
+                raise
+            raise ConfigError(f"env_config does not suit {spec.id}: {error}") from error
+    elif callable(env):
+        made = env(**env_config)
+    else:
+        raise ConfigError(
+            "An environment is a Gymnasium id, a callable that returns an Env, an Env, a VectorEnv or a "
+            f"tfrl.envs.TensorEnv, not {env!r}."
+        )
+    if isinstance(made, gymnasium.Env):
+        return without_mission(made)
+    if not (isinstance(made, VectorEnv) or _is_tensor_env(made)):
+        raise ConfigError(f"The environment's callable must return a gymnasium.Env, not {made!r}.")
+    return made
+
+
+def _spec(env_id: str) -> EnvSpec:
+    module, _, name = env_id.rpartition(":")
+    if is_atari(env_id):
+        import_extra("ale_py", "atari", name)
+    elif module == "minigrid" or name.startswith(("MiniGrid-", "BabyAI-")):
+        import_extra("minigrid", "minigrid", name)
+    try:
+        if module:
+            importlib.import_module(module)
+        return gymnasium.spec(name)
+    except (gymnasium.error.Error, ModuleNotFoundError) as error:
+        raise ConfigError(f"Unknown environment {env_id!r}: {error}") from None
+
+
+def _is_tensor_env(env: Any) -> bool:
+    module = sys.modules.get("tfrl.envs.tensor_env")
+    return module is not None and isinstance(env, module.TensorEnv)

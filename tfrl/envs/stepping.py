@@ -1,0 +1,237 @@
+"""N environments behind one way of stepping, whatever their kind and autoreset mode."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from tfrl.data import spaces
+from tfrl.data.checks import SpaceChecker
+from tfrl.data.sample_batch import map_leaves
+from tfrl.errors import ConfigError, DataError
+
+# How an episode's end is to be logged, where the rewards and flags do not tell: (return, length) from the
+# environment's own record, or None if only a life was lost and the game goes on.
+Report = tuple[float, int] | None
+
+
+class Step(NamedTuple):
+    """One step of N environments. Nothing in it is memory that an environment may reuse."""
+
+    obs: Any  # To act on next: after an episode's end, usually the first of a new one.
+    new_obs: Any  # The true successor: after an episode's end, its final observation.
+    rewards: Sequence[Any]
+    terminateds: Sequence[Any]
+    truncateds: Sequence[Any]
+    valid: np.ndarray | None  # False where this was no real step. None: all were.
+    infos: list[dict[str, Any]]
+    reports: dict[int, Report]
+
+
+class Envs:
+    """The interface. Observations come back checked against the space."""
+
+    def __init__(self, num_envs: int, observation_space: Any, action_space: Any, owned: bool) -> None:
+        self.num_envs, self.observation_space, self.action_space = num_envs, observation_space, action_space
+        self.owned = (
+            owned  # False for an object of the user's, which is theirs to close and cannot be copied.
+        )
+        self._checker = SpaceChecker(observation_space, "observation space")
+
+    def _check(self, obs: Any) -> Any:
+        return self._checker(obs, "The environment's observation")
+
+    def reset(self, seed: int | None) -> Any:
+        raise NotImplementedError
+
+    def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
+        """Steps, and starts new episodes. Where `active` [N] is false an environment may be left alone."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+class EnvList(Envs):
+    """Plain environments in this process. A quarter quicker than `SyncVectorEnv`, and each can wait."""
+
+    def __init__(self, envs: list[gymnasium.Env], owned: bool) -> None:
+        super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, owned)
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise ConfigError(
+                "The environment's callable returns the same object twice. Make a new one each time."
+            )
+        self.envs = envs
+        self._recorders = [_recorder(env) for env in envs]
+        self._nested_obs = isinstance(self.observation_space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple)
+        self._obs: list[Any] = []
+
+    def _copy(self, obs: Any) -> Any:
+        return (
+            self._checker.parts(obs, "The environment's observation") if self._nested_obs else np.array(obs)
+        )
+
+    def _stack(self, rows: list[Any]) -> Any:
+        if self._nested_obs:
+            return self._check(spaces.pack(self.observation_space, map(list, zip(*rows, strict=True))))
+        return self._check(rows)
+
+    def reset(self, seed: int | None) -> Any:
+        seeds = [None if seed is None else seed + index for index in range(self.num_envs)]
+        self._obs = [self._reset(env, each) for env, each in zip(self.envs, seeds, strict=True)]
+        return self._stack(self._obs)
+
+    def _reset(self, env: gymnasium.Env, seed: int | None) -> Any:
+        result = env.reset() if seed is None else env.reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise DataError("The environment's reset() must return (observation, info), as in Gymnasium.")
+        return self._copy(result[0])
+
+    def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
+        is_nested = not isinstance(actions, np.ndarray)
+        results, reports, finals = [], {}, {}
+        for index, env in enumerate(self.envs):
+            if active is not None and not active[index]:
+                results.append((0.0, False, False, {}))
+                continue
+            action = (
+                map_leaves(lambda leaf: _row(leaf, index), actions) if is_nested else _row(actions, index)
+            )  # noqa: B023
+            result = env.step(action)
+            if len(result) != 5:
+                raise DataError(
+                    "The environment's step() must return (obs, reward, terminated, truncated, info)."
+                )
+            obs, reward, terminated, truncated, info = result
+            results.append(
+                (_reward(reward), bool(terminated), bool(truncated), _copied(info) if info else {})
+            )
+            self._obs[index] = self._copy(obs)
+            if terminated or truncated:
+                finals[index] = self._obs[index]
+                recorder = self._recorders[index]
+                record = (
+                    None if recorder is None else (float(recorder.episode_returns), recorder.episode_lengths)
+                )
+                self._obs[index] = self._reset(env, None)
+                if record is not None:
+                    reports[index] = (
+                        record if "episode" in info or recorder.episode_lengths < record[1] else None
+                    )
+        obs = self._stack(self._obs)
+        new_obs = (
+            self._stack([finals.get(index, each) for index, each in enumerate(self._obs)]) if finals else obs
+        )
+        rewards, terminateds, truncateds, infos = zip(*results, strict=True)
+        return Step(obs, new_obs, rewards, terminateds, truncateds, active, list(infos), reports)
+
+    def close(self) -> None:
+        for env in self.envs if self.owned else ():
+            env.close()
+
+
+def _row(leaf: np.ndarray, index: int) -> Any:
+    """A copy, since some environments change their action in place."""
+    return leaf[index] if leaf.ndim == 1 and leaf.dtype.kind != "f" else leaf[index, ...].copy()
+
+
+def _reward(reward: Any) -> float:
+    try:
+        return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError):
+        raise DataError(f"The environment's reward must be one number, not {reward!r}.") from None
+
+
+def _copied(info: dict[str, Any]) -> dict[str, Any]:
+    return {key: value.copy() if isinstance(value, np.ndarray) else value for key, value in info.items()}
+
+
+def _recorder(env: Any) -> Any:
+    """The innermost `RecordEpisodeStatistics`, which knows the score beneath any shaping wrappers."""
+    found = None
+    while isinstance(env, gymnasium.Wrapper):
+        found = env if isinstance(env, gymnasium.wrappers.RecordEpisodeStatistics) else found
+        env = env.env
+    return found
+
+
+class Vectorized(Envs):
+    """A Gymnasium `VectorEnv`, in any autoreset mode. With `end_at_life_loss`, `info["lives"]` ends episodes."""
+
+    def __init__(self, env: VectorEnv, owned: bool, end_at_life_loss: bool = False) -> None:
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, owned)
+        self.env = env
+        # Sync and Async write their mode into a dict that all environments of a class share, so ask them first.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get(
+            "autoreset_mode", "NextStep"
+        )
+        self._mode = AutoresetMode(mode)
+        self._ended = np.zeros(env.num_envs, bool)
+        self._end_at_life_loss = end_at_life_loss
+        self._lives: Any = None
+
+    def _own(self, obs: Any) -> Any:
+        return map_leaves(np.array, self._check(obs))
+
+    def reset(self, seed: int | None) -> Any:
+        obs, info = self.env.reset(seed=seed)
+        self._ended[:] = False
+        self._lives = np.array(info["lives"]) if self._end_at_life_loss else None
+        return self._own(obs)
+
+    def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
+        obs, rewards, terminateds, truncateds, info = self.env.step(map_leaves(np.array, actions))
+        obs = new_obs = self._own(obs)
+        terminateds, truncateds = np.array(terminateds, bool), np.array(truncateds, bool)
+        ended, valid = terminateds | truncateds, None
+        infos = [_unbatched(info, index) for index in range(self.num_envs)]
+        if self._mode is AutoresetMode.NEXT_STEP:
+            valid, self._ended = ~self._ended, ended
+        elif self._mode is AutoresetMode.DISABLED and ended.any():
+            obs = self._own(self.env.reset(options={"reset_mask": ended.copy()})[0])
+        elif ended.any():
+            new_obs = map_leaves(np.array, obs)
+            for index in np.flatnonzero(ended):
+                final = self._checker(info["final_obs"][index], "The environment's final observation", 0)
+                for path, _ in self._checker.leaves:
+                    spaces.pick(new_obs, path)[index] = spaces.pick(final, path)
+                infos[index] = _unbatched(info["final_info"], index) if "final_info" in info else infos[index]
+                if "episode" in (outer := _unbatched(info, index)):
+                    infos[index].setdefault("episode", outer["episode"])
+        reports: dict[int, Report] = {
+            index: (float(record["r"]), int(record["l"]))
+            for index in np.flatnonzero(ended).tolist()
+            if isinstance(record := infos[index].get("episode"), dict) and {"r", "l"} <= record.keys()
+        }
+        if self._end_at_life_loss:
+            lost, self._lives = (info["lives"] < self._lives) & ~ended, np.array(info["lives"])
+            terminateds |= lost
+            reports |= dict.fromkeys(np.flatnonzero(lost).tolist())
+        return Step(obs, new_obs, np.array(rewards, float), terminateds, truncateds, valid, infos, reports)
+
+    def close(self) -> None:
+        if self.owned:
+            self.env.close()
+
+
+def _unbatched(info: dict[str, Any], index: int) -> dict[str, Any]:
+    """One environment's part of a vector `info`, in which `_key` says who has `key`."""
+    own = {}
+    for key, values in info.items():
+        is_mask = str(key).startswith("_") and key[1:] in info
+        if (
+            is_mask
+            or key in ("final_obs", "final_info")
+            or (f"_{key}" in info and not info[f"_{key}"][index])
+        ):
+            continue
+        own[key] = (
+            _unbatched(values, index)
+            if isinstance(values, dict)
+            else values[index]
+            if np.ndim(values)
+            else values
+        )
+    return _copied(own)

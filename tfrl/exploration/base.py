@@ -1,0 +1,105 @@
+"""`Exploration`: how a policy turns its distribution into the action that it takes."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl.config.options import Option
+from tfrl.data import seeds
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.models.distributions import ActionDistribution, uniform
+
+if TYPE_CHECKING:
+    from tfrl.policy.policy import Policy
+
+
+class Draw(NamedTuple):
+    """What exploration chose for a batch of B rows."""
+
+    actions: Any  # In the network's terms.
+    logp: tf.Tensor | None = None  # [B]: the log-probability with which they were drawn, if there is one.
+    state: Any = ()  # The next value of `initial_state`.
+
+
+class Exploration:
+    """Subclass it, write `explore`, and pass the class as `exploration_config["type"]`.
+
+    The other keys of that dict arrive as keyword arguments. Anything that changes belongs in
+    `policy.add_variable` or `policy.add_schedule`, which puts it in checkpoints. For the first
+    `random_timesteps` steps sampled, actions are uniform.
+    """
+
+    def __init__(self, policy: "Policy", *, random_timesteps: int = 0) -> None:
+        self.policy = policy
+        self.random_timesteps: int = setting("random_timesteps", random_timesteps, int, low=0)
+
+    def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        """Draws actions, as a tensor function. `seed` is int32[2], for stateless random ops."""
+        raise NotImplementedError(f"{type(self).__name__} must define explore(dist, state, seed).")
+
+    def initial_state(self) -> list[np.ndarray]:
+        """State that belongs to one episode, without a batch axis. The runner carries and resets it."""
+        return []
+
+    def postprocess(self, fragment: SampleBatch) -> Mapping[str, Any]:
+        """Columns to add to a network-ready fragment [T, N, ...], or rewards to change, before `postprocess_fn`."""
+        return {}
+
+    def before_loss(self, batch: SampleBatch) -> Mapping[str, Any]:
+        """Columns to add to a network-ready batch [B, ...], or to change in it, before each update."""
+        return {}
+
+    def end_iteration(self) -> None:
+        """Called, outside any trace, at the end of each `train()`."""
+
+    def stats(self) -> dict[str, Any]:
+        """Scalar tensors to report with the learner's."""
+        return {}
+
+    def _draw(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        """`explore`, or a uniform draw while `random_timesteps` last."""
+        draw = self.explore(dist, state, seed)
+        if not self.random_timesteps:
+            return draw
+        random = uniform(self.policy.action_space, num_rows(draw.actions), dist.mask)
+        random_actions, random_logp = random.sample_and_logp(seeds.fold(seed, 100))
+        early = self.policy.timestep < self.random_timesteps
+        logp = None if draw.logp is None else choose(early, random_logp, draw.logp)
+        return Draw(choose(early, random_actions, draw.actions), logp, draw.state)
+
+
+class StochasticSampling(Exploration):
+    """Samples from the policy's own distribution."""
+
+    def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        return Draw(*dist.sample_and_logp(seed))
+
+
+class Greedy(Exploration):
+    """Always takes the best action."""
+
+    def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        actions = dist.mode()
+        return Draw(actions, tf.zeros([num_rows(actions)]) if self.policy.codec.is_discrete else None)
+
+
+def setting(name: str, value: Any, kind: Any, **rules: Any) -> Any:
+    """One checked value of `exploration_config`."""
+    return Option(None, kind=kind, **rules).check(value, f"exploration_config.{name}")
+
+
+def num_rows(actions: Any) -> tf.Tensor:
+    return tf.shape(tf.nest.flatten(actions)[0])[0]
+
+
+def choose(condition: tf.Tensor, if_true: Any, if_false: Any) -> Any:
+    """Picks between two nests of [B, ...], by a condition that is a scalar or [B]."""
+
+    def pick(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+        second = tf.convert_to_tensor(second)
+        wide = tf.reshape(condition, [-1] + [1] * (second.shape.rank - 1))
+        return tf.where(wide, tf.cast(first, second.dtype), second)
+
+    return tf.nest.map_structure(pick, if_true, if_false)

@@ -1,0 +1,75 @@
+"""Epsilon-greedy exploration."""
+
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from tfrl.data import seeds
+from tfrl.errors import ConfigError, UnsupportedSpaceError
+from tfrl.exploration.base import Draw, Exploration, choose, num_rows, setting
+from tfrl.models.distributions import ActionDistribution, uniform
+from tfrl.schedules import Schedule
+
+if TYPE_CHECKING:
+    from tfrl.policy.policy import Policy
+
+
+class EpsilonGreedy(Exploration):
+    """With probability epsilon, a uniform draw from the allowed actions; otherwise the best one.
+
+    Epsilon falls in a line from `initial_epsilon` (1) to `final_epsilon` (0.05) over `epsilon_timesteps`
+    (10,000) steps. Or give `epsilon`, a number or a schedule; `epsilon_schedule` is RLlib's name for that.
+    """
+
+    def __init__(
+        self,
+        policy: "Policy",
+        *,
+        epsilon: Schedule | None = None,
+        initial_epsilon: float | None = None,
+        final_epsilon: float | None = None,
+        epsilon_timesteps: int | None = None,
+        epsilon_schedule: Schedule | None = None,
+        random_timesteps: int = 0,
+    ) -> None:
+        super().__init__(policy, random_timesteps=random_timesteps)
+        if not policy.codec.is_discrete:
+            raise UnsupportedSpaceError(
+                f"EpsilonGreedy needs discrete actions, not {policy.action_space}. Use GaussianNoise."
+            )
+        if epsilon is not None and epsilon_schedule is not None:
+            raise ConfigError("exploration_config has both epsilon and epsilon_schedule. Keep one.")
+        schedule = epsilon_schedule if epsilon is None else epsilon
+        if schedule is None:
+            first = setting("initial_epsilon", initial_epsilon, float | None, low=0, high=1)
+            last = setting("final_epsilon", final_epsilon, float | None, low=0, high=1)
+            steps = setting("epsilon_timesteps", epsilon_timesteps, int | None, low=0)
+            first, last = 1.0 if first is None else first, 0.05 if last is None else last
+            schedule = last if steps == 0 else [[0, first], [steps or 10_000, last]]
+        elif (initial_epsilon, final_epsilon, epsilon_timesteps) != (None, None, None):
+            raise ConfigError(
+                "exploration_config sets epsilon twice: as a schedule, and by initial_epsilon, final_epsilon or "
+                "epsilon_timesteps. Set those that you do not want to None."
+            )
+        self.epsilon = policy.add_schedule(
+            "epsilon", setting("epsilon", schedule, Schedule, low=0, high=1), "runner"
+        )
+
+    def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        best = dist.mode()
+        rows = num_rows(best)
+        random = uniform(self.policy.action_space, rows, dist.mask)
+        explores = tf.random.stateless_uniform([rows], seeds.fold(seed, 101)) < self.epsilon
+        actions = choose(explores, random.sample(seed), best)
+        # The best action can also come up in the uniform draw.
+        matches = [
+            tf.reduce_all(tf.reshape(mine == theirs, [rows, -1]), 1)
+            for mine, theirs in zip(tf.nest.flatten(actions), tf.nest.flatten(best), strict=True)
+        ]
+        is_best = tf.cast(tf.reduce_all(matches, 0), tf.float32)
+        return Draw(
+            actions, tf.math.log(self.epsilon * tf.exp(random.logp(actions)) + (1 - self.epsilon) * is_best)
+        )
+
+    def stats(self) -> dict[str, Any]:
+        return {"epsilon": self.epsilon}

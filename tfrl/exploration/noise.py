@@ -1,0 +1,101 @@
+"""Noise on continuous actions. Its size is in the network's terms, where a bounded action spans [-1, 1]."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces as gym_spaces
+
+from tfrl.data.leaf_codecs import is_bounded
+from tfrl.errors import UnsupportedSpaceError
+from tfrl.exploration.base import Draw, Exploration, setting
+from tfrl.models.distributions import ActionDistribution
+from tfrl.schedules import Schedule
+
+if TYPE_CHECKING:
+    from tfrl.policy.policy import Policy
+
+
+class ActionNoise(Exploration):
+    """Adds `scale` x some noise to the best action.
+
+    The scale moves in a line from `initial_scale` to `final_scale` (by default the same) over
+    `scale_timesteps`, unless `scale_schedule`, a number or a schedule, is given.
+    """
+
+    def __init__(
+        self,
+        policy: "Policy",
+        *,
+        initial_scale: float = 1.0,
+        final_scale: float | None = None,
+        scale_timesteps: int = 10_000,
+        scale_schedule: Schedule | None = None,
+        random_timesteps: int = 0,
+    ) -> None:
+        super().__init__(policy, random_timesteps=random_timesteps)
+        space = policy.action_space
+        if not isinstance(space, gym_spaces.Box):
+            raise UnsupportedSpaceError(
+                f"{type(self).__name__} needs Box actions, not {space}. Use EpsilonGreedy or StochasticSampling."
+            )
+        self._limit = np.where(is_bounded(space), 1, np.inf).astype(np.float32).ravel()
+        first = setting("initial_scale", initial_scale, float, low=0)
+        last = setting("final_scale", final_scale, float | None, low=0)
+        steps = setting("scale_timesteps", scale_timesteps, int, low=1)
+        schedule = setting("scale_schedule", scale_schedule, Schedule | None, low=0)
+        if schedule is None:
+            schedule = first if last is None else [[0, first], [steps, last]]
+        self.scale = policy.add_schedule("noise_scale", schedule, "runner")
+
+    def _add(self, best: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
+        return tf.clip_by_value(best + self.scale * noise, -self._limit, self._limit)
+
+    def stats(self) -> dict[str, Any]:
+        return {"noise_scale": self.scale}
+
+
+class GaussianNoise(ActionNoise):
+    """Independent normal noise of standard deviation `stddev` x scale (Fujimoto et al. 2018, arXiv:1802.09477)."""
+
+    def __init__(self, policy: "Policy", *, stddev: Schedule = 0.1, **settings: Any) -> None:
+        super().__init__(policy, **settings)
+        self.stddev = policy.add_schedule(
+            "noise_stddev", setting("stddev", stddev, Schedule, low=0), "runner"
+        )
+
+    def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        best = dist.mode()
+        return Draw(self._add(best, self.stddev * tf.random.stateless_normal(tf.shape(best), seed)))
+
+
+class OrnsteinUhlenbeckNoise(ActionNoise):
+    """Noise that is correlated in time (Lillicrap et al. 2016, arXiv:1509.02971).
+
+    x <- (1 - ou_theta) x + ou_sigma N(0, 1), from 0 in each episode; the noise is `ou_base_scale` x scale x x.
+    Where nothing carries x, as in `compute_actions` or a SavedModel, it is drawn from its long-run distribution.
+    """
+
+    def __init__(
+        self,
+        policy: "Policy",
+        *,
+        ou_theta: float = 0.15,
+        ou_sigma: float = 0.2,
+        ou_base_scale: float = 1.0,
+        **settings: Any,
+    ) -> None:
+        super().__init__(policy, **settings)
+        self.theta = setting("ou_theta", ou_theta, float, above=0, high=1)
+        self.sigma = setting("ou_sigma", ou_sigma, float, low=0)
+        self.base_scale = setting("ou_base_scale", ou_base_scale, float, low=0)
+
+    def initial_state(self) -> list[np.ndarray]:
+        return [np.zeros_like(self._limit)]
+
+    def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        best = dist.mode()
+        kick = self.sigma * tf.random.stateless_normal(tf.shape(best), seed)
+        noise = (1 - self.theta) * state[0] + kick if state else kick / math.sqrt(1 - (1 - self.theta) ** 2)
+        return Draw(self._add(best, self.base_scale * noise), state=[noise])

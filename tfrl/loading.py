@@ -1,0 +1,149 @@
+"""From a checkpoint back to a policy or an algorithm. Names in it are looked up, never imported."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import tfrl
+from tfrl import checkpoint
+from tfrl._lazy import subclasses
+from tfrl.checkpoint import PathLike
+from tfrl.config import Config
+from tfrl.data import spaces
+from tfrl.envs.making import fixed_num_envs
+from tfrl.errors import CheckpointError
+from tfrl.policy.policy import Policy
+from tfrl.training.algorithm import Algorithm
+
+# What these variables mean is fixed by the model's weights, so no override may add, drop or reset one.
+_BOUND_TO_WEIGHTS = ("model/", "target/", "obs_", "return_")
+
+
+def load_policy(path: PathLike, *, policy_class: type[Policy] | None = None) -> Policy:
+    """The policy of any checkpoint, with no environment and no Ray. A policy of your own needs its class."""
+    manifest = checkpoint.read_manifest(path)
+    arrays = checkpoint.read_arrays(path, manifest, "policy/")
+    policy = _saved_policy(manifest, _policy_class(manifest, policy_class, path))
+    policy.set_state(checkpoint.under("policy", arrays))
+    return policy
+
+
+def load(
+    path: PathLike, env: Any = None, *, policy_class: type[Policy] | None = None, **overrides: Any
+) -> Algorithm:
+    """Resumes an algorithm. `overrides` change config fields. `env` is needed unless the run had an id."""
+    manifest = checkpoint.read_manifest(path)
+    if "algorithm" not in manifest:
+        raise CheckpointError(f"{path} holds only a policy. Read it with tfrl.load_policy.")
+    algorithm_class = _algorithm_class(manifest["algorithm"], path)
+    policy_class = _policy_class(manifest, policy_class, path)
+    arrays = checkpoint.read_arrays(path, manifest)
+    if env is not None:
+        overrides["env"] = env
+    config = algorithm_class.get_default_config().training(policy_class=policy_class)
+    config._with_saved(_saved_fields(manifest, overrides, path))
+    algorithm = algorithm_class(config=config, **overrides)
+    try:
+        policy, state = algorithm.policy, checkpoint.under("policy", arrays)
+        for name in ("observation_space", "action_space"):
+            if not spaces.same(saved := spaces.from_json(manifest[name]), getattr(policy, name)):
+                raise CheckpointError(
+                    f"The environment's {name} is {getattr(policy, name)}, but {path} was saved with {saved}."
+                )
+        if overrides.keys() - {"env"}:
+            state = _under_overrides(state, _saved_policy(manifest, policy_class, overrides), policy)
+        policy.set_state(state)
+        algorithm._set_state(manifest["counters"], arrays)
+    except BaseException:
+        algorithm.close()
+        raise
+    return algorithm
+
+
+def _saved_fields(
+    manifest: Mapping[str, Any], overrides: Mapping[str, Any], path: PathLike
+) -> dict[str, Any]:
+    fields = dict(manifest["config"])
+    for name in manifest["unsaved_fields"]:
+        if name not in overrides:
+            raise CheckpointError(
+                f"{path} was saved with a Python object as its {name}. Pass {name}= to load it."
+            )
+    if "env" in overrides:
+        if fixed_num_envs(overrides["env"]) is not None:
+            fields.pop("num_envs")
+            fields["gym_env_vectorize_mode"] = "sync"
+        if overrides["env"] != fields.get("env") and "env" not in manifest["unsaved_fields"]:
+            fields.pop("env_config", None)  # It belongs to the id.
+    else:
+        check_saved_env(fields["env"], path)
+    return fields
+
+
+def check_saved_env(env_id: str, path: PathLike) -> None:
+    """Gymnasium imports the `module` of an id "module:Name", which a checkpoint must not be able to cause."""
+    module = env_id.rpartition(":")[0]
+    if module not in ("", "ale_py", "minigrid", *sys.modules):
+        raise CheckpointError(
+            f"{path} was trained on {env_id!r}. Loading imports nothing that a checkpoint names: "
+            f"if you trust {module!r}, pass env={env_id!r}."
+        )
+
+
+def _saved_policy(
+    manifest: Mapping[str, Any], policy_class: type[Policy], given: Mapping[str, Any] = {}
+) -> Policy:
+    """A new policy under the saved config. `given` stands in for what the checkpoint could not hold."""
+    built_in = getattr(tfrl, manifest["config_class"]) if manifest["config_class"] in tfrl.__all__ else Config
+    config: Config = built_in() if built_in is not Config else policy_class.get_default_config()
+    config.training(policy_class=policy_class)._with_saved(manifest["config"])
+    config._with_saved({name: given[name] for name in manifest["unsaved_fields"] if name in given})
+    return policy_class(
+        *(spaces.from_json(manifest[name]) for name in ("observation_space", "action_space")), config
+    )
+
+
+def _under_overrides(state: dict[str, np.ndarray], before: Policy, after: Policy) -> dict[str, np.ndarray]:
+    """The saved state, except for the variables that a changed field sets, such as a learning rate.
+
+    Those are found by comparing two new policies, one under each config, at the saved step.
+    """
+    for policy in (before, after):
+        policy._variables.advance(state["timestep"])
+    old, new = before.get_state(), after.get_state()
+    merged = dict(state)
+    for name in old.keys() | new.keys():
+        if name.startswith(_BOUND_TO_WEIGHTS):
+            continue
+        if name not in new:
+            merged.pop(name, None)
+        elif name not in old or old[name].shape != new[name].shape:
+            merged[name] = new[name]
+        elif new[name].ndim == 0 or name.endswith("_seeds"):
+            merged[name] = merged[name] if np.array_equal(old[name], new[name]) else new[name]
+    return merged
+
+
+def _algorithm_class(saved: Mapping[str, Any], path: PathLike) -> type[Algorithm]:
+    name = saved["name"]
+    if saved["built_in"] and name in tfrl._ALGORITHMS:
+        return getattr(tfrl, name)
+    for cls in reversed(list(subclasses(Algorithm))):
+        if cls.__name__ == name:
+            return cls
+    raise CheckpointError(
+        f"{path} was saved by the algorithm {name!r}. Define or import that class before loading."
+    )
+
+
+def _policy_class(manifest: Mapping[str, Any], given: type[Policy] | None, path: PathLike) -> type[Policy]:
+    saved = manifest["policy"]
+    if given is not None:
+        return given
+    if saved["built_in"] and saved["name"] in tfrl.__all__ and saved["name"].endswith("Policy"):
+        return getattr(tfrl, saved["name"])
+    raise CheckpointError(
+        f"{path} holds a {saved['name']}, and a checkpoint has no code. Pass policy_class={saved['name']}."
+    )

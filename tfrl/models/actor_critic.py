@@ -1,0 +1,106 @@
+"""The default model."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces as gym_spaces
+
+from tfrl.data import masks, spaces
+from tfrl.models.encoders import Encoder, blank_obs, has_images, orthogonal
+from tfrl.models.rl_module import RLModule, full_model_config
+
+
+class Tower(keras.Layer):
+    """An encoder, and an LSTM on top of it if the config asks for one."""
+
+    def __init__(self, space: gym_spaces.Space, config: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.encoder = Encoder(space, config, orthogonal)
+        self.cell = keras.layers.LSTMCell(config["lstm_cell_size"]) if config["use_lstm"] else None
+
+    def features(self, obs: Any, state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """([B, F] or [B, T, F], the state after the last step). An empty `state` is the initial one."""
+        features = self.encoder.encode(obs)
+        if self.cell is None:
+            return features, []
+        state = [tf.cast(part, tf.float32) for part in state]
+        state = state or [tf.zeros([tf.shape(features)[0], self.cell.units])] * 2
+        if features.shape.rank == 2:
+            return self.cell(features, state)
+        steps = tf.transpose(features, [1, 0, 2])  # [T, B, F]
+        outputs, memories = tf.scan(lambda last, step: tuple(self.cell(step, last)[1]), steps, tuple(state))
+        return tf.transpose(outputs, [1, 0, 2]), [outputs[-1], memories[-1]]
+
+
+class ActionHead(keras.Layer):
+    """Features -> distribution inputs. The spread of `Box` actions is learned, but does not depend on them."""
+
+    def __init__(self, space: gym_spaces.Space, log_std_init: float) -> None:
+        super().__init__()
+        leaves = [leaf for _, leaf in spaces.leaves(space, "action space")]
+        self._is_box = tuple(isinstance(leaf, gym_spaces.Box) for leaf in leaves)
+        self._widths = tuple(sum(masks.choices(leaf)) or math.prod(leaf.shape or ()) for leaf in leaves)
+        # Small first weights make the first policy nearly uniform.
+        self.dense = keras.layers.Dense(sum(self._widths), kernel_initializer=orthogonal(0.01))
+        self.log_stds = [
+            self.add_weight(shape=(width,), initializer=keras.initializers.Constant(log_std_init))
+            for width, is_box in zip(self._widths, self._is_box, strict=True)
+            if is_box
+        ]
+
+    def build(self, input_shape: Any) -> None:
+        self.dense.build(input_shape)
+
+    def call(self, features: tf.Tensor) -> tf.Tensor:
+        outputs = self.dense(features)
+        if not self.log_stds:
+            return outputs
+        pieces, log_stds = [], iter(self.log_stds)
+        for part, is_box in zip(tf.split(outputs, list(self._widths), -1), self._is_box, strict=True):
+            pieces += [part, tf.zeros_like(part) + next(log_stds)] if is_box else [part]
+        return tf.concat(pieces, -1)
+
+
+class ActorCritic(RLModule):
+    """A policy head and a value head, on one tower or two, for any supported spaces.
+
+    `model_config` is a partial `model` dict. `critic=False` leaves the values out. With an LSTM, every pass
+    takes steps [B, ...] or sequences [B, T, ...], and the state is [h, c] for each tower.
+    """
+
+    def __init__(
+        self,
+        observation_space: gym_spaces.Space,
+        action_space: gym_spaces.Space,
+        model_config: Mapping[str, Any] | None = None,
+        *,
+        critic: bool = True,
+    ) -> None:
+        config = full_model_config(model_config)
+        super().__init__(observation_space, action_space, config)
+        shared = config["vf_share_layers"]
+        shared = has_images(observation_space) if shared is None else shared
+        self.actor_tower = Tower(observation_space, config)
+        self.action_head = ActionHead(action_space, config["log_std_init"])
+        self.critic_tower = Tower(observation_space, config) if critic and not shared else None
+        self.value_head = keras.layers.Dense(1, kernel_initializer=orthogonal(1.0)) if critic else None
+        self.forward_train({"obs": blank_obs(observation_space, 1)})
+
+    def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        state = tf.nest.flatten(batch.get("state_in", []))
+        features, state_out = self.actor_tower.features(batch["obs"], state[:2])
+        out = {"action_dist_inputs": self.action_head(features)}
+        if self.critic_tower is not None:
+            features, critic_state = self.critic_tower.features(batch["obs"], state[2:])
+            state_out = [*state_out, *critic_state]
+        if self.value_head is not None:
+            out["vf_preds"] = tf.squeeze(self.value_head(features), -1)
+        return out | {"state_out": list(state_out)} if state_out else out
+
+    def get_initial_state(self) -> list[np.ndarray]:
+        cells = [tower.cell for tower in (self.actor_tower, self.critic_tower) if tower and tower.cell]
+        return [np.zeros(cell.units, np.float32) for cell in cells for _ in "hc"]

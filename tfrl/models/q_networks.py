@@ -1,0 +1,101 @@
+"""The default models of Q-learning, for discrete and for continuous actions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+from gymnasium import spaces as gym_spaces
+
+from tfrl.data import spaces
+from tfrl.models.distributions import ActionDistribution, Deterministic, SquashedGaussian
+from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform
+from tfrl.models.rl_module import RLModule, full_model_config
+
+
+def _linear(width: int) -> keras.Layer:
+    return keras.layers.Dense(width, kernel_initializer=fan_in_uniform())
+
+
+class QNetwork(RLModule):
+    """Gives each discrete action's Q-value as its distribution input.
+
+    With `dueling`, as a state's value plus centred advantages (Wang et al. 2016, arXiv:1511.06581).
+    """
+
+    def __init__(
+        self,
+        observation_space: gym_spaces.Space,
+        action_space: gym_spaces.Discrete,
+        model_config: Mapping[str, Any] | None = None,
+        *,
+        dueling: bool = False,
+    ) -> None:
+        config = full_model_config(model_config)
+        super().__init__(observation_space, action_space, config)
+        self.encoder = Encoder(observation_space, config, fan_in_uniform)
+        self.action_head = _linear(int(action_space.n))
+        self.value_head = _linear(1) if dueling else None
+        self.forward_train({"obs": blank_obs(observation_space, 1)})
+
+    def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        features = self.encoder.encode(batch["obs"])
+        q_values = self.action_head(features)
+        if self.value_head is not None:
+            q_values += self.value_head(features) - tf.reduce_mean(q_values, -1, keepdims=True)
+        return {"action_dist_inputs": q_values}
+
+
+class Network(keras.Layer):
+    """Dense layers over all the leaves of an observation, images after convolutions, and perhaps an action."""
+
+    def __init__(self, space: gym_spaces.Space, config: Mapping[str, Any], outputs: int) -> None:
+        super().__init__()
+        self.encoder = Encoder(space, {**config, "fcnet_hiddens": []}, fan_in_uniform)
+        hidden = dense_layers(config["fcnet_hiddens"], config["fcnet_activation"], fan_in_uniform)
+        self.dense = Stack([*hidden, _linear(outputs)])
+
+    def outputs(self, obs: Any, *actions: tf.Tensor) -> tf.Tensor:
+        return self.dense(tf.concat([self.encoder.encode(obs), *actions], -1))
+
+
+class ActorQCritics(RLModule):
+    """An actor for actions in [-1, 1], deterministic or a squashed Gaussian, and critics of its actions."""
+
+    def __init__(
+        self,
+        observation_space: gym_spaces.Space,
+        action_space: gym_spaces.Box,
+        model_config: Mapping[str, Any] | None = None,
+        *,
+        num_critics: int = 2,
+        stochastic: bool = False,
+    ) -> None:
+        config = full_model_config(model_config)
+        super().__init__(observation_space, action_space, config)
+        self.stochastic = stochastic
+        self.actor = Network(observation_space, config, self.get_train_action_dist_cls().input_size())
+        self.critics = [Network(observation_space, config, 1) for _ in range(num_critics)]
+        obs = blank_obs(observation_space, 1)
+        self.forward_train({"obs": obs})
+        self.q_values(obs, tf.zeros([1, spaces.zeros(action_space).size]))
+
+    def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        outputs = self.actor.outputs(batch["obs"])
+        return {"action_dist_inputs": outputs if self.stochastic else tf.tanh(outputs)}
+
+    def q_values(self, obs: Any, actions: tf.Tensor) -> list[tf.Tensor]:
+        """Each critic's value [B] of `actions` [B, d]."""
+        return [tf.squeeze(critic.outputs(obs, actions), -1) for critic in self.critics]
+
+    @property
+    def actor_variables(self) -> list[keras.Variable]:
+        return self.actor.trainable_variables
+
+    @property
+    def critic_variables(self) -> list[keras.Variable]:
+        return [variable for critic in self.critics for variable in critic.trainable_variables]
+
+    def get_train_action_dist_cls(self) -> type[ActionDistribution]:
+        assert self.action_space is not None
+        return (SquashedGaussian if self.stochastic else Deterministic).for_space(self.action_space)

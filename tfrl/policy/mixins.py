@@ -1,0 +1,127 @@
+"""Mixins for `build_tf_policy`. `config_defaults` lists the fields that a mixin reads."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl.config import Option
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.errors import ConfigError
+from tfrl.policy import acting, construction, export, inputs
+from tfrl.policy.objectives import SKIPPED
+from tfrl.policy.variables import as_tf
+
+if TYPE_CHECKING:
+    from tfrl.policy.policy import Policy as Mixin
+else:
+    Mixin = object
+
+
+class ScheduledValues(Mixin):
+    """`policy.scheduled[name]` is the present value, as a variable, of each config field that takes a schedule.
+
+    Learning rates are not among them: `policy.adam` follows those.
+    """
+
+    def setup(self) -> None:
+        self.scheduled = {
+            name: self.add_schedule(f"scheduled/{name}", self.config[name])
+            for name, option in self.config.options.items()
+            if option.is_schedule and self.config[name] is not None and name.rpartition("_")[2] != "lr"
+        }
+
+
+class AdaptiveKL(Mixin):
+    """`policy.kl_coeff`, which adapts so that the loss's statistic "kl" stays near `kl_target`.
+
+    After each run of updates it doubles or halves if the mean KL is off by more than a factor of 1.5 (Schulman
+    et al. 2017, arXiv:1707.06347, section 4). A coefficient of 0 stays 0.
+    """
+
+    config_defaults = {
+        "kl_coeff": Option(0.2, "The first weight of the KL penalty.", float, low=0),
+        "kl_target": Option(0.01, "The KL that the penalty's weight adapts to keep.", float, above=0),
+    }
+
+    def setup(self) -> None:
+        self.kl_coeff = self.add_variable("kl_coeff", float(self.config.kl_coeff), "learner")
+
+    def after_updates(self, stats: dict[str, tf.Tensor]) -> dict[str, Any]:
+        more = super().after_updates(stats)
+        if not self.config.kl_coeff:
+            return more
+        if "kl" not in stats:
+            raise ConfigError(
+                'AdaptiveKL needs the loss to report "kl": return tfrl.Loss(value, {"kl": ...}).'
+            )
+        ratio = stats["kl"] / self.config.kl_target
+        factor = tf.where(ratio > 1.5, 2.0, tf.where(ratio < 1 / 1.5, 0.5, 1.0))
+        # Bounded, so that it can neither round to 0 for good nor overflow.
+        return more | {"kl_coeff": self.kl_coeff.assign(tf.clip_by_value(self.kl_coeff * factor, 1e-8, 1e8))}
+
+
+class TargetNetwork(Mixin):
+    """`policy.target_model`, a second model from `make_model` that trails the first.
+
+    It moves a share `tau` of the way whenever `target_network_update_freq` more steps have been sampled. If
+    that is 0, it moves after each update in which every objective took a step.
+    """
+
+    config_defaults = {
+        "tau": Option(0.005, "Share of the way that the target moves.", float, above=0, high=1),
+        "target_network_update_freq": Option(
+            0, "Steps sampled between its moves. 0: each update.", int, low=0
+        ),
+    }
+
+    def setup(self) -> None:
+        self.target_model = construction.make_model(self)
+        if self.target_model is self.model:
+            raise ConfigError(
+                "make_model must make a new model on each call: the second is the target network."
+            )
+        self._variables.add_all("target", self.target_model.variables, "learner")
+        self._target_moved_at = self.add_variable("target_moved_at", 0, "learner")
+        self.update_target(1.0)
+
+    def update_target(self, tau: float | None = None) -> None:
+        """Moves the target now. A tensor method, which also works eagerly."""
+        tau = self.config.tau if tau is None else tau
+        for target, source in zip(self.target_model.weights, self.model.weights, strict=True):
+            target, source = as_tf(target), as_tf(source)
+            target.assign(
+                source if tau == 1 or not source.dtype.is_floating else target + tau * (source - target)
+            )
+
+    def update(self, batch: SampleBatch) -> dict[str, Any]:
+        stats = super().update(batch)
+        if self.config.target_network_update_freq == 0:
+            period = int(np.lcm.reduce([1, *(descent.period for descent in self._descents)]))
+            due = (self._num_updates % period == 0) & tf.equal(stats.get(SKIPPED, 0.0), 0.0)
+            tf.cond(due, self.update_target, lambda: None)
+        return stats
+
+    def after_updates(self, stats: dict[str, tf.Tensor]) -> dict[str, Any]:
+        more = super().after_updates(stats)
+        every = self.config.target_network_update_freq
+        if every == 0:
+            return more
+        due = self.timestep // every > self._target_moved_at // every
+        self._target_moved_at.assign(tf.where(due, self.timestep, self._target_moved_at))
+        tf.cond(due, self.update_target, lambda: None)
+        return more | {"num_target_updates": tf.cast(due, tf.float32)}
+
+
+class Scores(Mixin):
+    """`policy.scores` and the SavedModel's `scores`, for a policy whose distribution inputs are values."""
+
+    def scores(self, obs: Any) -> np.ndarray:
+        """Each action's expected value, [B, K], for a batch of raw observations. Masks do not change it."""
+        return self._compiler.run("scores", self._scores, *inputs.observations(self, obs, None), free_axes=1)
+
+    def _scores(self, obs: Any, state: list[tf.Tensor]) -> tf.Tensor:
+        return acting.forward(self, acting.model_batch(self, obs, state), explore=False)[0].inputs
+
+    def _endpoints(self) -> dict[str, export.Endpoint]:
+        return super()._endpoints() | {"scores": lambda obs, state: {"scores": self._scores(obs, state)}}

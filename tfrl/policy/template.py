@@ -1,0 +1,83 @@
+"""`build_tf_policy`: a `Policy` class from functions and mixins."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tfrl.errors import ConfigError, suggest
+from tfrl.policy.construction import Hook, Hooks
+from tfrl.policy.policy import Policy
+
+
+def build_tf_policy(
+    name: str,
+    *,
+    loss_fn: Hook | Mapping[str, Callable[..., Any]] = None,
+    get_default_config: Hook = None,
+    validate_spaces: Hook = None,
+    before_init: Hook = None,
+    make_model: Hook = None,
+    action_distribution_fn: Hook = None,
+    extra_action_out_fn: Hook = None,
+    postprocess_fn: Hook = None,
+    stats_fn: Hook = None,
+    before_loss_init: Hook = None,
+    optimizer_fn: Hook = None,
+    after_init: Hook = None,
+    mixins: Sequence[type] | None = None,
+) -> type[Policy]:
+    """Makes a `Policy` class. Hooks hand results on by returning them.
+
+    Args:
+        name: The class's name.
+        loss_fn: `(policy, model, dist_class, train_batch)` -> a scalar or a `Loss`. For several objectives, a
+            dict of such functions, which run in order. None where a mixin overrides `update`.
+        get_default_config: `()` -> a `Config`, or a dict of further fields and their defaults.
+        validate_spaces: `(policy, obs_space, action_space, config)`. Runs first.
+        before_init: The same arguments. Runs before `make_model`.
+        make_model: The same arguments -> a `keras.Model`. By default an `ActorCritic`.
+        action_distribution_fn: `(policy, model, batch)` -> the distribution to act from.
+        extra_action_out_fn: `(policy, batch, model_out)` -> further columns to record while acting.
+        postprocess_fn: `(policy, fragment)` -> the time-major fragment with further columns.
+        stats_fn: `(policy, train_batch)` -> a dict of scalars.
+        before_loss_init: As `before_init`. Runs after exploration is made and each mixin's `setup()`.
+        optimizer_fn: `(policy, config)` -> a Keras optimizer, or a dict of `Objective`s under the names of
+            `loss_fn`. By default Adam at `config.lr`.
+        after_init: As `before_init`. Runs last.
+        mixins: Classes that come before `Policy` in the MRO. Their `__init__` is never called for them.
+    """
+    hooks = dict(locals())
+    return _make_class(hooks.pop("name"), Hooks(), hooks)
+
+
+def _make_class(name: str, base: Hooks, changes: dict[str, Any]) -> type[Policy]:
+    if not isinstance(name, str):
+        raise ConfigError(f"The first argument of build_tf_policy is the class's name, not {name!r}.")
+    known = [field.name for field in dataclasses.fields(Hooks)]
+    for key, value in changes.items():
+        if key not in known:
+            raise ConfigError(f"build_tf_policy has no argument {key!r}. {suggest(key, known)}")
+        several = value if key == "mixins" else value.values() if isinstance(value, Mapping) else [value]
+        if value is not None and not all(callable(each) for each in several):
+            raise ConfigError(
+                f"{key} must be {'classes' if key == 'mixins' else 'a function'}, not {value!r}."
+            )
+    hooks = dataclasses.replace(base, **changes)
+    hooks = dataclasses.replace(hooks, mixins=tuple(hooks.mixins or ()))
+    if isinstance(hooks.loss_fn, Mapping) and hooks.optimizer_fn is None:
+        raise ConfigError(
+            f"{name} has several losses, so it needs an optimizer_fn with an Objective for each."
+        )
+    namespace = {
+        "_hooks": hooks,
+        "__init__": Policy.__init__,  # Passes over any that a mixin has.
+        "__module__": sys._getframe(2).f_globals.get("__name__"),  # The caller's, so that it can be pickled.
+        "with_updates": classmethod(_with_updates),
+    }
+    return type(name, (*hooks.mixins, Policy), namespace)
+
+
+def _with_updates(cls: type[Policy], name: str | None = None, **hooks: Any) -> type[Policy]:
+    """A variant of this class, with some arguments of `build_tf_policy` replaced."""
+    return _make_class(name or cls.__name__, cls._hooks, hooks)

@@ -1,0 +1,62 @@
+"""Returns and lengths of whole episodes, across fragments."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfrl.data.checks import refuse
+from tfrl.envs.stepping import Report
+
+
+class Rollout(NamedTuple):
+    """What a runner sampled."""
+
+    fragment: dict[str, Any]  # Time-major [T, N, ...], in the environment's terms, with `loss_mask`.
+    episodes: list[tuple[float, int]]  # (return, length) of each episode that ended.
+    restarted: bool  # The environments were reset first, so this does not continue the last fragment.
+
+
+class EpisodeTracker:
+    """Adds up the environment's own rewards, before any clipping or bonus."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, np.int64)
+
+    def update(
+        self,
+        rewards: np.ndarray,
+        ended: np.ndarray,
+        valid: np.ndarray,
+        reports: Mapping[tuple[int, int], Report],
+    ) -> list[tuple[float, int]]:
+        """The episodes that end in a fragment. The arrays are [T, N], and `reports` is keyed by (t, n)."""
+        rewards = np.where(valid, rewards, 0.0)
+        refuse(
+            ~np.isfinite(rewards.T),
+            rewards.T,
+            "The environment's reward",
+            "it must be finite, not NaN or infinite",
+        )
+        returns, lengths = self._returns + rewards.cumsum(0, float), self._lengths + valid.cumsum(0)
+        before = [(0.0, 0)] * len(self._returns)  # The totals when each environment's last episode ended.
+        episodes = []
+        steps, envs = np.nonzero(ended & valid)
+        totals = zip(returns[steps, envs].tolist(), lengths[steps, envs].tolist(), strict=True)
+        for step, env, total in zip(steps.tolist(), envs.tolist(), totals, strict=True):
+            episode = reports.get((step, env), (total[0] - before[env][0], total[1] - before[env][1]))
+            if episode is not None:
+                episodes.append(episode)
+                before[env] = total
+        self._returns, self._lengths = returns[-1], lengths[-1]
+        if episodes:
+            self._returns, self._lengths = (
+                self._returns - [b[0] for b in before],
+                self._lengths - [b[1] for b in before],
+            )
+        return episodes
+
+
+def shares(total: int, parts: int) -> np.ndarray:
+    """`total` split as evenly as it goes. Fixed shares keep quick episodes from crowding out long ones."""
+    return total // parts + (np.arange(parts) < total % parts)

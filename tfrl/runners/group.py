@@ -1,0 +1,182 @@
+"""`EnvRunnerGroup`: what a `training_step` samples from, wherever the runners are."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from tfrl.config import Option
+from tfrl.data import seeds
+from tfrl.data.sample_batch import SampleBatch, to_rows
+from tfrl.envs.making import TensorEnvs
+from tfrl.envs.stepping import Envs
+from tfrl.errors import ConfigError
+from tfrl.metrics import Metrics
+from tfrl.policy import postprocessing
+from tfrl.policy.policy import Policy
+from tfrl.runners.episodes import Rollout
+from tfrl.runners.gymnasium_runner import GymnasiumRunner
+from tfrl.runners.tensor_runner import TensorRunner
+
+Runner: TypeAlias = GymnasiumRunner | TensorRunner
+T = TypeVar("T")
+
+_POSITIVE = Option(None, kind=int, low=1)
+_EPISODE_METRICS = {
+    "episode_return_mean": ("mean", 0),
+    "episode_return_min": ("min", 0),
+    "episode_return_max": ("max", 0),
+    "episode_len_mean": ("mean", 1),
+}
+
+
+def make_runner(policy: Policy, envs: Envs | TensorEnvs, seed: int | None, explore: bool = True) -> Runner:
+    if isinstance(envs, TensorEnvs):
+        return TensorRunner(policy, envs, seed, explore)
+    return GymnasiumRunner(policy, envs, seed, explore)
+
+
+def env_seed(policy: Policy, runner_index: int) -> int:
+    """Differs between runners, and after a resume, so that no start state is played again."""
+    return seeds.derive(policy.config.seed, 3, runner_index, int(policy.timestep))
+
+
+class EnvRunnerGroup:
+    """Runners only act and record. Here, on the learner, each fragment is counted once and postprocessed.
+
+    So there is one set of normaliser statistics, schedules and novelty memory however many runners sample.
+    """
+
+    def __init__(self, policy: Policy, metrics: Metrics) -> None:
+        self.policy, self._metrics = policy, metrics
+        self.env_steps = 0
+        self._num_episodes = 0
+        self._restarted = True  # The last fragment did not continue the one before it.
+        self._listeners: list[Callable[[SampleBatch], None]] = []
+        self._returns = np.zeros(0, np.float32)  # [N]: running returns, for the reward normaliser.
+        self._window = policy.config.metrics_num_episodes_for_smoothing
+        for name, (reduce, _) in _EPISODE_METRICS.items():
+            metrics.declare(("env_runners", name), reduce=reduce, window=self._window)
+
+    def sample(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> SampleBatch:
+        """Postprocessed rows without padding, each environment's in order. Episode metrics are logged.
+
+        `num_episodes` gives exactly that many whole episodes. `num_steps` counts over all environments, and is
+        rounded up to the same number from each. The default is `rollout_fragment_length` steps from each.
+        """
+        return to_rows(
+            self.sample_fragment(num_steps=num_steps, num_episodes=num_episodes), self.policy.is_recurrent
+        )
+
+    def sample_fragment(
+        self, *, num_steps: int | None = None, num_episodes: int | None = None
+    ) -> SampleBatch:
+        """Like `sample`, but time-major, [T, N, ...], with a `loss_mask` that is false on padding."""
+        steps_per_env, num_envs = self.policy.config.fragment_shape
+        if num_episodes is not None:
+            if num_steps is not None:
+                raise ConfigError("sample takes num_steps or num_episodes, not both.")
+            return self._ingest(self._sample_episodes(_POSITIVE.check(num_episodes, "num_episodes")), False)
+        if num_steps is not None:
+            steps_per_env = math.ceil(_POSITIVE.check(num_steps, "num_steps") / num_envs)
+        return self._ingest(self._sample_steps(steps_per_env), True)
+
+    def sample_and_learn(self, *, num_epochs: int = 1, minibatch_size: int | None = None) -> dict[str, Any]:
+        """`policy.learn_on_batch(sample(), ...)`, timed. On a tensor environment it is one compiled call."""
+        with self._metrics.log_time(("timers", "sample")):
+            batch = self.sample()
+        with self._metrics.log_time(("timers", "learn")):
+            return self.policy.learn_on_batch(batch, num_epochs=num_epochs, minibatch_size=minibatch_size)
+
+    def sync_weights(self) -> None:
+        """Ends a round of learning: the normaliser takes in what was sampled, and runners get the weights."""
+        if (normalizer := self.policy.codec.obs_normalizer) is not None:
+            self.policy._compiler.run("commit", lambda: normalizer.commit() or ())  # type: ignore[func-returns-value]
+
+    def foreach_env_runner(self, function: Callable[[Runner], T]) -> list[T]:
+        """`function(runner)` where each runner lives. A runner has `.policy` and `.envs`."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _sample_steps(self, steps_per_env: int) -> Rollout:
+        raise NotImplementedError
+
+    def _sample_episodes(self, count: int) -> Rollout:
+        raise NotImplementedError
+
+    def _get_state(self) -> dict[str, Any]:
+        return {"env_steps": self.env_steps, "num_episodes": self._num_episodes}
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        """Called after the policy's state is restored."""
+        self.env_steps, self._num_episodes = state["env_steps"], state["num_episodes"]
+
+    def _ingest(self, rollout: Rollout, may_be_usual: bool) -> SampleBatch:
+        raw = {name: column for name, column in rollout.fragment.items() if name != "infos"}
+        valid = raw["loss_mask"]
+        self._note_restart(rollout.restarted, valid.shape[1])
+        is_usual = may_be_usual and valid.shape == self.policy.config.fragment_shape
+        # The running returns get a leading axis of 1, because that is the axis whose size the trace leaves free.
+        added, self._returns = self.policy._compiler.run(
+            ("ingest", *raw), self._ingest_tensors, raw, self._returns[None], free_axes=0 if is_usual else 1
+        )
+        fragment = SampleBatch(rollout.fragment, **added)
+        if "intrinsic_rewards" in fragment:
+            self._log_bonus(fragment["intrinsic_rewards"][valid].mean())
+        self._log(int(np.count_nonzero(valid)), rollout.episodes)
+        for listener in self._listeners:
+            listener(fragment)
+        return fragment
+
+    def _ingest_tensors(self, raw: dict[str, Any], returns: Any) -> Any:
+        return postprocessing.ingest(self.policy, raw, returns[0])
+
+    def _note_restart(self, restarted: bool, num_envs: int) -> None:
+        self._restarted = restarted or len(self._returns) != num_envs
+        if self._restarted:
+            self._returns = np.zeros(num_envs, np.float32)
+
+    def _log_bonus(self, mean: float) -> None:
+        self._metrics.aggregate([{"intrinsic_reward_mean": mean}], key="env_runners")
+
+    def _log(self, steps: int, episodes: list[tuple[float, int]]) -> None:
+        self.env_steps += steps
+        self._num_episodes += len(episodes)
+        for name, (_, part) in _EPISODE_METRICS.items() if episodes else ():
+            self._metrics._extend(
+                ("env_runners", name), [episode[part] for episode in episodes[-self._window :]]
+            )
+        counts = {
+            "num_env_steps_sampled": steps,
+            "num_env_steps_sampled_lifetime": self.env_steps,
+            "num_episodes": len(episodes),
+            "num_episodes_lifetime": self._num_episodes,
+        }
+        self._metrics.aggregate([counts], key="env_runners")
+
+
+class LocalGroup(EnvRunnerGroup):
+    """One runner in this process, which acts with the learner's own policy."""
+
+    def __init__(self, policy: Policy, metrics: Metrics, envs: Envs | TensorEnvs) -> None:
+        super().__init__(policy, metrics)
+        self.runner = make_runner(policy, envs, env_seed(policy, 0))
+
+    def foreach_env_runner(self, function: Callable[[Runner], T]) -> list[T]:
+        return [function(self.runner)]
+
+    def close(self) -> None:
+        self.runner.close()
+
+    def _sample_steps(self, steps_per_env: int) -> Rollout:
+        return self.runner.sample_steps(steps_per_env)
+
+    def _sample_episodes(self, count: int) -> Rollout:
+        return self.runner.sample_episodes(count)
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        super()._set_state(state)
+        self.runner.restart(env_seed(self.policy, 0))

@@ -1,0 +1,147 @@
+"""Sampling from a tensor environment: environment and policy in one compiled loop."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl.data import seeds, spaces
+from tfrl.data.checks import as_array
+from tfrl.data.sample_batch import SampleBatch, map_leaves
+from tfrl.envs.making import TensorEnvs
+from tfrl.errors import DataError
+from tfrl.exploration.base import choose
+from tfrl.policy import acting
+from tfrl.policy.policy import Policy
+from tfrl.runners.episodes import EpisodeTracker, Rollout, shares
+
+_CHUNK = 128  # Steps in one call while waiting for whole episodes.
+
+
+class TensorRunner:
+    """Has the methods of `GymnasiumRunner`, and `unroll` for use inside a larger trace."""
+
+    def __init__(self, policy: Policy, envs: TensorEnvs, seed: int | None, explore: bool = True) -> None:
+        self.policy, self.envs = policy, envs
+        self._explore = explore
+        self._rng = np.random.default_rng(seed)
+        self.carry: Any = None  # All that passes from one step to the next. None: reset first.
+        self.trace_key = object()  # The policy keeps the traces, and other runners step other environments.
+
+    def restart(self, seed: int | None = None) -> None:
+        self.carry, self._rng = None, self._rng if seed is None else np.random.default_rng(seed)
+
+    def begin(self) -> bool:
+        """Resets the environments if they need it, and says whether it did."""
+        if self.carry is not None:
+            return False
+        count, seed = self.envs.num_envs, np.array([self._rng.integers(2**31), 0], np.int32)
+        state, obs = self.envs.env.reset(count, tf.constant(seed))
+        carry = {"env": state, "policy": acting.initial_carry(self.policy, count), "seed": seed}
+        self.carry = tf.nest.map_structure(np.asarray, carry) | {
+            "obs": self.policy.codec.check_obs(
+                tf.nest.map_structure(np.asarray, obs), "The environment's observation"
+            ),
+            "age": np.zeros(count, np.int32),
+        }
+        self.tracker = EpisodeTracker(count)
+        return True
+
+    def _advance(self, carry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """One step of all environments: (its columns, the next carry)."""
+        env, limit, seed = self.envs.env, self.envs.time_limit, carry["seed"] + [0, 1]
+        columns, memory = acting.step(
+            self.policy, carry["obs"], carry["policy"], carry["age"] == 0, self._explore
+        )
+        state, new_obs, rewards, terminateds = env.step(carry["env"], columns["actions"], seeds.fold(seed, 0))
+        new_obs, age = self._conform(new_obs), carry["age"] + 1
+        for name, column in (("rewards", rewards), ("terminateds", terminateds)):
+            if column.shape != age.shape:
+                raise DataError(f"The environment's {name} must have shape {age.shape}, not {column.shape}.")
+        terminateds, truncateds = tf.cast(terminateds, tf.bool), age < 0 if limit is None else age >= limit
+        ended = terminateds | truncateds
+        fresh_state, fresh_obs = env.reset(self.envs.num_envs, seeds.fold(seed, 1))
+        state, obs = choose(ended, (fresh_state, self._conform(fresh_obs)), (state, new_obs))
+        columns |= {"obs": carry["obs"], "new_obs": new_obs, "rewards": tf.cast(rewards, tf.float32)}
+        columns |= {"terminateds": terminateds, "truncateds": truncateds}
+        return columns, {
+            "env": state,
+            "obs": obs,
+            "policy": memory,
+            "seed": seed,
+            "age": tf.where(ended, 0, age),
+        }
+
+    def _conform(self, obs: Any) -> Any:
+        space, parts = self.envs.observation_space, []
+        for path, leaf in spaces.leaves(space):
+            part, shape = spaces.pick(obs, path), (self.envs.num_envs, *(leaf.shape or ()))
+            if part.shape != shape:
+                name = spaces.describe("The environment's observation", path)
+                raise DataError(f"{name} must have shape {shape}, not {part.shape}.")
+            parts.append(tf.cast(part, leaf.dtype))
+        return spaces.pack(space, iter(parts))
+
+    def unroll(self, carry: dict[str, Any], steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """(a fragment [T, N, ...], the next carry), as a tensor function."""
+        advance = self.policy._compiler.stage(self._advance, carry)
+        if advance.outputs is None:
+            rows = []
+            for _ in range(steps):
+                columns, carry = advance(carry)
+                rows.append(columns)
+            fragment = tf.nest.map_structure(lambda *leaves: tf.stack(leaves), *rows)
+        else:
+
+            def body(step: tf.Tensor, arrays: Any, carry: Any) -> Any:
+                columns, carry = advance(carry)
+                return (
+                    step + 1,
+                    tf.nest.map_structure(lambda a, leaf: a.write(step, leaf), arrays, columns),
+                    carry,
+                )
+
+            arrays = tf.nest.map_structure(
+                lambda leaf: tf.TensorArray(leaf.dtype, steps, element_shape=leaf.shape), advance.outputs[0]
+            )
+            _, arrays, carry = tf.while_loop(
+                lambda step, *_: step < steps, body, (0, arrays, carry), parallel_iterations=1
+            )
+            fragment = tf.nest.map_structure(lambda array: array.stack(), arrays)
+        return fragment | {"loss_mask": tf.ones([steps, self.envs.num_envs], tf.bool)}, carry
+
+    def _sample(self, steps: int) -> dict[str, Any]:
+        key, carry, self.carry = ("unroll", steps, self.trace_key), self.carry, None
+        fragment, carry = self.policy._compiler.run(key, lambda carry: self.unroll(carry, steps), carry)
+        self.policy.codec.check_obs(fragment["obs"], "The environment's observation", lead=2)
+        map_leaves(lambda leaf: as_array(leaf, "The environment's observation"), fragment["new_obs"])
+        self.carry = carry
+        return fragment
+
+    def _track(self, fragment: dict[str, Any]) -> list[tuple[float, int]]:
+        ended = fragment["terminateds"] | fragment["truncateds"]
+        return self.tracker.update(fragment["rewards"], ended, fragment["loss_mask"], {})
+
+    def sample_steps(self, steps_per_env: int) -> Rollout:
+        restarted = self.begin()
+        fragment = self._sample(steps_per_env)
+        return Rollout(fragment, self._track(fragment), restarted)
+
+    def sample_episodes(self, count: int, keep_steps: bool = True) -> Rollout:
+        self.restart()
+        self.begin()
+        left, parts, episodes = shares(count, self.envs.num_envs), [], []
+        while left.any():
+            part = self._sample(_CHUNK)
+            ended = part["terminateds"] | part["truncateds"]
+            valid = part["loss_mask"] = ended.cumsum(0) - ended < left
+            part |= {name: part[name] * valid for name in ("rewards", "terminateds", "truncateds")}
+            left -= (ended & valid).sum(0)
+            episodes += self._track(part)
+            if keep_steps:
+                parts.append(SampleBatch(part).rows(valid.any(1)))
+        self.restart()
+        return Rollout(dict(SampleBatch.concat(parts)) if keep_steps else {}, episodes, True)
+
+    def close(self) -> None:
+        pass

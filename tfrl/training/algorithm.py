@@ -1,0 +1,289 @@
+"""`Algorithm`: owns the environments, the policy and the loop."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from tfrl import checkpoint
+from tfrl._lazy import subclasses
+from tfrl.callbacks import Callback
+from tfrl.checkpoint import PathLike
+from tfrl.config import Config, Option
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.envs.atari import is_atari
+from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs
+from tfrl.envs.stepping import Envs
+from tfrl.errors import ConfigError, TfrlError
+from tfrl.metrics import Metrics
+from tfrl.policy import saving
+from tfrl.policy.policy import Policy
+from tfrl.runners.fused_group import FusedGroup
+from tfrl.runners.group import EnvRunnerGroup, LocalGroup
+from tfrl.training.evaluation import Evaluation, Evaluator
+from tfrl.training.presets import get_preset
+from tfrl.training.writers import LogFolder, ProgressReport
+
+
+class Algorithm:
+    """Subclass it with a `config_class`, a `policy_class` and a `training_step`.
+
+    It is made from an environment and config fields: `PPO("CartPole-v1", lr=3e-4)`. The environment is a
+    Gymnasium id, a callable that returns an `Env`, an `Env`, a `VectorEnv` or a `TensorEnv`.
+    """
+
+    config_class: ClassVar[type[Config]] = Config
+    policy_class: ClassVar[type[Policy] | None] = None
+
+    def __init__(
+        self, env: Any = None, *, config: Config | Mapping[str, Any] | None = None, **fields: Any
+    ) -> None:
+        if isinstance(env, Config) and config is None:
+            env, config = None, env
+        resolved = self._resolve_config(config, fields if env is None else {"env": env, **fields})
+        self.metrics = Metrics()
+        self.iteration = 0
+        self._callbacks: list[Callback] = []
+        self._stop_at: float = math.inf  # `learn` ends at this many steps.
+        self._closed = False
+        with contextlib.ExitStack() as self._resources:
+            # Remote runners make their own environments; here one only shows the spaces.
+            is_local = resolved.num_env_runners == 0
+            envs = make_envs(
+                resolved,
+                resolved.num_envs if is_local else 1,
+                is_local and resolved.gym_env_vectorize_mode == "async",
+            )
+            self._resources.callback(envs.close)
+            if is_local and envs.num_envs != resolved.num_envs:  # The callable gave a VectorEnv.
+                _set_num_envs(resolved, envs.num_envs)
+            self.config: Any = resolved._frozen_copy()
+            self.policy: Policy = self.config.policy_class(
+                envs.observation_space, envs.action_space, self.config
+            )
+            self._setup()
+            self.env_runner_group = self._make_group(envs)
+            self._evaluator = Evaluator(self.policy, getattr(self.env_runner_group, "runner", None))
+            self._resources.callback(self._evaluator.close)
+            self._log_folder = None if self.config.log_dir is None else LogFolder(self.config.log_dir)
+            if self._log_folder is not None:
+                self._resources.callback(self._log_folder.close)
+            if self.config.checkpoint_every is not None:
+                checkpoint.check_replaceable(Path(self.config.log_dir) / "checkpoint")
+            self._resources = self._resources.pop_all()
+
+    @classmethod
+    def get_default_config(cls) -> Config:
+        return cls.config_class()
+
+    @classmethod
+    def from_preset(cls, name: str, env: Any = None, **overrides: Any) -> Self:
+        """An algorithm with the settings tuned for a task, `total_steps` included, on that task or on `env`."""
+        config = cls.get_default_config()._set(get_preset(cls, name))
+        if fixed_num_envs(env) is not None and "num_envs" not in overrides:
+            _spread_over(config, fixed_num_envs(env) or 1)
+        return cls(env, config=config, **overrides)
+
+    @classmethod
+    def _resolve_config(cls, given: Config | Mapping[str, Any] | None, fields: Mapping[str, Any]) -> Any:
+        default = cls.get_default_config()
+        if isinstance(given, Config) and not isinstance(given, type(default)):
+            given = {name: given[name] for name in given._given}
+        config = given.copy() if isinstance(given, Config) else default
+        earlier = {} if given is None or isinstance(given, Config) else dict(given)
+        policy_class = fields.get("policy_class") or earlier.get("policy_class") or config.policy_class
+        if policy_class is None and cls.policy_class is None:
+            raise ConfigError(f"{cls.__name__} has no policy. Set its policy_class, or pass policy_class=.")
+        chosen = {"policy_class": policy_class or cls.policy_class}
+        config._set(chosen)._set(earlier | chosen)._set({**fields, **chosen})
+        if config.env is None:
+            raise ConfigError(f'{cls.__name__} needs an environment, as in {cls.__name__}("CartPole-v1").')
+        if (fixed := fixed_num_envs(config.env)) is not None:
+            if config.num_env_runners:
+                raise ConfigError("Remote runners make their own environments: pass an id or a callable.")
+            _set_num_envs(config, fixed)
+        if config.get("clip_rewards", False) is None and is_atari(config.env):
+            config.clip_rewards = True
+        return config
+
+    def _setup(self) -> None:
+        """For subclasses: runs once the policy exists, before any runner starts."""
+
+    def _make_group(self, envs: Envs | TensorEnvs) -> EnvRunnerGroup:
+        if self.config.num_env_runners == 0:
+            return (FusedGroup if isinstance(envs, TensorEnvs) else LocalGroup)(
+                self.policy, self.metrics, envs
+            )
+        from tfrl.runners.remote.group import RemoteGroup  # Only now is Ray needed.
+
+        envs.close()
+        group = RemoteGroup(self.policy, self.metrics, self.on_worker_failures)
+        self._resources.callback(group.close)
+        return group
+
+    def on_worker_failures(self, removed: list[Any], new: list[Any]) -> None:
+        """For subclasses: called with the Ray actors that failed, and those that took their places."""
+
+    @property
+    def env_steps(self) -> int:
+        """Environment steps sampled so far, over all runners and resumes."""
+        return self.env_runner_group.env_steps
+
+    def training_step(self) -> None:
+        """Samples, learns and syncs weights, logging to `self.metrics`."""
+        raise NotImplementedError(f"{type(self).__name__} must define training_step.")
+
+    def train(self) -> dict[str, Any]:
+        """Runs one iteration, and returns the metrics as a nested dict of plain numbers."""
+        self._check_open()
+        start, before = time.perf_counter(), self.env_steps
+        self.training_step()
+        while self.env_steps < self._stop_at and self._is_too_short(self.env_steps - before, start):
+            self.training_step()
+        self._end_iteration()
+        self.iteration += 1
+        seconds = time.perf_counter() - start
+        timers = {"iteration": seconds, "env_steps_per_second": (self.env_steps - before) / seconds}
+        self.metrics.aggregate([timers], key="timers")
+        self.metrics.log_value("training_iteration", self.iteration, reduce="max")
+        self.metrics.log_value("time_total_s", seconds, reduce="sum")
+        result = self.metrics.peek()
+        for callback in self._callbacks:
+            callback.on_train_result(self, result)
+            result = self.metrics.peek()
+        self.metrics._end_iteration()
+        if self._log_folder is not None:
+            self._log_folder.write(result, self.env_steps)
+        every = self.config.checkpoint_every
+        if every is not None and self.env_steps // every > before // every:
+            self.save(Path(self.config.log_dir) / "checkpoint")
+        return result
+
+    def _is_too_short(self, steps: int, start: float) -> bool:
+        """Whether an iteration that began at `start` and has sampled `steps` must go on."""
+        return steps < self.config.get("min_sample_timesteps_per_reporting", 0) or (
+            time.perf_counter() - start < self.config.get("min_time_s_per_reporting", 0)
+        )
+
+    def _end_iteration(self) -> None:
+        self.policy.exploration.end_iteration()
+        self.env_runner_group.sync_weights()
+
+    def learn(
+        self, steps: int | None = None, *, callbacks: Iterable[Callback] = (), progress: bool = True
+    ) -> Self:
+        """Trains for `steps` more steps, or up to `config.total_steps`. The last sample may overshoot."""
+        steps = Option(None, kind=int | None, low=0).check(steps, "steps")
+        target = self.config.total_steps if steps is None else self.env_steps + steps
+        callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
+        if not all(isinstance(callback, Callback) for callback in callbacks):
+            raise ConfigError(f"callbacks must be instances of tfrl.callbacks.Callback, not {callbacks!r}.")
+        self._callbacks, self._stop_at = callbacks, target
+        if any(type(callback).on_sample is not Callback.on_sample for callback in callbacks):
+            self.env_runner_group._listeners = [self._on_sample]
+        report = ProgressReport(type(self).__name__, self.env_steps, target) if progress else None
+        try:
+            idle = 0
+            while (before := self.env_steps) < self._stop_at:
+                result = self.train()
+                idle = idle + 1 if self.env_steps == before else 0
+                if idle == 100:
+                    raise ConfigError(
+                        "training_step samples nothing, so learn() would never end. Call train()."
+                    )
+                if report is not None:
+                    report.write(result, self.env_steps)
+        finally:
+            self._callbacks, self._stop_at, self.env_runner_group._listeners = [], math.inf, []
+            if report is not None:
+                report.close()
+            if self._log_folder is not None and not self._closed:
+                self._log_folder.flush()
+        return self
+
+    def _on_sample(self, fragment: SampleBatch) -> None:
+        for callback in self._callbacks:
+            callback.on_sample(self, fragment)
+
+    def stop(self) -> None:
+        """Makes `learn` return after this training step. Safe in a callback, a signal handler or another thread."""
+        if self._stop_at < math.inf:
+            self._stop_at = 0
+
+    def evaluate(self, episodes: int = 10, seed: int | None = None) -> Evaluation:
+        """Plays whole episodes without exploration. Without a `seed`, the config's gives one."""
+        self._check_open()
+        return self._evaluator(episodes, self.config.seed + 1 if seed is None else seed)
+
+    def save(self, path: PathLike) -> None:
+        """Writes everything that `tfrl.load` needs to resume. An earlier checkpoint is replaced atomically."""
+        manifest, arrays = saving.contents(self.policy)
+        counters, more_arrays = self._get_state()
+        identity = {"name": type(self).__name__, "built_in": saving.is_built_in(type(self))}
+        checkpoint.write(path, manifest | {"algorithm": identity, "counters": counters}, arrays | more_arrays)
+
+    def export(self, path: PathLike, **options: Any) -> None:
+        """The same as `policy.export_model`."""
+        self.policy.export_model(path, **options)
+
+    def _get_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """(JSON, arrays) for all but the policy. Subclasses extend this and `_set_state`."""
+        own = {"iteration": self.iteration, "metrics": self.metrics._get_state()}
+        return own | self.env_runner_group._get_state(), {}
+
+    def _set_state(self, counters: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        self.iteration = counters["iteration"]
+        self.metrics._set_state(counters["metrics"])
+        self.env_runner_group._set_state(counters)
+
+    def close(self) -> None:
+        """Stops the environments and runners that it made. The policy stays usable."""
+        self._closed = True
+        self._resources.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise TfrlError(
+                f"This {type(self).__name__} is closed. Its policy still works; make or load another."
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _set_num_envs(config: Any, count: int) -> None:
+    if "num_envs" in config._given and config.num_envs != count:
+        raise ConfigError(
+            f"num_envs is {config.num_envs}, but the environment object holds {count}. "
+            "For more copies, pass an id or a callable that makes one."
+        )
+    vars(config)["num_envs"] = count
+
+
+def _spread_over(config: Any, num_envs: int) -> None:
+    """Moves a preset to another number of environments, with the same number of steps in a sample."""
+    if "rollout_fragment_length" in config:
+        config.rollout_fragment_length = max(config.rollout_fragment_length * config.num_envs // num_envs, 1)
+    config.num_envs = num_envs
+
+
+def _algorithm_for(config: Config) -> type[Algorithm]:
+    """The algorithm whose own config class is nearest to this config's."""
+    owners: dict[type, type[Algorithm]] = {}
+    for cls in subclasses(Algorithm):
+        if {"config_class", "get_default_config"} & vars(cls).keys():
+            owners.setdefault(type(cls.get_default_config()), cls)
+    for base in type(config).__mro__:
+        if base in owners and base is not Config:
+            return owners[base]
+    raise ConfigError(f"No algorithm has {type(config).__name__} as its config_class.")
+
+
+Config._find_algorithm = _algorithm_for

@@ -1,0 +1,182 @@
+"""The loop that DQN, DDPG, TD3 and SAC share: sample, store, and learn from replay."""
+
+import math
+from fractions import Fraction
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tfrl import checkpoint, schedules
+from tfrl.config import Config, option
+from tfrl.data import seeds, spaces
+from tfrl.data.n_step import NStep
+from tfrl.data.replay import ReplayBuffer, check_fits
+from tfrl.errors import ConfigError
+from tfrl.policy.policy import Policy
+from tfrl.schedules import Schedule
+from tfrl.training.algorithm import Algorithm
+
+# A run of updates is cut short rather than hold more than this at once, which matters for images.
+_MAX_BYTES_IN_A_RUN = 256 * 2**20
+# The critic judges the action that was taken, not the draw before clipping.
+_NOT_STORED = ("sampled_actions", "infos", "action_dist_inputs")
+
+
+class OffPolicyConfig(Config):
+    """The fields of learning from replay."""
+
+    replays: ClassVar[bool] = True
+
+    rollout_fragment_length: int = 1
+    model: dict[str, Any] = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu"}
+    replay_capacity: int = option(1_000_000, "Rows that replay holds.", low=1)
+    learning_starts: int = option(1000, "Steps sampled before the first update.", low=0)
+    train_batch_size: int = option(256, "Rows in one update.", low=1)
+    training_intensity: float | None = option(
+        None, "Rows trained for each step sampled. None: train_batch_size, so one update a step.", above=0
+    )
+    n_step: int = option(1, "Rewards summed before a target bootstraps.", low=1)
+    tau: float = option(0.005, "Share of the way that the target network moves.", above=0, high=1)
+    target_network_update_freq: int = option(0, "Steps sampled between its moves. 0: each update.", low=0)
+    prioritized_replay: bool = option(False, "Draw rows by the size of their TD error.")
+    prioritized_replay_alpha: float = option(0.6, "Exponent on priorities.", low=0)
+    prioritized_replay_beta: Schedule | None = option(
+        None, "Exponent on importance weights. None: from 0.4 to 1 over total_steps.", low=0, high=1
+    )
+    prioritized_replay_eps: float = option(1e-6, "Added to each priority.", above=0)
+    min_sample_timesteps_per_reporting: int = option(1000, "Fewest steps in one `train()`.", low=0)
+    min_time_s_per_reporting: float = option(0.0, "Fewest seconds in one `train()`.", low=0)
+
+    def validate(self) -> None:
+        super().validate()
+        if self.model["use_lstm"]:
+            raise ConfigError(
+                "model.use_lstm: replay holds single steps, so an LSTM cannot learn from it. Use PPO."
+            )
+        defaults = self.options["model"].default
+        for name in ("vf_share_layers", "log_std_init", "lstm_cell_size", "max_seq_len"):
+            if self.model[name] != defaults[name]:
+                raise ConfigError(f"model.{name} has no meaning for the networks of {type(self).__name__}.")
+        for name in ("prioritized_replay_alpha", "prioritized_replay_beta", "prioritized_replay_eps"):
+            if not self.prioritized_replay and self[name] != self.options[name].default:
+                raise ConfigError(f"{name} needs prioritized_replay=True.")
+
+    def is_usual_batch(self, rows: int) -> bool:
+        return rows % self.train_batch_size == 0
+
+    @property
+    def updates_per_step(self) -> Fraction:
+        """Exact, so that a fraction of an update is carried over and never lost to rounding."""
+        intensity = self.training_intensity or self.train_batch_size
+        return Fraction(intensity).limit_denominator(10**6) / self.train_batch_size
+
+    def beta_at(self, step: int) -> float:
+        beta = self.prioritized_replay_beta
+        schedule = [[0, 0.4], [max(self.total_steps, 1), 1.0]] if beta is None else beta
+        return schedules.number_at(schedule, step)
+
+    def make_replay(self, capacity: int, seed: int) -> ReplayBuffer:
+        alpha = self.prioritized_replay_alpha if self.prioritized_replay else 0.0
+        return ReplayBuffer(capacity, alpha=alpha, epsilon=self.prioritized_replay_eps, seed=seed)
+
+
+def example_rows(policy: Policy) -> dict[str, Any]:
+    """One blank row, to size replay by."""
+    obs = spaces.zeros(policy.observation_space, 1)
+    numbers = {name: np.zeros(1, np.float32) for name in ("rewards", "discounts")}
+    flags = {name: np.zeros(1, bool) for name in ("terminateds", "truncateds")}
+    return {"obs": obs, "new_obs": obs, "actions": spaces.zeros(policy.action_space, 1), **numbers, **flags}
+
+
+def stored_columns(fragment: dict[str, Any]) -> dict[str, Any]:
+    return {name: column for name, column in fragment.items() if name not in _NOT_STORED}
+
+
+def refuse_recurrence(policy: Policy) -> None:
+    if policy.is_recurrent:
+        raise ConfigError(
+            "Replay holds single steps, so a recurrent model (LSTM) cannot learn from it. Use PPO."
+        )
+
+
+class OffPolicyAlgorithm(Algorithm):
+    """Learns from `self.replay`. Its policy's loss must give a `td_error` if replay is prioritised."""
+
+    config_class: ClassVar[type[Config]] = OffPolicyConfig
+
+    def _setup(self) -> None:
+        config, example = self.config, example_rows(self.policy)
+        refuse_recurrence(self.policy)
+        check_fits(config.replay_capacity, example)
+        self.replay = config.make_replay(config.replay_capacity, seeds.derive(config.seed, 4))
+        self._n_step = NStep(config.n_step, config.gamma)
+        self._rate = config.updates_per_step
+        self._updates_owed = Fraction(0)
+        # Each length of run is compiled anew, so there are only those that a usual fragment earns, and 1.
+        usual = self._rate * math.prod(config.fragment_shape)
+        row_bytes = 2 * sum(
+            spaces.zeros(leaf).nbytes for _, leaf in spaces.leaves(self.policy.observation_space)
+        )
+        most = _MAX_BYTES_IN_A_RUN // (row_bytes * config.train_batch_size)
+        self._run_lengths = sorted({max(min(n, most), 1) for n in (math.ceil(usual), math.floor(usual), 1)})[
+            ::-1
+        ]
+
+    def training_step(self) -> None:
+        group, before = self.env_runner_group, self.env_steps
+        with self.metrics.log_time(("timers", "sample")):
+            fragment = group.sample_fragment()
+            if group._restarted:
+                self._store(self._n_step.flush())
+            self._store(self._n_step.push(stored_columns(fragment)))
+        self._updates_owed += self._rate * max(self.env_steps - max(before, self.config.learning_starts), 0)
+        if self._updates_owed >= 1 and len(self.replay):
+            with self.metrics.log_time(("timers", "learn")):
+                for length in self._run_lengths:
+                    while self._updates_owed >= length:
+                        self._updates_owed -= length
+                        self._learn(length)
+        group.sync_weights()
+
+    def _store(self, rows: dict[str, Any] | None) -> None:
+        if rows is not None:
+            self.replay.add(rows)
+
+    def _learn(self, num_updates: int) -> None:
+        size, is_prioritized = self.config.train_batch_size, self.config.prioritized_replay
+        batch = self.replay.sample(
+            num_updates * size, self.config.beta_at(self.env_steps) if is_prioritized else 0
+        )
+        result = self.policy.learn_on_batch(batch, minibatch_size=size, shuffle=False)
+        if is_prioritized:
+            if "td_error" not in result:
+                raise ConfigError(
+                    "prioritized_replay needs a loss that returns tfrl.Loss(..., td_error=...)."
+                )
+            self.replay.update_priorities(batch["row_ids"], result["td_error"])
+        self.metrics.aggregate([result["learner_stats"]], key="learners")
+
+    def _end_iteration(self) -> None:
+        super()._end_iteration()
+        self.metrics.aggregate([{"size": len(self.replay)}], key="replay")
+        self.metrics.aggregate([{"num_updates_lifetime": int(self.policy._num_updates)}], key="learners")
+
+    def _get_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        counters, arrays = super()._get_state()
+        arrays |= checkpoint.prefixed("replay", self.replay.get_state())
+        # Rows that still wait for their n steps are saved as they stand: a resumed run starts new episodes.
+        if (waiting := self._n_step.waiting()) is not None:
+            tail = ReplayBuffer(len(waiting["rewards"]))
+            tail.add(waiting)
+            arrays |= checkpoint.prefixed("waiting", tail.get_state())
+            counters["num_waiting"] = len(tail)
+        return counters | {"updates_owed": self._updates_owed.as_integer_ratio()}, arrays
+
+    def _set_state(self, counters: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        super()._set_state(counters, arrays)
+        self._updates_owed = Fraction(*counters["updates_owed"])
+        self.replay.set_state(checkpoint.under("replay", arrays))
+        if "num_waiting" in counters:
+            tail = ReplayBuffer(counters["num_waiting"])
+            tail.set_state(checkpoint.under("waiting", arrays))
+            self._store(tail.rows())
