@@ -85,9 +85,7 @@ def time_to_solve(name: str, launcher: Launcher, args: argparse.Namespace) -> Ro
         job = {"task": "solve", "algorithm": "PPO", "env": name, "seed": seed}
         runs["tfrl"].append(launcher.run("tfrl", job))
         runs["tfrl-tensor"].append(launcher.run("tfrl", job | {"env": f"tfrl/{name}"}))
-        runs["sb3"].append(
-            launcher.run_peer("sb3", job | {"settings": runs["tfrl"][0]["settings"]}, runs["sb3"])
-        )
+        runs["sb3"].append(launcher.run_peer("sb3", job | {"settings": runs["tfrl"][0]["settings"]}, runs["sb3"]))
     for label, attempts in runs.items():
         solved = [run for run in attempts if run["solved_s"] is not None]
         times = [run["solved_s"] for run in solved]

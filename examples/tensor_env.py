@@ -25,9 +25,7 @@ class Docking(tfrl.envs.TensorEnv):
         state = {"position": position, "velocity": tf.zeros_like(position)}
         return state, self.observe(state)
 
-    def step(
-        self, state: State, actions: tf.Tensor, seed: tf.Tensor
-    ) -> tuple[State, tf.Tensor, tf.Tensor, tf.Tensor]:
+    def step(self, state: State, actions: tf.Tensor, seed: tf.Tensor) -> tuple[State, tf.Tensor, tf.Tensor, tf.Tensor]:
         wind = tf.random.stateless_normal(tf.shape(actions), seed, stddev=0.02)
         velocity = tf.clip_by_value(0.9 * state["velocity"] + 0.1 * actions + wind, -1.0, 1.0)
         position = tf.clip_by_value(state["position"] + 0.1 * velocity, -1.0, 1.0)

@@ -31,9 +31,7 @@ class Callback:
 class Evaluate(Callback):
     """Evaluates every `every` steps, logging under "evaluation", and keeps the best checkpoint at `best_path`."""
 
-    def __init__(
-        self, every: int, episodes: int = 10, *, best_path: PathLike | None = None, seed: int = 0
-    ) -> None:
+    def __init__(self, every: int, episodes: int = 10, *, best_path: PathLike | None = None, seed: int = 0) -> None:
         self._every, self._episodes = _COUNT.check(every, "every"), _COUNT.check(episodes, "episodes")
         self._best_path, self._seed = best_path, seed
         if best_path is not None:
@@ -73,9 +71,7 @@ class EarlyStopping(Callback):
     def on_train_result(self, algorithm: "Algorithm", result: dict[str, Any]) -> None:
         evaluates = any(isinstance(each, Evaluate) for each in algorithm._callbacks)
         key = self._key or ("evaluation" if evaluates else "env_runners", "episode_return_mean")
-        value = (
-            algorithm.metrics.peek(key, math.nan) if key[0] == "evaluation" else algorithm.metrics.peek(key)
-        )
+        value = algorithm.metrics.peek(key, math.nan) if key[0] == "evaluation" else algorithm.metrics.peek(key)
         if math.isnan(value):
             return
         if value > self._best:
@@ -94,11 +90,7 @@ class InfoMetrics(Callback):
     def on_sample(self, algorithm: "Algorithm", fragment: "SampleBatch") -> None:
         if "infos" not in fragment:
             return
-        wanted = (
-            fragment["terminateds"] | fragment["truncateds"]
-            if self._at_episode_end
-            else fragment["loss_mask"]
-        )
+        wanted = fragment["terminateds"] | fragment["truncateds"] if self._at_episode_end else fragment["loss_mask"]
         for info in fragment["infos"][wanted]:
             for key in self._keys or [key for key in info if isinstance(info[key], numbers.Real | np.bool_)]:
                 if key in info:

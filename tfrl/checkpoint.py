@@ -59,9 +59,7 @@ def write(path: PathLike, manifest: Mapping[str, Any], arrays: Mapping[str, np.n
                 if is_new:
                     folder.rmdir()
         if isinstance(error, OSError):
-            raise WriteError(
-                f"Could not save to {folder}: {error}. An earlier save there is whole."
-            ) from error
+            raise WriteError(f"Could not save to {folder}: {error}. An earlier save there is whole.") from error
         raise
     _sync_folder(folder)
     for file in folder.iterdir():
@@ -84,9 +82,7 @@ def check_replaceable(path: PathLike) -> None:
             return
         if MANIFEST in names and any(_OWN_FILE.fullmatch(name) for name in names):
             return
-    raise CheckpointError(
-        f"{folder} exists and is not a tfrl checkpoint, so it is left alone. Save elsewhere."
-    )
+    raise CheckpointError(f"{folder} exists and is not a tfrl checkpoint, so it is left alone. Save elsewhere.")
 
 
 def read_manifest(path: PathLike) -> dict[str, Any]:
@@ -169,9 +165,7 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
 
 def _check_limits(text: bytes, folder: Path) -> None:
     if len(text) > MAX_MANIFEST_BYTES:
-        raise CheckpointError(
-            f"The manifest of {folder} is over the size limit of {MAX_MANIFEST_BYTES:,} bytes."
-        )
+        raise CheckpointError(f"The manifest of {folder} is over the size limit of {MAX_MANIFEST_BYTES:,} bytes.")
     codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))]
     steps = np.isin(outside_strings, list(b"[{")).astype(np.int8) - np.isin(outside_strings, list(b"]}"))

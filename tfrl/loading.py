@@ -30,9 +30,7 @@ def load_policy(path: PathLike, *, policy_class: type[Policy] | None = None) -> 
     return policy
 
 
-def load(
-    path: PathLike, env: Any = None, *, policy_class: type[Policy] | None = None, **overrides: Any
-) -> Algorithm:
+def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None = None, **overrides: Any) -> Algorithm:
     """Resumes an algorithm. `overrides` change config fields. `env` is needed unless the run had an id."""
     manifest = checkpoint.read_manifest(path)
     if "algorithm" not in manifest:
@@ -62,15 +60,11 @@ def load(
     return algorithm
 
 
-def _saved_fields(
-    manifest: Mapping[str, Any], overrides: Mapping[str, Any], path: PathLike
-) -> dict[str, Any]:
+def _saved_fields(manifest: Mapping[str, Any], overrides: Mapping[str, Any], path: PathLike) -> dict[str, Any]:
     fields = dict(manifest["config"])
     for name in manifest["unsaved_fields"]:
         if name not in overrides:
-            raise CheckpointError(
-                f"{path} was saved with a Python object as its {name}. Pass {name}= to load it."
-            )
+            raise CheckpointError(f"{path} was saved with a Python object as its {name}. Pass {name}= to load it.")
     if "env" in overrides:
         if fixed_num_envs(overrides["env"]) is not None:
             fields.pop("num_envs")
@@ -92,17 +86,13 @@ def check_saved_env(env_id: str, path: PathLike) -> None:
         )
 
 
-def _saved_policy(
-    manifest: Mapping[str, Any], policy_class: type[Policy], given: Mapping[str, Any] = {}
-) -> Policy:
+def _saved_policy(manifest: Mapping[str, Any], policy_class: type[Policy], given: Mapping[str, Any] = {}) -> Policy:
     """A new policy under the saved config. `given` stands in for what the checkpoint could not hold."""
     built_in = getattr(tfrl, manifest["config_class"]) if manifest["config_class"] in tfrl.__all__ else Config
     config: Config = built_in() if built_in is not Config else policy_class.get_default_config()
     config.training(policy_class=policy_class)._with_saved(manifest["config"])
     config._with_saved({name: given[name] for name in manifest["unsaved_fields"] if name in given})
-    return policy_class(
-        *(spaces.from_json(manifest[name]) for name in ("observation_space", "action_space")), config
-    )
+    return policy_class(*(spaces.from_json(manifest[name]) for name in ("observation_space", "action_space")), config)
 
 
 def _under_overrides(state: dict[str, np.ndarray], before: Policy, after: Policy) -> dict[str, np.ndarray]:
@@ -133,9 +123,7 @@ def _algorithm_class(saved: Mapping[str, Any], path: PathLike) -> type[Algorithm
     for cls in reversed(list(subclasses(Algorithm))):
         if cls.__name__ == name:
             return cls
-    raise CheckpointError(
-        f"{path} was saved by the algorithm {name!r}. Define or import that class before loading."
-    )
+    raise CheckpointError(f"{path} was saved by the algorithm {name!r}. Define or import that class before loading.")
 
 
 def _policy_class(manifest: Mapping[str, Any], given: type[Policy] | None, path: PathLike) -> type[Policy]:

@@ -76,9 +76,7 @@ class Metrics:
         run). Windows reach back across iterations.
         """
         path = _path(key)
-        series = self._series.get(path) or self.declare(
-            path, reduce=reduce, window=window, ema_coeff=ema_coeff
-        )
+        series = self._series.get(path) or self.declare(path, reduce=reduce, window=window, ema_coeff=ema_coeff)
         if reduce is not None and reduce != series.reduce:
             raise ConfigError(f"The metric {key!r} is a {series.reduce}; it cannot become a {reduce}.")
         series.push(_number(value, path))

@@ -58,9 +58,7 @@ class TD3Config(DDPGConfig):
 
 def need_bounded_box(policy: Any, obs_space: spaces.Space, action_space: spaces.Space, config: Any) -> None:
     if not isinstance(action_space, spaces.Box):
-        raise UnsupportedSpaceError(
-            f"DDPG, TD3 and SAC need Box actions, not {action_space}. Use DQN or PPO."
-        )
+        raise UnsupportedSpaceError(f"DDPG, TD3 and SAC need Box actions, not {action_space}. Use DQN or PPO.")
     if not is_bounded(action_space).all():
         raise UnsupportedSpaceError(
             f"DDPG, TD3 and SAC need finite action bounds, and {action_space} is unbounded. "

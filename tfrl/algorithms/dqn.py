@@ -29,13 +29,9 @@ class DQNConfig(OffPolicyConfig):
     tau: float = 1.0
     target_network_update_freq: int = 500
     exploration_config: dict[str, Any] = {"type": "EpsilonGreedy"}
-    double_q: bool = option(
-        True, "The online network picks the next action, and the target network values it."
-    )
+    double_q: bool = option(True, "The online network picks the next action, and the target network values it.")
     dueling: bool = option(True, "Model a state's value and the actions' advantages apart.")
-    huber_threshold: float | None = option(
-        1.0, "The loss is linear beyond this error. None: squared.", above=0
-    )
+    huber_threshold: float | None = option(1.0, "The loss is linear beyond this error. None: squared.", above=0)
 
 
 def need_discrete(policy: Any, obs_space: spaces.Space, action_space: spaces.Space, config: Any) -> None:

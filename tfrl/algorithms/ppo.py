@@ -29,22 +29,16 @@ class PPOConfig(Config):
     clip_param: Schedule = option(0.2, "How far the probability ratio may leave 1.", low=0)
     vf_loss_coeff: Schedule = option(0.5, "Weight of the critic's mean squared error.", low=0)
     entropy_coeff: Schedule = option(0.0, "Weight of the entropy bonus.", low=0)
-    vf_clip_param: float | None = option(
-        None, "How far a value may move from that sampled. None: freely.", above=0
-    )
+    vf_clip_param: float | None = option(None, "How far a value may move from that sampled. None: freely.", above=0)
     standardize_advantages: bool = option(True, "Give each minibatch's advantages mean 0 and variance 1.")
     kl_coeff: float = option(0.0, "The first weight of a KL penalty. 0: none.", low=0)
     kl_target: float = option(0.01, "The KL that the penalty's weight adapts to keep.", above=0)
-    early_stop_kl: float | None = option(
-        None, "End the epochs once a minibatch's approx_kl exceeds this.", above=0
-    )
+    early_stop_kl: float | None = option(None, "End the epochs once a minibatch's approx_kl exceeds this.", above=0)
 
     def validate(self) -> None:
         super().validate()
         if not self.kl_coeff and self.kl_target != self.options["kl_target"].default:
-            raise ConfigError(
-                "kl_target needs a kl_coeff above 0. To end the epochs early, set early_stop_kl."
-            )
+            raise ConfigError("kl_target needs a kl_coeff above 0. To end the epochs early, set early_stop_kl.")
 
 
 def add_advantages(policy: Any, fragment: SampleBatch) -> SampleBatch:
@@ -59,9 +53,7 @@ def ppo_loss(policy: Any, model: RLModule, dist_class: Any, batch: SampleBatch) 
     out = model.forward_train(batch)
     dist = dist_class.from_logits(out["action_dist_inputs"])
     targets = batch["value_targets"]
-    values = one_value_each(
-        out["vf_preds"] if "vf_preds" in out else model.compute_values(batch), targets.shape.rank
-    )
+    values = one_value_each(out["vf_preds"] if "vf_preds" in out else model.compute_values(batch), targets.shape.rank)
 
     log_ratio = dist.logp(batch["actions"]) - batch["action_logp"]
     ratio, clip = tf.exp(log_ratio), scheduled["clip_param"]
@@ -86,9 +78,7 @@ def ppo_loss(policy: Any, model: RLModule, dist_class: Any, batch: SampleBatch) 
     if config.kl_coeff:
         loss += policy.kl_coeff * stats["kl"]
     spread = masked_variance(targets, batch)
-    stats["vf_explained_var"] = tf.math.divide_no_nan(
-        spread - masked_variance(targets - values, batch), spread
-    )
+    stats["vf_explained_var"] = tf.math.divide_no_nan(spread - masked_variance(targets - values, batch), spread)
     return Loss(loss, stats | {name: scheduled[name] for name in ("clip_param", "entropy_coeff")})
 
 

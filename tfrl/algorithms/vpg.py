@@ -27,9 +27,7 @@ class VPGConfig(Config):
     lr: Schedule = 5e-3
     model: dict[str, Any] = {"fcnet_hiddens": [64]}
     num_episodes_per_train_batch: int = option(10, "Whole episodes in each update.", low=1)
-    standardize_returns: bool = option(
-        True, "Give each batch's returns mean 0 and variance 1, as a baseline."
-    )
+    standardize_returns: bool = option(True, "Give each batch's returns mean 0 and variance 1, as a baseline.")
     report_mean_weights: bool = option(True, "Report the mean of the runners' weights.")
 
     def validate(self) -> None:

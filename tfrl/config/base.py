@@ -37,9 +37,7 @@ class Config(Settings):
         "sync", "Step the environments in this process, or each in a subprocess."
     )
     num_env_runners: int = option(0, "Ray actors that sample. 0: sample in this process.", low=0)
-    ray_address: str | None = option(
-        None, "The Ray cluster to join. None: the current one, or a private one."
-    )
+    ray_address: str | None = option(None, "The Ray cluster to join. None: the current one, or a private one.")
     sample_timeout_s: float = option(300.0, "A Ray runner that is silent this long is replaced.", above=0)
     max_num_env_runner_restarts: int = option(
         3, "The run stops when a Ray runner fails again after this many restarts in a row.", low=0
@@ -120,9 +118,7 @@ class Config(Settings):
         """Takes the fields that a policy class declares, and its defaults for fields that were not set."""
         theirs = policy_class.get_default_config()
         missing = [name for name in theirs.options if name not in self.options and name not in self.unused]
-        self._declare(
-            {name: dataclasses.replace(theirs.options[name], default=theirs[name]) for name in missing}
-        )
+        self._declare({name: dataclasses.replace(theirs.options[name], default=theirs[name]) for name in missing})
         for name in theirs._given.intersection(self.options).difference(self._given, _IDENTITY):
             given = theirs[name]
             if (keys := theirs.options[name].keys) is not None:

@@ -22,9 +22,7 @@ class _Loader(yaml.SafeLoader):
     """Reads numbers as Python does. YAML 1.1 takes `1e-3` for text, `010` for 8 and `1:30` for 90."""
 
     yaml_implicit_resolvers = {
-        first: [
-            (tag, pattern) for tag, pattern in resolvers if not tag.endswith(("int", "float", "timestamp"))
-        ]
+        first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(("int", "float", "timestamp"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
     _depth = 0
@@ -44,9 +42,7 @@ class _Loader(yaml.SafeLoader):
             each, depth = waiting.pop()
             count += 1
             if count > MAX_VALUES or depth > MAX_DEPTH:
-                raise yaml.YAMLError(
-                    f"it has over {MAX_VALUES:,} values or is nested more than {MAX_DEPTH} deep"
-                )
+                raise yaml.YAMLError(f"it has over {MAX_VALUES:,} values or is nested more than {MAX_DEPTH} deep")
             if isinstance(each, yaml.MappingNode):
                 _refuse_repeats(each)
                 waiting += [(part, depth + 1) for pair in each.value for part in pair]

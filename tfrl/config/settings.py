@@ -55,9 +55,7 @@ class Settings:
     def _set(self, given: Mapping[str, Any]) -> Self:
         """Sets all of `given`, or none of it."""
         if self._frozen:
-            raise ConfigError(
-                "An algorithm's config is frozen. Change a copy(), or pass overrides to tfrl.load()."
-            )
+            raise ConfigError("An algorithm's config is frozen. Change a copy(), or pass overrides to tfrl.load().")
         owner, checked = type(self).__name__, {}
         for name, value in aliases.translate(given, self.options).items():
             if name in self.unused:

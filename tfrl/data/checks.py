@@ -42,9 +42,7 @@ def _convert(value: Any, name: str) -> np.ndarray:
     except ValueError:
         shapes = [np.shape(np.array(row, object)) for row in value]
         row = next((index for index, shape in enumerate(shapes) if shape != shapes[0]), 0)
-        raise DataError(
-            f"{name} is ragged: row {row} has shape {shapes[row]}, row 0 has {shapes[0]}."
-        ) from None
+        raise DataError(f"{name} is ragged: row {row} has shape {shapes[row]}, row 0 has {shapes[0]}.") from None
 
 
 def _refuse_non_numbers(array: np.ndarray, name: str) -> None:

@@ -25,9 +25,7 @@ def without_mask(space: gym_spaces.Space) -> gym_spaces.Space:
     if not (isinstance(space, gym_spaces.Dict) and MASK_KEY in space.spaces):
         return space
     if len(space) == 1:
-        raise UnsupportedSpaceError(
-            "The observation has only an action_mask. Add a key for what is observed."
-        )
+        raise UnsupportedSpaceError("The observation has only an action_mask. Add a key for what is observed.")
     return gym_spaces.Dict({key: part for key, part in space.spaces.items() if key != MASK_KEY})
 
 
@@ -73,9 +71,7 @@ class Codec:
         for name, column in columns.items():
             map_leaves(lambda leaf, name=name: shapes.setdefault(leaf.shape[:lead], name), column)
         if len(shapes) > 1:
-            found = ", ".join(
-                f"{name} has {shape[0] if len(shape) == 1 else shape}" for shape, name in shapes.items()
-            )
+            found = ", ".join(f"{name} has {shape[0] if len(shape) == 1 else shape}" for shape, name in shapes.items())
             raise DataError(f"The batch's columns differ in their number of rows: {found}.")
         if not shapes or 0 in next(iter(shapes)):
             raise DataError("The batch is empty.")
@@ -145,22 +141,19 @@ class Codec:
         return tf.concat(pieces, -1) > 0
 
     def encode_actions(self, actions: Any) -> Any:
-        leaves = (
-            leaf_codecs.encode_action(leaf, spaces.pick(actions, path)) for path, leaf in self.action_leaves
-        )
+        leaves = (leaf_codecs.encode_action(leaf, spaces.pick(actions, path)) for path, leaf in self.action_leaves)
         return spaces.pack(self.action_space, leaves)
 
     def decode_actions(self, actions: Any) -> tuple[Any, Any]:
         """(actions that `env.step` accepts, the same before clipping)."""
-        pairs = [
-            leaf_codecs.decode_action(leaf, spaces.pick(actions, path)) for path, leaf in self.action_leaves
-        ]
+        pairs = [leaf_codecs.decode_action(leaf, spaces.pick(actions, path)) for path, leaf in self.action_leaves]
         legal, draws = (spaces.pack(self.action_space, iter(part)) for part in zip(*pairs, strict=True))
         return legal, draws
 
     def encode(self, raw: Mapping[str, Any]) -> SampleBatch:
         """A batch of raw tensors made ready for a network. Masks move to `action_mask` and `new_action_mask`."""
         batch = SampleBatch(raw)
+        batch.raw = raw
         for name, mask_name in (("obs", MASK_KEY), ("new_obs", "new_action_mask")):
             if name in raw:
                 batch[name] = self.encode_obs(raw[name])

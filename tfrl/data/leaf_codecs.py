@@ -31,9 +31,7 @@ def encode_observation(leaf: Any, values: tf.Tensor) -> tf.Tensor:
         return tf.one_hot(_zero_based(leaf, values), int(leaf.n))
     if isinstance(leaf, gym_spaces.MultiDiscrete):
         parts = tf.unstack(flatten_tail(_zero_based(leaf, values), leaf.shape), leaf.nvec.size, axis=-1)
-        return tf.concat(
-            [tf.one_hot(part, int(n)) for part, n in zip(parts, leaf.nvec.flat, strict=True)], -1
-        )
+        return tf.concat([tf.one_hot(part, int(n)) for part, n in zip(parts, leaf.nvec.flat, strict=True)], -1)
     if isinstance(leaf, gym_spaces.MultiBinary):
         return flatten_tail(tf.cast(values, tf.float32), leaf.shape)
     high = leaf.high

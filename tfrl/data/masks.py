@@ -69,6 +69,4 @@ class MaskLayout:
                 empty &= ~skip
             if empty.any():
                 row = "".join(f" in row {index}" for index in np.argwhere(empty)[0][:1])
-                raise DataError(
-                    f"{name}['action_mask'] is all zero{row}: at least one action must be allowed."
-                )
+                raise DataError(f"{name}['action_mask'] is all zero{row}: at least one action must be allowed.")

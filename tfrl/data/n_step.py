@@ -87,9 +87,7 @@ class NStep:
             extends &= continues[ahead:]
         return returns, lengths, growing & (lengths < self.n)
 
-    def _rows(
-        self, steps: _Columns, returns: np.ndarray, lengths: np.ndarray, chosen: np.ndarray
-    ) -> _Columns | None:
+    def _rows(self, steps: _Columns, returns: np.ndarray, lengths: np.ndarray, chosen: np.ndarray) -> _Columns | None:
         first = chosen.ravel().nonzero()[0]  # [B], indices into T * N
         if not len(first):
             return None
@@ -129,9 +127,7 @@ def _read(fragment: Mapping[str, Any]) -> tuple[_Columns, np.ndarray]:
     return steps, np.ones(shape, bool) if mask is None else mask.astype(bool, copy=False)
 
 
-def _join(
-    tail: _Columns, waiting: np.ndarray, steps: _Columns, live: np.ndarray
-) -> tuple[_Columns, np.ndarray]:
+def _join(tail: _Columns, waiting: np.ndarray, steps: _Columns, live: np.ndarray) -> tuple[_Columns, np.ndarray]:
     if tail.keys() != steps.keys():
         raise DataError(f"Columns {sorted(tail.keys() ^ steps.keys())} are in only one of two fragments.")
     try:

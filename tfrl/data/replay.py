@@ -23,9 +23,7 @@ class ReplayBuffer:
     Experience Replay"). Rows are a dict of columns, each a nest of arrays [B, ...].
     """
 
-    def __init__(
-        self, capacity: int, *, alpha: float = 0.0, epsilon: float = 1e-6, seed: int | None = None
-    ) -> None:
+    def __init__(self, capacity: int, *, alpha: float = 0.0, epsilon: float = 1e-6, seed: int | None = None) -> None:
         if capacity < 1:
             raise ConfigError(f"replay_capacity must be at least 1, not {capacity}.")
         if not (0 <= alpha < math.inf and 0 <= epsilon < math.inf):
@@ -243,9 +241,7 @@ class _Table:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays.values()) + sum(
-            pool.nbytes for pool in self._pools.values()
-        )
+        return sum(array.nbytes for array in self._arrays.values()) + sum(pool.nbytes for pool in self._pools.values())
 
     def write(self, slots: np.ndarray, leaves: _Leaves, num_filled: int) -> None:
         """Writes to consecutive `slots`, which may wrap. All that can fail comes before any change."""

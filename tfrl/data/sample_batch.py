@@ -24,6 +24,9 @@ class SampleBatch(dict[str, Any]):
     Lists and pandas columns become arrays. `infos` holds one dict per row and is never traced.
     """
 
+    # On a network-ready batch: the tensors that it was encoded from, in the environment's terms.
+    raw: Mapping[str, Any] | None = None
+
     def __init__(self, *args: Any, **columns: Any) -> None:
         super().__init__(*args, **columns)
         for name, column in self.items():
@@ -45,7 +48,9 @@ class SampleBatch(dict[str, Any]):
         return 0
 
     def copy(self) -> "SampleBatch":
-        return SampleBatch(self)
+        twin = SampleBatch(self)
+        twin.raw = self.raw
+        return twin
 
     def rows(self, index: Any) -> "SampleBatch":
         """The rows that a slice, mask or array of indices picks."""
@@ -59,9 +64,7 @@ class SampleBatch(dict[str, Any]):
             raise DataError(f"concat needs batches with the same columns, not {[sorted(p) for p in parts]}.")
         return SampleBatch(
             {
-                name: tree.map_structure(
-                    lambda *leaves: np.concatenate(leaves, axis), *(p[name] for p in parts)
-                )
+                name: tree.map_structure(lambda *leaves: np.concatenate(leaves, axis), *(p[name] for p in parts))
                 for name in parts[0]
             }
         )

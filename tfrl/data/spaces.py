@@ -25,17 +25,13 @@ def leaves(space: spaces.Space, name: str = "space", path: Path = ()) -> Iterato
         if not space.spaces:
             raise UnsupportedSpaceError(f"The {describe(name, path)} is empty. Remove it in a wrapper.")
         if isinstance(space, spaces.Dict) and not all(isinstance(key, str) for key in space.spaces):
-            raise UnsupportedSpaceError(
-                f"The keys of the {describe(name, path)} must be strings. Rename them."
-            )
+            raise UnsupportedSpaceError(f"The keys of the {describe(name, path)} must be strings. Rename them.")
         keys: Any = sorted(space.spaces) if isinstance(space, spaces.Dict) else range(len(space))
         for key in keys:
             yield from leaves(space[key], name, (*path, key))
     elif isinstance(space, Leaf):
         if 0 in (space.shape or ()):
-            raise UnsupportedSpaceError(
-                f"The {describe(name, path)} has no elements. Remove it in a wrapper."
-            )
+            raise UnsupportedSpaceError(f"The {describe(name, path)} has no elements. Remove it in a wrapper.")
         yield path, space
     else:
         raise UnsupportedSpaceError(

@@ -46,9 +46,7 @@ def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | Tenso
     env, env_config = config.env, config.env_config
     is_object = fixed_num_envs(env) is not None or _is_tensor_env(env)
     if is_object and (env_config or subprocesses):
-        raise ConfigError(
-            'env_config and gym_env_vectorize_mode="async" need an id or a callable, not an object.'
-        )
+        raise ConfigError('env_config and gym_env_vectorize_mode="async" need an id or a callable, not an object.')
     if isinstance(env, str) and str(_spec(env).entry_point).startswith("ale_py"):
         if subprocesses:
             raise ConfigError('Atari games already run on ale-py\'s own threads. Remove the "async" mode.')
@@ -60,13 +58,9 @@ def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | Tenso
         return TensorEnvs(first, num_envs, first.max_episode_steps)
     if subprocesses:
         first.close()
-        makers = [
-            functools.partial(make_one, _spec(env) if isinstance(env, str) else env, env_config)
-        ] * num_envs
+        makers = [functools.partial(make_one, _spec(env) if isinstance(env, str) else env, env_config)] * num_envs
         # A forked child hangs if it runs TensorFlow.
-        return Vectorized(
-            AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP), owned=True
-        )
+        return Vectorized(AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP), owned=True)
     if isinstance(env, str) and hasattr(first.unwrapped, "tensor_env") and not first.spec.additional_wrappers:
         return TensorEnvs(first.unwrapped.tensor_env, num_envs, first.spec.max_episode_steps)
     others = [make_one(env, env_config) for _ in range(num_envs - 1)]

@@ -35,9 +35,7 @@ class Envs:
 
     def __init__(self, num_envs: int, observation_space: Any, action_space: Any, owned: bool) -> None:
         self.num_envs, self.observation_space, self.action_space = num_envs, observation_space, action_space
-        self.owned = (
-            owned  # False for an object of the user's, which is theirs to close and cannot be copied.
-        )
+        self.owned = owned  # False for an object of the user's, which is theirs to close and cannot be copied.
         self._checker = SpaceChecker(observation_space, "observation space")
 
     def _check(self, obs: Any) -> Any:
@@ -60,18 +58,14 @@ class EnvList(Envs):
     def __init__(self, envs: list[gymnasium.Env], owned: bool) -> None:
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, owned)
         if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise ConfigError(
-                "The environment's callable returns the same object twice. Make a new one each time."
-            )
+            raise ConfigError("The environment's callable returns the same object twice. Make a new one each time.")
         self.envs = envs
         self._recorders = [_recorder(env) for env in envs]
         self._nested_obs = isinstance(self.observation_space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple)
         self._obs: list[Any] = []
 
     def _copy(self, obs: Any) -> Any:
-        return (
-            self._checker.parts(obs, "The environment's observation") if self._nested_obs else np.array(obs)
-        )
+        return self._checker.parts(obs, "The environment's observation") if self._nested_obs else np.array(obs)
 
     def _stack(self, rows: list[Any]) -> Any:
         if self._nested_obs:
@@ -96,34 +90,22 @@ class EnvList(Envs):
             if active is not None and not active[index]:
                 results.append((0.0, False, False, {}))
                 continue
-            action = (
-                map_leaves(lambda leaf: _row(leaf, index), actions) if is_nested else _row(actions, index)
-            )  # noqa: B023
+            action = map_leaves(lambda leaf: _row(leaf, index), actions) if is_nested else _row(actions, index)  # noqa: B023
             result = env.step(action)
             if len(result) != 5:
-                raise DataError(
-                    "The environment's step() must return (obs, reward, terminated, truncated, info)."
-                )
+                raise DataError("The environment's step() must return (obs, reward, terminated, truncated, info).")
             obs, reward, terminated, truncated, info = result
-            results.append(
-                (_reward(reward), bool(terminated), bool(truncated), _copied(info) if info else {})
-            )
+            results.append((_reward(reward), bool(terminated), bool(truncated), _copied(info) if info else {}))
             self._obs[index] = self._copy(obs)
             if terminated or truncated:
                 finals[index] = self._obs[index]
                 recorder = self._recorders[index]
-                record = (
-                    None if recorder is None else (float(recorder.episode_returns), recorder.episode_lengths)
-                )
+                record = None if recorder is None else (float(recorder.episode_returns), recorder.episode_lengths)
                 self._obs[index] = self._reset(env, None)
                 if record is not None:
-                    reports[index] = (
-                        record if "episode" in info or recorder.episode_lengths < record[1] else None
-                    )
+                    reports[index] = record if "episode" in info or recorder.episode_lengths < record[1] else None
         obs = self._stack(self._obs)
-        new_obs = (
-            self._stack([finals.get(index, each) for index, each in enumerate(self._obs)]) if finals else obs
-        )
+        new_obs = self._stack([finals.get(index, each) for index, each in enumerate(self._obs)]) if finals else obs
         rewards, terminateds, truncateds, infos = zip(*results, strict=True)
         return Step(obs, new_obs, rewards, terminateds, truncateds, active, list(infos), reports)
 
@@ -164,9 +146,7 @@ class Vectorized(Envs):
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, owned)
         self.env = env
         # Sync and Async write their mode into a dict that all environments of a class share, so ask them first.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get(
-            "autoreset_mode", "NextStep"
-        )
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
         self._mode = AutoresetMode(mode)
         self._ended = np.zeros(env.num_envs, bool)
         self._end_at_life_loss = end_at_life_loss
@@ -221,17 +201,9 @@ def _unbatched(info: dict[str, Any], index: int) -> dict[str, Any]:
     own = {}
     for key, values in info.items():
         is_mask = str(key).startswith("_") and key[1:] in info
-        if (
-            is_mask
-            or key in ("final_obs", "final_info")
-            or (f"_{key}" in info and not info[f"_{key}"][index])
-        ):
+        if is_mask or key in ("final_obs", "final_info") or (f"_{key}" in info and not info[f"_{key}"][index]):
             continue
         own[key] = (
-            _unbatched(values, index)
-            if isinstance(values, dict)
-            else values[index]
-            if np.ndim(values)
-            else values
+            _unbatched(values, index) if isinstance(values, dict) else values[index] if np.ndim(values) else values
         )
     return _copied(own)

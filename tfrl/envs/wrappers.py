@@ -26,7 +26,5 @@ def without_mission(env: gymnasium.Env) -> gymnasium.Env:
     if parts.get("image") is unwrapped.observation_space["image"]:
         # Its codes for object, colour and state are declared to reach 255; scaled by that they would vanish.
         shape = parts["image"].shape
-        parts["image"] = spaces.Box(
-            0, np.broadcast_to(np.array([10, 5, 3], np.uint8), shape), shape, np.uint8
-        )
+        parts["image"] = spaces.Box(0, np.broadcast_to(np.array([10, 5, 3], np.uint8), shape), shape, np.uint8)
     return TransformObservation(env, lambda obs: {key: obs[key] for key in parts}, spaces.Dict(parts))

@@ -51,9 +51,7 @@ class EpsilonGreedy(Exploration):
                 "exploration_config sets epsilon twice: as a schedule, and by initial_epsilon, final_epsilon or "
                 "epsilon_timesteps. Set those that you do not want to None."
             )
-        self.epsilon = policy.add_schedule(
-            "epsilon", setting("epsilon", schedule, Schedule, low=0, high=1), "runner"
-        )
+        self.epsilon = policy.add_schedule("epsilon", setting("epsilon", schedule, Schedule, low=0, high=1), "runner")
 
     def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         best = dist.mode()
@@ -67,9 +65,7 @@ class EpsilonGreedy(Exploration):
             for mine, theirs in zip(tf.nest.flatten(actions), tf.nest.flatten(best), strict=True)
         ]
         is_best = tf.cast(tf.reduce_all(matches, 0), tf.float32)
-        return Draw(
-            actions, tf.math.log(self.epsilon * tf.exp(random.logp(actions)) + (1 - self.epsilon) * is_best)
-        )
+        return Draw(actions, tf.math.log(self.epsilon * tf.exp(random.logp(actions)) + (1 - self.epsilon) * is_best))
 
     def stats(self) -> dict[str, Any]:
         return {"epsilon": self.epsilon}

@@ -20,17 +20,13 @@ def make_exploration(policy: "Policy", config: Mapping[str, Any]) -> Exploration
     cls = exploration_class(settings.pop("type"))
     known = set(_keywords(cls))
     for name in settings.keys() - known:
-        raise ConfigError(
-            f"exploration_config: {cls.__name__} has no setting {name!r}. {suggest(name, known)}"
-        )
+        raise ConfigError(f"exploration_config: {cls.__name__} has no setting {name!r}. {suggest(name, known)}")
     return cls(policy, **settings)
 
 
 def exploration_class(kind: Any) -> type[Exploration]:
     """The class itself, or by name a built-in one or one that this program has defined. Nothing is imported."""
-    built_in = [
-        name for name in tfrl.exploration.__all__ if name[0].isupper() and name not in ("Draw", "Exploration")
-    ]
+    built_in = [name for name in tfrl.exploration.__all__ if name[0].isupper() and name not in ("Draw", "Exploration")]
     if kind in built_in:
         return getattr(tfrl.exploration, kind)
     if isinstance(kind, type) and issubclass(kind, Exploration):

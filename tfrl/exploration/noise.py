@@ -61,9 +61,7 @@ class GaussianNoise(ActionNoise):
 
     def __init__(self, policy: "Policy", *, stddev: Schedule = 0.1, **settings: Any) -> None:
         super().__init__(policy, **settings)
-        self.stddev = policy.add_schedule(
-            "noise_stddev", setting("stddev", stddev, Schedule, low=0), "runner"
-        )
+        self.stddev = policy.add_schedule("noise_stddev", setting("stddev", stddev, Schedule, low=0), "runner")
 
     def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         best = dist.mode()

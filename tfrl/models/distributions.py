@@ -61,9 +61,7 @@ class ActionDistribution:
         if mask is not None:
             mask = tf.convert_to_tensor(mask)
             mask = mask if mask.dtype == tf.bool else tf.cast(mask, tf.float32) > 0
-        return type(
-            cls.__name__, (cls,), {"mask": mask, "_next_seed": staticmethod(next_seed or cls._next_seed)}
-        )
+        return type(cls.__name__, (cls,), {"mask": mask, "_next_seed": staticmethod(next_seed or cls._next_seed)})
 
     @classmethod
     def for_space(cls, space: gym_spaces.Space) -> type[Self]:
@@ -220,25 +218,19 @@ class Product(ActionDistribution):
         return [spaces.pick(actions, path) for path, _ in spaces.leaves(self.space)]
 
     def _sample(self, seed: tf.Tensor) -> Any:
-        return self._join(
-            [part.sample(seeds.fold(seed, index)) for index, part in enumerate(self.distribution)]
-        )
+        return self._join([part.sample(seeds.fold(seed, index)) for index, part in enumerate(self.distribution)])
 
     def mode(self) -> Any:
         return self._join([part.mode() for part in self.distribution])
 
     def logp(self, actions: Any) -> tf.Tensor:
-        return sum(
-            part.logp(each) for part, each in zip(self.distribution, self._split(actions), strict=True)
-        )
+        return sum(part.logp(each) for part, each in zip(self.distribution, self._split(actions), strict=True))
 
     def entropy(self) -> tf.Tensor:
         return sum(part.entropy() for part in self.distribution)
 
     def kl(self, other: Self) -> tf.Tensor:
-        return sum(
-            mine.kl(theirs) for mine, theirs in zip(self.distribution, other.distribution, strict=True)
-        )
+        return sum(mine.kl(theirs) for mine, theirs in zip(self.distribution, other.distribution, strict=True))
 
 
 class UniformBox(ActionDistribution):
@@ -256,9 +248,7 @@ class UniformBox(ActionDistribution):
         return -self.entropy()
 
 
-def distribution_class(
-    space: gym_spaces.Space, box: type[ActionDistribution] = Gaussian
-) -> type[ActionDistribution]:
+def distribution_class(space: gym_spaces.Space, box: type[ActionDistribution] = Gaussian) -> type[ActionDistribution]:
     """The distribution class for an action space, with `box` for its `Box` leaves."""
     if isinstance(space, gym_spaces.Box):
         if space.dtype == np.bool_:
@@ -271,9 +261,7 @@ def distribution_class(
     leaves: list[Any] = [leaf for _, leaf in spaces.leaves(space, "action space")]
     if isinstance(space, gym_spaces.MultiDiscrete):
         leaves = [gym_spaces.Discrete(n) for n in space.nvec.flat]
-    return type(
-        "Product", (Product,), {"space": space, "parts": [distribution_class(leaf, box) for leaf in leaves]}
-    )
+    return type("Product", (Product,), {"space": space, "parts": [distribution_class(leaf, box) for leaf in leaves]})
 
 
 def uniform(space: gym_spaces.Space, rows: tf.Tensor, mask: tf.Tensor | None) -> ActionDistribution:

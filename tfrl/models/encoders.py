@@ -82,10 +82,7 @@ class LeafEncoder(keras.Layer):
             if size.min() < 1:
                 raise ConfigError(f"conv_filters {filters} are too large for an image of {self._shape}.")
         self.convolutions = Stack(
-            [
-                keras.layers.Conv2D(*layer, activation="relu", kernel_initializer=initializer())
-                for layer in filters
-            ]
+            [keras.layers.Conv2D(*layer, activation="relu", kernel_initializer=initializer()) for layer in filters]
         )
         self.dense = Stack(
             dense_layers([512 if min(self._shape[:2]) >= 36 else 128], "relu", initializer)

@@ -64,9 +64,7 @@ class RLModule(keras.Model):
         for name in _FORWARDS:
             if "vf_preds" in (out := getattr(self, name)(batch)):
                 return out["vf_preds"]
-        raise ConfigError(
-            f"{type(self).__name__} gives no values. Define compute_values, or return vf_preds."
-        )
+        raise ConfigError(f"{type(self).__name__} gives no values. Define compute_values, or return vf_preds.")
 
     def get_initial_state(self) -> list[np.ndarray]:
         """The state at the start of an episode, without a batch axis. Empty unless the model is recurrent."""
@@ -93,9 +91,7 @@ class RLModule(keras.Model):
                 "A recurrent model needs its state as well as observations. "
                 'Use model.forward_train(train_batch)["action_dist_inputs"].'
             )
-        return (self.forward_train if training else self.forward_inference)({"obs": obs})[
-            "action_dist_inputs"
-        ]
+        return (self.forward_train if training else self.forward_inference)({"obs": obs})["action_dist_inputs"]
 
 
 def full_model_config(given: Mapping[str, Any] | None) -> dict[str, Any]:

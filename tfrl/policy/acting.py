@@ -91,9 +91,7 @@ def initial_carry(policy: "Policy", num_envs: int) -> list[list[tf.Tensor]]:
     return [[tf.repeat(tf.constant(each)[None], num_envs, 0) for each in part] for part in parts]
 
 
-def step(
-    policy: "Policy", obs: Any, carry: Any, starts: tf.Tensor, explore: bool
-) -> tuple[dict[str, Any], Any]:
+def step(policy: "Policy", obs: Any, carry: Any, starts: tf.Tensor, explore: bool) -> tuple[dict[str, Any], Any]:
     """`act` as a runner needs it: `carry` restarts where `starts` [N] is true. Returns (columns, next carry)."""
     state, noise = choose(starts, initial_carry(policy, starts.shape[0]), carry)
     columns, noise = act(policy, obs, state, noise, seeds.advance(policy._acting_seeds) if explore else None)

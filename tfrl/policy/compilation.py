@@ -68,9 +68,7 @@ class Compiler:
         if compiled is not None:
             return compiled(flat)
         with self._lock:
-            specs = [
-                tf.TensorSpec([None] * free_axes + [*leaf.shape[free_axes:]], leaf.dtype) for leaf in flat
-            ]
+            specs = [tf.TensorSpec([None] * free_axes + [*leaf.shape[free_axes:]], leaf.dtype) for leaf in flat]
 
             def of_flat(*leaves: tf.Tensor) -> Any:
                 return function(*tree.unflatten_as(args, list(leaves)))
@@ -120,9 +118,7 @@ class Compiler:
             return Stage(function, None)
         concrete = self.trace(function, *examples)
         fixed = all(leaf.shape.is_fully_defined() for leaf in tf.nest.flatten(examples))
-        if self.mode == "xla" or (
-            self.mode == "auto" and fixed and not self._xla_failed and suits_xla(concrete)
-        ):
+        if self.mode == "xla" or (self.mode == "auto" and fixed and not self._xla_failed and suits_xla(concrete)):
             jitted = tf.function(lambda *args: concrete(*args), jit_compile=True, autograph=False)
             return Stage(jitted, concrete.structured_outputs)
         return Stage(concrete, concrete.structured_outputs)

@@ -69,9 +69,7 @@ def build(policy: "Policy") -> None:
         objectives = policy.adam() if hooks.optimizer_fn is None else hooks.optimizer_fn(policy, config)
         policy._descents = make_descents(policy, hooks.loss_fn, objectives)
     for descent in policy._descents:
-        policy._variables.add_all(
-            f"optimizer/{descent.name or 'loss'}", descent.optimizer.variables, "learner"
-        )
+        policy._variables.add_all(f"optimizer/{descent.name or 'loss'}", descent.optimizer.variables, "learner")
     call(hooks.after_init)
     _register_strays(policy)
 
@@ -102,16 +100,12 @@ def make_model(policy: "Policy") -> keras.Model:
     if isinstance(model, RLModule):
         if model.action_space is None:
             model.observation_space, model.action_space = observation_space, action_space
-        policy._initial_state = [
-            np.asarray(part, np.float32) for part in tf.nest.flatten(model.get_initial_state())
-        ]
+        policy._initial_state = [np.asarray(part, np.float32) for part in tf.nest.flatten(model.get_initial_state())]
         policy.dist_class = model.get_train_action_dist_cls().bind(None, policy.next_seed)
     else:
         policy.dist_class = distribution_class(action_space).bind(None, policy.next_seed)
     if config.model.get("use_lstm") and not policy.is_recurrent:
-        raise ConfigError(
-            f"model.use_lstm is set, but the model of {type(policy).__name__} is not recurrent."
-        )
+        raise ConfigError(f"model.use_lstm is set, but the model of {type(policy).__name__} is not recurrent.")
     if not type(model).__module__.startswith("tfrl."):  # Ours are built as they are made.
         _build_layers(policy, model)
     return model
@@ -130,11 +124,7 @@ def _build_layers(policy: "Policy", model: keras.Model) -> None:
                 model.compute_values(batch.copy())
             if not policy.is_recurrent:
                 actions = tf.nest.map_structure(tf.constant, spaces.zeros(policy.action_space, 1))
-                _try(
-                    lambda: model.forward_train(
-                        SampleBatch(batch, actions=policy.codec.encode_actions(actions))
-                    )
-                )
+                _try(lambda: model.forward_train(SampleBatch(batch, actions=policy.codec.encode_actions(actions))))
             out = SampleBatch(out)["action_dist_inputs"] if by_hook is None else None
         elif by_hook is None:
             out = model(batch["obs"])

@@ -42,9 +42,7 @@ def named_leaves(columns: dict[str, Any]) -> dict[str, Any]:
     for path, leaf in tree.flatten_with_path(columns):
         name = re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII)
         if name in named:
-            raise ConfigError(
-                f"Two parts of a space would both be exported as {name!r}. Rename one of the keys."
-            )
+            raise ConfigError(f"Two parts of a space would both be exported as {name!r}. Rename one of the keys.")
         named[name] = leaf
     return named
 
@@ -69,13 +67,9 @@ def _check_portable(function: Any) -> None:
     graph = function.graph.as_graph_def()
     for node in [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]:
         if node.op in _PYTHON_OPS:
-            raise ConfigError(
-                "The policy acts through tf.py_function or tf.numpy_function, which cannot be exported."
-            )
+            raise ConfigError("The policy acts through tf.py_function or tf.numpy_function, which cannot be exported.")
         if "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b:
-            raise ConfigError(
-                "The policy acts through a function with jit_compile=True. Remove that to export it."
-            )
+            raise ConfigError("The policy acts through a function with jit_compile=True. Remove that to export it.")
 
 
 def saveable(policy: "Policy", endpoints: dict[str, Endpoint]) -> tuple[tf.Module, dict[str, Any]]:
@@ -87,9 +81,7 @@ def saveable(policy: "Policy", endpoints: dict[str, Endpoint]) -> tuple[tf.Modul
             parts = [tf.repeat(part[None], batch_size, 0) for part in policy.get_initial_state()]
             return named_leaves({"state_in": parts})
 
-        signatures["initial_state"] = policy._compiler.trace(
-            initial_state, tf.TensorSpec([], tf.int32, "batch_size")
-        )
+        signatures["initial_state"] = policy._compiler.trace(initial_state, tf.TensorSpec([], tf.int32, "batch_size"))
     # Bare variables: with Keras objects inside, the model saves but TF Serving's loader cannot find them.
     module = tf.Module()
     module.weights = list({id(each): each for fn in signatures.values() for each in fn.variables}.values())
@@ -98,14 +90,8 @@ def saveable(policy: "Policy", endpoints: dict[str, Endpoint]) -> tuple[tf.Modul
 
 def write_saved_model(policy: "Policy", path: PathLike) -> None:
     folder = Path(path).expanduser()
-    if (
-        folder.exists()
-        and not (folder / "saved_model.pb").exists()
-        and (folder.is_file() or any(folder.iterdir()))
-    ):
-        raise CheckpointError(
-            f"{folder} exists and is not a SavedModel, so it is left alone. Export elsewhere."
-        )
+    if folder.exists() and not (folder / "saved_model.pb").exists() and (folder.is_file() or any(folder.iterdir())):
+        raise CheckpointError(f"{folder} exists and is not a SavedModel, so it is left alone. Export elsewhere.")
     module, signatures = saveable(policy, policy._endpoints())
     with replacing_folder(folder) as draft:
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)

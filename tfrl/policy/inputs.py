@@ -73,23 +73,17 @@ def _without_padding(batch: SampleBatch, lead: int, recurrent: bool) -> SampleBa
     columns["loss_mask"] = as_array(columns.get("loss_mask", np.ones(shape)), "loss_mask", bool)
     for name, column in columns.items():
         if any(leaf.shape[:lead] != shape for leaf in tree.flatten(column)):
-            raise DataError(
-                f"The batch's columns differ in their number of rows: {name} does not have {shape}."
-            )
+            raise DataError(f"The batch's columns differ in their number of rows: {name} does not have {shape}.")
     if lead == 2:
         return to_rows(columns, recurrent)
     return SampleBatch(columns).rows(columns.pop("loss_mask"))
 
 
 def _sequences_as_fragment(policy: "Policy", batch: SampleBatch) -> SampleBatch:
-    columns = {
-        name: column for name, column in batch.items() if name not in ("state_in", "state_out", "infos")
-    }
+    columns = {name: column for name, column in batch.items() if name not in ("state_in", "state_out", "infos")}
     columns = map_leaves(lambda leaf: np.asarray(leaf).swapaxes(0, 1), columns)
     steps, limit = len(tree.flatten(columns)[0]), policy.config.model["max_seq_len"]
     if steps > limit:
         raise DataError(f"The batch has sequences of {steps} steps, but the model's max_seq_len is {limit}.")
     # Only the state at a sequence's first step is read.
-    return SampleBatch(
-        columns, state_in=[np.repeat(np.asarray(part)[None], steps, 0) for part in batch["state_in"]]
-    )
+    return SampleBatch(columns, state_in=[np.repeat(np.asarray(part)[None], steps, 0) for part in batch["state_in"]])

@@ -86,9 +86,7 @@ def _loop(
 
     def epoch(totals: dict[str, Any]) -> dict[str, Any]:
         order = minibatches.order(policy.next_seed() if shuffle else None)
-        totals = _repeat(
-            minibatches.count, lambda i, so_far: tally(so_far, stage, minibatches.pick(order, i)), totals
-        )
+        totals = _repeat(minibatches.count, lambda i, so_far: tally(so_far, stage, minibatches.pick(order, i)), totals)
         if not minibatches.has_remainder:
             return totals
         picked = minibatches.remainder(order)
@@ -147,16 +145,12 @@ def report(result: Mapping[str, Any], num_rows: int) -> dict[str, Any]:
     """What `learn_on_batch` returns, from the arrays of a `packed` result."""
     values = dict(zip(sorted(result["names"]), result["stats"].tolist(), strict=True))
     stats = {
-        name: int(value) if name.startswith("num_") else value
-        for name, value in values.items()
-        if math.isfinite(value)
+        name: int(value) if name.startswith("num_") else value for name, value in values.items() if math.isfinite(value)
     }
     if stats.get(SKIPPED, 0) >= stats[UPDATES]:
         raise NonFiniteError(f"A gradient was not finite (NaN or infinite), so it was not applied. {_ADVICE}")
     if stats.get(SKIPPED):
-        warnings.warn(
-            f"Updates with a non-finite gradient were skipped. {_ADVICE}", RuntimeWarning, stacklevel=2
-        )
+        warnings.warn(f"Updates with a non-finite gradient were skipped. {_ADVICE}", RuntimeWarning, stacklevel=2)
     stats["count"] = num_rows
     return {"learner_stats": stats} | {name: result[name] for name in ("td_error",) if name in result}
 
@@ -177,9 +171,7 @@ def checked_gradients(descents: list[Descent], gradients: Any) -> dict[str, list
     found = {name: [np.shape(gradient) for gradient in each] for name, each in by_name.items()}
     wanted = {descent.name: [tuple(variable.shape) for variable in descent.variables] for descent in descents}
     if found != wanted:
-        raise DataError(
-            f"The gradients must have the shapes {wanted.get('', wanted)}, not {found.get('', found)}."
-        )
+        raise DataError(f"The gradients must have the shapes {wanted.get('', wanted)}, not {found.get('', found)}.")
     if not all(np.isfinite(gradient).all() for each in by_name.values() for gradient in each):
         raise NonFiniteError("A gradient is not finite (NaN or infinite), so none was applied.")
     return {

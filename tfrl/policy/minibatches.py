@@ -44,9 +44,7 @@ class RowMinibatches:
 
     def gather(self, rows: Mapping[str, Any], picked: Any) -> dict[str, Any]:
         columns = {name: column for name, column in rows.items() if name != "sequence_starts"}
-        return (
-            columns if self.is_whole else tf.nest.map_structure(lambda leaf: tf.gather(leaf, picked), columns)
-        )
+        return columns if self.is_whole else tf.nest.map_structure(lambda leaf: tf.gather(leaf, picked), columns)
 
 
 class SequenceMinibatches:
@@ -98,9 +96,7 @@ class SequenceMinibatches:
         starts, lengths = picked
         steps = tf.range(self._length)[None]
         index = starts[:, None] + tf.minimum(steps, tf.maximum(lengths[:, None] - 1, 0))  # [S, length]
-        columns = {
-            name: each for name, each in rows.items() if name not in (*STATE_COLUMNS, "sequence_starts")
-        }
+        columns = {name: each for name, each in rows.items() if name not in (*STATE_COLUMNS, "sequence_starts")}
         batch = tf.nest.map_structure(lambda leaf: tf.gather(leaf, index), columns)
         batch["state_in"] = [tf.gather(part, starts) for part in rows["state_in"]]
         batch["loss_mask"] = steps < lengths[:, None]

@@ -52,9 +52,7 @@ class AdaptiveKL(Mixin):
         if not self.config.kl_coeff:
             return more
         if "kl" not in stats:
-            raise ConfigError(
-                'AdaptiveKL needs the loss to report "kl": return tfrl.Loss(value, {"kl": ...}).'
-            )
+            raise ConfigError('AdaptiveKL needs the loss to report "kl": return tfrl.Loss(value, {"kl": ...}).')
         ratio = stats["kl"] / self.config.kl_target
         factor = tf.where(ratio > 1.5, 2.0, tf.where(ratio < 1 / 1.5, 0.5, 1.0))
         # Bounded, so that it can neither round to 0 for good nor overflow.
@@ -70,17 +68,13 @@ class TargetNetwork(Mixin):
 
     config_defaults = {
         "tau": Option(0.005, "Share of the way that the target moves.", float, above=0, high=1),
-        "target_network_update_freq": Option(
-            0, "Steps sampled between its moves. 0: each update.", int, low=0
-        ),
+        "target_network_update_freq": Option(0, "Steps sampled between its moves. 0: each update.", int, low=0),
     }
 
     def setup(self) -> None:
         self.target_model = construction.make_model(self)
         if self.target_model is self.model:
-            raise ConfigError(
-                "make_model must make a new model on each call: the second is the target network."
-            )
+            raise ConfigError("make_model must make a new model on each call: the second is the target network.")
         self._variables.add_all("target", self.target_model.variables, "learner")
         self._target_moved_at = self.add_variable("target_moved_at", 0, "learner")
         self.update_target(1.0)
@@ -90,9 +84,7 @@ class TargetNetwork(Mixin):
         tau = self.config.tau if tau is None else tau
         for target, source in zip(self.target_model.weights, self.model.weights, strict=True):
             target, source = as_tf(target), as_tf(source)
-            target.assign(
-                source if tau == 1 or not source.dtype.is_floating else target + tau * (source - target)
-            )
+            target.assign(source if tau == 1 or not source.dtype.is_floating else target + tau * (source - target))
 
     def update(self, batch: SampleBatch) -> dict[str, Any]:
         stats = super().update(batch)

@@ -42,9 +42,7 @@ class Descent:
         if isinstance(objective, keras.Optimizer):
             objective = Objective(objective)
         if not isinstance(objective, Objective) or not isinstance(objective.optimizer, keras.Optimizer):
-            raise ConfigError(
-                f"optimizer_fn must give a Keras 3 optimizer or a tfrl.Objective, not {objective!r}."
-            )
+            raise ConfigError(f"optimizer_fn must give a Keras 3 optimizer or a tfrl.Objective, not {objective!r}.")
         if not isinstance(objective.period, int) or objective.period < 1:
             raise ConfigError(f"An Objective's period must be 1 or more, not {objective.period!r}.")
         self.name, self.optimizer, self.period = name, objective.optimizer, objective.period
@@ -53,9 +51,7 @@ class Descent:
         variables = policy.model.trainable_variables if objective.variables is None else objective.variables
         self.variables = list(variables)
         if not self.variables:
-            raise ConfigError(
-                f"{self._title} has no trainable variables. Build the model's layers in make_model."
-            )
+            raise ConfigError(f"{self._title} has no trainable variables. Build the model's layers in make_model.")
         if not self.optimizer.built:
             self.optimizer.build(self.variables)
 
@@ -77,8 +73,7 @@ class Descent:
             tape.watch(sources)
             loss = self.loss(batch)
         gradients = [
-            each if each is None else tf.convert_to_tensor(each)
-            for each in tape.gradient(loss.value, sources)
+            each if each is None else tf.convert_to_tensor(each) for each in tape.gradient(loss.value, sources)
         ]
         if all(gradient is None for gradient in gradients):
             raise ConfigError(
@@ -109,9 +104,7 @@ class Descent:
 
         def descend() -> dict[str, Any]:
             gradients, stats = self.gradients(batch)
-            found.update(
-                {name: tf.cast(each, tf.float32) for name, each in (stats | self.apply(gradients)).items()}
-            )
+            found.update({name: tf.cast(each, tf.float32) for name, each in (stats | self.apply(gradients)).items()})
             return dict(found)
 
         def rest() -> dict[str, Any]:

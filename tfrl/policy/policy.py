@@ -66,12 +66,8 @@ class Policy:
         self.timestep = self._variables.timestep  # Environment steps sampled; schedules follow it.
         self._num_updates = self.add_variable("num_updates", 0, "learner")
         seed, holder = self.config.seed, 0 if runner_index is None else runner_index + 1
-        self._acting_seeds = self.add_variable(
-            "acting_seeds", np.int64([seeds.derive(seed, 0, holder), 0]), "runner"
-        )
-        self._learning_seeds = self.add_variable(
-            "learning_seeds", np.int64([seeds.derive(seed, 1), 0]), "learner"
-        )
+        self._acting_seeds = self.add_variable("acting_seeds", np.int64([seeds.derive(seed, 0, holder), 0]), "runner")
+        self._learning_seeds = self.add_variable("learning_seeds", np.int64([seeds.derive(seed, 1), 0]), "learner")
         with seeds.seeded_layers(seeds.derive(seed, 2)):
             construction.build(self)
 
@@ -83,9 +79,7 @@ class Policy:
             raise ConfigError(f"get_default_config must give a Config or a dict, not {declared!r}.")
         config, fields = (declared.copy(), {}) if isinstance(declared, Config) else (Config(), declared)
         for mixin in cls._hooks.mixins:
-            config._declare(
-                {k: v for k, v in getattr(mixin, "config_defaults", {}).items() if k not in config}
-            )
+            config._declare({k: v for k, v in getattr(mixin, "config_defaults", {}).items() if k not in config})
         inherited = {name: value for name, value in fields.items() if name in config}
         config._declare({name: value for name, value in fields.items() if name not in inherited})
         return config._set(inherited)
@@ -216,9 +210,7 @@ class Policy:
                 gradients[descent.name] = [tf.zeros_like(v) if g is None else g for g, v in pairs]
                 stats |= own
             stats.pop("td_error", None)
-            return gradients.get("", gradients), {
-                name: tf.cast(each, tf.float32) for name, each in stats.items()
-            }
+            return gradients.get("", gradients), {name: tf.cast(each, tf.float32) for name, each in stats.items()}
 
         gradients, stats = self._run_on_rows("gradients", differentiate, batch)
         return gradients, {"learner_stats": {name: float(value) for name, value in stats.items()}}
@@ -226,9 +218,7 @@ class Policy:
     def apply_gradients(self, gradients: Any) -> None:
         """Clips and applies what `compute_gradients` gave."""
         by_name = learning.checked_gradients(self._descents, gradients)
-        self._compiler.run(
-            "apply", lambda given: [each.apply(given[each.name]) for each in self._descents], by_name
-        )
+        self._compiler.run("apply", lambda given: [each.apply(given[each.name]) for each in self._descents], by_name)
 
     def compute_td_error(self, batch: Mapping[str, Any]) -> np.ndarray:
         """Each row's error [B], from the first loss that gives a `td_error`. Nothing is learned."""
@@ -241,11 +231,7 @@ class Policy:
         return self._compiler.run((name, *rows), function, rows, free_axes=1)
 
     def _hook_stats(self, batch: SampleBatch) -> dict[str, Any]:
-        return (
-            {}
-            if self._hooks.stats_fn is None
-            else learning.as_stats(self._hooks.stats_fn(self, batch.copy()))
-        )
+        return {} if self._hooks.stats_fn is None else learning.as_stats(self._hooks.stats_fn(self, batch.copy()))
 
     # Variables.
 
@@ -265,9 +251,7 @@ class Policy:
     def adam(self, lr: Schedule | None = None, **settings: Any) -> keras.Optimizer:
         """An Adam optimizer whose learning rate follows `lr`, by default the config's."""
         optimizer = keras.optimizers.Adam(1.0, **settings)
-        self._variables.follow(
-            optimizer.learning_rate, schedules.parse(self.config.lr if lr is None else lr, "lr")
-        )
+        self._variables.follow(optimizer.learning_rate, schedules.parse(self.config.lr if lr is None else lr, "lr"))
         return optimizer
 
     def next_seed(self) -> tf.Tensor:
@@ -310,9 +294,9 @@ class Policy:
         """Writes a checkpoint that `tfrl.load_policy` reads."""
         checkpoint.write(path, *saving.contents(self))
 
-    def export_model(self, path: PathLike) -> None:
-        """Writes a SavedModel that needs TensorFlow alone."""
-        export.write_saved_model(self, path)
+    def export_model(self, path: PathLike, *, format: str = "saved_model") -> None:
+        """Writes a SavedModel that needs TensorFlow alone, or its deterministic signature as "onnx" or "litert"."""
+        export.write(self, path, format)
 
     def _endpoints(self) -> dict[str, export.Endpoint]:
         """The SavedModel's signatures that take observations."""

@@ -30,16 +30,12 @@ def added_columns(policy: "Policy", raw: Mapping[str, Any]) -> dict[str, Any]:
             raise ConfigError(f"postprocess_fn must return the batch, not {returned!r}.")
         fragment.update(returned)
     # A batch that is postprocessed again gets its derived columns anew.
-    added = {
-        name: each for name, each in fragment.items() if each is not seen.get(name) and name not in _KEPT
-    }
+    added = {name: each for name, each in fragment.items() if each is not seen.get(name) and name not in _KEPT}
     for name, column in added.items():
         for leaf in tf.nest.flatten(column):
             shape = tf.convert_to_tensor(leaf).shape
             if not shape[:2].is_compatible_with(raw["loss_mask"].shape):
-                raise ConfigError(
-                    f"postprocess_fn gave {name!r} the shape {shape}; it must start with [T, N]."
-                )
+                raise ConfigError(f"postprocess_fn gave {name!r} the shape {shape}; it must start with [T, N].")
     if "rewards" in added and (normalizer := policy.codec.reward_normalizer) is not None:
         added["rewards"] *= normalizer.scale()  # Back into the environment's terms.
     return rewards | added
@@ -49,11 +45,7 @@ def _clipped(policy: "Policy", raw: Mapping[str, Any]) -> dict[str, tf.Tensor]:
     limit = policy.config.get("clip_rewards")
     if not limit or "rewards" not in raw:
         return {}
-    return {
-        "rewards": tf.sign(raw["rewards"])
-        if limit is True
-        else tf.clip_by_value(raw["rewards"], -limit, limit)
-    }
+    return {"rewards": tf.sign(raw["rewards"]) if limit is True else tf.clip_by_value(raw["rewards"], -limit, limit)}
 
 
 def ingest(policy: "Policy", raw: Mapping[str, Any], returns: tf.Tensor) -> tuple[dict[str, Any], tf.Tensor]:
@@ -74,9 +66,7 @@ def fragment_values(policy: "Policy", fragment: SampleBatch) -> tuple[tf.Tensor,
     """The values of `obs` and of `new_obs` in a network-ready fragment: [T, N] each."""
 
     def evaluate(obs_name: str, state_name: str, steps: slice) -> tf.Tensor:
-        batch = {"obs": fragment[obs_name]} | (
-            {"state_in": fragment[state_name]} if policy.is_recurrent else {}
-        )
+        batch = {"obs": fragment[obs_name]} | ({"state_in": fragment[state_name]} if policy.is_recurrent else {})
         rows = tf.nest.map_structure(lambda leaf: tf.reshape(leaf[steps], [-1, *leaf.shape[2:]]), batch)
         values = one_value_each(policy.model.compute_values(SampleBatch(rows)), 1)
         return tf.reshape(values, tf.shape(fragment["loss_mask"][steps]))

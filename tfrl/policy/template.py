@@ -60,15 +60,11 @@ def _make_class(name: str, base: Hooks, changes: dict[str, Any]) -> type[Policy]
             raise ConfigError(f"build_tf_policy has no argument {key!r}. {suggest(key, known)}")
         several = value if key == "mixins" else value.values() if isinstance(value, Mapping) else [value]
         if value is not None and not all(callable(each) for each in several):
-            raise ConfigError(
-                f"{key} must be {'classes' if key == 'mixins' else 'a function'}, not {value!r}."
-            )
+            raise ConfigError(f"{key} must be {'classes' if key == 'mixins' else 'a function'}, not {value!r}.")
     hooks = dataclasses.replace(base, **changes)
     hooks = dataclasses.replace(hooks, mixins=tuple(hooks.mixins or ()))
     if isinstance(hooks.loss_fn, Mapping) and hooks.optimizer_fn is None:
-        raise ConfigError(
-            f"{name} has several losses, so it needs an optimizer_fn with an Objective for each."
-        )
+        raise ConfigError(f"{name} has several losses, so it needs an optimizer_fn with an Objective for each.")
     namespace = {
         "_hooks": hooks,
         "__init__": Policy.__init__,  # Passes over any that a mixin has.

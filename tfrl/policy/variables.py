@@ -30,9 +30,7 @@ class Variables:
 
     def add(self, name: str, value: Any, scope: str) -> tf.Variable:
         if scope not in SCOPES:
-            raise ConfigError(
-                f"The variable {name!r} cannot have the scope {scope!r}. {suggest(scope, SCOPES)}"
-            )
+            raise ConfigError(f"The variable {name!r} cannot have the scope {scope!r}. {suggest(scope, SCOPES)}")
         if name in self.by_name:
             raise ConfigError(f"The policy already has a variable named {name!r}.")
         variable = as_tf(value)
@@ -70,9 +68,7 @@ class Variables:
     def write(self, values: Mapping[str, np.ndarray], names: Iterable[str]) -> None:
         """Assigns `values`, which must be exactly `names`, or assigns nothing."""
         if not isinstance(values, Mapping):
-            raise CheckpointError(
-                f"Expected a dict from get_weights or get_state, not {type(values).__name__}."
-            )
+            raise CheckpointError(f"Expected a dict from get_weights or get_state, not {type(values).__name__}.")
         expected = set(names)
         problems = [f"{name} is missing" for name in sorted(expected - set(values))]
         problems += [f"{name} has no place" for name in sorted(set(values) - expected)]

@@ -33,9 +33,7 @@ class FusedGroup(LocalGroup):
             )
         runner.carry = None
         if not out["obs_ok"]:
-            raise DataError(
-                "The environment gave an observation with NaN, infinity or an all-zero action_mask."
-            )
+            raise DataError("The environment gave an observation with NaN, infinity or an all-zero action_mask.")
         episodes = runner.tracker.update(out["rewards"], out["ended"], np.ones_like(out["ended"]), {})
         runner.carry, self._returns = out["carry"], out["returns"]
         if "bonus" in out:

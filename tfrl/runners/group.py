@@ -65,13 +65,9 @@ class EnvRunnerGroup:
         `num_episodes` gives exactly that many whole episodes. `num_steps` counts over all environments, and is
         rounded up to the same number from each. The default is `rollout_fragment_length` steps from each.
         """
-        return to_rows(
-            self.sample_fragment(num_steps=num_steps, num_episodes=num_episodes), self.policy.is_recurrent
-        )
+        return to_rows(self.sample_fragment(num_steps=num_steps, num_episodes=num_episodes), self.policy.is_recurrent)
 
-    def sample_fragment(
-        self, *, num_steps: int | None = None, num_episodes: int | None = None
-    ) -> SampleBatch:
+    def sample_fragment(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> SampleBatch:
         """Like `sample`, but time-major, [T, N, ...], with a `loss_mask` that is false on padding."""
         steps_per_env, num_envs = self.policy.config.fragment_shape
         if num_episodes is not None:
@@ -146,9 +142,7 @@ class EnvRunnerGroup:
         self.env_steps += steps
         self._num_episodes += len(episodes)
         for name, (_, part) in _EPISODE_METRICS.items() if episodes else ():
-            self._metrics._extend(
-                ("env_runners", name), [episode[part] for episode in episodes[-self._window :]]
-            )
+            self._metrics._extend(("env_runners", name), [episode[part] for episode in episodes[-self._window :]])
         counts = {
             "num_env_steps_sampled": steps,
             "num_env_steps_sampled_lifetime": self.env_steps,

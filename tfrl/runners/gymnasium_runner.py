@@ -32,9 +32,7 @@ class GymnasiumRunner:
             return False
         self._obs, self._seed = self.envs.reset(self._seed), None
         self._starts = np.ones(self.envs.num_envs, bool)
-        self._carry = map_leaves(
-            lambda leaf: leaf.numpy(), acting.initial_carry(self.policy, self.envs.num_envs)
-        )
+        self._carry = map_leaves(lambda leaf: leaf.numpy(), acting.initial_carry(self.policy, self.envs.num_envs))
         self._tracker = EpisodeTracker(self.envs.num_envs)
         self._check_mask(None)
         return True
@@ -68,9 +66,7 @@ class GymnasiumRunner:
     def _step(self, record: "_Record", active: np.ndarray | None) -> Step:
         obs, self._obs = self._obs, None  # If anything below fails, the episodes cannot go on.
         key = ("step", self._explore)
-        actions, self._carry, packed = self.policy._compiler.run(
-            key, self._act, obs, self._carry, self._starts
-        )
+        actions, self._carry, packed = self.policy._compiler.run(key, self._act, obs, self._carry, self._starts)
         step = self.envs.step(actions, active)
         self._starts = np.logical_or(step.terminateds, step.truncateds)
         if step.valid is not None:
@@ -111,9 +107,7 @@ def _pack(columns: dict[str, Any]) -> dict[Any, Any]:
     if not plain:
         return rest
     key = "".join(f"{name}:{','.join(map(str, column.shape[1:]))};" for name, column in plain.items())
-    return rest | {
-        key: tf.concat([tf.reshape(column, [column.shape[0], -1]) for column in plain.values()], 1)
-    }
+    return rest | {key: tf.concat([tf.reshape(column, [column.shape[0], -1]) for column in plain.values()], 1)}
 
 
 def _unpack(packed: dict[str, Any]) -> dict[str, Any]:
@@ -125,9 +119,7 @@ def _unpack(packed: dict[str, Any]) -> dict[str, Any]:
         start = 0
         for name, _, sizes in (entry.partition(":") for entry in key[:-1].split(";")):
             shape = [int(size) for size in sizes.split(",") if size]
-            columns[name] = values[:, :, start : (start := start + math.prod(shape))].reshape(
-                *values.shape[:2], *shape
-            )
+            columns[name] = values[:, :, start : (start := start + math.prod(shape))].reshape(*values.shape[:2], *shape)
     return columns
 
 

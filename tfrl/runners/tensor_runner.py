@@ -39,9 +39,7 @@ class TensorRunner:
         state, obs = self.envs.env.reset(count, tf.constant(seed))
         carry = {"env": state, "policy": acting.initial_carry(self.policy, count), "seed": seed}
         self.carry = tf.nest.map_structure(np.asarray, carry) | {
-            "obs": self.policy.codec.check_obs(
-                tf.nest.map_structure(np.asarray, obs), "The environment's observation"
-            ),
+            "obs": self.policy.codec.check_obs(tf.nest.map_structure(np.asarray, obs), "The environment's observation"),
             "age": np.zeros(count, np.int32),
         }
         self.tracker = EpisodeTracker(count)
@@ -50,9 +48,7 @@ class TensorRunner:
     def _advance(self, carry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """One step of all environments: (its columns, the next carry)."""
         env, limit, seed = self.envs.env, self.envs.time_limit, carry["seed"] + [0, 1]
-        columns, memory = acting.step(
-            self.policy, carry["obs"], carry["policy"], carry["age"] == 0, self._explore
-        )
+        columns, memory = acting.step(self.policy, carry["obs"], carry["policy"], carry["age"] == 0, self._explore)
         state, new_obs, rewards, terminateds = env.step(carry["env"], columns["actions"], seeds.fold(seed, 0))
         new_obs, age = self._conform(new_obs), carry["age"] + 1
         for name, column in (("rewards", rewards), ("terminateds", terminateds)):

@@ -39,9 +39,7 @@ class Algorithm:
     config_class: ClassVar[type[Config]] = Config
     policy_class: ClassVar[type[Policy] | None] = None
 
-    def __init__(
-        self, env: Any = None, *, config: Config | Mapping[str, Any] | None = None, **fields: Any
-    ) -> None:
+    def __init__(self, env: Any = None, *, config: Config | Mapping[str, Any] | None = None, **fields: Any) -> None:
         if isinstance(env, Config) and config is None:
             env, config = None, env
         resolved = self._resolve_config(config, fields if env is None else {"env": env, **fields})
@@ -62,9 +60,7 @@ class Algorithm:
             if is_local and envs.num_envs != resolved.num_envs:  # The callable gave a VectorEnv.
                 _set_num_envs(resolved, envs.num_envs)
             self.config: Any = resolved._frozen_copy()
-            self.policy: Policy = self.config.policy_class(
-                envs.observation_space, envs.action_space, self.config
-            )
+            self.policy: Policy = self.config.policy_class(envs.observation_space, envs.action_space, self.config)
             self._setup()
             self.env_runner_group = self._make_group(envs)
             self._evaluator = Evaluator(self.policy, getattr(self.env_runner_group, "runner", None))
@@ -115,9 +111,7 @@ class Algorithm:
 
     def _make_group(self, envs: Envs | TensorEnvs) -> EnvRunnerGroup:
         if self.config.num_env_runners == 0:
-            return (FusedGroup if isinstance(envs, TensorEnvs) else LocalGroup)(
-                self.policy, self.metrics, envs
-            )
+            return (FusedGroup if isinstance(envs, TensorEnvs) else LocalGroup)(self.policy, self.metrics, envs)
         from tfrl.runners.remote.group import RemoteGroup  # Only now is Ray needed.
 
         envs.close()
@@ -173,9 +167,7 @@ class Algorithm:
         self.policy.exploration.end_iteration()
         self.env_runner_group.sync_weights()
 
-    def learn(
-        self, steps: int | None = None, *, callbacks: Iterable[Callback] = (), progress: bool = True
-    ) -> Self:
+    def learn(self, steps: int | None = None, *, callbacks: Iterable[Callback] = (), progress: bool = True) -> Self:
         """Trains for `steps` more steps, or up to `config.total_steps`. The last sample may overshoot."""
         steps = Option(None, kind=int | None, low=0).check(steps, "steps")
         target = self.config.total_steps if steps is None else self.env_steps + steps
@@ -192,9 +184,7 @@ class Algorithm:
                 result = self.train()
                 idle = idle + 1 if self.env_steps == before else 0
                 if idle == 100:
-                    raise ConfigError(
-                        "training_step samples nothing, so learn() would never end. Call train()."
-                    )
+                    raise ConfigError("training_step samples nothing, so learn() would never end. Call train().")
                 if report is not None:
                     report.write(result, self.env_steps)
         finally:
@@ -247,9 +237,7 @@ class Algorithm:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise TfrlError(
-                f"This {type(self).__name__} is closed. Its policy still works; make or load another."
-            )
+            raise TfrlError(f"This {type(self).__name__} is closed. Its policy still works; make or load another.")
 
     def __enter__(self) -> Self:
         return self

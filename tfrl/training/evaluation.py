@@ -9,9 +9,7 @@ from tfrl.envs.stepping import Envs
 from tfrl.policy.policy import Policy
 from tfrl.runners.group import Runner, make_runner
 
-_WIDTH = (
-    10  # Environments made from an id. The same for every config, so that a seed means the same episodes.
-)
+_WIDTH = 10  # Environments made from an id. The same for every config, so that a seed means the same episodes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +55,7 @@ class Evaluator:
         if self._shared is not None:
             return self._shared.envs
         # A callable may be costly to call, so it makes no more than training did.
-        return make_envs(
-            config, _WIDTH if isinstance(config.env, str) else min(config.num_envs, _WIDTH), False
-        )
+        return make_envs(config, _WIDTH if isinstance(config.env, str) else min(config.num_envs, _WIDTH), False)
 
     def close(self) -> None:
         if self._runner is not None:

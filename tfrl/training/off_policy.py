@@ -50,9 +50,7 @@ class OffPolicyConfig(Config):
     def validate(self) -> None:
         super().validate()
         if self.model["use_lstm"]:
-            raise ConfigError(
-                "model.use_lstm: replay holds single steps, so an LSTM cannot learn from it. Use PPO."
-            )
+            raise ConfigError("model.use_lstm: replay holds single steps, so an LSTM cannot learn from it. Use PPO.")
         defaults = self.options["model"].default
         for name in ("vf_share_layers", "log_std_init", "lstm_cell_size", "max_seq_len"):
             if self.model[name] != defaults[name]:
@@ -94,9 +92,7 @@ def stored_columns(fragment: dict[str, Any]) -> dict[str, Any]:
 
 def refuse_recurrence(policy: Policy) -> None:
     if policy.is_recurrent:
-        raise ConfigError(
-            "Replay holds single steps, so a recurrent model (LSTM) cannot learn from it. Use PPO."
-        )
+        raise ConfigError("Replay holds single steps, so a recurrent model (LSTM) cannot learn from it. Use PPO.")
 
 
 class OffPolicyAlgorithm(Algorithm):
@@ -114,13 +110,9 @@ class OffPolicyAlgorithm(Algorithm):
         self._updates_owed = Fraction(0)
         # Each length of run is compiled anew, so there are only those that a usual fragment earns, and 1.
         usual = self._rate * math.prod(config.fragment_shape)
-        row_bytes = 2 * sum(
-            spaces.zeros(leaf).nbytes for _, leaf in spaces.leaves(self.policy.observation_space)
-        )
+        row_bytes = 2 * sum(spaces.zeros(leaf).nbytes for _, leaf in spaces.leaves(self.policy.observation_space))
         most = _MAX_BYTES_IN_A_RUN // (row_bytes * config.train_batch_size)
-        self._run_lengths = sorted({max(min(n, most), 1) for n in (math.ceil(usual), math.floor(usual), 1)})[
-            ::-1
-        ]
+        self._run_lengths = sorted({max(min(n, most), 1) for n in (math.ceil(usual), math.floor(usual), 1)})[::-1]
 
     def training_step(self) -> None:
         group, before = self.env_runner_group, self.env_steps
@@ -144,15 +136,11 @@ class OffPolicyAlgorithm(Algorithm):
 
     def _learn(self, num_updates: int) -> None:
         size, is_prioritized = self.config.train_batch_size, self.config.prioritized_replay
-        batch = self.replay.sample(
-            num_updates * size, self.config.beta_at(self.env_steps) if is_prioritized else 0
-        )
+        batch = self.replay.sample(num_updates * size, self.config.beta_at(self.env_steps) if is_prioritized else 0)
         result = self.policy.learn_on_batch(batch, minibatch_size=size, shuffle=False)
         if is_prioritized:
             if "td_error" not in result:
-                raise ConfigError(
-                    "prioritized_replay needs a loss that returns tfrl.Loss(..., td_error=...)."
-                )
+                raise ConfigError("prioritized_replay needs a loss that returns tfrl.Loss(..., td_error=...).")
             self.replay.update_priorities(batch["row_ids"], result["td_error"])
         self.metrics.aggregate([result["learner_stats"]], key="learners")
 

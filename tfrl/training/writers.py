@@ -68,9 +68,7 @@ class ProgressReport:
                 TimeRemainingColumn(),
                 TextColumn("{task.description}"),
             )
-            self._bar = Progress(
-                TextColumn(name), *columns, console=Console(stderr=True), refresh_per_second=2
-            )
+            self._bar = Progress(TextColumn(name), *columns, console=Console(stderr=True), refresh_per_second=2)
             self._task = self._bar.add_task("compiling", total=target, completed=start)
             self._bar.start()
 
