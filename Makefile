@@ -1,0 +1,39 @@
+# Each target creates .venv and installs what it needs, again only when the dependencies change.
+PYTHON ?= python3
+BIN := .venv/bin
+# For a quicker installer: make test INSTALL="uv pip install --python .venv"
+INSTALL ?= $(BIN)/python -m pip install --quiet
+DEMO := runs/demo
+
+.PHONY: demo test lint
+
+demo: .venv/installed-base
+	$(BIN)/tfrl train ppo CartPole-v1 --seed 0 --out $(DEMO) --overwrite
+	$(BIN)/python examples/serve.py $(DEMO)/saved_model
+
+test: .venv/installed-test
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))' || \
+		{ echo "tfrl needs Python 3.11 to 3.13. Name one, as in: make demo PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+# Each set of extras holds the ones before it.
+.venv/installed-base: setup.cfg | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/installed-test: setup.cfg | $(BIN)/python
+	$(INSTALL) --editable '.[test]'
+	@touch .venv/installed-base $@
+
+.venv/installed-dev: setup.cfg | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	@touch .venv/installed-base .venv/installed-test $@
