@@ -1,0 +1,200 @@
+"""Exact distances to the k-th nearest neighbour, a block of rows at a time.
+
+A matrix product ranks neighbours fast, but its rounding grows with the square of the points' norms and can
+swamp a small distance. So it only nominates candidates, whose distances are then measured by subtraction. A row
+for which the rounding could have hidden a nearer point is searched again in float64, and at last by subtraction
+alone.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl.config.options import Option
+from tfrl.errors import DataError
+
+_MAX_SCORES = 2**23  # In one block: 32 MB of float32.
+_MAX_ROWS = 256  # In one block.
+_GROUP = 16  # Scores that one maximum stands for.
+_SPARE = 2  # Candidates beyond the k-th. The gap to the last of them is what proves the k-th right.
+_TIE = 1e-5  # Squared distances that differ by less than this share count as equal.
+_POSITIVE = Option(None, kind=int, low=1)
+
+# Indices of rows [B] -> (their squared distances [B], whether each is proved right [B]).
+_Search: TypeAlias = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+
+
+def compute_states_entropy(obs_embeds: Any, embed_dim: int, k_nn: int) -> Any:
+    """Each row's Euclidean distance to its `k_nn`-th nearest other row, [rows].
+
+    State entropy is estimated from these distances (Seo et al. 2021, arXiv:2102.09430). `obs_embeds` is
+    [..., embed_dim], and its leading axes are flattened. With `k_nn` rows or fewer, the farthest other row
+    stands in, and a lone row gets 0. A tensor gives a tensor, and anything else an array.
+    """
+    width, k = _POSITIVE.check(embed_dim, "embed_dim"), _POSITIVE.check(k_nn, "k_nn")
+    if tf.is_symbolic_tensor(obs_embeds):
+        _check_shape(obs_embeds.shape, width)
+        dtype = tf.float32 if obs_embeds.dtype == tf.float32 else tf.float64
+        return _among_themselves(dtype)(tf.reshape(tf.cast(obs_embeds, dtype), [-1, width]), k)
+    points = _as_points(obs_embeds, width)
+    distances = _among_themselves(tf.as_dtype(points.dtype))(tf.constant(points), tf.constant(k))
+    return distances if tf.is_tensor(obs_embeds) else distances.numpy()
+
+
+def _as_points(given: Any, width: int) -> np.ndarray:
+    try:
+        points = np.asarray(given)
+        points = points if points.dtype == np.float32 else points.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"obs_embeds must be an array of numbers: {error}") from None
+    _check_shape(points.shape, width)
+    if not np.isfinite(points).all():
+        raise DataError("obs_embeds holds NaN or infinity.")
+    largest = max(points.max(initial=0), -points.min(initial=0))
+    # Beyond this range, squares overflow or vanish in float32.
+    return (points if 1e-10 < largest < 1e15 else points.astype(np.float64)).reshape(-1, width)
+
+
+def _check_shape(shape: Any, width: int) -> None:
+    last = shape[-1] if len(shape) else 1
+    if last is not None and (last != width if len(shape) > 1 else last % width):
+        raise DataError(f"obs_embeds has the shape {tuple(shape)}, but embed_dim is {width}.")
+
+
+@functools.cache
+def _among_themselves(dtype: tf.DType) -> Any:
+    """One trace serves every shape and k."""
+
+    def search(points: tf.Tensor, k: tf.Tensor) -> tf.Tensor:
+        count = tf.shape(points)[0]
+        return kth_distances(points, tf.ones([count], tf.bool), count, k)
+
+    specs = tf.TensorSpec([None, None], dtype), tf.TensorSpec([], tf.int32)
+    return tf.function(search, input_signature=specs, autograph=False)
+
+
+def kth_distances(
+    points: tf.Tensor, counted: tf.Tensor, num_queries: Any, k: Any, resolution: float = 0.0
+) -> tf.Tensor:
+    """For each of the first `num_queries` of `points` [R, D], the distance to its k-th nearest other point.
+
+    Only points where `counted` [R] is true are neighbours, and the rest get 0. All must be finite. Where
+    there are too few, the farthest stands in. A distance below `resolution` x the point's norm is not refined.
+    Every shape inside follows from those of the arguments, so XLA can compile it.
+    """
+    total, width = size_of(points, 0), size_of(points, 1)
+    queries, wanted = points[:num_queries], counted[:num_queries]
+    rank = tf.minimum(k, tf.reduce_sum(tf.cast(counted, tf.int32)) - 1)  # k, or as many others as there are.
+    num_candidates = at_most(k + 1 + _SPARE, total)  # A row nominates itself too.
+    floor = resolution**2 * _squared_norms(queries)
+
+    def measure(rows: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
+        """The rank-th smallest squared distance [B] from `rows` [B] to their `candidates` [B, C]."""
+        squares = tf.math.squared_difference(tf.gather(points, candidates), tf.gather(points, rows)[:, None])
+        is_other = tf.gather(counted, candidates) & (candidates != rows[:, None])
+        nearness = tf.where(is_other, -tf.reduce_sum(squares, -1), points.dtype.min)
+        return -tf.gather(tf.math.top_k(nearness, num_candidates).values, rank - 1, axis=1)
+
+    def by_product(dtype: tf.DType) -> _Search:
+        weights = tf.cast(wanted, points.dtype)[:, None]
+        centre = tf.reduce_sum(weights * queries, 0) / tf.reduce_sum(weights)
+        wide = tf.float64 if tf.float64 in (dtype, points.dtype) else tf.float32
+        padding = [0, -total % _GROUP]
+        centred = tf.pad(tf.cast(tf.cast(points, wide) - tf.cast(centre, wide), dtype), [padding, [0, 0]])
+        norms = _squared_norms(centred)
+        offsets = tf.where(tf.pad(counted, [padding]), -norms / 2, dtype.min / 4)
+        # The worst case for a sum of D products, with room for centring and for the few steps below.
+        rounding = tf.cast(width + 8, dtype) * np.finfo(dtype.as_numpy_dtype).epsneg
+
+        def search(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            # q.r - |r|^2 / 2 = (|q|^2 - |q - r|^2) / 2, [B, R]
+            scores = tf.nn.bias_add(tf.matmul(tf.gather(centred, rows), centred, transpose_b=True), offsets)
+            best, candidates = _highest(scores, num_candidates)
+            found, own_norms = measure(rows, candidates), tf.gather(norms, rows)
+            squares = tf.cast(found, dtype)
+            # A nearer point would have a norm below |q| + distance, which bounds the error in its score.
+            error = rounding * tf.square(2 * tf.sqrt(own_norms) + tf.sqrt(squares))
+            nearest_unseen = own_norms - 2 * best[:, -1] - error
+            return found, (nearest_unseen >= (1 - _TIE) * squares) | (found <= tf.gather(floor, rows))
+
+        return search
+
+    def by_subtraction(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        squares = tf.reduce_sum(tf.math.squared_difference(points, tf.gather(points, rows)), -1)  # One row.
+        nearest = tf.math.top_k(tf.where(counted, -squares, points.dtype.min)[None], num_candidates)
+        return measure(rows, nearest.indices), tf.constant([True])
+
+    # A block holds a score for each point, and then a difference for each candidate.
+    block = at_most(at_most(_MAX_SCORES // (total + num_candidates * width + 1) + 1, _MAX_ROWS), num_queries)
+    state = tf.zeros([num_queries], points.dtype), wanted & (rank > 0)
+    # A GPU may multiply float32 with 10 bits of precision, for which the bound above does not hold.
+    for dtype in [tf.float64] if tf.config.get_visible_devices("GPU") else [tf.float32, tf.float64]:
+        state = _refine(functools.partial(by_product, dtype), block, *state)
+        block = at_most(block, _MAX_ROWS // 4)  # Few rows are left, and a block costs the same however full.
+    return tf.sqrt(_refine(lambda: by_subtraction, 1, *state)[0])
+
+
+def _refine(
+    make_search: Callable[[], _Search], block: Any, squares: tf.Tensor, pending: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Searches for the `pending` [Q] rows, `block` at a time. Gives `squares` and `pending` after that."""
+    count = tf.reduce_sum(tf.cast(pending, tf.int32))
+
+    def run() -> tuple[tf.Tensor, tf.Tensor]:
+        search, queue = make_search(), true_indices(pending, size_of(pending, 0))
+
+        def step(start: tf.Tensor, squares: tf.Tensor, pending: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            rows = tf.gather(queue, tf.minimum(start + tf.range(block), count - 1))  # The last may repeat.
+            found, is_proved = search(rows)
+            return (
+                start + block,
+                tf.tensor_scatter_nd_update(squares, rows[:, None], found),
+                tf.tensor_scatter_nd_update(pending, rows[:, None], ~is_proved),
+            )
+
+        # Two blocks at a time keep two cores busy; the default of ten would hold ten in memory.
+        loop = tf.while_loop(lambda start, *_: start < count, step, (0, squares, pending), parallel_iterations=2)
+        return loop[1], loop[2]
+
+    return tf.cond(count > 0, run, lambda: (squares, pending))
+
+
+def _highest(scores: tf.Tensor, count: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """`top_k` of [B, R], for R a multiple of `_GROUP`, several times as fast.
+
+    `top_k` reads one number at a time, and a maximum many. The best `count` lie in the `count` groups with the
+    highest maxima, so `top_k` need read only the maxima and then those groups.
+    """
+    rows, num_groups = size_of(scores, 0), size_of(scores, 1) // _GROUP
+    groups = tf.reshape(scores, [-1, _GROUP])
+    maxima, chosen = tf.math.top_k(tf.reshape(tf.reduce_max(groups, 1), [rows, -1]), at_most(count, num_groups))
+    members = tf.reshape(tf.gather(groups, chosen + num_groups * tf.range(rows)[:, None]), [rows, -1])
+    # `count` members reach the lowest of those maxima. Levelling the rest spares `top_k` most of its swaps.
+    bar = tf.where(count <= num_groups, maxima[:, -1:], scores.dtype.min)
+    best, places = tf.math.top_k(tf.where(members < bar, scores.dtype.min, members), count)
+    return best, tf.gather(chosen, places // _GROUP, batch_dims=1) * _GROUP + places % _GROUP
+
+
+def _squared_norms(points: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.square(points), -1)
+
+
+def true_indices(flags: tf.Tensor, size: Any) -> tf.Tensor:
+    """Where the last `size` true `flags` are, in order, and then zeros: `tf.where` with a fixed shape."""
+    ones = tf.cast(flags, tf.int32)
+    places = tf.cumsum(ones, exclusive=True) - tf.maximum(tf.reduce_sum(ones) - size, 0)
+    # A negative segment is dropped.
+    return tf.math.unsorted_segment_sum(tf.range(size_of(flags, 0)), tf.where(flags, places, -1), size)
+
+
+def size_of(tensor: tf.Tensor, axis: int) -> Any:
+    """A Python int if the trace knows it, or else a tensor."""
+    return tf.shape(tensor)[axis] if tensor.shape[axis] is None else tensor.shape[axis]
+
+
+def at_most(size: Any, limit: Any) -> Any:
+    """The smaller of two sizes, as a Python int if both are."""
+    return min(size, limit) if isinstance(size, int) and isinstance(limit, int) else tf.minimum(size, limit)

@@ -1,0 +1,243 @@
+"""RE3: a reward for novel states, from a random encoder (Seo et al. 2021, arXiv:2102.09430)."""
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl import schedules
+from tfrl.config.options import Option, check_keys
+from tfrl.config.sections import ENCODER_OPTIONS, merge_exploration
+from tfrl.data import seeds
+from tfrl.data.moments import Moments
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.errors import ConfigError, DataError, suggest
+from tfrl.exploration.base import Draw, Exploration, setting
+from tfrl.exploration.embedding_memory import EmbeddingMemory
+from tfrl.exploration.factory import exploration_class, make_exploration
+from tfrl.exploration.random_encoder import RandomEncoder
+from tfrl.models.distributions import ActionDistribution
+from tfrl.schedules import Schedule
+
+if TYPE_CHECKING:
+    from tfrl.policy.policy import Policy
+
+_NAMED_SCHEDULES = ("constant", "linear_decay")
+_BETA, _RHO = 0.05, 0.01
+_WEIGHT = Option(None, kind=Schedule, low=0)
+
+
+def update_beta(beta_schedule: str | Schedule, beta: float, rho: float, step: int) -> float:
+    """The weight of RE3's bonus.
+
+    "constant" gives `beta`. "linear_decay", as RLlib names it, gives beta (1 - rho)^step, where `step` counts
+    calls of `train()`. A schedule gives its own value, where `step` counts environment steps.
+    """
+    beta = Option(None, kind=float, low=0).check(beta, "beta")
+    step = Option(None, kind=float, low=0).check(step, "step")
+    weight, decay = _parse_weight(beta_schedule, beta, rho, "")
+    return schedules.number_at(weight, step) * decay**step
+
+
+def _parse_weight(beta_schedule: Any, beta: Any, rho: Any, prefix: str) -> tuple[Schedule, float]:
+    """(the weight by environment step, the factor that each `train()` puts on it)."""
+    beta = _WEIGHT.check(beta, f"{prefix}beta")
+    rho = Option(None, kind=float, low=0, high=1).check(rho, f"{prefix}rho")
+    if not isinstance(beta_schedule, str):
+        return _WEIGHT.check(beta_schedule, f"{prefix}beta_schedule"), 1.0
+    if beta_schedule not in _NAMED_SCHEDULES:
+        raise ConfigError(
+            f"Unknown {prefix}beta_schedule {beta_schedule!r}. {suggest(beta_schedule, _NAMED_SCHEDULES)} "
+            "It can also be a schedule, [[step, value], ...]."
+        )
+    return beta, 1 - rho if beta_schedule == "linear_decay" else 1.0
+
+
+class RE3(Exploration):
+    """Adds beta log(1 + d / running std of d) to each reward (Seo et al. 2021, arXiv:2102.09430).
+
+    d is the distance from the observation's embedding to the `k_nn`-th nearest of the other rows of its batch
+    and the last `memory_size` sampled. On-policy, the bonus joins a fragment before `postprocess_fn`.
+    Off-policy, replay keeps the plain reward, and the bonus is measured anew whenever a row is drawn.
+
+    Actions come from `sub_exploration`, by default the algorithm's own, after `random_timesteps` uniform ones,
+    by default as many as that takes. `encoder_net_config` changes the policy's `fcnet_hiddens`,
+    `fcnet_activation` and `conv_filters` for the encoder. `update_beta` explains `beta_schedule` and `rho`.
+    """
+
+    wraps_another = True
+
+    def __init__(
+        self,
+        policy: "Policy",
+        *,
+        embeds_dim: int = 128,
+        encoder_net_config: Mapping[str, Any] | None = None,
+        k_nn: int = 5,
+        memory_size: int = 10_000,
+        beta: Schedule = _BETA,
+        beta_schedule: str | Schedule = "constant",
+        rho: float = _RHO,
+        random_timesteps: int | None = None,
+        sub_exploration: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.sub_exploration = _make_sub_exploration(policy, sub_exploration)
+        warm_up = self.sub_exploration.random_timesteps if random_timesteps is None else random_timesteps
+        super().__init__(policy, random_timesteps=warm_up)
+        self.sub_exploration.random_timesteps = self.random_timesteps
+        self._width = setting("embeds_dim", embeds_dim, int, low=1)
+        self._k = setting("k_nn", k_nn, int, low=1)
+        memory_size = setting("memory_size", memory_size, int, low=0)
+        weight, self._decay = _parse_weight(beta_schedule, beta, rho, "exploration_config.")
+        layers = check_keys(
+            ENCODER_OPTIONS,
+            {} if encoder_net_config is None else encoder_net_config,
+            "exploration_config.encoder_net_config",
+            {name: policy.config.model[name] for name in ENCODER_OPTIONS},
+        )
+        self._is_learner = policy.runner_index is None
+        if not self._is_learner:
+            return
+        _warn_if_overruled(beta_schedule, beta, rho)
+        # A seed of its own, so that turning RE3 on changes no other network's first weights.
+        with seeds.seeded_layers(seeds.derive(policy.config.seed, 30)):
+            self._encoder = RandomEncoder(policy.observation_space, layers, self._width)
+        for index, variable in enumerate(self._encoder.variables):
+            policy.add_variable(f"re3/encoder/{index}", variable)
+        self._memory = EmbeddingMemory(policy.add_variable, "re3/memory", memory_size, self._width)
+        self._moments = Moments(policy.add_variable, "re3/distances", (), "learner")
+        self._weight = policy.add_schedule("re3/beta", weight)
+        self._iterations = policy.add_variable("re3/iterations", 0)
+        self._next_id = policy.add_variable("re3/next_id", 0)
+        self._last_bonus = policy.add_variable("re3/last_bonus", 0.0)
+
+    def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        return self.sub_exploration.explore(dist, state, seed)
+
+    def _draw(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        return self.sub_exploration._draw(dist, state, seed)
+
+    def initial_state(self) -> list[np.ndarray]:
+        return self.sub_exploration.initial_state()
+
+    def postprocess(self, fragment: SampleBatch) -> Mapping[str, Any]:
+        columns = dict(self.sub_exploration.postprocess(fragment.copy()))
+        if not self._is_learner:
+            return columns
+        shape = tf.shape(fragment["loss_mask"])  # [T, N]
+        embeds, is_real = self._embed(fragment)
+        known = tf.reshape(fragment["embed_ids"], [-1]) if "embed_ids" in fragment else None
+        ids = self._new_ids(is_real) if known is None else known
+        columns["obs_embeds"] = tf.reshape(embeds, [shape[0], shape[1], self._width])
+        columns["embed_ids"] = tf.reshape(ids, shape)
+        if not self.policy.config.replays:
+            rewards = columns.get("rewards", fragment["rewards"])
+            if known is not None:  # Postprocessed before: the new bonus replaces the old.
+                rewards -= fragment.get("intrinsic_rewards", 0.0)
+            columns |= self._with_bonus(rewards, embeds, is_real, known, record=True)
+        if known is None:
+            self._memory.add(embeds, ids, is_real)
+        return columns
+
+    def before_loss(self, batch: SampleBatch) -> Mapping[str, Any]:
+        return self._replayed(batch, self.sub_exploration.before_loss(batch.copy()), record=False)
+
+    def _before_update(self, batch: SampleBatch) -> Mapping[str, Any]:
+        return self._replayed(batch, self.sub_exploration._before_update(batch.copy()), record=True)
+
+    def end_iteration(self) -> None:
+        self.sub_exploration.end_iteration()
+        if self._is_learner:
+            self._iterations.assign_add(1)
+
+    def stats(self) -> dict[str, Any]:
+        stats = self.sub_exploration.stats()
+        if not self._is_learner:
+            return stats
+        return stats | {
+            "intrinsic_reward_mean": self._last_bonus,
+            "re3_beta": self._beta(),
+            "re3_distance_std": self._spread(),
+        }
+
+    def _replayed(self, batch: SampleBatch, columns: Mapping[str, Any], record: bool) -> Mapping[str, Any]:
+        """`columns`, with today's bonus on the rewards of rows from replay. Only `record` moves any state."""
+        if not (self._is_learner and self.policy.config.replays):
+            return columns
+        embeds, is_real = self._embed(batch)
+        ids = None
+        if "embed_ids" in batch:
+            ids = tf.reshape(batch["embed_ids"], [-1])
+        elif "row_ids" in batch:  # Made negative, to keep clear of `embed_ids`.
+            ids = -1 - tf.cast(tf.reshape(batch["row_ids"], [-1]), tf.int64)
+        rewards = columns.get("rewards", batch["rewards"])
+        added = self._with_bonus(rewards, embeds, is_real, ids, record)
+        if record and ids is not None and "embed_ids" not in batch:
+            # These went from a runner straight to replay, as in Ape-X, so the memory first sees them here.
+            self._memory.add(embeds, ids, self._memory.lacks(ids, is_real))
+        shape = tf.concat([tf.shape(rewards), [self._width]], 0)
+        return {**columns, **added, "obs_embeds": tf.reshape(embeds, shape)}
+
+    def _embed(self, batch: SampleBatch) -> tuple[tf.Tensor, tf.Tensor]:
+        """(embeddings [rows, D], which rows are real [rows]), whatever the batch's leading axes."""
+        embeds = batch["obs_embeds"] if "obs_embeds" in batch else self._encoder(batch.raw["obs"])
+        if embeds.shape[-1] != self._width:
+            raise DataError(f"obs_embeds has the shape {embeds.shape}, but embeds_dim is {self._width}.")
+        embeds = tf.reshape(tf.cast(embeds, tf.float32), [-1, self._width])
+        # A compiled loop reports a NaN only afterwards, and it must not have stuck in the memory.
+        is_real = tf.reduce_all(tf.math.is_finite(embeds), -1)
+        if "loss_mask" in batch:
+            is_real &= tf.reshape(batch["loss_mask"], [-1])
+        return tf.where(is_real[:, None], embeds, 0.0), is_real
+
+    def _new_ids(self, is_real: tf.Tensor) -> tf.Tensor:
+        ones = tf.ones_like(is_real, tf.int64)
+        return self._next_id.assign_add(tf.reduce_sum(ones)) - tf.cumsum(ones, reverse=True)
+
+    def _with_bonus(
+        self, rewards: tf.Tensor, embeds: tf.Tensor, is_real: tf.Tensor, ids: tf.Tensor | None, record: bool
+    ) -> dict[str, tf.Tensor]:
+        distances, is_measured = self._memory.distances(embeds, is_real, ids, self._k)
+        # The batch counts in its own standard deviation, or the first would have none.
+        moments = self._moments
+        before = [(each, each.read_value()) for each in (moments.count, moments.mean, moments.variance)]
+        moments.update(distances, is_measured)
+        bonus = self._beta() * tf.math.log1p(tf.math.divide_no_nan(distances, self._spread()))
+        if record:
+            count = tf.reduce_sum(tf.cast(is_real, tf.float32))
+            self._last_bonus.assign(tf.math.divide_no_nan(tf.reduce_sum(bonus), count))
+        else:
+            for variable, value in before:
+                variable.assign(value)
+        bonus = tf.reshape(tf.cast(bonus, rewards.dtype), tf.shape(rewards))
+        return {"rewards": rewards + bonus, "intrinsic_rewards": bonus}
+
+    def _beta(self) -> tf.Tensor:
+        decay = tf.constant(self._decay, tf.float64) ** tf.cast(self._iterations, tf.float64)
+        return self._weight * tf.cast(decay, tf.float32)
+
+    def _spread(self) -> tf.Tensor:
+        """The standard deviation of d. Its floor, for distances that are all alike, has no unit of its own."""
+        return tf.cast(tf.maximum(tf.sqrt(self._moments.variance), 1e-3 * self._moments.mean), tf.float32)
+
+
+def _make_sub_exploration(policy: "Policy", given: Mapping[str, Any] | None) -> Exploration:
+    """`given` merges with the algorithm's own exploration, as it would at the top of `exploration_config`."""
+    own = policy.config.options["exploration_config"].default
+    if issubclass(exploration_class(own["type"]), RE3):
+        own = own.get("sub_exploration") or {"type": "StochasticSampling"}
+    config = merge_exploration({} if given is None else given, own, "exploration_config.sub_exploration")
+    if issubclass(exploration_class(config["type"]), RE3):
+        raise ConfigError("exploration_config.sub_exploration chooses RE3's actions, so it cannot be RE3.")
+    return make_exploration(policy, config)
+
+
+def _warn_if_overruled(beta_schedule: Any, beta: Any, rho: float) -> None:
+    """No error, since a preset or a checkpoint may have set what a new `beta_schedule` leaves unused."""
+    is_named = isinstance(beta_schedule, str)
+    if rho != _RHO and not (is_named and beta_schedule == "linear_decay"):
+        warnings.warn('RE3 uses rho only with beta_schedule="linear_decay".', stacklevel=2)
+    if not is_named and not np.array_equal(beta, _BETA):
+        warnings.warn("RE3 does not use beta: the values of beta_schedule are the weights.", stacklevel=2)
