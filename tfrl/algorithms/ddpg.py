@@ -9,6 +9,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from tfrl.config import option
+from tfrl.data import seeds
 from tfrl.data.leaf_codecs import is_bounded
 from tfrl.data.returns import td_targets
 from tfrl.data.sample_batch import SampleBatch
@@ -79,7 +80,7 @@ def critic_loss(policy: Any, model: ActorQCritics, dist_class: Any, batch: Sampl
     config, target = policy.config, policy.target_model
     actions = target(batch["new_obs"])  # [B, d]
     if config.smooth_target_policy:
-        noise = config.target_noise * tf.random.stateless_normal(tf.shape(actions), policy.next_seed())
+        noise = config.target_noise * seeds.normal(tf.shape(actions), policy.next_seed())
         noise = tf.clip_by_value(noise, -config.target_noise_clip, config.target_noise_clip)
         actions = tf.clip_by_value(actions + noise, -1.0, 1.0)
     return regress_critics(policy, batch, tf.reduce_min(target.q_values(batch["new_obs"], actions), 0))

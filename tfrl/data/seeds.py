@@ -5,6 +5,7 @@ import contextvars
 import random
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -28,6 +29,15 @@ def advance(stream: tf.Variable) -> tf.Tensor:
     if _exporting.get():
         return unseeded()
     return tf.cast(stream.assign_add([0, 1]), tf.int32)
+
+
+def uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
+    """Draws from [0, 1). Philox gives the same numbers with and without XLA, and there needs no loop."""
+    return tf.random.stateless_uniform(shape, seed, dtype=dtype, alg="philox")
+
+
+def normal(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
+    return tf.random.stateless_normal(shape, seed, dtype=dtype, alg="philox")
 
 
 def unseeded() -> tf.Tensor:

@@ -33,6 +33,6 @@ def make_atari(spec: EnvSpec, num_envs: int, env_config: Mapping[str, Any]) -> V
         env = vector_env.AtariVectorEnv(
             num_envs=num_envs, autoreset_mode=AutoresetMode.SAME_STEP, reward_clipping=False, **settings
         )
-    except TypeError as error:
-        raise ConfigError(f"env_config does not suit {spec.id}: {error}") from error
+    except Exception as error:
+        raise ConfigError(f"env_config does not suit {spec.id}: {error!r}") from error
     return Vectorized(env, owned=True, end_at_life_loss=end_at_life_loss)

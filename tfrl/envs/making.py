@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import importlib
+import os
+import signal
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -42,6 +44,13 @@ def fixed_num_envs(env: Any) -> int | None:
     return env.num_envs if isinstance(env, VectorEnv) else 1 if isinstance(env, gymnasium.Env) else None
 
 
+def has_no_time_limit(config: Config) -> bool:
+    """Whether the environment is an id whose episodes may go on for ever."""
+    if not isinstance(config.env, str) or is_atari(config.env) or "max_episode_steps" in config.env_config:
+        return False
+    return _spec(config.env).max_episode_steps is None and "tfrl" not in str(_spec(config.env).entry_point)
+
+
 def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs:
     env, env_config = config.env, config.env_config
     is_object = fixed_num_envs(env) is not None or _is_tensor_env(env)
@@ -58,7 +67,8 @@ def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | Tenso
         return TensorEnvs(first, num_envs, first.max_episode_steps)
     if subprocesses:
         first.close()
-        makers = [functools.partial(make_one, _spec(env) if isinstance(env, str) else env, env_config)] * num_envs
+        source = _spec(env) if isinstance(env, str) else env
+        makers = [functools.partial(_make_in_subprocess, source, env_config, os.getpid())] * num_envs
         # A forked child hangs if it runs TensorFlow.
         return Vectorized(AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP), owned=True)
     if isinstance(env, str) and hasattr(first.unwrapped, "tensor_env") and not first.spec.additional_wrappers:
@@ -73,12 +83,12 @@ def make_one(env: Any, env_config: Mapping[str, Any]) -> Any:
         spec = _spec(env) if isinstance(env, str) else env
         try:
             made = gymnasium.make(spec, **env_config)
-        except gymnasium.error.DependencyNotInstalled as error:
+        except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
             raise MissingExtraError(f"{spec.id} needs a package that is missing: {error}") from error
-        except TypeError as error:
+        except Exception as error:
             if not env_config:
                 raise
-            raise ConfigError(f"env_config does not suit {spec.id}: {error}") from error
+            raise ConfigError(f"env_config does not suit {spec.id}: {error!r}") from error
     elif callable(env):
         made = env(**env_config)
     else:
@@ -91,6 +101,13 @@ def make_one(env: Any, env_config: Mapping[str, Any]) -> Any:
     if not (isinstance(made, VectorEnv) or _is_tensor_env(made)):
         raise ConfigError(f"The environment's callable must return a gymnasium.Env, not {made!r}.")
     return made
+
+
+def _make_in_subprocess(env: Any, env_config: Mapping[str, Any], parent: int) -> Any:
+    # A terminal sends Ctrl-C to every process. The parent, which also makes one to see the spaces, decides.
+    if os.getpid() != parent:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return make_one(env, env_config)
 
 
 def _spec(env_id: str) -> EnvSpec:

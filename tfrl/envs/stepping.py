@@ -84,18 +84,17 @@ class EnvList(Envs):
         return self._copy(result[0])
 
     def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
-        is_nested = not isinstance(actions, np.ndarray)
         results, reports, finals = [], {}, {}
-        for index, env in enumerate(self.envs):
+        for index, (env, action) in enumerate(zip(self.envs, _each_row(actions), strict=True)):
             if active is not None and not active[index]:
                 results.append((0.0, False, False, {}))
                 continue
-            action = map_leaves(lambda leaf: _row(leaf, index), actions) if is_nested else _row(actions, index)  # noqa: B023
             result = env.step(action)
             if len(result) != 5:
                 raise DataError("The environment's step() must return (obs, reward, terminated, truncated, info).")
             obs, reward, terminated, truncated, info = result
-            results.append((_reward(reward), bool(terminated), bool(truncated), _copied(info) if info else {}))
+            reward = reward if type(reward) is float else _reward(reward)
+            results.append((reward, bool(terminated), bool(truncated), _copied(info) if info else {}))
             self._obs[index] = self._copy(obs)
             if terminated or truncated:
                 finals[index] = self._obs[index]
@@ -114,9 +113,15 @@ class EnvList(Envs):
             env.close()
 
 
-def _row(leaf: np.ndarray, index: int) -> Any:
-    """A copy, since some environments change their action in place."""
-    return leaf[index] if leaf.ndim == 1 and leaf.dtype.kind != "f" else leaf[index, ...].copy()
+def _each_row(actions: Any) -> list[Any]:
+    """Each environment's action. Arrays are copies, since some environments change their action in place."""
+    if isinstance(actions, dict):
+        return [dict(zip(actions, row, strict=True)) for row in _each_row(tuple(actions.values()))]
+    if isinstance(actions, tuple):
+        return list(zip(*map(_each_row, actions), strict=True))
+    if actions.ndim == 1 and actions.dtype.kind != "f":
+        return actions.tolist()
+    return [actions[index, ...].copy() for index in range(len(actions))]
 
 
 def _reward(reward: Any) -> float:

@@ -58,6 +58,10 @@ class Exploration:
         """Scalar tensors to report with the learner's."""
         return {}
 
+    def _before_update(self, batch: SampleBatch) -> Mapping[str, Any]:
+        """`before_loss` for a batch that is about to be learned from. Unlike that, it may move state."""
+        return self.before_loss(batch)
+
     def _draw(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         """`explore`, or a uniform draw while `random_timesteps` last."""
         draw = self.explore(dist, state, seed)

@@ -57,7 +57,7 @@ class EpsilonGreedy(Exploration):
         best = dist.mode()
         rows = num_rows(best)
         random = uniform(self.policy.action_space, rows, dist.mask)
-        explores = tf.random.stateless_uniform([rows], seeds.fold(seed, 101)) < self.epsilon
+        explores = seeds.uniform([rows], seeds.fold(seed, 101)) < self.epsilon
         actions = choose(explores, random.sample(seed), best)
         # The best action can also come up in the uniform draw.
         matches = [

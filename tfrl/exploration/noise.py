@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
+from tfrl.data import seeds
 from tfrl.data.leaf_codecs import is_bounded
 from tfrl.errors import UnsupportedSpaceError
 from tfrl.exploration.base import Draw, Exploration, setting
@@ -65,7 +66,7 @@ class GaussianNoise(ActionNoise):
 
     def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         best = dist.mode()
-        return Draw(self._add(best, self.stddev * tf.random.stateless_normal(tf.shape(best), seed)))
+        return Draw(self._add(best, self.stddev * seeds.normal(tf.shape(best), seed)))
 
 
 class OrnsteinUhlenbeckNoise(ActionNoise):
@@ -94,6 +95,6 @@ class OrnsteinUhlenbeckNoise(ActionNoise):
 
     def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         best = dist.mode()
-        kick = self.sigma * tf.random.stateless_normal(tf.shape(best), seed)
+        kick = self.sigma * seeds.normal(tf.shape(best), seed)
         noise = (1 - self.theta) * state[0] + kick if state else kick / math.sqrt(1 - (1 - self.theta) ** 2)
         return Draw(self._add(best, self.base_scale * noise), state=[noise])

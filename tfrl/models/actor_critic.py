@@ -11,6 +11,7 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl.data import masks, spaces
 from tfrl.models.encoders import Encoder, blank_obs, has_images, orthogonal
+from tfrl.models.lstm import run_sequences
 from tfrl.models.rl_module import RLModule, full_model_config
 
 
@@ -31,9 +32,7 @@ class Tower(keras.Layer):
         state = state or [tf.zeros([tf.shape(features)[0], self.cell.units])] * 2
         if features.shape.rank == 2:
             return self.cell(features, state)
-        steps = tf.transpose(features, [1, 0, 2])  # [T, B, F]
-        outputs, memories = tf.scan(lambda last, step: tuple(self.cell(step, last)[1]), steps, tuple(state))
-        return tf.transpose(outputs, [1, 0, 2]), [outputs[-1], memories[-1]]
+        return run_sequences(self.cell, features, state)
 
 
 class ActionHead(keras.Layer):

@@ -108,6 +108,12 @@ class Categorical(ActionDistribution):
     def _build(cls, inputs: tf.Tensor) -> Any:
         return tfd.Categorical(masked_logits(inputs, cls.mask))
 
+    def _sample(self, seed: tf.Tensor) -> tf.Tensor:
+        # The Gumbel-max trick. Unlike TFP's sampler it draws the same with and without XLA, and in fewer steps.
+        logits = self.distribution.logits
+        noise = tf.maximum(seeds.uniform(tf.shape(logits), seed, logits.dtype), 1e-30)
+        return tf.argmax(logits - tf.math.log(-tf.math.log(noise)), -1, tf.int32)
+
     def logp(self, actions: Any) -> tf.Tensor:
         # TFP's fused op has a slow gradient under XLA, and no second derivative.
         log_probs = tf.nn.log_softmax(self.distribution.logits)
@@ -135,6 +141,10 @@ class Gaussian(ActionDistribution):
         mean, log_std = tf.split(inputs, 2, -1)
         return tfd.Independent(tfd.Normal(mean, tf.exp(tf.clip_by_value(log_std, *cls.log_std_range))), 1)
 
+    def _sample(self, seed: tf.Tensor) -> tf.Tensor:
+        normal = self.distribution.distribution
+        return normal.loc + normal.scale * seeds.normal(tf.shape(normal.loc), seed, normal.dtype)
+
     def mode(self) -> tf.Tensor:
         return self.distribution.distribution.loc
 
@@ -152,7 +162,7 @@ class SquashedGaussian(Gaussian):
 
     def sample_and_logp(self, seed: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
         # From the draw before tanh, which a saturated action no longer tells.
-        draw = ActionDistribution(self.distribution).sample(type(self)._next_seed() if seed is None else seed)
+        draw = Gaussian(self.distribution).sample(type(self)._next_seed() if seed is None else seed)
         return tf.tanh(draw), self._logp_of_draw(draw)
 
     def logp(self, actions: Any) -> tf.Tensor:

@@ -9,6 +9,7 @@ from tfrl.data import seeds
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.exploration.base import Draw, choose, num_rows
+from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.distributions import ActionDistribution
 from tfrl.models.rl_module import RLModule
 
@@ -97,7 +98,14 @@ def step(policy: "Policy", obs: Any, carry: Any, starts: tf.Tensor, explore: boo
     columns, noise = act(policy, obs, state, noise, seeds.advance(policy._acting_seeds) if explore else None)
     if state:
         columns["state_in"] = state
+    if defers_values(policy):
+        columns.pop("vf_preds")
     return columns, [columns.get("state_out", []), noise]
+
+
+def defers_values(policy: "Policy") -> bool:
+    """Whether values are cheaper for a whole fragment afterwards: the critic has layers of its own and no state."""
+    return type(policy.model) is ActorCritic and policy.model.critic_tower is not None and not policy.is_recurrent
 
 
 def one_value_each(values: tf.Tensor, rank: int) -> tf.Tensor:

@@ -1,5 +1,7 @@
 """How tensor functions run: eagerly, as a graph or under XLA, and with little overhead per call."""
 
+import functools
+import operator
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -8,6 +10,7 @@ import tensorflow as tf
 import tree
 
 from tfrl.data.sample_batch import map_leaves
+from tfrl.models.lstm import tracing_for_xla
 
 # Ops that XLA cannot compile or whose seeds it ignores, and ops that it makes much slower on a CPU.
 _NOT_FOR_XLA = {
@@ -16,7 +19,7 @@ _NOT_FOR_XLA = {
     *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "RandomShuffle", "Multinomial"),
     *("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput"),
     *("Cholesky", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve", "Qr", "Svd", "SelfAdjointEigV2"),
-    *("TopKV2",),
+    *("TopKV2", "BlockLSTMV2"),
 }
 _SORT_SCOPE = "shuffle"  # Sorting one vector for a shuffle is cheap enough.
 
@@ -63,7 +66,7 @@ class Compiler:
             return map_leaves(lambda leaf: tf.convert_to_tensor(leaf).numpy(), outputs)
         free_axes = 0 if self.mode == "xla" else free_axes
         flat = tree.flatten(args)
-        key = (key, free_axes, *[(leaf.shape[free_axes:], leaf.dtype) for leaf in flat])
+        key = self._key(key, free_axes, flat)
         compiled = self._functions.get(key)
         if compiled is not None:
             return compiled(flat)
@@ -85,25 +88,48 @@ class Compiler:
             self._functions[key] = compiled
             return outputs
 
+    def bind(self, key: Hashable, function: Callable[..., Any], *args: Any) -> tuple[Any, Callable[..., Any]]:
+        """(`run(...)`, a callable for further arguments of the same shapes, which skips the look-up)."""
+        outputs = self.run(key, function, *args)
+        if self.is_eager:
+            return outputs, functools.partial(self.run, key, function)
+        compiled = self._functions[self._key(key, 0, tree.flatten(args))]
+        return outputs, lambda *more: compiled(tree.flatten(more))
+
+    @staticmethod
+    def _key(key: Hashable, free_axes: int, flat: list[Any]) -> Hashable:
+        return (key, free_axes, *[(leaf.shape[free_axes:], leaf.dtype) for leaf in flat])
+
     def compile(self, function: Callable[..., Any], specs: list[tf.TensorSpec]) -> Callable[[list[Any]], Any]:
         """`function(*tensors)` as a callable from a flat list of arrays to a nest of arrays."""
-        # The call below goes by the outer function's name, and XLA takes effect only on one that is called
-        # from a graph.
-        concrete = self.trace(lambda *tensors: self.stage(function, *tensors)(*tensors), *specs)
+        inner = self.trace(function, *specs)
+        # Each argument costs some 10 us a call, so those that nothing reads are not passed.
+        used = _used_inputs(inner, len(specs))
+
+        def outer(*tensors: tf.Tensor) -> Any:
+            given = dict(zip(used, tensors, strict=True))
+            for index in set(range(len(specs))) - given.keys():
+                given[index] = tf.zeros([size or 0 for size in specs[index].shape], specs[index].dtype)
+            return self._as_stage(inner, specs)(*(given[index] for index in range(len(specs))))
+
+        # The call below goes by a function's name, and XLA takes effect only on one that is called from a graph.
+        concrete = self.trace(outer, *(specs[index] for index in used))
         concrete.add_to_graph()
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
-        layout = tf.nest.pack_sequence_as(concrete.structured_outputs, list(range(len(dtypes))))
+        assemble = _assembler(tf.nest.pack_sequence_as(concrete.structured_outputs, list(range(len(dtypes)))))
 
         def call(flat: list[Any]) -> Any:
             # Calling the concrete function itself spends some 60 us on matching arguments to its signature.
-            outputs = tf.raw_ops.StatefulPartitionedCall(args=[*flat, *captured], Tout=dtypes, f=concrete)
-            return map_leaves(lambda index: outputs[index].numpy(), layout)
+            args = [flat[index] for index in used] + captured
+            outputs = tf.raw_ops.StatefulPartitionedCall(args=args, Tout=dtypes, f=concrete)
+            return assemble([output.numpy() for output in outputs] if dtypes else [])
 
         return call
 
     def trace(self, function: Callable[..., Any], *args: Any) -> Any:
         """The concrete function, without XLA, for nests of tensors or their specs."""
         specs = tf.nest.map_structure(_spec, args)
+        token = tracing_for_xla.set(self.mode == "xla")
         try:
             return tf.function(function, autograph=self._autograph).get_concrete_function(*specs)
         except tf.errors.OperatorNotAllowedInGraphError:
@@ -111,12 +137,16 @@ class Compiler:
                 raise
             self._autograph = True
             return self.trace(function, *args)
+        finally:
+            tracing_for_xla.reset(token)
 
     def stage(self, function: Callable[..., Any], *examples: Any) -> "Stage":
         """A part of a larger trace, for arguments like `examples`, under XLA if that suits it."""
         if tf.executing_eagerly():
             return Stage(function, None)
-        concrete = self.trace(function, *examples)
+        return self._as_stage(self.trace(function, *examples), examples)
+
+    def _as_stage(self, concrete: Any, examples: Any) -> "Stage":
         fixed = all(leaf.shape.is_fully_defined() for leaf in tf.nest.flatten(examples))
         if self.mode == "xla" or (self.mode == "auto" and fixed and not self._xla_failed and suits_xla(concrete)):
             jitted = tf.function(lambda *args: concrete(*args), jit_compile=True, autograph=False)
@@ -140,3 +170,26 @@ class Stage:
 
 def _spec(leaf: Any) -> tf.TensorSpec:
     return leaf if isinstance(leaf, tf.TensorSpec) else tf.TensorSpec(leaf.shape, leaf.dtype)
+
+
+def _used_inputs(function: Any, count: int) -> list[int]:
+    """Which of a concrete function's first `count` inputs its outputs or side effects depend on."""
+    graph = function.graph
+    waiting = [output.op for output in graph.outputs] + [op for op in graph.get_operations() if op.op_def.is_stateful]
+    reached = set()
+    while waiting:
+        if (op := waiting.pop()) not in reached:
+            reached.add(op)
+            waiting += [tensor.op for tensor in op.inputs] + op.control_inputs
+    return [index for index in range(count) if graph.inputs[index].op in reached]
+
+
+def _assembler(layout: Any) -> Callable[[list[Any]], Any]:
+    """A function that builds the nest `layout`, whose leaves are indices, from a flat list."""
+    if isinstance(layout, int):
+        return operator.itemgetter(layout)
+    if isinstance(layout, dict):
+        entries = [(key, _assembler(value)) for key, value in layout.items()]
+        return lambda flat: {key: part(flat) for key, part in entries}
+    kind, parts = type(layout), [_assembler(value) for value in layout]
+    return lambda flat: kind([part(flat) for part in parts])

@@ -27,9 +27,9 @@ def minibatches_of(policy: "Policy", rows: Mapping[str, Any], size: int | None) 
     return SequenceMinibatches(rows, size, policy.config.model["max_seq_len"], policy._compiler.mode == "xla")
 
 
-def ready_for_loss(policy: "Policy", raw: Mapping[str, Any]) -> SampleBatch:
-    batch = policy.codec.encode(raw)
-    batch.update(policy.exploration.before_loss(batch.copy()))
+def ready_for_loss(policy: "Policy", raw: Mapping[str, Any], updating: bool = False) -> SampleBatch:
+    batch, exploration = policy.codec.encode(raw), policy.exploration
+    batch.update((exploration._before_update if updating else exploration.before_loss)(batch.copy()))
     return batch
 
 
@@ -49,7 +49,7 @@ def run_updates(
     minibatches = minibatches_of(policy, rows, minibatch_size)
 
     def update(rows: dict[str, Any], picked: Any) -> dict[str, Any]:
-        batch = ready_for_loss(policy, minibatches.gather(rows, picked))
+        batch = ready_for_loss(policy, minibatches.gather(rows, picked), updating=True)
         stats = as_stats(policy.update(batch) or {})
         return {"stats": stats, "stop": tf.convert_to_tensor(policy.should_stop(dict(stats)))}
 

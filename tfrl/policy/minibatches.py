@@ -1,18 +1,41 @@
 """Cutting rows into minibatches, in tensor ops whose shapes are fixed wherever the batch's are."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from tfrl.data import seeds
 from tfrl.data.sample_batch import STATE_COLUMNS
 from tfrl.policy.compilation import shuffled_order
+
+_ROUNDS = 3
 
 
 def _num_rows(rows: Mapping[str, Any]) -> Any:
     """A Python int if the trace knows it, or else a tensor."""
     leaf = tf.nest.flatten(dict(rows))[0]
     return tf.shape(leaf)[0] if leaf.shape[0] is None else leaf.shape[0]
+
+
+def permutation(size: Any, seed: tf.Tensor) -> tf.Tensor:
+    """A random order of range(size).
+
+    Sorting is slow under XLA. So where the indices make a broad grid, its rows and its columns are each turned
+    by random amounts, in alternation: a Feistel network (Black and Rogaway 2002) with true random tables.
+    """
+    sides = range(math.isqrt(size), 7, -1) if isinstance(size, int) else ()
+    height = next((side for side in sides if size % side == 0), None)
+    if height is None:
+        return shuffled_order(seeds.uniform([size], seed))
+    width, index = size // height, tf.range(size)
+    turns = tf.cast(seeds.uniform([_ROUNDS, 2, width], seed) * 2**23, tf.int32)
+    row, column = index // width, index % width
+    for each in tf.unstack(turns):
+        row = (row + tf.gather(each[0], column)) % height
+        column = (column + tf.gather(each[1], row)) % width
+    return row * width + column
 
 
 class RowMinibatches:
@@ -32,7 +55,7 @@ class RowMinibatches:
     def order(self, seed: tf.Tensor | None) -> tf.Tensor:
         if seed is None or self.is_whole:
             return tf.range(self.num_rows)
-        return shuffled_order(tf.random.stateless_uniform([self.num_rows], seed, alg="philox"))
+        return permutation(self.num_rows, seed)
 
     def pick(self, order: tf.Tensor, index: Any) -> Any:
         if isinstance(self.num_rows, int):
@@ -82,7 +105,7 @@ class SequenceMinibatches:
     def order(self, seed: tf.Tensor | None) -> tf.Tensor:
         if seed is None:
             return tf.range(self.num_rows)
-        keys = tf.random.stateless_uniform([self.num_rows], seed, alg="philox")
+        keys = seeds.uniform([self.num_rows], seed)
         return shuffled_order(tf.where(self._lengths > 0, keys, 2.0))
 
     def pick(self, order: tf.Tensor, index: Any) -> Any:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfrl.data.returns import continues
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
-from tfrl.policy.acting import one_value_each
+from tfrl.policy.acting import defers_values, one_value_each
 
 if TYPE_CHECKING:
     from tfrl.policy.policy import Policy
@@ -23,6 +23,8 @@ def added_columns(policy: "Policy", raw: Mapping[str, Any]) -> dict[str, Any]:
     rewards = _clipped(policy, raw)
     seen = policy.codec.encode({**raw, **rewards})
     fragment = seen.copy()
+    if defers_values(policy) and "obs" in seen and "vf_preds" not in seen:
+        fragment["vf_preds"] = _values(policy, seen, "obs", slice(None))
     fragment.update(policy.exploration.postprocess(seen.copy()))
     if policy._hooks.postprocess_fn is not None:
         returned = policy._hooks.postprocess_fn(policy, fragment.copy())
@@ -64,19 +66,22 @@ def ingest(policy: "Policy", raw: Mapping[str, Any], returns: tf.Tensor) -> tupl
 
 def fragment_values(policy: "Policy", fragment: SampleBatch) -> tuple[tf.Tensor, tf.Tensor]:
     """The values of `obs` and of `new_obs` in a network-ready fragment: [T, N] each."""
-
-    def evaluate(obs_name: str, state_name: str, steps: slice) -> tf.Tensor:
-        batch = {"obs": fragment[obs_name]} | ({"state_in": fragment[state_name]} if policy.is_recurrent else {})
-        rows = tf.nest.map_structure(lambda leaf: tf.reshape(leaf[steps], [-1, *leaf.shape[2:]]), batch)
-        values = one_value_each(policy.model.compute_values(SampleBatch(rows)), 1)
-        return tf.reshape(values, tf.shape(fragment["loss_mask"][steps]))
-
-    values = fragment["vf_preds"] if "vf_preds" in fragment else evaluate("obs", "state_in", slice(None))
-    following = tf.concat([values[1:], evaluate("new_obs", "state_out", slice(-1, None))], 0)
+    values = fragment["vf_preds"] if "vf_preds" in fragment else _values(policy, fragment, "obs", slice(None))
+    following = tf.concat([values[1:], _values(policy, fragment, "new_obs", slice(-1, None))], 0)
     # Inside the fragment, only an episode that is cut short needs another pass, and that is rare.
     cut = fragment["loss_mask"] & ~continues(fragment) & ~fragment["terminateds"]
     return values, tf.cond(
         tf.reduce_any(cut[:-1]),
-        lambda: tf.where(cut, evaluate("new_obs", "state_out", slice(None)), following),
+        lambda: tf.where(cut, _values(policy, fragment, "new_obs", slice(None)), following),
         lambda: following,
     )
+
+
+def _values(policy: "Policy", fragment: SampleBatch, name: str, steps: slice) -> tf.Tensor:
+    """The values of some steps of the column `name`, which is "obs" or "new_obs"."""
+    batch = {"obs": fragment[name]}
+    if policy.is_recurrent:
+        batch["state_in"] = fragment["state_in" if name == "obs" else "state_out"]
+    rows = tf.nest.map_structure(lambda leaf: tf.reshape(leaf[steps], [-1, *leaf.shape[2:]]), batch)
+    values = one_value_each(policy.model.compute_values(SampleBatch(rows)), 1)
+    return tf.reshape(values, tf.shape(fragment["loss_mask"][steps]))

@@ -65,8 +65,12 @@ class GymnasiumRunner:
 
     def _step(self, record: "_Record", active: np.ndarray | None) -> Step:
         obs, self._obs = self._obs, None  # If anything below fails, the episodes cannot go on.
-        key = ("step", self._explore)
-        actions, self._carry, packed = self.policy._compiler.run(key, self._act, obs, self._carry, self._starts)
+        if record.act is None:
+            key = ("step", self._explore)
+            outputs, record.act = self.policy._compiler.bind(key, self._act, obs, self._carry, self._starts)
+        else:
+            outputs = record.act(obs, self._carry, self._starts)
+        actions, self._carry, packed = outputs
         step = self.envs.step(actions, active)
         self._starts = np.logical_or(step.terminateds, step.truncateds)
         if step.valid is not None:
@@ -128,6 +132,7 @@ class _Record:
 
     def __init__(self, keep_steps: bool = True) -> None:
         self._keep_steps = keep_steps
+        self.act: Any = None  # The compiled acting step, looked up once for each sample.
         self._outcomes: list[tuple[Any, ...]] = []
         self._data: list[tuple[Any, ...]] = []
         self._reports: dict[tuple[int, int], Report] = {}

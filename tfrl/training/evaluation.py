@@ -4,12 +4,13 @@ import dataclasses
 import statistics
 
 from tfrl.config import Option
-from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs
+from tfrl.envs.making import TensorEnvs, fixed_num_envs, has_no_time_limit, make_envs
 from tfrl.envs.stepping import Envs
 from tfrl.policy.policy import Policy
 from tfrl.runners.group import Runner, make_runner
 
 _WIDTH = 10  # Environments made from an id. The same for every config, so that a seed means the same episodes.
+_LONGEST = 10_000  # Steps, for an id with no time limit: a greedy policy may walk into a wall for ever.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Evaluator:
         config = self._policy.config
         if self._shared is not None:
             return self._shared.envs
+        if has_no_time_limit(config):
+            config = config.copy().environment(env_config=config.env_config | {"max_episode_steps": _LONGEST})
         # A callable may be costly to call, so it makes no more than training did.
         return make_envs(config, _WIDTH if isinstance(config.env, str) else min(config.num_envs, _WIDTH), False)
 

@@ -1,3 +1,5 @@
+# Schedules end a little above 0, so that training past total_steps still learns.
+
 CartPole-v1:
   total_steps: 100_000
   num_envs: 8
@@ -8,3 +10,78 @@ CartPole-v1:
   lambda_: 0.8
   lr: [[0, 1e-3], [100_000, 2e-5]]
   clip_param: [[0, 0.2], [100_000, 0.02]]
+
+tfrl/CartPoleNoVelocity-v1:
+  total_steps: 200_000
+  num_envs: 8
+  rollout_fragment_length: 64
+  minibatch_size: 256
+  num_epochs: 8
+  gamma: 0.98
+  lambda_: 0.9
+  lr: [[0, 2e-3], [200_000, 2e-5]]
+  normalize_observations: true
+  normalize_rewards: true
+  model: {fcnet_hiddens: [32], use_lstm: true, lstm_cell_size: 32, max_seq_len: 16}
+
+Pendulum-v1:
+  total_steps: 200_000
+  num_envs: 8
+  rollout_fragment_length: 128
+  minibatch_size: 128
+  num_epochs: 10
+  gamma: 0.95
+  lambda_: 0.9
+  lr: [[0, 2e-3], [200_000, 2e-5]]
+  normalize_observations: true
+  normalize_rewards: true
+
+LunarLander-v3:
+  total_steps: 1_000_000
+  num_envs: 16
+  rollout_fragment_length: 256
+  minibatch_size: 256
+  num_epochs: 8
+  gamma: 0.999
+  lambda_: 0.98
+  entropy_coeff: 0.01
+  lr: [[0, 1e-3], [1_000_000, 2e-5]]
+  normalize_observations: true
+  normalize_rewards: true
+
+Hopper-v5:
+  total_steps: 1_000_000
+  num_envs: 8
+  rollout_fragment_length: 256
+  minibatch_size: 128
+  num_epochs: 10
+  gamma: 0.995
+  lr: [[0, 3e-4], [1_000_000, 1e-5]]
+  normalize_observations: true
+  normalize_rewards: true
+  model: {log_std_init: -0.5}
+
+HalfCheetah-v5:
+  total_steps: 1_000_000
+  num_envs: 8
+  rollout_fragment_length: 256
+  minibatch_size: 256
+  num_epochs: 10
+  gamma: 0.98
+  lambda_: 0.92
+  lr: [[0, 3e-4], [1_000_000, 1e-5]]
+  normalize_observations: true
+  normalize_rewards: true
+  model: {fcnet_hiddens: [256, 256], fcnet_activation: relu, log_std_init: -1.5}
+
+# For every ALE id. The settings are those of the PPO paper.
+Atari:
+  total_steps: 10_000_000
+  env_config: {episodic_life: true}
+  num_envs: 8
+  rollout_fragment_length: 128
+  minibatch_size: 256
+  num_epochs: 3
+  clip_param: 0.1
+  entropy_coeff: 0.01
+  lr: [[0, 2.5e-4], [10_000_000, 1e-5]]

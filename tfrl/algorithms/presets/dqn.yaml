@@ -1,0 +1,24 @@
+CartPole-v1:
+  total_steps: 100_000
+  num_envs: 8
+  rollout_fragment_length: 16
+  train_batch_size: 128
+  training_intensity: 32
+  n_step: 5
+  target_network_update_freq: 256
+  lr: [[0, 1e-3], [100_000, 1e-5]]
+  model: {fcnet_hiddens: [128, 128]}
+  exploration_config: {epsilon_timesteps: 20_000, final_epsilon: 0.05}
+
+Acrobot-v1:
+  total_steps: 100_000
+  num_envs: 8
+  rollout_fragment_length: 8
+  train_batch_size: 128
+  training_intensity: 32
+  n_step: 3
+  target_network_update_freq: 256
+  lr: [[0, 1e-3], [100_000, 1e-5]]
+  normalize_observations: true
+  model: {fcnet_hiddens: [128, 128]}
+  exploration_config: {epsilon_timesteps: 12_000, final_epsilon: 0.05}

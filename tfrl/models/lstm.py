@@ -1,0 +1,34 @@
+"""A Keras LSTM cell, run over whole sequences."""
+
+import contextvars
+
+import keras
+import tensorflow as tf
+
+# True while a trace is bound for XLA whatever its ops, as under compile="xla".
+tracing_for_xla = contextvars.ContextVar("tracing_for_xla", default=False)
+
+
+def run_sequences(
+    cell: keras.layers.LSTMCell, inputs: tf.Tensor, state: list[tf.Tensor]
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """(outputs [B, T, H], the last [h, c]) for `inputs` [B, T, F] and the [h, c] before them."""
+    steps = tf.transpose(inputs, [1, 0, 2])
+    if tracing_for_xla.get():
+        outputs, memories = tf.scan(lambda last, step: tuple(cell(step, last)[1]), steps, tuple(state))
+    else:
+        # One fused op, with the same order of gates. It trains several times faster than a loop, but XLA lacks it.
+        no_peephole = tf.zeros([cell.units])
+        block = tf.raw_ops.BlockLSTMV2(
+            seq_len_max=tf.shape(steps, tf.int64)[0],
+            x=steps,
+            h_prev=state[0],
+            cs_prev=state[1],
+            w=tf.concat([cell.kernel, cell.recurrent_kernel], 0),
+            b=tf.convert_to_tensor(cell.bias),
+            wci=no_peephole,
+            wcf=no_peephole,
+            wco=no_peephole,
+        )
+        outputs, memories = block.h, block.cs
+    return tf.transpose(outputs, [1, 0, 2]), [outputs[-1], memories[-1]]
