@@ -1,98 +1,95 @@
-"""The SavedModel: the whole way from a raw observation to an action, in plain TensorFlow ops."""
+"""Writes a policy for serving. Nothing reaches its path until its own runtime has matched the live policy."""
 
-import re
-from collections.abc import Callable
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
-import tree
 
-from tfrl.checkpoint import PathLike, replacing_folder
-from tfrl.data import seeds
-from tfrl.errors import CheckpointError, ConfigError
-from tfrl.policy import acting
+from tfrl.checkpoint import PathLike, WriteError, replacing_folder
+from tfrl.errors import CheckpointError, ConfigError, TfrlError, suggest
+from tfrl.policy import edge, signatures
+from tfrl.policy.export_check import check_against
+from tfrl.policy.signatures import Endpoint, action_endpoints
 
 if TYPE_CHECKING:
     from tfrl.policy.policy import Policy
 
-# (raw observations, recurrent state) -> a dict of nests.
-Endpoint: TypeAlias = Callable[[Any, list[tf.Tensor]], dict[str, Any]]
-
-_PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
+__all__ = ["Endpoint", "action_endpoints", "check_replaceable", "write"]
 
 
-def action_endpoints(policy: "Policy") -> dict[str, Endpoint]:
-    def only(names: set[str], explore: bool) -> Endpoint:
-        def endpoint(obs: Any, state: list[tf.Tensor]) -> dict[str, Any]:
-            columns, _ = acting.act(policy, obs, state, [], seeds.unseeded() if explore else None)
-            return {name: column for name, column in columns.items() if name in names}
-
-        return endpoint
-
-    return {
-        "serving_default": only({"actions", "state_out"}, explore=False),
-        "explore": only({"actions", "state_out", "action_logp", "action_prob"}, explore=True),
-    }
+def write(policy: "Policy", path: PathLike, format: str) -> Path:
+    """Exports in place of an earlier export or of nothing, and returns where."""
+    target = Path(path).expanduser()
+    if format == "saved_model":
+        return _write_saved_model(policy, target)
+    if format not in edge.FORMATS:
+        raise ConfigError(f"Unknown export format {format!r}. {suggest(format, ['saved_model', *edge.FORMATS])}")
+    return _write_edge_model(policy, target, edge.FORMATS[format])
 
 
-def named_leaves(columns: dict[str, Any]) -> dict[str, Any]:
-    """The leaves of nests under their names in a signature: `obs`, `obs_<key>`, `state_in_<index>`."""
-    named = {}
-    for path, leaf in tree.flatten_with_path(columns):
-        name = re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII)
-        if name in named:
-            raise ConfigError(f"Two parts of a space would both be exported as {name!r}. Rename one of the keys.")
-        named[name] = leaf
-    return named
-
-
-def signature(policy: "Policy", endpoint: Endpoint) -> Any:
-    """An endpoint as a concrete function from named tensors, with any batch size, to named tensors."""
-    state = [tf.TensorSpec([None, *part.shape]) for part in policy.get_initial_state()]
-    layout = {"obs": policy.codec.obs_specs(), "state_in": state}
-    specs = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in named_leaves(layout).items()]
-
-    def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        given = tree.unflatten_as(layout, list(tensors))
-        return named_leaves(endpoint(given["obs"], given["state_in"]))
-
-    with seeds.without_streams():
-        function = policy._compiler.trace(serve, *specs)
-    _check_portable(function)
-    return function
-
-
-def _check_portable(function: Any) -> None:
-    graph = function.graph.as_graph_def()
-    for node in [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]:
-        if node.op in _PYTHON_OPS:
-            raise ConfigError("The policy acts through tf.py_function or tf.numpy_function, which cannot be exported.")
-        if "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b:
-            raise ConfigError("The policy acts through a function with jit_compile=True. Remove that to export it.")
-
-
-def saveable(policy: "Policy", endpoints: dict[str, Endpoint]) -> tuple[tf.Module, dict[str, Any]]:
-    """(a module that holds only the variables which the signatures read, the signatures)."""
-    signatures = {name: signature(policy, endpoint) for name, endpoint in endpoints.items()}
-    if policy.is_recurrent:
-
-        def initial_state(batch_size: tf.Tensor) -> dict[str, tf.Tensor]:
-            parts = [tf.repeat(part[None], batch_size, 0) for part in policy.get_initial_state()]
-            return named_leaves({"state_in": parts})
-
-        signatures["initial_state"] = policy._compiler.trace(initial_state, tf.TensorSpec([], tf.int32, "batch_size"))
-    # Bare variables: with Keras objects inside, the model saves but TF Serving's loader cannot find them.
-    module = tf.Module()
-    module.weights = list({id(each): each for fn in signatures.values() for each in fn.variables}.values())
-    return module, signatures
-
-
-def write_saved_model(policy: "Policy", path: PathLike) -> None:
-    folder = Path(path).expanduser()
+def check_replaceable(folder: Path) -> None:
+    """Raises unless `folder` is free, empty or a SavedModel."""
     if folder.exists() and not (folder / "saved_model.pb").exists() and (folder.is_file() or any(folder.iterdir())):
         raise CheckpointError(f"{folder} exists and is not a SavedModel, so it is left alone. Export elsewhere.")
-    module, signatures = saveable(policy, policy._endpoints())
+
+
+def _write_saved_model(policy: "Policy", folder: Path) -> Path:
+    check_replaceable(folder)
+    functions = signatures.all_signatures(policy)
     with replacing_folder(folder) as draft:
-        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(module, str(draft), signatures, options)
+        try:
+            signatures.save(functions, str(draft))
+        except tf.errors.OpError as error:  # TensorFlow's word for a full disk, among other things.
+            raise WriteError(error.message) from error
+        loaded = tf.saved_model.load(str(draft))
+        serve = loaded.signatures["serving_default"]
+        check_against(
+            policy,
+            lambda inputs: serve(**{name: tf.constant(value) for name, value in inputs.items()}),
+            "TensorFlow",
+        )
+    return folder
+
+
+def _write_edge_model(policy: "Policy", path: Path, format: edge.Format) -> Path:
+    file = path / f"model{format.suffix}" if path.is_dir() else path
+    if file.exists() and not (file.is_file() and _is_empty_or_of(format, file)):
+        raise CheckpointError(f"{file} exists and is no {format.name} model, so it is left alone. Export elsewhere.")
+    function = signatures.signature(policy, policy._endpoints()["serving_default"])
+    with _explained(f"This policy could not be converted to {format.name}"):
+        content = format.convert(function)
+        run = format.load(content)
+    check_against(policy, run, format.name)
+    draft = file.with_name(f".{file.name}-{secrets.token_hex(4)}")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        os.replace(draft, file)
+    except OSError as error:
+        raise WriteError(f"Could not write {file}: {error.strerror}.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+    return file
+
+
+def _is_empty_or_of(format: edge.Format, file: Path) -> bool:
+    with file.open("rb") as stream:
+        start = stream.read(8)
+    return not start or format.magic.match(start) is not None
+
+
+@contextlib.contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    """Converters and runtimes share no error class, and their messages run to pages."""
+    try:
+        yield
+    except TfrlError:
+        raise
+    except Exception as error:
+        reason = edge.cause_of(error)
+        raise CheckpointError(f"{failure}, so nothing was written: {reason} A SavedModel can hold any op.") from error

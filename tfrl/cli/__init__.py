@@ -1,0 +1,56 @@
+"""The `tfrl` command. Its modules import TensorFlow only once a command needs it."""
+
+import re
+import sys
+from collections.abc import Sequence
+
+import tfrl
+from tfrl.cli import evaluate, export, plot, train
+from tfrl.cli.arguments import Parser, dashed
+from tfrl.errors import TfrlError, suggest
+
+__all__ = ["main"]
+
+_COMMANDS = {"train": train, "evaluate": evaluate, "export": export, "plot": plot}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command line, by default this process's, and returns its exit status."""
+    words = [dashed(word) for word in (sys.argv[1:] if argv is None else map(str, argv))]
+    try:
+        if words and words[0] in _COMMANDS:
+            return _COMMANDS[words[0]].run(words[1:])
+        return _overview(words)
+    except SystemExit as request:  # How argparse ends after help or a wrong argument.
+        if not isinstance(request.code, int):
+            raise
+        return request.code
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except (TfrlError, OSError, MemoryError) as error:
+        print(f"tfrl: error: {_in_terms_of_flags(str(error) or type(error).__name__)}", file=sys.stderr)
+        return 1
+
+
+def _overview(words: list[str]) -> int:
+    parser = Parser(
+        "tfrl",
+        "Reinforcement learning and contextual bandits for TensorFlow.",
+        examples=["tfrl train ppo CartPole-v1 --out runs/cartpole", "tfrl train ppo --help"],
+    )
+    parser.add_argument("--version", action="version", version=f"tfrl {tfrl.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        commands.add_parser(name, help=module.SUMMARY)
+    if words and not words[0].startswith("-"):
+        parser.error(f"there is no command {words[0]!r}. {suggest(words[0], _COMMANDS)}")
+    parser.parse_args(words)
+    parser.print_help(sys.stderr)
+    return 2
+
+
+def _in_terms_of_flags(message: str) -> str:
+    """The library's advice names keyword arguments."""
+    message = re.sub(r"\b([Pp]ass) policy_class=", r"\1 --policy-class MODULE:", message)
+    return re.sub(r"\b([Pp]ass) env=", r"\1 --env ", message)

@@ -1,0 +1,70 @@
+"""`tfrl evaluate`: plays a saved policy. It loads no replay, starts no Ray and writes no logs."""
+
+import contextlib
+from typing import TYPE_CHECKING
+
+import tfrl
+from tfrl import checkpoint
+from tfrl.cli import arguments, quiet, video
+from tfrl.cli.arguments import Parser, number
+from tfrl.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from tfrl.policy.policy import Policy
+
+SUMMARY = "Play a checkpoint without exploration, and report its mean return."
+
+
+def run(words: list[str]) -> int:
+    parser = Parser(
+        "tfrl evaluate",
+        SUMMARY,
+        examples=["tfrl evaluate runs/cartpole --episodes 100", "tfrl evaluate runs/cartpole --video cartpole.mp4"],
+    )
+    parser.add_argument("path", type=arguments.path, metavar="PATH", help="A run's folder, or a checkpoint.")
+    parser.flag("--episodes", type=number(int, 1), default=10, metavar="N", help="How many to play. (default: 10)")
+    parser.flag("--seed", type=number(int, 0), metavar="N", help="Seeds the episodes. (default: the run's, plus 1)")
+    parser.flag("--env", metavar="ENV", help="A Gymnasium id with the same spaces. (default: the run's)")
+    parser.flag("--video", type=arguments.path, metavar="FILE", help="Record one episode as .mp4, .webm or .gif.")
+    parser.flag("--policy-class", metavar="MODULE:NAME", help=arguments.POLICY_CLASS_HELP)
+    given = parser.read(words)
+    path = arguments.checkpoint_in(given.path)
+    checkpoint.read_manifest(path)  # A wrong path need not wait for TensorFlow.
+    if given.video is not None:
+        video.check_writable(given.video)
+    with quiet.tensorflow():
+        from tfrl.training.evaluation import Evaluator
+
+        policy = tfrl.load_policy(path, policy_class=arguments.policy_class(given.policy_class))
+        _choose_env(policy, given.env, path)
+        seed = policy.config.seed + 1 if given.seed is None else given.seed
+        with contextlib.closing(Evaluator(policy)) as evaluate:
+            print(f"{policy.config.env}: {evaluate(given.episodes, seed)}", flush=True)
+        if given.video is not None:
+            print(f"Video of {video.record(policy, seed, given.video)}: {given.video}")
+    return 0
+
+
+def _choose_env(policy: "Policy", env: str | None, path: "Path") -> None:
+    """Puts the environment to play in the policy's config, once it is known to fit."""
+    from tfrl.data import spaces
+    from tfrl.envs.making import make_envs
+    from tfrl.loading import check_saved_env
+
+    saved = policy.config.env
+    if env is None and saved is None:
+        raise CheckpointError(f"{path} names no Gymnasium id to play. Give one with --env.")
+    if env is None:
+        check_saved_env(saved, path)
+    elif env != saved:
+        policy.config = policy.config.copy().environment(env, env_config={})._frozen_copy()
+    arguments.allow_local_module(env)
+    with contextlib.closing(make_envs(policy.config, 1, False)) as envs:
+        for name in ("observation_space", "action_space"):
+            if not spaces.same(getattr(envs, name), getattr(policy, name)):
+                raise CheckpointError(
+                    f"The {name} of {policy.config.env} is {getattr(envs, name)}, but {path} was saved with "
+                    f"{getattr(policy, name)}."
+                )

@@ -1,0 +1,56 @@
+"""`tfrl export`: a checkpoint's policy as a SavedModel, or as an ONNX or LiteRT file."""
+
+from pathlib import Path
+
+import tfrl
+from tfrl import checkpoint
+from tfrl.cli import arguments, quiet
+from tfrl.cli.arguments import Parser
+
+SUMMARY = "Write a checkpoint's policy for serving: SavedModel, ONNX or LiteRT."
+
+_DEFAULT_NAMES = {"saved_model": "saved_model", "onnx": "model.onnx", "litert": "model.tflite"}
+_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert"}
+
+
+def run(words: list[str]) -> int:
+    parser = Parser(
+        "tfrl export",
+        f"{SUMMARY}\nThe result is run in its own runtime and compared with the policy before it is written.",
+        examples=["tfrl export runs/cartpole models/cartpole/1", "tfrl export runs/cartpole --format onnx"],
+    )
+    parser.add_argument("path", type=arguments.path, metavar="PATH", help="A run's folder, or a checkpoint.")
+    parser.add_argument(
+        "target",
+        type=arguments.path,
+        nargs="?",
+        metavar="OUT",
+        help="Where to write. (default: saved_model, model.onnx or model.tflite, beside the checkpoint)",
+    )
+    parser.flag("-o", "--out", type=arguments.path, metavar="OUT", help="Another way to give OUT.")
+    parser.flag(
+        "--format",
+        type=lambda text: text.lower().replace("-", "_"),
+        choices=list(_DEFAULT_NAMES),
+        help="(default: onnx for a name in .onnx, litert for one in .tflite, and otherwise saved_model)",
+    )
+    parser.flag("--policy-class", metavar="MODULE:NAME", help=arguments.POLICY_CLASS_HELP)
+    given = parser.read(words)
+    if given.target and given.out and given.target != given.out:
+        parser.error("OUT is given twice.")
+    path, out = arguments.checkpoint_in(given.path), given.target or given.out
+    checkpoint.read_manifest(path)  # A wrong path need not wait for TensorFlow.
+    format = given.format or _BY_SUFFIX.get(out.suffix.lower() if out else "", "saved_model")
+    with quiet.tensorflow():
+        from tfrl.policy import export
+
+        policy = tfrl.load_policy(path, policy_class=arguments.policy_class(given.policy_class))
+        written = export.write(policy, out or _beside(path, _DEFAULT_NAMES[format]), format)
+    print(f"Wrote {written}, and checked it against the policy.")
+    return 0
+
+
+def _beside(path: Path, name: str) -> Path:
+    """Only a run's own checkpoint takes the plain name, so that exporting `best` does not replace its export."""
+    path = path.resolve() if path.name in ("", "..") else path
+    return path.with_name(name if path.name == "checkpoint" else f"{path.name}_{name}")

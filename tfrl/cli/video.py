@@ -1,0 +1,112 @@
+"""Records one episode as a video."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+import numpy as np
+
+from tfrl.errors import ConfigError, MissingExtraError, import_extra
+
+if TYPE_CHECKING:
+    from tfrl.envs.stepping import Envs
+    from tfrl.policy.policy import Policy
+
+# Some environments have no time limit.
+MAX_STEPS = 10_000
+_CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}
+_ATARI_STEPS_PER_SECOND = 15
+
+
+def check_writable(file: Path) -> None:
+    """Raises unless the name asks for a known kind of video and the package that writes it is there."""
+    suffix = file.suffix.lower()
+    if suffix not in (*_CODECS, ".gif") or file.is_dir():
+        raise ConfigError(f"--video takes a file that ends in .mp4, .webm or .gif, not {file}.")
+    import_extra("PIL.Image" if suffix == ".gif" else "imageio_ffmpeg", "video", f"Writing a {suffix} file")
+
+
+def record(policy: "Policy", seed: int, file: Path) -> str:
+    """Plays an episode without exploration, writes it to `file`, and describes it."""
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # Some environments start all of pygame in order to draw.
+    envs, picture, rate = _watched_env(policy)
+    rewards: list[float] = []
+
+    def frames() -> Iterator[np.ndarray]:
+        obs, state = envs.reset(seed), None
+        while len(rewards) < MAX_STEPS:
+            yield picture(obs)
+            actions, state, _ = policy.compute_actions(obs, state or None, explore=False)
+            step = envs.step(actions)
+            rewards.append(float(step.rewards[0]))
+            if step.terminateds[0] or step.truncateds[0]:
+                return
+            obs = step.obs
+
+    with contextlib.closing(envs):
+        remaining = frames()
+        first = next(remaining)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        (_write_gif if file.suffix.lower() == ".gif" else _write_movie)(file, first, remaining, rate)
+    played = f"the first {MAX_STEPS:,} steps of an episode" if len(rewards) == MAX_STEPS else f"{len(rewards):,} steps"
+    return f"{played} with return {sum(rewards):.1f}"
+
+
+def _watched_env(policy: "Policy") -> tuple["Envs", Callable[[Any], np.ndarray], float]:
+    """(one environment, its picture given its observations, pictures a second)."""
+    from tfrl.envs.atari import is_atari
+    from tfrl.envs.making import make_envs, make_one
+    from tfrl.envs.stepping import EnvList, Vectorized
+
+    config = policy.config
+    if is_atari(config.env):
+        # ale-py's vector environment cannot draw, so the video is of the newest frame that the policy sees.
+        whole_game = {key: value for key, value in config.env_config.items() if key != "episodic_life"}
+        envs = make_envs(config.copy().environment(env_config=whole_game), 1, False)
+        assert isinstance(envs, Vectorized)
+        return envs, lambda obs: np.atleast_3d(obs[0, -1]) * np.ones(3, np.uint8), _ATARI_STEPS_PER_SECOND
+    cannot_draw = ConfigError(f"{config.env} cannot be recorded: it does not draw in the render mode 'rgb_array'.")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            env = make_one(config.env, config.env_config | {"render_mode": "rgb_array"})
+    except ConfigError as error:  # The same settings worked without a render mode.
+        raise cannot_draw from error
+
+    def picture(_: Any) -> np.ndarray:
+        try:
+            frame = env.render()
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise MissingExtraError(f"{error}. Drawing needs tfrl's 'video' extra: pip install '.[video]'.") from error
+        except NotImplementedError as error:
+            raise cannot_draw from error
+        if np.ndim(frame) != 3:
+            raise cannot_draw
+        return np.asarray(frame, np.uint8)
+
+    return EnvList([env], owned=True), picture, env.metadata.get("render_fps") or 30
+
+
+def _write_gif(file: Path, first: np.ndarray, rest: Iterator[np.ndarray], rate: float) -> None:
+    image = import_extra("PIL.Image", "video", "Writing a .gif file")
+    images = (image.fromarray(frame).quantize(method=image.Quantize.FASTOCTREE) for frame in chain([first], rest))
+    # Viewers slow a frame of under 20 ms down to 100.
+    next(images).save(file, save_all=True, append_images=images, duration=max(1000 / rate, 20), loop=0)
+
+
+def _write_movie(file: Path, first: np.ndarray, rest: Iterator[np.ndarray], rate: float) -> None:
+    ffmpeg = import_extra("imageio_ffmpeg", "video", "Writing a video")
+    file.write_bytes(b"")  # ffmpeg's own failure to open it would go unnoticed.
+    height, width = first.shape[:2]
+    codec = _CODECS[file.suffix.lower()]
+    writer = ffmpeg.write_frames(
+        str(file.resolve()), (width, height), fps=rate, codec=codec, macro_block_size=2, ffmpeg_log_level="error"
+    )
+    with contextlib.closing(writer):
+        writer.send(None)
+        for frame in chain([first], rest):
+            writer.send(np.ascontiguousarray(frame[..., :3]))
