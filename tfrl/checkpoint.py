@@ -82,6 +82,9 @@ def check_replaceable(path: PathLike) -> None:
             return
         if MANIFEST in names and any(_OWN_FILE.fullmatch(name) for name in names):
             return
+        with contextlib.suppress(OSError), (folder / MANIFEST).open("rb") as file:
+            if f'"format": "{_FORMAT}"'.encode() in file.read(64):
+                return
     raise CheckpointError(f"{folder} exists and is not a tfrl checkpoint, so it is left alone. Save elsewhere.")
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -43,6 +44,11 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module}, which could not be imported ({error}). Install tfrl's "
             f"'{extra}' extra, tfrl[{extra}]: in a checkout, pip install '.[{extra}]'."
         ) from error
+
+
+def warn_idle(setting: str, reason: str) -> None:
+    """For a setting that is legal, but that the spaces or another setting leave nothing to act on."""
+    warnings.warn(f"{setting} has no effect: {reason}.", UserWarning, stacklevel=3)
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

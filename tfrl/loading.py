@@ -14,6 +14,7 @@ from tfrl.config import Config
 from tfrl.data import spaces
 from tfrl.envs.making import fixed_num_envs
 from tfrl.errors import CheckpointError
+from tfrl.policy import saving
 from tfrl.policy.policy import Policy
 from tfrl.training.algorithm import Algorithm
 
@@ -36,6 +37,8 @@ def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None =
     if "algorithm" not in manifest:
         raise CheckpointError(f"{path} holds only a policy. Read it with tfrl.load_policy.")
     algorithm_class = _algorithm_class(manifest["algorithm"], path)
+    if policy_class is None and getattr(algorithm_class.policy_class, "__name__", "") == manifest["policy"]["name"]:
+        policy_class = None if saving.is_built_in(algorithm_class) else algorithm_class.policy_class
     policy_class = _policy_class(manifest, policy_class, path)
     arrays = checkpoint.read_arrays(path, manifest)
     if env is not None:
@@ -45,6 +48,7 @@ def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None =
     algorithm = algorithm_class(config=config, **overrides)
     try:
         policy, state = algorithm.policy, checkpoint.under("policy", arrays)
+        policy._grow_to(spaces.from_json(manifest["action_space"]))
         for name in ("observation_space", "action_space"):
             if not spaces.same(saved := spaces.from_json(manifest[name]), getattr(policy, name)):
                 raise CheckpointError(
@@ -62,6 +66,7 @@ def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None =
 
 def _saved_fields(manifest: Mapping[str, Any], overrides: Mapping[str, Any], path: PathLike) -> dict[str, Any]:
     fields = dict(manifest["config"])
+    fields.pop("ray_address", None)  # A checkpoint must not choose where this process connects.
     for name in manifest["unsaved_fields"]:
         if name not in overrides:
             raise CheckpointError(f"{path} was saved with a Python object as its {name}. Pass {name}= to load it.")

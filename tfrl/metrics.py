@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import numbers
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -77,8 +78,10 @@ class Metrics:
         """
         path = _path(key)
         series = self._series.get(path) or self.declare(path, reduce=reduce, window=window, ema_coeff=ema_coeff)
-        if reduce is not None and reduce != series.reduce:
-            raise ConfigError(f"The metric {key!r} is a {series.reduce}; it cannot become a {reduce}.")
+        reduce = "ema" if reduce == "mean" and ema_coeff is not None else reduce
+        for name, asked in (("reduce", reduce), ("window", window), ("ema_coeff", ema_coeff)):
+            if asked not in (None, kept := getattr(series, name)):
+                raise ConfigError(f"The metric {key!r} was first logged with {name}={kept!r}, not {asked!r}.")
         series.push(_number(value, path))
 
     def declare(
@@ -126,6 +129,7 @@ class Metrics:
         """
         results = list(results)
         weights = [result.get("count", 1) for result in results] if counts is None else list(counts)
+        weights = [_number(weight, ("count",)) for weight in weights]
         if len(weights) != len(results):
             raise ConfigError(f"aggregate got {len(results)} results and {len(weights)} counts.")
         for result, weight in zip(results, weights, strict=True):
@@ -202,7 +206,9 @@ def _path(key: Key) -> tuple[str, ...]:
 
 
 def _number(value: Any, path: tuple[str, ...]) -> float:
+    if type(value) is float:
+        return value
     try:
-        return value if type(value) is int else float(value)
+        return int(value) if isinstance(value, int | numbers.Integral) else float(value)
     except (TypeError, ValueError):
         raise ConfigError(f"The metric {'/'.join(path)} must be one number, not {value!r}.") from None

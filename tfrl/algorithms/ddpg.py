@@ -13,7 +13,7 @@ from tfrl.data import seeds
 from tfrl.data.leaf_codecs import is_bounded
 from tfrl.data.returns import td_targets
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.errors import ConfigError, UnsupportedSpaceError
+from tfrl.errors import UnsupportedSpaceError, warn_idle
 from tfrl.models.q_networks import ActorQCritics
 from tfrl.policy.mixins import TargetNetwork
 from tfrl.policy.objectives import Loss, Objective
@@ -45,7 +45,7 @@ class DDPGConfig(ActorQConfig):
         super().validate()
         for name in ("target_noise", "target_noise_clip"):
             if not self.smooth_target_policy and self[name] not in (0, self.options[name].default):
-                raise ConfigError(f"{name} needs smooth_target_policy=True.")
+                warn_idle(name, "smooth_target_policy is off")
 
 
 class TD3Config(DDPGConfig):

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfrl.config import Config, option
 from tfrl.data.returns import advantages, masked_mean, masked_variance, standardized
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.errors import ConfigError
+from tfrl.errors import ConfigError, warn_idle
 from tfrl.models.rl_module import RLModule
 from tfrl.policy.acting import one_value_each
 from tfrl.policy.mixins import AdaptiveKL, Mixin, ScheduledValues
@@ -38,7 +38,7 @@ class PPOConfig(Config):
     def validate(self) -> None:
         super().validate()
         if not self.kl_coeff and self.kl_target != self.options["kl_target"].default:
-            raise ConfigError("kl_target needs a kl_coeff above 0. To end the epochs early, set early_stop_kl.")
+            warn_idle("kl_target", "kl_coeff is 0 (to end the epochs early, set early_stop_kl)")
 
 
 def add_advantages(policy: Any, fragment: SampleBatch) -> SampleBatch:

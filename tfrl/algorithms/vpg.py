@@ -8,7 +8,6 @@ import tensorflow as tf
 from tfrl.config import Config, option
 from tfrl.data.returns import masked_mean, returns_to_go, standardized
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.errors import ConfigError
 from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.rl_module import RLModule
 from tfrl.policy.objectives import Loss
@@ -29,11 +28,6 @@ class VPGConfig(Config):
     num_episodes_per_train_batch: int = option(10, "Whole episodes in each update.", low=1)
     standardize_returns: bool = option(True, "Give each batch's returns mean 0 and variance 1, as a baseline.")
     report_mean_weights: bool = option(True, "Report the mean of the runners' weights.")
-
-    def validate(self) -> None:
-        super().validate()
-        if self.model["vf_share_layers"] is not None and self.policy_class in (None, VPGPolicy):
-            raise ConfigError("model.vf_share_layers has no meaning for VPG, which has no critic.")
 
 
 def add_returns(policy: Policy, fragment: SampleBatch) -> SampleBatch:

@@ -50,7 +50,7 @@ class Config(Settings):
     exploration_config: dict[str, Any] = option(
         {"type": "StochasticSampling"}, "How to explore: a `type` and its settings.", parse=merge_exploration
     )
-    normalize_observations: bool = option(False, "Standardise Box observations, other than images.")
+    normalize_observations: bool = option(False, "Standardise Box observations, other than uint8 images.")
     normalize_rewards: bool = option(False, "Divide rewards by the standard deviation of the running return.")
     clip_rewards: bool | float | None = option(
         None, "For training: true takes a reward's sign, a number bounds it. None: true for Atari.", above=0
@@ -117,13 +117,16 @@ class Config(Settings):
     def _adopt(self, policy_class: Any) -> None:
         """Takes the fields that a policy class declares, and its defaults for fields that were not set."""
         theirs = policy_class.get_default_config()
+        if type(theirs) is not type(self) and isinstance(theirs, type(self)) and theirs.unused == self.unused:
+            # Its config extends this one, so its defaults and its checks take over.
+            given = {name: _changed(self[name], self.options[name]) for name in self._given}
+            object.__setattr__(self, "__class__", type(theirs))
+            vars(self).update(vars(Settings._set(theirs, given)), _given=set(given))
+            return
         missing = [name for name in theirs.options if name not in self.options and name not in self.unused]
         self._declare({name: dataclasses.replace(theirs.options[name], default=theirs[name]) for name in missing})
         for name in theirs._given.intersection(self.options).difference(self._given, _IDENTITY):
-            given = theirs[name]
-            if (keys := theirs.options[name].keys) is not None:
-                given = {key: value for key, value in given.items() if value != keys[key].default}
-            vars(self)[name] = self.options[name].check(given, name, self[name])
+            vars(self)[name] = self.options[name].check(_changed(theirs[name], theirs.options[name]), name, self[name])
 
     def _frozen_copy(self) -> Self:
         if self._frozen:
@@ -139,3 +142,10 @@ class Config(Settings):
         """Takes a checkpoint's fields, including those of an algorithm whose class is not at hand."""
         self._declare({name: Option(None) for name in saved if name not in self and name not in self.unused})
         return self._set({name: value for name, value in saved.items() if name in self})
+
+
+def _changed(value: Any, option: Option) -> Any:
+    """Of a dict of settings, those that are not at their defaults, so that it can merge into another."""
+    if option.keys is None:
+        return value
+    return {key: each for key, each in value.items() if each != option.default[key]}

@@ -30,6 +30,9 @@ ENCODER_OPTIONS = {
         "Convolutions for each image input, as [[channels, kernel, stride], ...]. None: to suit the image.",
         parse=_parse_filters,
     ),
+    "post_fcnet_hiddens": Option(
+        None, "Widths of the ReLU layers after them. None: [512], or [128] below 36 pixels.", list[int] | None, low=1
+    ),
 }
 MODEL_OPTIONS = ENCODER_OPTIONS | {
     "use_lstm": Option(False, "Put an LSTM on top of the encoders.", bool),

@@ -50,7 +50,15 @@ class Settings:
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update({name: copy_plain(each.default) for name, each in self._all.items()}, _given=set())
-        self._set(fields)
+        # `dataclasses.replace` passes every field, the unused ones too.
+        self._set({name: value for name, value in fields.items() if not self._is_idle(name, value)})
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        """As in any dataclass. Checks that must also hold after later changes belong in `validate`."""
+
+    def _is_idle(self, name: str, value: Any) -> bool:
+        return name in self.unused and name in self._all and value == self._all[name].default
 
     def _set(self, given: Mapping[str, Any]) -> Self:
         """Sets all of `given`, or none of it."""

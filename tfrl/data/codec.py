@@ -42,9 +42,8 @@ class Codec:
         self.seen_leaves = list(spaces.leaves(self._seen_space))
         self.action_leaves = self._action_checker.leaves
         self.is_discrete = not any(isinstance(leaf, gym_spaces.Box) for _, leaf in self.action_leaves)
-        draws = (leaf_codecs.draw_space(leaf) for _, leaf in self.action_leaves)
         # Like `check_actions`, for Box actions that were neither clipped nor rounded.
-        self.check_draws = SpaceChecker(spaces.pack(action_space, draws), "action space")
+        self.check_draws = SpaceChecker(leaf_codecs.draw_space(action_space), "action space")
         self.mask: MaskLayout | None = None
         if self._seen_space is not observation_space:
             self.mask = MaskLayout(observation_space[MASK_KEY], action_space)  # type: ignore[index]
@@ -118,7 +117,7 @@ class Codec:
         """What a model sees of raw observations: float32 leaves, without the mask."""
         normalizer = self.obs_normalizer if normalize else None
         features = (
-            normalizer(path, spaces.pick(obs, path))
+            leaf_codecs.arranged(leaf, normalizer(path, spaces.pick(obs, path)))
             if normalizer is not None and path in normalizer.moments
             else leaf_codecs.encode_observation(leaf, tf.convert_to_tensor(spaces.pick(obs, path)))
             for path, leaf in self.seen_leaves

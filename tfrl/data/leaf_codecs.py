@@ -34,16 +34,20 @@ def encode_observation(leaf: Any, values: tf.Tensor) -> tf.Tensor:
         return tf.concat([tf.one_hot(part, int(n)) for part, n in zip(parts, leaf.nvec.flat, strict=True)], -1)
     if isinstance(leaf, gym_spaces.MultiBinary):
         return flatten_tail(tf.cast(values, tf.float32), leaf.shape)
-    high = leaf.high
+    features, high = tf.cast(arranged(leaf, values), tf.float32), leaf.high
+    if leaf.dtype == np.uint8 or (spaces.is_image(leaf) and (high == 255).all()):
+        scale = 1 / np.maximum(high, 1).astype(np.float32)
+        features *= scale.flat[0] if (scale == scale.flat[0]).all() else arranged(leaf, tf.constant(scale))
+    return features
+
+
+def arranged(leaf: gym_spaces.Box, values: tf.Tensor) -> tf.Tensor:
+    """A `Box` observation with the axes that layers expect: channels last, and at least one."""
     if spaces.is_image(leaf) and spaces.is_channels_first(leaf):
         *lead, channels, height, width = range(values.shape.rank)
-        values, high = tf.transpose(values, [*lead, height, width, channels]), high.transpose(1, 2, 0)
-    features = tf.cast(values, tf.float32)
-    if leaf.dtype == np.uint8:
-        scale = 1 / np.maximum(high, 1).astype(np.float32)
-        features *= scale.flat[0] if (scale == scale.flat[0]).all() else scale
+        return tf.transpose(values, [*lead, height, width, channels])
     needs_axis = leaf.shape == () or (len(leaf.shape) == 2 and spaces.is_image(leaf))
-    return features[..., None] if needs_axis else features
+    return values[..., None] if needs_axis else values
 
 
 def encode_action(leaf: Any, values: tf.Tensor) -> tf.Tensor:
@@ -76,11 +80,15 @@ def is_bounded(leaf: gym_spaces.Box) -> np.ndarray:
     return np.maximum(abs(leaf.low.astype(float)), abs(leaf.high.astype(float))) < _LARGEST_REAL_BOUND
 
 
-def draw_space(leaf: spaces.Leaf) -> spaces.Leaf:
-    """The space of an action leaf's `sampled_actions`."""
-    if not isinstance(leaf, gym_spaces.Box):
-        return leaf
-    return gym_spaces.Box(-np.inf, np.inf, leaf.shape, _draw_dtype(leaf))
+def draw_space(space: gym_spaces.Space) -> gym_spaces.Space:
+    """The space of an action space's `sampled_actions`."""
+    if isinstance(space, gym_spaces.Dict):
+        return gym_spaces.Dict({key: draw_space(part) for key, part in space.spaces.items()})
+    if isinstance(space, gym_spaces.Tuple):
+        return gym_spaces.Tuple(map(draw_space, space.spaces))
+    if isinstance(space, gym_spaces.Box):
+        return gym_spaces.Box(-np.inf, np.inf, space.shape, _draw_dtype(space))
+    return space
 
 
 def _draw_dtype(leaf: gym_spaces.Box) -> Any:

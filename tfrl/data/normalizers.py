@@ -15,7 +15,7 @@ CLIP = 10.0
 
 
 class ObservationNormalizer:
-    """Standardises each `Box` leaf that is not an image.
+    """Standardises each `Box` leaf that is not a uint8 image.
 
     What is observed waits until `commit`, so that a fragment is learned under the statistics that it was
     sampled with.
@@ -25,7 +25,7 @@ class ObservationNormalizer:
         self.moments: dict[spaces.Path, Moments] = {}
         self._waiting: dict[spaces.Path, Moments] = {}
         for index, (path, leaf) in enumerate(leaves):
-            if isinstance(leaf, gym_spaces.Box) and not spaces.is_image(leaf):
+            if isinstance(leaf, gym_spaces.Box) and not (spaces.is_image(leaf) and leaf.dtype == np.uint8):
                 self.moments[path] = Moments(add_variable, f"obs_moments/{index}", leaf.shape, "shared")
                 self._waiting[path] = Moments(add_variable, f"obs_waiting/{index}", leaf.shape, "learner")
 
@@ -34,8 +34,7 @@ class ObservationNormalizer:
         # A float64 leaf may have an offset that float32 would round its signal into.
         dtype = tf.float64 if values.dtype in (tf.float64, tf.int64) else tf.float32
         scaled = (tf.cast(values, dtype) - tf.cast(moments.mean, dtype)) / tf.cast(moments.std(), dtype)
-        features = tf.clip_by_value(tf.cast(scaled, tf.float32), -CLIP, CLIP)
-        return features if moments.mean.shape.rank else features[..., None]
+        return tf.clip_by_value(tf.cast(scaled, tf.float32), -CLIP, CLIP)
 
     def observe(self, fragment: Mapping[str, tf.Tensor]) -> None:
         for path, waiting in self._waiting.items():

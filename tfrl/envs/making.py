@@ -61,6 +61,8 @@ def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | Tenso
             raise ConfigError('Atari games already run on ale-py\'s own threads. Remove the "async" mode.')
         return make_atari(_spec(env), num_envs, env_config)
     first = env if is_object else make_one(env, env_config)
+    if subprocesses and not isinstance(first, gymnasium.Env):
+        raise ConfigError('gym_env_vectorize_mode="async" needs a callable that returns one gymnasium.Env.')
     if isinstance(first, VectorEnv):
         return Vectorized(first, owned=not is_object)
     if _is_tensor_env(first):

@@ -9,7 +9,7 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl.data import seeds
 from tfrl.data.leaf_codecs import is_bounded
-from tfrl.errors import UnsupportedSpaceError
+from tfrl.errors import ConfigError, UnsupportedSpaceError
 from tfrl.exploration.base import Draw, Exploration, setting
 from tfrl.models.distributions import ActionDistribution
 from tfrl.schedules import Schedule
@@ -48,6 +48,8 @@ class ActionNoise(Exploration):
         schedule = setting("scale_schedule", scale_schedule, Schedule | None, low=0)
         if schedule is None:
             schedule = first if last is None else [[0, first], [steps, last]]
+        elif (first, last, steps) != (1.0, None, 10_000):
+            raise ConfigError("exploration_config has scale_schedule and also initial_scale or final_scale. Keep one.")
         self.scale = policy.add_schedule("noise_scale", schedule, "runner")
 
     def _add(self, best: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:

@@ -12,7 +12,7 @@ from gymnasium import spaces as gym_spaces
 from tfrl.data import masks, spaces
 from tfrl.models.encoders import Encoder, blank_obs, has_images, orthogonal
 from tfrl.models.lstm import run_sequences
-from tfrl.models.rl_module import RLModule, full_model_config
+from tfrl.models.rl_module import RLModule, full_model_config, warn_of_idle
 
 
 class Tower(keras.Layer):
@@ -87,6 +87,10 @@ class ActorCritic(RLModule):
         self.action_head = ActionHead(action_space, config["log_std_init"])
         self.critic_tower = Tower(observation_space, config) if critic and not shared else None
         self.value_head = keras.layers.Dense(1, kernel_initializer=orthogonal(1.0)) if critic else None
+        idle = {} if config["use_lstm"] else dict.fromkeys(("lstm_cell_size", "max_seq_len"), "use_lstm is off")
+        idle |= {} if self.action_head.log_stds else {"log_std_init": "there are no Box actions"}
+        idle |= {} if critic else {"vf_share_layers": "there is no critic"}
+        warn_of_idle(config, idle | self.actor_tower.encoder.idle_settings())
         self.forward_train({"obs": blank_obs(observation_space, 1)})
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:

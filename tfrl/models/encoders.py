@@ -68,7 +68,7 @@ class Stack(keras.Layer):
 
 
 class LeafEncoder(keras.Layer):
-    """Convolutions and one dense layer for an image; dense layers for anything else."""
+    """Convolutions and then dense layers for an image; dense layers for anything else."""
 
     def __init__(self, leaf: spaces.Leaf, config: Mapping[str, Any], initializer: Initializer) -> None:
         super().__init__(autocast=False)
@@ -84,11 +84,11 @@ class LeafEncoder(keras.Layer):
         self.convolutions = Stack(
             [keras.layers.Conv2D(*layer, activation="relu", kernel_initializer=initializer()) for layer in filters]
         )
-        self.dense = Stack(
-            dense_layers([512 if min(self._shape[:2]) >= 36 else 128], "relu", initializer)
-            if filters
-            else dense_layers(config["fcnet_hiddens"], config["fcnet_activation"], initializer)
-        )
+        widths, activation = config["fcnet_hiddens"], config["fcnet_activation"]
+        if filters:
+            usual = [512 if min(self._shape[:2]) >= 36 else 128]
+            widths, activation = config.get("post_fcnet_hiddens") or usual, "relu"
+        self.dense = Stack(dense_layers(widths, activation, initializer))
 
     def build(self, input_shape: Any) -> None:
         """Each layer builds itself when it is first called."""
@@ -117,6 +117,15 @@ class Encoder(keras.Layer):
         # Without a layer across the leaves, a linear head could only add up their separate effects.
         widths = config["fcnet_hiddens"][-1:] if len(leaves) > 1 else []
         self.joint = Stack(dense_layers(widths, config["fcnet_activation"], initializer))
+
+    def idle_settings(self) -> dict[str, str]:
+        """The settings that this observation leaves unused, each with the reason."""
+        if not any(spaces.is_image(leaf._leaf) for leaf in self.leaves):
+            return dict.fromkeys(("conv_filters", "post_fcnet_hiddens"), "the observation has no image")
+        if len(self.leaves) == 1 and self.leaves[0].convolutions.steps:
+            reason = "the observation is one image, which conv_filters and post_fcnet_hiddens serve"
+            return dict.fromkeys(("fcnet_hiddens", "fcnet_activation"), reason)
+        return {}
 
     def encode(self, obs: Any) -> tf.Tensor:
         features = [

@@ -10,7 +10,7 @@ from gymnasium import spaces as gym_spaces
 from tfrl.data import spaces
 from tfrl.models.distributions import ActionDistribution, Deterministic, SquashedGaussian
 from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform
-from tfrl.models.rl_module import RLModule, full_model_config
+from tfrl.models.rl_module import RLModule, full_model_config, warn_of_idle
 
 
 def _linear(width: int) -> keras.Layer:
@@ -36,6 +36,7 @@ class QNetwork(RLModule):
         self.encoder = Encoder(observation_space, config, fan_in_uniform)
         self.action_head = _linear(int(action_space.n))
         self.value_head = _linear(1) if dueling else None
+        warn_of_idle(config, self.encoder.idle_settings())
         self.forward_train({"obs": blank_obs(observation_space, 1)})
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,6 +77,8 @@ class ActorQCritics(RLModule):
         self.stochastic = stochastic
         self.actor = Network(observation_space, config, self.get_train_action_dist_cls().input_size())
         self.critics = [Network(observation_space, config, 1) for _ in range(num_critics)]
+        idle = self.actor.encoder.idle_settings()
+        warn_of_idle(config, {name: idle[name] for name in idle if not name.startswith("fcnet")})
         obs = blank_obs(observation_space, 1)
         self.forward_train({"obs": obs})
         self.q_values(obs, tf.zeros([1, spaces.zeros(action_space).size]))

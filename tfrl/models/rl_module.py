@@ -10,7 +10,7 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl.config.options import check_keys
 from tfrl.config.sections import MODEL_OPTIONS
-from tfrl.errors import ConfigError
+from tfrl.errors import ConfigError, warn_idle
 from tfrl.models.distributions import ActionDistribution, distribution_class
 
 _FORWARDS = ("forward_exploration", "forward_inference", "forward_train")
@@ -97,3 +97,11 @@ class RLModule(keras.Model):
 def full_model_config(given: Mapping[str, Any] | None) -> dict[str, Any]:
     """A partial `model` dict, checked and merged with the defaults."""
     return check_keys(MODEL_OPTIONS, given or {}, "model")
+
+
+def warn_of_idle(config: Mapping[str, Any], reasons: Mapping[str, str]) -> None:
+    """Warns of each setting in `reasons` that is at neither its default nor one that an algorithm gives it."""
+    usual = {"fcnet_hiddens": ([64], [256, 256]), "fcnet_activation": ("relu",)}
+    for name, reason in reasons.items():
+        if config[name] not in (MODEL_OPTIONS[name].default, *usual.get(name, ())):
+            warn_idle(f"model.{name}", reason)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfrl.data import spaces
 from tfrl.data.normalizers import ObservationNormalizer, RewardNormalizer
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.errors import ConfigError
+from tfrl.errors import ConfigError, warn_idle
 from tfrl.exploration.factory import make_exploration
 from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.distributions import distribution_class
@@ -79,10 +79,7 @@ def _add_normalizers(policy: "Policy") -> None:
     if config.get("normalize_observations"):
         codec.obs_normalizer = ObservationNormalizer(codec.seen_leaves, policy.add_variable)
         if not codec.obs_normalizer.moments:
-            raise ConfigError(
-                f"normalize_observations applies to Box observations other than images, and "
-                f"{policy.observation_space} has none. Images are always scaled to [0, 1]."
-            )
+            warn_idle("normalize_observations", "it applies to Box observations, and bytes of images are only scaled")
     if config.get("normalize_rewards"):
         codec.reward_normalizer = RewardNormalizer(config.gamma, policy.add_variable)
 

@@ -184,7 +184,8 @@ class Policy:
         for descent in self._descents:
             stats |= descent.step(batch, number)
             skipped = tf.maximum(skipped, stats.pop(SKIPPED, 0.0))
-        return stats | {SKIPPED: skipped, "lr": self._descents[0].optimizer.learning_rate}
+            stats[f"{descent.name}_lr".lstrip("_")] = descent.optimizer.learning_rate
+        return stats | {SKIPPED: skipped}
 
     def should_stop(self, stats: dict[str, tf.Tensor]) -> Any:
         """Whether to skip the rest of the epochs, given the last update's stats. Mixins override it."""
@@ -280,6 +281,9 @@ class Policy:
 
     def _make_codec(self) -> Codec:
         return Codec(self.observation_space, self.action_space)
+
+    def _grow_to(self, action_space: gym_spaces.Space) -> None:
+        """For a policy that can gain actions: takes on those of a checkpoint."""
 
     def _check_no_new_variables(self) -> None:
         if len(self.model.variables) != self._num_model_variables:

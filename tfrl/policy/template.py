@@ -51,7 +51,7 @@ def build_tf_policy(
     return _make_class(hooks.pop("name"), Hooks(), hooks)
 
 
-def _make_class(name: str, base: Hooks, changes: dict[str, Any]) -> type[Policy]:
+def _make_class(name: str, base: Hooks, changes: dict[str, Any], parent: type[Policy] | None = None) -> type[Policy]:
     if not isinstance(name, str):
         raise ConfigError(f"The first argument of build_tf_policy is the class's name, not {name!r}.")
     known = [field.name for field in dataclasses.fields(Hooks)]
@@ -71,9 +71,15 @@ def _make_class(name: str, base: Hooks, changes: dict[str, Any]) -> type[Policy]
         "__module__": sys._getframe(2).f_globals.get("__name__"),  # The caller's, so that it can be pickled.
         "with_updates": classmethod(_with_updates),
     }
-    return type(name, (*hooks.mixins, Policy), namespace)
+    if parent is None:
+        return type(name, (*hooks.mixins, Policy), namespace)
+    # A hand-written subclass has methods of its own to keep, and with them its mixins.
+    if not set(base.mixins) <= set(hooks.mixins):
+        raise ConfigError(f"{parent.__name__} is a subclass, so a variant of it can add mixins but not remove them.")
+    return type(name, (*(mixin for mixin in hooks.mixins if mixin not in base.mixins), parent), namespace)
 
 
 def _with_updates(cls: type[Policy], name: str | None = None, **hooks: Any) -> type[Policy]:
     """A variant of this class, with some arguments of `build_tf_policy` replaced."""
-    return _make_class(name or cls.__name__, cls._hooks, hooks)
+    is_from_template = cls.__bases__[-1] is Policy and "_hooks" in vars(cls)
+    return _make_class(name or cls.__name__, cls._hooks, hooks, None if is_from_template else cls)

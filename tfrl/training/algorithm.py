@@ -57,7 +57,7 @@ class Algorithm:
                 is_local and resolved.gym_env_vectorize_mode == "async",
             )
             self._resources.callback(envs.close)
-            if is_local and envs.num_envs != resolved.num_envs:  # The callable gave a VectorEnv.
+            if envs.num_envs != (resolved.num_envs if is_local else 1):  # The callable gave a VectorEnv.
                 _set_num_envs(resolved, envs.num_envs)
             self.config: Any = resolved._frozen_copy()
             self.policy: Policy = self.config.policy_class(envs.observation_space, envs.action_space, self.config)
@@ -115,7 +115,7 @@ class Algorithm:
         from tfrl.runners.remote.group import RemoteGroup  # Only now is Ray needed.
 
         envs.close()
-        group = RemoteGroup(self.policy, self.metrics, self.on_worker_failures)
+        group = RemoteGroup(self.policy, self.metrics, lambda removed, new: self.on_worker_failures(removed, new))
         self._resources.callback(group.close)
         return group
 

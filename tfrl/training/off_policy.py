@@ -11,7 +11,7 @@ from tfrl.config import Config, option
 from tfrl.data import seeds, spaces
 from tfrl.data.n_step import NStep
 from tfrl.data.replay import ReplayBuffer, check_fits
-from tfrl.errors import ConfigError
+from tfrl.errors import ConfigError, warn_idle
 from tfrl.policy.policy import Policy
 from tfrl.schedules import Schedule
 from tfrl.training.algorithm import Algorithm
@@ -54,10 +54,10 @@ class OffPolicyConfig(Config):
         defaults = self.options["model"].default
         for name in ("vf_share_layers", "log_std_init", "lstm_cell_size", "max_seq_len"):
             if self.model[name] != defaults[name]:
-                raise ConfigError(f"model.{name} has no meaning for the networks of {type(self).__name__}.")
+                warn_idle(f"model.{name}", "the networks of Q-learning have no use for it")
         for name in ("prioritized_replay_alpha", "prioritized_replay_beta", "prioritized_replay_eps"):
             if not self.prioritized_replay and self[name] != self.options[name].default:
-                raise ConfigError(f"{name} needs prioritized_replay=True.")
+                warn_idle(name, "prioritized_replay is off")
 
     def is_usual_batch(self, rows: int) -> bool:
         return rows % self.train_batch_size == 0
