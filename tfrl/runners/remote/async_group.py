@@ -1,0 +1,131 @@
+"""`AsyncGroup`: runners that sample into replay shards at their own pace."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.metrics import Metrics
+from tfrl.policy import postprocessing
+from tfrl.policy.policy import Policy
+from tfrl.runners.group import EnvRunnerGroup
+from tfrl.runners.remote.group import OnFailures, RemoteGroup, RunnerMember
+from tfrl.runners.remote.pool import wait_for_any
+from tfrl.runners.remote.sharded_replay import ShardedReplay, ShardMember
+from tfrl.runners.remote.writer import Columns, ReplayWriter, Report
+
+
+class AsyncGroup(RemoteGroup):
+    """`request` keeps the runners busy, and `collect` counts what they have done. Neither waits for them."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        metrics: Metrics,
+        on_worker_failures: OnFailures,
+        stored_columns: Callable[[Columns], Columns],
+    ) -> None:
+        self._reports: deque[tuple[RunnerMember, Report]] = deque()  # Here, but not yet counted.
+        self._turns = itertools.count()
+        self._synced_version = 0  # That of the last `sync_weights`, which no runner may lag.
+        super().__init__(policy, metrics, on_worker_failures, functools.partial(ReplayWriter, stored_columns))
+
+    def _start_others(self) -> None:
+        self.replay = ShardedReplay(self.connection, self.policy.config, self._metrics)
+        self._resources.callback(self.replay.close)
+        self.replay.start(self.policy.config.num_replay_buffer_shards)
+        self.replay.wait_until_ready()
+
+    def sync_weights(self) -> None:
+        super().sync_weights()
+        self._synced_version = self._version
+
+    def commit_statistics(self) -> None:
+        """The part of `sync_weights` that stays on the learner. Runners refresh when they are due."""
+        EnvRunnerGroup.sync_weights(self)
+
+    def _is_behind(self, member: RunnerMember) -> bool:
+        return member.version is None or member.version < self._synced_version or self._is_due(member)
+
+    def _is_due(self, member: RunnerMember) -> bool:
+        return member.steps_since_sync >= max(self.policy.config.max_weight_sync_delay, 1)
+
+    def request(self) -> None:
+        """Tops up each runner's requests, with new weights for those that have sampled enough on their own."""
+        config, shards = self.policy.config, self.replay.members
+        limit, is_fresh = config.max_requests_in_flight_per_sampler_worker, False
+        usable = [shard for shard in shards if shard.is_ready]
+        for member in self.runners.members if usable else ():
+            while member.is_ready and len(member.requests) < limit:
+                if self._is_due(member) and not is_fresh:
+                    self._snapshot()
+                    is_fresh = True
+                shard, weights = usable[next(self._turns) % len(usable)], self._shipment(member)
+                handles = None if member.shards == shards else [each.actor for each in shards]
+                arguments = weights, handles, shard.index, self.env_steps, bool(self._listeners)
+                on_reply = functools.partial(self._arrived, member, shard)
+                member.send("write", *arguments, on_reply=on_reply, may_fail=True)
+                member.shards = list(shards)
+                member.steps_since_sync += config.rollout_fragment_length * config.num_envs
+                self._metrics.aggregate([{"num_weight_syncs": int(weights is not None)}], key="env_runners")
+
+    def _shipment(self, member: RunnerMember, with_all: bool = False) -> Any:
+        # Filling in the unread variables alone would refresh the rest before they are due.
+        return super()._shipment(member, with_all and self._is_behind(member))
+
+    def _arrived(self, member: RunnerMember, shard: ShardMember, report: Report) -> None:
+        member.note_progress(bool(report.episodes))
+        self._reports.append((member, report))
+        if report.shard_size is not None and shard is self.replay.members[shard.index]:
+            shard.note_size(report.shard_size)
+        elif report.num_rows:
+            self.replay.note_lost(report.num_rows)
+            self.replay.look_in_on(shard)
+
+    def collect(self, timeout_s: float) -> None:
+        """Counts each finished fragment, once, in the metrics, schedules and normalisers."""
+        with self._reporting_faults():
+            self.runners.poll(timeout_s)
+        while self._reports:
+            member, report = self._reports.popleft()
+            if member.returns is None or report.restarted:
+                member.returns = np.zeros(self.policy.config.num_envs, np.float32)
+            counted = report.counted or {}
+            member.returns = self.policy._compiler.run(
+                ("count", *counted),
+                self._count,
+                counted,
+                np.array([report.steps]),
+                member.returns[None],  # The trace leaves the size of each first axis free.
+                free_axes=1,
+            )
+            self._log(report.steps, report.episodes)
+            for listener in self._listeners if report.fragment is not None else ():
+                listener(SampleBatch(report.fragment))
+
+    def _count(self, counted: Columns, steps: tf.Tensor, returns: tf.Tensor) -> tf.Tensor:
+        policy, codec, returns = self.policy, self.policy.codec, returns[0]
+        policy._variables.advance(steps[0])
+        if counted and codec.obs_normalizer is not None:
+            codec.obs_normalizer.observe(counted)
+        if counted and codec.reward_normalizer is not None:
+            returns = codec.reward_normalizer.observe(counted | postprocessing._clipped(policy, counted), returns)
+        return returns
+
+    def wait(self, for_runners: bool = True) -> None:
+        """Sleeps until there is a reply to handle, or for a moment."""
+        wait_for_any([self.runners, self.replay] if for_runners else [self.replay])
+
+    def _get_state(self) -> dict[str, Any]:
+        # Asking the runners waits out their fragments. Those are in replay, so the resumed run counts them.
+        state = super()._get_state()
+        return state | {"uncounted": [(report.steps, report.episodes) for _, report in self._reports]}
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        super()._set_state(state)
+        self._reports.extend((RunnerMember(0), Report(*saved)) for saved in state["uncounted"])

@@ -1,0 +1,219 @@
+"""`RemoteGroup`: an `EnvRunnerGroup` whose runners are Ray actors."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import tree
+
+from tfrl.errors import ConfigError
+from tfrl.metrics import Metrics
+from tfrl.policy.policy import Policy
+from tfrl.runners.episodes import Rollout, shares
+from tfrl.runners.group import EnvRunnerGroup, Runner
+from tfrl.runners.remote.cluster import Connection, cpu_share, ray
+from tfrl.runners.remote.host import EnvRunner
+from tfrl.runners.remote.pool import Member, Pool
+from tfrl.runners.remote.recipe import Recipe
+from tfrl.runners.remote.runner import RemoteRunner
+
+T = TypeVar("T")
+OnFailures = Callable[[list[Any], list[Any]], None]
+
+_RESTARTS = ("env_runners", "num_restarts_lifetime")
+_BLANK_IN_PADDING = ("loss_mask", "rewards", "terminateds", "truncateds")
+
+
+class RunnerMember(Member):
+    """What the learner knows of one runner."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self.version: int | None = None  # Of the weights that it was last sent.
+        self.has_all = False  # Those included the shared variables that sampling does not read.
+        # For asynchronous sampling:
+        self.steps_since_sync = 0
+        self.shards: list[Any] = []
+        self.returns: np.ndarray | None = None  # [N]: running returns, for the reward normaliser.
+
+
+class RunnerPool(Pool[RunnerMember]):
+    noun, host = "environment runner", EnvRunner
+
+    def __init__(self, connection: Connection, policy: Policy, make_runner: Callable[..., RemoteRunner]) -> None:
+        super().__init__(connection, policy.config.sample_timeout_s, policy.config.max_num_env_runner_restarts)
+        self.needed: set[str] = set()  # The variables that the runners read.
+        self._make_runner = make_runner
+        self._restarts = [0] * policy.config.num_env_runners
+        try:
+            self._recipe = ray.put(Recipe(policy))
+        except TypeError as error:
+            raise ConfigError(
+                "The environment, the policy's hooks and the config go to each runner, and one of them holds "
+                f"an object that cannot be sent, such as a lock or an open file. Make it in the runner. {error}"
+            ) from error
+
+    def _new_member(self, index: int) -> RunnerMember:
+        return RunnerMember(index)
+
+    def _cpus(self, count: int) -> float:
+        return cpu_share(count)
+
+    def _set_up(self, member: RunnerMember) -> None:
+        self._restarts[member.index] += bool(member.failures)
+        built = member.actor.build.remote(self._make_runner, member.index, self._restarts[member.index])
+        member.expect(built, None, may_fail=True)
+        member.send("set_up", self._recipe, on_reply=self.needed.update, may_fail=True)
+
+
+class RemoteGroup(EnvRunnerGroup):
+    """All runners sample at once, and their fragments are joined along N in the order of their indices."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        metrics: Metrics,
+        on_worker_failures: OnFailures,
+        make_runner: Callable[..., RemoteRunner] = RemoteRunner,
+    ) -> None:
+        super().__init__(policy, metrics)
+        self._on_worker_failures = on_worker_failures
+        self._version = 0
+        self._weights: dict[str, np.ndarray] = {}
+        self._stored: dict[bool, Any] = {}  # This version in Ray's object store, by `has_all`.
+        self._was_interrupted = False
+        metrics.log_value(_RESTARTS, 0, reduce="sum")
+        with contextlib.ExitStack() as self._resources:
+            self.connection = Connection(policy.config.ray_address)
+            self._resources.callback(self.connection.close)
+            self.connection.check_room(policy.config.num_env_runners)
+            self.runners = RunnerPool(self.connection, policy, make_runner)
+            self._resources.callback(self.runners.close, "close")
+            self.runners.start(policy.config.num_env_runners)
+            self._start_others()
+            self.runners.wait_until_ready()
+            self._resources = self._resources.pop_all()
+
+    def _start_others(self) -> None:
+        """For subclasses: starts further actors while the runners load."""
+
+    def sync_weights(self) -> None:
+        """Notes the weights as they are now. They travel with each runner's next request."""
+        super().sync_weights()
+        self._snapshot()
+
+    def foreach_env_runner(self, function: Callable[[Runner], T]) -> list[T]:
+        return self._ask("apply", lambda index: (function,))
+
+    def close(self) -> None:
+        self._stored = {}
+        self._resources.close()
+
+    def _snapshot(self) -> None:
+        variables = self.policy._variables
+        self._weights = variables.read(self.runners.needed.union(variables.names("shared")))
+        self._version, self._stored = self._version + 1, {}
+
+    def _shipment(self, member: RunnerMember, with_all: bool = False) -> Any:
+        """The weights that a runner lacks, or None. Sampling takes only those that it reads."""
+        if member.version is None:
+            with_all = True
+            if member.failures or not self._weights:
+                self._snapshot()
+        elif not self._is_behind(member) and (member.has_all or not with_all):
+            return None
+        if with_all not in self._stored:
+            names = self._weights if with_all else self.runners.needed
+            self._stored[with_all] = ray.put({name: self._weights[name] for name in names})
+        member.version, member.has_all, member.steps_since_sync = self._version, with_all, 0
+        return self._stored[with_all]
+
+    def _is_behind(self, member: RunnerMember) -> bool:
+        return member.version != self._version
+
+    def _ask(
+        self, method: str, arguments: Callable[[int], tuple[Any, ...]], indices: list[int] | None = None
+    ) -> list[Any]:
+        """Each runner's reply to `method(weights, *arguments(index))`."""
+        samples = method.startswith("sample")
+
+        def send(member: RunnerMember, on_reply: Callable[[Any], None]) -> None:
+            def received(reply: Any) -> None:
+                member.note_progress(samples and bool(reply.episodes))
+                on_reply(reply)
+
+            own, weights = arguments(member.index), self._shipment(member, with_all=not samples)
+            try:
+                member.send(method, weights, *own, on_reply=received, may_fail=samples)
+            except BaseException:  # The weights did not leave either.
+                member.version = None
+                raise
+
+        with self._reporting_faults():
+            return self.runners.gather(send, indices)
+
+    @contextlib.contextmanager
+    def _reporting_faults(self) -> Iterator[None]:
+        """Reports once the block is over, so that `on_worker_failures` may itself call the runners."""
+        try:
+            yield
+        finally:
+            if replaced := self.runners.take_replacements():
+                self._metrics.log_value(_RESTARTS, len(replaced))
+                self._on_worker_failures([r.old.actor for r in replaced], [r.new.actor for r in replaced])
+            for old, _, reason in replaced:
+                message = f"The environment runner {old.index} {reason}, and was replaced."
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _sample_steps(self, steps_per_env: int) -> Rollout:
+        return self._sample("sample_steps", [steps_per_env] * self.policy.config.num_env_runners)
+
+    def _sample_episodes(self, count: int) -> Rollout:
+        return self._sample("sample_episodes", shares(count, self.policy.config.num_env_runners).tolist())
+
+    def _sample(self, method: str, amounts: list[int]) -> Rollout:
+        # The steps of an interrupted call are lost, so the next fragment does not continue the last.
+        has_gap, self._was_interrupted = self._was_interrupted, True
+        parts = self._ask(method, lambda index: (amounts[index],), np.flatnonzero(amounts).tolist())
+        self._was_interrupted = False
+        return Rollout(
+            join([part.fragment for part in parts]),
+            [episode for part in parts for episode in part.episodes],
+            has_gap or any(part.restarted for part in parts),
+        )
+
+    def _get_state(self) -> dict[str, Any]:
+        own = self._ask("get_state", lambda index: ()) if self.connection.is_open else []
+        return super()._get_state() | {"runners": own}
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        super()._set_state(state)
+        own = dict(enumerate(state.get("runners", ())))
+        self._snapshot()
+        for member in self.runners.members:
+            member.version = None
+        self._ask("resume", lambda index: (own.get(index, {}),))
+
+
+def join(fragments: list[Mapping[str, Any]]) -> dict[str, Any]:
+    """Fragments [T_i, N_i, ...] as one [max T_i, sum N_i, ...], with `loss_mask` false on the padding."""
+    steps = max(len(fragment["loss_mask"]) for fragment in fragments)
+    if any("infos" in fragment for fragment in fragments):
+        fragments = [{"infos": np.full(each["loss_mask"].shape, {}), **each} for each in fragments]
+
+    def column(name: str) -> Any:
+        def padded(leaf: np.ndarray) -> np.ndarray:
+            if len(leaf) == steps:
+                return leaf
+            # Repeating the last step keeps padding a legal input: an all-zero action mask would not be.
+            filler = np.zeros_like(leaf[-1:]) if name in _BLANK_IN_PADDING else leaf[-1:]
+            return np.concatenate([leaf, filler.repeat(steps - len(leaf), 0)])
+
+        return tree.map_structure(
+            lambda *leaves: np.concatenate([padded(leaf) for leaf in leaves], 1),
+            *(fragment[name] for fragment in fragments),
+        )
+
+    return {name: column(name) for name in fragments[0]}

@@ -1,0 +1,51 @@
+"""`Recipe`: all that another process needs to rebuild a policy and its environments."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from tfrl.envs import making
+from tfrl.envs.stepping import Envs
+from tfrl.errors import ConfigError
+from tfrl.exploration.factory import exploration_class
+from tfrl.policy.policy import Policy
+
+
+class Recipe:
+    """Ray sends importable classes and functions by name, and those of `__main__` whole."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy_class, self.config = type(policy), policy.config
+        self._spaces = policy.observation_space, policy.action_space
+        self._env_spec = _portable_spec(self.config.env) if isinstance(self.config.env, str) else None
+        # A class that the config only names is found there once it has arrived.
+        self._explorations = list(_exploration_classes(self.config.exploration_config))
+
+    def make_envs(self) -> Envs | making.TensorEnvs:
+        config = self.config
+        if self._env_spec is not None:
+            with contextlib.suppress(ConfigError):  # Lets the id's own package register first.
+                making._spec(config.env)
+            gymnasium.registry[self._env_spec.id] = self._env_spec
+        return making.make_envs(config, config.num_envs, config.gym_env_vectorize_mode == "async")
+
+    def make_policy(self, runner_index: int) -> Policy:
+        return self.policy_class(*self._spaces, self.config, runner_index=runner_index)
+
+
+def _portable_spec(env_id: str) -> EnvSpec:
+    """The id may be registered in this process alone, and "__main__:Name" means something else elsewhere."""
+    spec = making._spec(env_id)
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    return spec
+
+
+def _exploration_classes(config: Mapping[str, Any]) -> Iterator[type]:
+    yield exploration_class(config["type"])
+    if isinstance(inner := config.get("sub_exploration"), Mapping):
+        yield from _exploration_classes(inner)

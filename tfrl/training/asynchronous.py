@@ -1,0 +1,165 @@
+"""The loop that Ape-X DQN and Ape-X DDPG share (Horgan et al. 2018, arXiv:1803.00933)."""
+
+import math
+import os
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from tfrl import checkpoint
+from tfrl.config import Config, Option, option
+from tfrl.data.replay import check_fits
+from tfrl.envs.making import TensorEnvs
+from tfrl.envs.stepping import Envs
+from tfrl.errors import ConfigError
+from tfrl.schedules import Schedule
+from tfrl.training.algorithm import Algorithm
+from tfrl.training.off_policy import OffPolicyConfig, example_rows, refuse_recurrence, stored_columns
+
+if TYPE_CHECKING:
+    from tfrl.runners.remote.async_group import AsyncGroup
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_DRAWS_IN_QUEUE = 4  # The queue is cut into this many runs of updates, so some arrive while one is learned.
+
+
+def _parse_limit(given: Any, current: Any, name: str) -> int | None:
+    """RLlib writes "no limit" as infinity."""
+    is_infinite = isinstance(given, float) and given == math.inf
+    return None if is_infinite else Option(None, kind=int | None, low=1).check(given, name)
+
+
+class ApexConfig(OffPolicyConfig):
+    """The fields of the asynchronous loop. The defaults suit this machine; see the preset "cluster"."""
+
+    num_env_runners: int = option(
+        min(max(_CORES // 2, 2), 8), "Ray actors that sample. By default half the cores, from 2 to 8.", low=1
+    )
+    rollout_fragment_length: int = 50
+    n_step: int = 3
+    train_batch_size: int = 128
+    prioritized_replay: bool = True
+    prioritized_replay_beta: Schedule | None = 0.4
+    training_intensity: float | None = option(
+        32.0,
+        "Rows trained for each step sampled; the faster side waits. None: neither waits for the other.",
+        above=0,
+    )
+    max_weight_sync_delay: int = option(400, "Steps that a runner samples between refreshes.", low=0)
+    num_replay_buffer_shards: int = option(1, "Ray actors that share replay_capacity.", low=1)
+    replay_buffer_shards_colocated_with_driver: bool = option(
+        True, "Keep the shards on the learner's node. False: spread them over the cluster."
+    )
+    worker_side_prioritization: bool = option(
+        True, "Runners compute each row's first priority. False: it is the largest so far."
+    )
+    learner_queue_size: int = option(32, "Most batches that are drawn ahead of the learner.", low=1)
+    max_requests_in_flight_per_sampler_worker: int = option(2, "Most fragments asked of one runner.", low=1)
+    max_requests_in_flight_per_replay_worker: int | None = option(
+        None, "Most draws asked of one shard. None: only learner_queue_size limits them.", parse=_parse_limit
+    )
+    timeout_s_sampler_manager: float = option(
+        0.0, "Seconds that each turn of the loop waits for unfinished fragments.", low=0
+    )
+    timeout_s_replay_manager: float = option(
+        0.0, "Seconds that each turn of the loop waits for unfinished draws.", low=0
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        if self.replay_capacity < self.num_replay_buffer_shards:
+            raise ConfigError("replay_capacity must give each of num_replay_buffer_shards at least one row.")
+
+
+class ApexAlgorithm(Algorithm):
+    """Runners write to replay shards while the learner trains on draws that it asked for earlier.
+
+    One thread does it all: Ray's calls return at once, so the actors work while the learner does.
+    """
+
+    config_class: ClassVar[type[Config]] = ApexConfig
+    env_runner_group: "AsyncGroup"
+
+    def _setup(self) -> None:
+        config = self.config
+        refuse_recurrence(self.policy)
+        if config.replay_buffer_shards_colocated_with_driver:  # Elsewhere, each shard checks its own node.
+            check_fits(config.replay_capacity, example_rows(self.policy))
+        self._is_paced = config.training_intensity is not None
+        self._updates_owed = Fraction(0)
+        self._rate = config.updates_per_step
+        a_round = self._rate * math.prod(config.fragment_shape)  # Earned by one fragment from each runner.
+        # Updates in one compiled call. It never varies, since each length would be compiled anew.
+        self._run_length = max(min(config.learner_queue_size // _DRAWS_IN_QUEUE, math.floor(a_round)), 1)
+        self._most_owed = max(a_round, 2 * self._run_length)
+
+    def _make_group(self, envs: Envs | TensorEnvs) -> "AsyncGroup":
+        from tfrl.runners.remote.async_group import AsyncGroup  # Only now is Ray needed.
+
+        envs.close()
+        group = AsyncGroup(self.policy, self.metrics, lambda *actors: self.on_worker_failures(*actors), stored_columns)
+        self._resources.callback(group.close)
+        return group
+
+    def training_step(self) -> None:
+        """Turns the loop until at least one more fragment is in replay."""
+        group, start = self.env_runner_group, self.env_steps
+        while self.env_steps == start:
+            before = self.env_steps
+            group.collect(self.config.timeout_s_sampler_manager)
+            if self._is_paced and len(group.replay):
+                earning = self.env_steps - max(before, self.config.learning_starts)
+                self._updates_owed += self._rate * max(earning, 0)
+            # Back-pressure. With nothing in replay the learner cannot catch up, so sampling must go on.
+            if self._updates_owed <= self._most_owed or not len(group.replay):
+                group.request()
+            if not self._learn() and self.env_steps == start:
+                with self.metrics.log_time(("timers", "wait")):
+                    group.wait()
+        group.commit_statistics()
+
+    def _learn(self) -> bool:
+        """One run of updates, if it is due and its rows are here."""
+        config, replay = self.config, self.env_runner_group.replay
+        replay.poll(config.timeout_s_replay_manager)
+        if self.env_steps < config.learning_starts:
+            return False
+        size, length = config.train_batch_size, self._run_length
+        replay.prefetch(config.learner_queue_size // length, length * size, config.beta_at(self.env_steps))
+        self.metrics.log_value(("replay", "learner_queue_max"), replay.num_draws * length, reduce="max")
+        if not replay.ready or (self._is_paced and self._updates_owed < length):
+            return False
+        draw = replay.ready.popleft()
+        with self.metrics.log_time(("timers", "learn")):
+            result = self.policy.learn_on_batch(draw.rows, minibatch_size=size, shuffle=False)
+        self._updates_owed = max(self._updates_owed - length, Fraction(0))
+        if config.prioritized_replay:
+            if "td_error" not in result:
+                raise ConfigError("prioritized_replay needs a loss that returns tfrl.Loss(..., td_error=...).")
+            draw.set_priorities(result["td_error"])
+        self.metrics.aggregate([result["learner_stats"]], key="learners")
+        return True
+
+    def _end_iteration(self) -> None:
+        group, replay = self.env_runner_group, self.env_runner_group.replay
+        # Catching up here makes training_intensity hold in every result. The runners still have work in hand.
+        while self._updates_owed >= self._run_length and len(replay):
+            if not self._learn():
+                group.wait(for_runners=False)
+        for shard in replay.members:
+            replay.look_in_on(shard)
+        self.policy.exploration.end_iteration()
+        self.metrics.aggregate([{"size": len(replay)}], key="replay")
+        self.metrics.aggregate([{"num_updates_lifetime": int(self.policy._num_updates)}], key="learners")
+
+    def _get_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        counters, arrays = super()._get_state()
+        shards, rows = self.env_runner_group.replay.get_state()
+        own = {"shards": shards, "updates_owed": self._updates_owed.as_integer_ratio()}
+        return counters | own, arrays | checkpoint.prefixed("replay", rows)
+
+    def _set_state(self, counters: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        super()._set_state(counters, arrays)
+        self._updates_owed = Fraction(*counters["updates_owed"]) if self._is_paced else Fraction(0)
+        self.env_runner_group.replay.set_state(counters["shards"], checkpoint.under("replay", arrays))
