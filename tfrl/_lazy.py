@@ -26,7 +26,7 @@ def lazy_names(
     return sorted(homes), __getattr__, lambda: sorted(homes)
 
 
-def subclasses(cls: type) -> Iterator[Any]:
+def subclasses(cls: Any) -> Iterator[Any]:
     """The subclasses that this program has defined so far, parents first."""
     for child in cls.__subclasses__():
         yield child

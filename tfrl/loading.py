@@ -97,7 +97,10 @@ def _saved_policy(manifest: Mapping[str, Any], policy_class: type[Policy], given
     config: Config = built_in() if built_in is not Config else policy_class.get_default_config()
     config.training(policy_class=policy_class)._with_saved(manifest["config"])
     config._with_saved({name: given[name] for name in manifest["unsaved_fields"] if name in given})
-    return policy_class(*(spaces.from_json(manifest[name]) for name in ("observation_space", "action_space")), config)
+    observation_space, action_space = (
+        spaces.from_json(manifest[f"{name}_space"]) for name in ("observation", "action")
+    )
+    return policy_class(observation_space, action_space, config)
 
 
 def _under_overrides(state: dict[str, np.ndarray], before: Policy, after: Policy) -> dict[str, np.ndarray]:

@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -25,7 +25,7 @@ _FORMS: dict[str, dict[str, Any]] = {
 
 def as_number(value: Any, name: str) -> float:
     """`value` as a finite float. Booleans and text are refused."""
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e308:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and -1e308 < cast(float, value) < 1e308:
         return float(value)
     raise ConfigError(f"{name} must be a finite number, not {value!r}.")
 
@@ -100,4 +100,4 @@ def number_at(schedule: Schedule, step: float) -> float:
     """`value_at`, for code that runs outside TensorFlow."""
     if isinstance(schedule, dict):
         return schedule["initial_p"] * schedule["decay_rate"] ** (step / schedule["schedule_timesteps"])
-    return float(np.interp(step, *zip(*schedule, strict=True))) if isinstance(schedule, list) else schedule
+    return float(np.interp(step, *np.array(schedule).T)) if isinstance(schedule, list) else schedule

@@ -41,7 +41,7 @@ def encode_observation(leaf: Any, values: tf.Tensor) -> tf.Tensor:
     return features
 
 
-def arranged(leaf: gym_spaces.Box, values: tf.Tensor) -> tf.Tensor:
+def arranged(leaf: Any, values: tf.Tensor) -> tf.Tensor:
     """A `Box` observation with the axes that layers expect: channels last, and at least one."""
     if spaces.is_image(leaf) and spaces.is_channels_first(leaf):
         *lead, channels, height, width = range(values.shape.rank)

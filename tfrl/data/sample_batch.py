@@ -25,7 +25,7 @@ class SampleBatch(dict[str, Any]):
     """
 
     # On a network-ready batch: the tensors that it was encoded from, in the environment's terms.
-    raw: Mapping[str, Any] | None = None
+    raw: Any = None
 
     def __init__(self, *args: Any, **columns: Any) -> None:
         super().__init__(*args, **columns)

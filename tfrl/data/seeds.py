@@ -21,7 +21,12 @@ def derive(seed: int, *path: int) -> int:
 
 def fold(seed: tf.Tensor, branch: int) -> tf.Tensor:
     """Another int32[2] seed for each branch. The random op hashes it, so it need only be distinct."""
-    return seed * np.int32([1_000_003, 1]) + np.int32([branch + 1, 0])
+    return seed * tf.constant([1_000_003, 1]) + tf.constant([branch + 1, 0])
+
+
+def new_stream(seed: int, *path: int) -> np.ndarray:
+    """The first value of a stream's variable."""
+    return np.array([derive(seed, *path), 0], np.int64)
 
 
 def advance(stream: tf.Variable) -> tf.Tensor:

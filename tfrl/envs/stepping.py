@@ -1,11 +1,10 @@
 """N environments behind one way of stepping, whatever their kind and autoreset mode."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tfrl.data import spaces
 from tfrl.data.checks import SpaceChecker
@@ -22,9 +21,9 @@ class Step(NamedTuple):
 
     obs: Any  # To act on next: after an episode's end, usually the first of a new one.
     new_obs: Any  # The true successor: after an episode's end, its final observation.
-    rewards: Sequence[Any]
-    terminateds: Sequence[Any]
-    truncateds: Sequence[Any]
+    rewards: Any  # This and the flags: a sequence or an array of N.
+    terminateds: Any
+    truncateds: Any
     valid: np.ndarray | None  # False where this was no real step. None: all were.
     infos: list[dict[str, Any]]
     reports: dict[int, Report]
@@ -84,7 +83,8 @@ class EnvList(Envs):
         return self._copy(result[0])
 
     def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
-        results, reports, finals = [], {}, {}
+        results: list[tuple[Any, ...]] = []
+        reports, finals = {}, {}
         for index, (env, action) in enumerate(zip(self.envs, _each_row(actions), strict=True)):
             if active is not None and not active[index]:
                 results.append((0.0, False, False, {}))
@@ -156,13 +156,17 @@ class Vectorized(Envs):
         self._ended = np.zeros(env.num_envs, bool)
         self._end_at_life_loss = end_at_life_loss
         self._lives: Any = None
+        inner: Any = env.unwrapped
+        has_envs = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        self._has_recorders = has_envs and all(inner.call("has_wrapper_attr", "episode_lengths"))
+        self._unrecorded: list[int] = []  # Environments whose last step ended an episode that their recorder did not.
 
     def _own(self, obs: Any) -> Any:
         return map_leaves(np.array, self._check(obs))
 
     def reset(self, seed: int | None) -> Any:
         obs, info = self.env.reset(seed=seed)
-        self._ended[:] = False
+        self._ended[:], self._unrecorded = False, []
         self._lives = np.array(info["lives"]) if self._end_at_life_loss else None
         return self._own(obs)
 
@@ -178,23 +182,33 @@ class Vectorized(Envs):
             obs = self._own(self.env.reset(options={"reset_mask": ended.copy()})[0])
         elif ended.any():
             new_obs = map_leaves(np.array, obs)
-            for index in np.flatnonzero(ended):
+            for index in np.flatnonzero(ended).tolist():
                 final = self._checker(info["final_obs"][index], "The environment's final observation", 0)
                 for path, _ in self._checker.leaves:
                     spaces.pick(new_obs, path)[index] = spaces.pick(final, path)
                 infos[index] = _unbatched(info["final_info"], index) if "final_info" in info else infos[index]
                 if "episode" in (outer := _unbatched(info, index)):
                     infos[index].setdefault("episode", outer["episode"])
-        reports: dict[int, Report] = {
-            index: (float(record["r"]), int(record["l"]))
-            for index in np.flatnonzero(ended).tolist()
-            if isinstance(record := infos[index].get("episode"), dict) and {"r", "l"} <= record.keys()
-        }
+        reports = self._reports(infos, ended, truncateds)
         if self._end_at_life_loss:
             lost, self._lives = (info["lives"] < self._lives) & ~ended, np.array(info["lives"])
             terminateds |= lost
             reports |= dict.fromkeys(np.flatnonzero(lost).tolist())
         return Step(obs, new_obs, np.array(rewards, float), terminateds, truncateds, valid, infos, reports)
+
+    def _reports(self, infos: list[dict[str, Any]], ended: np.ndarray, truncateds: np.ndarray) -> dict[int, Report]:
+        if self._unrecorded:
+            # If the recorder started over all the same, then a wrapper outside it ends whole games, not lives.
+            lengths = cast(Any, self.env.unwrapped).get_attr("episode_lengths")
+            self._has_recorders = all(lengths[index] > 1 for index in self._unrecorded)
+        reports: dict[int, Report] = {}
+        for index in np.flatnonzero(ended).tolist():
+            if isinstance(record := infos[index].get("episode"), dict) and {"r", "l"} <= record.keys():
+                reports[index] = float(record["r"]), int(record["l"])
+            elif self._has_recorders and not truncateds[index]:
+                reports[index] = None
+        self._unrecorded = [index for index, report in reports.items() if report is None]
+        return reports
 
     def close(self) -> None:
         if self.owned:

@@ -5,6 +5,7 @@ Actions here are a network's: `Discrete` is int32 [...] from 0; the other leaves
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -209,8 +210,9 @@ class Product(ActionDistribution):
 
     @classmethod
     def _build(cls, inputs: tf.Tensor) -> list[ActionDistribution]:
-        widths = [sum(masks.choices(part.space)) for part in cls.parts]
-        part_masks = [None] * len(widths) if cls.mask is None else tf.split(cls.mask, widths, -1)
+        # Sliced, since LiteRT cannot split booleans.
+        edges = np.cumsum([0, *(sum(masks.choices(part.space)) for part in cls.parts)]).tolist()
+        part_masks = [None if cls.mask is None or a == b else cls.mask[..., a:b] for a, b in pairwise(edges)]
         part_inputs = tf.split(inputs, [part.input_size() for part in cls.parts], -1)
         return [
             part.bind(mask, cls._next_seed).from_logits(each)

@@ -82,7 +82,10 @@ def act(
         columns["state_out"] = tf.nest.flatten(given["state_out"])
     if policy._hooks.extra_action_out_fn is not None:
         batch["actions"] = draw.actions
-        columns |= policy._hooks.extra_action_out_fn(policy, batch, model_out)
+        extra = policy._hooks.extra_action_out_fn(policy, batch, model_out)
+        if not isinstance(extra, Mapping):
+            raise ConfigError(f"extra_action_out_fn must return a dict of columns, not {extra!r}.")
+        columns |= tf.nest.map_structure(tf.convert_to_tensor, dict(extra))
     return columns, list(draw.state)
 
 

@@ -20,6 +20,7 @@ _NOT_FOR_XLA = {
     *("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput"),
     *("Cholesky", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve", "Qr", "Svd", "SelfAdjointEigV2"),
     *("TopKV2", "BlockLSTMV2"),
+    *("TensorListPushBack", "OptionalFromValue"),  # Gradients through a loop or a branch, as in a Keras RNN.
 }
 _SORT_SCOPE = "shuffle"  # Sorting one vector for a shuffle is cheap enough.
 
@@ -102,7 +103,7 @@ class Compiler:
 
     def compile(self, function: Callable[..., Any], specs: list[tf.TensorSpec]) -> Callable[[list[Any]], Any]:
         """`function(*tensors)` as a callable from a flat list of arrays to a nest of arrays."""
-        inner = self.trace(function, *specs)
+        inner = self.trace(function, *specs, jit=self.mode == "xla")
         # Each argument costs some 10 us a call, so those that nothing reads are not passed.
         used = _used_inputs(inner, len(specs))
 
@@ -126,17 +127,19 @@ class Compiler:
 
         return call
 
-    def trace(self, function: Callable[..., Any], *args: Any) -> Any:
-        """The concrete function, without XLA, for nests of tensors or their specs."""
+    def trace(self, function: Callable[..., Any], *args: Any, jit: bool = False) -> Any:
+        """The concrete function for nests of tensors or their specs."""
         specs = tf.nest.map_structure(_spec, args)
-        token = tracing_for_xla.set(self.mode == "xla")
+        token = tracing_for_xla.set(jit)
         try:
-            return tf.function(function, autograph=self._autograph).get_concrete_function(*specs)
+            return tf.function(function, autograph=self._autograph, jit_compile=jit or None).get_concrete_function(
+                *specs
+            )
         except tf.errors.OperatorNotAllowedInGraphError:
             if self._autograph:
                 raise
             self._autograph = True
-            return self.trace(function, *args)
+            return self.trace(function, *args, jit=jit)
         finally:
             tracing_for_xla.reset(token)
 
@@ -144,11 +147,11 @@ class Compiler:
         """A part of a larger trace, for arguments like `examples`, under XLA if that suits it."""
         if tf.executing_eagerly():
             return Stage(function, None)
-        return self._as_stage(self.trace(function, *examples), examples)
+        return self._as_stage(self.trace(function, *examples, jit=self.mode == "xla"), examples)
 
     def _as_stage(self, concrete: Any, examples: Any) -> "Stage":
         fixed = all(leaf.shape.is_fully_defined() for leaf in tf.nest.flatten(examples))
-        if self.mode == "xla" or (self.mode == "auto" and fixed and not self._xla_failed and suits_xla(concrete)):
+        if self.mode == "auto" and fixed and not self._xla_failed and suits_xla(concrete):
             jitted = tf.function(lambda *args: concrete(*args), jit_compile=True, autograph=False)
             return Stage(jitted, concrete.structured_outputs)
         return Stage(concrete, concrete.structured_outputs)

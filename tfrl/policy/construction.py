@@ -113,6 +113,7 @@ def _build_layers(policy: "Policy", model: keras.Model) -> None:
     obs = tf.nest.map_structure(tf.constant, spaces.zeros(policy.observation_space, 1))
     batch = acting.model_batch(policy, obs, [tf.constant(part[None]) for part in policy._initial_state])
     by_hook = policy._hooks.action_distribution_fn
+    out: Any = None
     # The scope discards what a training pass would change, such as Dropout's seed.
     with keras.StatelessScope():
         if isinstance(model, RLModule):
@@ -122,7 +123,6 @@ def _build_layers(policy: "Policy", model: keras.Model) -> None:
             if not policy.is_recurrent:
                 actions = tf.nest.map_structure(tf.constant, spaces.zeros(policy.action_space, 1))
                 _try(lambda: model.forward_train(SampleBatch(batch, actions=policy.codec.encode_actions(actions))))
-            out = SampleBatch(out)["action_dist_inputs"] if by_hook is None else None
         elif by_hook is None:
             out = model(batch["obs"])
         elif not _try(lambda: model(batch["obs"])):

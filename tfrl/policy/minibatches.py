@@ -49,7 +49,9 @@ class RowMinibatches:
         fixed = isinstance(self.num_rows, int)
         self.is_whole = size is None or (fixed and size >= self.num_rows)
         self._size: Any = self.num_rows if self.is_whole else size
-        self.count = 1 if self.is_whole else (self.num_rows + (0 if fixed else self._size - 1)) // self._size
+        # With a free number of rows, `pick` itself cuts the last minibatch short.
+        rounding = 0 if fixed else self._size - 1
+        self.count = 1 if self.is_whole else (self.num_rows + rounding) // self._size
         self.has_remainder = fixed and self.num_rows % self._size > 0
 
     def order(self, seed: tf.Tensor | None) -> tf.Tensor:

@@ -85,7 +85,7 @@ class Descent:
 
     def apply(self, gradients: Sequence[tf.Tensor | None]) -> dict[str, Any]:
         """Clips the gradients and takes a step, unless one of them is not finite."""
-        pairs = [pair for pair in zip(gradients, self.variables, strict=True) if pair[0] is not None]
+        pairs = [(each, own) for each, own in zip(gradients, self.variables, strict=True) if each is not None]
         norm = tf.sqrt(tf.add_n([tf.cast(tf.reduce_sum(tf.square(each)), tf.float32) for each, _ in pairs]))
         limit = self._policy.config.get("grad_clip")
 

@@ -65,9 +65,10 @@ class Policy:
         self._num_model_variables = 0
         self.timestep = self._variables.timestep  # Environment steps sampled; schedules follow it.
         self._num_updates = self.add_variable("num_updates", 0, "learner")
-        seed, holder = self.config.seed, 0 if runner_index is None else runner_index + 1
-        self._acting_seeds = self.add_variable("acting_seeds", np.int64([seeds.derive(seed, 0, holder), 0]), "runner")
-        self._learning_seeds = self.add_variable("learning_seeds", np.int64([seeds.derive(seed, 1), 0]), "learner")
+        seed: Any = self.config.seed
+        holder = 0 if runner_index is None else runner_index + 1
+        self._acting_seeds = self.add_variable("acting_seeds", seeds.new_stream(seed, 0, holder), "runner")
+        self._learning_seeds = self.add_variable("learning_seeds", seeds.new_stream(seed, 1), "learner")
         with seeds.seeded_layers(seeds.derive(seed, 2)):
             construction.build(self)
 

@@ -19,8 +19,9 @@ def contents(policy: "Policy") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """(manifest, arrays). The fields that JSON cannot hold are listed, for `load` to ask for."""
     state = policy.get_state()
     for name, array in state.items():
-        if array.dtype.kind == "f" and np.isnan(array).any():
-            raise NonFiniteError(f"The policy's variable {name} holds NaN, so it is not saved.")
+        is_weight = name.startswith(("model/", "target/", "optimizer/"))  # Elsewhere an infinity may be meant.
+        if array.dtype.kind == "f" and (np.isnan(array).any() or (is_weight and np.isinf(array).any())):
+            raise NonFiniteError(f"The policy's variable {name} is not finite (NaN or infinite), so it is not saved.")
     config, unsaved = {}, []
     for name, value in policy.config.to_dict().items():
         try:

@@ -58,6 +58,8 @@ def _make_class(name: str, base: Hooks, changes: dict[str, Any], parent: type[Po
     for key, value in changes.items():
         if key not in known:
             raise ConfigError(f"build_tf_policy has no argument {key!r}. {suggest(key, known)}")
+        if key == "mixins" and not isinstance(value, Sequence | None):
+            raise ConfigError(f"mixins must be a list of classes, not {value!r}.")
         several = value if key == "mixins" else value.values() if isinstance(value, Mapping) else [value]
         if value is not None and not all(callable(each) for each in several):
             raise ConfigError(f"{key} must be {'classes' if key == 'mixins' else 'a function'}, not {value!r}.")

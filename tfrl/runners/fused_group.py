@@ -1,5 +1,6 @@
 """Sampling, postprocessing and learning on a tensor environment, in one compiled call."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -25,12 +26,8 @@ class FusedGroup(LocalGroup):
         self._note_restart(runner.begin(), runner.envs.num_envs)
         with self._metrics.log_time(("timers", "sample_and_learn")):
             key = ("fused", num_epochs, minibatch_size, runner.trace_key)
-            out = self.policy._compiler.run(
-                key,
-                lambda *state: self._iterate(*state, num_epochs, minibatch_size),
-                runner.carry,
-                self._returns,
-            )
+            iterate = functools.partial(self._iterate, num_epochs=num_epochs, minibatch_size=minibatch_size)
+            out = self.policy._compiler.run(key, iterate, runner.carry, self._returns)
         runner.carry = None
         if not out["obs_ok"]:
             raise DataError("The environment gave an observation with NaN, infinity or an all-zero action_mask.")

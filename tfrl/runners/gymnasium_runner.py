@@ -43,7 +43,7 @@ class GymnasiumRunner:
         wanted = steps_per_env * self.envs.num_envs
         while wanted > 0:
             step = self._step(record, None)
-            wanted -= self.envs.num_envs if step.valid is None else np.count_nonzero(step.valid)
+            wanted -= self.envs.num_envs if step.valid is None else int(step.valid.sum())
         return record.finish(self._tracker, restarted)
 
     def sample_episodes(self, count: int, keep_steps: bool = True) -> Rollout:

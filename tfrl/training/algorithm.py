@@ -167,7 +167,9 @@ class Algorithm:
         self.policy.exploration.end_iteration()
         self.env_runner_group.sync_weights()
 
-    def learn(self, steps: int | None = None, *, callbacks: Iterable[Callback] = (), progress: bool = True) -> Self:
+    def learn(
+        self, steps: int | None = None, *, callbacks: Callback | Iterable[Callback] = (), progress: bool = True
+    ) -> Self:
         """Trains for `steps` more steps, or up to `config.total_steps`. The last sample may overshoot."""
         steps = Option(None, kind=int | None, low=0).check(steps, "steps")
         target = self.config.total_steps if steps is None else self.env_steps + steps
