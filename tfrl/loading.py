@@ -24,7 +24,7 @@ _BOUND_TO_WEIGHTS = ("model/", "target/", "obs_", "return_")
 
 def load_policy(path: PathLike, *, policy_class: type[Policy] | None = None) -> Policy:
     """The policy of any checkpoint, with no environment and no Ray. A policy of your own needs its class."""
-    manifest = checkpoint.read_manifest(path)
+    manifest = _read_manifest(path)
     arrays = checkpoint.read_arrays(path, manifest, "policy/")
     policy = _saved_policy(manifest, _policy_class(manifest, policy_class, path))
     policy.set_state(checkpoint.under("policy", arrays))
@@ -33,7 +33,7 @@ def load_policy(path: PathLike, *, policy_class: type[Policy] | None = None) -> 
 
 def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None = None, **overrides: Any) -> Algorithm:
     """Resumes an algorithm. `overrides` change config fields. `env` is needed unless the run had an id."""
-    manifest = checkpoint.read_manifest(path)
+    manifest = _read_manifest(path)
     if "algorithm" not in manifest:
         raise CheckpointError(f"{path} holds only a policy. Read it with tfrl.load_policy.")
     algorithm_class = _algorithm_class(manifest["algorithm"], path)
@@ -62,6 +62,26 @@ def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None =
         algorithm.close()
         raise
     return algorithm
+
+
+def _read_manifest(path: PathLike) -> dict[str, Any]:
+    """A manifest whose parts have the form that the code below takes for granted."""
+    manifest = checkpoint.read_manifest(path)
+    try:
+        for name in ("observation_space", "action_space"):
+            spaces.from_json(manifest[name])
+        names = [manifest["arrays"]["file"], manifest["arrays"]["sha256"], *manifest["unsaved_fields"]]
+        for part in ("policy", "algorithm") if "algorithm" in manifest else ("policy",):
+            names += [manifest[part]["name"], str(manifest[part]["built_in"])]
+        if "algorithm" in manifest:
+            int(manifest["counters"]["env_steps"])
+        if not all(isinstance(name, str) for name in [*names, *manifest["config"].keys()]):
+            raise TypeError("a name is not text")
+        if manifest["config_class"] in tfrl.__all__ and not manifest["config_class"].endswith("Config"):
+            raise ValueError("config_class names no config")
+    except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(f"The checkpoint {path} is damaged: its manifest makes no sense ({error!r}).") from None
+    return manifest
 
 
 def _saved_fields(manifest: Mapping[str, Any], overrides: Mapping[str, Any], path: PathLike) -> dict[str, Any]:

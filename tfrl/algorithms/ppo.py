@@ -8,6 +8,7 @@ from tfrl.config import Config, option
 from tfrl.data.returns import advantages, masked_mean, masked_variance, standardized
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, warn_idle
+from tfrl.exploration.noise import ActionNoise
 from tfrl.models.rl_module import RLModule
 from tfrl.policy.acting import one_value_each
 from tfrl.policy.mixins import AdaptiveKL, Mixin, ScheduledValues
@@ -90,6 +91,9 @@ class EarlyStopOnKL(Mixin):
 def check_model(policy: Any, *_: Any) -> None:
     if not isinstance(policy.model, RLModule):
         raise ConfigError("PPO needs values as well as actions, so its model must be a tfrl.RLModule.")
+    chooser = getattr(policy.exploration, "sub_exploration", policy.exploration)
+    if isinstance(chooser, ActionNoise):
+        raise ConfigError(f"PPO needs each action's probability, which {type(chooser).__name__} does not give.")
 
 
 PPOPolicy = build_tf_policy(

@@ -101,6 +101,8 @@ class Settings:
         vars(twin).update(copy_plain(vars(self)), _given=set(self._given), _frozen=False)
         return twin
 
+    __copy__ = copy
+
     def _declare(self, fields: Mapping[str, Any]) -> None:
         """Gives this object further fields, each from an `Option` or a default."""
         new = {name: inferred(each) for name, each in fields.items()}

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
+from tfrl.envs.registration import TENSOR_ENVS
 from tfrl.errors import ConfigError, DataError
 
 
@@ -54,7 +55,7 @@ class TensorEnv(abc.ABC):
 
 
 class GymnasiumView(gymnasium.Env):
-    """Steps a `TensorEnv`, given as itself or as "module:Class", with a batch of one."""
+    """Steps a `TensorEnv`, given as itself or, if built in, as "module:Class", with a batch of one."""
 
     # gymnasium.make reads this before there is an instance, to offer "human" on top of "rgb_array".
     metadata: dict[str, Any] = {"render_modes": ["rgb_array"]}
@@ -62,6 +63,9 @@ class GymnasiumView(gymnasium.Env):
     def __init__(
         self, tensor_env: TensorEnv | str, render_mode: str | None = None, time_limit: int | None = None
     ) -> None:
+        # `env_config` reaches this argument, also from a checkpoint, which must not be able to name code to run.
+        if isinstance(tensor_env, str) and tensor_env not in TENSOR_ENVS.values():
+            raise ConfigError(f"{tensor_env!r} is no built-in tensor environment. Pass a TensorEnv object.")
         env: TensorEnv = pkgutil.resolve_name(tensor_env)() if isinstance(tensor_env, str) else tensor_env
         modes = [] if type(env).render is TensorEnv.render else ["rgb_array"]
         if render_mode is not None and render_mode not in modes:

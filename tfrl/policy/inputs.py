@@ -76,7 +76,8 @@ def _without_padding(batch: SampleBatch, lead: int, recurrent: bool) -> SampleBa
             raise DataError(f"The batch's columns differ in their number of rows: {name} does not have {shape}.")
     if lead == 2:
         return to_rows(columns, recurrent)
-    return SampleBatch(columns).rows(columns.pop("loss_mask"))
+    valid = columns.pop("loss_mask")
+    return SampleBatch(columns).rows(valid)
 
 
 def _sequences_as_fragment(policy: "Policy", batch: SampleBatch) -> SampleBatch:
