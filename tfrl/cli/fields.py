@@ -60,10 +60,12 @@ def _placeholder(option: Option) -> str:
 
 def take(
     words: Sequence[str], options: Mapping[str, Option], other_flags: Sequence[str]
-) -> tuple[list[dict[str, Any]], list[str]]:
-    """(a dict of one field for each config flag, in order; the words that are left for the command's parser)."""
+) -> tuple[dict[str, Any], list[str]]:
+    """(the fields that the config flags set; the words that are left for the command's parser)."""
     known = dict(_flattened(options))
-    fields, rest, waiting = [], [], list(words)
+    fields: dict[str, Any] = {}
+    rest: list[str] = []
+    waiting = list(words)
     while waiting:
         word = waiting.pop(0)
         flag, equals, text = word.partition("=")
@@ -75,7 +77,7 @@ def take(
         name = flag[2:].replace("-", "_")
         negated = re.sub(r"(^|\.)no_", r"\1", name, count=1)
         if name not in known and not equals and bool in _kinds(known.get(negated)):
-            fields.append(nested({negated: False}))
+            fields[negated] = False
             continue
         option = known.get(name) or known.get(aliases.ALIASES.get(name, ""))
         if option is None:
@@ -83,8 +85,10 @@ def take(
         texts = [text] if equals else _take_texts(waiting, _kinds(option))
         if not texts and option is not None and bool not in _kinds(option):
             raise ConfigError(f"{flag} needs a value. {option.help}")
-        fields.append(nested({name: _value(" ".join(texts), option, flag) if texts else True}))
-    return fields, rest
+        fields[name] = _value(" ".join(texts), option, flag) if texts else True
+    # Whole dicts first, so that a flag for one key changes the dict wherever it stands.
+    result = nested({name: value for name, value in fields.items() if "." not in name})
+    return _over(result, nested({name: value for name, value in fields.items() if "." in name}), True), rest
 
 
 def _point_to_nearer_flag(name: str, known: Mapping[str, Option], other_flags: Sequence[str]) -> None:
@@ -161,9 +165,9 @@ def apply(config: Config, given: Mapping[str, Any]) -> None:
     config._set(merged)
 
 
-def _over(below: Any, above: Any) -> Any:
+def _over(below: Any, above: Any, across_types: bool = False) -> Any:
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
-    if above.get("type", below.get("type")) != below.get("type"):
+    if not across_types and above.get("type", below.get("type")) != below.get("type"):
         return above
-    return below | {key: _over(below.get(key), value) for key, value in above.items()}
+    return below | {key: _over(below.get(key), value, across_types) for key, value in above.items()}

@@ -89,7 +89,7 @@ def run(words: list[str]) -> int:
         flags, rest = fields.take(words, config.options, parser.flags)
         given = parser.read(rest)
         _check_flags(parser, given, name)
-        layers = [fields.nested(files.read(given.config)) if given.config else {}, *flags]
+        layers = [fields.nested(files.read(given.config)) if given.config else {}, flags]
         with Interruption() as interruption:
             start = _resumed if given.resume else _started
             algorithm, folder, callbacks = start(algorithm_class, config, layers, given)
@@ -236,7 +236,7 @@ def _named_env(layers: list[dict[str, Any]], given: argparse.Namespace) -> str |
 
 def _folder(log_dir: str | None, given: argparse.Namespace, env: str) -> RunFolder:
     logs = None if log_dir is None else Path(log_dir).expanduser()
-    name = re.sub(r"[^\w.]+", "-", f"{_algorithm_named(given.algorithm)}".lower() + f"-{env}")
+    name = re.sub(r"[^\w.]+", "-", f"{re.sub('[-_]', '', given.algorithm.lower())}-{env}")
     out = given.out or logs or Path("runs", name)
     return RunFolder(out, logs or out)
 

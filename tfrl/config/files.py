@@ -13,6 +13,9 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 20_000
 
+# Text copied from a page has no-break spaces, which YAML would make part of a name or a number.
+_FROM_WEB_PAGES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\u2212": "-"})
+
 _DIGITS = r"[0-9](?:_?[0-9])*"
 _INT = re.compile(rf"[-+]?{_DIGITS}$")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?$")
@@ -25,10 +28,12 @@ class _Loader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(("int", "float", "timestamp"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
-    _depth = 0
+    _depth = _count = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self._depth += 1
+        self._depth, self._count = self._depth + 1, self._count + 1
+        if self._count > MAX_VALUES:
+            raise yaml.YAMLError(f"it has over {MAX_VALUES:,} values")
         if self._depth > MAX_DEPTH:
             raise yaml.YAMLError(f"it is nested more than {MAX_DEPTH} deep")
         node = super().compose_node(parent, index)
@@ -54,9 +59,11 @@ class _Loader(yaml.SafeLoader):
 def _refuse_repeats(mapping: yaml.MappingNode) -> None:
     seen = set()
     for key, _ in mapping.value:
-        if str(key.value) in seen:
+        if not isinstance(key, yaml.ScalarNode):
+            raise yaml.YAMLError(f"the key on line {key.start_mark.line + 1} is not a name")
+        if key.value in seen:
             raise yaml.YAMLError(f"{key.value!r} is set again on line {key.start_mark.line + 1}")
-        seen.add(str(key.value))
+        seen.add(key.value)
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:int", _INT, list("-+0123456789"))
@@ -66,11 +73,28 @@ _Loader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: int(node.v
 
 
 def parse(text: str, source: str) -> Any:
+    """The value that `text` spells. `source` names it in an error."""
     try:
-        return yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError) as error:
+        return yaml.load(text.translate(_FROM_WEB_PAGES), _Loader)
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(f"{source} is not valid YAML: {_explain(error, text)}") from None
+    except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:  # The last four: `!!tag`s.
         message = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise ConfigError(f"{source} is not valid YAML: {message}") from None
+
+
+def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
+    lines = text.splitlines() or [""]
+    # A bracket or quote that is left open is noticed only later, so where it began says more.
+    is_unfinished = re.search("flow|quoted|simple key", error.context or "") is not None
+    mark = (error.context_mark if is_unfinished else None) or error.problem_mark
+    index = min(mark.line if mark else 0, len(lines) - 1)
+    line, problem = lines[index], ", ".join(filter(None, (error.context, error.problem)))
+    if "\\t" in problem:
+        problem = "it has a tab, and YAML takes only spaces"
+    elif line.startswith("```"):
+        problem = "remove the code fence"
+    return f"line {index + 1}, {line.strip()!r:.60}: {problem}."
 
 
 def read(path: Path) -> dict[str, Any]:
