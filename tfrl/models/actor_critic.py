@@ -92,6 +92,7 @@ class ActorCritic(RLModule):
         idle |= {} if critic else {"vf_share_layers": "there is no critic"}
         warn_of_idle(config, idle | self.actor_tower.encoder.idle_settings())
         self.forward_train({"obs": blank_obs(observation_space, 1)})
+        self._mark_built()
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         state = tf.nest.flatten(batch.get("state_in", []))

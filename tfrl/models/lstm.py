@@ -17,18 +17,26 @@ def run_sequences(
     if tracing_for_xla.get():
         outputs, memories = tf.scan(lambda last, step: tuple(cell(step, last)[1]), steps, tuple(state))
     else:
-        # One fused op, with the same order of gates. It trains several times faster than a loop, but XLA lacks it.
+        # One fused op trains several times faster than a loop, but XLA lacks it. Not BlockLSTMV2: that has Keras's
+        # order of gates, but TensorFlow gives it this op's gradient, which is then silently wrong.
         no_peephole = tf.zeros([cell.units])
-        block = tf.raw_ops.BlockLSTMV2(
+        block = tf.raw_ops.BlockLSTM(
             seq_len_max=tf.shape(steps, tf.int64)[0],
             x=steps,
             h_prev=state[0],
             cs_prev=state[1],
-            w=tf.concat([cell.kernel, cell.recurrent_kernel], 0),
-            b=tf.convert_to_tensor(cell.bias),
+            w=_in_block_order(tf.concat([cell.kernel, cell.recurrent_kernel], 0)),
+            b=_in_block_order(cell.bias),
+            forget_bias=0.0,
+            cell_clip=-1.0,
             wci=no_peephole,
             wcf=no_peephole,
             wco=no_peephole,
         )
         outputs, memories = block.h, block.cs
     return tf.transpose(outputs, [1, 0, 2]), [outputs[-1], memories[-1]]
+
+
+def _in_block_order(weights: tf.Tensor) -> tf.Tensor:
+    keep_input, forget, candidate, output = tf.split(weights, 4, -1)
+    return tf.concat([keep_input, candidate, forget, output], -1)

@@ -38,6 +38,7 @@ class QNetwork(RLModule):
         self.value_head = _linear(1) if dueling else None
         warn_of_idle(config, self.encoder.idle_settings())
         self.forward_train({"obs": blank_obs(observation_space, 1)})
+        self._mark_built()
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         features = self.encoder.encode(batch["obs"])
@@ -82,6 +83,7 @@ class ActorQCritics(RLModule):
         obs = blank_obs(observation_space, 1)
         self.forward_train({"obs": obs})
         self.q_values(obs, tf.zeros([1, spaces.zeros(action_space).size]))
+        self._mark_built()
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         outputs = self.actor.outputs(batch["obs"])

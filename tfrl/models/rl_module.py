@@ -84,6 +84,11 @@ class RLModule(keras.Model):
     def build(self, input_shape: Any) -> None:
         """Each layer builds itself when it is first called."""
 
+    def _mark_built(self) -> None:
+        """Keras notes this only in `__call__`, which the `forward_` methods go around. `summary` needs it."""
+        for layer in (self, *self.layers):
+            layer.built = layer.built or layer is self or bool(layer.weights)
+
     def call(self, obs: Any, training: bool = False) -> tf.Tensor:
         """The distribution inputs for encoded observations, as a plain Keras model gives them."""
         if len(self.get_initial_state()):

@@ -127,6 +127,8 @@ def _build_layers(policy: "Policy", model: keras.Model) -> None:
             out = model(batch["obs"])
         elif not _try(lambda: model(batch["obs"])):
             _try(lambda: by_hook(policy, model, batch))
+    if isinstance(model, RLModule):
+        model._mark_built()
     if by_hook is None:
         policy.dist_class.from_logits(acting.model_columns(out)["action_dist_inputs"])
 
