@@ -5,6 +5,14 @@ from tfrl._lazy import lazy_names
 __all__, __getattr__, __dir__ = lazy_names(
     __name__,
     {
+        ".bandits": (
+            "ClassificationBanditEnv",
+            "LinearDiscreteEnv",
+            "ParametricItemRecoEnv",
+            "SimpleContextualBandit",
+            "WheelBanditEnv",
+        ),
+        ".flat_actions": ("MultiDiscreteToDiscreteActionWrapper",),
         ".tensor_env": ("TensorEnv",),
     },
 )

@@ -18,11 +18,21 @@ TENSOR_ENVS: dict[str, str] = {
 
 NO_VELOCITY = "tfrl/CartPoleNoVelocity-v1"
 
+_BANDITS = {
+    "tfrl/SimpleContextualBandit-v0": "SimpleContextualBandit",
+    "tfrl/LinearBandit-v0": "LinearDiscreteEnv",
+    "tfrl/WheelBandit-v0": "WheelBanditEnv",
+    "tfrl/ParametricItemReco-v0": "ParametricItemRecoEnv",
+}
+
 
 def register() -> None:
     """Makes the ids known to `gymnasium.make`. Calling it again changes nothing."""
     if NO_VELOCITY not in gymnasium.registry:
         gymnasium.register(NO_VELOCITY, entry_point="tfrl.envs.wrappers:cartpole_without_velocity")
+    for env_id, name in _BANDITS.items():
+        if env_id not in gymnasium.registry:
+            gymnasium.register(env_id, entry_point=f"tfrl.envs.bandits:{name}")
     for env_id, (_, max_episode_steps, reward_threshold) in _BUILT_IN.items():
         if env_id not in gymnasium.registry:
             # The limit goes to Gymnasium's wrapper and not to the view, so that make() can lengthen it.

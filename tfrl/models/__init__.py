@@ -6,6 +6,13 @@ __all__, __getattr__, __dir__ = lazy_names(
     __name__,
     {
         ".actor_critic": ("ActorCritic",),
+        ".linear": (
+            "DiscreteLinearModel",
+            "DiscreteLinearModelThompsonSampling",
+            "DiscreteLinearModelUCB",
+            "ParametricLinearModelThompsonSampling",
+            "ParametricLinearModelUCB",
+        ),
         ".q_networks": ("ActorQCritics", "QNetwork"),
     },
 )
