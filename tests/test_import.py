@@ -1,0 +1,78 @@
+"""Importing tfrl is light, and neither that nor using it changes global state."""
+
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from probes import TINY, assert_identical
+
+import tfrl
+
+SNAPSHOT = """
+import logging, os, random, signal, sys, warnings
+import numpy as np
+
+def snapshot():
+    root = logging.getLogger()
+    return {
+        "environment": dict(os.environ),
+        "random": (random.getstate(), repr(np.random.get_state())),
+        "numpy": (np.geterr(), np.get_printoptions()),
+        "logging": (root.level, list(root.handlers), list(warnings.filters)),
+        "signals": [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)],
+    }
+"""
+
+
+def run(script):
+    return subprocess.run([sys.executable, "-c", SNAPSHOT + script], capture_output=True, text=True)
+
+
+def test_importing_loads_nothing_heavy_and_changes_nothing():
+    result = run("""
+import gymnasium
+before = snapshot()
+import tfrl, tfrl.envs, tfrl.exploration, tfrl.models
+tfrl.Config(lr=0.1), tfrl.SampleBatch(rewards=[1]), tfrl.callbacks.Callback, dir(tfrl)
+print([name for name, value in snapshot().items() if value != before[name]])
+print(sorted({"tensorflow", "keras", "tensorflow_probability", "ray", "ale_py"} & set(sys.modules)))
+""")
+    assert (result.stdout, result.stderr) == ("[]\n[]\n", "")
+
+
+def test_loading_the_algorithms_leaves_tensorflow_as_it_was():
+    result = run("""
+import gymnasium, keras, tensorflow as tf, tensorflow_probability as tfp
+tfp.distributions.Normal
+
+def settings():
+    threads = tf.config.threading
+    return snapshot() | {
+        "threads": (threads.get_intra_op_parallelism_threads(), threads.get_inter_op_parallelism_threads()),
+        "execution": (tf.config.functions_run_eagerly(), tf.config.optimizer.get_jit(), tf.get_logger().level),
+        "seed": tf.compat.v1.get_seed(None),
+        "keras": (keras.config.floatx(), keras.config.is_traceback_filtering_enabled()),
+    }
+
+before = settings()
+import tfrl
+tfrl.PPO, tfrl.VPG, tfrl.DQN, tfrl.SAC, tfrl.load
+print([name for name, value in settings().items() if value != before[name]], "ray" in sys.modules)
+""")
+    assert result.stdout == "[] False\n", result.stderr
+
+
+def test_training_leaves_the_global_random_streams_alone():
+    algorithm_class = tfrl.PPO
+    before = random.getstate(), np.random.get_state()
+    algorithm_class("CartPole-v1", model=TINY, rollout_fragment_length=2, num_epochs=1, compile="eager").train()
+    assert_identical((random.getstate(), np.random.get_state()), before)
+
+
+@pytest.mark.parametrize("module", ["tfrl", "tfrl.models", "tfrl.exploration", "tfrl.envs"])
+def test_every_public_name_resolves_and_no_other(module):
+    package = __import__(module, fromlist=["__all__"])
+    assert [name for name in package.__all__ if not hasattr(package, name) or name not in dir(package)] == []
+    assert not hasattr(package, "Nothing")
