@@ -43,7 +43,7 @@ def test_weighted_rows_in_any_order_and_batches_give_the_ridge_solution(mode):
     arms = rng.choice(4, 300, p=[0.8, 0.17, 0.03, 0])
     weights[::7] = 0
     policy = bandit(box(4), 4, start=-1, model={"lambda_": 2.5}, compile=mode)
-    for rows in np.split(rng.permutation(300), [1, 2, 5, 200, 201]):
+    for rows in np.split(rng.permutation(300), [1, 2, 5, 261, 262]):
         learn(policy, x[rows], arms[rows] - 1, rewards[rows], weights=weights[rows])
     query, fits, errors = rng.normal(size=(5, 4)), [], []
     for arm in range(4):
@@ -52,7 +52,8 @@ def test_weighted_rows_in_any_order_and_batches_give_the_ridge_solution(mode):
         errors.append(own[2] @ (own[1] - own[0] @ fits[-1][0]) ** 2 + 2.5 * (fits[-1][0] ** 2).sum())
     mean, width = np.transpose([mean_and_width(with_one(query), fit) for fit in fits], (1, 2, 0))
     first, counts = (rewards[weights > 0] ** 2).max(), np.bincount(arms, weights, 4)
-    alpha = np.maximum((first + sum(errors)) / (1 + counts.sum()), (first + np.array(errors)) / (1 + counts)) ** 0.5
+    own_first = np.where(counts, first, 4 * first)
+    alpha = np.maximum((first + sum(errors)) / (1 + counts.sum()), (own_first + errors) / (1 + counts)) ** 0.5
     np.testing.assert_allclose(policy.scores(query), mean, atol=1e-10)
     actions, _, extra = policy.compute_actions(query)
     np.testing.assert_allclose(extra["action_dist_inputs"], mean + alpha * width, atol=1e-9)
@@ -150,3 +151,10 @@ def test_the_first_arm_does_not_keep_its_lead_where_all_rewards_are_high():
         chosen.append(policy.compute_single_action([0.0])[0])
         learn(policy, [[0.0]], chosen[-1:], [100.0 + 10 * chosen[-1]])
     assert np.bincount(chosen).argmax() == 2
+
+
+def test_a_large_batch_gets_the_bounds_of_small_ones_even_where_features_cancel():
+    rng = np.random.default_rng(0)
+    for x in (rng.normal(size=(300, 2)), 1e5 * rng.normal(size=(300, 1)).repeat(2, 1)):
+        learn(policy := bandit(box(2), 2), x, rng.integers(2, size=300), rng.normal(size=300))
+        np.testing.assert_allclose(policy.model.uncertainty(x)[:9], policy.model.uncertainty(x[:9]), rtol=1e-5)

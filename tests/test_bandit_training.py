@@ -1,5 +1,10 @@
 """The bandit tasks, and LinUCB and LinTS on them."""
 
+import re
+import runpy
+import sys
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
@@ -8,6 +13,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 import tfrl
+from tfrl.policy import compilation
 
 IDS = [f"tfrl/{name}-v0" for name in ("SimpleContextualBandit", "LinearBandit", "WheelBandit", "ParametricItemReco")]
 
@@ -63,3 +69,31 @@ def test_an_algorithm_resumes_also_with_an_added_arm(tmp_path):
         assert resumed.env_steps == 100 and same_state(resumed.policy.get_state(), algo.policy.get_state())
         with pytest.raises(tfrl.DataError, match="action 3 is outside this environment's"):
             resumed.train()
+
+
+def run_example(monkeypatch, capsys, script, *arguments):
+    monkeypatch.setattr(compilation, "suits_xla", lambda *_: False)  # Compiling would take longer than these runs.
+    monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / script), run_name="__main__")
+    return capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:.*regret")
+@pytest.mark.parametrize("from_files", [False, True])
+def test_the_example_finds_a_better_policy_in_logs(monkeypatch, capsys, tmp_path, from_files):
+    if from_files:  # In the Open Bandit Dataset's layout.
+        kinds, items = np.random.default_rng(0).integers(2, size=(2, 400))
+        rows = [
+            f"{n},2019-11-24 00:01:03+00:00,{item},{int(item == kind)},0.5,u{kind},a,b,c"
+            for n, (kind, item) in enumerate(zip(kinds, items, strict=True))
+        ]
+        header = ",timestamp,item_id,click,propensity_score," + ",".join(f"user_feature_{n}" for n in range(4))
+        (tmp_path / "men.csv").write_text("\n".join([header, *rows]))
+    out = run_example(monkeypatch, capsys, "bandit_from_logs.py", *[tmp_path] * from_files)
+    assert float(re.search(r"DR +\S+ +(\S+)", out)[1]) > float(re.search(r"earned (\d\.\d+)", out)[1])
+    assert 0 < float(re.search(r"propensity (\d\.\d+)", out)[1]) <= 1
+
+
+def test_the_example_plots_regret(monkeypatch, capsys, tmp_path):
+    out = run_example(monkeypatch, capsys, "bandit_regret_curves.py", "--steps", 20, "--out", tmp_path / "regret.png")
+    assert out.count("after 20 rounds") == 3 and (tmp_path / "regret.png").read_bytes()[1:4] == b"PNG"

@@ -27,6 +27,7 @@ LINEAR_OPTIONS = {
     "intercept": Option(True, "Add a constant feature.", bool),
 }
 ALPHA = Option(None, kind=float | None, low=0)
+_MANY_ROWS = 256
 
 
 class LinearModel(RLModule):
@@ -37,6 +38,7 @@ class LinearModel(RLModule):
     """
 
     _share_of_error: ClassVar[float] = 1.0
+    _may_round: ClassVar[bool] = False  # Whether float32 will do for the uncertainty of a large batch.
 
     def __init__(
         self,
@@ -72,7 +74,7 @@ class LinearModel(RLModule):
         Returns whether the result was finite. If not, nothing changes.
         """
         obs, rewards = self._as_tensors(obs), _float64(rewards)
-        weights = tf.ones_like(rewards) if weights is None else _float64(weights)
+        weights = None if weights is None else _float64(weights)
         arms = tf.cast(arms, tf.int32)
 
         def features(rows: slice) -> tf.Tensor:
@@ -135,11 +137,15 @@ class DiscreteLinearModel(LinearModel):
 
     def _variances(self, obs: Any) -> tf.Tensor:
         arms, size = self.ridge.count, self.ridge.size
-        roots = tf.reshape(self.ridge.root.value, [arms * size, size])
+        root = tf.convert_to_tensor(self.ridge.root.value)
 
         def of_rows(x: tf.Tensor) -> tf.Tensor:
-            whitened = tf.square(tf.matmul(x, roots, transpose_b=True))
-            return tf.reduce_sum(tf.reshape(whitened, [-1, arms, size]), 2)
+            rows = size_of(x, 0)
+            if not self._may_round or (isinstance(rows, int) and rows < _MANY_ROWS):
+                return _squared_norms(root, x)
+            if isinstance(rows, int):
+                return _fast_norms(root, x)
+            return tf.cond(rows < _MANY_ROWS, lambda: _squared_norms(root, x), lambda: _fast_norms(root, x))
 
         return tf.reshape(in_chunks(of_rows, arms * size, self._joined(obs, self._leaves)), [-1, arms])
 
@@ -197,6 +203,8 @@ class ParametricLinearModel(LinearModel):
 
 
 class _UpperBounds(LinearModel):
+    _may_round = True
+
     def call(self, obs: Any, training: bool = False) -> tf.Tensor:
         return self.expected_rewards(obs) + self.uncertainty(obs)
 
@@ -260,12 +268,29 @@ class ParametricLinearModelThompsonSampling(_PosteriorDraws, ParametricLinearMod
             tastes = tf.reshape(users @ draws, [-1, size, len(points)])
             scores = tf.matmul(tastes, items, transpose_a=True, transpose_b=True)  # [b, points, K]
             allowed = without_masked(scores, mask[:, None])
-            # Equal items share their wins. A NaN score equals nothing, and makes the odds NaN.
+            # Equal items share their wins.
             wins = tf.cast(allowed == tf.reduce_max(allowed, 2, keepdims=True), tf.float64)
-            return tf.reduce_mean(wins / tf.reduce_sum(wins, 2, keepdims=True) + 0 * scores[:, :1], 1)
+            odds = tf.reduce_mean(wins / tf.reduce_sum(wins, 2, keepdims=True), 1)
+            return tf.where(tf.math.is_finite(scores[:, 0]), odds, math.nan)
 
         mask = tf.ones_like(items[..., 0], tf.bool) if mask is None else mask
         return in_chunks(of_rows, len(points) * (count + size), users, items, mask)
+
+
+def _squared_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """|root_k x_b|^2, from [K, D, D] and [B, D] to [B, K]."""
+    arms, size, _ = root.shape
+    whitened = tf.square(tf.matmul(tf.reshape(root, [arms * size, size]), x, transpose_b=True))
+    return tf.transpose(tf.reduce_sum(tf.reshape(whitened, [arms, size, -1]), 1))
+
+
+def _fast_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """`_squared_norms` in float32, at a third of the cost, unless cancellation would leave under five digits."""
+    rough_root, rough_x = tf.cast(root, tf.float32), tf.cast(x, tf.float32)
+    norms = _squared_norms(rough_root, rough_x)
+    uncancelled = tf.matmul(tf.square(rough_x), tf.reduce_sum(tf.square(rough_root), 1), transpose_b=True)
+    is_sound = tf.reduce_all((norms > 1e-3 * uncancelled + 1e-20) & (norms < 1e20))
+    return tf.cond(is_sound, lambda: tf.cast(norms, tf.float64), lambda: _squared_norms(root, x))
 
 
 def _widths(space: gym_spaces.Space) -> list[tuple[spaces.Path, int]]:

@@ -10,6 +10,8 @@ import tree
 from tfrl.data.bandit_codec import BanditCodec, CandidateCodec
 from tfrl.policy.compilation import Compiler
 
+_USUAL_ROWS = {1, 256, 512, 1024, 2048}
+
 
 class FairLock:
     """A re-entrant lock that a thread in a tight loop cannot take again ahead of one that is waiting."""
@@ -34,11 +36,11 @@ class FairLock:
 
 
 class Calls:
-    """A single row, which is what serving and online learning bring, has a trace of its own that XLA can compile."""
+    """The usual batch sizes have traces of their own, free of loops and shape arithmetic. The rest share one."""
 
     def __init__(self, compiler: Compiler, codec: BanditCodec) -> None:
         self._compiler, self._codec = compiler, codec
-        # Fitting many rows has shapes that depend on the data, which XLA cannot compile.
+        # For many rows: scoring is faster outside XLA, and fitting has shapes that depend on the data.
         self._graph = Compiler("graph")
         self._functions: dict[Hashable, Callable[..., Any]] = {}
 
@@ -48,16 +50,17 @@ class Calls:
         if compiler.is_eager:
             return compiler.run(key, function, columns)
         flat = tree.flatten(columns)
-        is_single = len(flat[0]) == 1
+        rows = len(flat[0])
         has_fixed_arms = not isinstance(self._codec, CandidateCodec)
-        if has_fixed_arms and (is_single or (compiler.mode == "xla" and not learns)):
+        if has_fixed_arms and (rows in _USUAL_ROWS or (compiler.mode == "xla" and not learns)):
+            compiler = self._graph if rows > 1 and (learns or compiler.mode == "auto") else compiler
             key = (key, *columns, *[(leaf.shape, leaf.dtype) for leaf in flat])
             shapes = None if key in self._functions else [leaf.shape for leaf in flat]
         else:
             compiler, shapes = self._graph, []
             for (name, *path), leaf in tree.flatten_with_path(columns):
                 free = self._codec.free_axes(tuple(path)) if name == "obs" else 1
-                shapes.append((1 if is_single else None, *[None] * (free - 1), *leaf.shape[free:]))
+                shapes.append((1 if rows == 1 else None, *[None] * (free - 1), *leaf.shape[free:]))
             key = (key, *columns, *zip(shapes, [leaf.dtype for leaf in flat], strict=True))
         if key not in self._functions:
             specs = [tf.TensorSpec(shape, leaf.dtype) for shape, leaf in zip(shapes or (), flat, strict=True)]
