@@ -94,7 +94,7 @@ def test_the_window_of_episode_metrics_survives_iterations():
 
 
 def test_evaluation_is_greedy_seeded_and_leaves_training_alone():
-    algorithm = walk("CartPole-v1")
+    algorithm = Walk("CartPole-v1", model=TINY, compile="graph", seed=0)
     state, result = algorithm.policy.get_state(), algorithm.evaluate(episodes=3, seed=1)
     assert result.returns == result.lengths and len(result.returns) == 3
     assert result.mean_return == pytest.approx(np.mean(result.returns))
