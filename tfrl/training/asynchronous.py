@@ -150,6 +150,7 @@ class ApexAlgorithm(Algorithm):
         for shard in replay.members:
             replay.look_in_on(shard)
         self.policy.exploration.end_iteration()
+        group._end_iteration()
         self.metrics.aggregate([{"size": len(replay)}], key="replay")
         self.metrics.aggregate([{"num_updates_lifetime": int(self.policy._num_updates)}], key="learners")
 
@@ -161,5 +162,6 @@ class ApexAlgorithm(Algorithm):
 
     def _set_state(self, counters: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         super()._set_state(counters, arrays)
-        self._updates_owed = Fraction(*counters["updates_owed"]) if self._is_paced else Fraction(0)
+        if self._is_paced and self.env_steps >= self.config.learning_starts:  # An override may change either.
+            self._updates_owed = Fraction(*counters["updates_owed"])
         self.env_runner_group.replay.set_state(counters["shards"], checkpoint.under("replay", arrays))

@@ -50,10 +50,7 @@ class AsyncGroup(RemoteGroup):
         EnvRunnerGroup.sync_weights(self)
 
     def _is_behind(self, member: RunnerMember) -> bool:
-        return member.version is None or member.version < self._synced_version or self._is_due(member)
-
-    def _is_due(self, member: RunnerMember) -> bool:
-        return member.steps_since_sync >= max(self.policy.config.max_weight_sync_delay, 1)
+        return member.version is None or member.version < self._synced_version
 
     def request(self) -> None:
         """Tops up each runner's requests, with new weights for those that have sampled enough on their own."""
@@ -62,9 +59,10 @@ class AsyncGroup(RemoteGroup):
         usable = [shard for shard in shards if shard.is_ready]
         for member in self.runners.members if usable else ():
             while member.is_ready and len(member.requests) < limit:
-                if self._is_due(member) and not is_fresh:
-                    self._snapshot()
-                    is_fresh = True
+                if member.steps_since_sync >= max(config.max_weight_sync_delay, 1):
+                    if not is_fresh:
+                        self._snapshot()
+                    member.version, is_fresh = -1, True  # Older than any.
                 shard, weights = usable[next(self._turns) % len(usable)], self._shipment(member)
                 handles = None if member.shards == shards else [each.actor for each in shards]
                 arguments = weights, handles, shard.index, self.env_steps, bool(self._listeners)
@@ -122,7 +120,9 @@ class AsyncGroup(RemoteGroup):
         wait_for_any([self.runners, self.replay] if for_runners else [self.replay])
 
     def _get_state(self) -> dict[str, Any]:
-        # Asking the runners waits out their fragments. Those are in replay, so the resumed run counts them.
+        # Replay must stand still. The fragments that are waited out go into it, so a resumed run counts them.
+        if self._can_ask():
+            self._ask("apply", lambda index: (bool,))
         state = super()._get_state()
         return state | {"uncounted": [(report.steps, report.episodes) for _, report in self._reports]}
 

@@ -84,7 +84,8 @@ class _Session:
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         self._write_token(self._folder / ".ray" / "auth_token")
         home = {"HOME": str(self._folder), "PYTHONUSERBASE": site.getuserbase()}
-        with _environment(_LOOPBACK_ONLY | home):
+        # At Ray's usual low priority, any other busy process would starve the runners into seeming hung.
+        with _environment(_LOOPBACK_ONLY | home | {"RAY_worker_niceness": "0"}):
             for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS"):
                 os.environ.pop(name, None)
             ray.init(

@@ -17,7 +17,7 @@ from tfrl.runners.remote.cluster import Connection, cpu_share, ray
 from tfrl.runners.remote.host import EnvRunner
 from tfrl.runners.remote.pool import Member, Pool
 from tfrl.runners.remote.recipe import Recipe
-from tfrl.runners.remote.runner import RemoteRunner
+from tfrl.runners.remote.runner import RemoteRunner, own_variables
 
 T = TypeVar("T")
 OnFailures = Callable[[list[Any], list[Any]], None]
@@ -184,8 +184,21 @@ class RemoteGroup(EnvRunnerGroup):
             has_gap or any(part.restarted for part in parts),
         )
 
+    def _can_ask(self) -> bool:
+        """A run that is closed, or whose runners failed for good, can still be saved."""
+        return self.connection.is_open and not self.runners.has_given_up
+
+    def _end_iteration(self) -> None:
+        """An exploration of the user's hears of it on the runners too. No built-in one does anything there."""
+        outer = self.policy.exploration
+        listeners = [type(each).end_iteration for each in (outer, getattr(outer, "sub_exploration", None)) if each]
+        if not all(each.__module__.startswith("tfrl.") for each in listeners) and self._can_ask():
+            for member in self.runners.members:
+                if member.is_ready:
+                    member.send("end_iteration")
+
     def _get_state(self) -> dict[str, Any]:
-        own = self._ask("get_state", lambda index: ()) if self.connection.is_open else []
+        own = self._ask("get_state", lambda index: ()) if own_variables(self.policy) and self._can_ask() else []
         return super()._get_state() | {"runners": own}
 
     def _set_state(self, state: dict[str, Any]) -> None:

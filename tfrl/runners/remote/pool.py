@@ -76,6 +76,7 @@ class Pool(Generic[M]):
     def __init__(self, connection: Connection, timeout_s: float, max_restarts: int) -> None:
         self.connection, self._timeout_s, self._max_restarts = connection, timeout_s, max_restarts
         self.members: list[M] = []
+        self.has_given_up = False
         self._replaced: list[Replacement] = []
 
     def _new_member(self, index: int) -> M:
@@ -151,7 +152,8 @@ class Pool(Generic[M]):
                 is_raised = isinstance(error, ray.exceptions.RayTaskError)
                 # tfrl's own errors name a cause that the user must mend, and a restart would not.
                 if is_raised and (isinstance(error, TfrlError) or not request.may_fail):
-                    member.requests.popleft()
+                    if member.is_ready:  # Otherwise it never will be, and the error must stay.
+                        member.requests.popleft()
                     raise
                 self._replace(member, f"raised {error.cause!r}" if is_raised else "died", error)
                 return
@@ -178,6 +180,7 @@ class Pool(Generic[M]):
         is_raised = isinstance(error, ray.exceptions.RayTaskError)
         if old.failures >= self._max_restarts:
             # The request stays in its queue, so a caller who goes on gets the same error and never a hang.
+            self.has_given_up = True
             message = (
                 f"The {self.noun} {old.index} {reason}, after {old.failures} restarts in a row "
                 f"(max_num_env_runner_restarts={self._max_restarts})."

@@ -46,6 +46,7 @@ def _portable_spec(env_id: str) -> EnvSpec:
 
 
 def _exploration_classes(config: Mapping[str, Any]) -> Iterator[type]:
-    yield exploration_class(config["type"])
+    if "type" in config:
+        yield exploration_class(config["type"])
     if isinstance(inner := config.get("sub_exploration"), Mapping):
         yield from _exploration_classes(inner)

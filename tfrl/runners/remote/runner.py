@@ -8,11 +8,19 @@ import tensorflow as tf
 
 from tfrl.data import seeds, spaces
 from tfrl.policy import acting
+from tfrl.policy.policy import Policy
 from tfrl.runners.episodes import Rollout
 from tfrl.runners.group import env_seed, make_runner
 from tfrl.runners.remote.recipe import Recipe
 
 Weights = Mapping[str, np.ndarray] | None  # None: the runner's are up to date.
+
+
+def own_variables(policy: Policy) -> list[str]:
+    """The variables that only a runner knows. Its schedules and its seeds follow from the count of steps."""
+    variables = policy._variables
+    derived = {id(policy._acting_seeds), *(id(variable) for variable, _ in variables._schedules)}
+    return [name for name in variables.names("runner") if id(variables.by_name[name]) not in derived]
 
 
 class RemoteRunner:
@@ -27,7 +35,6 @@ class RemoteRunner:
 
     def set_up(self, recipe: Recipe) -> list[str]:
         """Builds the policy and the environments. Returns the names of the variables that it needs sent."""
-        self._recipe = recipe
         self.policy = recipe.make_policy(self._index)
         self.runner = make_runner(self.policy, recipe.make_envs(), None)
         self._first_values = self._own_values()
@@ -61,6 +68,9 @@ class RemoteRunner:
         for name in state.keys() & self._first_values.keys():
             self.policy._variables.by_name[name].assign(np.array(state[name], self._first_values[name].dtype))
 
+    def end_iteration(self) -> None:
+        self.policy.exploration.end_iteration()
+
     def close(self) -> None:
         self.runner.close()
 
@@ -88,9 +98,7 @@ class RemoteRunner:
         self.policy._compiler.run("set_timestep", move, np.array(timestep, np.int64))
 
     def _own_values(self) -> dict[str, np.ndarray]:
-        variables = self.policy._variables
-        derived = {id(self.policy._acting_seeds), *(id(variable) for variable, _ in variables._schedules)}
-        return variables.read(n for n in variables.names("runner") if id(variables.by_name[n]) not in derived)
+        return self.policy._variables.read(own_variables(self.policy))
 
     def _needed_variables(self) -> list[str]:
         """Those that a trace of this runner's work captures: an actor without its critic, for instance."""

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from tfrl.data.n_step import NStep
 from tfrl.data.sample_batch import SampleBatch, map_leaves
-from tfrl.errors import TfrlError
 from tfrl.policy import learning, postprocessing
 from tfrl.runners.episodes import Rollout
 from tfrl.runners.remote.cluster import ray
@@ -82,7 +81,7 @@ class ReplayWriter(RemoteRunner):
             # Waiting bounds the shard's queue. Giving up in time keeps this runner from seeming the hung one.
             return ray.get(stored, timeout=self.policy.config.sample_timeout_s / 2)
         except ray.exceptions.RayError as error:
-            if isinstance(error, TfrlError):
+            if isinstance(error, ray.exceptions.RayTaskError):
                 raise
             return None
 
