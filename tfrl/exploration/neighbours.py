@@ -107,18 +107,19 @@ def kth_distances(
         norms = _squared_norms(centred)
         offsets = tf.where(tf.pad(counted, [padding]), -norms / 2, dtype.min / 4)
         # The worst case for a sum of D products, with room for centring and for the few steps below.
-        rounding = tf.cast(width + 8, dtype) * np.finfo(dtype.as_numpy_dtype).epsneg
+        terms, limits = tf.cast(width + 8, dtype), np.finfo(dtype.as_numpy_dtype)
+        fits = tf.reduce_all(norms < dtype.max / 64)  # If not, scores may overflow, and prove nothing.
 
         def search(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             # q.r - |r|^2 / 2 = (|q|^2 - |q - r|^2) / 2, [B, R]
             scores = tf.nn.bias_add(tf.matmul(tf.gather(centred, rows), centred, transpose_b=True), offsets)
             best, candidates = _highest(scores, num_candidates)
-            found, own_norms = measure(rows, candidates), tf.gather(norms, rows)
+            found, own_norms = measure(rows, tf.minimum(candidates, total - 1)), tf.gather(norms, rows)
             squares = tf.cast(found, dtype)
             # A nearer point would have a norm below |q| + distance, which bounds the error in its score.
-            error = rounding * tf.square(2 * tf.sqrt(own_norms) + tf.sqrt(squares))
+            error = terms * (limits.epsneg * tf.square(2 * tf.sqrt(own_norms) + tf.sqrt(squares)) + 4 * limits.tiny)
             nearest_unseen = own_norms - 2 * best[:, -1] - error
-            return found, (nearest_unseen >= (1 - _TIE) * squares) | (found <= tf.gather(floor, rows))
+            return found, fits & ((nearest_unseen >= (1 - _TIE) * squares) | (found <= tf.gather(floor, rows)))
 
         return search
 

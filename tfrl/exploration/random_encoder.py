@@ -25,6 +25,7 @@ class RandomEncoder:
         self._head = keras.layers.Dense(width, use_bias=False, kernel_initializer=orthogonal(1.0), dtype="float32")
         self._head(self._body.encode(blank_obs(space, 1)))
         self.variables = [*self._body.variables, *self._head.variables]
+        self.idle_settings = self._body.idle_settings()
 
     def __call__(self, obs: Any) -> tf.Tensor:
         features = (

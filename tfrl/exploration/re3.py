@@ -1,6 +1,5 @@
 """RE3: a reward for novel states, from a random encoder (Seo et al. 2021, arXiv:2102.09430)."""
 
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from tfrl.config.sections import ENCODER_OPTIONS, merge_exploration
 from tfrl.data import seeds
 from tfrl.data.moments import Moments
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.errors import ConfigError, DataError, suggest
+from tfrl.errors import ConfigError, DataError, suggest, warn_idle
 from tfrl.exploration.base import Draw, Exploration, setting
 from tfrl.exploration.embedding_memory import EmbeddingMemory
 from tfrl.exploration.factory import exploration_class, make_exploration
@@ -63,8 +62,8 @@ class RE3(Exploration):
     Off-policy, replay keeps the plain reward, and the bonus is measured anew whenever a row is drawn.
 
     Actions come from `sub_exploration`, by default the algorithm's own, after `random_timesteps` uniform ones,
-    by default as many as that takes. `encoder_net_config` changes the policy's `fcnet_hiddens`,
-    `fcnet_activation` and `conv_filters` for the encoder. `update_beta` explains `beta_schedule` and `rho`.
+    by default as many as that takes. `encoder_net_config` changes, for the encoder alone, the settings of
+    `model` that describe one. `update_beta` explains `beta_schedule` and `rho`.
     """
 
     wraps_another = True
@@ -100,10 +99,13 @@ class RE3(Exploration):
         self._is_learner = policy.runner_index is None
         if not self._is_learner:
             return
-        _warn_if_overruled(beta_schedule, beta, rho)
+        _warn_if_overruled(beta_schedule, _WEIGHT.check(beta, "beta"), rho)
         # A seed of its own, so that turning RE3 on changes no other network's first weights.
         with seeds.seeded_layers(seeds.derive(policy.config.seed, 30)):
             self._encoder = RandomEncoder(policy.observation_space, layers, self._width)
+        for name, reason in self._encoder.idle_settings.items():
+            if layers[name] != policy.config.model[name]:
+                warn_idle(f"exploration_config.encoder_net_config.{name}", reason)
         for index, variable in enumerate(self._encoder.variables):
             policy.add_variable(f"re3/encoder/{index}", variable)
         self._memory = EmbeddingMemory(policy.add_variable, "re3/memory", memory_size, self._width)
@@ -238,6 +240,6 @@ def _warn_if_overruled(beta_schedule: Any, beta: Any, rho: float) -> None:
     """No error, since a preset or a checkpoint may have set what a new `beta_schedule` leaves unused."""
     is_named = isinstance(beta_schedule, str)
     if rho != _RHO and not (is_named and beta_schedule == "linear_decay"):
-        warnings.warn('RE3 uses rho only with beta_schedule="linear_decay".', stacklevel=2)
-    if not is_named and not np.array_equal(beta, _BETA):
-        warnings.warn("RE3 does not use beta: the values of beta_schedule are the weights.", stacklevel=2)
+        warn_idle("exploration_config.rho", 'beta_schedule is not "linear_decay"')
+    if not is_named and beta != _BETA:
+        warn_idle("exploration_config.beta", "the values of beta_schedule are the weights")
