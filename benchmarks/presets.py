@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 import tfrl
 from tfrl.callbacks import Callback
 
@@ -71,11 +73,13 @@ class Curve(Callback):
 
     def __init__(self, minutes: float) -> None:
         self.points: list[tuple[int, float]] = []
+        self.megabytes: list[int] = []  # Resident memory after each iteration.
         self._deadline = time.monotonic() + 60 * minutes
 
     def on_train_result(self, algorithm: Any, result: dict[str, Any]) -> None:
         if math.isfinite(mean := result["env_runners"]["episode_return_mean"]):
             self.points.append((algorithm.env_steps, round(mean, 1)))
+        self.megabytes.append(psutil.Process().memory_info().rss >> 20)
         if time.monotonic() > self._deadline:
             algorithm.stop()
 
@@ -86,7 +90,11 @@ def train(run: Run, seed: int) -> dict[str, Any]:
     wall, cpu = time.monotonic(), time.process_time()
     with kind.from_preset(run.env, **fields) if run.preset else kind(run.env, **fields) as algorithm:
         algorithm.learn(callbacks=[curve], progress=not math.isinf(run.minutes))
-        took = {"seconds": round(time.monotonic() - wall), "cpu_seconds": round(time.process_time() - cpu)}
+        took: dict[str, Any] = {
+            "seconds": round(time.monotonic() - wall),
+            "cpu_seconds": round(time.process_time() - cpu),
+        }
+        took["megabytes_at_a_tenth_and_at_the_end"] = [curve.megabytes[len(curve.megabytes) // 10], curve.megabytes[-1]]
         if not run.episodes:  # A greedy Breakout policy that has not learned to serve waits out the time limit.
             score = curve.points[-1][1]
         elif run.judged_on == run.env:

@@ -50,7 +50,7 @@ class MultiDiscreteToDiscreteActionWrapper(gymnasium.ActionWrapper, gymnasium.ut
     def _with_joint_mask(self, obs: Any) -> Any:
         if not self._has_mask:
             return obs
-        joint = np.ones(1, np.int8)
+        joint: np.ndarray = np.ones(1, np.int8)
         for allowed in np.split(np.hstack(obs[MASK_KEY]) > 0, np.cumsum(self._sizes)[:-1]):
             joint = np.outer(joint, allowed).ravel()
         return {**obs, MASK_KEY: joint}

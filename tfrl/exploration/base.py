@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.config.options import Option
-from tfrl.data import seeds
+from tfrl.data import control_flow, seeds
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.models.distributions import ActionDistribution, uniform
 
@@ -60,11 +60,11 @@ class Exploration:
 
     def _before_update(self, batch: SampleBatch) -> Mapping[str, Any]:
         """`before_loss` for a batch that is about to be learned from. Unlike that, it may move state."""
-        return self.before_loss(batch)
+        return control_flow.call(self.before_loss, batch)
 
     def _draw(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         """`explore`, or a uniform draw while `random_timesteps` last."""
-        draw = self.explore(dist, state, seed)
+        draw = control_flow.call(self.explore, dist, state, seed)
         if not self.random_timesteps:
             return draw
         random = uniform(self.policy.action_space, num_rows(draw.actions), dist.mask)

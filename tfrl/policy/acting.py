@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tfrl.data import seeds
+from tfrl.data import control_flow, seeds
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.exploration.base import Draw, choose, num_rows
@@ -26,14 +26,14 @@ def forward(policy: "Policy", batch: SampleBatch, explore: bool) -> tuple[Action
     model, hooks, mask = policy.model, policy._hooks, batch.get("action_mask")
     dist_class, model_out = policy.dist_class, None
     if isinstance(model, RLModule):
-        model_out = (model.forward_exploration if explore else model.forward_inference)(batch.copy())
+        model_out = control_flow.call((model.forward_exploration if explore else model.forward_inference), batch.copy())
         chosen = model.get_exploration_action_dist_cls() if explore else model.get_inference_action_dist_cls()
         dist_class = chosen.bind(None, policy.next_seed)
     elif hooks.action_distribution_fn is None or hooks.extra_action_out_fn is not None:
         model_out = model(batch["obs"])
     if hooks.action_distribution_fn is None:
         return dist_class.bind(mask).from_logits(model_columns(model_out)["action_dist_inputs"]), model_out
-    dist = hooks.action_distribution_fn(policy, model, batch.copy())
+    dist = control_flow.call(hooks.action_distribution_fn, policy, model, batch.copy())
     if not isinstance(dist, ActionDistribution):
         if not hasattr(dist, "log_prob"):
             raise ConfigError(f"action_distribution_fn must give a distribution, not {dist!r}.")
@@ -82,7 +82,7 @@ def act(
         columns["state_out"] = tf.nest.flatten(given["state_out"])
     if policy._hooks.extra_action_out_fn is not None:
         batch["actions"] = draw.actions
-        extra = policy._hooks.extra_action_out_fn(policy, batch, model_out)
+        extra = control_flow.call(policy._hooks.extra_action_out_fn, policy, batch, model_out)
         if not isinstance(extra, Mapping):
             raise ConfigError(f"extra_action_out_fn must return a dict of columns, not {extra!r}.")
         columns |= tf.nest.map_structure(tf.convert_to_tensor, dict(extra))

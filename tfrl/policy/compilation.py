@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 import tree
 
+from tfrl.data import control_flow
 from tfrl.data.sample_batch import map_leaves
 from tfrl.models.lstm import tracing_for_xla
 
@@ -47,7 +48,7 @@ class Compiler:
 
     def __init__(self, mode: str) -> None:
         self.mode = mode
-        self._autograph = False  # It slows tracing and rewords errors, so it waits until a hook needs it.
+        self._autograph = False
         self._xla_failed = False
         self._functions: dict[Hashable, Callable[..., Any]] = {}
         self._lock = threading.RLock()
@@ -130,18 +131,17 @@ class Compiler:
     def trace(self, function: Callable[..., Any], *args: Any, jit: bool = False) -> Any:
         """The concrete function for nests of tensors or their specs."""
         specs = tf.nest.map_structure(_spec, args)
-        token = tracing_for_xla.set(jit)
+        xla_token, flow_token = tracing_for_xla.set(jit), control_flow.converting.set(self._autograph)
         try:
-            return tf.function(function, autograph=self._autograph, jit_compile=jit or None).get_concrete_function(
-                *specs
-            )
+            return tf.function(function, autograph=False, jit_compile=jit or None).get_concrete_function(*specs)
         except tf.errors.OperatorNotAllowedInGraphError:
             if self._autograph:
                 raise
             self._autograph = True
             return self.trace(function, *args, jit=jit)
         finally:
-            tracing_for_xla.reset(token)
+            tracing_for_xla.reset(xla_token)
+            control_flow.converting.reset(flow_token)
 
     def stage(self, function: Callable[..., Any], *examples: Any) -> "Stage":
         """A part of a larger trace, for arguments like `examples`, under XLA if that suits it."""

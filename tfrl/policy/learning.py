@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
+from tfrl.data import control_flow
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError, NonFiniteError
 from tfrl.policy.minibatches import RowMinibatches, SequenceMinibatches
@@ -50,15 +51,15 @@ def run_updates(
 
     def update(rows: dict[str, Any], picked: Any) -> dict[str, Any]:
         batch = ready_for_loss(policy, minibatches.gather(rows, picked), updating=True)
-        stats = as_stats(policy.update(batch) or {})
-        return {"stats": stats, "stop": tf.convert_to_tensor(policy.should_stop(dict(stats)))}
+        stats = as_stats(control_flow.call(policy.update, batch) or {})
+        return {"stats": stats, "stop": tf.convert_to_tensor(control_flow.call(policy.should_stop, dict(stats)))}
 
     if num_epochs == 1 and getattr(minibatches, "is_whole", False):
         stats = update(rows, None)["stats"] | {UPDATES: tf.constant(1.0)}
     else:
         stats = _loop(policy, update, rows, minibatches, num_epochs, shuffle)
     result = {"td_error": stats.pop("td_error")} if "td_error" in stats else {}
-    stats |= as_stats(policy.after_updates(dict(stats)) or {})
+    stats |= as_stats(control_flow.call(policy.after_updates, dict(stats)) or {})
     return result | {"stats": stats | as_stats(policy.exploration.stats())}
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tfrl.data import control_flow
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.policy.variables import as_tf
@@ -58,7 +59,7 @@ class Descent:
     def loss(self, batch: SampleBatch) -> Loss:
         policy = self._policy
         dist_class = policy.dist_class.bind(batch.get("action_mask"))
-        result = self._loss_fn(policy, policy.model, dist_class, batch.copy())
+        result = control_flow.call(self._loss_fn, policy, policy.model, dist_class, batch.copy())
         loss = result if isinstance(result, Loss) else Loss(result)
         if not tf.is_tensor(loss.value) or loss.value.shape.rank != 0:
             found = f"shape {loss.value.shape}" if tf.is_tensor(loss.value) else repr(loss.value)

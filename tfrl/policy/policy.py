@@ -12,7 +12,7 @@ from gymnasium import spaces as gym_spaces
 from tfrl import checkpoint, schedules
 from tfrl.checkpoint import PathLike
 from tfrl.config import Config, Option
-from tfrl.data import seeds
+from tfrl.data import control_flow, seeds
 from tfrl.data.codec import Codec
 from tfrl.data.sample_batch import SampleBatch, map_leaves
 from tfrl.errors import ConfigError
@@ -233,7 +233,11 @@ class Policy:
         return self._compiler.run((name, *rows), function, rows, free_axes=1)
 
     def _hook_stats(self, batch: SampleBatch) -> dict[str, Any]:
-        return {} if self._hooks.stats_fn is None else learning.as_stats(self._hooks.stats_fn(self, batch.copy()))
+        return (
+            {}
+            if self._hooks.stats_fn is None
+            else learning.as_stats(control_flow.call(self._hooks.stats_fn, self, batch.copy()))
+        )
 
     # Variables.
 

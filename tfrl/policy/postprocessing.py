@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from tfrl.data import control_flow
 from tfrl.data.returns import continues
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
@@ -25,9 +26,9 @@ def added_columns(policy: "Policy", raw: Mapping[str, Any]) -> dict[str, Any]:
     fragment = seen.copy()
     if defers_values(policy) and "obs" in seen and "vf_preds" not in seen:
         fragment["vf_preds"] = _values(policy, seen, "obs", slice(None))
-    fragment.update(policy.exploration.postprocess(seen.copy()))
+    fragment.update(control_flow.call(policy.exploration.postprocess, seen.copy()))
     if policy._hooks.postprocess_fn is not None:
-        returned = policy._hooks.postprocess_fn(policy, fragment.copy())
+        returned = control_flow.call(policy._hooks.postprocess_fn, policy, fragment.copy())
         if not isinstance(returned, Mapping):
             raise ConfigError(f"postprocess_fn must return the batch, not {returned!r}.")
         fragment.update(returned)
@@ -83,5 +84,5 @@ def _values(policy: "Policy", fragment: SampleBatch, name: str, steps: slice) ->
     if policy.is_recurrent:
         batch["state_in"] = fragment["state_in" if name == "obs" else "state_out"]
     rows = tf.nest.map_structure(lambda leaf: tf.reshape(leaf[steps], [-1, *leaf.shape[2:]]), batch)
-    values = one_value_each(policy.model.compute_values(SampleBatch(rows)), 1)
+    values = one_value_each(control_flow.call(policy.model.compute_values, SampleBatch(rows)), 1)
     return tf.reshape(values, tf.shape(fragment["loss_mask"][steps]))

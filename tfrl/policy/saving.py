@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import tfrl
-from tfrl import checkpoint
+from tfrl import __version__, checkpoint
 from tfrl.data import spaces
 from tfrl.errors import NonFiniteError
 
@@ -30,7 +29,7 @@ def contents(policy: "Policy") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             unsaved.append(name)
     config.pop("policy_class", None)
     manifest = {
-        "tfrl_version": tfrl.__version__,
+        "tfrl_version": __version__,
         "policy": {"name": type(policy).__name__, "built_in": is_built_in(type(policy))},
         "config_class": type(policy.config).__name__,
         "config": config,

@@ -103,6 +103,9 @@ class EnvRunnerGroup:
     def _sample_episodes(self, count: int) -> Rollout:
         raise NotImplementedError
 
+    def _end_iteration(self) -> None:
+        """Called once at the end of each `train()`."""
+
     def _get_state(self) -> dict[str, Any]:
         return {"env_steps": self.env_steps, "num_episodes": self._num_episodes}
 

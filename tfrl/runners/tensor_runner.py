@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrl.data import seeds, spaces
+from tfrl.data import control_flow, seeds, spaces
 from tfrl.data.checks import as_array
 from tfrl.data.sample_batch import SampleBatch, map_leaves
 from tfrl.envs.making import TensorEnvs
@@ -49,14 +49,16 @@ class TensorRunner:
         """One step of all environments: (its columns, the next carry)."""
         env, limit, seed = self.envs.env, self.envs.time_limit, carry["seed"] + [0, 1]
         columns, memory = acting.step(self.policy, carry["obs"], carry["policy"], carry["age"] == 0, self._explore)
-        state, new_obs, rewards, terminateds = env.step(carry["env"], columns["actions"], seeds.fold(seed, 0))
+        state, new_obs, rewards, terminateds = control_flow.call(
+            env.step, carry["env"], columns["actions"], seeds.fold(seed, 0)
+        )
         new_obs, age = self._conform(new_obs), carry["age"] + 1
         for name, column in (("rewards", rewards), ("terminateds", terminateds)):
             if column.shape != age.shape:
                 raise DataError(f"The environment's {name} must have shape {age.shape}, not {column.shape}.")
         terminateds, truncateds = tf.cast(terminateds, tf.bool), age < 0 if limit is None else age >= limit
         ended = terminateds | truncateds
-        fresh_state, fresh_obs = env.reset(self.envs.num_envs, seeds.fold(seed, 1))
+        fresh_state, fresh_obs = control_flow.call(env.reset, self.envs.num_envs, seeds.fold(seed, 1))
         state, obs = choose(ended, (fresh_state, self._conform(fresh_obs)), (state, new_obs))
         columns |= {"obs": carry["obs"], "new_obs": new_obs, "rewards": tf.cast(rewards, tf.float32)}
         columns |= {"terminateds": terminateds, "truncateds": truncateds}

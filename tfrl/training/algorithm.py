@@ -165,6 +165,7 @@ class Algorithm:
 
     def _end_iteration(self) -> None:
         self.policy.exploration.end_iteration()
+        self.env_runner_group._end_iteration()
         self.env_runner_group.sync_weights()
 
     def learn(
