@@ -31,7 +31,7 @@ class Curve:
 
 def find_logs(paths: Sequence[Path]) -> list[Path]:
     """Each path is a run's folder, a folder of runs at any depth, or a log itself."""
-    logs = {}
+    logs: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
             raise DataError(f"{path} does not exist.")

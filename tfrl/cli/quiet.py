@@ -48,7 +48,7 @@ def tensorflow() -> Iterator[None]:
     original, python_stream = os.dup(2), sys.stderr
     process = subprocess.Popen([sys.executable, "-I", "-S", __file__], stdin=subprocess.PIPE, stdout=original)
     assert process.stdin is not None
-    if python_stream is sys.__stderr__:
+    if python_stream is not None and python_stream is sys.__stderr__:
         # Python's own output goes straight on, so that a progress bar still finds its terminal. The stream is
         # never closed, because log handlers keep it.
         sys.stderr = open(original, "w", 1, python_stream.encoding, "backslashreplace", closefd=False)  # noqa: SIM115
