@@ -24,6 +24,7 @@ class BanditEnv(gymnasium.Env):
         # A stream apart from that of `reset` with the same number, or the first contexts would repeat the task.
         self._task_rng, self.np_random = np.random.default_rng(seed).spawn(1)[0], np.random.default_rng(seed)
         self._round: tuple[Any, np.ndarray] | None = None
+        self._is_fresh = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)

@@ -74,20 +74,22 @@ def estimate(
     logged, predicted = cross_fit(logs, Option(None, kind=int, low=2).check(folds, "folds"), seed)
     z = statistics.NormalDist().inv_cdf((1 + confidence) / 2)
     limits = _reward_limits(rewards)
-    mass, heaviest = weights.mean(), weights.max()
+    mass = weights.mean()
+    # The root mean square weight, as the target meets rows. The largest weight would let one row decide.
+    heavy = math.sqrt((weights**3).mean() / mass) if mass else 0.0
     # The weights average 1 if the logs cover all that the target does. What is clearly missing could pay anything.
-    is_off = abs(mass - 1) > 3.5 * math.hypot(weights.std() / math.sqrt(count), heaviest / count) + 1e-3
+    is_off = abs(mass - 1) > 3.5 * math.hypot(weights.std() / math.sqrt(count), heavy / count) + 1e-3
     unseen = 1 - mass if is_off and mass < 1 else 0.0
 
     def interval(value: float, terms: np.ndarray, baseline: float, scale: float = 1.0) -> Estimate:
         """`terms` [N] average to the value, and hold weight x (reward - `baseline`) / `scale`.
 
         The normal interval is too short where a few heavy rows decide. So each end is computed as if the logs had
-        one more row, of the greatest weight and the most extreme reward (after Fay and Feuer 1997).
+        one more row, of a heavy weight and the most extreme reward (after Fay and Feuer 1997).
         """
         ends = []
         for sign, reach in zip((-1, 1), limits - baseline, strict=True):
-            more = sign * max(sign * reach, 0.0) * heaviest / scale / count
+            more = sign * max(sign * reach, 0.0) * heavy / scale / count
             margin = z * math.hypot(terms.std() / math.sqrt(count), more)
             ends.append(value + more + sign * (margin + unseen * max(sign * reach, 0.0)))
         low, high = (max(ends[0], 0.0) if limits[0] >= 0 else ends[0]), ends[1]
