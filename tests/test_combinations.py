@@ -218,7 +218,8 @@ def test_all_compile_modes_learn_the_same():
     batch, weights = source.env_runner_group.sample(), []
     for mode in ("eager", "graph", "auto", "xla"):
         policy = tfrl.PPOPolicy(source.policy.observation_space, source.policy.action_space, sizes | {"compile": mode})
-        policy.learn_on_batch(batch, num_epochs=2, minibatch_size=6)
+        # Random draws may differ with and without XLA.
+        policy.learn_on_batch(batch, num_epochs=2, minibatch_size=8, shuffle=False)
         weights.append(np.concatenate([each.ravel() for each in policy.model.get_weights()]))
     assert differ(weights[0], np.concatenate([each.ravel() for each in source.policy.model.get_weights()]))
     for other in weights[1:]:
