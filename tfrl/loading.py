@@ -94,8 +94,9 @@ def _saved_fields(manifest: Mapping[str, Any], overrides: Mapping[str, Any], pat
         if fixed_num_envs(overrides["env"]) is not None:
             fields.pop("num_envs")
             fields["gym_env_vectorize_mode"] = "sync"
-        if overrides["env"] != fields.get("env") and "env" not in manifest["unsaved_fields"]:
-            fields.pop("env_config", None)  # It belongs to the id.
+        # env_config belongs to the saved id, or to the callable that is given again.
+        if overrides["env"] != fields.get("env") and not ("env" not in fields and callable(overrides["env"])):
+            fields.pop("env_config", None)
     else:
         check_saved_env(fields["env"], path)
     return fields

@@ -10,6 +10,7 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl.config.options import check_keys
 from tfrl.config.sections import MODEL_OPTIONS
+from tfrl.data import control_flow
 from tfrl.errors import ConfigError, warn_idle
 from tfrl.models.distributions import ActionDistribution, distribution_class
 
@@ -51,7 +52,7 @@ class RLModule(keras.Model):
     def _forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         for name in _FORWARDS:
             if self._overrides(name):
-                return getattr(self, name)(batch)
+                return control_flow.call(getattr(self, name), batch)
         if self._overrides("call"):
             return {"action_dist_inputs": self(batch["obs"])}
         raise ConfigError(f"{type(self).__name__} must define one of {', '.join(_FORWARDS)}.")
@@ -62,7 +63,7 @@ class RLModule(keras.Model):
     def compute_values(self, batch: Mapping[str, Any]) -> tf.Tensor:
         """The value of each observation: [B], or [B, T] for sequences. By default the `vf_preds` of a pass."""
         for name in _FORWARDS:
-            if "vf_preds" in (out := getattr(self, name)(batch)):
+            if "vf_preds" in (out := control_flow.call(getattr(self, name), batch)):
                 return out["vf_preds"]
         raise ConfigError(f"{type(self).__name__} gives no values. Define compute_values, or return vf_preds.")
 
@@ -96,7 +97,8 @@ class RLModule(keras.Model):
                 "A recurrent model needs its state as well as observations. "
                 'Use model.forward_train(train_batch)["action_dist_inputs"].'
             )
-        return (self.forward_train if training else self.forward_inference)({"obs": obs})["action_dist_inputs"]
+        forward = self.forward_train if training else self.forward_inference
+        return control_flow.call(forward, {"obs": obs})["action_dist_inputs"]
 
 
 def full_model_config(given: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -4,10 +4,14 @@ CartPole-v1:
   rollout_fragment_length: 16
   train_batch_size: 128
   training_intensity: 32
-  n_step: 5
-  target_network_update_freq: 256
-  lr: [[0, 1e-3], [100_000, 1e-5]]
-  model: {fcnet_hiddens: [128, 128]}
+  n_step: 8
+  gamma: 0.995
+  # Falls are rare once the pole is held. The Huber loss treats them as outliers, and the values drift upward.
+  huber_threshold: null
+  target_network_update_freq: 128
+  lr: [[0, 2e-3], [100_000, 1e-5]]
+  normalize_observations: true
+  model: {fcnet_hiddens: [64, 64]}
   exploration_config: {epsilon_timesteps: 20_000, final_epsilon: 0.05}
 
 Acrobot-v1:

@@ -18,7 +18,7 @@ tfrl/CartPoleNoVelocity-v1:
   minibatch_size: 256
   num_epochs: 8
   gamma: 0.98
-  lambda_: 0.9
+  lambda_: 0.8
   lr: [[0, 2e-3], [200_000, 2e-5]]
   normalize_observations: true
   normalize_rewards: true
