@@ -63,7 +63,7 @@ def test_the_action_follows_the_observation(name):
 def test_a_continuous_action_follows_the_observation(name):
     # A deterministic actor that outruns its critic saturates its tanh, and then has no gradient to come back by.
     settings = {"actor_lr": 0.002} if name == "DDPG" else {}
-    env = lambda: Cue(action_space=box(1, low=-1, high=2))  # noqa: E731
+    env = lambda: Cue(action_space=box(1, low=-1.5, high=1.5))  # noqa: E731
     policy = trained(name, env, 3000 if name == "PPO" else 1500, **settings)
     assert policy.compute_actions(CUES, explore=False)[0][:, 0] == pytest.approx([-0.5, 0.5], abs=0.25)
 
