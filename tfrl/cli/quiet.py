@@ -45,13 +45,13 @@ def tensorflow() -> Iterator[None]:
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)  # Its errors end in one of ours.
     sys.stderr.flush()
-    original, python_stream = os.dup(2), sys.stderr
+    original, python_stream, encoding = os.dup(2), sys.stderr, sys.stderr.encoding
     process = subprocess.Popen([sys.executable, "-I", "-S", __file__], stdin=subprocess.PIPE, stdout=original)
     assert process.stdin is not None
-    if python_stream is not None and python_stream is sys.__stderr__:
+    if python_stream is sys.__stderr__:
         # Python's own output goes straight on, so that a progress bar still finds its terminal. The stream is
         # never closed, because log handlers keep it.
-        sys.stderr = open(original, "w", 1, python_stream.encoding, "backslashreplace", closefd=False)  # noqa: SIM115
+        sys.stderr = open(original, "w", 1, encoding, "backslashreplace", closefd=False)  # noqa: SIM115
     os.dup2(process.stdin.fileno(), 2)
     process.stdin.close()
     try:
