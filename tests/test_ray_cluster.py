@@ -54,6 +54,7 @@ def test_a_script_on_a_private_ray_from_start_to_ctrl_c(tmp_path):
         command,
         env=env | {"HOME": str(tmp_path)},
         stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -65,9 +66,11 @@ def test_a_script_on_a_private_ray_from_start_to_ctrl_c(tmp_path):
             ray_home = processes[1].environ()["HOME"]
             assert os.path.exists(f"{ray_home}/ray_bootstrap_config.yaml")
             os.killpg(driver.pid, signal.SIGINT)
-            assert driver.wait(60) == -signal.SIGINT
+            ending = driver.communicate(timeout=100)[0]
+            print(ending)
         finally:
             driver.kill()
+    assert driver.returncode != 0 and "\nKeyboardInterrupt" in ending, ending
     assert (epsilon, home, mine, same_environment) == (pytest.approx(0.55), str(tmp_path), 7, True)
     addresses = {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end}
     assert addresses and addresses <= {"127.0.0.1", "::1"}

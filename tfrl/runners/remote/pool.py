@@ -17,7 +17,7 @@ _CHECK_EVERY_S = 0.2  # The longest wait between looks at the clocks.
 _PLACEMENT_S = 20.0  # An actor that waits this long for its CPUs shares those in use instead.
 _START_S = 300.0  # Loading TensorFlow on a busy node is slow, and no sign of a hang.
 
-_actor_class = functools.cache(ray.remote)
+_actor_class: Any = functools.cache(ray.remote)
 
 
 class _Request(NamedTuple):
@@ -100,7 +100,10 @@ class Pool(Generic[M]):
 
     def _launch(self, member: M, cpus: float) -> None:
         home = os.path.expanduser("~") if self.connection.is_private else None
-        options = _actor_class(self.host).options(num_cpus=cpus, scheduling_strategy=self._strategy())
+        # Ray would keep a record of every request, which costs memory for as long as the run lasts.
+        options = _actor_class(self.host).options(
+            num_cpus=cpus, scheduling_strategy=self._strategy(), enable_task_events=False
+        )
         member.actor, member.cpus = options.remote([os.path.abspath(each) for each in sys.path], home), cpus
         member.requests.clear()
         member.expect(member.actor.__ray_ready__.remote(), lambda _: setattr(member, "is_placed", True), True)

@@ -41,7 +41,8 @@ def _portable_spec(env_id: str) -> EnvSpec:
     """The id may be registered in this process alone, and "__main__:Name" means something else elsewhere."""
     spec = making._spec(env_id)
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
     return spec
 
 

@@ -101,14 +101,14 @@ class RemoteRunner:
         return self.policy._variables.read(own_variables(self.policy))
 
     def _needed_variables(self) -> list[str]:
-        """Those that a trace of this runner's work captures: an actor without its critic, for instance."""
+        """Those that a trace of this runner's work depends on: an actor without its critic, for instance."""
         policy, variables = self.policy, self.policy._variables
         shared = variables.names("shared")
         if not policy._compiler.is_eager:
             obs = tf.nest.map_structure(tf.constant, spaces.zeros(policy.observation_space, 1))
             traced = policy._compiler.trace(self._rehearse, obs)
             if b"PyFunc" not in traced.graph.as_graph_def().SerializeToString():
-                captured = {id(handle) for handle in traced.captured_inputs}
+                captured = _handles_in_use(traced.graph)
                 return [
                     name
                     for name in variables.names("shared", "learner")
@@ -121,4 +121,16 @@ class RemoteRunner:
     def _rehearse(self, obs: Any) -> Any:
         """All that this runner does with the policy, on one observation, as a tensor function. It never runs."""
         carry = acting.initial_carry(self.policy, 1)
-        return acting.step(self.policy, obs, carry, tf.constant([True]), True)[0]
+        return acting.step(self.policy, obs, carry, tf.constant([True]), True)
+
+
+def _handles_in_use(graph: Any) -> set[int]:
+    """The ids of the captured tensors that reach an output or a side effect. A read alone is neither."""
+    waiting = [output.op for output in graph.outputs]
+    waiting += [op for op in graph.get_operations() if op.op_def.is_stateful and op.type != "ReadVariableOp"]
+    reached = set()
+    while waiting:
+        if (op := waiting.pop()) not in reached:
+            reached.add(op)
+            waiting += [tensor.op for tensor in op.inputs]
+    return {id(outer) for outer, inner in graph.captures if inner.op in reached}

@@ -93,12 +93,13 @@ class ReplayWriter(RemoteRunner):
         return counted if codec.obs_normalizer is None else counted | {"obs": raw["obs"]}
 
     def _rehearse(self, obs: Any) -> Any:
-        step = super()._rehearse(obs) | {"obs": obs, "new_obs": obs, "rewards": tf.zeros([1])}
+        step, carry = super()._rehearse(obs)
+        step |= {"obs": obs, "new_obs": obs, "rewards": tf.zeros([1])}
         step |= {name: tf.constant([True]) for name in ("terminateds", "truncateds", "loss_mask")}
         fragment = map_leaves(lambda leaf: leaf[None], step)  # [1, 1, ...]
         fragment |= postprocessing.added_columns(self.policy, fragment)
         if not self._prioritizes:
-            return fragment
+            return fragment, carry
         rows = map_leaves(lambda leaf: leaf[0], self._stored_columns(fragment)) | {"discounts": tf.ones([1])}
         del rows["loss_mask"]
-        return fragment, learning.td_error(self.policy, rows)
+        return fragment, carry, learning.td_error(self.policy, rows)
