@@ -37,7 +37,7 @@ def advance(stream: tf.Variable) -> tf.Tensor:
 
 
 def uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
-    """Draws from [0, 1). Philox gives the same numbers with and without XLA, and there needs no loop."""
+    """Draws from [0, 1). Under XLA, Philox needs no loop."""
     return tf.random.stateless_uniform(shape, seed, dtype=dtype, alg="philox")
 
 

@@ -200,7 +200,8 @@ class Vectorized(Envs):
         if self._unrecorded:
             # If the recorder started over all the same, then a wrapper outside it ends whole games, not lives.
             lengths = cast(Any, self.env.unwrapped).get_attr("episode_lengths")
-            self._has_recorders = all(lengths[index] > 1 for index in self._unrecorded)
+            if_new = 0 if self._mode is AutoresetMode.NEXT_STEP else 1
+            self._has_recorders = all(lengths[i] > if_new or "episode" in infos[i] for i in self._unrecorded)
         reports: dict[int, Report] = {}
         for index in np.flatnonzero(ended).tolist():
             if isinstance(record := infos[index].get("episode"), dict) and {"r", "l"} <= record.keys():

@@ -110,7 +110,7 @@ class Categorical(ActionDistribution):
         return tfd.Categorical(masked_logits(inputs, cls.mask))
 
     def _sample(self, seed: tf.Tensor) -> tf.Tensor:
-        # The Gumbel-max trick. Unlike TFP's sampler it draws the same with and without XLA, and in fewer steps.
+        # The Gumbel-max trick. It compiles to fewer steps than TFP's sampler.
         logits = self.distribution.logits
         noise = tf.maximum(seeds.uniform(tf.shape(logits), seed, logits.dtype), 1e-30)
         return tf.argmax(logits - tf.math.log(-tf.math.log(noise)), -1, tf.int32)
