@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tfrl.policy.policy import Policy
 
 _NAMED_SCHEDULES = ("constant", "linear_decay")
-_BETA, _RHO = 0.05, 0.01
+_BETA, _RHO = 0.005, 0.01
 _WEIGHT = Option(None, kind=Schedule, low=0)
 
 
