@@ -8,7 +8,6 @@ import numpy as np
 
 import tfrl
 from tfrl import checkpoint
-from tfrl._lazy import subclasses
 from tfrl.checkpoint import PathLike
 from tfrl.config import Config
 from tfrl.data import spaces
@@ -16,6 +15,7 @@ from tfrl.envs.making import fixed_num_envs
 from tfrl.errors import CheckpointError
 from tfrl.policy import saving
 from tfrl.policy.policy import Policy
+from tfrl.registry import subclasses
 from tfrl.training.algorithm import Algorithm
 
 # What these variables mean is fixed by the model's weights, so no override may add, drop or reset one.

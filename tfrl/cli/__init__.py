@@ -9,8 +9,6 @@ from tfrl.cli import evaluate, export, plot, train
 from tfrl.cli.arguments import Parser, dashed
 from tfrl.errors import TfrlError, suggest
 
-__all__ = ["main"]
-
 _COMMANDS = {"train": train, "evaluate": evaluate, "export": export, "plot": plot}
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import tfrl.exploration
-from tfrl._lazy import subclasses
 from tfrl.errors import ConfigError, suggest
 from tfrl.exploration.base import Exploration
+from tfrl.registry import subclasses
 
 if TYPE_CHECKING:
     from tfrl.policy.policy import Policy

@@ -1,18 +1,5 @@
 """Keras models, and the action distributions that read their outputs."""
 
-from tfrl._lazy import lazy_names
+import lazy_loader
 
-__all__, __getattr__, __dir__ = lazy_names(
-    __name__,
-    {
-        ".actor_critic": ("ActorCritic",),
-        ".linear": (
-            "DiscreteLinearModel",
-            "DiscreteLinearModelThompsonSampling",
-            "DiscreteLinearModelUCB",
-            "ParametricLinearModelThompsonSampling",
-            "ParametricLinearModelUCB",
-        ),
-        ".q_networks": ("ActorQCritics", "QNetwork"),
-    },
-)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

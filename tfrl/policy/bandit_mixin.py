@@ -20,7 +20,7 @@ from tfrl.data.checks import as_array
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.data.spaces import MASK_KEY
 from tfrl.errors import CheckpointError, ConfigError, DataError, NonFiniteError
-from tfrl.policy import acting, construction, export, inputs, learning
+from tfrl.policy import acting, construction, inputs, learning, signatures
 from tfrl.policy.bandit_calls import Calls, FairLock
 from tfrl.policy.mixins import Scores
 from tfrl.policy.objectives import SKIPPED
@@ -245,10 +245,10 @@ class Bandit(Scores):
         with self._turn:
             super().export_model(path, **options)
 
-    def _endpoints(self) -> dict[str, export.Endpoint]:
+    def _endpoints(self) -> dict[str, signatures.Endpoint]:
         """An export has no Python to check its requests, and the argmax of NaN would be arm 0."""
 
-        def guarded(endpoint: export.Endpoint) -> export.Endpoint:
+        def guarded(endpoint: signatures.Endpoint) -> signatures.Endpoint:
             def serve(obs: Any, state: list[tf.Tensor]) -> dict[str, Any]:
                 scores, mask = self._scores(obs, state), self.codec.encode_mask(obs)
                 has_choice = tf.shape(scores)[1] > 0 if mask is None else tf.reduce_all(tf.reduce_any(mask, 1))

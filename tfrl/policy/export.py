@@ -13,12 +13,9 @@ from tfrl.checkpoint import PathLike, WriteError, replacing_folder
 from tfrl.errors import CheckpointError, ConfigError, TfrlError, suggest
 from tfrl.policy import edge, signatures
 from tfrl.policy.export_check import check_against
-from tfrl.policy.signatures import Endpoint, action_endpoints
 
 if TYPE_CHECKING:
     from tfrl.policy.policy import Policy
-
-__all__ = ["Endpoint", "action_endpoints", "check_replaceable", "write"]
 
 
 def write(policy: "Policy", path: PathLike, format: str) -> Path:

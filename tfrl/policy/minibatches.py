@@ -48,7 +48,7 @@ class RowMinibatches:
         self.num_rows = _num_rows(rows)
         fixed = isinstance(self.num_rows, int)
         self.is_whole = size is None or (fixed and size >= self.num_rows)
-        self._size: Any = self.num_rows if self.is_whole else size
+        self._size = self.num_rows if size is None or self.is_whole else size
         # With a free number of rows, `pick` itself cuts the last minibatch short.
         rounding = 0 if fixed else self._size - 1
         self.count = 1 if self.is_whole else (self.num_rows + rounding) // self._size

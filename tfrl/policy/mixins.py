@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
-from tfrl.policy import acting, construction, export, inputs
+from tfrl.policy import acting, construction, inputs, signatures
 from tfrl.policy.objectives import SKIPPED
 from tfrl.policy.variables import as_tf
 
@@ -115,5 +115,5 @@ class Scores(Mixin):
     def _scores(self, obs: Any, state: list[tf.Tensor]) -> tf.Tensor:
         return acting.forward(self, acting.model_batch(self, obs, state), explore=False)[0].inputs
 
-    def _endpoints(self) -> dict[str, export.Endpoint]:
+    def _endpoints(self) -> dict[str, signatures.Endpoint]:
         return super()._endpoints() | {"scores": lambda obs, state: {"scores": self._scores(obs, state)}}

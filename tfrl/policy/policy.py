@@ -18,7 +18,7 @@ from tfrl.data.sample_batch import SampleBatch, map_leaves
 from tfrl.errors import ConfigError
 from tfrl.exploration.base import Exploration
 from tfrl.models.distributions import ActionDistribution
-from tfrl.policy import acting, construction, export, inputs, learning, postprocessing, saving
+from tfrl.policy import acting, construction, export, inputs, learning, postprocessing, saving, signatures
 from tfrl.policy.compilation import Compiler
 from tfrl.policy.objectives import SKIPPED, Descent
 from tfrl.policy.variables import SCOPES, Variables
@@ -307,6 +307,6 @@ class Policy:
         """Writes a SavedModel that needs TensorFlow alone, or its deterministic signature as "onnx" or "litert"."""
         export.write(self, path, format)
 
-    def _endpoints(self) -> dict[str, export.Endpoint]:
+    def _endpoints(self) -> dict[str, signatures.Endpoint]:
         """The SavedModel's signatures that take observations."""
-        return export.action_endpoints(self)
+        return signatures.action_endpoints(self)

@@ -69,7 +69,7 @@ def _make_class(name: str, base: Hooks, changes: dict[str, Any], parent: type[Po
         raise ConfigError(f"{name} has several losses, so it needs an optimizer_fn with an Objective for each.")
     namespace = {
         "_hooks": hooks,
-        "__init__": Policy.__init__,  # Passes over any that a mixin has.
+        "__init__": (parent or Policy).__init__,  # Passes over any that a mixin has.
         "__module__": sys._getframe(2).f_globals.get("__name__"),  # The caller's, so that it can be pickled.
         "with_updates": classmethod(_with_updates),
     }

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from tfrl import checkpoint
-from tfrl._lazy import subclasses
 from tfrl.callbacks import Callback
 from tfrl.checkpoint import PathLike
 from tfrl.config import Config, Option
@@ -22,6 +21,7 @@ from tfrl.errors import ConfigError, TfrlError
 from tfrl.metrics import Metrics
 from tfrl.policy import saving
 from tfrl.policy.policy import Policy
+from tfrl.registry import subclasses
 from tfrl.runners.fused_group import FusedGroup
 from tfrl.runners.group import EnvRunnerGroup, LocalGroup
 from tfrl.training.evaluation import Evaluation, Evaluator

@@ -1,0 +1,13 @@
+# The public names. Type checkers read this file, and `__init__.py` loads each name from it on first use.
+from .bandit import ThompsonSampling as ThompsonSampling, UpperConfidenceBound as UpperConfidenceBound
+from .base import Draw as Draw, Exploration as Exploration, Greedy as Greedy, StochasticSampling as StochasticSampling
+from .epsilon_greedy import EpsilonGreedy as EpsilonGreedy
+from .neighbours import compute_states_entropy as compute_states_entropy
+from .noise import GaussianNoise as GaussianNoise, OrnsteinUhlenbeckNoise as OrnsteinUhlenbeckNoise
+from .per_worker import (
+    PerWorkerEpsilonGreedy as PerWorkerEpsilonGreedy,
+    PerWorkerOrnsteinUhlenbeckNoise as PerWorkerOrnsteinUhlenbeckNoise,
+)
+from .re3 import RE3 as RE3, update_beta as update_beta
+
+__all__: list[str]
