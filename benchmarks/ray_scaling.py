@@ -53,15 +53,17 @@ def actor_rates() -> dict[str, Any]:
 def main() -> None:
     connection = Connection(None)  # One Ray for all the runs.
     try:
-        rates = {count: sampling_rate(count) for count in (1, 2, 4, 8)}
-        scaling = [
-            {"runners": count, "steps_per_s": round(rate), "share_of_linear": round(rate / count / rates[1], 2)}
-            for count, rate in rates.items()
-        ]
-        results = {"scaling": scaling, **actor_rates()}
+        results, rates = actor_rates(), {}
+        print(results, flush=True)
+        for count in (1, 8, 2, 4):
+            rates[count] = sampling_rate(count)
+            results["scaling"] = [
+                {"runners": n, "steps_per_s": round(rate), "share_of_linear": round(rate / n / rates[1], 2)}
+                for n, rate in sorted(rates.items())
+            ]
+            write("ray_scaling", results)
     finally:
         connection.close()
-    write("ray_scaling", results)
     print(json.dumps(results, indent=1))
 
 

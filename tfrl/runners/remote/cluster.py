@@ -105,6 +105,7 @@ class _Session:
         token = _tokens().get_raw_token(ignore_auth_mode=True)
         self._made_token = not token
         file.parent.mkdir()
+        file.touch(0o600)
         file.write_text(token or secrets.token_hex(32))
 
     def close(self) -> None:
