@@ -28,12 +28,12 @@ Pendulum-v1:
   total_steps: 200_000
   num_envs: 8
   rollout_fragment_length: 128
-  minibatch_size: 128
+  minibatch_size: 256
   num_epochs: 10
-  gamma: 0.95
+  gamma: 0.98
   lambda_: 0.9
+  entropy_coeff: 0.01
   lr: [[0, 2e-3], [200_000, 2e-5]]
-  normalize_observations: true
   normalize_rewards: true
 
 LunarLander-v3:
