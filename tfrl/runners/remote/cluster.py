@@ -104,7 +104,7 @@ class _Session:
         """Ray's processes admit only callers with its token, and a process holds on to the first that it reads."""
         token = _tokens().get_raw_token(ignore_auth_mode=True)
         self._made_token = not token
-        file.parent.mkdir()
+        file.parent.mkdir(0o700)
         file.touch(0o600)
         file.write_text(token or secrets.token_hex(32))
 
