@@ -7,8 +7,7 @@ from bandit_support import TS, UCB, after_99_rewards, bandit, box, learn, mean_a
 from gymnasium import spaces
 
 import tfrl
-from tfrl.models import arm_choice, chunks
-from tfrl.models import ridge as ridge_module
+from tfrl.models import arm_choice, chunks, ridge as ridge_module
 
 pytestmark = quiet
 ITEMS = spaces.Dict({"item": box(4, 3), "user": box(2)})

@@ -7,13 +7,11 @@ import pytest
 import tensorflow as tf
 import tree
 from gymnasium import spaces
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from probes import assert_identical, box, samples
 
 import tfrl
-from tfrl.data import returns
-from tfrl.data import spaces as space_json
+from tfrl.data import returns, spaces as space_json
 
 shapes = st.lists(st.integers(1, 3), max_size=2)
 seeds = st.integers(0, 2**16)
