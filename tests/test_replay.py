@@ -9,6 +9,7 @@ import pytest
 import tree
 
 from tfrl.data import frames, replay
+from tfrl.data.memory import machine_memory
 from tfrl.data.n_step import NStep
 from tfrl.data.replay import ReplayBuffer, check_fits
 from tfrl.data.sum_tree import SumTree
@@ -132,7 +133,7 @@ def test_a_limit_on_an_enclosing_cgroup_counts(tmp_path, entry, file, stat):
     }.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    assert frames.machine_memory(tmp_path) == (5000, 4000)
+    assert machine_memory(tmp_path) == (5000, 4000)
 
 
 # Priorities

@@ -1,15 +1,13 @@
 """Keeping images within memory: each distinct frame is stored once."""
 
-import contextlib
 import math
-import os
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from tfrl.data.memory import machine_memory
 from tfrl.errors import ConfigError
 
 _MIN_FRAME_BYTES = 1024  # Below this, sharing saves too little to pay for its time and bookkeeping.
@@ -157,43 +155,3 @@ class FramePool:
         self._references.append(0)
         self._checksums.append(0)
         return slot
-
-
-def machine_memory(root: Path = Path("/")) -> tuple[float, float]:
-    """The bytes that this process may use in all, and those still free; infinity where unknown."""
-    limit = math.inf
-    with contextlib.suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf.
-        limit = max(os.sysconf("SC_PHYS_PAGES"), 0) * os.sysconf("SC_PAGE_SIZE") or math.inf
-    free = _numbers(root / "proc/meminfo").get("MemAvailable:", math.inf) * 1024
-    for file in _cgroup_limit_files(root):
-        text = _read(file).strip()
-        if text.isdigit():
-            stats = _numbers(file.with_name("memory.stat"))
-            # Not the cgroup's whole usage, which counts file cache that the kernel gives back.
-            used = stats.get("anon", stats.get("total_rss", 0))
-            limit, free = min(limit, int(text)), min(free, int(text) - used)
-    return limit, min(free, limit)
-
-
-def _cgroup_limit_files(root: Path) -> Iterator[Path]:
-    """Where cgroups v2 and v1 would state a limit for this process's group and those above it."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        group = Path(name.lstrip("/"))
-        for folder in (group, *group.parents):
-            if not controllers:
-                yield root / "sys/fs/cgroup" / folder / "memory.max"
-            elif "memory" in controllers.split(","):
-                yield root / "sys/fs/cgroup/memory" / folder / "memory.limit_in_bytes"
-
-
-def _numbers(file: Path) -> dict[str, int]:
-    lines = (line.split() for line in _read(file).splitlines())
-    return {words[0]: int(words[1]) for words in lines if len(words) > 1 and words[1].isdigit()}
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text()
-    except OSError:
-        return ""

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.data.frames import FRAME_OVERHEAD, FrameLayout, FramePool, machine_memory
+from tfrl.data.frames import FRAME_OVERHEAD, FrameLayout, FramePool
+from tfrl.data.memory import machine_memory
 from tfrl.data.sum_tree import SumTree
 from tfrl.errors import CheckpointError, ConfigError, DataError
 

@@ -4,7 +4,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.data.moments import AddVariable
-from tfrl.exploration.neighbours import at_most, kth_distances, size_of, true_indices
+from tfrl.exploration.neighbours import at_most, kth_distances, true_indices
+from tfrl.models.chunks import size_of
 
 _EMPTY = np.iinfo(np.int64).min
 # One observation gives embeddings this far apart, as a share of their norm, in batches of different sizes.

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tfrl.config.options import Option
 from tfrl.errors import DataError
+from tfrl.models.chunks import size_of
 
 _MAX_SCORES = 2**23  # In one block: 32 MB of float32.
 _MAX_ROWS = 256  # In one block.
@@ -189,11 +190,6 @@ def true_indices(flags: tf.Tensor, size: Any) -> tf.Tensor:
     places = tf.cumsum(ones, exclusive=True) - tf.maximum(tf.reduce_sum(ones) - size, 0)
     # A negative segment is dropped.
     return tf.math.unsorted_segment_sum(tf.range(size_of(flags, 0)), tf.where(flags, places, -1), size)
-
-
-def size_of(tensor: tf.Tensor, axis: int) -> Any:
-    """A Python int if the trace knows it, or else a tensor."""
-    return tf.shape(tensor)[axis] if tensor.shape[axis] is None else tensor.shape[axis]
 
 
 def at_most(size: Any, limit: Any) -> Any:

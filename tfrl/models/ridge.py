@@ -5,16 +5,14 @@ A itself is never formed: its condition number is the square of the root's, and 
 round lambda away. New rows are whitened by the root, and the root is corrected by their Cholesky factor.
 """
 
-import contextlib
 import math
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from tfrl.data.memory import machine_memory
 from tfrl.errors import ConfigError
 from tfrl.models.chunks import BUDGET, size_of
 
@@ -187,20 +185,10 @@ def _blocks(index: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, t
 
 
 def _check_fits(count: int, size: int) -> None:
-    needed, available = 8 * count * size * size, _memory_limit()
+    needed, available = 8 * count * size * size, machine_memory()[0]
     if needed * _WORKING_COPIES > available:
         raise ConfigError(
             f"{size:,} features need {count:,} float64 matrices of {size:,} x {size:,}: {needed / 1e9:,.1f} GB, and "
             f"{_WORKING_COPIES} times that during an update. This machine has {available / 1e9:,.1f} GB of memory. "
             "Use fewer features, by hashing or an embedding."
         )
-
-
-def _memory_limit() -> int:
-    """Bytes of memory, within a container's limit."""
-    limits = []
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits, default=16 * 10**9)

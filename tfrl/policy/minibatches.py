@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfrl.data import seeds
 from tfrl.data.sample_batch import STATE_COLUMNS
+from tfrl.models.chunks import size_of
 from tfrl.policy.compilation import shuffled_order
 
 _ROUNDS = 3
@@ -15,8 +16,7 @@ _ROUNDS = 3
 
 def _num_rows(rows: Mapping[str, Any]) -> Any:
     """A Python int if the trace knows it, or else a tensor."""
-    leaf = tf.nest.flatten(dict(rows))[0]
-    return tf.shape(leaf)[0] if leaf.shape[0] is None else leaf.shape[0]
+    return size_of(tf.nest.flatten(dict(rows))[0], 0)
 
 
 def permutation(size: Any, seed: tf.Tensor) -> tf.Tensor:
