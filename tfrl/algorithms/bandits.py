@@ -63,6 +63,8 @@ def validate_spaces(policy: Any, obs_space: Any, action_space: spaces.Space, con
         if isinstance(action_space, spaces.MultiDiscrete):
             advice = "Wrap the environment in tfrl.envs.MultiDiscreteToDiscreteActionWrapper."
         raise UnsupportedSpaceError(f"A bandit needs a Discrete action space, not {action_space}. {advice}")
+    if getattr(exploration_class(config.exploration_config["type"]), "wraps_another", False):
+        raise ConfigError("RE3 rewards reaching new states, and a bandit's choices lead to none. Remove it.")
     if has_items(obs_space) and obs_space[ITEM_KEY].shape[0] != action_space.n:
         raise UnsupportedSpaceError(
             f"The observation space has {obs_space[ITEM_KEY].shape[0]} items, but the action space is {action_space}. "

@@ -45,6 +45,9 @@ MODEL_OPTIONS = ENCODER_OPTIONS | {
     "custom_model_config": Option({}, "Free settings for your own `make_model`.", dict),
 }
 
+# To set epsilon in one way is to drop what a preset or a checkpoint set in the other.
+_TWO_WAYS = {"epsilon", "epsilon_schedule"}, {"initial_epsilon", "final_epsilon", "epsilon_timesteps"}
+
 
 def merge_exploration(given: Any, current: Any, name: str) -> dict[str, Any]:
     """Settings of the same type merge; another type starts afresh. Its class checks them."""
@@ -53,6 +56,9 @@ def merge_exploration(given: Any, current: Any, name: str) -> dict[str, Any]:
     merged, current = copy_plain(given), copy_plain(current or {})
     kind = merged.get("type", current.get("type"))
     if getattr(kind, "__name__", kind) == getattr(current.get("type"), "__name__", current.get("type")):
+        for these, those in (_TWO_WAYS, _TWO_WAYS[::-1]):
+            if these & merged.keys():
+                current = {key: value for key, value in current.items() if key not in those}
         return current | merged
     wraps_another = kind == "RE3" or getattr(kind, "wraps_another", False)
     if wraps_another and current and merged.get("sub_exploration") is None:

@@ -113,6 +113,13 @@ class Settings:
             object.__setattr__(self, "__class__", type(base.__name__, (base,), namespace))
             vars(self).update({name: copy_plain(each.default) for name, each in new.items()})
 
+    def _extend(self, defaults: Mapping[str, Any]) -> Self:
+        """Sets the fields that exist and declares the rest. All then count as given."""
+        known = {name: value for name, value in defaults.items() if name in self}
+        self._declare({name: value for name, value in defaults.items() if name not in known})
+        self._given.update(defaults)
+        return self._set(known)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and self.to_dict() == other.to_dict()
 

@@ -42,7 +42,10 @@ class SampleBatch(dict[str, Any]):
     @property
     def count(self) -> int:
         """The length of the first axis."""
-        for column in self.values():
+        for name in ("rewards", "terminateds", *self):
+            column = self.get(name, ())
+            if isinstance(column, list) and name not in STATE_COLUMNS:
+                return len(column)
             for leaf in tree.flatten(column):
                 return len(leaf)
         return 0
@@ -92,6 +95,8 @@ def to_rows(fragment: Mapping[str, Any], recurrent: bool) -> SampleBatch:
 def _as_column(column: Any) -> Any:
     if isinstance(column, Mapping):
         return {key: _as_column(value) for key, value in column.items()}
+    if isinstance(column, tuple) and column and all(map(np.isscalar, column)):
+        return np.asarray(column)
     if isinstance(column, tuple):
         return tuple(_as_column(value) for value in column)
     if hasattr(column, "to_numpy"):

@@ -49,7 +49,7 @@ class EpsilonGreedy(Exploration):
         elif (initial_epsilon, final_epsilon, epsilon_timesteps) != (None, None, None):
             raise ConfigError(
                 "exploration_config sets epsilon twice: as a schedule, and by initial_epsilon, final_epsilon or "
-                "epsilon_timesteps. Set those that you do not want to None."
+                "epsilon_timesteps. Keep one."
             )
         self.epsilon = policy.add_schedule("epsilon", setting("epsilon", schedule, Schedule, low=0, high=1), "runner")
 

@@ -91,7 +91,7 @@ class ActorCritic(RLModule):
         idle |= {} if self.action_head.log_stds else {"log_std_init": "there are no Box actions"}
         idle |= {} if critic else {"vf_share_layers": "there is no critic"}
         warn_of_idle(config, idle | self.actor_tower.encoder.idle_settings())
-        self.forward_train({"obs": blank_obs(observation_space, 1)})
+        ActorCritic.forward_train(self, {"obs": blank_obs(observation_space, 1)})
         self._mark_built()
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:

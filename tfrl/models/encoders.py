@@ -87,7 +87,8 @@ class LeafEncoder(keras.Layer):
         widths, activation = config["fcnet_hiddens"], config["fcnet_activation"]
         if filters:
             usual = [512 if min(self._shape[:2]) >= 36 else 128]
-            widths, activation = config.get("post_fcnet_hiddens") or usual, "relu"
+            given = config.get("post_fcnet_hiddens")
+            widths, activation = usual if given is None else given, "relu"
         self.dense = Stack(dense_layers(widths, activation, initializer))
 
     def build(self, input_shape: Any) -> None:

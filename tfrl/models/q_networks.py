@@ -37,7 +37,7 @@ class QNetwork(RLModule):
         self.action_head = _linear(int(action_space.n))
         self.value_head = _linear(1) if dueling else None
         warn_of_idle(config, self.encoder.idle_settings())
-        self.forward_train({"obs": blank_obs(observation_space, 1)})
+        QNetwork.forward_train(self, {"obs": blank_obs(observation_space, 1)})
         self._mark_built()
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class ActorQCritics(RLModule):
         idle = self.actor.encoder.idle_settings()
         warn_of_idle(config, {name: idle[name] for name in idle if not name.startswith("fcnet")})
         obs = blank_obs(observation_space, 1)
-        self.forward_train({"obs": obs})
+        ActorQCritics.forward_train(self, {"obs": obs})
         self.q_values(obs, tf.zeros([1, spaces.zeros(action_space).size]))
         self._mark_built()
 

@@ -50,12 +50,17 @@ class RLModule(keras.Model):
         return self._forward(batch)
 
     def _forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        for name in _FORWARDS:
+        # Ours define `forward_train`, and a subclass's other passes may come back here through `super()`.
+        is_ours = any(cls.__module__.startswith("tfrl.") and "forward_train" in vars(cls) for cls in self._parents())
+        for name in ["forward_train"] if is_ours else _FORWARDS:
             if self._overrides(name):
                 return control_flow.call(getattr(self, name), batch)
         if self._overrides("call"):
             return {"action_dist_inputs": self(batch["obs"])}
         raise ConfigError(f"{type(self).__name__} must define one of {', '.join(_FORWARDS)}.")
+
+    def _parents(self) -> list[type]:
+        return [cls for cls in type(self).__mro__ if cls is not RLModule and issubclass(cls, RLModule)]
 
     def _overrides(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(RLModule, name)

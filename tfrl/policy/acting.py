@@ -10,7 +10,7 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.exploration.base import Draw, choose, num_rows
 from tfrl.models.actor_critic import ActorCritic
-from tfrl.models.distributions import ActionDistribution
+from tfrl.models.distributions import ActionDistribution, tfd
 from tfrl.models.rl_module import RLModule
 
 if TYPE_CHECKING:
@@ -37,7 +37,9 @@ def forward(policy: "Policy", batch: SampleBatch, explore: bool) -> tuple[Action
     if not isinstance(dist, ActionDistribution):
         if not hasattr(dist, "log_prob"):
             raise ConfigError(f"action_distribution_fn must give a distribution, not {dist!r}.")
-        dist = ActionDistribution(dist)
+        if mask is not None and not isinstance(dist, tfd.Categorical):
+            raise ConfigError("With an action_mask, action_distribution_fn must use policy.distribution(inputs, mask).")
+        dist = ActionDistribution(dist) if mask is None else policy.distribution(dist.logits_parameter(), mask)
     if mask is not None and dist.mask is None and dist.inputs is not None:
         dist = type(dist).bind(mask).from_logits(dist.inputs)
     return dist, model_out
@@ -66,7 +68,7 @@ def act(
     else:
         draw = policy.exploration._draw(dist, noise, seed)
     actions, unclipped = policy.codec.decode_actions(draw.actions)
-    given = model_columns(model_out)
+    given = {} if isinstance(model_out, list | tuple) else model_columns(model_out)
     columns = {"actions": actions}
     if not policy.codec.is_discrete:
         columns["sampled_actions"] = unclipped

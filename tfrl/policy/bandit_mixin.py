@@ -115,10 +115,9 @@ class Bandit(Scores):
     # Learning.
 
     def update(self, batch: SampleBatch) -> dict[str, Any]:
-        stats = self._hook_stats(batch)
         is_finite = self.model.partial_fit(batch["obs"], batch["rewards"], batch["actions"], batch.get("weights"))
         self._num_updates.assign_add(tf.cast(is_finite, tf.int64))
-        return stats | {SKIPPED: ~is_finite}
+        return {SKIPPED: ~is_finite}
 
     def learn_on_batch(
         self, batch: Mapping[str, Any], *, num_epochs: int = 1, minibatch_size: int | None = None, shuffle: bool = True

@@ -92,6 +92,8 @@ def make_model(policy: "Policy") -> keras.Model:
         model = ActorCritic(observation_space, action_space, config.model)
     else:
         model = hook(policy, observation_space, action_space, config)
+    if isinstance(model, keras.Layer) and not isinstance(model, keras.Model):
+        model = keras.Sequential([model])
     if not isinstance(model, keras.Model):
         raise ConfigError(f"make_model must give a Keras 3 model (import keras), not {model!r}.")
     if isinstance(model, RLModule):
@@ -146,11 +148,14 @@ def _register_strays(policy: "Policy") -> None:
     """Checkpoints the models, variables and optimizers that hooks hung on the policy without registering them."""
     known = {id(variable) for variable in policy._variables.by_name.values()}
     owned = [(f"objective/{descent.name}", descent.variables) for descent in policy._descents]
-    for name, value in vars(policy).items():
-        if isinstance(value, keras.Layer | keras.Optimizer):
-            owned.append((f"attribute/{name}", value.variables))
-        elif isinstance(value, keras.Variable | tf.Variable):
-            owned.append((f"attribute/{name}", [value]))
+    for name, attribute in vars(policy).items():
+        is_nest = type(attribute) in (list, tuple, dict) and not name.startswith("_")
+        for index, value in enumerate(tf.nest.flatten(attribute) if is_nest else [attribute]):
+            prefix = f"attribute/{name}/{index}"
+            if isinstance(value, keras.Layer | keras.Optimizer):
+                owned.append((prefix, value.variables))
+            elif isinstance(value, keras.Variable | tf.Variable):
+                owned.append((prefix, [value]))
     for prefix, variables in owned:
         for index, variable in enumerate(map(as_tf, variables)):
             if id(variable) not in known:

@@ -51,7 +51,7 @@ def run_updates(
 
     def update(rows: dict[str, Any], picked: Any) -> dict[str, Any]:
         batch = ready_for_loss(policy, minibatches.gather(rows, picked), updating=True)
-        stats = as_stats(control_flow.call(policy.update, batch) or {})
+        stats = policy._hook_stats(batch) | as_stats(control_flow.call(policy.update, batch) or {})
         return {"stats": stats, "stop": tf.convert_to_tensor(control_flow.call(policy.should_stop, dict(stats)))}
 
     if num_epochs == 1 and getattr(minibatches, "is_whole", False):
@@ -152,7 +152,7 @@ def report(result: Mapping[str, Any], num_rows: int) -> dict[str, Any]:
         raise NonFiniteError(f"A gradient was not finite (NaN or infinite), so it was not applied. {_ADVICE}")
     if stats.get(SKIPPED):
         warnings.warn(f"Updates with a non-finite gradient were skipped. {_ADVICE}", RuntimeWarning, stacklevel=2)
-    stats["count"] = num_rows
+    stats.setdefault("count", num_rows)
     return {"learner_stats": stats} | {name: result[name] for name in ("td_error",) if name in result}
 
 

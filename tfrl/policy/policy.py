@@ -52,7 +52,7 @@ class Policy:
     ) -> None:
         if not isinstance(config, Config):
             config = self.get_default_config()._set(config or {})
-        elif not config._frozen:
+        elif not config._frozen or config.policy_class is not type(self):
             config = config.copy()
             config._adopt(type(self))
         self.config: Any = config._frozen_copy()
@@ -64,7 +64,7 @@ class Policy:
         self._initial_state: list[np.ndarray] = []
         self._num_model_variables = 0
         self.timestep = self._variables.timestep  # Environment steps sampled; schedules follow it.
-        self._num_updates = self.add_variable("num_updates", 0, "learner")
+        self._num_updates = self.add_variable("counters/updates", 0, "learner")
         seed: Any = self.config.seed
         holder = 0 if runner_index is None else runner_index + 1
         self._acting_seeds = self.add_variable("acting_seeds", seeds.new_stream(seed, 0, holder), "runner")
@@ -81,9 +81,10 @@ class Policy:
         config, fields = (declared.copy(), {}) if isinstance(declared, Config) else (Config(), declared)
         for mixin in cls._hooks.mixins:
             config._declare({k: v for k, v in getattr(mixin, "config_defaults", {}).items() if k not in config})
-        inherited = {name: value for name, value in fields.items() if name in config}
-        config._declare({name: value for name, value in fields.items() if name not in inherited})
-        return config._set(inherited)
+        for base in type(config).__mro__:  # The defaults that a user's class sets overrule an algorithm's.
+            if not base.__module__.startswith("tfrl."):
+                config._given.update(vars(base).get("_declared", ()))
+        return config._extend(fields)
 
     @classmethod
     def with_updates(cls, name: str | None = None, **hooks: Any) -> type["Policy"]:
@@ -148,7 +149,9 @@ class Policy:
             fragment,
             free_axes=2,
         )
-        return SampleBatch(batch, **(map_leaves(lambda leaf: leaf[:, 0], added) if is_single else added))
+        if is_single:
+            return SampleBatch(batch, **map_leaves(lambda leaf: leaf[:, 0], added))
+        return SampleBatch(batch, **added, loss_mask=fragment["loss_mask"])
 
     def learn_on_batch(
         self,
@@ -180,7 +183,8 @@ class Policy:
         """One update on a network-ready minibatch; returns scalars to report. Mixins override it."""
         if not self._descents:
             raise ConfigError(f"{type(self).__name__} has no loss_fn, and no mixin that overrides update.")
-        number, stats = self._num_updates.assign_add(1), self._hook_stats(batch)
+        number = self._num_updates.assign_add(1)
+        stats: dict[str, Any] = {}
         skipped = tf.constant(0.0)
         for descent in self._descents:
             stats |= descent.step(batch, number)

@@ -67,6 +67,8 @@ def _make_class(name: str, base: Hooks, changes: dict[str, Any], parent: type[Po
     hooks = dataclasses.replace(hooks, mixins=tuple(hooks.mixins or ()))
     if isinstance(hooks.loss_fn, Mapping) and hooks.optimizer_fn is None:
         raise ConfigError(f"{name} has several losses, so it needs an optimizer_fn with an Objective for each.")
+    if hooks.loss_fn is None and changes.get("optimizer_fn") is not None:
+        raise ConfigError(f"{name} has an optimizer_fn but no loss_fn. A mixin can make its own in setup().")
     namespace = {
         "_hooks": hooks,
         "__init__": (parent or Policy).__init__,  # Passes over any that a mixin has.
@@ -83,5 +85,12 @@ def _make_class(name: str, base: Hooks, changes: dict[str, Any], parent: type[Po
 
 def _with_updates(cls: type[Policy], name: str | None = None, **hooks: Any) -> type[Policy]:
     """A variant of this class, with some arguments of `build_tf_policy` replaced."""
+    if callable(declare := hooks.get("get_default_config")):
+
+        def get_default_config() -> Any:
+            declared = declare()  # A dict holds further fields, beside those of the class that is varied.
+            return cls.get_default_config()._extend(declared) if isinstance(declared, Mapping) else declared
+
+        hooks["get_default_config"] = get_default_config
     is_from_template = cls.__bases__[-1] is Policy and "_hooks" in vars(cls)
     return _make_class(name or cls.__name__, cls._hooks, hooks, None if is_from_template else cls)
