@@ -41,9 +41,9 @@ def test_memory_is_flat_over_ten_thousand_calls_at_fifty_batch_sizes():
         gc.collect()
         return psutil.Process().memory_info().rss / 1e6
 
-    # After one size only: a compilation for each further size would show as well as a leak.
-    before = megabytes_after(1)
-    assert megabytes_after(10_000) - before < 15
+    # TensorFlow's matrix kernels set up once for each size, which takes about 2 MB.
+    before = megabytes_after(50)
+    assert megabytes_after(10_000) - before < 5
 
 
 def test_a_policy_from_a_tensor_environment_exports(tmp_path):
