@@ -105,6 +105,10 @@ class ActorCritic(RLModule):
             out["vf_preds"] = tf.squeeze(self.value_head(features), -1)
         return out | {"state_out": list(state_out)} if state_out else out
 
+    def _forward_actor(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The distribution inputs alone, for a model without state."""
+        return {"action_dist_inputs": self.action_head(self.actor_tower.features(batch["obs"], [])[0])}
+
     def get_initial_state(self) -> list[np.ndarray]:
         cells = [tower.cell for tower in (self.actor_tower, self.critic_tower) if tower and tower.cell]
         return [np.zeros(cell.units, np.float32) for cell in cells for _ in "hc"]

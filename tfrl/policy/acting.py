@@ -21,12 +21,15 @@ def model_batch(policy: "Policy", obs: Any, state: list[tf.Tensor]) -> SampleBat
     return policy.codec.encode({"obs": obs, "state_in": list(state)} if state else {"obs": obs})
 
 
-def forward(policy: "Policy", batch: SampleBatch, explore: bool) -> tuple[ActionDistribution, Any]:
+def forward(
+    policy: "Policy", batch: SampleBatch, explore: bool, skip_critic: bool = False
+) -> tuple[ActionDistribution, Any]:
     """(the distribution to act from, the model's output) for a network-ready batch."""
     model, hooks, mask = policy.model, policy._hooks, batch.get("action_mask")
     dist_class, model_out = policy.dist_class, None
     if isinstance(model, RLModule):
-        model_out = control_flow.call((model.forward_exploration if explore else model.forward_inference), batch.copy())
+        run = model.forward_exploration if explore else model.forward_inference
+        model_out = control_flow.call(model._forward_actor if skip_critic else run, batch.copy())
         chosen = model.get_exploration_action_dist_cls() if explore else model.get_inference_action_dist_cls()
         dist_class = chosen.bind(None, policy.next_seed)
     elif hooks.action_distribution_fn is None or hooks.extra_action_out_fn is not None:
@@ -54,14 +57,19 @@ def model_columns(model_out: Any) -> Mapping[str, Any]:
 
 
 def act(
-    policy: "Policy", obs: Any, state: list[tf.Tensor], noise: list[tf.Tensor], seed: tf.Tensor | None
+    policy: "Policy",
+    obs: Any,
+    state: list[tf.Tensor],
+    noise: list[tf.Tensor],
+    seed: tf.Tensor | None,
+    skip_critic: bool = False,
 ) -> tuple[dict[str, Any], list[tf.Tensor]]:
     """One step for raw `obs` [B, ...]. Without a `seed` it does not explore.
 
     Returns (columns in the environment's terms, the exploration's next state). `state` is the model's.
     """
     batch = model_batch(policy, obs, state)
-    dist, model_out = forward(policy, batch, explore=seed is not None)
+    dist, model_out = forward(policy, batch, seed is not None, skip_critic)
     if seed is None:
         best = dist.mode()
         draw = Draw(best, tf.zeros([num_rows(best)]) if policy.codec.is_discrete else None, noise)
@@ -100,11 +108,14 @@ def initial_carry(policy: "Policy", num_envs: int) -> list[list[tf.Tensor]]:
 def step(policy: "Policy", obs: Any, carry: Any, starts: tf.Tensor, explore: bool) -> tuple[dict[str, Any], Any]:
     """`act` as a runner needs it: `carry` restarts where `starts` [N] is true. Returns (columns, next carry)."""
     state, noise = choose(starts, initial_carry(policy, starts.shape[0]), carry)
-    columns, noise = act(policy, obs, state, noise, seeds.advance(policy._acting_seeds) if explore else None)
+    # Each variable that a call captures costs time, even if nothing uses what it gives.
+    skip_critic = defers_values(policy) and policy._hooks.extra_action_out_fn is None
+    seed = seeds.advance(policy._acting_seeds) if explore else None
+    columns, noise = act(policy, obs, state, noise, seed, skip_critic)
     if state:
         columns["state_in"] = state
     if defers_values(policy):
-        columns.pop("vf_preds")
+        columns.pop("vf_preds", None)
     return columns, [columns.get("state_out", []), noise]
 
 
