@@ -29,7 +29,7 @@ class Run(NamedTuple):
     goal: float | None  # The mean return to reach.
     seeds: int = 5
     episodes: int = 100
-    minutes: float = math.inf  # Ends a run before its total_steps.
+    minutes: float = math.inf  # Of processor time, which other work on the machine does not use up. Ends a run early.
     preset: bool = True  # False: the algorithm's defaults.
 
     @property
@@ -74,13 +74,13 @@ class Curve(Callback):
     def __init__(self, minutes: float) -> None:
         self.points: list[tuple[int, float]] = []
         self.megabytes: list[int] = []  # Resident memory after each iteration.
-        self._deadline = time.monotonic() + 60 * minutes
+        self._deadline = time.process_time() + 60 * minutes
 
     def on_train_result(self, algorithm: Any, result: dict[str, Any]) -> None:
         if math.isfinite(mean := result["env_runners"]["episode_return_mean"]):
             self.points.append((algorithm.env_steps, round(mean, 1)))
         self.megabytes.append(psutil.Process().memory_info().rss >> 20)
-        if time.monotonic() > self._deadline:
+        if time.process_time() > self._deadline:
             algorithm.stop()
 
 

@@ -20,7 +20,7 @@ from typing import Any
 from contestants.launch import CORES, Launcher, RunFailed, TimedOut
 from rich.console import Console
 from rich.table import Table
-from workloads import WORKLOADS
+from workloads import SWITCHES, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 MODES = ("auto", "xla", "graph")
@@ -33,9 +33,11 @@ Experiment = Callable[[str, Launcher, argparse.Namespace], Rows]
 
 def versus_peers(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
     job, targets = _job(name, args), WORKLOADS[name].targets
-    runs: dict[str, Runs] = {contestant: [] for contestant in ("tfrl", *targets)}
+    runs: dict[str, Runs] = {contestant: [] for contestant in ("tfrl", "switched", *targets)}
     for _ in range(args.rounds):
         runs["tfrl"].append(launcher.run("tfrl", job))
+        if name in SWITCHES:
+            runs["switched"].append(launcher.run("tfrl", job | {"switches": SWITCHES[name]}))
         for peer in targets:
             runs[peer].append(launcher.run_peer(peer, job, runs[peer]))
     for peer, target in targets.items():
@@ -43,11 +45,13 @@ def versus_peers(name: str, launcher: Launcher, args: argparse.Namespace) -> Row
         sizes = ours[0]["parameters"], theirs[0]["parameters"]
         if abs(sizes[0] / sizes[1] - 1) > 0.02:  # PyTorch's LSTM has a second bias.
             print(f"Warning: tfrl trains {sizes[0]:,} parameters and {peer} {sizes[1]:,}", file=sys.stderr)
-        ratios = [a["steps_per_s"] / b["steps_per_s"] for a, b in zip(ours, theirs, strict=True)]
+        ratios = _ratios(ours, theirs)
         ratio = statistics.median(ratios)
         row = {"ratio": ratio, "min": min(ratios), "max": max(ratios), "target": target}
         row |= {"met": ratio >= target, **_costs(ours), **_costs(theirs, "peer_")}
-        yield f"{name}/{peer}", row | {"peer_threads": theirs[0]["threads"]}, {"tfrl": ours, peer: theirs}
+        row["peer_threads"] = theirs[0]["threads"]
+        row["switched_ratio"] = statistics.median(_ratios(runs["switched"], theirs)) if name in SWITCHES else None
+        yield f"{name}/{peer}", row, {each: runs[each] for each in ("tfrl", "switched", peer)}
 
 
 def compile_modes(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
@@ -112,6 +116,10 @@ EXPERIMENTS: dict[str, tuple[Experiment, list[str]]] = {
 def _job(name: str, args: argparse.Namespace, **changes: Any) -> dict[str, Any]:
     job = dataclasses.asdict(WORKLOADS[name])
     return job | {"task": "speed", "seed": 0, "seconds": args.seconds, "settings": job["settings"] | changes}
+
+
+def _ratios(ours: Runs, theirs: Runs) -> list[float]:
+    return [own["steps_per_s"] / other["steps_per_s"] for own, other in zip(ours, theirs, strict=True)]
 
 
 def _median(runs: Runs, figure: str) -> float:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+from workloads import SWITCHES
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
@@ -46,6 +47,16 @@ def peers(results: Results) -> str:
     return _table("Workload | Peer | Ratio (range) | Aim | Rounds | Steps/s | Start-up, s | Peak MB", rows)
 
 
+def switches(results: Results) -> str:
+    rows = []
+    for key, row in results.items():
+        name, _, peer = key.partition("/")
+        if name in SWITCHES:
+            setting = " ".join(f"`{variable}={value}`" for variable, value in SWITCHES[name].items())
+            rows.append([LABELS[name], PEERS[peer], setting, f"{row['ratio']:.2f}", f"{row['switched_ratio']:.2f}"])
+    return _table("Workload | Peer | Switch | Ratio without | Ratio with", rows)
+
+
 def modes(results: Results) -> str:
     rows = [
         [label, *(row[f"{mode}_steps_per_s"] for mode in ("auto", "xla", "graph")), f"{row['auto_share_of_best']:.0%}"]
@@ -83,7 +94,8 @@ def chart(results: Results) -> None:
 
 def main() -> None:
     results, page = json.loads((HERE / "results" / "speed.json").read_text()), DOCS / "performance.md"
-    for table in (peers, modes, scale, solve):
+    results["switches"] = results["peers"]
+    for table in (peers, switches, modes, scale, solve):
         if table.__name__ in results:
             before, _, after = page.read_text().split(marker := f"<!-- {table.__name__} -->")
             page.write_text("\n".join([before + marker, table(results[table.__name__]), marker + after]))

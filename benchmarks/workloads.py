@@ -81,3 +81,7 @@ WORKLOADS = {
     "sac": Workload("SAC", "Pendulum-v1", _off_policy([256, 256], lr=3e-4), {"sb3": 2.5}),
     "dqn": Workload("DQN", "CartPole-v1", _DQN, {"sb3": 2.5}),
 }
+
+# TensorFlow's process-wide switches, which tfrl leaves to the user. These workloads are timed with them as well.
+_ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1"}
+SWITCHES = {"ppo-tensor": _ONE_THREAD, "ppo-20-epochs": _ONE_THREAD, "ppo-breakout": {"TF_ENABLE_ONEDNN_OPTS": "1"}}

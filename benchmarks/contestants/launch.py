@@ -53,7 +53,7 @@ class Launcher:
                 [*command, json.dumps({**job, "launched": time.time()})],
                 cwd=Path(__file__).parents[1],
                 # A GPU that only some of the libraries can use would decide the comparison.
-                env={**os.environ, "CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu"},
+                env={**os.environ, "CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu", **job.get("switches", {})},
                 capture_output=True,
                 text=True,
                 timeout=self.timeout,
