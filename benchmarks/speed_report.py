@@ -86,7 +86,7 @@ def chart(results: Results) -> None:
     names = [f"{label}{', against Rejax' if peer == 'rejax' else ''}" for label, peer, _ in rows]
     colours = ["#999999" if peer == "rejax" else "#ff6f00" for _, peer, _ in rows]
     axis.bar_label(axis.barh(names, [row["ratio"] for *_, row in rows], color=colours), fmt="%.1fx", padding=3)
-    axis.axvline(1, color="black", linewidth=0.8)
+    axis.axvline(1, color="black", linewidth=0.8, alpha=0.4)
     axis.set_xlabel("steps per second, as a multiple of Stable-Baselines3's (orange) or Rejax's (grey)", loc="right")
     axis.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "img" / "speed.png", dpi=90)
