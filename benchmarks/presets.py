@@ -137,18 +137,19 @@ def report() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=[""])
-    parser.add_argument("--seeds", type=int, help="seeds 0 up to this, in place of each run's own number")
+    parser.add_argument("--seeds", type=int, nargs="+", help="train only these, and keep the others' results")
     parser.add_argument("--report", action="store_true", help="train nothing")
     arguments = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
     for run in (
         [] if arguments.report else [run for name in arguments.names for run in RUNS if run.name.startswith(name)]
     ):
-        results = []
-        for seed in range(arguments.seeds or run.seeds):
-            results.append(train(run, seed))
-            run.file.write_text(json.dumps(results) + "\n")
-            print(run.name, {key: value for key, value in results[-1].items() if key != "curve"}, flush=True)
+        kept = json.loads(run.file.read_text()) if arguments.seeds and run.file.exists() else []
+        results = {each["seed"]: each for each in kept}
+        for seed in arguments.seeds or range(run.seeds):
+            results[seed] = train(run, seed)
+            run.file.write_text(json.dumps([results[each] for each in sorted(results)]) + "\n")
+            print(run.name, {key: value for key, value in results[seed].items() if key != "curve"}, flush=True)
     report()
 
 

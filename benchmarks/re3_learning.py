@@ -36,7 +36,7 @@ class Task:
 GRID = PPO | {"entropy_coeff": 0.01, "model": {"conv_filters": []}}
 TASKS = {
     "MiniGrid-DoorKey-6x6-v0": Task(0.5, 200_000, GRID, {"embeds_dim": 32, "beta": 0.005}),
-    "MiniGrid-DoorKey-8x8-v0": Task(0.5, 400_000, GRID, {"embeds_dim": 32, "beta": 0.005}),
+    "MiniGrid-DoorKey-8x8-v0": Task(0.5, 600_000, GRID, {"embeds_dim": 32, "beta": 0.005}),
     "MiniGrid-Empty-16x16-v0": Task(0.5, 100_000, GRID, {"embeds_dim": 32, "beta": 0.005}),
     "tfrl/MountainCar-v0": Task(-160, 150_000, PPO | {"normalize_observations": True}, {"embeds_dim": 32, "beta": 1.0}),
 }

@@ -93,8 +93,8 @@ def read_manifest(path: PathLike) -> dict[str, Any]:
     folder = Path(path).expanduser()
     file = folder / MANIFEST
     if not file.is_file():
-        inner = folder / "checkpoint"
-        hint = f" Did you mean {inner}?" if (inner / MANIFEST).is_file() else ""
+        nearby = (folder / "checkpoint", folder.parent, folder.parent / "checkpoint") if folder.exists() else ()
+        hint = next((f" Did you mean {each}?" for each in nearby if (each / MANIFEST).is_file()), "")
         state = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
         raise CheckpointError(f"{folder} is not a checkpoint: {state}.{hint}")
     try:

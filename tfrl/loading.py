@@ -162,5 +162,5 @@ def _policy_class(manifest: Mapping[str, Any], given: type[Policy] | None, path:
     if saved["built_in"] and saved["name"] in tfrl.__all__ and saved["name"].endswith("Policy"):
         return getattr(tfrl, saved["name"])
     raise CheckpointError(
-        f"{path} holds a {saved['name']}, and a checkpoint has no code. Pass policy_class={saved['name']}."
+        f"{path} was saved by {saved['name']}, and a checkpoint has no code. Pass policy_class={saved['name']}."
     )

@@ -10,7 +10,6 @@ from tfrl.cli.arguments import Parser
 SUMMARY = "Write a checkpoint's policy for serving: SavedModel, ONNX or LiteRT."
 
 _DEFAULT_NAMES = {"saved_model": "saved_model", "onnx": "model.onnx", "litert": "model.tflite"}
-_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert"}
 
 
 def run(words: list[str]) -> int:
@@ -40,12 +39,12 @@ def run(words: list[str]) -> int:
         parser.error("OUT is given twice.")
     path, out = arguments.checkpoint_in(given.path), given.target or given.out
     checkpoint.read_manifest(path)  # A wrong path need not wait for TensorFlow.
-    format = given.format or _BY_SUFFIX.get(out.suffix.lower() if out else "", "saved_model")
+    out = out or _beside(path, _DEFAULT_NAMES[given.format or "saved_model"])
     with quiet.tensorflow():
         from tfrl.policy import export
 
         policy = tfrl.load_policy(path, policy_class=arguments.policy_class(given.policy_class))
-        written = export.write(policy, out or _beside(path, _DEFAULT_NAMES[format]), format)
+        written = export.write(policy, out, given.format)
     print(f"Wrote {written}, and checked it against the policy.")
     return 0
 

@@ -93,7 +93,7 @@ def take(
 
 def _point_to_nearer_flag(name: str, known: Mapping[str, Option], other_flags: Sequence[str]) -> None:
     """Raises for a name that is nearer to a flag that the `Config` could not suggest."""
-    if "." in name or name in aliases.ALIASES or name in aliases.REFUSED:
+    if "." in name or name in {*aliases.ALIASES, *aliases.REFUSED, *aliases.COUNTERPARTS}:
         return
     beyond = {flag[2:].replace("-", "_"): flag for flag in other_flags}
     beyond |= {field.partition(".")[2]: "--" + field.replace("_", "-") for field in known if "." in field}

@@ -1,9 +1,9 @@
-"""RLlib's older spellings, and the keys that mean nothing here."""
+"""RLlib's older spellings, the keys that mean nothing here, and what an unknown key may have meant."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
-from tfrl.errors import ConfigError
+from tfrl.errors import ConfigError, suggest
 
 ALIASES = {
     "buffer_size": "replay_capacity",
@@ -64,6 +64,27 @@ REFUSED = {
     "use_kl_loss": "The KL penalty is on where kl_coeff is above 0.",
 }
 _GROUPS = ("optimizer", "replay_buffer_config")
+
+# Stable-Baselines3's names, which no likeness of spelling leads from. They are not accepted, only recognised.
+COUNTERPARTS = {
+    "batch_size": ("minibatch_size", "train_batch_size"),
+    "clip_range": ("clip_param",),
+    "ent_coef": ("entropy_coeff",),
+    "gae_lambda": ("lambda_",),
+    "learning_rate": ("lr",),
+    "max_grad_norm": ("grad_clip",),
+    "n_steps": ("n_step", "rollout_fragment_length"),
+    "policy_kwargs": ("model",),
+    "train_freq": ("rollout_fragment_length",),
+}
+
+
+def advice(name: str, fields: Iterable[str], model_keys: Container[str]) -> str:
+    """A sentence that points from an unknown key to what was probably meant."""
+    fields = list(fields)
+    if name in model_keys:
+        return f"It belongs in the model's settings: model={{{name!r}: ...}}."
+    return suggest(next((field for field in COUNTERPARTS.get(name, ()) if field in fields), name), fields)
 
 
 def translate(given: Mapping[str, Any], fields: Container[str]) -> dict[str, Any]:

@@ -69,7 +69,8 @@ class Settings:
             if name in self.unused:
                 raise ConfigError(f"{owner} has no use for {name}. {self.unused[name]}")
             if name not in self.options:
-                raise ConfigError(f"{owner} has no field {name!r}. {suggest(name, self.options)}")
+                advice = aliases.advice(name, self.options, self.get("model") or ())
+                raise ConfigError(f"{owner} has no field {name!r}. {advice}")
             checked[name] = self.options[name].check(value, name, getattr(self, name))
         vars(self).update(checked)
         self._given.update(checked)

@@ -1,5 +1,6 @@
 """Checks on what comes from outside: each gives plain arrays, or an error that names the column and row."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ def as_array(value: Any, name: str, dtype: Any = None) -> np.ndarray:
     if array.dtype.kind not in "fiub":
         array = _convert(array.tolist(), name)
         if array.dtype.kind not in "fiub":
-            _refuse_non_numbers(array, name)
+            _refuse_non_numbers(value, array.dtype, name)
     if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) != array.size:
         refuse(~np.isfinite(array), array, name, "values must be finite, not NaN or infinite")
     if dtype is None or array.dtype == dtype:
@@ -45,10 +46,12 @@ def _convert(value: Any, name: str) -> np.ndarray:
         raise DataError(f"{name} is ragged: row {row} has shape {shapes[row]}, row 0 has {shapes[0]}.") from None
 
 
-def _refuse_non_numbers(array: np.ndarray, name: str) -> None:
-    is_number = np.vectorize(lambda each: isinstance(each, int | float), otypes=[bool])(array)
-    refuse(~is_number, array, name, "values must be numbers")
-    raise DataError(f"{name} must hold numbers, not {array.dtype}.")
+def _refuse_non_numbers(value: Any, dtype: np.dtype, name: str) -> None:
+    # From the value as given, since one string makes NumPy turn all its neighbours into strings.
+    entries = np.array(value, object)
+    is_number = np.vectorize(lambda each: isinstance(each, numbers.Real | np.bool_), otypes=[bool])(entries)
+    refuse(~is_number, entries, name, "values must be numbers")
+    raise DataError(f"{name} must hold numbers, not {dtype}.")
 
 
 class SpaceChecker:
@@ -105,7 +108,8 @@ class SpaceChecker:
             here = spaces.describe(name, path[:depth])
             if isinstance(key, str):
                 if not isinstance(value, Mapping):
-                    raise DataError(f"{here} must be a dict with {list(space)}, not {type(value).__name__}.")
+                    hint = " Give a table as a dict of its columns." if hasattr(value, "ndim") else ""
+                    raise DataError(f"{here} must be a dict with {list(space)}, not {type(value).__name__}.{hint}")
                 if key not in value:
                     raise DataError(f"{here} lacks the key {key!r}; it has {list(value)}.")
             elif isinstance(value, Mapping) or not hasattr(value, "__len__") or len(value) != len(space):

@@ -123,7 +123,8 @@ def _spec(env_id: str) -> EnvSpec:
             importlib.import_module(module)
         return gymnasium.spec(name)
     except (gymnasium.error.Error, ModuleNotFoundError) as error:
-        raise ConfigError(f"Unknown environment {env_id!r}: {error}") from None
+        hint = " For one that your own module registers, write MODULE:ID." if env_id.endswith(".py") else ""
+        raise ConfigError(f"Unknown environment {env_id!r}: {error}{hint}") from None
 
 
 def _is_tensor_env(env: Any) -> bool:

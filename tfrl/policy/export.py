@@ -18,9 +18,12 @@ if TYPE_CHECKING:
     from tfrl.policy.policy import Policy
 
 
-def write(policy: "Policy", path: PathLike, format: str) -> Path:
+def write(policy: "Policy", path: PathLike, format: str | None) -> Path:
     """Exports in place of an earlier export or of nothing, and returns where."""
     target = Path(path).expanduser()
+    if format is None:
+        by_suffix = {each.suffix: name for name, each in edge.FORMATS.items()}
+        format = by_suffix.get(target.suffix.lower(), "saved_model")
     if format == "saved_model":
         return _write_saved_model(policy, target)
     if format not in edge.FORMATS:

@@ -22,11 +22,11 @@ def observations(policy: "Policy", obs: Any, state: Any) -> tuple[Any, list[np.n
         rows = len(tree.flatten(obs)[0]) if initial else 0
         return obs, [np.repeat(part[None], rows, 0) for part in initial]
     state = [as_array(part, "state", np.float32) for part in state]
-    _check_state(policy, state, "state", len(tree.flatten(obs)[0]))
+    check_state(policy, state, "state", len(tree.flatten(obs)[0]))
     return obs, state
 
 
-def _check_state(policy: "Policy", state: list[np.ndarray], name: str, *lead: int) -> None:
+def check_state(policy: "Policy", state: list[np.ndarray], name: str, *lead: int) -> None:
     found, wanted = [part.shape for part in state], [(*lead, *part.shape) for part in policy._initial_state]
     if found != wanted:
         raise DataError(f"{name} must be a list of arrays with the shapes {wanted}, not {found}.")
@@ -63,7 +63,7 @@ def rows(policy: "Policy", batch: Mapping[str, Any]) -> dict[str, Any]:
         batch = _without_padding(batch, lead, recurrent)
     columns = policy.codec.check_batch(batch)
     if recurrent:
-        _check_state(policy, SampleBatch(columns)["state_in"], "state_in", SampleBatch(columns).count)
+        check_state(policy, SampleBatch(columns)["state_in"], "state_in", SampleBatch(columns).count)
     return columns
 
 

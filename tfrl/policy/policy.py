@@ -118,7 +118,9 @@ class Policy:
     ) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
         """`compute_actions` without the batch axis."""
         obs = map_leaves(lambda leaf: leaf[None], self.codec.check_obs(obs, lead=0))
-        state = None if state is None else [np.asarray(part)[None] for part in state]
+        if state is not None and len(state):
+            inputs.check_state(self, [np.asarray(part) for part in state], "state")
+            state = [np.asarray(part)[None] for part in state]
         return map_leaves(lambda leaf: leaf[0], self.compute_actions(obs, state, explore=explore))
 
     def compute_log_likelihoods(
@@ -307,8 +309,11 @@ class Policy:
         """Writes a checkpoint that `tfrl.load_policy` reads."""
         checkpoint.write(path, *saving.contents(self))
 
-    def export_model(self, path: PathLike, *, format: str = "saved_model") -> None:
-        """Writes a SavedModel that needs TensorFlow alone, or its deterministic signature as "onnx" or "litert"."""
+    def export_model(self, path: PathLike, *, format: str | None = None) -> None:
+        """Writes a "saved_model" that needs TensorFlow alone, or its deterministic signature as "onnx" or "litert".
+
+        By default a path in .onnx or .tflite gets that format, and any other a SavedModel.
+        """
         export.write(self, path, format)
 
     def _endpoints(self) -> dict[str, signatures.Endpoint]:

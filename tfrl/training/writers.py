@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
 
 from tfrl.checkpoint import WriteError
 from tfrl.metrics import flatten
@@ -63,9 +64,9 @@ class ProgressReport:
         self._bar: Progress | None = None
         if sys.stderr is not None and sys.stderr.isatty():
             columns = (
-                BarColumn(),
-                MofNCompleteColumn(),
-                TimeRemainingColumn(),
+                BarColumn(),  # On a narrow terminal the bar gives way, and the figures stay whole.
+                MofNCompleteColumn(table_column=Column(no_wrap=True)),
+                TimeRemainingColumn(table_column=Column(no_wrap=True)),
                 TextColumn("{task.description}"),
             )
             self._bar = Progress(TextColumn(name), *columns, console=Console(stderr=True), refresh_per_second=2)

@@ -14,7 +14,9 @@ class Host:
         sys.path += [folder for folder in import_path if folder not in sys.path and os.path.exists(folder)]
         if home is not None:  # A private Ray has a home of its own, and environments need the real one.
             os.environ["HOME"] = home
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+        # Ray relays each runner's start-up messages, some marked as errors. Real errors reach the driver anyway.
+        if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "2") == "2":
+            os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
     def build(self, make: Callable[..., Any], *args: Any) -> None:
         self._guest = make(*args)
