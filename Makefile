@@ -9,7 +9,7 @@ DEMO := runs/demo
 
 demo: .venv/installed-base
 	$(BIN)/tfrl train ppo CartPole-v1 --seed 0 --out $(DEMO) --overwrite
-	$(BIN)/python examples/serve.py $(DEMO)/saved_model
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python examples/serve.py $(DEMO)/saved_model
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
