@@ -5,15 +5,15 @@ and its step count.
 """
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
+from next_updates import CHECKPOINTS as FOLDER, RECORDS, observed
 
 import tfrl
 
-FOLDER = Path(__file__).parent / "checkpoints" / "format-1"
 FAMILIES = ["vpg", "ppo", "ppo-lstm", "ppo-re3", "dqn", "td3", "sac", "linucb", "lints", "apex-dqn"]
+FAMILIES += ["ddpg", "dqn-normalised"]
 
 
 def expected(name):
@@ -36,3 +36,11 @@ def test_the_run_resumes(name):
         assert len(getattr(algorithm, "replay", ())) == saved["replay_rows"]
         algorithm.learn(8, progress=False)
         assert algorithm.env_steps > saved["env_steps"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_next_updates_are_those_of_the_release(name):
+    found = observed(name)
+    with np.load(RECORDS / f"{name}.npz") as released:
+        for key in released.files:
+            np.testing.assert_allclose(found[key], released[key], rtol=1e-3, atol=1e-4, err_msg=key)
