@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 DEMO := runs/demo
 
-.PHONY: demo test lint
+.PHONY: demo test test-quick lint
 
 demo: .venv/installed-base
 	$(BIN)/tfrl train ppo CartPole-v1 --seed 0 --out $(DEMO) --overwrite
@@ -13,6 +13,9 @@ demo: .venv/installed-base
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-quick: .venv/installed-test
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

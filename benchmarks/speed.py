@@ -70,6 +70,18 @@ def compile_modes(name: str, launcher: Launcher, args: argparse.Namespace) -> Ro
     yield name, row | {"auto_share_of_best": speeds["auto"] / max(speeds.values())}, runs
 
 
+def versus_checkout(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
+    folders = {"here": HERE.parent, "there": args.against.resolve()}
+    runs: dict[str, Runs] = {label: [] for label in folders}
+    for number in range(args.rounds):
+        for label in sorted(folders, reverse=number % 2 == 1):  # Neither always goes first.
+            job = _job(name, args) | {"switches": {"PYTHONPATH": str(folders[label])}}
+            runs[label].append(launcher.run("tfrl", job))
+    ratios = _ratios(runs["here"], runs["there"])
+    row = {"ratio": statistics.median(ratios), "min": min(ratios), "max": max(ratios)}
+    yield name, row | _costs(runs["here"]) | _costs(runs["there"], "their_"), runs
+
+
 def scaling(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
     settings = WORKLOADS[name].settings
     fields = ["replay_capacity"] if "replay_capacity" in settings else ["num_envs", "rollout_fragment_length"]
@@ -108,6 +120,7 @@ def time_to_solve(name: str, launcher: Launcher, args: argparse.Namespace) -> Ro
 EXPERIMENTS: dict[str, tuple[Experiment, list[str]]] = {
     "peers": (versus_peers, list(WORKLOADS)),
     "modes": (compile_modes, list(WORKLOADS)),
+    "against": (versus_checkout, list(WORKLOADS)),
     "scale": (scaling, ["ppo-tensor", "ppo-4-epochs", "dqn"]),
     "solve": (time_to_solve, ["CartPole-v1"]),
 }
@@ -180,6 +193,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--peers", type=Path, default=HERE.parent / ".peers", help="folder of the peers' environments")
     add("--results", type=Path, default=HERE / "results" / "speed.json", help="file to merge results into")
     add("--modes", action="store_true", help=f"instead, time tfrl alone with compile={'/'.join(MODES)}")
+    add("--against", type=Path, metavar="DIR", help="instead, time tfrl beside another checkout; nothing is saved")
     add("--scale", action="store_true", help="instead, time tfrl alone at 1x and 10x the sizes")
     add("--solve", action="store_true", help="instead, time from process start to a solved CartPole")
     args = parser.parse_args()
@@ -195,7 +209,7 @@ def _parse_arguments() -> argparse.Namespace:
 def main() -> int:
     args = _parse_arguments()
     launcher, failed = Launcher(args.peers, args.timeout), False
-    for title in [flag for flag in ("modes", "scale", "solve") if getattr(args, flag)] or ["peers"]:
+    for title in [flag for flag in ("modes", "against", "scale", "solve") if getattr(args, flag)] or ["peers"]:
         experiment, defaults = EXPERIMENTS[title]
         rows = {}
         for name in args.workloads or defaults:
@@ -203,7 +217,8 @@ def main() -> int:
             try:
                 for key, row, runs in experiment(name, launcher, args):
                     rows[key] = row
-                    _save(args.results, title, key, row | {"runs": runs})
+                    if title != "against":
+                        _save(args.results, title, key, row | {"runs": runs})
             except RunFailed as error:  # The other workloads are still worth their time.
                 print(error, file=sys.stderr)
                 failed = True

@@ -7,8 +7,8 @@ from typing import Any
 
 import tfrl
 from tfrl.config import aliases
+from tfrl.registry import ALGORITHMS
 
-ALGORITHMS = ("VPG", "PPO", "DQN", "DDPG", "TD3", "SAC", "ApexDQN", "ApexDDPG", "LinUCB", "LinTS")
 PAGE = Path(__file__).with_name("config.md")
 
 
@@ -18,7 +18,8 @@ def _fields() -> dict[tuple[str, str], dict[str, Any]]:
     for algorithm in ALGORITHMS:
         for name, option in getattr(tfrl, algorithm).get_default_config().options.items():
             if option.keys is None:
-                found[name, option.help][algorithm] = option.default
+                by_machine = name == "num_env_runners" and algorithm.startswith("Apex")
+                found[name, option.help][algorithm] = "by the cores" if by_machine else option.default
             for key, inner in (option.keys or {}).items():
                 found[f"{name}.{key}", inner.help][algorithm] = option.default[key]
     return found

@@ -1,10 +1,15 @@
 """The manual's code runs, its links lead somewhere, and its generated page is current."""
 
+import dataclasses
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+
+import tfrl
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,3 +38,11 @@ def test_links_lead_somewhere(page):
 def test_the_config_page_is_current():
     generator = runpy.run_path(str(ROOT / "docs" / "config_page.py"))
     assert generator["PAGE"].read_text() == generator["render"](), "Run python docs/config_page.py"
+
+
+def test_the_config_page_is_the_same_on_any_machine(monkeypatch):
+    generator = runpy.run_path(str(ROOT / "docs" / "config_page.py"))
+    for config_class in (tfrl.ApexDQNConfig, tfrl.ApexDDPGConfig):
+        with_more_cores = dataclasses.replace(config_class.options["num_env_runners"], default=7)
+        monkeypatch.setitem(config_class.options, "num_env_runners", with_more_cores)
+    assert generator["PAGE"].read_text() == generator["render"]()

@@ -6,10 +6,16 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tensorflow as tf
+from gymnasium import spaces
+from probes import TINY, AnySpaces, box, transitions
 
 import tfrl
-from tfrl.policy import compilation
+from tfrl.graph import compilation
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -52,3 +58,51 @@ def test_the_serving_script_imports_only_what_a_server_has():
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert imported - sys.stdlib_module_names == {"gymnasium", "numpy", "tensorflow"}
+
+
+def test_a_loop_of_the_users_own_learns(returns_of):
+    (mean,) = returns_of("own_loop.py", 10_000)
+    assert mean > 60
+
+
+def test_quantile_regression_learns(returns_of):
+    (mean,) = returns_of("qr_dqn.py", 10_000)
+    assert mean > 60
+
+
+@pytest.fixture(scope="module")
+def qr_dqn():
+    return runpy.run_path(str(EXAMPLES / "qr_dqn.py"), run_name="qr_dqn")
+
+
+def test_the_quantile_loss_is_the_papers(qr_dqn):
+    space, config = box(3), {"num_quantiles": 3, "kappa": 0.5, "gamma": 0.9, "model": TINY, "compile": "eager"}
+    policy = qr_dqn["QRDQNPolicy"](space, spaces.Discrete(2), config)
+    rows = transitions(space, policy.action_space, 6)
+    now, following = (policy.model.quantiles(rows[name]).numpy() for name in ("obs", "new_obs"))
+    expected = np.zeros(6)
+    for row, i, j in np.ndindex(6, 3, 3):
+        future = 0 if rows["terminateds"][row] else following[row, following[row].mean(1).argmax(), j]
+        error = rows["rewards"][row] + 0.9 * future - now[row, rows["actions"][row], i]
+        huber = error**2 / 2 if abs(error) <= 0.5 else 0.5 * (abs(error) - 0.25)
+        expected[row] += abs((i + 0.5) / 3 - (error < 0)) * huber / 0.5 / 3
+    np.testing.assert_allclose(policy.compute_td_error(rows), expected, rtol=1e-4)
+
+
+def test_quantile_regression_takes_masks_and_priorities_resumes_as_itself_and_exports(qr_dqn, tmp_path):
+    space = spaces.Dict(x=box(2), action_mask=spaces.MultiBinary(3))
+    settings = {"prioritized_replay": True, "learning_starts": 16, "model": TINY, "compile": "graph", "seed": 0}
+
+    def env():
+        return AnySpaces(space, spaces.Discrete(3))  # It refuses a masked action.
+
+    qr_dqn["QRDQN"](env, **settings).learn(64, progress=False).save(tmp_path / "saved")
+    resumed = tfrl.load(tmp_path / "saved", env).learn(32, progress=False)
+    assert (type(resumed), resumed.env_steps) == (qr_dqn["QRDQN"], 96)
+    assert np.ptp(resumed.replay.probabilities()) > 0
+    resumed.export(tmp_path / "served")
+    obs = {"x": np.zeros((3, 2), np.float32), "action_mask": np.eye(3, dtype=np.int8)}
+    served = tf.saved_model.load(tmp_path / "served").signatures
+    inputs = {f"obs_{name}": tf.constant(part) for name, part in obs.items()}
+    assert served["serving_default"](**inputs)["actions"].numpy().tolist() == [0, 1, 2]
+    np.testing.assert_allclose(served["scores"](**inputs)["scores"], resumed.policy.scores(obs), atol=1e-6)

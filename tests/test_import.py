@@ -10,6 +10,8 @@ from probes import TINY, assert_identical
 
 import tfrl
 
+pytestmark = pytest.mark.slow
+
 SNAPSHOT = """
 import logging, os, random, signal, sys, warnings
 import numpy as np

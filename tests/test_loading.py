@@ -1,14 +1,15 @@
-"""Loading runs no code that a checkpoint names."""
+"""Loading finds the classes that a checkpoint was saved by, and runs no code that it names."""
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from probes import TINY
 
 import tfrl
-from tfrl import checkpoint
+from tfrl.storage import checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -84,3 +85,45 @@ def test_both_loaders_report_a_truncated_file(saved, tmp_path, name):
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(tfrl.CheckpointError, match="damaged"):
         getattr(tfrl, name)(tmp_path)
+
+
+def copy_of_vpg(module, source=Path(tfrl.__file__).parent / "algorithms" / "vpg.py"):
+    """A user's copy, under the same names, whose defaults and loss differ."""
+    text = source.read_text().replace("= 5e-3", "= 0.125").replace('{"entropy":', '{"mine": 1.0, "entropy":')
+    exec(text, namespace := {"__name__": module})
+    return namespace
+
+
+@pytest.mark.parametrize("module", ["my_vpg", "tfrl.algorithms.my_vpg"])
+def test_a_copy_of_a_built_in_file_resumes_as_the_copy(module, tmp_path):
+    copy = copy_of_vpg(module)
+    copy["VPG"]("CartPole-v1", compile="eager").save(tmp_path)
+    later = copy_of_vpg("another_copy")
+    resumed = tfrl.load(tmp_path, lr=0.5)
+    assert type(resumed) is copy["VPG"] and type(resumed) is not later["VPG"]
+    assert resumed.train()["learners"]["mine"] == 1
+    assert type(tfrl.load_policy(tmp_path, policy_class=copy["VPGPolicy"]).config) is copy["VPGConfig"]
+    with pytest.raises(tfrl.CheckpointError, match="policy_class=VPGPolicy"):
+        tfrl.load_policy(tmp_path)
+
+
+def test_a_copy_that_is_not_defined_is_asked_for(saved, tmp_path):
+    with pytest.raises(tfrl.CheckpointError, match="of your own, 'PPO'. Define or import"):
+        tfrl.load(rewritten(saved, tmp_path, ("algorithm", "built_in"), False))
+
+
+def test_a_variant_that_keeps_a_built_in_name_is_asked_for_in_a_users_algorithm_too(tmp_path):
+    class Mine(tfrl.VPG):
+        pass
+
+    Mine("CartPole-v1", policy_class=tfrl.VPGPolicy.with_updates(stats_fn=lambda *_: {})).save(tmp_path)
+    with pytest.raises(tfrl.CheckpointError, match="policy_class=VPGPolicy"):
+        tfrl.load(tmp_path)
+
+
+def test_an_exploration_with_a_built_in_name_resumes_as_itself(tmp_path):
+    class Greedy(tfrl.exploration.StochasticSampling):
+        pass
+
+    tfrl.VPG("CartPole-v1", exploration_config={"type": Greedy}).save(tmp_path)
+    assert type(tfrl.load(tmp_path).policy.exploration) is Greedy

@@ -8,7 +8,6 @@ import lazy_loader
 from tfrl.envs.registration import register as _register_envs
 
 __version__ = "0.1.0"
-_ALGORITHMS = ("VPG", "PPO", "DQN", "DDPG", "TD3", "SAC", "ApexDQN", "ApexDDPG", "LinUCB", "LinTS")
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 

@@ -1,17 +1,17 @@
 # The public names. Type checkers read this file, and `__init__.py` loads each name from it on first use.
-from . import callbacks as callbacks, envs as envs, exploration as exploration, models as models, ope as ope
+from . import (
+    callbacks as callbacks,
+    envs as envs,
+    exploration as exploration,
+    losses as losses,
+    models as models,
+    ope as ope,
+)
 from .algorithms.apex import (
     ApexDDPG as ApexDDPG,
     ApexDDPGConfig as ApexDDPGConfig,
     ApexDQN as ApexDQN,
     ApexDQNConfig as ApexDQNConfig,
-)
-from .algorithms.bandits import (
-    BanditTFPolicy as BanditTFPolicy,
-    LinTS as LinTS,
-    LinTSConfig as LinTSConfig,
-    LinUCB as LinUCB,
-    LinUCBConfig as LinUCBConfig,
 )
 from .algorithms.ddpg import (
     DDPG as DDPG,
@@ -25,6 +25,13 @@ from .algorithms.dqn import DQN as DQN, DQNConfig as DQNConfig, DQNPolicy as DQN
 from .algorithms.ppo import PPO as PPO, PPOConfig as PPOConfig, PPOPolicy as PPOPolicy
 from .algorithms.sac import SAC as SAC, SACConfig as SACConfig, SACPolicy as SACPolicy
 from .algorithms.vpg import VPG as VPG, VPGConfig as VPGConfig, VPGPolicy as VPGPolicy
+from .bandits.algorithms import (
+    BanditTFPolicy as BanditTFPolicy,
+    LinTS as LinTS,
+    LinTSConfig as LinTSConfig,
+    LinUCB as LinUCB,
+    LinUCBConfig as LinUCBConfig,
+)
 from .config import Config as Config, option as option
 from .data.returns import masked_mean as masked_mean, returns_to_go as returns_to_go
 from .data.sample_batch import SampleBatch as SampleBatch
@@ -40,13 +47,20 @@ from .errors import (
 from .loading import load as load, load_policy as load_policy
 from .models.distributions import ActionDistribution as ActionDistribution
 from .models.rl_module import RLModule as RLModule
-from .policy.mixins import AdaptiveKL as AdaptiveKL, ScheduledValues as ScheduledValues, TargetNetwork as TargetNetwork
+from .policy.mixins import (
+    AdaptiveKL as AdaptiveKL,
+    ScheduledValues as ScheduledValues,
+    Scores as Scores,
+    TargetNetwork as TargetNetwork,
+)
 from .policy.objectives import Loss as Loss, Objective as Objective
 from .policy.policy import Policy as Policy
 from .policy.template import build_tf_policy as build_tf_policy
+from .replay.buffer import ReplayBuffer as ReplayBuffer
 from .schedules import Schedule as Schedule
 from .training.algorithm import Algorithm as Algorithm
+from .training.asynchronous import ApexAlgorithm as ApexAlgorithm, ApexConfig as ApexConfig
+from .training.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm, OffPolicyConfig as OffPolicyConfig
 
 __all__: list[str]
 __version__: str
-_ALGORITHMS: tuple[str, ...]

@@ -24,7 +24,7 @@ class DataError(TfrlError, ValueError):
 
 
 class NonFiniteError(TfrlError, FloatingPointError):
-    """Learning produced NaN or infinity. The weights are as they were before it."""
+    """Learning produced NaN or infinity. That step was not applied; the message names any other that was."""
 
 
 class CheckpointError(TfrlError, ValueError):

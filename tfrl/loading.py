@@ -6,27 +6,27 @@ from typing import Any
 
 import numpy as np
 
-import tfrl
-from tfrl import checkpoint
-from tfrl.checkpoint import PathLike
+from tfrl import registry, spaces
+from tfrl.bandits.mixin import Bandit
 from tfrl.config import Config
-from tfrl.data import spaces
 from tfrl.envs.making import fixed_num_envs
 from tfrl.errors import CheckpointError
-from tfrl.policy import saving
-from tfrl.policy.policy import Policy
-from tfrl.registry import subclasses
+from tfrl.policy.policy import Policy, parts_of
+from tfrl.storage import checkpoint
+from tfrl.storage.checkpoint import PathLike
 from tfrl.training.algorithm import Algorithm
 
 # What these variables mean is fixed by the model's weights, so no override may add, drop or reset one.
 _BOUND_TO_WEIGHTS = ("model/", "target/", "obs_", "return_")
+# Release 0.1.0 did not record whether a config class was its own. These were; a later namesake is not meant.
+_FIRST_CONFIGS = {f"{name}Config" for name in "VPG PPO DQN DDPG TD3 SAC ApexDQN ApexDDPG LinUCB LinTS".split()}  # noqa: SIM905
 
 
 def load_policy(path: PathLike, *, policy_class: type[Policy] | None = None) -> Policy:
     """The policy of any checkpoint, with no environment and no Ray. A policy of your own needs its class."""
     manifest = _read_manifest(path)
     arrays = checkpoint.read_arrays(path, manifest, "policy/")
-    policy = _saved_policy(manifest, _policy_class(manifest, policy_class, path))
+    policy = _saved_policy(manifest, policy_class or _policy_class(manifest, None, path))
     policy.set_state(checkpoint.under("policy", arrays))
     return policy
 
@@ -37,18 +37,17 @@ def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None =
     if "algorithm" not in manifest:
         raise CheckpointError(f"{path} holds only a policy. Read it with tfrl.load_policy.")
     algorithm_class = _algorithm_class(manifest["algorithm"], path)
-    if policy_class is None and getattr(algorithm_class.policy_class, "__name__", "") == manifest["policy"]["name"]:
-        policy_class = None if saving.is_built_in(algorithm_class) else algorithm_class.policy_class
-    policy_class = _policy_class(manifest, policy_class, path)
+    policy_class = policy_class or _policy_class(manifest, algorithm_class.policy_class, path)
     arrays = checkpoint.read_arrays(path, manifest)
     if env is not None:
         overrides["env"] = env
     config = algorithm_class.get_default_config().training(policy_class=policy_class)
-    config._with_saved(_saved_fields(manifest, overrides, path))
+    config.with_saved_fields(_saved_fields(manifest, overrides, path))
     algorithm = algorithm_class(config=config, **overrides)
     try:
         policy, state = algorithm.policy, checkpoint.under("policy", arrays)
-        policy._grow_to(spaces.from_json(manifest["action_space"]))
+        if isinstance(policy, Bandit):
+            policy.grow_to(spaces.from_json(manifest["action_space"]))
         for name in ("observation_space", "action_space"):
             if not spaces.same(saved := spaces.from_json(manifest[name]), getattr(policy, name)):
                 raise CheckpointError(
@@ -57,7 +56,7 @@ def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None =
         if overrides.keys() - {"env"}:
             state = _under_overrides(state, _saved_policy(manifest, policy_class, overrides), policy)
         policy.set_state(state)
-        algorithm._set_state(manifest["counters"], arrays)
+        algorithm.resume_from(manifest["counters"], arrays)
     except BaseException:
         algorithm.close()
         raise
@@ -77,7 +76,7 @@ def _read_manifest(path: PathLike) -> dict[str, Any]:
             int(manifest["counters"]["env_steps"])
         if not all(isinstance(name, str) for name in [*names, *manifest["config"].keys()]):
             raise TypeError("a name is not text")
-        if manifest["config_class"] in tfrl.__all__ and not manifest["config_class"].endswith("Config"):
+        if manifest.get("config_built_in") and registry.built_in(manifest["config_class"], Config) is None:
             raise ValueError("config_class names no config")
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise CheckpointError(f"The checkpoint {path} is damaged: its manifest makes no sense ({error!r}).") from None
@@ -114,10 +113,11 @@ def check_saved_env(env_id: str, path: PathLike) -> None:
 
 def _saved_policy(manifest: Mapping[str, Any], policy_class: type[Policy], given: Mapping[str, Any] = {}) -> Policy:
     """A new policy under the saved config. `given` stands in for what the checkpoint could not hold."""
-    built_in = getattr(tfrl, manifest["config_class"]) if manifest["config_class"] in tfrl.__all__ else Config
-    config: Config = built_in() if built_in is not Config else policy_class.get_default_config()
-    config.training(policy_class=policy_class)._with_saved(manifest["config"])
-    config._with_saved({name: given[name] for name in manifest["unsaved_fields"] if name in given})
+    config, name = policy_class.get_default_config(), manifest["config_class"]
+    if type(config).__name__ != name and manifest.get("config_built_in", name in _FIRST_CONFIGS) and name != "Config":
+        config = (registry.built_in(name, Config) or Config)()
+    config.training(policy_class=policy_class).with_saved_fields(manifest["config"])
+    config.with_saved_fields({name: given[name] for name in manifest["unsaved_fields"] if name in given})
     observation_space, action_space = (
         spaces.from_json(manifest[f"{name}_space"]) for name in ("observation", "action")
     )
@@ -130,7 +130,7 @@ def _under_overrides(state: dict[str, np.ndarray], before: Policy, after: Policy
     Those are found by comparing two new policies, one under each config, at the saved step.
     """
     for policy in (before, after):
-        policy._variables.advance(state["timestep"])
+        parts_of(policy).clock.advance(state["timestep"])
     old, new = before.get_state(), after.get_state()
     merged = dict(state)
     for name in old.keys() | new.keys():
@@ -147,20 +147,20 @@ def _under_overrides(state: dict[str, np.ndarray], before: Policy, after: Policy
 
 def _algorithm_class(saved: Mapping[str, Any], path: PathLike) -> type[Algorithm]:
     name = saved["name"]
-    if saved["built_in"] and name in tfrl._ALGORITHMS:
-        return getattr(tfrl, name)
-    for cls in reversed(list(subclasses(Algorithm))):
-        if cls.__name__ == name:
-            return cls
-    raise CheckpointError(f"{path} was saved by the algorithm {name!r}. Define or import that class before loading.")
+    found = registry.built_in(name, Algorithm) if saved["built_in"] else None
+    if found := found or registry.users_own(name, Algorithm, saved.get("module")):
+        return found
+    whose = "an algorithm of your own" if not saved["built_in"] else "the algorithm"
+    raise CheckpointError(f"{path} was saved by {whose}, {name!r}. Define or import that class before loading.")
 
 
-def _policy_class(manifest: Mapping[str, Any], given: type[Policy] | None, path: PathLike) -> type[Policy]:
+def _policy_class(manifest: Mapping[str, Any], usual: type[Policy] | None, path: PathLike) -> type[Policy]:
+    """`usual` is that of the checkpoint's algorithm. A built-in class never stands in for a user's namesake."""
     saved = manifest["policy"]
-    if given is not None:
-        return given
-    if saved["built_in"] and saved["name"] in tfrl.__all__ and saved["name"].endswith("Policy"):
-        return getattr(tfrl, saved["name"])
+    if saved["built_in"] and (found := registry.built_in(saved["name"], Policy)):
+        return found
+    if usual is not None and usual.__name__ == saved["name"] and not registry.is_built_in(usual):
+        return usual
     raise CheckpointError(
         f"{path} was saved by {saved['name']}, and a checkpoint has no code. Pass policy_class={saved['name']}."
     )

@@ -159,11 +159,11 @@ class Metrics:
             raise KeyError(f"Nothing is logged under {key!r}. {suggest('/'.join(prefix), known)}")
         return default
 
-    def _extend(self, path: tuple[str, ...], values: Iterable[float]) -> None:
+    def log_values(self, path: tuple[str, ...], values: Iterable[float]) -> None:
         """Logs many values at once, to a declared key that has a window."""
         self._series[path].values.extend(values)
 
-    def _end_iteration(self) -> None:
+    def end_iteration(self) -> None:
         for series in self._series.values():
             series.stale = series.per_iteration
 
@@ -176,14 +176,14 @@ class Metrics:
                 raise ConfigError(f"The metrics {other} and {path} clash: a number cannot hold others.")
         return self._series.setdefault(path, series)
 
-    def _get_state(self) -> list[dict[str, Any]]:
+    def get_state(self) -> list[dict[str, Any]]:
         # Values go as text, since JSON has no NaN.
         return [
             {"key": path, **vars(series), "values": [repr(value) for value in series.values]}
             for path, series in self._series.items()
         ]
 
-    def _set_state(self, state: list[dict[str, Any]]) -> None:
+    def set_state(self, state: list[dict[str, Any]]) -> None:
         for saved in state:
             fresh = _Series(saved["reduce"], saved["window"], saved["ema_coeff"], saved["per_iteration"])
             series = self._series.setdefault(tuple(saved["key"]), fresh)

@@ -1,10 +1,35 @@
-"""Finding a user's class without importing anything, as loading a checkpoint must."""
+"""From the name in a checkpoint to a class, without importing anything that the checkpoint names.
 
+This is the one place that tells tfrl's classes from a user's: a built-in class is one that a public name leads to.
+"""
+
+import importlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
+
+T = TypeVar("T")
+
+ALGORITHMS = ("VPG", "PPO", "DQN", "DDPG", "TD3", "SAC", "ApexDQN", "ApexDDPG", "LinUCB", "LinTS")
 
 
-def subclasses(cls: Any) -> Iterator[Any]:
+def built_in(name: str, base: type[T], package: str = "tfrl") -> type[T] | None:
+    """The subclass of `base` that is public under this name, if there is one."""
+    module = importlib.import_module(package)
+    found = getattr(module, name) if name in module.__all__ else None
+    return found if isinstance(found, type) and issubclass(found, base) else None
+
+
+def is_built_in(cls: type, package: str = "tfrl") -> bool:
+    return built_in(cls.__name__, object, package) is cls
+
+
+def users_own(name: str, base: type[T], module: str | None = None, package: str = "tfrl") -> type[T] | None:
+    """The latest subclass of `base` that this program has defined under this name: in `module`, if that has one."""
+    found = [cls for cls in subclasses(base) if cls.__name__ == name and not is_built_in(cls, package)]
+    return next(reversed([cls for cls in found if cls.__module__ == module] or found), None)
+
+
+def subclasses(cls: type[T]) -> Iterator[type[T]]:
     """The subclasses that this program has defined so far, parents first."""
     for child in cls.__subclasses__():
         yield child

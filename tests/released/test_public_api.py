@@ -20,8 +20,11 @@ ROOT = Path(__file__).parents[2]
 RELEASED = Path(__file__).with_name("public_api.txt").read_text().splitlines()
 ADDED = Path(__file__).with_name("added_api.txt")
 OF_AN_ALGORITHM = {"algorithm.metrics": Metrics, "algorithm.env_runner_group": EnvRunnerGroup}
-MODULES = ("tfrl", "tfrl.callbacks", "tfrl.envs", "tfrl.exploration", "tfrl.models", "tfrl.ope")
-MANUAL = "".join(page.read_text() for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+MODULES = ("tfrl", "tfrl.callbacks", "tfrl.envs", "tfrl.exploration", "tfrl.losses", "tfrl.models", "tfrl.ope")
+PAGES = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.stem != "architecture")]
+MANUAL = "".join(page.read_text() for page in PAGES)
+# The manual uses these words for members of other classes.
+NAMESAKES = re.compile(r"algorithm\.\w+\.[gs]et_state\(|.*Wrapper\.action\(")
 WORDS = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]*`", MANUAL, re.DOTALL))))
 
 
@@ -68,7 +71,7 @@ def documented_surface():
 
 
 def additions():
-    return sorted(documented_surface() - set(RELEASED))
+    return sorted(line for line in documented_surface() - set(RELEASED) if not NAMESAKES.match(line))
 
 
 def resolve(path):

@@ -2,33 +2,33 @@
 
 from typing import Any
 
-from tfrl.algorithms.ddpg import DDPGConfig, DDPGPolicy
-from tfrl.algorithms.dqn import DQNConfig, DQNPolicy
-from tfrl.training.asynchronous import ApexAlgorithm, ApexConfig
+import tfrl
 
 
-class ApexDQNConfig(ApexConfig, DQNConfig):
+class ApexDQNConfig(tfrl.ApexConfig, tfrl.DQNConfig, soft_defaults=True):
     """The fields of DQN and of the asynchronous loop."""
 
     exploration_config: dict[str, Any] = {"type": "PerWorkerEpsilonGreedy"}
 
 
-class ApexDDPGConfig(ApexConfig, DDPGConfig):
+class ApexDDPGConfig(tfrl.ApexConfig, tfrl.DDPGConfig, soft_defaults=True):
     """The fields of DDPG and of the asynchronous loop."""
 
     training_intensity: float | None = 64.0
     exploration_config: dict[str, Any] = {"type": "PerWorkerOrnsteinUhlenbeckNoise", "random_timesteps": 1000}
 
 
-class ApexDQN(ApexAlgorithm):
+class ApexDQN(tfrl.ApexAlgorithm):
     """Distributed Q-learning, for `Discrete` actions."""
 
     config_class = ApexDQNConfig
-    policy_class = DQNPolicy
+    policy_class = tfrl.DQNPolicy
+    config: ApexDQNConfig
 
 
-class ApexDDPG(ApexAlgorithm):
+class ApexDDPG(tfrl.ApexAlgorithm):
     """Distributed DDPG, for bounded `Box` actions."""
 
     config_class = ApexDDPGConfig
-    policy_class = DDPGPolicy
+    policy_class = tfrl.DDPGPolicy
+    config: ApexDDPGConfig

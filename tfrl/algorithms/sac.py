@@ -5,56 +5,68 @@ from typing import Any, Literal
 
 import keras
 import tensorflow as tf
+from gymnasium import Space
 
-from tfrl.algorithms.ddpg import ActorQConfig, need_bounded_box, regress_critics
-from tfrl.config import option
-from tfrl.data.sample_batch import SampleBatch
-from tfrl.models.q_networks import ActorQCritics
-from tfrl.policy.mixins import TargetNetwork
-from tfrl.policy.objectives import Loss, Objective
-from tfrl.policy.template import build_tf_policy
-from tfrl.schedules import Schedule
-from tfrl.training.off_policy import OffPolicyAlgorithm
+import tfrl
+from tfrl import losses
+from tfrl.models import ActorQCritics, need_bounded_box
 
 
-class SACConfig(ActorQConfig):
+class SACConfig(tfrl.OffPolicyConfig, soft_defaults=True):
     """The fields of SAC."""
 
     exploration_config: dict[str, Any] = {"type": "StochasticSampling", "random_timesteps": 1000}
-    initial_alpha: float = option(1.0, "The first temperature.", above=0)
-    alpha_lr: Schedule | None = option(None, "The temperature's learning rate. None: lr. 0: fixed.", low=0)
-    target_entropy: Literal["auto"] | float = option(
+    actor_lr: tfrl.Schedule | None = tfrl.option(None, "The actor's learning rate. None: lr.", low=0)
+    critic_lr: tfrl.Schedule | None = tfrl.option(None, "The critics' learning rate. None: lr.", low=0)
+    twin_q: bool = tfrl.option(True, "Two critics, of which the target takes the lower.")
+    initial_alpha: float = tfrl.option(1.0, "The first temperature.", above=0)
+    alpha_lr: tfrl.Schedule | None = tfrl.option(None, "The temperature's learning rate. None: lr. 0: fixed.", low=0)
+    target_entropy: Literal["auto"] | float = tfrl.option(
         "auto", "The entropy that the temperature keeps. auto: minus the number of action elements."
     )
 
 
-def add_temperature(policy: Any, obs_space: Any, action_space: Any, config: SACConfig) -> None:
+class SACLike(tfrl.TargetNetwork[SACConfig]):
+    """The type of a policy with this config, that mixin and a temperature."""
+
+    log_alpha: keras.Variable
+    target_entropy: float
+
+
+def add_temperature(policy: SACLike, obs_space: Space, action_space: Space, config: SACConfig) -> None:
     policy.log_alpha = keras.Variable(math.log(config.initial_alpha), dtype="float32")
     policy.add_variable("log_alpha", policy.log_alpha, "learner")
-    is_auto = config.target_entropy == "auto"
-    policy.target_entropy = -math.prod(action_space.shape) if is_auto else config.target_entropy
+    auto = -math.prod(action_space.shape or ())
+    policy.target_entropy = auto if config.target_entropy == "auto" else config.target_entropy
 
 
-def critic_loss(policy: Any, model: ActorQCritics, dist_class: Any, batch: SampleBatch) -> Loss:
+def critic_loss(
+    policy: SACLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
+) -> tfrl.Loss:
     actions, logp = dist_class.from_logits(model(batch["new_obs"])).sample_and_logp()  # [B, d], [B]
     next_q = tf.reduce_min(policy.target_model.q_values(batch["new_obs"], actions), 0)
-    return regress_critics(policy, batch, next_q - tf.exp(policy.log_alpha) * logp)
+    targets = losses.td_targets(batch, next_q - tf.exp(policy.log_alpha) * logp, policy.config.gamma)
+    return tfrl.Loss(*losses.critic_errors(model.q_values(batch["obs"], batch["actions"]), targets, batch))
 
 
-def actor_loss(policy: Any, model: ActorQCritics, dist_class: Any, batch: SampleBatch) -> Loss:
+def actor_loss(
+    policy: SACLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
+) -> tfrl.Loss:
     actions, logp = dist_class.from_logits(model(batch["obs"], training=True)).sample_and_logp()
     q_values = tf.reduce_min(model.q_values(batch["obs"], actions), 0)
     loss = tf.reduce_mean(tf.exp(policy.log_alpha) * logp - q_values)
-    return Loss(loss, {"entropy": -tf.reduce_mean(logp)})
+    return tfrl.Loss(loss, {"entropy": -tf.reduce_mean(logp)})
 
 
-def alpha_loss(policy: Any, model: ActorQCritics, dist_class: Any, batch: SampleBatch) -> Loss:
+def alpha_loss(
+    policy: SACLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
+) -> tfrl.Loss:
     """Raises the temperature while the entropy is below its target, and lowers it while above."""
     entropy = tf.stop_gradient(tf.reduce_mean(dist_class.from_logits(model(batch["obs"])).entropy()))
-    return Loss(policy.log_alpha * (entropy - policy.target_entropy), {"alpha": tf.exp(policy.log_alpha)})
+    return tfrl.Loss(policy.log_alpha * (entropy - policy.target_entropy), {"alpha": tf.exp(policy.log_alpha)})
 
 
-SACPolicy = build_tf_policy(
+SACPolicy = tfrl.build_tf_policy(
     "SACPolicy",
     get_default_config=SACConfig,
     validate_spaces=need_bounded_box,
@@ -65,16 +77,18 @@ SACPolicy = build_tf_policy(
     # The temperature goes first, while the actor is unchanged, so that the compiler can share their forward pass.
     loss_fn={"alpha": alpha_loss, "critic": critic_loss, "actor": actor_loss},
     optimizer_fn=lambda policy, config: {
-        "alpha": Objective(policy.adam(config.alpha_lr), [policy.log_alpha]),
-        "critic": Objective(policy.adam(config.critic_lr), policy.model.critic_variables),
-        "actor": Objective(policy.adam(config.actor_lr), policy.model.actor_variables),
+        "alpha": tfrl.Objective(policy.adam(config.alpha_lr), [policy.log_alpha]),
+        "critic": tfrl.Objective(policy.adam(config.critic_lr), policy.model.critic_variables),
+        "actor": tfrl.Objective(policy.adam(config.actor_lr), policy.model.actor_variables),
     },
-    mixins=[TargetNetwork],
+    mixins=[tfrl.TargetNetwork],
 )
 
 
-class SAC(OffPolicyAlgorithm):
+class SAC(tfrl.OffPolicyAlgorithm):
     """A stochastic actor that seeks reward and entropy, for bounded `Box` actions."""
 
     config_class = SACConfig
     policy_class = SACPolicy
+    config: SACConfig
+    policy: SACLike

@@ -2,53 +2,52 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrl.config import Config, option
-from tfrl.data.returns import masked_mean, returns_to_go, standardized
-from tfrl.data.sample_batch import SampleBatch
-from tfrl.models.actor_critic import ActorCritic
-from tfrl.models.rl_module import RLModule
-from tfrl.policy.objectives import Loss
-from tfrl.policy.policy import Policy
-from tfrl.policy.template import build_tf_policy
-from tfrl.schedules import Schedule
-from tfrl.training.algorithm import Algorithm
+import tfrl
+from tfrl import losses
+from tfrl.models import ActorCritic
 
 
-class VPGConfig(Config):
+class VPGConfig(tfrl.Config, soft_defaults=True):
     """The fields of VPG."""
 
     unused = {"rollout_fragment_length": "VPG samples whole episodes: set num_episodes_per_train_batch."}
 
     total_steps: int = 500_000
-    lr: Schedule = 5e-3
+    lr: tfrl.Schedule = 5e-3
     model: dict[str, Any] = {"fcnet_hiddens": [64]}
-    num_episodes_per_train_batch: int = option(10, "Whole episodes in each update.", low=1)
-    standardize_returns: bool = option(True, "Give each batch's returns mean 0 and variance 1, as a baseline.")
-    report_mean_weights: bool = option(True, "Report the mean of the runners' weights.")
+    num_episodes_per_train_batch: int = tfrl.option(10, "Whole episodes in each update.", low=1)
+    standardize_returns: bool = tfrl.option(True, "Give each batch's returns mean 0 and variance 1, as a baseline.")
+    report_mean_weights: bool = tfrl.option(True, "Report the mean of the runners' weights.")
 
 
-def add_returns(policy: Policy, fragment: SampleBatch) -> SampleBatch:
-    fragment["returns"] = returns_to_go(fragment, policy.config.gamma)  # [T, N]
+def add_returns(policy: tfrl.Policy[VPGConfig], fragment: tfrl.SampleBatch) -> tfrl.SampleBatch:
+    fragment["returns"] = losses.returns_to_go(fragment, policy.config.gamma)  # [T, N]
     return fragment
 
 
-def vpg_loss(policy: Policy, model: Any, dist_class: Any, batch: SampleBatch) -> Loss:
+def vpg_loss(
+    policy: tfrl.Policy[VPGConfig],
+    model: keras.Model,
+    dist_class: type[tfrl.ActionDistribution],
+    batch: tfrl.SampleBatch,
+) -> tfrl.Loss:
     """Makes each action likelier in proportion to the return that followed it."""
     logits = (
         model.forward_train(batch)["action_dist_inputs"]
-        if isinstance(model, RLModule)
+        if isinstance(model, tfrl.RLModule)
         else model(batch["obs"], training=True)
     )
     dist = dist_class.from_logits(logits)
-    returns = standardized(batch["returns"], batch) if policy.config.standardize_returns else batch["returns"]
-    loss = -masked_mean(dist.logp(batch["actions"]) * tf.stop_gradient(returns), batch)
-    return Loss(loss, {"entropy": masked_mean(dist.entropy(), batch)})
+    returns = losses.standardized(batch["returns"], batch) if policy.config.standardize_returns else batch["returns"]
+    loss = -losses.masked_mean(dist.logp(batch["actions"]) * tf.stop_gradient(returns), batch)
+    return tfrl.Loss(loss, {"entropy": losses.masked_mean(dist.entropy(), batch)})
 
 
-VPGPolicy = build_tf_policy(
+VPGPolicy = tfrl.build_tf_policy(
     "VPGPolicy",
     get_default_config=VPGConfig,
     make_model=lambda policy, obs_space, action_space, config: ActorCritic(
@@ -59,11 +58,13 @@ VPGPolicy = build_tf_policy(
 )
 
 
-class VPG(Algorithm):
+class VPG(tfrl.Algorithm):
     """Samples whole episodes, and takes one gradient step on them."""
 
     config_class = VPGConfig
     policy_class = VPGPolicy
+    config: VPGConfig
+    policy: tfrl.Policy[VPGConfig]
 
     def training_step(self) -> None:
         with self.metrics.log_time(("timers", "sample")):
@@ -73,9 +74,9 @@ class VPG(Algorithm):
         self.metrics.aggregate([result["learner_stats"]], key="learners")
         self.env_runner_group.sync_weights()
         if self.config.report_mean_weights:
-            means = self.env_runner_group.foreach_env_runner(mean_weight)
+            means = self.env_runner_group.foreach_env_runner(lambda runner: mean_weight(runner.policy.model))
             self.metrics.log_value("mean_weights", np.mean(means), window=1)
 
 
-def mean_weight(runner: Any) -> float:
-    return float(np.concatenate([weights.ravel() for weights in runner.policy.model.get_weights()]).mean())
+def mean_weight(model: keras.Model) -> float:
+    return float(np.concatenate([weights.ravel() for weights in model.get_weights()]).mean())

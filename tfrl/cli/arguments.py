@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tfrl import checkpoint
 from tfrl.config import Option, files
 from tfrl.errors import ConfigError, suggest
+from tfrl.storage import checkpoint
 
 
 class Parser(argparse.ArgumentParser):

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tfrl import checkpoint
 from tfrl.cli.run_folder import METRICS
 from tfrl.errors import CheckpointError, DataError, suggest
 from tfrl.metrics import flatten
+from tfrl.storage import checkpoint
 
 _STEPS = "env_runners/num_env_steps_sampled_lifetime"
 # Runs that differ only in these fields are repeats of one experiment.

@@ -4,10 +4,11 @@ import contextlib
 from typing import TYPE_CHECKING
 
 import tfrl
-from tfrl import checkpoint
 from tfrl.cli import arguments, quiet, video
 from tfrl.cli.arguments import Parser, number
+from tfrl.config import Config
 from tfrl.errors import CheckpointError
+from tfrl.storage import checkpoint
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -38,33 +39,34 @@ def run(words: list[str]) -> int:
         from tfrl.training.evaluation import Evaluator
 
         policy = tfrl.load_policy(path, policy_class=arguments.policy_class(given.policy_class))
-        _choose_env(policy, given.env, path)
-        seed = policy.config.seed + 1 if given.seed is None else given.seed
-        with contextlib.closing(Evaluator(policy)) as evaluate:
-            print(f"{policy.config.env}: {evaluate(given.episodes, seed)}", flush=True)
+        config = _with_env(policy, given.env, path)
+        seed = config.drawn_seed + 1 if given.seed is None else given.seed
+        with contextlib.closing(Evaluator(policy, config)) as evaluate:
+            print(f"{config.env}: {evaluate(given.episodes, seed)}", flush=True)
         if given.video is not None:
-            print(f"Video of {video.record(policy, seed, given.video)}: {given.video}")
+            print(f"Video of {video.record(policy, config, seed, given.video)}: {given.video}")
     return 0
 
 
-def _choose_env(policy: "Policy", env: str | None, path: "Path") -> None:
-    """Puts the environment to play in the policy's config, once it is known to fit."""
-    from tfrl.data import spaces
+def _with_env(policy: "Policy", env: str | None, path: "Path") -> Config:
+    """The policy's config with the environment to play, once that is known to fit."""
+    from tfrl import spaces
     from tfrl.envs.making import make_envs
     from tfrl.loading import check_saved_env
 
-    saved = policy.config.env
+    config, saved = policy.config, policy.config.env
     if env is None and saved is None:
         raise CheckpointError(f"{path} names no Gymnasium id to play. Give one with --env.")
     if env is None:
         check_saved_env(saved, path)
     elif env != saved:
-        policy.config = policy.config.copy().environment(env, env_config={})._frozen_copy()
+        config = config.copy().environment(env, env_config={})
     arguments.allow_local_module(env)
-    with contextlib.closing(make_envs(policy.config, 1, False)) as envs:
+    with contextlib.closing(make_envs(config, 1, False)) as envs:
         for name in ("observation_space", "action_space"):
             if not spaces.same(getattr(envs, name), getattr(policy, name)):
                 raise CheckpointError(
-                    f"The {name} of {policy.config.env} is {getattr(envs, name)}, but {path} was saved with "
+                    f"The {name} of {config.env} is {getattr(envs, name)}, but {path} was saved with "
                     f"{getattr(policy, name)}."
                 )
+    return config

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import tfrl
-from tfrl import checkpoint
 from tfrl.cli import arguments, quiet
 from tfrl.cli.arguments import Parser
+from tfrl.storage import checkpoint
 
 SUMMARY = "Write a checkpoint's policy for serving: SavedModel, ONNX or LiteRT."
 
@@ -41,11 +41,11 @@ def run(words: list[str]) -> int:
     checkpoint.read_manifest(path)  # A wrong path need not wait for TensorFlow.
     out = out or _beside(path, _DEFAULT_NAMES[given.format or "saved_model"])
     with quiet.tensorflow():
-        from tfrl.policy import export
+        from tfrl.export.writing import destination
 
         policy = tfrl.load_policy(path, policy_class=arguments.policy_class(given.policy_class))
-        written = export.write(policy, out, given.format)
-    print(f"Wrote {written}, and checked it against the policy.")
+        policy.export_model(out, format=given.format)
+    print(f"Wrote {destination(out, given.format)[0]}, and checked it against the policy.")
     return 0
 
 

@@ -161,8 +161,11 @@ def apply(config: Config, given: Mapping[str, Any]) -> None:
         if name in config and isinstance(config[name], dict) and not config.options[name].is_schedule:
             merged[name] = {} if value is None else value  # A heading with nothing under it.
             if isinstance(merged[name], dict) and "type" not in merged[name]:
-                merged[name] = _over(config[name], merged[name])
-    config._set(merged)
+                over = _over(
+                    config[name], merged[name]
+                )  # A dict of settings merges by itself, but for those inside it.
+                merged[name] = over if config.options[name].keys is None else {key: over[key] for key in merged[name]}
+    config.set_fields(merged)
 
 
 def _over(below: Any, above: Any, across_types: bool = False) -> Any:

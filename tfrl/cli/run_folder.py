@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from tfrl import checkpoint
 from tfrl.errors import CheckpointError
+from tfrl.storage import checkpoint
 
 METRICS = "metrics.jsonl"
 

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tfrl
-from tfrl import checkpoint
+from tfrl import registry
 from tfrl.callbacks import Callback, EarlyStopping, Evaluate
 from tfrl.cli import arguments, fields, quiet
 from tfrl.cli.arguments import Parser, number
 from tfrl.cli.interruption import Interruption
 from tfrl.cli.run_folder import RunFolder
-from tfrl.config import Config, files
+from tfrl.config import Config, Option, files
 from tfrl.errors import CheckpointError, ConfigError, DataError, NonFiniteError, suggest
+from tfrl.storage import checkpoint
 from tfrl.training import presets
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 SUMMARY = "Train an algorithm; leave a checkpoint, a SavedModel and logs."
 
 # "apex-dqn": "ApexDQN"
-_ALGORITHMS = {name.lower().replace("apex", "apex-"): name for name in tfrl._ALGORITHMS}
+_ALGORITHMS = {name.lower().replace("apex", "apex-"): name for name in registry.ALGORITHMS}
 
 
 def _parser() -> Parser:
@@ -75,7 +76,7 @@ def run(words: list[str]) -> int:
     name = _find_algorithm(words)
     if name is None:
         title = "config fields of most algorithms (`tfrl train ALGO --help` has all of one's, with defaults)"
-        _show_help_if_asked(parser, words, Config, title)
+        _show_help_if_asked(parser, words, Config.options, title, defaults=False)
         given = parser.read(fields.take(words, Config.options, parser.flags)[1])
         if given.algorithm is not None:
             parser.error(f"there is no algorithm {given.algorithm!r}. {suggest(given.algorithm, _ALGORITHMS)}")
@@ -85,7 +86,7 @@ def run(words: list[str]) -> int:
         policy_class = arguments.policy_class(_early_value("--policy-class", words))
         config = algorithm_class.get_default_config()
         config.training(policy_class=policy_class or algorithm_class.policy_class)
-        _show_help_if_asked(parser, words, type(config), f"config fields of {name}")
+        _show_help_if_asked(parser, words, config.options, f"config fields of {name}", defaults=True)
         flags, rest = fields.take(words, config.options, parser.flags)
         given = parser.read(rest)
         _check_flags(parser, given, name)
@@ -115,7 +116,7 @@ def run(words: list[str]) -> int:
 
 def _algorithm_named(word: str) -> str | None:
     plain = re.sub("[-_]", "", word.lower())
-    return next((name for name in tfrl._ALGORITHMS if name.lower() == plain), None)
+    return next((name for name in registry.ALGORITHMS if name.lower() == plain), None)
 
 
 def _find_algorithm(words: list[str]) -> str | None:
@@ -133,9 +134,11 @@ def _early_value(flag: str, words: list[str]) -> str | None:
     return parser.parse_known_args(words)[0].value
 
 
-def _show_help_if_asked(parser: Parser, words: list[str], config_class: type[Config], title: str) -> None:
+def _show_help_if_asked(
+    parser: Parser, words: list[str], options: dict[str, Option], title: str, defaults: bool
+) -> None:
     if "-h" in words or "--help" in words:
-        fields.add_help(parser, config_class.options, title, defaults=config_class is not Config)
+        fields.add_help(parser, options, title, defaults)
         parser.print_help()
         parser.exit()
 
@@ -157,7 +160,7 @@ def _check_flags(parser: Parser, given: argparse.Namespace, name: str) -> None:
 def _started(
     algorithm_class: Any, config: Config, layers: list[dict[str, Any]], given: argparse.Namespace
 ) -> tuple["Algorithm", RunFolder, list[Callback]]:
-    from tfrl.policy import export
+    from tfrl.export import writing as export
 
     env = _named_env(layers, given)
     if env is None and given.preset is None:
@@ -192,7 +195,7 @@ def _started(
 def _resumed(
     algorithm_class: Any, config: Config, layers: list[dict[str, Any]], given: argparse.Namespace
 ) -> tuple["Algorithm", RunFolder, list[Callback]]:
-    from tfrl.policy import export
+    from tfrl.export import writing as export
 
     env = _named_env(layers, given)
     log_dir = next((layer["log_dir"] for layer in reversed(layers) if "log_dir" in layer), None)
@@ -209,7 +212,7 @@ def _resumed(
             f"{folder.out} holds {saved[0]} on {saved[1] or 'an environment object'}, so it cannot go on as "
             f"{algorithm_class.__name__} on {env or saved[1]}."
         )
-    before = config._with_saved(manifest["config"]).to_dict()
+    before = config.with_saved_fields(manifest["config"]).to_dict()
     for layer in layers:
         fields.apply(config, layer)
     _log_in(folder, config)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 import numpy as np
 
+from tfrl.config import Config
 from tfrl.errors import ConfigError, MissingExtraError, import_extra
 
 if TYPE_CHECKING:
@@ -31,10 +32,10 @@ def check_writable(file: Path) -> None:
     import_extra("PIL.Image" if suffix == ".gif" else "imageio_ffmpeg", "video", f"Writing a {suffix} file")
 
 
-def record(policy: "Policy", seed: int, file: Path) -> str:
+def record(policy: "Policy", config: Config, seed: int, file: Path) -> str:
     """Plays an episode without exploration, writes it to `file`, and describes it."""
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # Some environments start all of pygame in order to draw.
-    envs, picture, rate = _watched_env(policy)
+    envs, picture, rate = _watched_env(config)
     rewards: list[float] = []
 
     def frames() -> Iterator[np.ndarray]:
@@ -57,13 +58,12 @@ def record(policy: "Policy", seed: int, file: Path) -> str:
     return f"{played} with return {sum(rewards):.1f}"
 
 
-def _watched_env(policy: "Policy") -> tuple["Envs", Callable[[Any], np.ndarray], float]:
+def _watched_env(config: Config) -> tuple["Envs", Callable[[Any], np.ndarray], float]:
     """(one environment, its picture given its observations, pictures a second)."""
     from tfrl.envs.atari import is_atari
     from tfrl.envs.making import make_envs, make_one
     from tfrl.envs.stepping import EnvList, Vectorized
 
-    config = policy.config
     if is_atari(config.env):
         # ale-py's vector environment cannot draw, so the video is of the newest frame that the policy sees.
         whole_game = {key: value for key, value in config.env_config.items() if key != "episodic_life"}

@@ -2,9 +2,11 @@
 
 import dataclasses
 import secrets
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Protocol, Self
 
+import tfrl
+from tfrl import registry
 from tfrl.config.options import Option, option
 from tfrl.config.sections import MODEL_OPTIONS, merge_exploration
 from tfrl.config.settings import Settings
@@ -14,7 +16,13 @@ from tfrl.schedules import Schedule
 _IDENTITY = ("env", "policy_class")
 
 
-class Config(Settings):
+class DeclaresFields(Protocol):
+    """A policy class."""
+
+    def get_default_config(self) -> "Config": ...
+
+
+class Config(Settings, soft_defaults=True):
     """Settings, read as `config.lr`, `config["lr"]` or `config.get("lr")`.
 
     Subclass it with annotated defaults to add fields; `tfrl.option` adds help and a range.
@@ -22,8 +30,6 @@ class Config(Settings):
 
     # Whether the rows learned from come out of a replay buffer, long after they were sampled.
     replays: ClassVar[bool] = False
-    # Set by the layer that knows the algorithms: finds the one that a config belongs to.
-    _find_algorithm: ClassVar[Callable[["Config"], Any] | None] = None
 
     env: Any = option(None, "A Gymnasium id, a callable that returns an Env, an Env or a VectorEnv.")
     policy_class: Any = option(None, "A class from `build_tf_policy`. None: the algorithm's own.")
@@ -63,23 +69,29 @@ class Config(Settings):
     checkpoint_every: int | None = option(None, "Steps between saves to `log_dir/checkpoint`.", low=1)
     metrics_num_episodes_for_smoothing: int = option(100, "Episodes in the reported means.", low=1)
 
-    def environment(self, env: Any = None, **fields: Any) -> Self:
+    def environment(self, env: object = None, **fields: Any) -> Self:
         """Sets the environment, and any other fields."""
-        return self._set(fields if env is None else {"env": env, **fields})
+        return self.set_fields(fields if env is None else {"env": env, **fields})
 
     def env_runners(self, **fields: Any) -> Self:
         """Sets fields; by convention, those of sampling."""
-        return self._set(fields)
+        return self.set_fields(fields)
 
     def training(self, **fields: Any) -> Self:
         """Sets fields; by convention, those of learning."""
-        return self._set(fields)
+        return self.set_fields(fields)
 
-    def build(self, env: Any = None, **fields: Any) -> Any:
-        """The algorithm that this config belongs to."""
-        if Config._find_algorithm is None:
-            raise ConfigError(f"No algorithm has {type(self).__name__} as its config_class.")
-        return Config._find_algorithm(self)(env, config=self, **fields)
+    def build(self, env: object = None, **fields: Any) -> "tfrl.Algorithm":
+        """The algorithm whose own config class is nearest to this config's."""
+        config = self if self.policy_class is None else self.fitted_to(self.policy_class)
+        owners: dict[type, type[tfrl.Algorithm]] = {}
+        for cls in registry.subclasses(tfrl.Algorithm):
+            if {"config_class", "get_default_config"} & vars(cls).keys():
+                owners.setdefault(type(cls.get_default_config()), cls)
+        for base in type(config).__mro__:
+            if base in owners and base is not Config:
+                return owners[base](env, config=config, **fields)
+        raise ConfigError(f"No algorithm has {type(config).__name__} as its config_class.")
 
     def validate(self) -> None:
         """Checks the fields against each other. Subclasses extend it."""
@@ -101,51 +113,62 @@ class Config(Settings):
         steps, envs = self.fragment_shape
         return "rollout_fragment_length" in self and rows == steps * envs
 
-    def _set(self, given: Mapping[str, Any]) -> Self:
+    @property
+    def drawn_seed(self) -> int:
+        """`seed`, which a frozen config always has."""
+        assert self.seed is not None
+        return self.seed
+
+    def set_fields(self, given: Mapping[str, Any]) -> Self:
         policy_class = given.get("policy_class")
-        if policy_class is None or self._frozen:
-            return super()._set(given)
-        if not (isinstance(policy_class, type) and hasattr(policy_class, "get_default_config")):
-            raise ConfigError(f"policy_class must be a class from build_tf_policy, not {policy_class!r}.")
-        trial = self.copy()  # A refused value must leave this config as it was.
-        trial._adopt(policy_class)
-        Settings._set(trial, given)
-        object.__setattr__(self, "__class__", type(trial))
-        vars(self).update(vars(trial))
+        if policy_class is None or self.is_frozen_copy:
+            return super().set_fields(given)
+        trial = Settings.set_fields(self.fitted_to(policy_class), given)  # A refused value must change nothing.
+        own = type(self).options
+        added = {name: each for name, each in trial.options.items() if each is not own.get(name)}
+        self.__setstate__(trial.__getstate__() | {"added_options": added})
         return self
 
-    def _adopt(self, policy_class: Any) -> None:
-        """Takes the fields that a policy class declares, and its defaults for fields that were not set."""
+    def fitted_to(self, policy_class: DeclaresFields) -> "Config":
+        """A copy with the fields that a policy class declares, and its defaults for fields that were not set."""
+        if not (isinstance(policy_class, type) and hasattr(policy_class, "get_default_config")):
+            raise ConfigError(f"policy_class must be a class from build_tf_policy, not {policy_class!r}.")
         theirs = policy_class.get_default_config()
         if type(theirs) is not type(self) and isinstance(theirs, type(self)) and theirs.unused == self.unused:
             # Its config extends this one, so its defaults and its checks take over.
-            given = {name: _changed(self[name], self.options[name]) for name in self._given}
-            object.__setattr__(self, "__class__", type(theirs))
-            vars(self).update(vars(Settings._set(theirs, given)), _given=set(given))
-            return
-        missing = [name for name in theirs.options if name not in self.options and name not in self.unused]
-        self._declare({name: dataclasses.replace(theirs.options[name], default=theirs[name]) for name in missing})
-        for name in theirs._given.intersection(self.options).difference(self._given, _IDENTITY):
-            vars(self)[name] = self.options[name].check(_changed(theirs[name], theirs.options[name]), name, self[name])
+            theirs.add_fields(_lacking(theirs, self))
+            Settings.set_fields(theirs, {name: _choices(self, name) for name in self.given_fields})
+            theirs.__setstate__(
+                theirs.__getstate__() | {"given_fields": set(self.given_fields), "_named": set(self._named)}
+            )
+            return theirs
+        twin = self.copy()
+        twin.add_fields(_lacking(twin, theirs))
+        overruling = theirs.given_fields | (theirs.hard_defaults() if not isinstance(self, type(theirs)) else set())
+        for name in overruling.intersection(twin.options, theirs.options).difference(twin.given_fields, _IDENTITY):
+            twin.change_default(name, _choices(theirs, name))
+        return twin
 
-    def _frozen_copy(self) -> Self:
-        if self._frozen:
+    def frozen_copy(self) -> Self:
+        """A checked copy with a seed, in which nothing can change."""
+        if self.is_frozen_copy:
             return self
         twin = self.copy()
         if twin.seed is None:
             twin.seed = secrets.randbelow(2**31)
         twin.validate()
-        vars(twin)["_frozen"] = True
+        twin.__setstate__(twin.__getstate__() | {"is_frozen_copy": True})
         return twin
 
-    def _with_saved(self, saved: Mapping[str, Any]) -> Self:
-        """Takes a checkpoint's fields, including those of an algorithm whose class is not at hand."""
-        self._declare({name: Option(None) for name in saved if name not in self and name not in self.unused})
-        return self._set({name: value for name, value in saved.items() if name in self})
+
+def _lacking(config: Config, other: Config) -> dict[str, Option]:
+    """The fields that only `other` has, with its values as their defaults."""
+    names = [name for name in other.options if name not in config.options and name not in config.unused]
+    return {name: dataclasses.replace(other.options[name], default=other[name]) for name in names}
 
 
-def _changed(value: Any, option: Option) -> Any:
-    """Of a dict of settings, those that are not at their defaults, so that it can merge into another."""
-    if option.keys is None:
-        return value
-    return {key: each for key, each in value.items() if each != option.default[key]}
+def _choices(config: Config, name: str) -> object:
+    """A field's value. Of a dict of settings only those that were chosen, so that it can merge into another."""
+    if config.options[name].keys is None:
+        return config[name]
+    return {key: each for key, each in config[name].items() if config.was_chosen(name, key)}

@@ -1,6 +1,5 @@
 """One setting: its type, default, range and help, and how a given value is checked against them."""
 
-import copy
 import dataclasses
 import numbers
 import os
@@ -12,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tfrl import schedules
+from tfrl.config.frozen import FrozenDict, copy_plain
 from tfrl.errors import ConfigError, suggest
 
 
@@ -122,10 +122,8 @@ def check_keys(options: Mapping[str, Option], given: Any, name: str, current: An
     return merged
 
 
-def copy_plain(value: Any) -> Any:
-    """Copies containers, and shares whatever else they hold, such as an environment or a class."""
-    if isinstance(value, Mapping):
-        return {key: copy_plain(each) for key, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(copy_plain(each) for each in value)
-    return copy.copy(value) if isinstance(value, np.ndarray) else value
+def chosen_keys(settings: Mapping[str, object], options: Mapping[str, Option]) -> frozenset[str]:
+    """Which of a dict of settings somebody chose. A config knows; elsewhere, those that are not at their defaults."""
+    if isinstance(settings, FrozenDict) and settings.chosen is not None:
+        return settings.chosen
+    return frozenset(key for key in settings if settings[key] != options[key].default)

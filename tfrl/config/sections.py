@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tfrl.config.options import Option, copy_plain
+from tfrl.config.frozen import copy_plain
+from tfrl.config.options import Option
 from tfrl.errors import ConfigError
 
 
@@ -53,7 +54,7 @@ def merge_exploration(given: Any, current: Any, name: str) -> dict[str, Any]:
     """Settings of the same type merge; another type starts afresh. Its class checks them."""
     if not isinstance(given, Mapping):
         raise ConfigError(f'{name} must be a dict such as {{"type": "EpsilonGreedy"}}, not {given!r}.')
-    merged, current = copy_plain(given), copy_plain(current or {})
+    merged, current = copy_plain(dict(given)), copy_plain(current or {})
     kind = merged.get("type", current.get("type"))
     if getattr(kind, "__name__", kind) == getattr(current.get("type"), "__name__", current.get("type")):
         for these, those in (_TWO_WAYS, _TWO_WAYS[::-1]):

@@ -1,37 +1,59 @@
 """The machinery that turns annotated class attributes into a validated dataclass."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
 import typing
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tfrl.config import aliases
-from tfrl.config.options import Option, copy_plain, inferred
+from tfrl.config.frozen import FrozenDict, copy_plain, freeze, refuse_change
+from tfrl.config.options import Option, inferred
 from tfrl.errors import ConfigError, suggest
+
+_reads: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("reads", default=None)
+
+
+@contextlib.contextmanager
+def noting_reads(names: set[str]) -> Iterator[None]:
+    """Adds to `names` each field that is read inside the block, from any config."""
+    token = _reads.set(names)
+    try:
+        yield
+    finally:
+        _reads.reset(token)
 
 
 class Settings:
     """Every subclass is a dataclass whose fields are checked whenever they are set.
 
-    A subclass that only gives an inherited field a new default keeps its type, range and help.
+    A subclass that only gives an inherited field a new default keeps its type, range and help. A class's defaults
+    count as its author's choices unless it is declared with `soft_defaults=True`: see `hard_defaults`.
+    Methods have long names, since a user's field must be free to take any short one.
     """
 
-    options: ClassVar[dict[str, Option]] = {}
+    options: dict[str, Option] = {}  # Those of the class, and on an object also its `added_options`.
+    added_options: dict[str, Option]
     # Inherited fields that this class has no use for, each with what to do instead. Setting one is an error.
     unused: ClassVar[dict[str, str]] = {}
     _all: ClassVar[dict[str, Option]] = {}  # With the unused ones, which keep their defaults.
-    _given: set[str]  # The fields that were set, rather than left at their defaults.
-    _frozen = False
+    _declared: ClassVar[dict[str, Option]] = {}
+    _is_soft: ClassVar[bool] = False
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field]]
+    given_fields: set[str]  # Those that were set, rather than left at their defaults.
+    _named: set[str]  # Those of them, and of the keys of `model`, that a caller spelt out and did not just copy.
+    is_frozen_copy = False
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, soft_defaults: bool = False) -> None:
         inherited: dict[str, Option] = {}
         for base in reversed(cls.__mro__[1:]):
             inherited |= vars(base).get("_declared", {})
             cls.unused = vars(base).get("unused", {}) | cls.unused
         declared = _declared_options(cls, inherited)
-        cls._declared = declared  # type: ignore[attr-defined]
+        cls._declared, cls._is_soft = declared, soft_defaults
         cls._all = inherited | declared
         cls.options = {name: each for name, each in cls._all.items() if name not in cls.unused}
         cls.__annotations__ = {name: each.kind for name, each in declared.items()}
@@ -49,9 +71,11 @@ class Settings:
             setattr(cls, method, getattr(cls, method))
 
     def __init__(self, **fields: Any) -> None:
-        vars(self).update({name: copy_plain(each.default) for name, each in self._all.items()}, _given=set())
-        # `dataclasses.replace` passes every field, the unused ones too.
-        self._set({name: value for name, value in fields.items() if not self._is_idle(name, value)})
+        defaults = {name: copy_plain(each.default) for name, each in self._all.items()}
+        vars(self).update(defaults, given_fields=set(), _named=set(), added_options={})
+        # `dataclasses.replace` passes every field, the added and the unused ones too.
+        self.add_fields(fields.pop("added_options", {}))
+        self.set_fields({name: value for name, value in fields.items() if not self._is_idle(name, value)})
         self.__post_init__()
 
     def __post_init__(self) -> None:
@@ -60,11 +84,11 @@ class Settings:
     def _is_idle(self, name: str, value: Any) -> bool:
         return name in self.unused and name in self._all and value == self._all[name].default
 
-    def _set(self, given: Mapping[str, Any]) -> Self:
+    def set_fields(self, given: Mapping[str, object]) -> Self:
         """Sets all of `given`, or none of it."""
-        if self._frozen:
-            raise ConfigError("An algorithm's config is frozen. Change a copy(), or pass overrides to tfrl.load().")
-        owner, checked = type(self).__name__, {}
+        if self.is_frozen_copy:
+            refuse_change()
+        owner, checked, named = type(self).__name__, {}, set()
         for name, value in aliases.translate(given, self.options).items():
             if name in self.unused:
                 raise ConfigError(f"{owner} has no use for {name}. {self.unused[name]}")
@@ -72,14 +96,75 @@ class Settings:
                 advice = aliases.advice(name, self.options, self.get("model") or ())
                 raise ConfigError(f"{owner} has no field {name!r}. {advice}")
             checked[name] = self.options[name].check(value, name, getattr(self, name))
+            if isinstance(value, Mapping) and len(value) < len(self.options[name].keys or ()):  # All of them: a copy.
+                named |= {f"{name}.{key}" for key in value if value[key] is not None}
         vars(self).update(checked)
-        self._given.update(checked)
+        self.given_fields.update(checked)
+        self._named.update(checked, named)
         return self
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._set({name: value})
+    def add_fields(self, fields: Mapping[str, object]) -> None:
+        """Gives this object further fields, each from an `Option` or a default."""
+        new = {name: inferred(each) for name, each in fields.items()}
+        new = {name: _with_default(each, each.default, name, None) for name, each in new.items()}
+        vars(self).update({name: copy_plain(each.default) for name, each in new.items()})
+        self._show_options(self.added_options | new)
 
-    __setitem__ = __setattr__
+    def _show_options(self, added: dict[str, Option]) -> None:
+        """Makes `options` and the functions of `dataclasses` see these beside those of the class."""
+        options = type(self).options | {name: each for name, each in added.items() if name not in self.unused}
+        vars(self).update(added_options=added, options=options)
+        if added:
+            kinds = {"added_options": dataclasses.InitVar} | {name: each.kind for name, each in added.items()}
+            holder = type("Added", (), {"__annotations__": kinds, "added_options": None})
+            more = vars(dataclasses.dataclass(holder, init=False, repr=False, eq=False))["__dataclass_fields__"]
+            vars(self)["__dataclass_fields__"] = type(self).__dataclass_fields__ | more
+
+    def with_defaults_from(self, defaults: Mapping[str, object]) -> Self:
+        """Sets the fields that exist and adds the rest. All then count as given."""
+        known = {name: value for name, value in defaults.items() if name in self}
+        self.add_fields({name: value for name, value in defaults.items() if name not in known})
+        self.given_fields.update(defaults)
+        return self.set_fields(known)
+
+    def with_saved_fields(self, saved: Mapping[str, object]) -> Self:
+        """Takes a checkpoint's fields, including those of an algorithm whose class is not at hand."""
+        self.add_fields({name: Option(None) for name in saved if name not in self and name not in self.unused})
+        named = set(self._named)
+        self.set_fields({name: value for name, value in saved.items() if name in self})
+        self._named.intersection_update(named)
+        return self
+
+    def change_default(self, name: str, value: object) -> None:
+        """Sets a field, which does not then count as given."""
+        vars(self)[name] = self.options[name].check(value, name, self[name])
+
+    @classmethod
+    def hard_defaults(cls) -> set[str]:
+        """The fields whose defaults overrule another algorithm's, when a policy with this config runs in it."""
+        classes = [vars(base) for base in cls.__mro__]
+        return {name for own in classes if not own.get("_is_soft") for name in own.get("_declared", ())}
+
+    def was_chosen(self, name: str, key: str | None = None) -> bool:
+        """Whether somebody chose a field, or a key of one, so that it must not go unused in silence."""
+        soft = next(base for base in type(self).__mro__ if vars(base).get("_is_soft") or base is Settings)
+        usual = (vars(soft)["options"].get(name) or self.options[name]).default
+        if key is None:
+            return name in self._named or self[name] != usual
+        return f"{name}.{key}" in self._named or self[name][key] != usual.get(key)
+
+    if not TYPE_CHECKING:  # A type checker would take these to mean that any name is a field.
+
+        def __setattr__(self, name, value):
+            self.set_fields({name: value})
+
+        def __getattribute__(self, name):
+            if (reads := _reads.get()) is not None:
+                reads.add(name)
+            return object.__getattribute__(self, name)
+
+    def __setitem__(self, name: str, value: object) -> None:
+        self.set_fields({name: value})
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.options and name not in self.unused:
@@ -99,27 +184,22 @@ class Settings:
     def copy(self) -> Self:
         """A copy that can be changed."""
         twin = object.__new__(type(self))
-        vars(twin).update(copy_plain(vars(self)), _given=set(self._given), _frozen=False)
+        twin.__setstate__(self.__getstate__() | {"is_frozen_copy": False})
         return twin
 
     __copy__ = copy
 
-    def _declare(self, fields: Mapping[str, Any]) -> None:
-        """Gives this object further fields, each from an `Option` or a default."""
-        new = {name: inferred(each) for name, each in fields.items()}
-        if new:
-            base = type(self)
-            annotations = {name: each.kind for name, each in new.items()}
-            namespace = {**new, "__annotations__": annotations, "__module__": base.__module__}
-            object.__setattr__(self, "__class__", type(base.__name__, (base,), namespace))
-            vars(self).update({name: copy_plain(each.default) for name, each in new.items()})
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in ("options", "__dataclass_fields__")}
+        return copy_plain(state) | {"given_fields": set(self.given_fields), "_named": set(self._named)}
 
-    def _extend(self, defaults: Mapping[str, Any]) -> Self:
-        """Sets the fields that exist and declares the rest. All then count as given."""
-        known = {name: value for name, value in defaults.items() if name in self}
-        self._declare({name: value for name, value in defaults.items() if name not in known})
-        self._given.update(defaults)
-        return self._set(known)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._show_options(self.added_options)
+        for name, option in self.options.items() if self.is_frozen_copy else ():
+            value = vars(self)[name] = freeze(state[name])
+            if option.keys is not None and isinstance(value, FrozenDict):
+                value.chosen = frozenset(key for key in value if self.was_chosen(name, key))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and self.to_dict() == other.to_dict()
@@ -152,6 +232,9 @@ def _declared_options(cls: type, inherited: Mapping[str, Option]) -> dict[str, O
             raise ConfigError(f"{name!r} cannot name a field of {cls.__name__}: it names a method.")
         else:
             each, default, current = Option(value, kind=kinds[name]), value, None
-        checked = None if default is None else each.check(default, name, current)
-        declared[name] = dataclasses.replace(each, default=checked)
+        declared[name] = _with_default(each, default, name, current)
     return declared
+
+
+def _with_default(option: Option, default: object, name: str, current: object) -> Option:
+    return dataclasses.replace(option, default=None if default is None else option.check(default, name, current))

@@ -1,1 +1,1 @@
-"""Batches, spaces, returns and replay. Only the modules that compute on tensors load TensorFlow."""
+"""Batches of experience, and their returns."""

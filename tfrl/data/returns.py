@@ -68,10 +68,16 @@ def standardized(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor
 
 
 def td_targets(batch: Mapping[str, tf.Tensor], next_values: tf.Tensor, gamma: float) -> tf.Tensor:
-    """rewards + discount x the value of `new_obs`, which passes no gradient. All are [B].
+    """rewards + discount x the value of `new_obs`, which passes no gradient.
 
-    An n-step row brings its own discount.
+    `next_values` are [B], or [B, ...] for several in each row, such as quantiles. An n-step row has its own discount.
     """
-    next_values.shape.assert_is_compatible_with(batch["rewards"].shape)
-    future = tf.where(batch["terminateds"], 0.0, next_values)
-    return tf.stop_gradient(batch["rewards"] + batch.get("discounts", gamma) * future)
+    rank = batch["rewards"].shape.rank
+    next_values.shape[:rank].assert_is_compatible_with(batch["rewards"].shape)
+    if next_values.shape[rank:].as_list() == [1]:  # Most likely a critic's output, which would broadcast to [B, B].
+        raise ValueError(f"next_values has the shape {next_values.shape}. Give one value for each row as [B].")
+    each = (..., *[None] * (next_values.shape.rank - rank))
+    future = tf.where(batch["terminateds"][each], 0.0, next_values)
+    return tf.stop_gradient(
+        batch["rewards"][each] + (batch["discounts"][each] if "discounts" in batch else gamma) * future
+    )

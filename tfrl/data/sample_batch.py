@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import tree
 
+from tfrl import nests
 from tfrl.errors import DataError
 
 # Here a list holds one array per state tensor, not one entry per row.
@@ -46,7 +46,7 @@ class SampleBatch(dict[str, Any]):
             column = self.get(name, ())
             if isinstance(column, list) and name not in STATE_COLUMNS:
                 return len(column)
-            for leaf in tree.flatten(column):
+            for leaf in nests.flatten(column):
                 return len(leaf)
         return 0
 
@@ -57,7 +57,7 @@ class SampleBatch(dict[str, Any]):
 
     def rows(self, index: Any) -> "SampleBatch":
         """The rows that a slice, mask or array of indices picks."""
-        return SampleBatch({name: map_leaves(lambda leaf: leaf[index], each) for name, each in self.items()})
+        return SampleBatch({name: nests.map_leaves(lambda leaf: leaf[index], each) for name, each in self.items()})
 
     @staticmethod
     def concat(batches: Iterable[Mapping[str, Any]], axis: int = 0) -> "SampleBatch":
@@ -67,19 +67,10 @@ class SampleBatch(dict[str, Any]):
             raise DataError(f"concat needs batches with the same columns, not {[sorted(p) for p in parts]}.")
         return SampleBatch(
             {
-                name: tree.map_structure(lambda *leaves: np.concatenate(leaves, axis), *(p[name] for p in parts))
+                name: nests.map_leaves(lambda *leaves: np.concatenate(leaves, axis), *(p[name] for p in parts))
                 for name in parts[0]
             }
         )
-
-
-def map_leaves(function: Any, nest: Any) -> Any:
-    """`tree.map_structure` for one nest, at a tenth of its cost per call."""
-    if isinstance(nest, dict):
-        return {key: map_leaves(function, value) for key, value in nest.items()}
-    if type(nest) in (tuple, list):
-        return type(nest)(map_leaves(function, value) for value in nest)
-    return function(nest)
 
 
 def to_rows(fragment: Mapping[str, Any], recurrent: bool) -> SampleBatch:
@@ -89,7 +80,7 @@ def to_rows(fragment: Mapping[str, Any], recurrent: bool) -> SampleBatch:
     if recurrent:
         # Marks where the rows pass from one environment to the next, which no other column shows.
         columns["sequence_starts"] = (valid & (valid.cumsum(axis=1) == 1)).T
-    return SampleBatch(map_leaves(lambda leaf: leaf.swapaxes(0, 1)[valid], columns))
+    return SampleBatch(nests.map_leaves(lambda leaf: leaf.swapaxes(0, 1)[valid], columns))
 
 
 def _as_column(column: Any) -> Any:

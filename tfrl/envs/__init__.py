@@ -2,4 +2,18 @@
 
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# The names of `__init__.pyi`. They are listed again because lazy-loader reads no stub that leaves its package.
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    "tfrl",
+    submod_attrs={
+        "envs.flat_actions": ["MultiDiscreteToDiscreteActionWrapper"],
+        "envs.tensor_env": ["TensorEnv"],
+        "bandits.envs": [
+            "ClassificationBanditEnv",
+            "LinearDiscreteEnv",
+            "ParametricItemRecoEnv",
+            "SimpleContextualBandit",
+            "WheelBanditEnv",
+        ],
+    },
+)

@@ -1,5 +1,5 @@
-# The public names. Type checkers read this file, and `__init__.py` loads each name from it on first use.
-from .bandits import (
+# The public names, for type checkers. `__init__.py` loads each on first use.
+from ..bandits.envs import (
     ClassificationBanditEnv as ClassificationBanditEnv,
     LinearDiscreteEnv as LinearDiscreteEnv,
     ParametricItemRecoEnv as ParametricItemRecoEnv,

@@ -7,8 +7,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tfrl.data.spaces import MASK_KEY
 from tfrl.errors import DataError, UnsupportedSpaceError
+from tfrl.spaces import MASK_KEY
 
 
 class MultiDiscreteToDiscreteActionWrapper(gymnasium.ActionWrapper, gymnasium.utils.RecordConstructorArgs):

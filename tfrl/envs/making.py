@@ -14,6 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from tfrl.config import Config
+from tfrl.config.frozen import copy_plain
 from tfrl.envs.atari import is_atari, make_atari
 from tfrl.envs.stepping import EnvList, Envs, Vectorized
 from tfrl.envs.wrappers import without_mission
@@ -48,18 +49,18 @@ def has_no_time_limit(config: Config) -> bool:
     """Whether the environment is an id whose episodes may go on for ever."""
     if not isinstance(config.env, str) or is_atari(config.env) or "max_episode_steps" in config.env_config:
         return False
-    return _spec(config.env).max_episode_steps is None and "tfrl" not in str(_spec(config.env).entry_point)
+    return spec_of(config.env).max_episode_steps is None and "tfrl" not in str(spec_of(config.env).entry_point)
 
 
 def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs:
-    env, env_config = config.env, config.env_config
+    env, env_config = config.env, copy_plain(config.env_config)
     is_object = fixed_num_envs(env) is not None or _is_tensor_env(env)
     if is_object and (env_config or subprocesses):
         raise ConfigError('env_config and gym_env_vectorize_mode="async" need an id or a callable, not an object.')
-    if isinstance(env, str) and str(_spec(env).entry_point).startswith("ale_py"):
+    if isinstance(env, str) and str(spec_of(env).entry_point).startswith("ale_py"):
         if subprocesses:
             raise ConfigError('Atari games already run on ale-py\'s own threads. Remove the "async" mode.')
-        return make_atari(_spec(env), num_envs, env_config)
+        return make_atari(spec_of(env), num_envs, env_config)
     first = env if is_object else make_one(env, env_config)
     if subprocesses and not isinstance(first, gymnasium.Env):
         raise ConfigError('gym_env_vectorize_mode="async" needs a callable that returns one gymnasium.Env.')
@@ -69,7 +70,7 @@ def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | Tenso
         return TensorEnvs(first, num_envs, first.max_episode_steps)
     if subprocesses:
         first.close()
-        source = _spec(env) if isinstance(env, str) else env
+        source = spec_of(env) if isinstance(env, str) else env
         makers = [functools.partial(_make_in_subprocess, source, env_config, os.getpid())] * num_envs
         # A forked child hangs if it runs TensorFlow.
         return Vectorized(AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP), owned=True)
@@ -82,7 +83,7 @@ def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | Tenso
 def make_one(env: Any, env_config: Mapping[str, Any]) -> Any:
     """What an id, a spec or a callable makes."""
     if isinstance(env, str | EnvSpec):
-        spec = _spec(env) if isinstance(env, str) else env
+        spec = spec_of(env) if isinstance(env, str) else env
         try:
             made = gymnasium.make(spec, **env_config)
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
@@ -112,7 +113,7 @@ def _make_in_subprocess(env: Any, env_config: Mapping[str, Any], parent: int) ->
     return make_one(env, env_config)
 
 
-def _spec(env_id: str) -> EnvSpec:
+def spec_of(env_id: str) -> EnvSpec:
     module, _, name = env_id.rpartition(":")
     if is_atari(env_id):
         import_extra("ale_py", "atari", name)

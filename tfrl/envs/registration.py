@@ -32,7 +32,7 @@ def register() -> None:
         gymnasium.register(NO_VELOCITY, entry_point="tfrl.envs.wrappers:cartpole_without_velocity")
     for env_id, name in _BANDITS.items():
         if env_id not in gymnasium.registry:
-            gymnasium.register(env_id, entry_point=f"tfrl.envs.bandits:{name}")
+            gymnasium.register(env_id, entry_point=f"tfrl.bandits.envs:{name}")
     for env_id, (_, max_episode_steps, reward_threshold) in _BUILT_IN.items():
         if env_id not in gymnasium.registry:
             # The limit goes to Gymnasium's wrapper and not to the view, so that make() can lengthen it.

@@ -6,10 +6,9 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from tfrl.data import spaces
-from tfrl.data.checks import SpaceChecker
-from tfrl.data.sample_batch import map_leaves
+from tfrl import nests, spaces
 from tfrl.errors import ConfigError, DataError
+from tfrl.spaces.checks import SpaceChecker
 
 # How an episode's end is to be logged, where the rewards and flags do not tell: (return, length) from the
 # environment's own record, or None if only a life was lost and the game goes on.
@@ -162,7 +161,7 @@ class Vectorized(Envs):
         self._unrecorded: list[int] = []  # Environments whose last step ended an episode that their recorder did not.
 
     def _own(self, obs: Any) -> Any:
-        return map_leaves(np.array, self._check(obs))
+        return nests.map_leaves(np.array, self._check(obs))
 
     def reset(self, seed: int | None) -> Any:
         obs, info = self.env.reset(seed=seed)
@@ -171,7 +170,7 @@ class Vectorized(Envs):
         return self._own(obs)
 
     def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
-        obs, rewards, terminateds, truncateds, info = self.env.step(map_leaves(np.array, actions))
+        obs, rewards, terminateds, truncateds, info = self.env.step(nests.map_leaves(np.array, actions))
         obs = new_obs = self._own(obs)
         terminateds, truncateds = np.array(terminateds, bool), np.array(truncateds, bool)
         ended, valid = terminateds | truncateds, None
@@ -181,7 +180,7 @@ class Vectorized(Envs):
         elif self._mode is AutoresetMode.DISABLED and ended.any():
             obs = self._own(self.env.reset(options={"reset_mask": ended.copy()})[0])
         elif ended.any():
-            new_obs = map_leaves(np.array, obs)
+            new_obs = nests.map_leaves(np.array, obs)
             for index in np.flatnonzero(ended).tolist():
                 final = self._checker(info["final_obs"][index], "The environment's final observation", 0)
                 for path, _ in self._checker.leaves:

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
+from tfrl import nests
 from tfrl.envs.registration import TENSOR_ENVS
 from tfrl.errors import ConfigError, DataError
 
@@ -106,7 +107,7 @@ class GymnasiumView(gymnasium.Env):
             return None
         if self._state is None:
             raise gymnasium.error.ResetNeeded("Call reset() before render().")
-        return self.tensor_env.render(tf.nest.map_structure(lambda leaf: leaf.numpy()[0], self._state))
+        return self.tensor_env.render(nests.map_leaves(lambda leaf: leaf.numpy()[0], self._state))
 
     def _next_seed(self) -> tf.Tensor:
         return tf.constant(self.np_random.integers(2**31, size=2, dtype=np.int32))

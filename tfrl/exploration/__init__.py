@@ -2,4 +2,16 @@
 
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# The names of `__init__.pyi`. They are listed again because lazy-loader reads no stub that leaves its package.
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    "tfrl",
+    submod_attrs={
+        "exploration.base": ["Draw", "Exploration", "Greedy", "StochasticSampling"],
+        "exploration.epsilon_greedy": ["EpsilonGreedy"],
+        "exploration.neighbours": ["compute_states_entropy"],
+        "exploration.noise": ["GaussianNoise", "OrnsteinUhlenbeckNoise"],
+        "exploration.per_worker": ["PerWorkerEpsilonGreedy", "PerWorkerOrnsteinUhlenbeckNoise"],
+        "exploration.re3": ["RE3", "update_beta"],
+        "bandits.exploration": ["ThompsonSampling", "UpperConfidenceBound"],
+    },
+)

@@ -1,5 +1,5 @@
-# The public names. Type checkers read this file, and `__init__.py` loads each name from it on first use.
-from .bandit import ThompsonSampling as ThompsonSampling, UpperConfidenceBound as UpperConfidenceBound
+# The public names, for type checkers. `__init__.py` loads each on first use.
+from ..bandits.exploration import ThompsonSampling as ThompsonSampling, UpperConfidenceBound as UpperConfidenceBound
 from .base import Draw as Draw, Exploration as Exploration, Greedy as Greedy, StochasticSampling as StochasticSampling
 from .epsilon_greedy import EpsilonGreedy as EpsilonGreedy
 from .neighbours import compute_states_entropy as compute_states_entropy

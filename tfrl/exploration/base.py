@@ -1,18 +1,41 @@
 """`Exploration`: how a policy turns its distribution into the action that it takes."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import gymnasium
+import keras
 import numpy as np
 import tensorflow as tf
 
+from tfrl import nests
+from tfrl.codec.codec import Codec
+from tfrl.config import Config
 from tfrl.config.options import Option
-from tfrl.data import control_flow, seeds
 from tfrl.data.sample_batch import SampleBatch
+from tfrl.graph import control_flow, seeds
 from tfrl.models.distributions import ActionDistribution, uniform
+from tfrl.schedules import Schedule
 
-if TYPE_CHECKING:
-    from tfrl.policy.policy import Policy
+
+class Explorer(Protocol):
+    """What an exploration may use of its policy."""
+
+    observation_space: gymnasium.Space
+    action_space: gymnasium.Space
+    runner_index: int | None
+    timestep: tf.Variable
+    codec: Codec
+
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def model(self) -> keras.Model: ...
+
+    def add_variable(self, name: str, value: object, scope: str = "learner") -> tf.Variable: ...
+
+    def add_schedule(self, name: str, schedule: Schedule, scope: str = "learner") -> tf.Variable: ...
 
 
 class Draw(NamedTuple):
@@ -31,7 +54,7 @@ class Exploration:
     `random_timesteps` steps sampled, actions are uniform.
     """
 
-    def __init__(self, policy: "Policy", *, random_timesteps: int = 0) -> None:
+    def __init__(self, policy: Explorer, *, random_timesteps: int = 0) -> None:
         self.policy = policy
         self.random_timesteps: int = setting("random_timesteps", random_timesteps, int, low=0)
 
@@ -58,11 +81,11 @@ class Exploration:
         """Scalar tensors to report with the learner's."""
         return {}
 
-    def _before_update(self, batch: SampleBatch) -> Mapping[str, Any]:
+    def prepare_for_update(self, batch: SampleBatch) -> Mapping[str, Any]:
         """`before_loss` for a batch that is about to be learned from. Unlike that, it may move state."""
         return control_flow.call(self.before_loss, batch)
 
-    def _draw(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+    def explore_or_warm_up(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         """`explore`, or a uniform draw while `random_timesteps` last."""
         draw = control_flow.call(self.explore, dist, state, seed)
         if not self.random_timesteps:
@@ -95,7 +118,7 @@ def setting(name: str, value: Any, kind: Any, **rules: Any) -> Any:
 
 
 def num_rows(actions: Any) -> tf.Tensor:
-    return tf.shape(tf.nest.flatten(actions)[0])[0]
+    return tf.shape(nests.flatten(actions)[0])[0]
 
 
 def choose(condition: tf.Tensor, if_true: Any, if_false: Any) -> Any:
@@ -106,4 +129,4 @@ def choose(condition: tf.Tensor, if_true: Any, if_false: Any) -> Any:
         wide = tf.reshape(condition, [-1] + [1] * (second.shape.rank - 1))
         return tf.where(wide, tf.cast(first, second.dtype), second)
 
-    return tf.nest.map_structure(pick, if_true, if_false)
+    return nests.map_leaves(pick, if_true, if_false)

@@ -3,9 +3,9 @@
 import numpy as np
 import tensorflow as tf
 
-from tfrl.data.moments import AddVariable
 from tfrl.exploration.neighbours import at_most, kth_distances, true_indices
-from tfrl.models.chunks import size_of
+from tfrl.graph.chunks import size_of
+from tfrl.graph.variables import AddVariable
 
 _EMPTY = np.iinfo(np.int64).min
 # One observation gives embeddings this far apart, as a share of their norm, in batches of different sizes.

@@ -1,17 +1,15 @@
 """Epsilon-greedy exploration."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
-from tfrl.data import seeds
+from tfrl import nests
 from tfrl.errors import ConfigError, UnsupportedSpaceError
-from tfrl.exploration.base import Draw, Exploration, choose, num_rows, setting
+from tfrl.exploration.base import Draw, Exploration, Explorer, choose, num_rows, setting
+from tfrl.graph import seeds
 from tfrl.models.distributions import ActionDistribution, uniform
 from tfrl.schedules import Schedule
-
-if TYPE_CHECKING:
-    from tfrl.policy.policy import Policy
 
 
 class EpsilonGreedy(Exploration):
@@ -23,7 +21,7 @@ class EpsilonGreedy(Exploration):
 
     def __init__(
         self,
-        policy: "Policy",
+        policy: Explorer,
         *,
         epsilon: Schedule | None = None,
         initial_epsilon: float | None = None,
@@ -62,7 +60,7 @@ class EpsilonGreedy(Exploration):
         # The best action can also come up in the uniform draw.
         matches = [
             tf.reduce_all(tf.reshape(mine == theirs, [rows, -1]), 1)
-            for mine, theirs in zip(tf.nest.flatten(actions), tf.nest.flatten(best), strict=True)
+            for mine, theirs in zip(nests.flatten(actions), nests.flatten(best), strict=True)
         ]
         is_best = tf.cast(tf.reduce_all(matches, 0), tf.float32)
         return Draw(actions, tf.math.log(self.epsilon * tf.exp(random.logp(actions)) + (1 - self.epsilon) * is_best))

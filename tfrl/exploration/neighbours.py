@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tfrl.config.options import Option
 from tfrl.errors import DataError
-from tfrl.models.chunks import size_of
+from tfrl.graph.chunks import size_of
 
 _MAX_SCORES = 2**23  # In one block: 32 MB of float32.
 _MAX_ROWS = 256  # In one block.

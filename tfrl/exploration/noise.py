@@ -1,21 +1,18 @@
 """Noise on continuous actions. Its size is in the network's terms, where a bounded action spans [-1, 1]."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl.data import seeds
-from tfrl.data.leaf_codecs import is_bounded
 from tfrl.errors import ConfigError, UnsupportedSpaceError
-from tfrl.exploration.base import Draw, Exploration, setting
+from tfrl.exploration.base import Draw, Exploration, Explorer, setting
+from tfrl.graph import seeds
 from tfrl.models.distributions import ActionDistribution
 from tfrl.schedules import Schedule
-
-if TYPE_CHECKING:
-    from tfrl.policy.policy import Policy
+from tfrl.spaces import is_bounded
 
 
 class ActionNoise(Exploration):
@@ -27,7 +24,7 @@ class ActionNoise(Exploration):
 
     def __init__(
         self,
-        policy: "Policy",
+        policy: Explorer,
         *,
         initial_scale: float = 1.0,
         final_scale: float | None = None,
@@ -62,7 +59,7 @@ class ActionNoise(Exploration):
 class GaussianNoise(ActionNoise):
     """Independent normal noise of standard deviation `stddev` x scale (Fujimoto et al. 2018, arXiv:1802.09477)."""
 
-    def __init__(self, policy: "Policy", *, stddev: Schedule = 0.1, **settings: Any) -> None:
+    def __init__(self, policy: Explorer, *, stddev: Schedule = 0.1, **settings: Any) -> None:
         super().__init__(policy, **settings)
         self.stddev = policy.add_schedule("noise_stddev", setting("stddev", stddev, Schedule, low=0), "runner")
 
@@ -80,7 +77,7 @@ class OrnsteinUhlenbeckNoise(ActionNoise):
 
     def __init__(
         self,
-        policy: "Policy",
+        policy: Explorer,
         *,
         ou_theta: float = 0.15,
         ou_sigma: float = 0.2,

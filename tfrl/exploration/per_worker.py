@@ -1,15 +1,13 @@
 """A fixed amount of exploration for each runner (Horgan et al. 2018, arXiv:1803.00933)."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tfrl.exploration.base import Explorer
 from tfrl.exploration.epsilon_greedy import EpsilonGreedy
 from tfrl.exploration.noise import OrnsteinUhlenbeckNoise
 
-if TYPE_CHECKING:
-    from tfrl.policy.policy import Policy
 
-
-def level(policy: "Policy") -> float:
+def level(policy: Explorer) -> float:
     """0.4 ** (1 + 7 i / max(N - 1, 1)) for runner i of N. The learner's own policy counts as runner 0."""
     return 0.4 ** (1 + 7 * (policy.runner_index or 0) / max(policy.config.num_env_runners - 1, 1))
 
@@ -17,7 +15,7 @@ def level(policy: "Policy") -> float:
 class PerWorkerEpsilonGreedy(EpsilonGreedy):
     """Epsilon falls from 0.4 on the first runner to 0.4 ** 8 on the last, and never changes."""
 
-    def __init__(self, policy: "Policy", *, random_timesteps: int = 0) -> None:
+    def __init__(self, policy: Explorer, *, random_timesteps: int = 0) -> None:
         super().__init__(policy, epsilon=level(policy), random_timesteps=random_timesteps)
 
     def stats(self) -> dict[str, Any]:
@@ -33,7 +31,7 @@ class PerWorkerOrnsteinUhlenbeckNoise(OrnsteinUhlenbeckNoise):
 
     def __init__(
         self,
-        policy: "Policy",
+        policy: Explorer,
         *,
         ou_theta: float = 0.15,
         ou_sigma: float = 0.2,

@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl.data import leaf_codecs, spaces
-from tfrl.data.codec import without_mask
+from tfrl import spaces
+from tfrl.codec import leaf_codecs
+from tfrl.codec.codec import without_mask
 from tfrl.models.encoders import Encoder, blank_obs, orthogonal
 
 
@@ -39,7 +40,7 @@ def _within_one(leaf: spaces.Leaf, values: tf.Tensor) -> tf.Tensor:
     """Brings each bounded element of a `Box` into [-1, 1], so that its unit does not decide what is novel."""
     if not isinstance(leaf, gym_spaces.Box) or leaf.dtype == np.uint8:  # Encoding scales bytes.
         return values
-    bounded = leaf_codecs.is_bounded(leaf)
+    bounded = spaces.is_bounded(leaf)
     low, high = np.where(bounded, leaf.low.astype(float), -1), np.where(bounded, leaf.high.astype(float), 1)
     # Not the middle: under a loose bound such as [0, 1e9], that would round small values away.
     origin = np.clip(0, low, high)

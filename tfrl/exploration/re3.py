@@ -1,27 +1,24 @@
 """RE3: a reward for novel states, from a random encoder (Seo et al. 2021, arXiv:2102.09430)."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfrl import schedules
+from tfrl.codec.moments import Moments
 from tfrl.config.options import Option, check_keys
 from tfrl.config.sections import ENCODER_OPTIONS, merge_exploration
-from tfrl.data import seeds
-from tfrl.data.moments import Moments
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError, suggest, warn_idle
-from tfrl.exploration.base import Draw, Exploration, setting
+from tfrl.exploration.base import Draw, Exploration, Explorer, setting
 from tfrl.exploration.embedding_memory import EmbeddingMemory
 from tfrl.exploration.factory import exploration_class, make_exploration
 from tfrl.exploration.random_encoder import RandomEncoder
+from tfrl.graph import seeds
 from tfrl.models.distributions import ActionDistribution
 from tfrl.schedules import Schedule
-
-if TYPE_CHECKING:
-    from tfrl.policy.policy import Policy
 
 _NAMED_SCHEDULES = ("constant", "linear_decay")
 _BETA, _RHO = 0.005, 0.01
@@ -70,7 +67,7 @@ class RE3(Exploration):
 
     def __init__(
         self,
-        policy: "Policy",
+        policy: Explorer,
         *,
         embeds_dim: int = 128,
         encoder_net_config: Mapping[str, Any] | None = None,
@@ -101,7 +98,7 @@ class RE3(Exploration):
             return
         _warn_if_overruled(beta_schedule, _WEIGHT.check(beta, "beta"), rho)
         # A seed of its own, so that turning RE3 on changes no other network's first weights.
-        with seeds.seeded_layers(seeds.derive(policy.config.seed, 30)):
+        with seeds.seeded_layers(seeds.derive(policy.config.drawn_seed, 30)):
             self._encoder = RandomEncoder(policy.observation_space, layers, self._width)
         for name, reason in self._encoder.idle_settings.items():
             if layers[name] != policy.config.model[name]:
@@ -118,8 +115,8 @@ class RE3(Exploration):
     def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         return self.sub_exploration.explore(dist, state, seed)
 
-    def _draw(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
-        return self.sub_exploration._draw(dist, state, seed)
+    def explore_or_warm_up(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        return self.sub_exploration.explore_or_warm_up(dist, state, seed)
 
     def initial_state(self) -> list[np.ndarray]:
         return self.sub_exploration.initial_state()
@@ -146,8 +143,8 @@ class RE3(Exploration):
     def before_loss(self, batch: SampleBatch) -> Mapping[str, Any]:
         return self._replayed(batch, self.sub_exploration.before_loss(batch.copy()), record=False)
 
-    def _before_update(self, batch: SampleBatch) -> Mapping[str, Any]:
-        return self._replayed(batch, self.sub_exploration._before_update(batch.copy()), record=True)
+    def prepare_for_update(self, batch: SampleBatch) -> Mapping[str, Any]:
+        return self._replayed(batch, self.sub_exploration.prepare_for_update(batch.copy()), record=True)
 
     def end_iteration(self) -> None:
         self.sub_exploration.end_iteration()
@@ -225,7 +222,7 @@ class RE3(Exploration):
         return tf.cast(tf.maximum(tf.sqrt(self._moments.variance), 1e-3 * self._moments.mean), tf.float32)
 
 
-def _make_sub_exploration(policy: "Policy", given: Mapping[str, Any] | None) -> Exploration:
+def _make_sub_exploration(policy: Explorer, given: Mapping[str, Any] | None) -> Exploration:
     """`given` merges with the algorithm's own exploration, as it would at the top of `exploration_config`."""
     own = policy.config.options["exploration_config"].default
     if issubclass(exploration_class(own["type"]), RE3):

@@ -2,4 +2,19 @@
 
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# The names of `__init__.pyi`. They are listed again because lazy-loader reads no stub that leaves its package.
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    "tfrl",
+    submod_attrs={
+        "models.actor_critic": ["ActorCritic"],
+        "models.q_networks": ["ActorQCritics", "QNetwork", "need_bounded_box"],
+        "models.values": ["fragment_values"],
+        "bandits.linear": [
+            "DiscreteLinearModel",
+            "DiscreteLinearModelThompsonSampling",
+            "DiscreteLinearModelUCB",
+            "ParametricLinearModelThompsonSampling",
+            "ParametricLinearModelUCB",
+        ],
+    },
+)

@@ -1,12 +1,13 @@
-# The public names. Type checkers read this file, and `__init__.py` loads each name from it on first use.
-from .actor_critic import ActorCritic as ActorCritic
-from .linear import (
+# The public names, for type checkers. `__init__.py` loads each on first use.
+from ..bandits.linear import (
     DiscreteLinearModel as DiscreteLinearModel,
     DiscreteLinearModelThompsonSampling as DiscreteLinearModelThompsonSampling,
     DiscreteLinearModelUCB as DiscreteLinearModelUCB,
     ParametricLinearModelThompsonSampling as ParametricLinearModelThompsonSampling,
     ParametricLinearModelUCB as ParametricLinearModelUCB,
 )
-from .q_networks import ActorQCritics as ActorQCritics, QNetwork as QNetwork
+from .actor_critic import ActorCritic as ActorCritic
+from .q_networks import ActorQCritics as ActorQCritics, QNetwork as QNetwork, need_bounded_box as need_bounded_box
+from .values import fragment_values as fragment_values
 
 __all__: list[str]

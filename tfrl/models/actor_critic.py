@@ -1,7 +1,7 @@
 """The default model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -9,10 +9,11 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl.data import masks, spaces
+from tfrl import nests, spaces
 from tfrl.models.encoders import Encoder, blank_obs, has_images, orthogonal
 from tfrl.models.lstm import run_sequences
-from tfrl.models.rl_module import RLModule, full_model_config, warn_of_idle
+from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, overrides, warn_of_idle
+from tfrl.spaces import masks
 
 
 class Tower(keras.Layer):
@@ -64,7 +65,7 @@ class ActionHead(keras.Layer):
         return tf.concat(pieces, -1)
 
 
-class ActorCritic(RLModule):
+class ActorCritic(TrainPassModule):
     """A policy head and a value head, on one tower or two, for any supported spaces.
 
     `model_config` is a partial `model` dict. `critic=False` leaves the values out. With an LSTM, every pass
@@ -90,12 +91,12 @@ class ActorCritic(RLModule):
         idle = {} if config["use_lstm"] else dict.fromkeys(("lstm_cell_size", "max_seq_len"), "use_lstm is off")
         idle |= {} if self.action_head.log_stds else {"log_std_init": "there are no Box actions"}
         idle |= {} if critic else {"vf_share_layers": "there is no critic"}
-        warn_of_idle(config, idle | self.actor_tower.encoder.idle_settings())
+        warn_of_idle(model_config, idle | self.actor_tower.encoder.idle_settings())
         ActorCritic.forward_train(self, {"obs": blank_obs(observation_space, 1)})
-        self._mark_built()
+        mark_built(self)
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        state = tf.nest.flatten(batch.get("state_in", []))
+        state = nests.flatten(batch.get("state_in", []))
         features, state_out = self.actor_tower.features(batch["obs"], state[:2])
         out = {"action_dist_inputs": self.action_head(features)}
         if self.critic_tower is not None:
@@ -105,8 +106,14 @@ class ActorCritic(RLModule):
             out["vf_preds"] = tf.squeeze(self.value_head(features), -1)
         return out | {"state_out": list(state_out)} if state_out else out
 
+    def get_actor_pass(self) -> Callable[[Mapping[str, Any]], dict[str, Any]] | None:
+        """Where the critic has layers of its own and no state, and a subclass has changed no pass."""
+        passes = ("forward_train", "forward_exploration", "forward_inference", "compute_values", "get_initial_state")
+        if self.critic_tower is None or self.critic_tower.cell or any(overrides(self, n, ActorCritic) for n in passes):
+            return None
+        return self._forward_actor
+
     def _forward_actor(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """The distribution inputs alone, for a model without state."""
         return {"action_dist_inputs": self.action_head(self.actor_tower.features(batch["obs"], [])[0])}
 
     def get_initial_state(self) -> list[np.ndarray]:

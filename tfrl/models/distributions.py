@@ -13,8 +13,10 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from gymnasium import spaces as gym_spaces
 
-from tfrl.data import masks, seeds, spaces
+from tfrl import spaces
 from tfrl.errors import ConfigError, UnsupportedSpaceError
+from tfrl.graph import seeds
+from tfrl.spaces import masks
 
 tfd = tfp.distributions
 
@@ -36,7 +38,7 @@ class ActionDistribution:
     # Set by `for_space` and `bind`.
     space: ClassVar[Any] = None
     mask: ClassVar[Any] = None
-    _next_seed: ClassVar[Callable[[], tf.Tensor]] = staticmethod(seeds.unseeded)
+    _next_seed = staticmethod(seeds.unseeded)
     inputs: Any = None
 
     def __init__(self, distribution: Any) -> None:
@@ -79,7 +81,7 @@ class ActionDistribution:
     def sample(self, seed: Any = None) -> Any:
         """One action for each row. `seed` is a number or int32[2]; by default the policy's next."""
         if seed is None:
-            seed = type(self)._next_seed()
+            seed = self._next_seed()
         return self._sample(tf.constant([seed, 0]) if isinstance(seed, int) else tf.cast(seed, tf.int32))
 
     def _sample(self, seed: tf.Tensor) -> Any:
@@ -163,7 +165,7 @@ class SquashedGaussian(Gaussian):
 
     def sample_and_logp(self, seed: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
         # From the draw before tanh, which a saturated action no longer tells.
-        draw = Gaussian(self.distribution).sample(type(self)._next_seed() if seed is None else seed)
+        draw = Gaussian(self.distribution).sample(self._next_seed() if seed is None else seed)
         return tf.tanh(draw), self._logp_of_draw(draw)
 
     def logp(self, actions: Any) -> tf.Tensor:

@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl.data import leaf_codecs, spaces
-from tfrl.data.codec import without_mask
+from tfrl import spaces
+from tfrl.codec import leaf_codecs
+from tfrl.codec.codec import without_mask
 from tfrl.errors import ConfigError
 
 Initializer: TypeAlias = Callable[[], keras.Initializer]
@@ -72,7 +73,7 @@ class LeafEncoder(keras.Layer):
 
     def __init__(self, leaf: spaces.Leaf, config: Mapping[str, Any], initializer: Initializer) -> None:
         super().__init__(autocast=False)
-        self._leaf = leaf
+        self._leaf, self.is_image = leaf, spaces.is_image(leaf)
         self._shape = tuple(leaf_codecs.encode_observation(leaf, tf.constant(spaces.zeros(leaf))).shape)
         filters = config["conv_filters"] if spaces.is_image(leaf) else []
         filters = default_filters(*self._shape[:2]) if filters is None else filters
@@ -121,7 +122,7 @@ class Encoder(keras.Layer):
 
     def idle_settings(self) -> dict[str, str]:
         """The settings that this observation leaves unused, each with the reason."""
-        if not any(spaces.is_image(leaf._leaf) for leaf in self.leaves):
+        if not any(leaf.is_image for leaf in self.leaves):
             return dict.fromkeys(("conv_filters", "post_fcnet_hiddens"), "the observation has no image")
         if len(self.leaves) == 1 and self.leaves[0].convolutions.steps:
             reason = "the observation is one image, which conv_filters and post_fcnet_hiddens serve"

@@ -1,12 +1,9 @@
 """A Keras LSTM cell, run over whole sequences."""
 
-import contextvars
-
 import keras
 import tensorflow as tf
 
-# True while a trace is bound for XLA whatever its ops, as under compile="xla".
-tracing_for_xla = contextvars.ContextVar("tracing_for_xla", default=False)
+from tfrl.graph.compilation import tracing_for_xla
 
 
 def run_sequences(

@@ -1,23 +1,24 @@
 """The default models of Q-learning, for discrete and for continuous actions."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl.data import spaces
+from tfrl import spaces
+from tfrl.errors import UnsupportedSpaceError
 from tfrl.models.distributions import ActionDistribution, Deterministic, SquashedGaussian
 from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform
-from tfrl.models.rl_module import RLModule, full_model_config, warn_of_idle
+from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, warn_of_idle
 
 
 def _linear(width: int) -> keras.Layer:
     return keras.layers.Dense(width, kernel_initializer=fan_in_uniform())
 
 
-class QNetwork(RLModule):
+class QNetwork(TrainPassModule):
     """Gives each discrete action's Q-value as its distribution input.
 
     With `dueling`, as a state's value plus centred advantages (Wang et al. 2016, arXiv:1511.06581).
@@ -26,7 +27,7 @@ class QNetwork(RLModule):
     def __init__(
         self,
         observation_space: gym_spaces.Space,
-        action_space: gym_spaces.Discrete,
+        action_space: gym_spaces.Space,
         model_config: Mapping[str, Any] | None = None,
         *,
         dueling: bool = False,
@@ -34,11 +35,11 @@ class QNetwork(RLModule):
         config = full_model_config(model_config)
         super().__init__(observation_space, action_space, config)
         self.encoder = Encoder(observation_space, config, fan_in_uniform)
-        self.action_head = _linear(int(action_space.n))
+        self.action_head = _linear(int(cast(gym_spaces.Discrete, action_space).n))
         self.value_head = _linear(1) if dueling else None
-        warn_of_idle(config, self.encoder.idle_settings())
+        warn_of_idle(model_config, self.encoder.idle_settings())
         QNetwork.forward_train(self, {"obs": blank_obs(observation_space, 1)})
-        self._mark_built()
+        mark_built(self)
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         features = self.encoder.encode(batch["obs"])
@@ -61,13 +62,13 @@ class Network(keras.Layer):
         return self.dense(tf.concat([self.encoder.encode(obs), *actions], -1))
 
 
-class ActorQCritics(RLModule):
+class ActorQCritics(TrainPassModule):
     """An actor for actions in [-1, 1], deterministic or a squashed Gaussian, and critics of its actions."""
 
     def __init__(
         self,
         observation_space: gym_spaces.Space,
-        action_space: gym_spaces.Box,
+        action_space: gym_spaces.Space,
         model_config: Mapping[str, Any] | None = None,
         *,
         num_critics: int = 2,
@@ -79,11 +80,11 @@ class ActorQCritics(RLModule):
         self.actor = Network(observation_space, config, self.get_train_action_dist_cls().input_size())
         self.critics = [Network(observation_space, config, 1) for _ in range(num_critics)]
         idle = self.actor.encoder.idle_settings()
-        warn_of_idle(config, {name: idle[name] for name in idle if not name.startswith("fcnet")})
+        warn_of_idle(model_config, {name: idle[name] for name in idle if not name.startswith("fcnet")})
         obs = blank_obs(observation_space, 1)
         ActorQCritics.forward_train(self, {"obs": obs})
         self.q_values(obs, tf.zeros([1, spaces.zeros(action_space).size]))
-        self._mark_built()
+        mark_built(self)
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         outputs = self.actor.outputs(batch["obs"])
@@ -104,3 +105,14 @@ class ActorQCritics(RLModule):
     def get_train_action_dist_cls(self) -> type[ActionDistribution]:
         assert self.action_space is not None
         return (SquashedGaussian if self.stochastic else Deterministic).for_space(self.action_space)
+
+
+def need_bounded_box(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
+    """A `validate_spaces` for policies whose actor gives actions in [-1, 1]."""
+    if not isinstance(action_space, gym_spaces.Box):
+        raise UnsupportedSpaceError(f"DDPG, TD3 and SAC need Box actions, not {action_space}. Use DQN or PPO.")
+    if not spaces.is_bounded(action_space).all():
+        raise UnsupportedSpaceError(
+            f"DDPG, TD3 and SAC need finite action bounds, and {action_space} is unbounded. "
+            "Give the space bounds in a wrapper, or use PPO."
+        )

@@ -1,6 +1,6 @@
 """`RLModule`: a Keras model that has more to give than distribution inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -8,11 +8,13 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl.config.options import check_keys
+from tfrl.config.frozen import copy_plain
+from tfrl.config.options import check_keys, chosen_keys
 from tfrl.config.sections import MODEL_OPTIONS
-from tfrl.data import control_flow
 from tfrl.errors import ConfigError, warn_idle
+from tfrl.graph import control_flow
 from tfrl.models.distributions import ActionDistribution, distribution_class
+from tfrl.nests import Columns, Nest
 
 _FORWARDS = ("forward_exploration", "forward_inference", "forward_train")
 
@@ -35,7 +37,7 @@ class RLModule(keras.Model):
     ) -> None:
         super().__init__(**kwargs)
         self.observation_space, self.action_space = observation_space, action_space
-        self.model_config = dict(model_config or {})
+        self.model_config = copy_plain(dict(model_config or {}))
 
     def forward_inference(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """For acting without exploration, and for serving."""
@@ -50,20 +52,16 @@ class RLModule(keras.Model):
         return self._forward(batch)
 
     def _forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        # Ours define `forward_train`, and a subclass's other passes may come back here through `super()`.
-        is_ours = any(cls.__module__.startswith("tfrl.") and "forward_train" in vars(cls) for cls in self._parents())
-        for name in ["forward_train"] if is_ours else _FORWARDS:
-            if self._overrides(name):
+        for name in _FORWARDS:
+            if overrides(self, name):
                 return control_flow.call(getattr(self, name), batch)
-        if self._overrides("call"):
+        if overrides(self, "call"):
             return {"action_dist_inputs": self(batch["obs"])}
         raise ConfigError(f"{type(self).__name__} must define one of {', '.join(_FORWARDS)}.")
 
-    def _parents(self) -> list[type]:
-        return [cls for cls in type(self).__mro__ if cls is not RLModule and issubclass(cls, RLModule)]
-
-    def _overrides(self, name: str) -> bool:
-        return getattr(type(self), name) is not getattr(RLModule, name)
+    def get_actor_pass(self) -> Callable[[Mapping[str, Nest]], Columns] | None:
+        """A cheaper pass for sampling, without values, if `compute_values` can make up for them afterwards."""
+        return None
 
     def compute_values(self, batch: Mapping[str, Any]) -> tf.Tensor:
         """The value of each observation: [B], or [B, T] for sequences. By default the `vf_preds` of a pass."""
@@ -90,11 +88,6 @@ class RLModule(keras.Model):
     def build(self, input_shape: Any) -> None:
         """Each layer builds itself when it is first called."""
 
-    def _mark_built(self) -> None:
-        """Keras notes this only in `__call__`, which the `forward_` methods go around. `summary` needs it."""
-        for layer in (self, *self.layers):
-            layer.built = layer.built or layer is self or bool(layer.weights)
-
     def call(self, obs: Any, training: bool = False) -> tf.Tensor:
         """The distribution inputs for encoded observations, as a plain Keras model gives them."""
         if len(self.get_initial_state()):
@@ -106,14 +99,29 @@ class RLModule(keras.Model):
         return control_flow.call(forward, {"obs": obs})["action_dist_inputs"]
 
 
-def full_model_config(given: Mapping[str, Any] | None) -> dict[str, Any]:
+class TrainPassModule(RLModule):
+    """Its other passes always follow `forward_train`, so a subclass can extend one of them through `super()`."""
+
+    def _forward(self, batch: Mapping[str, Nest]) -> Columns:
+        return control_flow.call(self.forward_train, batch)
+
+
+def overrides(model: RLModule, name: str, base: type[RLModule] = RLModule) -> bool:
+    return getattr(type(model), name) is not getattr(base, name)
+
+
+def mark_built(model: RLModule) -> None:
+    """Keras notes this only in `__call__`, which the `forward_` methods go around. `summary` needs it."""
+    for layer in (model, *model.layers):
+        layer.built = layer.built or layer is model or bool(layer.weights)
+
+
+def full_model_config(given: Mapping[str, Nest] | None) -> dict[str, Nest]:
     """A partial `model` dict, checked and merged with the defaults."""
     return check_keys(MODEL_OPTIONS, given or {}, "model")
 
 
-def warn_of_idle(config: Mapping[str, Any], reasons: Mapping[str, str]) -> None:
-    """Warns of each setting in `reasons` that is at neither its default nor one that an algorithm gives it."""
-    usual = {"fcnet_hiddens": ([64], [256, 256]), "fcnet_activation": ("relu",)}
-    for name, reason in reasons.items():
-        if config[name] not in (MODEL_OPTIONS[name].default, *usual.get(name, ())):
-            warn_idle(f"model.{name}", reason)
+def warn_of_idle(given: Mapping[str, Nest] | None, reasons: Mapping[str, str]) -> None:
+    """Warns of each setting in `reasons` that somebody chose."""
+    for name in sorted(chosen_keys(given or {}, MODEL_OPTIONS) & reasons.keys()):
+        warn_idle(f"model.{name}", reasons[name])

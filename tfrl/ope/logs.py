@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import tree
 
-from tfrl.data import spaces
-from tfrl.data.candidates import ITEM_KEY, as_columns, check_candidates, check_propensities, refuse_unknown_items
-from tfrl.data.checks import as_array, refuse
+from tfrl import nests, spaces
+from tfrl.bandits.candidates import ITEM_KEY, as_columns, check_candidates, check_propensities, refuse_unknown_items
 from tfrl.errors import DataError
+from tfrl.spaces.checks import as_array, refuse
 
 _COLUMNS = ("obs", "actions", "rewards", "action_prob")
 _MOST_CATEGORIES = 64
@@ -88,8 +87,8 @@ def _features(obs: Any, count: int) -> tuple[np.ndarray, np.ndarray | None]:
         obs = {key: part for key, part in obs.items() if key not in left_out}
     parts = [np.zeros((count, 0))]
     # A list is a column of rows here, not a nest.
-    layout = tree.traverse(lambda part: None if isinstance(part, Mapping | tuple) else 0, obs)
-    for path, _ in tree.flatten_with_path(layout):
+    layout = nests.traverse(lambda part: None if isinstance(part, Mapping | tuple) else 0, obs)
+    for path, _ in nests.with_paths(layout):
         name = spaces.describe("obs", path)
         part = _with_rows(as_array(spaces.pick(obs, path), name), name, count)
         if part.ndim == 1 and part.dtype.kind in "iu" and len(kinds := np.unique(part)) <= _MOST_CATEGORIES:

@@ -1,1 +1,1 @@
-"""`Policy`, the template that makes its subclasses, and how they are compiled and exported."""
+"""`Policy`, the template that makes its classes, and the parts that do its work."""

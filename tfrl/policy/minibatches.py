@@ -6,17 +6,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfrl.data import seeds
+from tfrl import nests
 from tfrl.data.sample_batch import STATE_COLUMNS
-from tfrl.models.chunks import size_of
-from tfrl.policy.compilation import shuffled_order
+from tfrl.graph import seeds
+from tfrl.graph.chunks import size_of
+from tfrl.graph.compilation import shuffled_order
 
 _ROUNDS = 3
 
 
 def _num_rows(rows: Mapping[str, Any]) -> Any:
     """A Python int if the trace knows it, or else a tensor."""
-    return size_of(tf.nest.flatten(dict(rows))[0], 0)
+    return size_of(nests.flatten(dict(rows))[0], 0)
 
 
 def permutation(size: Any, seed: tf.Tensor) -> tf.Tensor:
@@ -69,7 +70,7 @@ class RowMinibatches:
 
     def gather(self, rows: Mapping[str, Any], picked: Any) -> dict[str, Any]:
         columns = {name: column for name, column in rows.items() if name != "sequence_starts"}
-        return columns if self.is_whole else tf.nest.map_structure(lambda leaf: tf.gather(leaf, picked), columns)
+        return columns if self.is_whole else nests.map_leaves(lambda leaf: tf.gather(leaf, picked), columns)
 
 
 class SequenceMinibatches:
@@ -79,7 +80,7 @@ class SequenceMinibatches:
     their last step, under a false `loss_mask`. Sequences are dealt out in turn, so minibatches are equally full.
     """
 
-    has_remainder = False
+    has_remainder = is_whole = False
 
     def __init__(self, rows: Mapping[str, Any], size: int | None, length: int, fixed_shapes: bool) -> None:
         self.num_rows = total = _num_rows(rows)
@@ -122,7 +123,10 @@ class SequenceMinibatches:
         steps = tf.range(self._length)[None]
         index = starts[:, None] + tf.minimum(steps, tf.maximum(lengths[:, None] - 1, 0))  # [S, length]
         columns = {name: each for name, each in rows.items() if name not in (*STATE_COLUMNS, "sequence_starts")}
-        batch = tf.nest.map_structure(lambda leaf: tf.gather(leaf, index), columns)
+        batch = nests.map_leaves(lambda leaf: tf.gather(leaf, index), columns)
         batch["state_in"] = [tf.gather(part, starts) for part in rows["state_in"]]
         batch["loss_mask"] = steps < lengths[:, None]
         return batch
+
+    def remainder(self, order: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError("Sequences are dealt out evenly, so none remain.")

@@ -1,24 +1,33 @@
 """Mixins for `build_tf_policy`. `config_defaults` lists the fields that a mixin reads."""
 
-from typing import TYPE_CHECKING, Any
+import math
+from typing import TYPE_CHECKING
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
-from tfrl.policy import acting, construction, inputs, signatures
-from tfrl.policy.objectives import SKIPPED
-from tfrl.policy.variables import as_tf
+from tfrl.export.signatures import Endpoint
+from tfrl.graph.variables import as_tf
+from tfrl.nests import Nest
+from tfrl.policy.policy import ConfigT, parts_of
+from tfrl.policy.reports import SKIPPED, Stats
 
 if TYPE_CHECKING:
     from tfrl.policy.policy import Policy as Mixin
 else:
-    Mixin = object
+
+    class Mixin:
+        """To a type checker, a `Policy[ConfigT]`. Were it one, a base listed after it could override nothing."""
+
+        def __class_getitem__(cls, config_class):
+            return cls
 
 
-class ScheduledValues(Mixin):
+class ScheduledValues(Mixin[ConfigT]):
     """`policy.scheduled[name]` is the present value, as a variable, of each config field that takes a schedule.
 
     Learning rates are not among them: `policy.adam` follows those.
@@ -28,11 +37,11 @@ class ScheduledValues(Mixin):
         self.scheduled = {
             name: self.add_schedule(f"scheduled/{name}", self.config[name])
             for name, option in self.config.options.items()
-            if option.is_schedule and self.config[name] is not None and name.rpartition("_")[2] != "lr"
+            if option.is_schedule and name.rpartition("_")[2] != "lr" and self.config[name] is not None
         }
 
 
-class AdaptiveKL(Mixin):
+class AdaptiveKL(Mixin[ConfigT]):
     """`policy.kl_coeff`, which adapts so that the loss's statistic "kl" stays near `kl_target`.
 
     After each run of updates it doubles or halves if the mean KL is off by more than a factor of 1.5 (Schulman
@@ -45,24 +54,24 @@ class AdaptiveKL(Mixin):
     }
 
     def setup(self) -> None:
-        self.kl_coeff = self.add_variable("kl_coeff", float(self.config.kl_coeff), "learner")
+        self.kl_coeff = self.add_variable("kl_coeff", float(self.config["kl_coeff"]), "learner")
 
-    def after_updates(self, stats: dict[str, tf.Tensor]) -> dict[str, Any]:
+    def after_updates(self, stats: Stats) -> Stats:
         more = super().after_updates(stats)
-        if not self.config.kl_coeff:
+        if not self.config["kl_coeff"]:
             return more
         if "kl" not in stats:
             raise ConfigError('AdaptiveKL needs the loss to report "kl": return tfrl.Loss(value, {"kl": ...}).')
-        ratio = stats["kl"] / self.config.kl_target
+        ratio = stats["kl"] / self.config["kl_target"]
         factor = tf.where(ratio > 1.5, 2.0, tf.where(ratio < 1 / 1.5, 0.5, 1.0))
         # Bounded, so that it can neither round to 0 for good nor overflow.
         return more | {"kl_coeff": self.kl_coeff.assign(tf.clip_by_value(self.kl_coeff * factor, 1e-8, 1e8))}
 
 
-class TargetNetwork(Mixin):
+class TargetNetwork(Mixin[ConfigT]):
     """`policy.target_model`, a second model from `make_model` that trails the first.
 
-    It moves a share `tau` of the way whenever `target_network_update_freq` more steps have been sampled. If
+    It moves a share `tau` of the way whenever `target_network_update_freq` more steps have been counted. If
     that is 0, it moves after each update in which every objective took a step.
     """
 
@@ -72,48 +81,62 @@ class TargetNetwork(Mixin):
     }
 
     def setup(self) -> None:
-        self.target_model = construction.make_model(self)
+        self.target_model: keras.Model = parts_of(self).network.built(self._make_model())
         if self.target_model is self.model:
             raise ConfigError("make_model must make a new model on each call: the second is the target network.")
-        self._variables.add_all("target", self.target_model.variables, "learner")
+        parts_of(self).variables.add_all("target", self.target_model.variables, "learner")
         self._target_moved_at = self.add_variable("target_moved_at", 0, "learner")
         self.update_target(1.0)
 
     def update_target(self, tau: float | None = None) -> None:
         """Moves the target now. A tensor method, which also works eagerly."""
-        tau = self.config.tau if tau is None else tau
+        tau = self.config["tau"] if tau is None else tau
         for target, source in zip(self.target_model.weights, self.model.weights, strict=True):
             target, source = as_tf(target), as_tf(source)
             target.assign(source if tau == 1 or not source.dtype.is_floating else target + tau * (source - target))
 
-    def update(self, batch: SampleBatch) -> dict[str, Any]:
+    def update(self, batch: SampleBatch) -> Stats:
         stats = super().update(batch)
-        if self.config.target_network_update_freq == 0:
-            period = int(np.lcm.reduce([1, *(descent.period for descent in self._descents)]))
-            due = (self._num_updates % period == 0) & tf.equal(stats.get(SKIPPED, 0.0), 0.0)
-            tf.cond(due, self.update_target, lambda: None)
-        return stats
+        return stats | self._trail_update(stats.get(SKIPPED, 0.0))
 
-    def after_updates(self, stats: dict[str, tf.Tensor]) -> dict[str, Any]:
-        more = super().after_updates(stats)
-        every = self.config.target_network_update_freq
-        if every == 0:
-            return more
-        due = self.timestep // every > self._target_moved_at // every
-        self._target_moved_at.assign(tf.where(due, self.timestep, self._target_moved_at))
+    def after_updates(self, stats: Stats) -> Stats:
+        return super().after_updates(stats) | self._trail_run()
+
+    def _after_given_gradients(self) -> None:
+        super()._after_given_gradients()
+        self._trail_update(0.0)
+        self._trail_run()
+
+    def _trail_update(self, skipped: tf.Tensor | float) -> Stats:
+        parts = parts_of(self)
+        if self.config["target_network_update_freq"]:  # An update that is a step is counted just after this.
+            return self._trail_clock(self.timestep + 1) if parts.clock.counts_updates else {}
+        period = math.lcm(*(descent.period for descent in parts.learner.descents))
+        tf.cond((parts.learner.num_updates % period == 0) & tf.equal(skipped, 0.0), self.update_target, lambda: None)
+        return {}
+
+    def _trail_run(self) -> Stats:
+        is_by_steps = self.config["target_network_update_freq"] and not parts_of(self).clock.counts_updates
+        return self._trail_clock(self.timestep) if is_by_steps else {}
+
+    def _trail_clock(self, now: tf.Tensor) -> Stats:
+        every = self.config["target_network_update_freq"]
+        due = now // every > self._target_moved_at // every
+        self._target_moved_at.assign(tf.where(due, now, self._target_moved_at))
         tf.cond(due, self.update_target, lambda: None)
-        return more | {"num_target_updates": tf.cast(due, tf.float32)}
+        return {"num_target_updates": tf.cast(due, tf.float32)}
 
 
-class Scores(Mixin):
+class Scores(Mixin[ConfigT]):
     """`policy.scores` and the SavedModel's `scores`, for a policy whose distribution inputs are values."""
 
-    def scores(self, obs: Any) -> np.ndarray:
+    def scores(self, obs: Nest) -> np.ndarray:
         """Each action's expected value, [B, K], for a batch of raw observations. Masks do not change it."""
-        return self._compiler.run("scores", self._scores, *inputs.observations(self, obs, None), free_axes=1)
+        parts = parts_of(self)
+        return parts.compiler.run("scores", self._scores, *parts.actor.checked(obs, None), free_axes=1)
 
-    def _scores(self, obs: Any, state: list[tf.Tensor]) -> tf.Tensor:
-        return acting.forward(self, acting.model_batch(self, obs, state), explore=False)[0].inputs
+    def _scores(self, obs: Nest, state: list[tf.Tensor]) -> tf.Tensor:
+        return parts_of(self).actor.distribution(obs, state, explore=False).inputs
 
-    def _endpoints(self) -> dict[str, signatures.Endpoint]:
+    def _endpoints(self) -> dict[str, Endpoint]:
         return super()._endpoints() | {"scores": lambda obs, state: {"scores": self._scores(obs, state)}}

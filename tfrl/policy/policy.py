@@ -1,33 +1,45 @@
-"""`Policy`: acts, postprocesses and learns from a batch."""
+"""`Policy`: the public face of the parts that act, postprocess and learn."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+import functools
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Generic, Self, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
-import tree
 from gymnasium import spaces as gym_spaces
+from typing_extensions import TypeVar
 
-from tfrl import checkpoint, schedules
-from tfrl.checkpoint import PathLike
-from tfrl.config import Config, Option
-from tfrl.data import control_flow, seeds
-from tfrl.data.codec import Codec
-from tfrl.data.sample_batch import SampleBatch, map_leaves
+from tfrl import nests, schedules
+from tfrl.codec.codec import Codec
+from tfrl.config import Config
+from tfrl.config.settings import noting_reads
+from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.exploration.base import Exploration
+from tfrl.exploration.factory import make_exploration
+from tfrl.export import writing
+from tfrl.export.signatures import Endpoint, Servable, action_endpoints
+from tfrl.graph import seeds
+from tfrl.graph.variables import SCOPES, Variables
+from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.distributions import ActionDistribution
-from tfrl.policy import acting, construction, export, inputs, learning, postprocessing, saving, signatures
-from tfrl.policy.compilation import Compiler
-from tfrl.policy.objectives import SKIPPED, Descent
-from tfrl.policy.variables import SCOPES, Variables
+from tfrl.nests import Columns, Nest
+from tfrl.policy import saving, unheeded
+from tfrl.policy.clock import Clock
+from tfrl.policy.hooks import Function, Hooks, method_of
+from tfrl.policy.learner import Gradients
+from tfrl.policy.parts import Parts
+from tfrl.policy.reports import LearnResult, Stats
 from tfrl.schedules import Schedule
+from tfrl.spaces.checks import check_state
+from tfrl.storage import checkpoint
+from tfrl.storage.checkpoint import PathLike
 
-_COUNT = Option(None, kind=int | None, low=1)
+ConfigT = TypeVar("ConfigT", bound=Config, default=Config, covariant=True)
 
 
-class Policy:
+class Policy(Generic[ConfigT]):
     """The base of the classes that `build_tf_policy` makes. It knows nothing of environments or loops.
 
     Its public methods take and give NumPy data in the environment's terms. `update`, `should_stop`,
@@ -35,42 +47,68 @@ class Policy:
     `runner_index` says which of the remote runners holds this copy, from 0; on the learner it is None.
     """
 
-    _hooks: ClassVar[construction.Hooks] = construction.Hooks()
-
-    model: keras.Model
-    codec: Codec
-    exploration: Exploration
-    dist_class: type[ActionDistribution]
+    # Hooks and mixins set attributes as they please, so these are mangled, or prefixed where AutoGraph reads them.
+    _hooks: ClassVar[Hooks] = Hooks()
+    config: ConfigT
 
     def __init__(
         self,
         observation_space: gym_spaces.Space,
         action_space: gym_spaces.Space,
-        config: Config | Mapping[str, Any] | None = None,
+        config: Config | Mapping[str, object] | None = None,
         *,
         runner_index: int | None = None,
     ) -> None:
         if not isinstance(config, Config):
-            config = self.get_default_config()._set(config or {})
-        elif not config._frozen or config.policy_class is not type(self):
-            config = config.copy()
-            config._adopt(type(self))
-        self.config: Any = config._frozen_copy()
+            config = self.get_default_config().set_fields(config or {})
+        elif not config.is_frozen_copy or config.policy_class is not type(self):
+            config = config.fitted_to(type(self))
+        self.config = cast(ConfigT, config.frozen_copy())
         self.observation_space, self.action_space = observation_space, action_space
         self.runner_index = runner_index
-        self._compiler = Compiler(self.config.compile)
-        self._variables = Variables()
-        self._descents: list[Descent] = []
-        self._initial_state: list[np.ndarray] = []
-        self._num_model_variables = 0
-        self.timestep = self._variables.timestep  # Environment steps sampled; schedules follow it.
-        self._num_updates = self.add_variable("counters/updates", 0, "learner")
-        seed: Any = self.config.seed
-        holder = 0 if runner_index is None else runner_index + 1
-        self._acting_seeds = self.add_variable("acting_seeds", seeds.new_stream(seed, 0, holder), "runner")
-        self._learning_seeds = self.add_variable("learning_seeds", seeds.new_stream(seed, 1), "learner")
-        with seeds.seeded_layers(seeds.derive(seed, 2)):
-            construction.build(self)
+        self.__variables = Variables()
+        self.__clock = Clock(self.__variables.add)
+        self.__clock.is_owned = runner_index is not None
+        self.timestep = self.__clock.timestep  # Steps counted; schedules follow it.
+        self.__returns: np.ndarray | None = None  # [N]: running returns, from one `observe` to the next.
+        self.__has_learned = self.__has_news = False
+        with seeds.seeded_layers(seeds.derive(self.config.drawn_seed, 2)):
+            self.__build()
+
+    def __build(self) -> None:
+        """Runs the hooks in their order. No loss runs, and no state moves."""
+        hooks, config, read = self._hooks, self.config, set[str]()
+        self._run_hook(hooks.validate_spaces)
+        self.codec = self._make_codec()
+        shared = config, self.codec, self.__variables, self.__clock
+        method = functools.partial(method_of, self)
+        self._tfrl_parts = parts = Parts(type(self).__name__, *shared, hooks.bound_to(self), method, self.runner_index)
+        with noting_reads(read):
+            self._run_hook(hooks.before_init)
+            parts.add_normalizers()
+            parts.add_model(self._make_model())
+            self.exploration = make_exploration(self, config.exploration_config)
+            for mixin in hooks.mixins:
+                if hasattr(mixin, "setup"):
+                    mixin.setup(self)
+            self._run_hook(hooks.before_loss_init)
+            if hooks.loss_fn is not None:
+                parts.add_objectives(self.adam() if hooks.optimizer_fn is None else hooks.optimizer_fn(self, config))
+            self._run_hook(hooks.after_init)
+        parts.add_strays(vars(self))
+        if self.runner_index is None:
+            unheeded.warn_of_unread(config, read, hooks.optimizer_fn is not None)
+
+    def _run_hook(self, hook: Function | None) -> object:
+        return None if hook is None else hook(self, self.observation_space, self.action_space, self.config)
+
+    def _make_codec(self) -> Codec:
+        return Codec(self.observation_space, self.action_space)
+
+    def _make_model(self) -> object:
+        if self._hooks.make_model is None:
+            return ActorCritic(self.observation_space, self.action_space, self.config.model)
+        return self._run_hook(self._hooks.make_model)
 
     @classmethod
     def get_default_config(cls) -> Config:
@@ -80,228 +118,209 @@ class Policy:
             raise ConfigError(f"get_default_config must give a Config or a dict, not {declared!r}.")
         config, fields = (declared.copy(), {}) if isinstance(declared, Config) else (Config(), declared)
         for mixin in cls._hooks.mixins:
-            config._declare({k: v for k, v in getattr(mixin, "config_defaults", {}).items() if k not in config})
-        for base in type(config).__mro__:  # The defaults that a user's class sets overrule an algorithm's.
-            if not base.__module__.startswith("tfrl."):
-                config._given.update(vars(base).get("_declared", ()))
-        return config._extend(fields)
+            config.add_fields({k: v for k, v in getattr(mixin, "config_defaults", {}).items() if k not in config})
+        return config.with_defaults_from(fields)
 
     @classmethod
-    def with_updates(cls, name: str | None = None, **hooks: Any) -> type["Policy"]:
+    def with_updates(cls, name: str | None = None, **hooks: object) -> type[Self]:
         """A variant of this class, with some arguments of `build_tf_policy` replaced."""
         raise NotImplementedError("Make policy classes with tfrl.build_tf_policy.")
+
+    def get_parts(self) -> Parts:
+        """For tfrl's own runners and loops, which call it as `parts_of(policy)`."""
+        return self._tfrl_parts
+
+    # A hook may replace any of these three, and the parts then use the new one.
+
+    @property
+    def model(self) -> keras.Model:
+        return self._tfrl_parts.network.model
+
+    @model.setter
+    def model(self, model: keras.Model) -> None:
+        self._tfrl_parts.network.model = model
+
+    @property
+    def dist_class(self) -> type[ActionDistribution]:
+        return self._tfrl_parts.network.dist_class
+
+    @dist_class.setter
+    def dist_class(self, dist_class: type[ActionDistribution]) -> None:
+        self._tfrl_parts.network.dist_class = dist_class
+
+    @property
+    def exploration(self) -> Exploration:
+        return self._tfrl_parts.actor.exploration
+
+    @exploration.setter
+    def exploration(self, exploration: Exploration) -> None:
+        self._tfrl_parts.actor.exploration = exploration
 
     # Acting.
 
     @property
     def is_recurrent(self) -> bool:
-        return bool(self._initial_state)
+        return bool(self._tfrl_parts.network.initial_state)
 
     def get_initial_state(self) -> list[np.ndarray]:
         """The recurrent state at the start of an episode, without a batch axis."""
-        return [part.copy() for part in self._initial_state]
+        return [part.copy() for part in self._tfrl_parts.network.initial_state]
 
     def compute_actions(
-        self, obs_batch: Any, state_batches: list[Any] | None = None, *, explore: bool = True
-    ) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
+        self, obs_batch: Nest, state_batches: Sequence[Nest] | None = None, *, explore: bool = True
+    ) -> tuple[Nest, list[np.ndarray], Columns]:
         """(actions, the next state, further columns) for a batch of raw observations."""
-
-        def act(obs: Any, state: list[tf.Tensor]) -> dict[str, Any]:
-            return acting.act(self, obs, state, [], seeds.advance(self._acting_seeds) if explore else None)[0]
-
-        arguments = inputs.observations(self, obs_batch, state_batches)
-        extra = self._compiler.run(("act", bool(explore)), act, *arguments, free_axes=1)
+        extra = self._acting_columns(obs_batch, state_batches, bool(explore))
         return extra.pop("actions"), extra.pop("state_out", []), extra
 
+    def _acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
+        return self._tfrl_parts.actor.compute_actions(obs, state, explore)
+
     def compute_single_action(
-        self, obs: Any, state: list[Any] | None = None, *, explore: bool = True
-    ) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
+        self, obs: Nest, state: Sequence[Nest] | None = None, *, explore: bool = True
+    ) -> tuple[Nest, list[np.ndarray], Columns]:
         """`compute_actions` without the batch axis."""
-        obs = map_leaves(lambda leaf: leaf[None], self.codec.check_obs(obs, lead=0))
+        obs = nests.map_leaves(lambda leaf: leaf[None], self.codec.check_obs(obs, lead=0))
         if state is not None and len(state):
-            inputs.check_state(self, [np.asarray(part) for part in state], "state")
-            state = [np.asarray(part)[None] for part in state]
-        return map_leaves(lambda leaf: leaf[0], self.compute_actions(obs, state, explore=explore))
+            state = [part[None] for part in check_state(state, self._tfrl_parts.network.initial_state, "state")]
+        return nests.map_leaves(lambda leaf: leaf[0], self.compute_actions(obs, state, explore=explore))
 
     def compute_log_likelihoods(
-        self, actions: Any, obs_batch: Any, state_batches: list[Any] | None = None
+        self, actions: Nest, obs_batch: Nest, state_batches: Sequence[Nest] | None = None
     ) -> np.ndarray:
         """The log-probability [B] of `actions` under the policy's distribution, before any exploration."""
+        return self._tfrl_parts.actor.log_likelihoods(actions, obs_batch, state_batches)
 
-        def logp(actions: Any, obs: Any, state: list[tf.Tensor]) -> tf.Tensor:
-            dist, _ = acting.forward(self, acting.model_batch(self, obs, state), explore=True)
-            return dist.logp(self.codec.encode_actions(actions))
-
-        obs, state = inputs.observations(self, obs_batch, state_batches)
-        actions = self.codec.check_batch({"sampled_actions": actions, "obs": obs})["sampled_actions"]
-        return self._compiler.run("logp", logp, actions, obs, state, free_axes=1)
-
-    def distribution(self, inputs: Any, action_mask: Any = None) -> ActionDistribution:
+    def distribution(self, inputs: tf.Tensor, action_mask: tf.Tensor | None = None) -> ActionDistribution:
         """The action distribution that a model's outputs describe, under a mask."""
         return self.dist_class.bind(action_mask).from_logits(inputs)
 
+    # Experience.
+
+    def observe(self, trajectory: Mapping[str, Nest]) -> SampleBatch:
+        """Counts new experience, [T, ...] or [T, N, ...], in the clock and the normalisers, and postprocesses it.
+
+        From now on updates no longer count as steps. New observations change the normaliser after the next update.
+        """
+        ingestor = self._tfrl_parts.ingestor
+        is_overridden = type(self).postprocess_trajectory is not Policy.postprocess_trajectory
+
+        def ingest(raw: Columns) -> Columns:
+            added: Columns = {}
+            if is_overridden:
+                steps = int(raw["loss_mask"].sum())
+                self.__returns = ingestor.ingest_counts(ingestor.counted_columns(raw), self.__returns, steps)
+            else:
+                added, self.__returns = ingestor.ingest(raw, self.__returns)
+            self.__clock.has_observed = self.__has_news = True
+            return added
+
+        batch = ingestor.on_trajectory(trajectory, ingest)
+        return self.postprocess_trajectory(batch) if is_overridden else batch
+
+    def postprocess_trajectory(self, batch: Mapping[str, Nest]) -> SampleBatch:
+        """`batch` with the columns that postprocessing adds: one trajectory [T, ...] or a fragment [T, N, ...]."""
+        return self._tfrl_parts.ingestor.on_trajectory(batch, self._tfrl_parts.ingestor.postprocess)
+
     # Learning.
 
-    def postprocess_trajectory(self, batch: Mapping[str, Any]) -> SampleBatch:
-        """`batch` with the columns that postprocessing adds: one trajectory [T, ...] or a fragment [T, N, ...]."""
-        fragment, is_single = inputs.fragment(self, batch)
-        added = self._compiler.run(
-            ("postprocess", *fragment),
-            lambda raw: postprocessing.added_columns(self, raw),
-            fragment,
-            free_axes=2,
-        )
-        if is_single:
-            return SampleBatch(batch, **map_leaves(lambda leaf: leaf[:, 0], added))
-        return SampleBatch(batch, **added, loss_mask=fragment["loss_mask"])
-
     def learn_on_batch(
-        self,
-        batch: Mapping[str, Any],
-        *,
-        num_epochs: int = 1,
-        minibatch_size: int | None = None,
-        shuffle: bool = True,
-    ) -> dict[str, Any]:
+        self, batch: Mapping[str, Nest], *, num_epochs: int = 1, minibatch_size: int | None = None, shuffle: bool = True
+    ) -> LearnResult:
         """Runs `update` on each minibatch for `num_epochs`, in one compiled call; by default once, on all rows.
 
         Returns {"learner_stats": means over the updates}, and "td_error" [B] if the loss gives one.
         """
-        rows = inputs.rows(self, batch)
-        count = len(tree.flatten(rows)[0])
+        learner = self._tfrl_parts.learner
+        rows = learner.layout.checked(batch)
+        is_usual = self.config.is_usual_batch(len(nests.flatten(rows)[0]))
+        result = learner.learn(rows, num_epochs, minibatch_size, shuffle, is_usual)
+        self.__after_learning()
+        return result
 
-        def learn(rows: dict[str, Any]) -> dict[str, Any]:
-            epochs, size = (
-                _COUNT.check(num_epochs, "num_epochs"),
-                _COUNT.check(minibatch_size, "minibatch_size"),
-            )
-            return learning.packed(learning.run_updates(self, rows, epochs or 1, size, shuffle))
-
-        key = ("learn", num_epochs, minibatch_size, shuffle, *rows)
-        result = self._compiler.run(key, learn, rows, free_axes=0 if self.config.is_usual_batch(count) else 1)
-        return learning.report(result, count)
-
-    def update(self, batch: SampleBatch) -> dict[str, Any]:
-        """One update on a network-ready minibatch; returns scalars to report. Mixins override it."""
-        if not self._descents:
-            raise ConfigError(f"{type(self).__name__} has no loss_fn, and no mixin that overrides update.")
-        number = self._num_updates.assign_add(1)
-        stats: dict[str, Any] = {}
-        skipped = tf.constant(0.0)
-        for descent in self._descents:
-            stats |= descent.step(batch, number)
-            skipped = tf.maximum(skipped, stats.pop(SKIPPED, 0.0))
-            stats[f"{descent.name}_lr".lstrip("_")] = descent.optimizer.learning_rate
-        return stats | {SKIPPED: skipped}
-
-    def should_stop(self, stats: dict[str, tf.Tensor]) -> Any:
-        """Whether to skip the rest of the epochs, given the last update's stats. Mixins override it."""
-        return False
-
-    def after_updates(self, stats: dict[str, tf.Tensor]) -> dict[str, Any]:
-        """Runs after all epochs, given their mean stats; returns more to report. Mixins extend it."""
-        return {}
-
-    def compute_gradients(self, batch: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def compute_gradients(self, batch: Mapping[str, Nest]) -> tuple[Nest, LearnResult]:
         """(unclipped gradients, {"learner_stats": ...}) for a whole batch. No weight changes.
 
         The gradients are a list in the order of the objective's variables, with zeros where the loss does not
         reach one; for several objectives, a dict of such lists.
         """
+        return self._tfrl_parts.learner.compute_gradients(batch)
 
-        def differentiate(rows: dict[str, Any]) -> Any:
-            ready = learning.whole_batch(self, rows)
-            gradients, stats = {}, self._hook_stats(ready)
-            for descent in self._descents:
-                found, own = descent.gradients(ready)
-                pairs = zip(found, descent.variables, strict=True)
-                gradients[descent.name] = [tf.zeros_like(v) if g is None else g for g, v in pairs]
-                stats |= own
-            stats.pop("td_error", None)
-            return gradients.get("", gradients), {name: tf.cast(each, tf.float32) for name, each in stats.items()}
+    def apply_gradients(self, gradients: Gradients) -> None:
+        """Clips and applies what `compute_gradients` gave, as one update: the clock and target networks move too."""
+        self._tfrl_parts.learner.apply_gradients(gradients, self._after_given_gradients)
+        self.__after_learning()
 
-        gradients, stats = self._run_on_rows("gradients", differentiate, batch)
-        return gradients, {"learner_stats": {name: float(value) for name, value in stats.items()}}
-
-    def apply_gradients(self, gradients: Any) -> None:
-        """Clips and applies what `compute_gradients` gave."""
-        by_name = learning.checked_gradients(self._descents, gradients)
-        self._compiler.run("apply", lambda given: [each.apply(given[each.name]) for each in self._descents], by_name)
-
-    def compute_td_error(self, batch: Mapping[str, Any]) -> np.ndarray:
+    def compute_td_error(self, batch: Mapping[str, Nest]) -> np.ndarray:
         """Each row's error [B], from the first loss that gives a `td_error`. Nothing is learned."""
-        return self._run_on_rows("td_error", lambda rows: learning.td_error(self, rows), batch)
+        return self._tfrl_parts.learner.compute_td_error(batch)
 
-    def _run_on_rows(self, name: str, function: Callable[..., Any], batch: Mapping[str, Any]) -> Any:
-        if not self._descents:
-            raise ConfigError(f"{type(self).__name__} has no loss_fn, so it has no {name}.")
-        rows = inputs.rows(self, batch)
-        return self._compiler.run((name, *rows), function, rows, free_axes=1)
+    def __after_learning(self) -> None:
+        if self.__has_news:
+            self._tfrl_parts.ingestor.commit()
+        elif self.__clock.counts_updates and not self.__has_learned:
+            unheeded.warn_of_blank_statistics(self.codec)
+        self.__has_learned, self.__has_news = True, False
 
-    def _hook_stats(self, batch: SampleBatch) -> dict[str, Any]:
-        return (
-            {}
-            if self._hooks.stats_fn is None
-            else learning.as_stats(control_flow.call(self._hooks.stats_fn, self, batch.copy()))
-        )
+    def update(self, batch: SampleBatch) -> Stats:
+        """One update on a network-ready minibatch; returns scalars to report. Mixins override it."""
+        return self._tfrl_parts.learner.descend(batch)
+
+    def should_stop(self, stats: Stats) -> tf.Tensor | bool:
+        """Whether to skip the rest of the epochs, given the last update's stats. Mixins override it."""
+        return False
+
+    def after_updates(self, stats: Stats) -> Stats:
+        """Runs after all epochs, given their mean stats; returns more to report. Mixins extend it."""
+        return {}
+
+    def _after_given_gradients(self) -> None:
+        """Takes the place of `update` and `after_updates` in `apply_gradients`, which has no batch and no stats."""
 
     # Variables.
 
-    def add_variable(self, name: str, value: Any, scope: str = "learner") -> tf.Variable:
+    def add_variable(self, name: str, value: object, scope: str = "learner") -> tf.Variable:
         """Registers a value that may change after tracing. All such values are checkpointed.
 
         The scope is "shared" (synced to runners), "runner" (each has its own) or "learner".
         """
-        return self._variables.add(name, value, scope)
+        return self.__variables.add(name, value, scope)
 
     def add_schedule(self, name: str, schedule: Schedule, scope: str = "learner") -> tf.Variable:
-        """Registers a variable that follows a schedule, or holds a number, as steps are sampled."""
+        """Registers a variable that follows a schedule, or holds a number, as steps are counted."""
         variable = self.add_variable(name, 0.0, scope)
-        self._variables.follow(variable, schedules.parse(schedule, name))
+        self.__clock.follow(variable, schedules.parse(schedule, name))
         return variable
 
-    def adam(self, lr: Schedule | None = None, **settings: Any) -> keras.Optimizer:
+    def adam(self, lr: Schedule | None = None, **settings: object) -> keras.Optimizer:
         """An Adam optimizer whose learning rate follows `lr`, by default the config's."""
         optimizer = keras.optimizers.Adam(1.0, **settings)
-        self._variables.follow(optimizer.learning_rate, schedules.parse(self.config.lr if lr is None else lr, "lr"))
+        self.__clock.follow(optimizer.learning_rate, schedules.parse(self.config.lr if lr is None else lr, "lr"))
         return optimizer
 
     def next_seed(self) -> tf.Tensor:
         """A fresh int32[2] seed for a stateless random op in a loss or update."""
-        return seeds.advance(self._learning_seeds)
+        return self._tfrl_parts.learner.next_seed()
 
     @property
     def optimizers(self) -> dict[str, keras.Optimizer]:
         """Each objective's optimizer by its name; a lone one is under "loss"."""
-        return {descent.name or "loss": descent.optimizer for descent in self._descents}
+        return {descent.name or "loss": descent.optimizer for descent in self._tfrl_parts.learner.descents}
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """All that a runner needs: the model and the other shared variables."""
-        return self._variables.read(self._variables.names("shared"))
+        return self.__variables.read(self.__variables.names("shared"))
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        self._variables.write(weights, self._variables.names("shared"))
-        self._variables.advance(0)
+        self.__variables.write(weights, self.__variables.names("shared"))
+        self.__clock.advance(0)
 
     def get_state(self) -> dict[str, np.ndarray]:
         """Every variable: weights, targets, optimizers, normalisers, schedules and random state."""
-        return self._variables.read(self._variables.names(*SCOPES))
+        return self.__variables.read(self.__variables.names(*SCOPES))
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        self._variables.write(state, self._variables.names(*SCOPES))
-
-    def _make_codec(self) -> Codec:
-        return Codec(self.observation_space, self.action_space)
-
-    def _grow_to(self, action_space: gym_spaces.Space) -> None:
-        """For a policy that can gain actions: takes on those of a checkpoint."""
-
-    def _check_no_new_variables(self) -> None:
-        if len(self.model.variables) != self._num_model_variables:
-            raise ConfigError(
-                "The model made variables after the policy was built, and they would be neither trained nor "
-                "saved. Call or build each of its layers once in make_model."
-            )
+        self.__variables.write(state, self.__variables.names(*SCOPES))
 
     # Saving.
 
@@ -314,8 +333,14 @@ class Policy:
 
         By default a path in .onnx or .tflite gets that format, and any other a SavedModel.
         """
-        export.write(self, path, format)
+        greedy = functools.partial(self.compute_actions, explore=False)
+        layout = self.codec, self.get_initial_state(), self._endpoints()
+        writing.write(Servable(*layout, self._tfrl_parts.compiler, greedy, self.compute_log_likelihoods), path, format)
 
-    def _endpoints(self) -> dict[str, signatures.Endpoint]:
+    def _endpoints(self) -> dict[str, Endpoint]:
         """The SavedModel's signatures that take observations."""
-        return signatures.action_endpoints(self)
+        return action_endpoints(self._tfrl_parts.actor.act)
+
+
+# Through the class, so that no attribute of a user's can hide it.
+parts_of = Policy.get_parts

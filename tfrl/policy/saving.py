@@ -2,20 +2,31 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 import numpy as np
+from gymnasium import Space
 
-from tfrl import __version__, checkpoint
-from tfrl.data import spaces
+from tfrl import __version__, registry, spaces
+from tfrl.config import Config
 from tfrl.errors import NonFiniteError
+from tfrl.exploration.factory import saved_name
+from tfrl.storage import checkpoint
+from tfrl.storage.checkpoint import Json, State
 
-if TYPE_CHECKING:
-    from tfrl.policy.policy import Policy
+
+class Saveable(Protocol):
+    observation_space: Space
+    action_space: Space
+
+    @property
+    def config(self) -> Config: ...
+
+    def get_state(self) -> dict[str, np.ndarray]: ...
 
 
-def contents(policy: "Policy") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """(manifest, arrays). The fields that JSON cannot hold are listed, for `load` to ask for."""
+def contents(policy: Saveable) -> State:
+    """The fields that JSON cannot hold are listed, for `load` to ask for."""
     state = policy.get_state()
     for name, array in state.items():
         is_weight = name.startswith(("model/", "target/", "optimizer/"))  # Elsewhere an infinity may be meant.
@@ -30,8 +41,9 @@ def contents(policy: "Policy") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     config.pop("policy_class", None)
     manifest = {
         "tfrl_version": __version__,
-        "policy": {"name": type(policy).__name__, "built_in": is_built_in(type(policy))},
+        "policy": identity(type(policy)),
         "config_class": type(policy.config).__name__,
+        "config_built_in": registry.is_built_in(type(policy.config)),
         "config": config,
         "unsaved_fields": [name for name in unsaved if name != "policy_class"],
         "observation_space": spaces.to_json(policy.observation_space),
@@ -40,11 +52,12 @@ def contents(policy: "Policy") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     return manifest, checkpoint.prefixed("policy", state)
 
 
-def is_built_in(cls: type) -> bool:
-    return cls.__module__.startswith("tfrl.")
+def identity(cls: type) -> Json:
+    """The module only tells apart classes of one name that are defined already. Loading never imports it."""
+    return {"name": cls.__name__, "built_in": registry.is_built_in(cls), "module": cls.__module__}
 
 
-def _as_json(value: Any, classes_by_name: bool) -> Any:
+def _as_json(value: object, classes_by_name: bool) -> object:
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
@@ -52,7 +65,7 @@ def _as_json(value: Any, classes_by_name: bool) -> Any:
     if isinstance(value, list | tuple):
         return [_as_json(each, classes_by_name) for each in value]
     if classes_by_name and isinstance(value, type):
-        return value.__name__
+        return saved_name(value)
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     raise TypeError

@@ -3,30 +3,47 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
+import keras
+import tensorflow as tf
+from gymnasium import Space
+from typing_extensions import TypeVar
+
+from tfrl.config import Config
+from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, suggest
-from tfrl.policy.construction import Hook, Hooks
+from tfrl.models.distributions import ActionDistribution
+from tfrl.nests import Nest
+from tfrl.policy.hooks import Hooks
+from tfrl.policy.objectives import Loss, Objective
 from tfrl.policy.policy import Policy
+
+# The types that the hooks state for their `policy` and `config`. The class that is made counts as a `P`.
+P = TypeVar("P", bound=Policy, default=Policy)
+C = TypeVar("C", bound=Config, default=Config)
+SetUp: TypeAlias = Callable[[P, Space, Space, C], object]
+LossFn: TypeAlias = Callable[[P, keras.Model, type[ActionDistribution], SampleBatch], Loss | tf.Tensor]
+Objectives: TypeAlias = keras.Optimizer | Objective | Mapping[str, keras.Optimizer | Objective]
 
 
 def build_tf_policy(
     name: str,
     *,
-    loss_fn: Hook | Mapping[str, Callable[..., Any]] = None,
-    get_default_config: Hook = None,
-    validate_spaces: Hook = None,
-    before_init: Hook = None,
-    make_model: Hook = None,
-    action_distribution_fn: Hook = None,
-    extra_action_out_fn: Hook = None,
-    postprocess_fn: Hook = None,
-    stats_fn: Hook = None,
-    before_loss_init: Hook = None,
-    optimizer_fn: Hook = None,
-    after_init: Hook = None,
+    loss_fn: LossFn[P] | Mapping[str, LossFn[P]] | None = None,
+    get_default_config: Callable[[], C | Mapping[str, object]] | None = None,
+    validate_spaces: SetUp[P, C] | None = None,
+    before_init: SetUp[P, C] | None = None,
+    make_model: SetUp[P, C] | None = None,
+    action_distribution_fn: Callable[[P, keras.Model, SampleBatch], object] | None = None,
+    extra_action_out_fn: Callable[[P, SampleBatch, Nest], Mapping[str, Nest]] | None = None,
+    postprocess_fn: Callable[[P, SampleBatch], Mapping[str, Nest]] | None = None,
+    stats_fn: Callable[[P, SampleBatch], Mapping[str, tf.Tensor]] | None = None,
+    before_loss_init: SetUp[P, C] | None = None,
+    optimizer_fn: Callable[[P, C], Objectives] | None = None,
+    after_init: SetUp[P, C] | None = None,
     mixins: Sequence[type] | None = None,
-) -> type[Policy]:
+) -> type[P]:
     """Makes a `Policy` class. Hooks hand results on by returning them.
 
     Args:
@@ -51,7 +68,7 @@ def build_tf_policy(
     return _make_class(hooks.pop("name"), Hooks(), hooks)
 
 
-def _make_class(name: str, base: Hooks, changes: dict[str, Any], parent: type[Policy] | None = None) -> type[Policy]:
+def _make_class(name: str, base: Hooks, changes: dict[str, Nest], parent: type[Policy] | None = None) -> type[Nest]:
     if not isinstance(name, str):
         raise ConfigError(f"The first argument of build_tf_policy is the class's name, not {name!r}.")
     known = [field.name for field in dataclasses.fields(Hooks)]
@@ -72,7 +89,7 @@ def _make_class(name: str, base: Hooks, changes: dict[str, Any], parent: type[Po
     namespace = {
         "_hooks": hooks,
         "__init__": (parent or Policy).__init__,  # Passes over any that a mixin has.
-        "__module__": sys._getframe(2).f_globals.get("__name__"),  # The caller's, so that it can be pickled.
+        "__module__": sys._getframe(2).f_globals.get("__name__"),  # noqa: SLF001  The caller's, for pickling.
         "with_updates": classmethod(_with_updates),
     }
     if parent is None:
@@ -83,13 +100,13 @@ def _make_class(name: str, base: Hooks, changes: dict[str, Any], parent: type[Po
     return type(name, (*(mixin for mixin in hooks.mixins if mixin not in base.mixins), parent), namespace)
 
 
-def _with_updates(cls: type[Policy], name: str | None = None, **hooks: Any) -> type[Policy]:
+def _with_updates(cls: type[Policy], name: str | None = None, **hooks: object) -> type[Policy]:
     """A variant of this class, with some arguments of `build_tf_policy` replaced."""
     if callable(declare := hooks.get("get_default_config")):
 
-        def get_default_config() -> Any:
+        def get_default_config() -> object:
             declared = declare()  # A dict holds further fields, beside those of the class that is varied.
-            return cls.get_default_config()._extend(declared) if isinstance(declared, Mapping) else declared
+            return cls.get_default_config().with_defaults_from(declared) if isinstance(declared, Mapping) else declared
 
         hooks["get_default_config"] = get_default_config
     is_from_template = cls.__bases__[-1] is Policy and "_hooks" in vars(cls)

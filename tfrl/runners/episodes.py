@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfrl.data.checks import refuse
 from tfrl.envs.stepping import Report
+from tfrl.spaces.checks import refuse
 
 
 class Rollout(NamedTuple):

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfrl import nests
 from tfrl.errors import DataError
-from tfrl.policy import learning, postprocessing
+from tfrl.policy.ingestor import carried
 from tfrl.policy.policy import Policy
+from tfrl.policy.reports import LearnResult, report
 from tfrl.runners.group import LocalGroup
 from tfrl.runners.tensor_runner import TensorRunner
 
@@ -18,8 +20,8 @@ class FusedGroup(LocalGroup):
 
     runner: TensorRunner
 
-    def sample_and_learn(self, *, num_epochs: int = 1, minibatch_size: int | None = None) -> dict[str, Any]:
-        if self._listeners or type(self.policy).learn_on_batch is not Policy.learn_on_batch:
+    def sample_and_learn(self, *, num_epochs: int = 1, minibatch_size: int | None = None) -> LearnResult:
+        if self.listeners or type(self.policy).learn_on_batch is not Policy.learn_on_batch:
             # Python code wants to see the batch.
             return super().sample_and_learn(num_epochs=num_epochs, minibatch_size=minibatch_size)
         runner = self.runner
@@ -27,7 +29,7 @@ class FusedGroup(LocalGroup):
         with self._metrics.log_time(("timers", "sample_and_learn")):
             key = ("fused", num_epochs, minibatch_size, runner.trace_key)
             iterate = functools.partial(self._iterate, num_epochs=num_epochs, minibatch_size=minibatch_size)
-            out = self.policy._compiler.run(key, iterate, runner.carry, self._returns)
+            out = self._parts.compiler.run(key, iterate, runner.carry, carried(self._returns, runner.envs.num_envs))
         runner.carry = None
         if not out["obs_ok"]:
             raise DataError("The environment gave an observation with NaN, infinity or an all-zero action_mask.")
@@ -36,23 +38,23 @@ class FusedGroup(LocalGroup):
         if "bonus" in out:
             self._log_bonus(out["bonus"])
         self._log(out["ended"].size, episodes)
-        return learning.report(out["result"], out["ended"].size)
+        return report(out["result"], out["ended"].size)
 
     def _iterate(self, carry: Any, returns: tf.Tensor, num_epochs: int, minibatch_size: int | None) -> Any:
-        policy, (steps, num_envs) = self.policy, self.policy.config.fragment_shape
+        parts, (steps, num_envs) = self._parts, self.policy.config.fragment_shape
 
         def staged(function: Any, *args: Any) -> Any:
-            return policy._compiler.stage(function, *args)(*args)
+            return parts.compiler.stage(function, *args).call(*args)
 
         def learn(fragment: dict[str, Any]) -> dict[str, Any]:
             columns = {name: column for name, column in fragment.items() if name != "loss_mask"}
-            if policy.is_recurrent:
+            if parts.learner.layout.is_sequential:
                 columns["sequence_starts"] = tf.repeat(tf.range(steps)[:, None] == 0, num_envs, 1)
-            rows = tf.nest.map_structure(_env_major, columns)
-            return learning.packed(learning.run_updates(policy, rows, num_epochs, minibatch_size, True))
+            rows = nests.map_leaves(_env_major, columns)
+            return parts.learner.run_updates(rows, num_epochs, minibatch_size, True)
 
         raw, carry = staged(lambda carry: self.runner.unroll(carry, steps), carry)
-        added, returns = staged(lambda *args: postprocessing.ingest(policy, *args), raw, returns)
+        added, returns = staged(parts.ingestor.count_and_add, raw, returns)
         out = {"result": staged(learn, raw | added), "carry": carry, "returns": returns}
         if "intrinsic_rewards" in added:
             out["bonus"] = tf.reduce_mean(added["intrinsic_rewards"])
@@ -60,7 +62,7 @@ class FusedGroup(LocalGroup):
         return out | {"rewards": raw["rewards"], "ended": ended, "obs_ok": self._obs_ok(raw)}
 
     def _obs_ok(self, raw: dict[str, Any]) -> tf.Tensor:
-        leaves = [leaf for leaf in tf.nest.flatten([raw["obs"], raw["new_obs"]]) if leaf.dtype.is_floating]
+        leaves = [leaf for leaf in nests.flatten([raw["obs"], raw["new_obs"]]) if leaf.dtype.is_floating]
         checks = [tf.reduce_all(tf.math.is_finite(leaf)) for leaf in leaves]
         codec = self.policy.codec
         if codec.mask is not None:

@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from tfrl.config import Option
-from tfrl.data import seeds
 from tfrl.data.sample_batch import SampleBatch, to_rows
 from tfrl.envs.making import TensorEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
+from tfrl.graph import seeds
 from tfrl.metrics import Metrics
-from tfrl.policy import postprocessing
-from tfrl.policy.policy import Policy
+from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.reports import LearnResult
 from tfrl.runners.episodes import Rollout
 from tfrl.runners.gymnasium_runner import GymnasiumRunner
 from tfrl.runners.tensor_runner import TensorRunner
+from tfrl.storage.checkpoint import Json
 
 Runner: TypeAlias = GymnasiumRunner | TensorRunner
 T = TypeVar("T")
@@ -39,7 +40,7 @@ def make_runner(policy: Policy, envs: Envs | TensorEnvs, seed: int | None, explo
 
 def env_seed(policy: Policy, runner_index: int) -> int:
     """Differs between runners, and after a resume, so that no start state is played again."""
-    return seeds.derive(policy.config.seed, 3, runner_index, int(policy.timestep))
+    return seeds.derive(policy.config.drawn_seed, 3, runner_index, int(policy.timestep))
 
 
 class EnvRunnerGroup:
@@ -49,12 +50,12 @@ class EnvRunnerGroup:
     """
 
     def __init__(self, policy: Policy, metrics: Metrics) -> None:
-        self.policy, self._metrics = policy, metrics
+        self.policy, self._parts, self._metrics = policy, parts_of(policy), metrics
         self.env_steps = 0
         self._num_episodes = 0
-        self._restarted = True  # The last fragment did not continue the one before it.
-        self._listeners: list[Callable[[SampleBatch], None]] = []
-        self._returns = np.zeros(0, np.float32)  # [N]: running returns, for the reward normaliser.
+        self.restarted = True  # The last fragment did not continue the one before it.
+        self.listeners: list[Callable[[SampleBatch], None]] = []
+        self._returns: np.ndarray | None = None  # [N]: running returns, for the reward normaliser.
         self._window = policy.config.metrics_num_episodes_for_smoothing
         for name, (reduce, _) in _EPISODE_METRICS.items():
             metrics.declare(("env_runners", name), reduce=reduce, window=self._window)
@@ -65,7 +66,10 @@ class EnvRunnerGroup:
         `num_episodes` gives exactly that many whole episodes. `num_steps` counts over all environments, and is
         rounded up to the same number from each. The default is `rollout_fragment_length` steps from each.
         """
-        return to_rows(self.sample_fragment(num_steps=num_steps, num_episodes=num_episodes), self.policy.is_recurrent)
+        return to_rows(
+            self.sample_fragment(num_steps=num_steps, num_episodes=num_episodes),
+            self._parts.learner.layout.is_sequential,
+        )
 
     def sample_fragment(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> SampleBatch:
         """Like `sample`, but time-major, [T, N, ...], with a `loss_mask` that is false on padding."""
@@ -78,7 +82,7 @@ class EnvRunnerGroup:
             steps_per_env = math.ceil(_POSITIVE.check(num_steps, "num_steps") / num_envs)
         return self._ingest(self._sample_steps(steps_per_env), True)
 
-    def sample_and_learn(self, *, num_epochs: int = 1, minibatch_size: int | None = None) -> dict[str, Any]:
+    def sample_and_learn(self, *, num_epochs: int = 1, minibatch_size: int | None = None) -> LearnResult:
         """`policy.learn_on_batch(sample(), ...)`, timed. On a tensor environment it is one compiled call."""
         with self._metrics.log_time(("timers", "sample")):
             batch = self.sample()
@@ -87,8 +91,7 @@ class EnvRunnerGroup:
 
     def sync_weights(self) -> None:
         """Ends a round of learning: the normaliser takes in what was sampled, and runners get the weights."""
-        if (normalizer := self.policy.codec.obs_normalizer) is not None:
-            self.policy._compiler.run("commit", lambda: normalizer.commit() or ())  # type: ignore[func-returns-value]
+        self._parts.ingestor.commit()
 
     def foreach_env_runner(self, function: Callable[[Runner], T]) -> list[T]:
         """`function(runner)` where each runner lives. A runner has `.policy` and `.envs`."""
@@ -103,13 +106,13 @@ class EnvRunnerGroup:
     def _sample_episodes(self, count: int) -> Rollout:
         raise NotImplementedError
 
-    def _end_iteration(self) -> None:
+    def end_iteration(self) -> None:
         """Called once at the end of each `train()`."""
 
-    def _get_state(self) -> dict[str, Any]:
+    def get_state(self) -> Json:
         return {"env_steps": self.env_steps, "num_episodes": self._num_episodes}
 
-    def _set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: Json) -> None:
         """Called after the policy's state is restored."""
         self.env_steps, self._num_episodes = state["env_steps"], state["num_episodes"]
 
@@ -118,25 +121,19 @@ class EnvRunnerGroup:
         valid = raw["loss_mask"]
         self._note_restart(rollout.restarted, valid.shape[1])
         is_usual = may_be_usual and valid.shape == self.policy.config.fragment_shape
-        # The running returns get a leading axis of 1, because that is the axis whose size the trace leaves free.
-        added, self._returns = self.policy._compiler.run(
-            ("ingest", *raw), self._ingest_tensors, raw, self._returns[None], free_axes=0 if is_usual else 1
-        )
+        added, self._returns = self._parts.ingestor.ingest(raw, self._returns, is_usual)
         fragment = SampleBatch(rollout.fragment, **added)
         if "intrinsic_rewards" in fragment:
             self._log_bonus(fragment["intrinsic_rewards"][valid].mean())
         self._log(int(np.count_nonzero(valid)), rollout.episodes)
-        for listener in self._listeners:
+        for listener in self.listeners:
             listener(fragment)
         return fragment
 
-    def _ingest_tensors(self, raw: dict[str, Any], returns: Any) -> Any:
-        return postprocessing.ingest(self.policy, raw, returns[0])
-
     def _note_restart(self, restarted: bool, num_envs: int) -> None:
-        self._restarted = restarted or len(self._returns) != num_envs
-        if self._restarted:
-            self._returns = np.zeros(num_envs, np.float32)
+        self.restarted = restarted or self._returns is None or len(self._returns) != num_envs
+        if self.restarted:
+            self._returns = None
 
     def _log_bonus(self, mean: float) -> None:
         self._metrics.aggregate([{"intrinsic_reward_mean": mean}], key="env_runners")
@@ -145,7 +142,7 @@ class EnvRunnerGroup:
         self.env_steps += steps
         self._num_episodes += len(episodes)
         for name, (_, part) in _EPISODE_METRICS.items() if episodes else ():
-            self._metrics._extend(("env_runners", name), [episode[part] for episode in episodes[-self._window :]])
+            self._metrics.log_values(("env_runners", name), [episode[part] for episode in episodes[-self._window :]])
         counts = {
             "num_env_steps_sampled": steps,
             "num_env_steps_sampled_lifetime": self.env_steps,
@@ -174,6 +171,6 @@ class LocalGroup(EnvRunnerGroup):
     def _sample_episodes(self, count: int) -> Rollout:
         return self.runner.sample_episodes(count)
 
-    def _set_state(self, state: dict[str, Any]) -> None:
-        super()._set_state(state)
+    def set_state(self, state: Json) -> None:
+        super().set_state(state)
         self.runner.restart(env_seed(self.policy, 0))

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrl.data import control_flow, seeds, spaces
-from tfrl.data.checks import as_array
-from tfrl.data.sample_batch import SampleBatch, map_leaves
+from tfrl import nests, spaces
+from tfrl.data.sample_batch import SampleBatch
 from tfrl.envs.making import TensorEnvs
 from tfrl.errors import DataError
 from tfrl.exploration.base import choose
-from tfrl.policy import acting
-from tfrl.policy.policy import Policy
+from tfrl.graph import control_flow, seeds
+from tfrl.policy.policy import Policy, parts_of
 from tfrl.runners.episodes import EpisodeTracker, Rollout, shares
+from tfrl.spaces.checks import as_array
 
 _CHUNK = 128  # Steps in one call while waiting for whole episodes.
 
@@ -23,7 +23,8 @@ class TensorRunner:
 
     def __init__(self, policy: Policy, envs: TensorEnvs, seed: int | None, explore: bool = True) -> None:
         self.policy, self.envs = policy, envs
-        self._explore = explore
+        parts = parts_of(policy)
+        self._actor, self._compiler, self._explore = parts.actor, parts.compiler, explore
         self._rng = np.random.default_rng(seed)
         self.carry: Any = None  # All that passes from one step to the next. None: reset first.
         self.trace_key = object()  # The policy keeps the traces, and other runners step other environments.
@@ -37,9 +38,9 @@ class TensorRunner:
             return False
         count, seed = self.envs.num_envs, np.array([self._rng.integers(2**31), 0], np.int32)
         state, obs = self.envs.env.reset(count, tf.constant(seed))
-        carry = {"env": state, "policy": acting.initial_carry(self.policy, count), "seed": seed}
-        self.carry = tf.nest.map_structure(np.asarray, carry) | {
-            "obs": self.policy.codec.check_obs(tf.nest.map_structure(np.asarray, obs), "The environment's observation"),
+        carry = {"env": state, "policy": self._actor.initial_carry(count), "seed": seed}
+        self.carry = nests.map_leaves(np.asarray, carry) | {
+            "obs": self._actor.codec.check_obs(nests.map_leaves(np.asarray, obs), "The environment's observation"),
             "age": np.zeros(count, np.int32),
         }
         self.tracker = EpisodeTracker(count)
@@ -48,7 +49,7 @@ class TensorRunner:
     def _advance(self, carry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """One step of all environments: (its columns, the next carry)."""
         env, limit, seed = self.envs.env, self.envs.time_limit, carry["seed"] + [0, 1]
-        columns, memory = acting.step(self.policy, carry["obs"], carry["policy"], carry["age"] == 0, self._explore)
+        columns, memory = self._actor.step(carry["obs"], carry["policy"], carry["age"] == 0, self._explore)
         state, new_obs, rewards, terminateds = control_flow.call(
             env.step, carry["env"], columns["actions"], seeds.fold(seed, 0)
         )
@@ -60,7 +61,7 @@ class TensorRunner:
         ended = terminateds | truncateds
         fresh_state, fresh_obs = control_flow.call(env.reset, self.envs.num_envs, seeds.fold(seed, 1))
         state, obs = choose(ended, (fresh_state, self._conform(fresh_obs)), (state, new_obs))
-        columns |= {"obs": carry["obs"], "new_obs": new_obs, "rewards": tf.cast(rewards, tf.float32)}
+        columns |= {"obs": carry["obs"], "new_obs": new_obs, "rewards": tf.cast(rewards, self._actor.codec.float_dtype)}
         columns |= {"terminateds": terminateds, "truncateds": truncateds}
         return columns, {
             "env": state,
@@ -82,37 +83,37 @@ class TensorRunner:
 
     def unroll(self, carry: dict[str, Any], steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """(a fragment [T, N, ...], the next carry), as a tensor function."""
-        advance = self.policy._compiler.stage(self._advance, carry)
+        advance = self._compiler.stage(self._advance, carry)
         if advance.outputs is None:
             rows = []
             for _ in range(steps):
-                columns, carry = advance(carry)
+                columns, carry = advance.call(carry)
                 rows.append(columns)
-            fragment = tf.nest.map_structure(lambda *leaves: tf.stack(leaves), *rows)
+            fragment = nests.map_leaves(lambda *leaves: tf.stack(leaves), *rows)
         else:
 
             def body(step: tf.Tensor, arrays: Any, carry: Any) -> Any:
-                columns, carry = advance(carry)
+                columns, carry = advance.call(carry)
                 return (
                     step + 1,
-                    tf.nest.map_structure(lambda a, leaf: a.write(step, leaf), arrays, columns),
+                    nests.map_leaves(lambda a, leaf: a.write(step, leaf), arrays, columns),
                     carry,
                 )
 
-            arrays = tf.nest.map_structure(
+            arrays = nests.map_leaves(
                 lambda leaf: tf.TensorArray(leaf.dtype, steps, element_shape=leaf.shape), advance.outputs[0]
             )
             _, arrays, carry = tf.while_loop(
                 lambda step, *_: step < steps, body, (0, arrays, carry), parallel_iterations=1
             )
-            fragment = tf.nest.map_structure(lambda array: array.stack(), arrays)
+            fragment = nests.map_leaves(lambda array: array.stack(), arrays)
         return fragment | {"loss_mask": tf.ones([steps, self.envs.num_envs], tf.bool)}, carry
 
     def _sample(self, steps: int) -> dict[str, Any]:
         key, carry, self.carry = ("unroll", steps, self.trace_key), self.carry, None
-        fragment, carry = self.policy._compiler.run(key, lambda carry: self.unroll(carry, steps), carry)
-        self.policy.codec.check_obs(fragment["obs"], "The environment's observation", lead=2)
-        map_leaves(lambda leaf: as_array(leaf, "The environment's observation"), fragment["new_obs"])
+        fragment, carry = self._compiler.run(key, lambda carry: self.unroll(carry, steps), carry)
+        self._actor.codec.check_obs(fragment["obs"], "The environment's observation", lead=2)
+        nests.map_leaves(lambda leaf: as_array(leaf, "The environment's observation"), fragment["new_obs"])
         self.carry = carry
         return fragment
 

@@ -7,11 +7,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
-from tfrl import checkpoint
-from tfrl.callbacks import Callback
-from tfrl.checkpoint import PathLike
 from tfrl.config import Config, Option
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.envs.atari import is_atari
@@ -20,10 +15,13 @@ from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError, TfrlError
 from tfrl.metrics import Metrics
 from tfrl.policy import saving
-from tfrl.policy.policy import Policy
-from tfrl.registry import subclasses
+from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.unheeded import warn_of_bypassed
 from tfrl.runners.fused_group import FusedGroup
 from tfrl.runners.group import EnvRunnerGroup, LocalGroup
+from tfrl.storage import checkpoint
+from tfrl.storage.checkpoint import Arrays, Json, PathLike, State
+from tfrl.training.callbacks import Callback
 from tfrl.training.evaluation import Evaluation, Evaluator
 from tfrl.training.presets import get_preset
 from tfrl.training.writers import LogFolder, ProgressReport
@@ -38,8 +36,12 @@ class Algorithm:
 
     config_class: ClassVar[type[Config]] = Config
     policy_class: ClassVar[type[Policy] | None] = None
+    # A subclass narrows these by annotating them again, and an editor then completes its own fields.
+    config: Config
+    policy: Policy
+    _calls_itself: ClassVar[tuple[str, ...]] = ()  # Those of a policy's NumPy methods that the loop goes through.
 
-    def __init__(self, env: Any = None, *, config: Config | Mapping[str, Any] | None = None, **fields: Any) -> None:
+    def __init__(self, env: object = None, *, config: Config | Mapping[str, Any] | None = None, **fields: Any) -> None:
         if isinstance(env, Config) and config is None:
             env, config = None, env
         resolved = self._resolve_config(config, fields if env is None else {"env": env, **fields})
@@ -59,17 +61,19 @@ class Algorithm:
             self._resources.callback(envs.close)
             if envs.num_envs != (resolved.num_envs if is_local else 1):  # The callable gave a VectorEnv.
                 _set_num_envs(resolved, envs.num_envs)
-            self.config: Any = resolved._frozen_copy()
-            self.policy: Policy = self.config.policy_class(envs.observation_space, envs.action_space, self.config)
+            self.config = resolved.frozen_copy()
+            self.policy = self.config.policy_class(envs.observation_space, envs.action_space, self.config)
+            warn_of_bypassed(type(self.policy), Policy, self._calls_itself)
+            parts_of(self.policy).clock.is_owned = True
             self._setup()
             self.env_runner_group = self._make_group(envs)
-            self._evaluator = Evaluator(self.policy, getattr(self.env_runner_group, "runner", None))
+            self._evaluator = Evaluator(self.policy, self.config, getattr(self.env_runner_group, "runner", None))
             self._resources.callback(self._evaluator.close)
             self._log_folder = None if self.config.log_dir is None else LogFolder(self.config.log_dir)
             if self._log_folder is not None:
                 self._resources.callback(self._log_folder.close)
             if self.config.checkpoint_every is not None:
-                checkpoint.check_replaceable(Path(self.config.log_dir) / "checkpoint")
+                checkpoint.check_replaceable(self._periodic_path)
             self._resources = self._resources.pop_all()
 
     @classmethod
@@ -77,25 +81,25 @@ class Algorithm:
         return cls.config_class()
 
     @classmethod
-    def from_preset(cls, name: str, env: Any = None, **overrides: Any) -> Self:
+    def from_preset(cls, name: str, env: object = None, **overrides: Any) -> Self:
         """An algorithm with the settings tuned for a task, `total_steps` included, on that task or on `env`."""
-        config = cls.get_default_config()._set(get_preset(cls, name))
+        config = cls.get_default_config().set_fields(get_preset(cls, name))
         if fixed_num_envs(env) is not None and "num_envs" not in overrides:
             _spread_over(config, fixed_num_envs(env) or 1)
         return cls(env, config=config, **overrides)
 
     @classmethod
-    def _resolve_config(cls, given: Config | Mapping[str, Any] | None, fields: Mapping[str, Any]) -> Any:
+    def _resolve_config(cls, given: Config | Mapping[str, Any] | None, fields: Mapping[str, Any]) -> Config:
         default = cls.get_default_config()
         if isinstance(given, Config) and not isinstance(given, type(default)):
-            given = {name: given[name] for name in given._given}
+            given = {name: given[name] for name in given.given_fields}
         config = given.copy() if isinstance(given, Config) else default
         earlier = {} if given is None or isinstance(given, Config) else dict(given)
         policy_class = fields.get("policy_class") or earlier.get("policy_class") or config.policy_class
-        if policy_class is None and cls.policy_class is None:
+        if (policy_class := policy_class or cls.policy_class) is None:
             raise ConfigError(f"{cls.__name__} has no policy. Set its policy_class, or pass policy_class=.")
-        chosen = {"policy_class": policy_class or cls.policy_class}
-        config._set(chosen)._set(earlier | chosen)._set({**fields, **chosen})
+        chosen = {"policy_class": policy_class}
+        config = config.fitted_to(policy_class).set_fields(earlier | chosen).set_fields({**fields, **chosen})
         if config.env is None:
             raise ConfigError(f'{cls.__name__} needs an environment, as in {cls.__name__}("CartPole-v1").')
         if (fixed := fixed_num_envs(config.env)) is not None:
@@ -127,6 +131,15 @@ class Algorithm:
         """Environment steps sampled so far, over all runners and resumes."""
         return self.env_runner_group.env_steps
 
+    @property
+    def running_callbacks(self) -> list[Callback]:
+        """Those of the `learn` that is running."""
+        return self._callbacks
+
+    @property
+    def _periodic_path(self) -> Path:
+        return Path(self.config.log_dir or "", "checkpoint")
+
     def training_step(self) -> None:
         """Samples, learns and syncs weights, logging to `self.metrics`."""
         raise NotImplementedError(f"{type(self).__name__} must define training_step.")
@@ -149,12 +162,12 @@ class Algorithm:
         for callback in self._callbacks:
             callback.on_train_result(self, result)
             result = self.metrics.peek()
-        self.metrics._end_iteration()
+        self.metrics.end_iteration()
         if self._log_folder is not None:
             self._log_folder.write(result, self.env_steps)
         every = self.config.checkpoint_every
         if every is not None and self.env_steps // every > before // every:
-            self.save(Path(self.config.log_dir) / "checkpoint")
+            self.save(self._periodic_path)
         return result
 
     def _is_too_short(self, steps: int, start: float) -> bool:
@@ -165,7 +178,7 @@ class Algorithm:
 
     def _end_iteration(self) -> None:
         self.policy.exploration.end_iteration()
-        self.env_runner_group._end_iteration()
+        self.env_runner_group.end_iteration()
         self.env_runner_group.sync_weights()
 
     def learn(
@@ -179,7 +192,7 @@ class Algorithm:
             raise ConfigError(f"callbacks must be instances of tfrl.callbacks.Callback, not {callbacks!r}.")
         self._callbacks, self._stop_at = callbacks, target
         if any(type(callback).on_sample is not Callback.on_sample for callback in callbacks):
-            self.env_runner_group._listeners = [self._on_sample]
+            self.env_runner_group.listeners = [self._on_sample]
         report = ProgressReport(type(self).__name__, self.env_steps, target) if progress else None
         try:
             idle = 0
@@ -191,7 +204,7 @@ class Algorithm:
                 if report is not None:
                     report.write(result, self.env_steps)
         finally:
-            self._callbacks, self._stop_at, self.env_runner_group._listeners = [], math.inf, []
+            self._callbacks, self._stop_at, self.env_runner_group.listeners = [], math.inf, []
             if report is not None:
                 report.close()
             if self._log_folder is not None and not self._closed:
@@ -210,32 +223,36 @@ class Algorithm:
     def evaluate(self, episodes: int = 10, seed: int | None = None) -> Evaluation:
         """Plays whole episodes without exploration. Without a `seed`, the config's gives one."""
         self._check_open()
-        return self._evaluator(episodes, self.config.seed + 1 if seed is None else seed)
+        return self._evaluator(episodes, self.config.drawn_seed + 1 if seed is None else seed)
 
     def save(self, path: PathLike) -> None:
         """Writes everything that `tfrl.load` needs to resume. An earlier checkpoint is replaced atomically."""
         manifest, arrays = saving.contents(self.policy)
         counters, more_arrays = self._get_state()
-        identity = {"name": type(self).__name__, "built_in": saving.is_built_in(type(self))}
+        identity = saving.identity(type(self))
         checkpoint.write(path, manifest | {"algorithm": identity, "counters": counters}, arrays | more_arrays)
 
     def export(self, path: PathLike, **options: Any) -> None:
         """The same as `policy.export_model`."""
         self.policy.export_model(path, **options)
 
-    def _get_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """(JSON, arrays) for all but the policy. Subclasses extend this and `_set_state`."""
-        own = {"iteration": self.iteration, "metrics": self.metrics._get_state()}
-        return own | self.env_runner_group._get_state(), {}
+    def resume_from(self, counters: Json, arrays: Arrays) -> None:
+        """For `tfrl.load`, once the policy has its state."""
+        self._set_state(counters, arrays)
 
-    def _set_state(self, counters: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    def _get_state(self) -> State:
+        """(JSON, arrays) for all but the policy. Subclasses extend this and `_set_state`."""
+        own = {"iteration": self.iteration, "metrics": self.metrics.get_state()}
+        return own | self.env_runner_group.get_state(), {}
+
+    def _set_state(self, counters: Json, arrays: Arrays) -> None:
         self.iteration = counters["iteration"]
-        self.metrics._set_state(counters["metrics"])
-        self.env_runner_group._set_state(counters)
+        self.metrics.set_state(counters["metrics"])
+        self.env_runner_group.set_state(counters)
 
     def close(self) -> None:
-        """Stops the environments and runners that it made. The policy stays usable."""
-        self._closed = True
+        """Stops the environments and runners that it made. The policy stays usable, as one that is alone."""
+        self._closed, parts_of(self.policy).clock.is_owned = True, False
         self._resources.close()
 
     def _check_open(self) -> None:
@@ -249,32 +266,17 @@ class Algorithm:
         self.close()
 
 
-def _set_num_envs(config: Any, count: int) -> None:
-    if "num_envs" in config._given and config.num_envs != count:
+def _set_num_envs(config: Config, count: int) -> None:
+    if "num_envs" in config.given_fields and config.num_envs != count:
         raise ConfigError(
             f"num_envs is {config.num_envs}, but the environment object holds {count}. "
             "For more copies, pass an id or a callable that makes one."
         )
-    vars(config)["num_envs"] = count
+    config.change_default("num_envs", count)
 
 
-def _spread_over(config: Any, num_envs: int) -> None:
+def _spread_over(config: Config, num_envs: int) -> None:
     """Moves a preset to another number of environments, with the same number of steps in a sample."""
     if "rollout_fragment_length" in config:
         config.rollout_fragment_length = max(config.rollout_fragment_length * config.num_envs // num_envs, 1)
     config.num_envs = num_envs
-
-
-def _algorithm_for(config: Config) -> type[Algorithm]:
-    """The algorithm whose own config class is nearest to this config's."""
-    owners: dict[type, type[Algorithm]] = {}
-    for cls in subclasses(Algorithm):
-        if {"config_class", "get_default_config"} & vars(cls).keys():
-            owners.setdefault(type(cls.get_default_config()), cls)
-    for base in type(config).__mro__:
-        if base in owners and base is not Config:
-            return owners[base]
-    raise ConfigError(f"No algorithm has {type(config).__name__} as its config_class.")
-
-
-Config._find_algorithm = _algorithm_for

@@ -3,19 +3,26 @@
 import math
 import os
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-import numpy as np
-
-from tfrl import checkpoint
 from tfrl.config import Config, Option, option
-from tfrl.data.replay import check_fits
 from tfrl.envs.making import TensorEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
+from tfrl.replay.buffer import check_fits
 from tfrl.schedules import Schedule
+from tfrl.storage import checkpoint
+from tfrl.storage.checkpoint import Arrays, Json, State
 from tfrl.training.algorithm import Algorithm
-from tfrl.training.off_policy import OffPolicyConfig, example_rows, refuse_recurrence, stored_columns
+from tfrl.training.off_policy import (
+    OffPolicyConfig,
+    example_rows,
+    learn_from_replay,
+    log_totals,
+    refuse_recurrence,
+    stored_columns,
+)
+from tfrl.training.pacer import Pacer
 
 if TYPE_CHECKING:
     from tfrl.runners.remote.async_group import AsyncGroup
@@ -24,13 +31,13 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 _DRAWS_IN_QUEUE = 4  # The queue is cut into this many runs of updates, so some arrive while one is learned.
 
 
-def _parse_limit(given: Any, current: Any, name: str) -> int | None:
+def _parse_limit(given: object, current: object, name: str) -> int | None:
     """RLlib writes "no limit" as infinity."""
     is_infinite = isinstance(given, float) and given == math.inf
     return None if is_infinite else Option(None, kind=int | None, low=1).check(given, name)
 
 
-class ApexConfig(OffPolicyConfig):
+class ApexConfig(OffPolicyConfig, soft_defaults=True):
     """The fields of the asynchronous loop. The defaults suit this machine; see the preset "cluster"."""
 
     num_env_runners: int = option(
@@ -79,7 +86,9 @@ class ApexAlgorithm(Algorithm):
     """
 
     config_class: ClassVar[type[Config]] = ApexConfig
+    config: ApexConfig
     env_runner_group: "AsyncGroup"
+    _calls_itself = ("postprocess_trajectory",)
 
     def _setup(self) -> None:
         config = self.config
@@ -87,12 +96,11 @@ class ApexAlgorithm(Algorithm):
         if config.replay_buffer_shards_colocated_with_driver:  # Elsewhere, each shard checks its own node.
             check_fits(config.replay_capacity, example_rows(self.policy))
         self._is_paced = config.training_intensity is not None
-        self._updates_owed = Fraction(0)
-        self._rate = config.updates_per_step
-        a_round = self._rate * math.prod(config.fragment_shape)  # Earned by one fragment from each runner.
+        self._pacer = Pacer(config.updates_per_step, config.learning_starts)
+        a_round = config.updates_per_step * math.prod(config.fragment_shape)  # Earned by one fragment from each runner.
         # Updates in one compiled call. It never varies, since each length would be compiled anew.
         self._run_length = max(min(config.learner_queue_size // _DRAWS_IN_QUEUE, math.floor(a_round)), 1)
-        self._most_owed = max(a_round, 2 * self._run_length)
+        self._most_owed = max(a_round, Fraction(2 * self._run_length))
 
     def _make_group(self, envs: Envs | TensorEnvs) -> "AsyncGroup":
         from tfrl.runners.remote.async_group import AsyncGroup  # Only now is Ray needed.
@@ -109,10 +117,9 @@ class ApexAlgorithm(Algorithm):
             before = self.env_steps
             group.collect(self.config.timeout_s_sampler_manager)
             if self._is_paced and len(group.replay):
-                earning = self.env_steps - max(before, self.config.learning_starts)
-                self._updates_owed += self._rate * max(earning, 0)
+                self._pacer.earn(before, self.env_steps)
             # Back-pressure. With nothing in replay the learner cannot catch up, so sampling must go on.
-            if self._updates_owed <= self._most_owed or not len(group.replay):
+            if self._pacer.owed <= self._most_owed or not len(group.replay):
                 group.request()
             if not self._learn() and self.env_steps == start:
                 with self.metrics.log_time(("timers", "wait")):
@@ -128,40 +135,33 @@ class ApexAlgorithm(Algorithm):
         size, length = config.train_batch_size, self._run_length
         replay.prefetch(config.learner_queue_size // length, length * size, config.beta_at(self.env_steps))
         self.metrics.log_value(("replay", "learner_queue_max"), replay.num_draws * length, reduce="max")
-        if not replay.ready or (self._is_paced and self._updates_owed < length):
+        if not replay.ready or (self._is_paced and self._pacer.owed < length):
             return False
         draw = replay.ready.popleft()
         with self.metrics.log_time(("timers", "learn")):
-            result = self.policy.learn_on_batch(draw.rows, minibatch_size=size, shuffle=False)
-        self._updates_owed = max(self._updates_owed - length, Fraction(0))
-        if config.prioritized_replay:
-            if "td_error" not in result:
-                raise ConfigError("prioritized_replay needs a loss that returns tfrl.Loss(..., td_error=...).")
-            draw.set_priorities(result["td_error"])
-        self.metrics.aggregate([result["learner_stats"]], key="learners")
+            learn_from_replay(self.policy, self.metrics, config, draw.rows, draw.shard.add_priorities)
+        self._pacer.pay(length)
         return True
 
     def _end_iteration(self) -> None:
         group, replay = self.env_runner_group, self.env_runner_group.replay
         # Catching up here makes training_intensity hold in every result. The runners still have work in hand.
-        while self._updates_owed >= self._run_length and len(replay):
+        while self._pacer.owed >= self._run_length and len(replay):
             if not self._learn():
                 group.wait(for_runners=False)
         for shard in replay.members:
             replay.look_in_on(shard)
         self.policy.exploration.end_iteration()
-        group._end_iteration()
-        self.metrics.aggregate([{"size": len(replay)}], key="replay")
-        self.metrics.aggregate([{"num_updates_lifetime": int(self.policy._num_updates)}], key="learners")
+        group.end_iteration()
+        log_totals(self.policy, self.metrics, len(replay))
 
-    def _get_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def _get_state(self) -> State:
         counters, arrays = super()._get_state()
         shards, rows = self.env_runner_group.replay.get_state()
-        own = {"shards": shards, "updates_owed": self._updates_owed.as_integer_ratio()}
-        return counters | own, arrays | checkpoint.prefixed("replay", rows)
+        return counters | {"shards": shards} | self._pacer.get_state(), arrays | checkpoint.prefixed("replay", rows)
 
-    def _set_state(self, counters: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    def _set_state(self, counters: Json, arrays: Arrays) -> None:
         super()._set_state(counters, arrays)
         if self._is_paced and self.env_steps >= self.config.learning_starts:  # An override may change either.
-            self._updates_owed = Fraction(*counters["updates_owed"])
+            self._pacer.set_state(counters)
         self.env_runner_group.replay.set_state(counters["shards"], checkpoint.under("replay", arrays))

@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 
-from tfrl.config import Option
+from tfrl.config import Config, Option
 from tfrl.envs.making import TensorEnvs, fixed_num_envs, has_no_time_limit, make_envs
 from tfrl.envs.stepping import Envs
 from tfrl.policy.policy import Policy
@@ -37,9 +37,9 @@ class Evaluator:
     The exception is an `Env` or `VectorEnv` object, of which there is only one: its episodes start anew.
     """
 
-    def __init__(self, policy: Policy, training_runner: Runner | None = None) -> None:
-        self._policy = policy
-        self._shared = training_runner if fixed_num_envs(policy.config.env) is not None else None
+    def __init__(self, policy: Policy, config: Config, training_runner: Runner | None = None) -> None:
+        self._policy, self._config = policy, config
+        self._shared = training_runner if fixed_num_envs(config.env) is not None else None
         self._runner: Runner | None = None
 
     def __call__(self, episodes: int, seed: int) -> Evaluation:
@@ -52,7 +52,7 @@ class Evaluator:
         return Evaluation([float(total) for total, _ in played], [int(length) for _, length in played])
 
     def _make_envs(self) -> Envs | TensorEnvs:
-        config = self._policy.config
+        config = self._config
         if self._shared is not None:
             return self._shared.envs
         if has_no_time_limit(config):

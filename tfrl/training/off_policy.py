@@ -1,20 +1,26 @@
 """The loop that DQN, DDPG, TD3 and SAC share: sample, store, and learn from replay."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, ClassVar
 
 import numpy as np
 
-from tfrl import checkpoint, schedules
+from tfrl import schedules, spaces
 from tfrl.config import Config, option
-from tfrl.data import seeds, spaces
-from tfrl.data.n_step import NStep
-from tfrl.data.replay import ReplayBuffer, check_fits
 from tfrl.errors import ConfigError, warn_idle
-from tfrl.policy.policy import Policy
+from tfrl.graph import seeds
+from tfrl.metrics import Metrics
+from tfrl.nests import Columns
+from tfrl.policy.policy import Policy, parts_of
+from tfrl.replay.buffer import ReplayBuffer, check_fits
+from tfrl.replay.n_step import NStep
 from tfrl.schedules import Schedule
+from tfrl.storage import checkpoint
+from tfrl.storage.checkpoint import Arrays, Json, State
 from tfrl.training.algorithm import Algorithm
+from tfrl.training.pacer import Pacer
 
 # A run of updates is cut short rather than hold more than this at once, which matters for images.
 _MAX_BYTES_IN_A_RUN = 256 * 2**20
@@ -22,7 +28,7 @@ _MAX_BYTES_IN_A_RUN = 256 * 2**20
 _NOT_STORED = ("sampled_actions", "infos", "action_dist_inputs")
 
 
-class OffPolicyConfig(Config):
+class OffPolicyConfig(Config, soft_defaults=True):
     """The fields of learning from replay."""
 
     replays: ClassVar[bool] = True
@@ -78,7 +84,7 @@ class OffPolicyConfig(Config):
         return ReplayBuffer(capacity, alpha=alpha, epsilon=self.prioritized_replay_eps, seed=seed)
 
 
-def example_rows(policy: Policy) -> dict[str, Any]:
+def example_rows(policy: Policy) -> Columns:
     """One blank row, to size replay by."""
     obs = spaces.zeros(policy.observation_space, 1)
     numbers = {name: np.zeros(1, np.float32) for name in ("rewards", "discounts")}
@@ -86,7 +92,7 @@ def example_rows(policy: Policy) -> dict[str, Any]:
     return {"obs": obs, "new_obs": obs, "actions": spaces.zeros(policy.action_space, 1), **numbers, **flags}
 
 
-def stored_columns(fragment: dict[str, Any]) -> dict[str, Any]:
+def stored_columns(fragment: Columns) -> Columns:
     return {name: column for name, column in fragment.items() if name not in _NOT_STORED}
 
 
@@ -95,61 +101,73 @@ def refuse_recurrence(policy: Policy) -> None:
         raise ConfigError("Replay holds single steps, so a recurrent model (LSTM) cannot learn from it. Use PPO.")
 
 
+def learn_from_replay(
+    policy: Policy,
+    metrics: Metrics,
+    config: OffPolicyConfig,
+    rows: Columns,
+    set_priorities: Callable[[np.ndarray, np.ndarray], None],
+) -> None:
+    """One run of updates on rows that were drawn together."""
+    result = policy.learn_on_batch(rows, minibatch_size=config.train_batch_size, shuffle=False)
+    if config.prioritized_replay:
+        if "td_error" not in result:
+            raise ConfigError("prioritized_replay needs a loss that returns tfrl.Loss(..., td_error=...).")
+        set_priorities(rows["row_ids"], result["td_error"])
+    metrics.aggregate([result["learner_stats"]], key="learners")
+
+
+def log_totals(policy: Policy, metrics: Metrics, replay_size: int) -> None:
+    updates = int(parts_of(policy).learner.num_updates)
+    metrics.aggregate([{"replay": {"size": replay_size}, "learners": {"num_updates_lifetime": updates}}])
+
+
 class OffPolicyAlgorithm(Algorithm):
     """Learns from `self.replay`. Its policy's loss must give a `td_error` if replay is prioritised."""
 
     config_class: ClassVar[type[Config]] = OffPolicyConfig
+    config: OffPolicyConfig
+    replay: ReplayBuffer
 
     def _setup(self) -> None:
         config, example = self.config, example_rows(self.policy)
         refuse_recurrence(self.policy)
         check_fits(config.replay_capacity, example)
-        self.replay = config.make_replay(config.replay_capacity, seeds.derive(config.seed, 4))
+        self.replay = config.make_replay(config.replay_capacity, seeds.derive(config.drawn_seed, 4))
         self._n_step = NStep(config.n_step, config.gamma)
-        self._rate = config.updates_per_step
-        self._updates_owed = Fraction(0)
+        self._pacer = Pacer(config.updates_per_step, config.learning_starts)
         # Each length of run is compiled anew, so there are only those that a usual fragment earns, and 1.
-        usual = self._rate * math.prod(config.fragment_shape)
+        usual = config.updates_per_step * math.prod(config.fragment_shape)
         row_bytes = 2 * sum(spaces.zeros(leaf).nbytes for _, leaf in spaces.leaves(self.policy.observation_space))
         most = _MAX_BYTES_IN_A_RUN // (row_bytes * config.train_batch_size)
-        self._run_lengths = sorted({max(min(n, most), 1) for n in (math.ceil(usual), math.floor(usual), 1)})[::-1]
+        self._run_lengths = [max(min(n, most), 1) for n in (math.ceil(usual), math.floor(usual), 1)]
 
     def training_step(self) -> None:
         group, before = self.env_runner_group, self.env_steps
         with self.metrics.log_time(("timers", "sample")):
             fragment = group.sample_fragment()
-            if group._restarted:
+            if group.restarted:
                 self._store(self._n_step.flush())
             self._store(self._n_step.push(stored_columns(fragment)))
-        self._updates_owed += self._rate * max(self.env_steps - max(before, self.config.learning_starts), 0)
-        if self._updates_owed >= 1 and len(self.replay):
+        self._pacer.earn(before, self.env_steps)
+        if self._pacer.owed >= 1 and len(self.replay):
+            config = self.config
             with self.metrics.log_time(("timers", "learn")):
-                for length in self._run_lengths:
-                    while self._updates_owed >= length:
-                        self._updates_owed -= length
-                        self._learn(length)
+                beta = config.beta_at(self.env_steps) if config.prioritized_replay else 0
+                for length in self._pacer.runs(self._run_lengths):
+                    rows = self.replay.sample(length * config.train_batch_size, beta)
+                    learn_from_replay(self.policy, self.metrics, config, rows, self.replay.update_priorities)
         group.sync_weights()
 
-    def _store(self, rows: dict[str, Any] | None) -> None:
+    def _store(self, rows: Columns | None) -> None:
         if rows is not None:
             self.replay.add(rows)
 
-    def _learn(self, num_updates: int) -> None:
-        size, is_prioritized = self.config.train_batch_size, self.config.prioritized_replay
-        batch = self.replay.sample(num_updates * size, self.config.beta_at(self.env_steps) if is_prioritized else 0)
-        result = self.policy.learn_on_batch(batch, minibatch_size=size, shuffle=False)
-        if is_prioritized:
-            if "td_error" not in result:
-                raise ConfigError("prioritized_replay needs a loss that returns tfrl.Loss(..., td_error=...).")
-            self.replay.update_priorities(batch["row_ids"], result["td_error"])
-        self.metrics.aggregate([result["learner_stats"]], key="learners")
-
     def _end_iteration(self) -> None:
         super()._end_iteration()
-        self.metrics.aggregate([{"size": len(self.replay)}], key="replay")
-        self.metrics.aggregate([{"num_updates_lifetime": int(self.policy._num_updates)}], key="learners")
+        log_totals(self.policy, self.metrics, len(self.replay))
 
-    def _get_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def _get_state(self) -> State:
         counters, arrays = super()._get_state()
         arrays |= checkpoint.prefixed("replay", self.replay.get_state())
         # Rows that still wait for their n steps are saved as they stand: a resumed run starts new episodes.
@@ -158,11 +176,11 @@ class OffPolicyAlgorithm(Algorithm):
             tail.add(waiting)
             arrays |= checkpoint.prefixed("waiting", tail.get_state())
             counters["num_waiting"] = len(tail)
-        return counters | {"updates_owed": self._updates_owed.as_integer_ratio()}, arrays
+        return counters | self._pacer.get_state(), arrays
 
-    def _set_state(self, counters: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    def _set_state(self, counters: Json, arrays: Arrays) -> None:
         super()._set_state(counters, arrays)
-        self._updates_owed = Fraction(*counters["updates_owed"])
+        self._pacer.set_state(counters)
         self.replay.set_state(checkpoint.under("replay", arrays))
         if "num_waiting" in counters:
             tail = ReplayBuffer(counters["num_waiting"])

@@ -1,28 +1,24 @@
 """Tuned settings: one YAML file for each algorithm, with an entry for each task."""
 
 import functools
+import sys
 from pathlib import Path
 from typing import Any
 
-import tfrl
 from tfrl.config import files
-from tfrl.config.options import copy_plain
+from tfrl.config.frozen import copy_plain
 from tfrl.envs.atari import is_atari
 from tfrl.errors import ConfigError, suggest
 
-_FOLDER = Path(tfrl.__file__).parent / "algorithms" / "presets"
-
 
 @functools.cache
-def _read(algorithm: str) -> dict[str, Any]:
-    file = _FOLDER / f"{algorithm.lower()}.yaml"
-    return files.read(file) if file.exists() else {}
-
-
 def presets_of(algorithm: type) -> dict[str, Any]:
-    """The presets of an algorithm class, or of the built-in one that it extends."""
-    built_in = next(cls for cls in algorithm.__mro__ if cls.__module__.startswith("tfrl."))
-    return _read(built_in.__name__)
+    """Those in `presets/<name>.yaml` beside the file of an algorithm's class, or of the nearest base that has one."""
+    for cls in algorithm.__mro__:
+        source = getattr(sys.modules.get(cls.__module__), "__file__", None)
+        if source is not None and (file := Path(source).parent / "presets" / f"{cls.__name__.lower()}.yaml").is_file():
+            return files.read(file)
+    return {}
 
 
 def find_preset(algorithm: type, name: str) -> dict[str, Any] | None:

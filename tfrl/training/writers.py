@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from tfrl.checkpoint import WriteError
 from tfrl.metrics import flatten
+from tfrl.storage.checkpoint import WriteError
 
 
 class LogFolder:

@@ -6,18 +6,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import tensorflow as tf
-
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.metrics import Metrics
-from tfrl.policy import postprocessing
+from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
 from tfrl.runners.group import EnvRunnerGroup
 from tfrl.runners.remote.group import OnFailures, RemoteGroup, RunnerMember
 from tfrl.runners.remote.pool import wait_for_any
 from tfrl.runners.remote.sharded_replay import ShardedReplay, ShardMember
-from tfrl.runners.remote.writer import Columns, ReplayWriter, Report
+from tfrl.runners.remote.writer import ReplayWriter, Report
 
 
 class AsyncGroup(RemoteGroup):
@@ -38,7 +35,7 @@ class AsyncGroup(RemoteGroup):
     def _start_others(self) -> None:
         self.replay = ShardedReplay(self.connection, self.policy.config, self._metrics)
         self._resources.callback(self.replay.close)
-        self.replay.start(self.policy.config.num_replay_buffer_shards)
+        self.replay.start(self.policy.config["num_replay_buffer_shards"])
         self.replay.wait_until_ready()
 
     def sync_weights(self) -> None:
@@ -55,17 +52,17 @@ class AsyncGroup(RemoteGroup):
     def request(self) -> None:
         """Tops up each runner's requests, with new weights for those that have sampled enough on their own."""
         config, shards = self.policy.config, self.replay.members
-        limit, is_fresh = config.max_requests_in_flight_per_sampler_worker, False
+        limit, is_fresh = config["max_requests_in_flight_per_sampler_worker"], False
         usable = [shard for shard in shards if shard.is_ready]
         for member in self.runners.members if usable else ():
             while member.is_ready and len(member.requests) < limit:
-                if member.steps_since_sync >= max(config.max_weight_sync_delay, 1):
+                if member.steps_since_sync >= max(config["max_weight_sync_delay"], 1):
                     if not is_fresh:
                         self._snapshot()
                     member.version, is_fresh = -1, True  # Older than any.
                 shard, weights = usable[next(self._turns) % len(usable)], self._shipment(member)
                 handles = None if member.shards == shards else [each.actor for each in shards]
-                arguments = weights, handles, shard.index, self.env_steps, bool(self._listeners)
+                arguments = weights, handles, shard.index, self.env_steps, bool(self.listeners)
                 on_reply = functools.partial(self._arrived, member, shard)
                 member.send("write", *arguments, on_reply=on_reply, may_fail=True)
                 member.shards = list(shards)
@@ -91,41 +88,23 @@ class AsyncGroup(RemoteGroup):
             self.runners.poll(timeout_s)
         while self._reports:
             member, report = self._reports.popleft()
-            if member.returns is None or report.restarted:
-                member.returns = np.zeros(self.policy.config.num_envs, np.float32)
-            counted = report.counted or {}
-            member.returns = self.policy._compiler.run(
-                ("count", *counted),
-                self._count,
-                counted,
-                np.array([report.steps]),
-                member.returns[None],  # The trace leaves the size of each first axis free.
-                free_axes=1,
-            )
+            returns = None if report.restarted else member.returns
+            member.returns = self._parts.ingestor.ingest_counts(report.counted or {}, returns, report.steps)
             self._log(report.steps, report.episodes)
-            for listener in self._listeners if report.fragment is not None else ():
+            for listener in self.listeners if report.fragment is not None else ():
                 listener(SampleBatch(report.fragment))
-
-    def _count(self, counted: Columns, steps: tf.Tensor, returns: tf.Tensor) -> tf.Tensor:
-        policy, codec, returns = self.policy, self.policy.codec, returns[0]
-        policy._variables.advance(steps[0])
-        if counted and codec.obs_normalizer is not None:
-            codec.obs_normalizer.observe(counted)
-        if counted and codec.reward_normalizer is not None:
-            returns = codec.reward_normalizer.observe(counted | postprocessing._clipped(policy, counted), returns)
-        return returns
 
     def wait(self, for_runners: bool = True) -> None:
         """Sleeps until there is a reply to handle, or for a moment."""
         wait_for_any([self.runners, self.replay] if for_runners else [self.replay])
 
-    def _get_state(self) -> dict[str, Any]:
+    def get_state(self) -> dict[str, Any]:
         # Replay must stand still. The fragments that are waited out go into it, so a resumed run counts them.
         if self._can_ask():
             self._ask("apply", lambda index: (bool,))
-        state = super()._get_state()
+        state = super().get_state()
         return state | {"uncounted": [(report.steps, report.episodes) for _, report in self._reports]}
 
-    def _set_state(self, state: dict[str, Any]) -> None:
-        super()._set_state(state)
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
         self._reports.extend((RunnerMember(0), Report(*saved)) for saved in state["uncounted"])

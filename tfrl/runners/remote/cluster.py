@@ -139,7 +139,7 @@ class _Session:
 
 
 def _tokens() -> Any:
-    return ray._raylet.AuthenticationTokenLoader.instance()
+    return ray._raylet.AuthenticationTokenLoader.instance()  # noqa: SLF001  Ray has no public way to it.
 
 
 def _wait_for(processes: list[Any]) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
-import tree
 
+from tfrl import nests
 from tfrl.errors import ConfigError
+from tfrl.exploration.base import Exploration
 from tfrl.metrics import Metrics
 from tfrl.policy.policy import Policy
 from tfrl.runners.episodes import Rollout, shares
@@ -112,7 +113,7 @@ class RemoteGroup(EnvRunnerGroup):
         self._resources.close()
 
     def _snapshot(self) -> None:
-        variables = self.policy._variables
+        variables = self._parts.variables
         self._weights = variables.read(self.runners.needed.union(variables.names("shared")))
         self._version, self._stored = self._version + 1, {}
 
@@ -188,21 +189,19 @@ class RemoteGroup(EnvRunnerGroup):
         """A run that is closed, or whose runners failed for good, can still be saved."""
         return self.connection.is_open and not self.runners.has_given_up
 
-    def _end_iteration(self) -> None:
-        """An exploration of the user's hears of it on the runners too. No built-in one does anything there."""
-        outer = self.policy.exploration
-        listeners = [type(each).end_iteration for each in (outer, getattr(outer, "sub_exploration", None)) if each]
-        if not all(each.__module__.startswith("tfrl.") for each in listeners) and self._can_ask():
+    def end_iteration(self) -> None:
+        """An exploration that listens for this hears of it on the runners too."""
+        if type(self.policy.exploration).end_iteration is not Exploration.end_iteration and self._can_ask():
             for member in self.runners.members:
                 if member.is_ready:
                     member.send("end_iteration")
 
-    def _get_state(self) -> dict[str, Any]:
-        own = self._ask("get_state", lambda index: ()) if own_variables(self.policy) and self._can_ask() else []
-        return super()._get_state() | {"runners": own}
+    def get_state(self) -> dict[str, Any]:
+        own = self._ask("get_state", lambda index: ()) if own_variables(self._parts) and self._can_ask() else []
+        return super().get_state() | {"runners": own}
 
-    def _set_state(self, state: dict[str, Any]) -> None:
-        super()._set_state(state)
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
         own = dict(enumerate(state.get("runners", ())))
         self._snapshot()
         for member in self.runners.members:
@@ -224,7 +223,7 @@ def join(fragments: list[Mapping[str, Any]]) -> dict[str, Any]:
             filler = np.zeros_like(leaf[-1:]) if name in _BLANK_IN_PADDING else leaf[-1:]
             return np.concatenate([leaf, filler.repeat(steps - len(leaf), 0)])
 
-        return tree.map_structure(
+        return nests.map_leaves(
             lambda *leaves: np.concatenate([padded(leaf) for leaf in leaves], 1),
             *(fragment[name] for fragment in fragments),
         )

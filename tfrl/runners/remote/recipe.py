@@ -29,7 +29,7 @@ class Recipe:
         config = self.config
         if self._env_spec is not None:
             with contextlib.suppress(ConfigError):  # Lets the id's own package register first.
-                making._spec(config.env)
+                making.spec_of(config.env)
             gymnasium.registry[self._env_spec.id] = self._env_spec
         return making.make_envs(config, config.num_envs, config.gym_env_vectorize_mode == "async")
 
@@ -39,7 +39,7 @@ class Recipe:
 
 def _portable_spec(env_id: str) -> EnvSpec:
     """The id may be registered in this process alone, and "__main__:Name" means something else elsewhere."""
-    spec = making._spec(env_id)
+    spec = making.spec_of(env_id)
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(spec.entry_point)
         return dataclasses.replace(spec, entry_point=creator)

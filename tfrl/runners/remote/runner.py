@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrl.data import seeds, spaces
-from tfrl.policy import acting
-from tfrl.policy.policy import Policy
+from tfrl import nests, spaces
+from tfrl.graph import seeds
+from tfrl.graph.compilation import ops_in_use
+from tfrl.policy.parts import Parts
+from tfrl.policy.policy import parts_of
 from tfrl.runners.episodes import Rollout
 from tfrl.runners.group import env_seed, make_runner
 from tfrl.runners.remote.recipe import Recipe
@@ -16,10 +18,10 @@ from tfrl.runners.remote.recipe import Recipe
 Weights = Mapping[str, np.ndarray] | None  # None: the runner's are up to date.
 
 
-def own_variables(policy: Policy) -> list[str]:
+def own_variables(parts: Parts) -> list[str]:
     """The variables that only a runner knows. Its schedules and its seeds follow from the count of steps."""
-    variables = policy._variables
-    derived = {id(policy._acting_seeds), *(id(variable) for variable, _ in variables._schedules)}
+    variables = parts.variables
+    derived = {id(parts.actor.stream), *(id(variable) for variable, _ in parts.clock.schedules)}
     return [name for name in variables.names("runner") if id(variables.by_name[name]) not in derived]
 
 
@@ -36,6 +38,7 @@ class RemoteRunner:
     def set_up(self, recipe: Recipe) -> list[str]:
         """Builds the policy and the environments. Returns the names of the variables that it needs sent."""
         self.policy = recipe.make_policy(self._index)
+        self._parts = parts_of(self.policy)
         self.runner = make_runner(self.policy, recipe.make_envs(), None)
         self._first_values = self._own_values()
         self._is_seeded = False
@@ -66,7 +69,7 @@ class RemoteRunner:
         self._is_seeded = False
         self._take(weights)
         for name in state.keys() & self._first_values.keys():
-            self.policy._variables.by_name[name].assign(np.array(state[name], self._first_values[name].dtype))
+            self._parts.variables.by_name[name].assign(np.array(state[name], self._first_values[name].dtype))
 
     def end_iteration(self) -> None:
         self.policy.exploration.end_iteration()
@@ -75,7 +78,7 @@ class RemoteRunner:
         self.runner.close()
 
     def _take(self, weights: Weights) -> None:
-        variables = self.policy._variables
+        variables = self._parts.variables
         if weights is not None:
             for name, value in weights.items():
                 variables.by_name[name].assign(np.array(value))  # Ray's buffer is read-only, and on loan.
@@ -83,32 +86,33 @@ class RemoteRunner:
         if not self._is_seeded:
             # Neither a replacement nor a resumed run plays an earlier runner's random numbers again.
             stream = seeds.derive(env_seed(self.policy, self._index), self._life)
-            self.policy._acting_seeds.assign([seeds.derive(stream, 0), 0])
+            self._parts.actor.stream.assign([seeds.derive(stream, 0), 0])
             self.runner.restart(seeds.derive(stream, 1))
             self._is_seeded = True
 
     def _set_timestep(self, timestep: int) -> None:
         """Moves the schedules to the learner's count of steps."""
-        variables = self.policy._variables
+        clock = self._parts.clock
 
         def move(to: tf.Tensor) -> tf.Tensor:
-            variables.advance(to - variables.timestep)
+            clock.advance(to - clock.timestep)
             return to
 
-        self.policy._compiler.run("set_timestep", move, np.array(timestep, np.int64))
+        self._parts.compiler.run("set_timestep", move, np.array(timestep, np.int64))
 
     def _own_values(self) -> dict[str, np.ndarray]:
-        return self.policy._variables.read(own_variables(self.policy))
+        return self._parts.variables.read(own_variables(self._parts))
 
     def _needed_variables(self) -> list[str]:
         """Those that a trace of this runner's work depends on: an actor without its critic, for instance."""
-        policy, variables = self.policy, self.policy._variables
+        compiler, variables = self._parts.compiler, self._parts.variables
         shared = variables.names("shared")
-        if not policy._compiler.is_eager:
-            obs = tf.nest.map_structure(tf.constant, spaces.zeros(policy.observation_space, 1))
-            traced = policy._compiler.trace(self._rehearse, obs)
+        if not compiler.is_eager:
+            obs = nests.map_leaves(tf.constant, spaces.zeros(self.policy.observation_space, 1))
+            traced = compiler.trace(self._rehearse, obs)
             if b"PyFunc" not in traced.graph.as_graph_def().SerializeToString():
-                captured = _handles_in_use(traced.graph)
+                in_use = ops_in_use(traced.graph, with_reads=False)
+                captured = {id(outer) for outer, inner in traced.graph.captures if inner.op in in_use}
                 return [
                     name
                     for name in variables.names("shared", "learner")
@@ -120,17 +124,4 @@ class RemoteRunner:
 
     def _rehearse(self, obs: Any) -> Any:
         """All that this runner does with the policy, on one observation, as a tensor function. It never runs."""
-        carry = acting.initial_carry(self.policy, 1)
-        return acting.step(self.policy, obs, carry, tf.constant([True]), True)
-
-
-def _handles_in_use(graph: Any) -> set[int]:
-    """The ids of the captured tensors that reach an output or a side effect. A read alone is neither."""
-    waiting = [output.op for output in graph.outputs]
-    waiting += [op for op in graph.get_operations() if op.op_def.is_stateful and op.type != "ReadVariableOp"]
-    reached = set()
-    while waiting:
-        if (op := waiting.pop()) not in reached:
-            reached.add(op)
-            waiting += [tensor.op for tensor in op.inputs]
-    return {id(outer) for outer, inner in graph.captures if inner.op in reached}
+        return self._parts.actor.step(obs, self._parts.actor.initial_carry(1), tf.constant([True]), True)

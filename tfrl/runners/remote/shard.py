@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.data.replay import ReplayBuffer, Rows
+from tfrl.replay.buffer import ReplayBuffer, Rows
 
 _ID_BITS = 40  # A row's id is its shard's serial number, then this many bits of its place in that shard.
 _ROWS_AT_ONCE = 1024  # Rows share their image frames only while they are stored.
@@ -57,7 +57,6 @@ class Shard:
         saved.set_state(state)
         priorities, slots = saved.get_state().get("priorities"), np.arange(first, len(saved), stride)
         for start in range(0, len(slots), _ROWS_AT_ONCE):
-            assert saved._table is not None
             part = slots[start : start + _ROWS_AT_ONCE]
-            self._buffer.add(saved._table.read(part), None if priorities is None else priorities[part])
+            self._buffer.add(saved.rows(part), None if priorities is None else priorities[part])
         return len(self._buffer)

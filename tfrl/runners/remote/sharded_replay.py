@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfrl import checkpoint
-from tfrl.data import seeds
+from tfrl.graph import seeds
 from tfrl.metrics import Metrics
 from tfrl.runners.episodes import shares
 from tfrl.runners.remote.cluster import Connection, ray
 from tfrl.runners.remote.host import ReplayShard
 from tfrl.runners.remote.pool import Member, Pool
 from tfrl.runners.remote.shard import Priorities, Shard
+from tfrl.storage import checkpoint
 
 _RESTARTS = ("replay", "num_shard_restarts_lifetime")
 _ROWS_LOST = ("replay", "num_rows_lost_lifetime")
@@ -35,6 +35,10 @@ class ShardMember(Member):
         self.size = max(self.size, size)  # Runners' reports may arrive out of order.
         self.note_progress()
 
+    def add_priorities(self, row_ids: np.ndarray, td_errors: np.ndarray) -> None:
+        """They go with this shard's next request. If it has been replaced, they go nowhere."""
+        self._unsent.append((np.array(row_ids), td_errors))
+
     def take_priorities(self) -> Priorities:
         unsent, self._unsent = self._unsent, []
         return unsent
@@ -43,10 +47,6 @@ class ShardMember(Member):
 class Draw(NamedTuple):
     rows: dict[str, Any]
     shard: ShardMember
-
-    def set_priorities(self, td_errors: np.ndarray) -> None:
-        """They go with that shard's next request. If it has been replaced, they go nowhere."""
-        self.shard._unsent.append((np.array(self.rows["row_ids"]), td_errors))
 
 
 class ShardedReplay(Pool[ShardMember]):

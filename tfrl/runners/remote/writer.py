@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfrl.data.n_step import NStep
-from tfrl.data.sample_batch import SampleBatch, map_leaves
-from tfrl.policy import learning, postprocessing
+from tfrl import nests
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.nests import Columns
+from tfrl.replay.n_step import NStep
 from tfrl.runners.episodes import Rollout
 from tfrl.runners.remote.cluster import ray
 from tfrl.runners.remote.recipe import Recipe
 from tfrl.runners.remote.runner import RemoteRunner, Weights
-
-Columns = dict[str, Any]
 
 
 class Report(NamedTuple):
@@ -40,8 +39,8 @@ class ReplayWriter(RemoteRunner):
 
     def set_up(self, recipe: Recipe) -> list[str]:
         config = recipe.config
-        self._n_step = NStep(config.n_step, config.gamma)
-        self._prioritizes = config.prioritized_replay and config.worker_side_prioritization
+        self._n_step = NStep(config["n_step"], config.gamma)
+        self._prioritizes = config["prioritized_replay"] and config["worker_side_prioritization"]
         return super().set_up(recipe)
 
     def sample_steps(self, weights: Weights, steps_per_env: int) -> Rollout:
@@ -66,7 +65,9 @@ class ReplayWriter(RemoteRunner):
         parts = [part for part in (cut_short, self._n_step.push(self._stored_columns(fragment))) if part]
         self._has_gap = False
         report = Report(int(np.count_nonzero(raw["loss_mask"])), episodes, restarted or has_gap)
-        report = report._replace(counted=self._counted(raw), fragment=dict(fragment) if with_fragment else None)
+        report = report._replace(
+            counted=self._parts.ingestor.counted_columns(raw), fragment=dict(fragment) if with_fragment else None
+        )
         if not parts:
             return report
         rows = parts[0] if len(parts) == 1 else dict(SampleBatch.concat(parts))
@@ -75,7 +76,7 @@ class ReplayWriter(RemoteRunner):
     def _store(self, rows: Columns, shard_index: int) -> int | None:
         priorities = None
         if self._prioritizes:
-            priorities = np.abs(self.policy.compute_td_error(rows)) + self.policy.config.prioritized_replay_eps
+            priorities = np.abs(self.policy.compute_td_error(rows)) + self.policy.config["prioritized_replay_eps"]
         stored = self._shards[shard_index].call.remote("add", rows, priorities)
         try:
             # Waiting bounds the shard's queue. Giving up in time keeps this runner from seeming the hung one.
@@ -85,21 +86,14 @@ class ReplayWriter(RemoteRunner):
                 raise
             return None
 
-    def _counted(self, raw: Columns) -> Columns | None:
-        codec = self.policy.codec
-        if codec.obs_normalizer is None and codec.reward_normalizer is None:
-            return None
-        counted = {name: raw[name] for name in ("rewards", "terminateds", "truncateds", "loss_mask")}
-        return counted if codec.obs_normalizer is None else counted | {"obs": raw["obs"]}
-
     def _rehearse(self, obs: Any) -> Any:
         step, carry = super()._rehearse(obs)
         step |= {"obs": obs, "new_obs": obs, "rewards": tf.zeros([1])}
         step |= {name: tf.constant([True]) for name in ("terminateds", "truncateds", "loss_mask")}
-        fragment = map_leaves(lambda leaf: leaf[None], step)  # [1, 1, ...]
-        fragment |= postprocessing.added_columns(self.policy, fragment)
+        fragment = nests.map_leaves(lambda leaf: leaf[None], step)  # [1, 1, ...]
+        fragment |= self._parts.ingestor.added_columns(fragment)
         if not self._prioritizes:
             return fragment, carry
-        rows = map_leaves(lambda leaf: leaf[0], self._stored_columns(fragment)) | {"discounts": tf.ones([1])}
+        rows = nests.map_leaves(lambda leaf: leaf[0], self._stored_columns(fragment)) | {"discounts": tf.ones([1])}
         del rows["loss_mask"]
-        return fragment, carry, learning.td_error(self.policy, rows)
+        return fragment, carry, self._parts.learner.td_error(rows)

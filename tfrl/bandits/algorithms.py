@@ -1,0 +1,134 @@
+"""Contextual bandits: LinUCB (Li et al. 2010, arXiv:1003.0146) and LinTS (Agrawal and Goyal 2013, arXiv:1209.3352)."""
+
+from typing import Any, cast
+
+from gymnasium import spaces
+
+from tfrl.bandits import linear
+from tfrl.bandits.candidates import ITEM_KEY, has_items
+from tfrl.bandits.exploration import ThompsonSampling, UpperConfidenceBound, with_probabilities
+from tfrl.bandits.mixin import Bandit
+from tfrl.config import Config, option
+from tfrl.errors import ConfigError, UnsupportedSpaceError
+from tfrl.exploration.factory import exploration_class
+from tfrl.policy.template import build_tf_policy
+from tfrl.training.algorithm import Algorithm
+
+_EXACT = "A bandit's regression is solved exactly, with no gradients."
+_ANY_SCALE = "The default alpha follows the scale of the rewards."
+
+# By exploration: (the model for fixed arms, the model for items).
+_MODELS = {
+    UpperConfidenceBound: (linear.DiscreteLinearModelUCB, linear.ParametricLinearModelUCB),
+    ThompsonSampling: (linear.DiscreteLinearModelThompsonSampling, linear.ParametricLinearModelThompsonSampling),
+    object: (linear.DiscreteLinearModel, linear.ParametricLinearModel),
+}
+
+
+class BanditConfig(Config, soft_defaults=True):
+    """The fields of bandits."""
+
+    unused = {
+        "lr": _EXACT,
+        "grad_clip": _EXACT,
+        "gamma": "A bandit's choice affects only its own reward.",
+        "normalize_observations": "Rows that are fitted cannot be rescaled later. Standardise the features first.",
+        "normalize_rewards": _ANY_SCALE,
+        "clip_rewards": _ANY_SCALE,
+    }
+
+    total_steps: int = 5_000
+    rollout_fragment_length: int = 1
+    model: dict[str, Any] = option({}, "The linear model's settings.", keys=linear.LINEAR_OPTIONS)
+    exploration_config: dict[str, Any] = {"type": "UpperConfidenceBound"}
+    probability_floor: float = option(
+        0.0, "The least probability of each allowed arm, which keeps logs fit for evaluation.", low=0, high=0.5
+    )
+    min_sample_timesteps_per_reporting: int = option(100, "The least number of steps in an iteration.", low=0)
+
+
+class LinUCBConfig(BanditConfig, soft_defaults=True):
+    """The fields of LinUCB."""
+
+
+class LinTSConfig(BanditConfig, soft_defaults=True):
+    """The fields of LinTS."""
+
+    exploration_config: dict[str, Any] = {"type": "ThompsonSampling"}
+
+
+BanditLike = Bandit[BanditConfig]
+
+
+def validate_spaces(
+    policy: BanditLike, obs_space: spaces.Space, action_space: spaces.Space, config: BanditConfig
+) -> None:
+    if not isinstance(action_space, spaces.Discrete):
+        advice = "Use PPO or SAC."
+        if isinstance(action_space, spaces.MultiDiscrete):
+            advice = "Wrap the environment in tfrl.envs.MultiDiscreteToDiscreteActionWrapper."
+        raise UnsupportedSpaceError(f"A bandit needs a Discrete action space, not {action_space}. {advice}")
+    if getattr(exploration_class(config.exploration_config["type"]), "wraps_another", False):
+        raise ConfigError("RE3 rewards reaching new states, and a bandit's choices lead to none. Remove it.")
+    if has_items(obs_space) and (count := cast(Any, obs_space)[ITEM_KEY].shape[0]) != action_space.n:
+        raise UnsupportedSpaceError(
+            f"The observation space has {count} items, but the action space is {action_space}. "
+            "Give it one action for each item."
+        )
+    if config.probability_floor * action_space.n > 1 + 1e-9:
+        raise ConfigError(
+            f"probability_floor is {config.probability_floor}, but {action_space.n} arms can have at most "
+            f"{1 / action_space.n:.3g} each."
+        )
+
+
+def make_model(
+    policy: BanditLike, obs_space: spaces.Space, action_space: spaces.Space, config: BanditConfig
+) -> linear.LinearModel:
+    kind = exploration_class(config.exploration_config["type"])
+    model_class = next(pair for base, pair in _MODELS.items() if issubclass(kind, base))[has_items(obs_space)]
+    return model_class(obs_space, action_space, config.model, alpha=config.exploration_config.get("alpha"))
+
+
+def state_probabilities(
+    policy: BanditLike, obs_space: spaces.Space, action_space: spaces.Space, config: BanditConfig
+) -> None:
+    policy.exploration = with_probabilities(policy.exploration)
+
+
+BanditTFPolicy = build_tf_policy(
+    "BanditTFPolicy",
+    get_default_config=BanditConfig,
+    validate_spaces=validate_spaces,
+    make_model=make_model,
+    loss_fn=None,
+    mixins=[Bandit],
+    after_init=state_probabilities,
+)
+
+
+class BanditAlgorithm(Algorithm):
+    """Plays `rollout_fragment_length` rounds in each environment, and fits them."""
+
+    policy_class = BanditTFPolicy
+    config: BanditConfig
+    policy: BanditLike
+
+    def training_step(self) -> None:
+        stats = self.env_runner_group.sample_and_learn()["learner_stats"]
+        if "cumulative_regret" in stats:  # Its latest value, where the others are means.
+            self.metrics.log_value(("learners", "cumulative_regret"), stats.pop("cumulative_regret"), window=1)
+        self.metrics.aggregate([stats], key="learners")
+        self.env_runner_group.sync_weights()
+
+
+class LinUCB(BanditAlgorithm):
+    """A linear bandit that plays the arm with the highest upper confidence bound."""
+
+    config_class = LinUCBConfig
+
+
+class LinTS(BanditAlgorithm):
+    """A linear bandit that plays each arm as often as it may be the best."""
+
+    config_class = LinTSConfig

@@ -1,0 +1,103 @@
+"""How a bandit explores. Each way states its probabilities, and the arm is drawn from exactly those."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tfrl.bandits.linear import LinearModel
+from tfrl.errors import ConfigError
+from tfrl.exploration.base import Draw, Exploration, Explorer, Greedy
+from tfrl.exploration.epsilon_greedy import EpsilonGreedy
+
+
+class ArmExploration(Exploration):
+    """Plays the arm that the model scores highest, unless a subclass has other `preferences`."""
+
+    def __init__(self, policy: Explorer, *, random_timesteps: int = 0) -> None:
+        super().__init__(policy, random_timesteps=random_timesteps)
+        if not isinstance(policy.model, LinearModel):
+            raise ConfigError(f"{type(self).__name__} needs a bandit's linear model. Use tfrl.LinUCB or tfrl.LinTS.")
+        self._floor = policy.config.get("probability_floor", 0.0)
+
+    def probabilities(self, dist: Any) -> tf.Tensor:
+        """[B, K]: how likely each arm is to be drawn."""
+        probs, allowed = self.preferences(dist), dist.allowed()
+        count = tf.reduce_sum(allowed, 1, keepdims=True)
+        if self.random_timesteps:
+            probs = tf.where(self.policy.timestep < self.random_timesteps, allowed / count, probs)
+        if not self._floor:
+            return probs
+        # Arms above the floor pay for those below it, in proportion to their excess.
+        floor = tf.minimum(1 / count, self._floor)
+        excess = tf.nn.relu(probs - floor)
+        spare = tf.nn.relu(1 - count * floor)
+        return allowed * floor + excess * tf.math.divide_no_nan(spare, tf.reduce_sum(excess, 1, keepdims=True))
+
+    def explore(self, dist: Any, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        if type(self).preferences is ArmExploration.preferences and not (self._floor or self.random_timesteps):
+            best = dist.mode()
+            return Draw(best, tf.zeros_like(best, tf.float64))
+        probs = self.probabilities(dist)
+        reached = tf.cumsum(probs, 1)
+        level = tf.random.stateless_uniform(tf.shape(probs[:, :1]), seed, dtype=tf.float64, alg="philox")
+        arms = tf.argmax(tf.cast((reached > level * reached[:, -1:]) & (probs > 0), tf.int32), 1, tf.int32)
+        return Draw(arms, tf.math.log(tf.minimum(tf.gather(probs, arms, batch_dims=1), 1.0)))
+
+    def explore_or_warm_up(self, dist: Any, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        return self.explore(dist, state, seed)  # `random_timesteps` are part of the probabilities.
+
+    def preferences(self, dist: Any) -> tf.Tensor:
+        return dist.greedy()
+
+
+class _ByUncertainty(ArmExploration):
+    def __init__(self, policy: Explorer, *, alpha: float | None = None, random_timesteps: int = 0) -> None:
+        super().__init__(policy, random_timesteps=random_timesteps)
+        self.alpha = alpha  # The model applies it, and has checked it.
+
+    def stats(self) -> dict[str, Any]:
+        return {"alpha": tf.reduce_mean(self.policy.model.alpha())}
+
+
+class UpperConfidenceBound(_ByUncertainty):
+    """Plays the arm with the largest theta . x + alpha sqrt(x^T A^-1 x) (Li et al. 2010, arXiv:1003.0146).
+
+    By default `alpha` follows the scale of the rewards.
+    """
+
+
+class ThompsonSampling(_ByUncertainty):
+    """Plays each arm as often as it is the best under N(theta, alpha^2 A^-1) (Agrawal and Goyal, arXiv:1209.3352).
+
+    By default `alpha` follows the scale of the rewards.
+    """
+
+    def preferences(self, dist: Any) -> tf.Tensor:
+        return tf.nn.softmax(dist.distribution.logits)
+
+
+class _EpsilonGreedyArms(ArmExploration):
+    def __init__(self, plain: EpsilonGreedy) -> None:
+        super().__init__(plain.policy, random_timesteps=plain.random_timesteps)
+        self.epsilon = plain.epsilon
+
+    def preferences(self, dist: Any) -> tf.Tensor:
+        epsilon, allowed = tf.cast(self.epsilon, tf.float64), dist.allowed()
+        return (1 - epsilon) * dist.greedy() + epsilon * allowed / tf.reduce_sum(allowed, 1, keepdims=True)
+
+    def stats(self) -> dict[str, Any]:
+        return {"epsilon": self.epsilon}
+
+
+def with_probabilities(exploration: Exploration) -> ArmExploration:
+    """The same way of exploring, in the form that states its probabilities and takes any number of arms."""
+    if isinstance(exploration, ArmExploration):
+        return exploration
+    if type(exploration) is EpsilonGreedy:
+        return _EpsilonGreedyArms(exploration)
+    if type(exploration) is Greedy:
+        return ArmExploration(exploration.policy, random_timesteps=exploration.random_timesteps)
+    raise ConfigError(
+        f"A bandit cannot explore by {type(exploration).__name__}. Choose from: UpperConfidenceBound, "
+        "ThompsonSampling, EpsilonGreedy, Greedy."
+    )

@@ -1,0 +1,1 @@
+"""Between the environment's terms and a network's."""

@@ -1,0 +1,176 @@
+"""The one object that converts between the environment's terms and a network's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces as gym_spaces
+
+from tfrl import nests, spaces
+from tfrl.codec import leaf_codecs
+from tfrl.codec.normalizers import ObservationNormalizer, RewardNormalizer
+from tfrl.data.sample_batch import STATE_COLUMNS, SampleBatch
+from tfrl.errors import DataError, UnsupportedSpaceError
+from tfrl.nests import Nest
+from tfrl.spaces import MASK_KEY
+from tfrl.spaces.checks import SpaceChecker, as_array, refuse
+from tfrl.spaces.masks import MaskLayout
+
+_FLAGS = ("terminateds", "truncateds", "loss_mask", "sequence_starts")
+_SCALARS = {"rewards", "discounts", "weights", "action_logp", "action_prob"}
+_SCALARS |= {"vf_preds", "advantages", "value_targets", "intrinsic_rewards"}
+
+
+def without_mask(space: gym_spaces.Space) -> gym_spaces.Space:
+    """The part of an observation space that a model sees."""
+    if not (isinstance(space, gym_spaces.Dict) and MASK_KEY in space.spaces):
+        return space
+    if len(space) == 1:
+        raise UnsupportedSpaceError("The observation has only an action_mask. Add a key for what is observed.")
+    return gym_spaces.Dict({key: part for key, part in space.spaces.items() if key != MASK_KEY})
+
+
+class Codec:
+    """Checks raw data in NumPy, and encodes and decodes it in TensorFlow, for acting, learning and export."""
+
+    float_dtype: type = np.float32  # Of rewards and other real-valued columns.
+
+    def __init__(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
+        self.obs_normalizer: ObservationNormalizer | None = None
+        self.reward_normalizer: RewardNormalizer | None = None
+        self.use_spaces(observation_space, action_space)
+
+    def use_spaces(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self._obs_checker = SpaceChecker(observation_space, "observation space")
+        self._action_checker = SpaceChecker(action_space, "action space")
+        self._seen_space = without_mask(observation_space)
+        self.seen_leaves = list(spaces.leaves(self._seen_space))
+        self.action_leaves = self._action_checker.leaves
+        self.is_discrete = not any(isinstance(leaf, gym_spaces.Box) for _, leaf in self.action_leaves)
+        # Like `check_actions`, for Box actions that were neither clipped nor rounded.
+        self.check_draws = SpaceChecker(leaf_codecs.draw_space(action_space), "action space")
+        self.mask: MaskLayout | None = None
+        if self._seen_space is not observation_space:
+            self.mask = MaskLayout(observation_space[MASK_KEY], action_space)  # type: ignore[index]
+
+    # Checks, in NumPy.
+
+    def check_obs(self, obs: Any, name: str = "obs", lead: int = 1, final: Any = None) -> Any:
+        """Raw observations as checked arrays. A mask may be empty only in rows where `final` is true."""
+        obs = self._obs_checker(obs, name, lead)
+        if self.mask is not None:
+            self.mask.check(obs[MASK_KEY], name, final)
+        return obs
+
+    def check_actions(self, actions: Any, name: str = "actions", lead: int = 1) -> Any:
+        return self._action_checker(actions, name, lead)
+
+    def check_batch(self, batch: Mapping[str, Any], lead: int = 1) -> dict[str, Any]:
+        """The columns that can be traced, as checked arrays that agree in their `lead` leading axes."""
+        columns = {name: self._check_column(name, batch[name], lead) for name in batch if name != "infos"}
+        columns = {name: column for name, column in columns.items() if column is not None}
+        shapes: dict[tuple[int, ...], str] = {}
+        for name, column in columns.items():
+            nests.map_leaves(lambda leaf, name=name: shapes.setdefault(leaf.shape[:lead], name), column)
+        if len(shapes) > 1:
+            found = ", ".join(f"{name} has {shape[0] if len(shape) == 1 else shape}" for shape, name in shapes.items())
+            raise DataError(f"The batch's columns differ in their number of rows: {found}.")
+        if not shapes or 0 in next(iter(shapes)):
+            raise DataError("The batch is empty.")
+        if self.mask is not None and "obs" in columns:
+            padding = ~columns["loss_mask"] if "loss_mask" in columns else None
+            self.mask.check(columns["obs"][MASK_KEY], "obs", padding)
+        return columns
+
+    def _check_column(self, name: str, column: Any, lead: int) -> Any:
+        if name in ("obs", "new_obs"):
+            return self._obs_checker(column, name, lead)
+        if name == "actions":
+            return self.check_actions(column, name, lead)
+        if name == "sampled_actions":
+            return self.check_draws(column, name, lead)
+        if name in STATE_COLUMNS:
+            return [as_array(part, name, np.float32) for part in column]
+        if name in _FLAGS or name in _SCALARS:
+            array = as_array(column, name, bool if name in _FLAGS else self.float_dtype)
+            if array.ndim != lead:
+                raise DataError(f"{name} must hold one number for each row, but has shape {array.shape}.")
+            if name == "weights":
+                refuse(array < 0, array, name, "a weight cannot be negative")
+            return array
+        if not isinstance(column, dict | tuple):
+            column = np.asarray(column)
+            if column.dtype.kind not in "fiub":
+                return None  # Labels and the like ride along outside the trace.
+        return nests.map_leaves(lambda leaf: self._check_other(leaf, name), column)
+
+    def _check_other(self, leaf: Any, name: str) -> np.ndarray:
+        array = np.asarray(leaf)
+        return as_array(array, name, self.float_dtype if array.dtype.kind == "f" else None)
+
+    def obs_specs(self) -> Any:
+        """The `TensorSpec`s of a batch of raw observations."""
+        leaves = self._obs_checker.leaves
+        specs = (tf.TensorSpec([None, *(leaf.shape or ())], leaf.dtype) for _, leaf in leaves)
+        return spaces.pack(self.observation_space, specs)
+
+    # Conversions, in TensorFlow. They take any leading axes.
+
+    def encode_obs(self, obs: Any, normalize: bool = True) -> Any:
+        """What a model sees of raw observations: float32 leaves, without the mask."""
+        normalizer = self.obs_normalizer if normalize else None
+        features = (
+            leaf_codecs.arranged(leaf, normalizer(path, spaces.pick(obs, path)))
+            if normalizer is not None and path in normalizer.moments
+            else leaf_codecs.encode_observation(leaf, tf.convert_to_tensor(spaces.pick(obs, path)))
+            for path, leaf in self.seen_leaves
+        )
+        return spaces.pack(self._seen_space, features)
+
+    def encode_mask(self, obs: Any) -> tf.Tensor | None:
+        """The mask of raw observations as one bool vector [..., choices], if they have one."""
+        if self.mask is None:
+            return None
+        given = {
+            path: leaf_codecs.reshape_tail(
+                tf.cast(spaces.pick(obs[MASK_KEY], path), tf.float32), self.mask.rank(path), (size,)
+            )
+            for path, size in self.mask.pieces
+            if path is not None
+        }
+        one = tf.ones_like(next(iter(given.values()))[..., :1])
+        pieces = [given[path] if path is not None else one * tf.ones(size) for path, size in self.mask.pieces]
+        return tf.concat(pieces, -1) > 0
+
+    def encode_actions(self, actions: Any) -> Any:
+        leaves = (leaf_codecs.encode_action(leaf, spaces.pick(actions, path)) for path, leaf in self.action_leaves)
+        return spaces.pack(self.action_space, leaves)
+
+    def decode_actions(self, actions: Any) -> tuple[Any, Any]:
+        """(actions that `env.step` accepts, the same before clipping)."""
+        pairs = [leaf_codecs.decode_action(leaf, spaces.pick(actions, path)) for path, leaf in self.action_leaves]
+        legal, draws = (spaces.pack(self.action_space, iter(part)) for part in zip(*pairs, strict=True))
+        return legal, draws
+
+    def encode_step(self, obs: Nest, state: list[tf.Tensor]) -> SampleBatch:
+        """What a model sees while acting."""
+        return self.encode({"obs": obs, "state_in": list(state)} if state else {"obs": obs})
+
+    def encode(self, raw: Mapping[str, Any]) -> SampleBatch:
+        """A batch of raw tensors made ready for a network. Masks move to `action_mask` and `new_action_mask`."""
+        batch = SampleBatch(raw)
+        batch.raw = raw
+        for name, mask_name in (("obs", MASK_KEY), ("new_obs", "new_action_mask")):
+            if name in raw:
+                batch[name] = self.encode_obs(raw[name])
+                if (mask := self.encode_mask(raw[name])) is not None:
+                    batch[mask_name] = mask
+        if "sampled_actions" in raw:
+            batch["actions"] = batch["sampled_actions"] = self.encode_actions(raw["sampled_actions"])
+        elif "actions" in raw:
+            batch["actions"] = self.encode_actions(raw["actions"])
+        if "rewards" in raw and self.reward_normalizer is not None:
+            batch["rewards"] = self.reward_normalizer(raw["rewards"])
+        return batch

@@ -1,0 +1,76 @@
+"""Running normalisation of observations and rewards."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces as gym_spaces
+
+from tfrl import spaces
+from tfrl.codec.moments import Moments
+from tfrl.data.returns import discounted_sums
+from tfrl.graph.variables import AddVariable
+
+# A value far outside all that was seen must not swamp a network.
+CLIP = 10.0
+
+
+class ObservationNormalizer:
+    """Standardises each `Box` leaf that is not a uint8 image.
+
+    What is observed waits until `commit`, so that a fragment is learned under the statistics that it was
+    sampled with.
+    """
+
+    def __init__(self, leaves: list[tuple[spaces.Path, spaces.Leaf]], add_variable: AddVariable) -> None:
+        self.moments: dict[spaces.Path, Moments] = {}
+        self._waiting: dict[spaces.Path, Moments] = {}
+        for index, (path, leaf) in enumerate(leaves):
+            if isinstance(leaf, gym_spaces.Box) and not (spaces.is_image(leaf) and leaf.dtype == np.uint8):
+                self.moments[path] = Moments(add_variable, f"obs_moments/{index}", leaf.shape, "shared")
+                self._waiting[path] = Moments(add_variable, f"obs_waiting/{index}", leaf.shape, "learner")
+
+    def __call__(self, path: spaces.Path, values: tf.Tensor) -> tf.Tensor:
+        moments = self.moments[path]
+        # A float64 leaf may have an offset that float32 would round its signal into.
+        dtype = tf.float64 if values.dtype in (tf.float64, tf.int64) else tf.float32
+        scaled = (tf.cast(values, dtype) - tf.cast(moments.mean, dtype)) / tf.cast(moments.std(), dtype)
+        return tf.clip_by_value(tf.cast(scaled, tf.float32), -CLIP, CLIP)
+
+    def observe(self, fragment: Mapping[str, tf.Tensor]) -> None:
+        for path, waiting in self._waiting.items():
+            waiting.update(spaces.pick(fragment["obs"], path), fragment["loss_mask"])
+
+    def commit(self) -> None:
+        for path, waiting in self._waiting.items():
+            self.moments[path].absorb(waiting)
+
+
+class RewardNormalizer:
+    """Divides rewards by the standard deviation of the running discounted return (Engstrom et al. 2020,
+    arXiv:2005.12729).
+
+    Acting does not depend on it, so a fragment counts at once: the first is then scaled as well as the rest.
+    """
+
+    def __init__(self, gamma: float, add_variable: AddVariable) -> None:
+        self._gamma = gamma
+        self.moments = Moments(add_variable, "return_moments", (), "shared")
+
+    def scale(self) -> tf.Tensor:
+        # Returns that never vary, as in one-step episodes with one reward, have no spread to divide by.
+        floor = 0.01 * tf.abs(self.moments.mean)
+        return tf.cast(tf.maximum(self.moments.std(), floor), tf.float32)
+
+    def __call__(self, rewards: tf.Tensor) -> tf.Tensor:
+        return tf.clip_by_value(rewards / self.scale(), -CLIP, CLIP)
+
+    def observe(self, fragment: Mapping[str, tf.Tensor], running: tf.Tensor) -> tf.Tensor:
+        """Counts a fragment [T, N]. `running` [N] carries each environment's return between fragments."""
+        valid = fragment["loss_mask"]
+        going_on = tf.cast(valid & ~(fragment["terminateds"] | fragment["truncateds"]), tf.float32)
+        rewards = tf.concat([running[None], tf.where(valid, fragment["rewards"], 0.0)], 0)
+        carried = np.float32(self._gamma) * tf.concat([tf.ones_like(rewards[:2]), going_on[:-1]], 0)
+        returns = discounted_sums(rewards[::-1], carried[::-1])[::-1][1:]
+        self.moments.update(returns, valid)
+        return returns[-1] * going_on[-1]

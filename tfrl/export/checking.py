@@ -1,0 +1,107 @@
+"""Compares an export with the live policy. Converters can give a model that loads and computes nonsense."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces as gym_spaces
+
+from tfrl import nests, spaces
+from tfrl.errors import CheckpointError, DataError
+from tfrl.export.edge import Runtime, cause_of
+from tfrl.export.signatures import Servable, named_leaves
+
+# One size is 1, to which converters like to fix the batch axis.
+_BATCH_SIZES = (16, 1)
+_RECURRENT_STEPS = 3
+
+
+def check_against(servable: Servable, run: Runtime, runtime_name: str) -> None:
+    """Raises unless `run` gives the policy's actions and state for made-up observations."""
+    rng = np.random.default_rng(0)
+    for size in _BATCH_SIZES:
+        state = [np.repeat(part[None], size, 0) for part in servable.initial_state]
+        for _ in range(_RECURRENT_STEPS if state else 1):
+            obs = _observations(servable, size, rng)
+            inputs = named_leaves({"obs": obs, "state_in": state})
+            try:
+                got, again = ({name: np.array(value) for name, value in run(inputs).items()} for _ in range(2))
+            except Exception as error:  # Each runtime has error classes of its own.
+                raise CheckpointError(
+                    f"The export does not run in {runtime_name}, so nothing was written: {cause_of(error)}"
+                ) from error
+            if any(not np.array_equal(got[name], again[name], equal_nan=True) for name in got):
+                return  # It draws random numbers even without exploration, so there is no one right answer.
+            actions, state_out, _ = servable.greedy(obs, state or None)
+            for name, expected in named_leaves({"actions": actions, "state_out": state_out}).items():
+                fault = _fault(got.get(name), expected)
+                if fault is not None and not _is_a_tie(servable, name, got, actions, obs, state):
+                    raise CheckpointError(
+                        f"In {runtime_name} the export does not match the policy, so nothing was written: "
+                        f"its output {name!r} {fault}."
+                    )
+            state = state_out
+
+
+def _tolerance() -> float:
+    # A GPU multiplies in TensorFloat-32, which has ten bits of mantissa.
+    coarse = tf.config.get_visible_devices("GPU") and tf.config.experimental.tensor_float_32_execution_enabled()
+    return 1e-2 if coarse else 1e-4
+
+
+def _fault(got: np.ndarray | None, expected: np.ndarray) -> str | None:
+    if got is None:
+        return "is missing"
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return f"is {got.dtype} {got.shape}, not {expected.dtype} {expected.shape}"
+    error = np.abs(got.astype(float) - expected).max()
+    allowed = 0.0
+    if expected.dtype.kind == "f":
+        allowed = max(_tolerance(), float(np.finfo(expected.dtype).eps)) * max(1.0, float(np.abs(expected).max()))
+    return None if error <= allowed else f"is off by {error:.3g}"
+
+
+def _is_a_tie(servable: Servable, name: str, got: dict[str, np.ndarray], actions: Any, obs: Any, state: Any) -> bool:
+    """Whether the export only chose other discrete actions that are as good, so that rounding decides."""
+    own = named_leaves({"actions": actions})
+    if name not in own or name not in got or own[name].dtype.kind == "f":
+        return False
+    if (got[name].shape, got[name].dtype) != (own[name].shape, own[name].dtype):
+        return False
+    theirs = nests.unflatten_as(actions, list((own | {name: got[name]}).values()))
+    try:
+        first, second = (servable.log_likelihoods(each, obs, state or None) for each in (actions, theirs))
+    except DataError:  # They are not even legal.
+        return False
+    return bool(np.allclose(first, second, rtol=0, atol=_tolerance() / 10))
+
+
+def _observations(servable: Servable, size: int, rng: np.random.Generator) -> Any:
+    space = servable.codec.observation_space
+    obs = spaces.pack(space, (_draw(servable, path, leaf, size, rng) for path, leaf in spaces.leaves(space)))
+    for row in range(size):
+        try:
+            servable.codec.check_obs(nests.map_leaves(lambda leaf, row=row: leaf[row : row + 1], obs))
+        except DataError:  # The mask that was drawn allows nothing.
+            for leaf in nests.flatten(obs[spaces.MASK_KEY]):
+                leaf[row] = 1
+    return obs
+
+
+def _draw(servable: Servable, path: spaces.Path, leaf: Any, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Values of a plausible size. `Box.sample` would take a bound of 1e38 at its word."""
+    shape = (size, *leaf.shape)
+    if path[:1] == (spaces.MASK_KEY,) or isinstance(leaf, gym_spaces.MultiBinary):
+        return rng.integers(0, 2, shape).astype(leaf.dtype)
+    if not isinstance(leaf, gym_spaces.Box):
+        count = leaf.n if isinstance(leaf, gym_spaces.Discrete) else leaf.nvec
+        return (leaf.start + rng.integers(0, count, shape)).astype(leaf.dtype)
+    normalizer, values = servable.codec.obs_normalizer, rng.normal(size=shape)
+    if normalizer is not None and path in normalizer.moments:
+        moments = normalizer.moments[path]
+        values = moments.mean.numpy() + moments.std().numpy() * values
+    else:
+        bounded = spaces.is_bounded(leaf) & (leaf.high.astype(float) - leaf.low <= 1000)
+        uniform = rng.uniform(np.where(bounded, leaf.low, 0), np.where(bounded, leaf.high, 0), shape)
+        values = np.where(bounded, uniform, values)
+    return np.clip(values if leaf.dtype.kind == "f" else values.round(), leaf.low, leaf.high).astype(leaf.dtype)

@@ -1,0 +1,99 @@
+"""The signatures of an export: the whole way from a raw observation to an action, in plain TensorFlow ops."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl import nests
+from tfrl.codec.codec import Codec
+from tfrl.errors import ConfigError
+from tfrl.graph import seeds
+from tfrl.graph.compilation import Compiler, Concrete, nodes_of
+from tfrl.nests import Columns, Nest
+
+# (raw observations, recurrent state) -> a dict of nests.
+Endpoint: TypeAlias = Callable[[Nest, list[tf.Tensor]], Columns]
+
+_PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Servable:
+    """What an export is made from, and what it is checked against."""
+
+    codec: Codec
+    initial_state: list[np.ndarray]
+    endpoints: dict[str, Endpoint]
+    compiler: Compiler
+    greedy: Callable[[Nest, list[np.ndarray] | None], tuple[Nest, list[np.ndarray], Columns]]
+    log_likelihoods: Callable[[Nest, Nest, list[np.ndarray] | None], np.ndarray]
+
+
+def action_endpoints(act: Callable[[Nest, list[tf.Tensor], bool], tuple[Columns, object]]) -> dict[str, Endpoint]:
+    def only(names: set[str], explore: bool) -> Endpoint:
+        return lambda obs, state: {name: each for name, each in act(obs, state, explore)[0].items() if name in names}
+
+    return {
+        "serving_default": only({"actions", "state_out"}, explore=False),
+        "explore": only({"actions", "state_out", "action_logp", "action_prob"}, explore=True),
+    }
+
+
+def named_leaves(columns: Columns) -> Columns:
+    """The leaves of nests under their names in a signature: `obs`, `obs_<key>`, `state_in_<index>`."""
+    named = {}
+    for path, leaf in nests.with_paths(columns):
+        name = re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII)
+        if name in named:
+            raise ConfigError(f"Two parts of a space would both be exported as {name!r}. Rename one of the keys.")
+        named[name] = leaf
+    return named
+
+
+def signature(servable: Servable, endpoint: Endpoint) -> Concrete:
+    """An endpoint as a concrete function from named tensors, with any batch size, to named tensors."""
+    state = [tf.TensorSpec([None, *part.shape]) for part in servable.initial_state]
+    layout = {"obs": servable.codec.obs_specs(), "state_in": state}
+    specs = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in named_leaves(layout).items()]
+
+    def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        given = nests.unflatten_as(layout, list(tensors))
+        return named_leaves(endpoint(given["obs"], given["state_in"]))
+
+    with seeds.without_streams():
+        function = servable.compiler.trace(serve, *specs)
+    _check_portable(function)
+    return function
+
+
+def _check_portable(function: Concrete) -> None:
+    for node in nodes_of(function):
+        if node.op in _PYTHON_OPS:
+            raise ConfigError("The policy acts through tf.py_function or tf.numpy_function, which cannot be exported.")
+        if "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b:
+            raise ConfigError("The policy acts through a function with jit_compile=True. Remove that to export it.")
+
+
+def all_signatures(servable: Servable) -> dict[str, Concrete]:
+    """The SavedModel's concrete functions, by name."""
+    functions = {name: signature(servable, endpoint) for name, endpoint in servable.endpoints.items()}
+    if servable.initial_state:
+
+        def initial_state(batch_size: tf.Tensor) -> dict[str, tf.Tensor]:
+            parts = [tf.repeat(part[None], batch_size, 0) for part in servable.initial_state]
+            return named_leaves({"state_in": parts})
+
+        functions["initial_state"] = servable.compiler.trace(initial_state, tf.TensorSpec([], tf.int32, "batch_size"))
+    return functions
+
+
+def save(functions: dict[str, Concrete], folder: str) -> None:
+    """Writes a SavedModel that holds only the variables which these functions read."""
+    # Bare variables: with Keras objects inside, the model saves but the session loader cannot find them.
+    module = tf.Module()
+    module.weights = list({id(each): each for fn in functions.values() for each in fn.variables}.values())
+    tf.saved_model.save(module, folder, functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False))

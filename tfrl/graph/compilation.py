@@ -1,0 +1,213 @@
+"""How tensor functions run: eagerly, as a graph or under XLA, and with little overhead per call."""
+
+import contextvars
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl import nests
+from tfrl.graph import control_flow
+from tfrl.nests import Nest
+
+Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
+
+# True while a trace is bound for XLA whatever its ops, as under compile="xla".
+tracing_for_xla = contextvars.ContextVar("tracing_for_xla", default=False)
+
+# Ops that XLA cannot compile or whose seeds it ignores, and ops that it makes much slower on a CPU.
+_NOT_FOR_XLA = {
+    *("EagerPyFunc", "PyFunc", "PyFuncStateless", "PrintV2", "StringFormat", "WriteSummary", "CheckNumerics"),
+    *("Where", "Unique", "UniqueV2", "DynamicPartition", "Timestamp"),
+    *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "RandomShuffle", "Multinomial"),
+    *("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput"),
+    *("Cholesky", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve", "Qr", "Svd", "SelfAdjointEigV2"),
+    *("TopKV2", "BlockLSTM"),
+    *("TensorListPushBack", "OptionalFromValue"),  # Gradients through a loop or a branch, as in a Keras RNN.
+}
+_SORT_SCOPE = "shuffle"  # Sorting one vector for a shuffle is cheap enough.
+
+
+def nodes_of(function: Concrete) -> list[tf.compat.v1.NodeDef]:
+    """The nodes of a function, and of all that it calls."""
+    graph = function.graph.as_graph_def()
+    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+
+
+def suits_xla(function: Concrete) -> bool:
+    """Whether a concrete function, with all that it calls, is free of ops that are better off outside XLA."""
+    return not any(node.op in _NOT_FOR_XLA and f"{_SORT_SCOPE}/" not in node.name for node in nodes_of(function))
+
+
+def shuffled_order(keys: tf.Tensor) -> tf.Tensor:
+    """The order that sorts a vector of random keys."""
+    with tf.name_scope(_SORT_SCOPE):
+        return tf.math.top_k(-keys, tf.shape(keys)[0]).indices
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    call: Callable[[list[np.ndarray]], Nest]  # From the leaves of the arguments to a nest of arrays.
+    variables: Sequence[tf.Variable]  # All that it reads or moves.
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A function to call inside a trace."""
+
+    call: Callable[..., Nest]
+    outputs: Nest  # Shows what it returns. None when running eagerly.
+
+
+class Compiler:
+    """Traces a policy's functions under its `compile` mode.
+
+    In "auto", a function goes to XLA if its shapes are fixed and its ops suit XLA. If they do not, the stages
+    inside it are each judged in the same way.
+    """
+
+    def __init__(self, mode: str) -> None:
+        self.mode = mode
+        self._autograph = False
+        self._xla_failed = False
+        self._functions: dict[Hashable, Compiled] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def is_eager(self) -> bool:
+        return self.mode == "eager" or tf.config.functions_run_eagerly()
+
+    def run(self, key: Hashable, function: Callable[..., Nest], *args: Nest, free_axes: int = 0) -> Nest:
+        """`function(*args)`, from nests of arrays to a nest of arrays.
+
+        One trace serves each `key` and set of shapes, and any sizes of the first `free_axes` axes. The key
+        must tell apart whatever else the trace depends on, such as the names of columns.
+        """
+        if self.is_eager:
+            outputs = function(*nests.map_leaves(tf.convert_to_tensor, args))
+            return nests.map_leaves(lambda leaf: tf.convert_to_tensor(leaf).numpy(), outputs)
+        free_axes = 0 if self.mode == "xla" else free_axes
+        flat = nests.flatten(args)
+        key = self._key(key, free_axes, flat)
+        compiled = self._functions.get(key)
+        if compiled is not None:
+            return compiled.call(flat)
+        with self._lock:
+            specs = [tf.TensorSpec([None] * free_axes + [*leaf.shape[free_axes:]], leaf.dtype) for leaf in flat]
+
+            def of_flat(*leaves: tf.Tensor) -> Nest:
+                return function(*nests.unflatten_as(args, list(leaves)))
+
+            compiled = self._functions.get(key) or self.compile(of_flat, specs)
+            # XLA compiles each stage as the run reaches it, so one may fail after others have moved variables.
+            before = [(each, each.read_value()) for each in compiled.variables] if self.mode == "auto" else []
+            try:
+                outputs = compiled.call(flat)
+            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+                if self.mode != "auto" or self._xla_failed or "XLA" not in error.message:
+                    raise
+                self._xla_failed = True  # A hook uses an op that XLA turns out to lack.
+                for variable, value in before:
+                    variable.assign(value)
+                compiled = self.compile(of_flat, specs)
+                outputs = compiled.call(flat)
+            self._functions[key] = compiled
+            return outputs
+
+    def repeated(self, key: Hashable, function: Callable[..., Nest]) -> Callable[..., Nest]:
+        """`run` for calls that all have the same shapes, of which only the first looks its trace up."""
+        compiled: Compiled | None = None
+
+        def call(*args: Nest) -> Nest:
+            nonlocal compiled
+            if compiled is not None:
+                return compiled.call(nests.flatten(args))
+            outputs = self.run(key, function, *args)
+            compiled = None if self.is_eager else self._functions[self._key(key, 0, nests.flatten(args))]
+            return outputs
+
+        return call
+
+    @staticmethod
+    def _key(key: Hashable, free_axes: int, flat: list[Nest]) -> Hashable:
+        return (key, free_axes, *[(leaf.shape[free_axes:], leaf.dtype) for leaf in flat])
+
+    def compile(self, function: Callable[..., Nest], specs: list[tf.TensorSpec]) -> Compiled:
+        """`function(*tensors)`, ready to be called on arrays."""
+        inner = self.trace(function, *specs, jit=self.mode == "xla")
+        # Each argument costs some 10 us a call, so those that nothing reads are not passed.
+        reached = ops_in_use(inner.graph)
+        used = [index for index in range(len(specs)) if inner.graph.inputs[index].op in reached]
+
+        def outer(*tensors: tf.Tensor) -> Nest:
+            given = dict(zip(used, tensors, strict=True))
+            for index in set(range(len(specs))) - given.keys():
+                given[index] = tf.zeros([size or 0 for size in specs[index].shape], specs[index].dtype)
+            return self._as_stage(inner, specs).call(*(given[index] for index in range(len(specs))))
+
+        # The call below goes by a function's name, and XLA takes effect only on one that is called from a graph.
+        concrete = self.trace(outer, *(specs[index] for index in used))
+        concrete.add_to_graph()
+        captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
+        layout = nests.unflatten_as(concrete.structured_outputs, list(range(len(dtypes))))
+
+        def call(flat: list[Nest]) -> Nest:
+            # Calling the concrete function itself spends some 60 us on matching arguments to its signature.
+            args = [flat[index] for index in used] + captured
+            outputs = tf.raw_ops.StatefulPartitionedCall(args=args, Tout=dtypes, f=concrete)
+            return nests.map_leaves(lambda index: outputs[index].numpy(), layout)
+
+        return Compiled(call, concrete.variables)
+
+    def trace(self, function: Callable[..., Nest], *args: Nest, jit: bool = False) -> Concrete:
+        """The concrete function for nests of tensors or their specs."""
+        specs = nests.map_leaves(_spec, args)
+        xla_token, flow_token = tracing_for_xla.set(jit), control_flow.converting.set(self._autograph)
+        try:
+            return tf.function(function, autograph=False, jit_compile=jit or None).get_concrete_function(*specs)
+        except tf.errors.OperatorNotAllowedInGraphError:
+            if self._autograph:
+                raise
+            self._autograph = True
+            return self.trace(function, *args, jit=jit)
+        finally:
+            tracing_for_xla.reset(xla_token)
+            control_flow.converting.reset(flow_token)
+
+    def stage(self, function: Callable[..., Nest], *examples: Nest) -> Stage:
+        """A part of a larger trace, for arguments like `examples`, under XLA if that suits it."""
+        if tf.executing_eagerly():
+            return Stage(function, None)
+        return self._as_stage(self.trace(function, *examples, jit=self.mode == "xla"), examples)
+
+    def _as_stage(self, concrete: Concrete, examples: Nest) -> Stage:
+        fixed = all(leaf.shape.is_fully_defined() for leaf in nests.flatten(examples))
+        if self.mode == "auto" and fixed and not self._xla_failed and suits_xla(concrete):
+            jitted = tf.function(lambda *args: concrete(*args), jit_compile=True, autograph=False)
+            return Stage(jitted, concrete.structured_outputs)
+        return Stage(concrete, concrete.structured_outputs)
+
+    def clear(self) -> None:
+        """Forgets all traces, after the shape of a variable or a space has changed."""
+        self._functions.clear()
+
+
+def _spec(leaf: Nest) -> tf.TensorSpec:
+    return leaf if isinstance(leaf, tf.TensorSpec) else tf.TensorSpec(leaf.shape, leaf.dtype)
+
+
+def ops_in_use(graph: tf.Graph, with_reads: bool = True) -> set[tf.Operation]:
+    """The ops that a function's outputs or side effects depend on. Reading a variable counts as one, or does not."""
+    waiting = [output.op for output in graph.outputs]
+    waiting += [
+        op for op in graph.get_operations() if op.op_def.is_stateful and (with_reads or op.type != "ReadVariableOp")
+    ]
+    reached = set()
+    while waiting:
+        if (op := waiting.pop()) not in reached:
+            reached.add(op)
+            waiting += [tensor.op for tensor in op.inputs] + (op.control_inputs if with_reads else [])
+    return reached

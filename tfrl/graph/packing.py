@@ -1,0 +1,46 @@
+"""Many small outputs of a compiled call as one tensor, since each output costs time."""
+
+import functools
+import json
+import math
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from tfrl.nests import Columns, Nest
+
+
+def pack(columns: Mapping[str, Nest], lead: int) -> Columns:
+    """Joins the float32 tensors of fixed shape along one last axis, after their `lead` leading ones.
+
+    Names and shapes travel as JSON, in the key of the joined tensor.
+    """
+    plain = {
+        name: column
+        for name, column in columns.items()
+        if tf.is_tensor(column) and column.dtype == tf.float32 and column.shape.is_fully_defined()
+    }
+    key = json.dumps([(name, column.shape[lead:].as_list()) for name, column in plain.items()])
+    parts = [tf.reshape(column, [*column.shape[:lead], -1]) for column in plain.values()]
+    rest = {name: column for name, column in columns.items() if name not in plain}
+    return {"joined": {key: tf.concat(parts, -1)} if plain else {}, "rest": rest}
+
+
+def unpack(packed: Columns) -> Columns:
+    """Undoes `pack` on arrays, which may have gained leading axes since."""
+    columns = {}
+    for key, values in packed["joined"].items():
+        for name, place, shape in _places(key):
+            part = values[..., place]
+            columns[name] = part.reshape(*values.shape[:-1], *shape) if len(shape) > 1 else part
+    return columns | packed["rest"]
+
+
+@functools.lru_cache(maxsize=256)
+def _places(key: str) -> list[tuple[str, int | slice, list[int]]]:
+    places, start = [], 0
+    for name, shape in json.loads(key):
+        end = start + math.prod(shape)
+        places.append((name, slice(start, end) if shape else start, shape))
+        start = end
+    return places

@@ -1,0 +1,72 @@
+"""The registry of everything that may change in a policy."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfrl.errors import CheckpointError, ConfigError, suggest
+
+# `Variables.add`: (name, value, scope) -> variable.
+AddVariable: TypeAlias = Callable[[str, object, str], tf.Variable]
+
+SCOPES = ("shared", "runner", "learner")
+
+
+def as_tf(variable: object) -> tf.Variable:
+    """The TensorFlow variable behind a Keras one."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+class Variables:
+    """Named variables, each with a scope."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, tf.Variable] = {}
+        self._scopes: dict[str, str] = {}
+
+    def add(self, name: str, value: object, scope: str) -> tf.Variable:
+        if scope not in SCOPES:
+            raise ConfigError(f"The variable {name!r} cannot have the scope {scope!r}. {suggest(scope, SCOPES)}")
+        if name in self.by_name:
+            raise ConfigError(f"The policy already has a variable named {name!r}.")
+        variable = as_tf(value)
+        if not isinstance(variable, tf.Variable):
+            # int64, because TensorFlow keeps int32 variables off accelerators.
+            with tf.init_scope():
+                variable = tf.Variable(value, dtype=tf.int64 if type(value) is int else None)
+        self.by_name[name], self._scopes[name] = variable, scope
+        return variable
+
+    def add_all(self, prefix: str, variables: Iterable[keras.Variable], scope: str) -> None:
+        """Registers a model's or an optimizer's variables by position, since Keras's names vary between runs."""
+        for index, variable in enumerate(variables):
+            self.add(f"{prefix}/{index}", variable, scope)
+
+    def names(self, *scopes: str) -> list[str]:
+        return [name for name, scope in self._scopes.items() if scope in scopes]
+
+    def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        return {name: np.array(self.by_name[name].numpy()) for name in names}
+
+    def write(self, values: Mapping[str, np.ndarray], names: Iterable[str]) -> None:
+        """Assigns `values`, which must be exactly `names`, or assigns nothing."""
+        if not isinstance(values, Mapping):
+            raise CheckpointError(f"Expected a dict from get_weights or get_state, not {type(values).__name__}.")
+        expected = set(names)
+        problems = [f"{name} is missing" for name in sorted(expected - set(values))]
+        problems += [f"{name} has no place" for name in sorted(set(values) - expected)]
+        problems += [
+            f"{name} has shape {np.shape(values[name])}, not {self.by_name[name].shape}"
+            for name in sorted(expected & set(values))
+            if not self.by_name[name].shape.is_compatible_with(np.shape(values[name]))
+        ]
+        if problems:
+            raise CheckpointError(
+                f"The saved variables do not fit this policy: {'; '.join(problems[:3])}. It needs the spaces, "
+                "policy class, model and kinds of normalisation and exploration that they were saved with."
+            )
+        for name, value in values.items():
+            self.by_name[name].assign(value)

@@ -1,0 +1,41 @@
+"""A critic's values for a whole fragment."""
+
+import tensorflow as tf
+
+from tfrl import nests
+from tfrl.data.returns import continues
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.graph import control_flow
+from tfrl.models.rl_module import RLModule
+from tfrl.nests import Nest
+
+
+def fragment_values(model: RLModule, fragment: SampleBatch) -> tuple[tf.Tensor, tf.Tensor]:
+    """The values of `obs` and of `new_obs` in the fragment that `postprocess_fn` gets: [T, N] each."""
+    values = fragment["vf_preds"] if "vf_preds" in fragment else values_of(model, fragment, "obs")
+    following = tf.concat([values[1:], values_of(model, fragment, "new_obs", slice(-1, None))], 0)
+    # Inside the fragment, only an episode that is cut short needs another pass, and that is rare.
+    cut = fragment["loss_mask"] & ~continues(fragment) & ~fragment["terminateds"]
+    return values, tf.cond(
+        tf.reduce_any(cut[:-1]),
+        lambda: tf.where(cut, values_of(model, fragment, "new_obs"), following),
+        lambda: following,
+    )
+
+
+def values_of(model: RLModule, fragment: SampleBatch, name: str, steps: slice = slice(None)) -> tf.Tensor:
+    """The values of some steps of the column `name`, which is "obs" or "new_obs"."""
+
+    def rows(column: Nest) -> Nest:
+        return nests.map_leaves(lambda leaf: tf.reshape(leaf[steps], [-1, *leaf.shape[2:]]), column)
+
+    batch = SampleBatch(obs=rows(fragment[name]))
+    if len(model.get_initial_state()):
+        batch["state_in"] = rows(fragment["state_in" if name == "obs" else "state_out"])
+    values = one_value_each(control_flow.call(model.compute_values, batch))
+    return tf.reshape(values, tf.shape(fragment["loss_mask"][steps]))
+
+
+def one_value_each(values: tf.Tensor) -> tf.Tensor:
+    """A model's values as [B]. A trailing axis of 1 would broadcast against rewards unnoticed."""
+    return tf.squeeze(values, -1) if values.shape.rank == 2 else values

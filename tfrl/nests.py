@@ -1,0 +1,43 @@
+"""The one way to walk a nest: dicts, tuples and lists of arrays or tensors. Leaves come in dm-tree's order.
+
+dm-tree flattens in C++, but maps in Python, at five times the cost of the few lines here: 32 against 6 us for a batch
+of eight columns. A step walks several nests, so plain containers take a short cut, and dm-tree gets all others.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import tree
+
+# A nest's structure follows a space or a model, which no static type can express.
+Nest: TypeAlias = Any
+Columns: TypeAlias = dict[str, Nest]
+Path: TypeAlias = tuple[str | int, ...]
+
+flatten: Callable[[Nest], list[Nest]] = tree.flatten
+unflatten_as: Callable[[Nest, list[Nest]], Nest] = tree.unflatten_as
+traverse: Callable[[Callable[[Nest], Nest], Nest], Nest] = tree.traverse
+
+
+def map_leaves(function: Callable[..., object], nest: Nest, *more: Nest) -> Nest:
+    """A nest like `nest` of `function(leaf, the leaves in its place in each of more)`."""
+    kind = type(nest)
+    if kind is dict:
+        if not more:
+            return {key: map_leaves(function, part) for key, part in nest.items()}
+        return {key: map_leaves(function, part, *[each[key] for each in more]) for key, part in nest.items()}
+    if kind is tuple or kind is list:
+        return kind([map_leaves(function, *parts) for parts in zip(nest, *more, strict=True)])
+    if kind is np.ndarray or not tree.is_nested(nest):
+        return function(nest, *more)
+    return tree.map_structure(function, nest, *more, check_types=False)
+
+
+def with_paths(nest: Nest, prefix: Path = ()) -> list[tuple[Path, Nest]]:
+    """(the keys down to it, the leaf) for each leaf."""
+    if type(nest) is np.ndarray:
+        return [(prefix, nest)]
+    if type(nest) is dict:
+        return [pair for key in sorted(nest) for pair in with_paths(nest[key], (*prefix, key))]
+    return [(prefix + path, leaf) for path, leaf in tree.flatten_with_path(nest)]

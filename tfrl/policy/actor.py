@@ -1,0 +1,135 @@
+"""`Actor`: from raw observations to actions. Sampling, `compute_actions` and exports share its one `act`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl import nests
+from tfrl.codec.codec import Codec
+from tfrl.errors import ConfigError
+from tfrl.exploration.base import Draw, Exploration, choose, num_rows
+from tfrl.graph import packing, seeds
+from tfrl.graph.compilation import Compiler
+from tfrl.models.distributions import ActionDistribution
+from tfrl.models.values import one_value_each
+from tfrl.nests import Columns, Nest
+from tfrl.policy.hooks import Function
+from tfrl.policy.network import Network, model_columns
+from tfrl.spaces.checks import check_state
+
+# [the model's state, the exploration's], each a list of [N, ...]: what a runner carries through an episode.
+Carry: TypeAlias = list[list[Nest]]
+# (obs, carry, starts) -> (actions, the next carry, the other columns as `packing.pack` gives them), in NumPy.
+Stepper: TypeAlias = Callable[[Nest, Carry, np.ndarray], tuple[Nest, Carry, Columns]]
+
+
+class Actor:
+    """`stream` seeds the exploration. `extra_columns` is `extra_action_out_fn`."""
+
+    exploration: Exploration
+
+    def __init__(
+        self,
+        codec: Codec,
+        network: Network,
+        compiler: Compiler,
+        stream: tf.Variable,
+        initial_state: Callable[[], list[np.ndarray]],
+        extra_columns: Function | None,
+    ) -> None:
+        self.codec, self.stream = codec, stream
+        self._network, self._compiler = network, compiler
+        self._initial_state, self._extra_columns = initial_state, extra_columns
+
+    # Tensor functions.
+
+    def distribution(self, obs: Nest, state: list[tf.Tensor], explore: bool) -> ActionDistribution:
+        return self._network.forward(self.codec.encode_step(obs, state), explore)[0]
+
+    def act(
+        self, obs: Nest, state: list[tf.Tensor], explore: bool, noise: Sequence[tf.Tensor] = (), lean: bool = False
+    ) -> tuple[Columns, list[tf.Tensor]]:
+        """One step for raw `obs` [B, ...]: (columns in the environment's terms, the exploration's next state).
+
+        `state` is the model's and `noise` the exploration's. A `lean` step leaves out values that can be deferred.
+        """
+        codec, has_extra = self.codec, self._extra_columns is not None
+        defers = lean and self._network.defers_values
+        batch, seed = codec.encode_step(obs, state), seeds.advance(self.stream) if explore else None
+        # Each variable that a call captures costs time, even if nothing uses what it gives.
+        dist, out = self._network.forward(batch, explore, skip_critic=defers and not has_extra, with_output=has_extra)
+        if explore:
+            draw = self.exploration.explore_or_warm_up(dist, list(noise), seed)
+        else:
+            best = dist.mode()
+            draw = Draw(best, tf.zeros([num_rows(best)]) if codec.is_discrete else None, noise)
+        actions, unclipped = codec.decode_actions(draw.actions)
+        given = {} if isinstance(out, list | tuple) else model_columns(out)
+        columns = {"actions": actions}
+        if not codec.is_discrete:
+            columns["sampled_actions"] = unclipped
+        if draw.logp is not None:
+            columns["action_logp"] = draw.logp
+            if codec.is_discrete:
+                columns["action_prob"] = tf.exp(draw.logp)
+        if dist.inputs is not None:
+            columns["action_dist_inputs"] = dist.inputs
+        if "vf_preds" in given:
+            columns["vf_preds"] = one_value_each(given["vf_preds"])
+        if state:
+            columns["state_out"] = nests.flatten(given["state_out"])
+        if self._extra_columns is not None:
+            batch["actions"] = draw.actions
+            extra = self._extra_columns(batch, out)
+            if not isinstance(extra, Mapping):
+                raise ConfigError(f"extra_action_out_fn must return a dict of columns, not {extra!r}.")
+            columns |= nests.map_leaves(tf.convert_to_tensor, dict(extra))
+        if defers:
+            columns.pop("vf_preds", None)
+        return columns, list(draw.state)
+
+    def initial_carry(self, num_envs: int) -> Carry:
+        parts = (self._initial_state(), self.exploration.initial_state())
+        return [[tf.repeat(tf.constant(each)[None], num_envs, 0) for each in part] for part in parts]
+
+    def step(self, obs: Nest, carry: Carry, starts: tf.Tensor, explore: bool) -> tuple[Columns, Carry]:
+        """`act` as a runner needs it: `carry` restarts where `starts` [N] is true. Gives (columns, the next carry)."""
+        state, noise = choose(starts, self.initial_carry(starts.shape[0]), carry)
+        columns, noise = self.act(obs, state, explore, noise, lean=True)
+        if state:
+            columns["state_in"] = state
+        return columns, [columns.get("state_out", []), noise]
+
+    # From NumPy to NumPy.
+
+    def stepper(self, explore: bool) -> Stepper:
+        """`step`, compiled, for the steps of one sample: its arguments must keep their shapes."""
+
+        def step(obs: Nest, carry: Carry, starts: tf.Tensor) -> tuple[Nest, Carry, Columns]:
+            columns, carry = self.step(obs, carry, starts, explore)
+            return columns.pop("actions"), carry, packing.pack(columns, 1)
+
+        return self._compiler.repeated(("step", explore), step)
+
+    def checked(self, obs: Nest, state: Sequence[Nest] | None) -> tuple[Nest, list[np.ndarray]]:
+        """A caller's (obs, state) as arrays with one leading axis. No state means the start of an episode."""
+        obs, initial = self.codec.check_obs(obs), self._network.initial_state
+        if state is None or not len(state):
+            return obs, [np.repeat(part[None], len(nests.flatten(obs)[0]), 0) for part in initial]
+        return obs, check_state(state, initial, "state", len(nests.flatten(obs)[0]))
+
+    def compute_actions(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
+        def act(obs: Nest, state: list[tf.Tensor]) -> Columns:
+            return self.act(obs, state, explore)[0]
+
+        return self._compiler.run(("act", explore), act, *self.checked(obs, state), free_axes=1)
+
+    def log_likelihoods(self, actions: Nest, obs: Nest, state: Sequence[Nest] | None) -> np.ndarray:
+        def logp(actions: Nest, obs: Nest, state: list[tf.Tensor]) -> tf.Tensor:
+            return self.distribution(obs, state, explore=True).logp(self.codec.encode_actions(actions))
+
+        obs, state = self.checked(obs, state)
+        actions = self.codec.check_batch({"sampled_actions": actions, "obs": obs})["sampled_actions"]
+        return self._compiler.run("logp", logp, actions, obs, state, free_axes=1)

@@ -1,0 +1,36 @@
+"""`Clock`: counts steps, and moves schedules."""
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl import schedules
+from tfrl.graph.variables import AddVariable, as_tf
+from tfrl.schedules import Schedule
+
+
+class Clock:
+    """Whoever drives a policy counts its steps: an algorithm, or the caller of `observe`."""
+
+    def __init__(self, add_variable: AddVariable) -> None:
+        self.timestep = add_variable("timestep", np.int64(0), "shared")
+        self.is_owned = False  # By an algorithm or a runner.
+        self.has_observed = False
+        self.schedules: list[tuple[tf.Variable, Schedule]] = []
+
+    @property
+    def counts_updates(self) -> bool:
+        """With no driver, each update is a step. A trace that asks this holds for one answer only."""
+        return not (self.is_owned or self.has_observed)
+
+    def follow(self, variable: object, schedule: Schedule) -> None:
+        """Makes a variable follow a parsed schedule. A constant is set once, and may then be assigned."""
+        follower = as_tf(variable)
+        follower.assign(tf.cast(schedules.value_at(schedule, self.timestep), follower.dtype))
+        if not isinstance(schedule, float):
+            self.schedules.append((follower, schedule))
+
+    def advance(self, steps: tf.Tensor | int) -> None:
+        """Counts steps, and moves every schedule on. A tensor function."""
+        timestep = self.timestep.assign_add(tf.cast(steps, tf.int64))
+        for variable, schedule in self.schedules:
+            variable.assign(tf.cast(schedules.value_at(schedule, timestep), variable.dtype))

@@ -1,0 +1,183 @@
+"""`Learner`: from rows to gradients, and from gradients to weights."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl import nests
+from tfrl.config import Option
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.errors import ConfigError, DataError, NonFiniteError
+from tfrl.graph import packing, seeds
+from tfrl.graph.compilation import Compiler, Stage
+from tfrl.graph.variables import as_tf
+from tfrl.nests import Columns, Nest
+from tfrl.policy.clock import Clock
+from tfrl.policy.epochs import run_epochs
+from tfrl.policy.layouts import Rows
+from tfrl.policy.objectives import Descent
+from tfrl.policy.reports import SKIPPED, SKIPPED_BY, TAKEN_BY, UPDATES, LearnResult, Stats, as_stats, report
+
+# In the order of the objective's variables; for several objectives, such a list under each name.
+Gradients: TypeAlias = Sequence[np.ndarray] | Mapping[str, Sequence[np.ndarray]]
+
+_COUNT = Option(None, kind=int | None, low=1)
+
+
+class Steps(NamedTuple):
+    """The tensor functions that a run of updates is made of."""
+
+    prepare: Callable[[Columns, bool], SampleBatch]  # (a raw minibatch, whether it will be learned from) -> encoded.
+    stats_fn: Callable[[SampleBatch], Stats] | None
+    update: Callable[[SampleBatch], Stats | None]
+    should_stop: Callable[[Stats], tf.Tensor | bool]
+    after_updates: Callable[[Stats], Stats | None]
+    more_stats: Callable[[], Stats]
+
+
+class Learner:
+    """Runs updates, which by default are a step of each of its `descents`. `stream` seeds all that they draw."""
+
+    def __init__(
+        self,
+        name: str,
+        steps: Steps,
+        layout: Rows,
+        compiler: Compiler,
+        clock: Clock,
+        stream: tf.Variable,
+        num_updates: tf.Variable,
+    ) -> None:
+        self.layout, self.num_updates = layout, num_updates
+        self.descents: list[Descent] = []
+        self._name, self._steps, self._compiler, self._clock, self._stream = name, steps, compiler, clock, stream
+
+    # Tensor functions.
+
+    def next_seed(self) -> tf.Tensor:
+        return seeds.advance(self._stream)
+
+    def descend(self, batch: SampleBatch) -> Stats:
+        """A step of each objective that is due, in order, so that each sees the steps before it."""
+        if not self.descents:
+            raise ConfigError(f"{self._name} has no loss_fn, and no mixin that overrides update.")
+        number, skipped = self.num_updates.assign_add(1), tf.constant(0.0)
+        stats: Stats = {}
+        for descent in self.descents:
+            own = descent.step(batch, number)
+            failed = own.pop(SKIPPED, 0.0)
+            stats |= own | {f"{descent.name}_lr".lstrip("_"): descent.optimizer.learning_rate}
+            skipped = tf.maximum(skipped, failed)
+            if len(self.descents) > 1:
+                stats[SKIPPED_BY + descent.name] = failed
+                stats[TAKEN_BY + descent.name] = tf.cast(number % descent.period == 0, tf.float32) - failed
+        return stats | {SKIPPED: skipped}
+
+    def run_updates(self, rows: Columns, num_epochs: int, minibatch_size: int | None, shuffle: bool) -> Columns:
+        """An update on each minibatch of raw `rows`, in each epoch. `reports.report` reads the result."""
+        steps, minibatches = self._steps, self.layout.minibatches(rows, minibatch_size)
+
+        def update(rows: Columns, picked: Nest) -> Columns:
+            batch = steps.prepare(minibatches.gather(rows, picked), True)
+            stats = self._hook_stats(batch) | as_stats(steps.update(batch) or {})
+            if self._clock.counts_updates:
+                self._clock.advance(1 - stats.get(SKIPPED, 0.0))
+            return {"stats": stats, "stop": tf.convert_to_tensor(steps.should_stop(dict(stats)))}
+
+        def staged(picked: Nest) -> Stage:
+            return self._compiler.stage(update, rows, picked)
+
+        if num_epochs == 1 and minibatches.is_whole:
+            stats = update(rows, None)["stats"] | {UPDATES: tf.constant(1.0)}
+        else:
+            stats = run_epochs(staged, rows, minibatches, num_epochs, self.next_seed if shuffle else None)
+        result = {"td_error": stats.pop("td_error")} if "td_error" in stats else {}
+        stats |= as_stats(steps.after_updates(dict(stats)) or {}) | as_stats(steps.more_stats())
+        return result | {"stats": packing.pack(dict(sorted(stats.items())), 0)}
+
+    def td_error(self, rows: Columns) -> tf.Tensor:
+        """Each row's error. The random stream is put back, so that asking does not change later updates."""
+        batch, position = self._whole_batch(rows), self._stream.read_value()
+        for descent in self.descents:
+            if (errors := descent.loss(batch).td_error) is not None:
+                self._stream.assign(position)
+                return errors
+        raise ConfigError(f"No loss of {self._name} returns a tfrl.Loss with a td_error.")
+
+    def _gradients(self, rows: Columns) -> tuple[Nest, Stats]:
+        batch, gradients = self._whole_batch(rows), {}
+        stats = self._hook_stats(batch)
+        for descent in self.descents:
+            found, own = descent.gradients(batch)
+            pairs = zip(found, descent.variables, strict=True)
+            gradients[descent.name] = [tf.zeros_like(v) if g is None else g for g, v in pairs]
+            stats |= own
+        stats.pop("td_error", None)
+        return gradients.get("", gradients), as_stats(stats)
+
+    def _whole_batch(self, rows: Columns) -> SampleBatch:
+        """All of `rows` as the one batch that a loss would see."""
+        minibatches = self.layout.minibatches(rows, None)
+        return self._steps.prepare(minibatches.gather(rows, minibatches.pick(minibatches.order(None), 0)), False)
+
+    def _hook_stats(self, batch: SampleBatch) -> Stats:
+        return {} if self._steps.stats_fn is None else as_stats(self._steps.stats_fn(batch.copy()))
+
+    # From NumPy to NumPy.
+
+    def learn(
+        self, rows: Columns, num_epochs: int, minibatch_size: int | None, shuffle: bool, is_usual: bool
+    ) -> LearnResult:
+        """`run_updates` on checked rows. A usual number of them is worth a trace of its own."""
+
+        def run(rows: Columns) -> Columns:
+            epochs, size = _COUNT.check(num_epochs, "num_epochs"), _COUNT.check(minibatch_size, "minibatch_size")
+            return self.run_updates(rows, epochs or 1, size, shuffle)
+
+        key = ("learn", num_epochs, minibatch_size, shuffle, self._clock.counts_updates, *rows)
+        return report(self._compiler.run(key, run, rows, free_axes=0 if is_usual else 1), len(nests.flatten(rows)[0]))
+
+    def compute_gradients(self, batch: Mapping[str, Nest]) -> tuple[Nest, LearnResult]:
+        gradients, stats = self._run_on_rows("gradients", self._gradients, batch)
+        return gradients, {"learner_stats": {name: float(value) for name, value in stats.items()}}
+
+    def compute_td_error(self, batch: Mapping[str, Nest]) -> np.ndarray:
+        return self._run_on_rows("td_error", self.td_error, batch)
+
+    def apply_gradients(self, gradients: Gradients, then: Callable[[], None]) -> None:
+        """One update from gradients that are given. `then` is a tensor function, which runs before the clock moves."""
+
+        def apply(given: Columns) -> tuple[()]:
+            number = self.num_updates.assign_add(1)
+            for descent in self.descents:
+                descent.apply_if_due(given[descent.name], number)
+            then()
+            if self._clock.counts_updates:
+                self._clock.advance(1)
+            return ()
+
+        self._compiler.run(("apply", self._clock.counts_updates), apply, self._checked_gradients(gradients))
+
+    def _run_on_rows(self, name: str, function: Callable[[Columns], Nest], batch: Mapping[str, Nest]) -> Nest:
+        if not self.descents:
+            raise ConfigError(f"{self._name} has no loss_fn, so it has no {name}.")
+        rows = self.layout.checked(batch)
+        return self._compiler.run((name, *rows), function, rows, free_axes=1)
+
+    def _checked_gradients(self, gradients: Gradients) -> Columns:
+        by_name = dict(gradients) if isinstance(gradients, Mapping) else {"": gradients}
+        found = {name: [np.shape(gradient) for gradient in each] for name, each in by_name.items()}
+        wanted = {descent.name: [tuple(variable.shape) for variable in descent.variables] for descent in self.descents}
+        if found != wanted:
+            raise DataError(f"The gradients must have the shapes {wanted.get('', wanted)}, not {found.get('', found)}.")
+        if not all(np.isfinite(gradient).all() for each in by_name.values() for gradient in each):
+            raise NonFiniteError("A gradient is not finite (NaN or infinite), so none was applied.")
+        return {
+            descent.name: [
+                np.asarray(gradient, as_tf(variable).dtype.as_numpy_dtype)
+                for gradient, variable in zip(by_name[descent.name], descent.variables, strict=True)
+            ]
+            for descent in self.descents
+        }

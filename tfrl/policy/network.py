@@ -1,0 +1,139 @@
+"""`Network`: a model of any kind, and the distribution that its outputs describe."""
+
+from collections.abc import Callable, Mapping
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfrl import nests, spaces
+from tfrl.codec.codec import Codec
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.errors import ConfigError
+from tfrl.graph import control_flow
+from tfrl.models.distributions import ActionDistribution, distribution_class, tfd
+from tfrl.models.rl_module import RLModule, mark_built, overrides
+from tfrl.nests import Nest
+from tfrl.policy.hooks import Function
+
+
+class Network:
+    """Hides whether the model is a plain Keras one or an `RLModule`, and whether a hook gives the distribution."""
+
+    model: keras.Model
+    dist_class: type[ActionDistribution]
+
+    def __init__(self, codec: Codec, next_seed: Callable[[], tf.Tensor], distribution_fn: Function | None) -> None:
+        self._codec, self._next_seed, self._distribution_fn = codec, next_seed, distribution_fn
+        self.initial_state: list[np.ndarray] = []
+        self._num_variables = 0
+
+    def adopt(self, made: object) -> keras.Model:
+        """Takes what `make_model` gave as the model to act with."""
+        model = self._as_model(made)
+        if isinstance(model, RLModule):
+            self.initial_state = [np.asarray(part, np.float32) for part in nests.flatten(model.get_initial_state())]
+            self.dist_class = model.get_train_action_dist_cls().bind(None, self._next_seed)
+        else:
+            self.dist_class = distribution_class(self._codec.action_space).bind(None, self._next_seed)
+        self.model = self.built(model)
+        self._num_variables = len(model.variables)
+        return model
+
+    def built(self, made: object) -> keras.Model:
+        """What `make_model` gave, after a blank observation has passed through it so that Keras makes its variables."""
+        model, codec, by_hook = self._as_model(made), self._codec, self._distribution_fn
+        obs = nests.map_leaves(tf.constant, spaces.zeros(codec.observation_space, 1))
+        batch = codec.encode_step(obs, [tf.constant(part[None]) for part in self.initial_state])
+        out = None
+        # The scope discards what a training pass would change, such as Dropout's seed.
+        with keras.StatelessScope():
+            if isinstance(model, RLModule):
+                out = model.forward_exploration(batch.copy())
+                if overrides(model, "compute_values"):
+                    model.compute_values(batch.copy())
+                if not self.initial_state:
+                    actions = nests.map_leaves(tf.constant, spaces.zeros(codec.action_space, 1))
+                    _try(lambda: model.forward_train(SampleBatch(batch, actions=codec.encode_actions(actions))))
+            elif by_hook is None:
+                out = model(batch["obs"])
+            elif not _try(lambda: model(batch["obs"])):
+                _try(lambda: by_hook(model, batch))
+        if isinstance(model, RLModule):
+            mark_built(model)
+        if by_hook is None:
+            self.dist_class.from_logits(model_columns(out)["action_dist_inputs"])
+        return model
+
+    def _as_model(self, made: object) -> keras.Model:
+        if isinstance(made, keras.Layer) and not isinstance(made, keras.Model):
+            made = keras.Sequential([made])
+        if not isinstance(made, keras.Model):
+            raise ConfigError(f"make_model must give a Keras 3 model (import keras), not {made!r}.")
+        if isinstance(made, RLModule) and made.action_space is None:
+            made.observation_space, made.action_space = self._codec.observation_space, self._codec.action_space
+        return made
+
+    @property
+    def defers_values(self) -> bool:
+        """Whether acting leaves the values out, because they are cheaper for a whole fragment afterwards."""
+        return isinstance(self.model, RLModule) and self.model.get_actor_pass() is not None
+
+    def forward(
+        self, batch: SampleBatch, explore: bool, *, skip_critic: bool = False, with_output: bool = False
+    ) -> tuple[ActionDistribution, Nest]:
+        """(the distribution to act from, the model's output) for a network-ready batch.
+
+        Where a hook gives the distribution, a plain model is called only `with_output`.
+        """
+        model, mask = self.model, batch.get("action_mask")
+        dist_class, out = self.dist_class, None
+        if isinstance(model, RLModule):
+            run = model.forward_exploration if explore else model.forward_inference
+            out = control_flow.call((model.get_actor_pass() if skip_critic else None) or run, batch.copy())
+            chosen = model.get_exploration_action_dist_cls() if explore else model.get_inference_action_dist_cls()
+            dist_class = chosen.bind(None, self._next_seed)
+        elif self._distribution_fn is None or with_output:
+            out = model(batch["obs"])
+        if self._distribution_fn is None:
+            return dist_class.bind(mask).from_logits(model_columns(out)["action_dist_inputs"]), out
+        return self._masked(self._distribution_fn(model, batch.copy()), mask), out
+
+    def _masked(self, dist: object, mask: tf.Tensor | None) -> ActionDistribution:
+        if isinstance(dist, ActionDistribution):
+            is_unmasked = mask is not None and dist.mask is None and dist.inputs is not None
+            return type(dist).bind(mask).from_logits(dist.inputs) if is_unmasked else dist
+        if not hasattr(dist, "log_prob"):
+            raise ConfigError(f"action_distribution_fn must give a distribution, not {dist!r}.")
+        if mask is None:
+            return ActionDistribution(dist)
+        if not isinstance(dist, tfd.Categorical):
+            raise ConfigError("With an action_mask, action_distribution_fn must use policy.distribution(inputs, mask).")
+        return self.dist_class.bind(mask).from_logits(dist.logits_parameter())
+
+    def loss(self, loss_fn: Function, batch: SampleBatch) -> Nest:
+        """What a `loss_fn` makes of the model and a network-ready batch."""
+        result = loss_fn(self.model, self.dist_class.bind(batch.get("action_mask")), batch.copy())
+        if len(self.model.variables) != self._num_variables:
+            raise ConfigError(
+                "The model made variables after the policy was built, and they would be neither trained nor "
+                "saved. Call or build each of its layers once in make_model."
+            )
+        return result
+
+
+def model_columns(model_out: Nest) -> Mapping[str, Nest]:
+    if isinstance(model_out, list | tuple):
+        raise ConfigError("A plain Keras model must give one tensor. To give more, subclass tfrl.RLModule.")
+    if isinstance(model_out, Mapping):
+        return SampleBatch(model_out)
+    return {} if model_out is None else {"action_dist_inputs": model_out}
+
+
+def _try(build_layers: Callable[[], object]) -> bool:
+    """For passes that may need more than a blank batch has. Layers that stay unbuilt are reported later."""
+    try:
+        build_layers()
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,130 @@
+"""`Parts`: makes the parts of a policy, and hands each what it uses. None of them knows the policy."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import keras
+import tensorflow as tf
+
+from tfrl import nests
+from tfrl.codec.codec import Codec
+from tfrl.codec.normalizers import ObservationNormalizer, RewardNormalizer
+from tfrl.config import Config
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.errors import ConfigError, warn_idle
+from tfrl.graph import control_flow, seeds
+from tfrl.graph.compilation import Compiler
+from tfrl.graph.variables import Variables, as_tf
+from tfrl.models.values import values_of
+from tfrl.nests import Columns
+from tfrl.policy.actor import Actor
+from tfrl.policy.clock import Clock
+from tfrl.policy.hooks import Function, Hooks
+from tfrl.policy.ingestor import Ingestor
+from tfrl.policy.layouts import Rows, Sequences
+from tfrl.policy.learner import Learner, Steps
+from tfrl.policy.network import Network
+from tfrl.policy.objectives import Descent
+
+
+class Parts:
+    """`hooks` are bound, and `method` gives one of the policy's overridable methods as a plain function.
+
+    All state is in `variables`, so the union of the parts' states is one `read`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        config: Config,
+        codec: Codec,
+        variables: Variables,
+        clock: Clock,
+        hooks: Hooks,
+        method: Callable[[str], Function],
+        runner_index: int | None,
+    ) -> None:
+        self.codec, self.variables, self.clock = codec, variables, clock
+        self.compiler = compiler = Compiler(config.compile)
+        self._name, self._config, self._loss_fn = name, config, hooks.loss_fn
+        self._use_lstm, self._max_seq_len = config.model.get("use_lstm"), config.model.get("max_seq_len", 1)
+        seed, holder = config.drawn_seed, 0 if runner_index is None else runner_index + 1
+        num_updates = variables.add("counters/updates", 0, "learner")
+        acting = variables.add("acting_seeds", seeds.new_stream(seed, 0, holder), "runner")
+        learning = variables.add("learning_seeds", seeds.new_stream(seed, 1), "learner")
+        self.network = Network(codec, method("next_seed"), hooks.action_distribution_fn)
+        self.actor = Actor(
+            codec, self.network, compiler, acting, method("get_initial_state"), hooks.extra_action_out_fn
+        )
+        self.ingestor = Ingestor(
+            codec, compiler, clock.advance, config.get("clip_rewards"), self._annotate, hooks.postprocess_fn
+        )
+        updates = method("update"), method("should_stop"), method("after_updates")
+        steps = Steps(self._prepare, hooks.stats_fn, *updates, lambda: self.actor.exploration.stats())
+        self.learner = Learner(name, steps, Rows(codec), compiler, clock, learning, num_updates)
+
+    # The stages of construction, between which hooks run.
+
+    def add_normalizers(self) -> None:
+        codec, config = self.codec, self._config
+        if config.get("normalize_observations"):
+            codec.obs_normalizer = ObservationNormalizer(codec.seen_leaves, self.variables.add)
+            if not codec.obs_normalizer.moments:
+                warn_idle(
+                    "normalize_observations", "it applies to Box observations, and bytes of images are only scaled"
+                )
+        if config.get("normalize_rewards"):
+            codec.reward_normalizer = RewardNormalizer(config.gamma, self.variables.add)
+
+    def add_model(self, made: object) -> None:
+        self.variables.add_all("model", self.network.adopt(made).variables, "shared")
+        if state := self.network.initial_state:
+            self.learner.layout = Sequences(self.codec, state, self._max_seq_len, self.compiler.mode == "xla")
+        elif self._use_lstm:
+            raise ConfigError(f"model.use_lstm is set, but the model of {self._name} is not recurrent.")
+
+    def add_objectives(self, objectives: object) -> None:
+        """Pairs each loss with what `optimizer_fn` gave for it."""
+        losses = self._loss_fn
+        if not isinstance(losses, Mapping):
+            pairs = {"": (losses, objectives)}
+        elif isinstance(objectives, Mapping) and set(objectives) == set(losses):
+            pairs = {name: (loss_fn, objectives[name]) for name, loss_fn in losses.items()}
+        else:
+            raise ConfigError(f"optimizer_fn must give a dict with a tfrl.Objective for each of {list(losses)}.")
+        for name, (loss_fn, objective) in pairs.items():
+            assert loss_fn is not None
+            loss, default = functools.partial(self.network.loss, loss_fn), self.network.model.trainable_variables
+            self.learner.descents.append(
+                descent := Descent(name, loss, objective, default, self._config.get("grad_clip"))
+            )
+            self.variables.add_all(f"optimizer/{name or 'loss'}", descent.optimizer.variables, "learner")
+
+    def add_strays(self, attributes: Mapping[str, object]) -> None:
+        """Registers the models, variables and optimizers that hooks hung on the policy without registering them."""
+        known = {id(variable) for variable in self.variables.by_name.values()}
+        owned = [(f"objective/{descent.name}", descent.variables) for descent in self.learner.descents]
+        for name, attribute in {**attributes, "model": self.network.model}.items():
+            is_nest = type(attribute) in (list, tuple, dict) and not name.startswith("_")
+            for index, value in enumerate(nests.flatten(attribute) if is_nest else [attribute]):
+                if isinstance(value, keras.Layer | keras.Optimizer):
+                    owned.append((f"attribute/{name}/{index}", value.variables))
+                elif isinstance(value, keras.Variable | tf.Variable):
+                    owned.append((f"attribute/{name}/{index}", [value]))
+        for prefix, variables in owned:
+            for index, variable in enumerate(map(as_tf, variables)):
+                if id(variable) not in known:
+                    known.add(id(self.variables.add(f"{prefix}/{index}", variable, "shared")))
+
+    # What one part needs of another. The exploration is looked up late, since a hook may replace it.
+
+    def _annotate(self, fragment: SampleBatch) -> Columns:
+        columns = {}
+        if self.network.defers_values and "obs" in fragment and "vf_preds" not in fragment:
+            columns["vf_preds"] = values_of(self.network.model, fragment, "obs")
+        return columns | dict(control_flow.call(self.actor.exploration.postprocess, fragment))
+
+    def _prepare(self, raw: Columns, is_update: bool) -> SampleBatch:
+        batch, exploration = self.codec.encode(raw), self.actor.exploration
+        batch.update((exploration.prepare_for_update if is_update else exploration.before_loss)(batch.copy()))
+        return batch

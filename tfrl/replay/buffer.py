@@ -1,0 +1,223 @@
+"""Uniform and prioritised experience replay, in NumPy alone."""
+
+import json
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from tfrl import nests
+from tfrl.data.sample_batch import SampleBatch, to_rows
+from tfrl.errors import CheckpointError, ConfigError, DataError
+from tfrl.memory import machine_memory
+from tfrl.nests import Nest
+from tfrl.replay.frames import FRAME_OVERHEAD
+from tfrl.replay.sum_tree import SumTree
+from tfrl.replay.table import Leaves, Table, frame_layout, leaves_of, stored_part
+from tfrl.storage.checkpoint import Json
+
+Rows = Mapping[str, Nest]
+
+
+class ReplayBuffer:
+    """The newest `capacity` rows, drawn with replacement.
+
+    With `alpha > 0` a row is drawn in proportion to `priority ** alpha` (Schaul et al. 2016, "Prioritized
+    Experience Replay"). Rows are a dict of columns, each a nest of arrays [B, ...].
+    """
+
+    def __init__(self, capacity: int, *, alpha: float = 0.0, epsilon: float = 1e-6, seed: int | None = None) -> None:
+        if capacity < 1:
+            raise ConfigError(f"replay_capacity must be at least 1, not {capacity}.")
+        if not (0 <= alpha < math.inf and 0 <= epsilon < math.inf):
+            raise ConfigError(f"Replay's alpha and epsilon must be 0 or more, not {alpha} and {epsilon}.")
+        self.capacity = int(capacity)
+        self.alpha = float(alpha)
+        self.epsilon = float(epsilon)
+        self._rng = np.random.default_rng(seed)
+        self._table: Table | None = None
+        self._tree: SumTree | None = None
+        self._num_added = 0
+        # Row `id` lives in slot `(id - origin) % capacity`. The origin moves only when a state is loaded
+        # into another capacity, so that the filled slots always start at 0.
+        self._origin = 0
+        self._max_priority = 0.0  # Zero until a row has had one.
+
+    def __len__(self) -> int:
+        return min(self._num_added - self._origin, self.capacity)
+
+    @property
+    def num_added(self) -> int:
+        """How many rows were ever added, which is the next row's id."""
+        return self._num_added
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes reserved for columns and priorities, plus those of the image frames stored so far."""
+        return sum(part.nbytes for part in (self._table, self._tree) if part is not None)
+
+    def reserve(self, example_rows: Rows) -> None:
+        """Allocates for rows like these, or raises ConfigError. The first `add` settles the columns."""
+        if not len(self):
+            leaves, _ = leaves_of(columns := stored_part(example_rows))
+            self._table, self._tree = self._allocate(nests.unflatten_as(columns, list(range(len(leaves)))), leaves)
+
+    def add(self, rows: Rows, priorities: np.ndarray | None = None) -> None:
+        """Stores rows, or the real steps of a fragment with a `loss_mask` [T, N], over the oldest.
+
+        `priorities` [B] count by their magnitude, and as at least epsilon. A row with none, or with one
+        that is not finite, gets the largest so far. An error leaves the buffer unchanged.
+        """
+        if "loss_mask" in rows and np.ndim(rows["loss_mask"]) == 2:
+            rows = to_rows(nests.map_leaves(np.asarray, stored_part(rows)), recurrent=False)
+        leaves, count = leaves_of(stored_part(rows))
+        if priorities is not None:
+            priorities = _magnitudes(priorities, count, "priorities")
+        if not count:
+            return
+        self.reserve(rows)
+        assert self._table is not None
+        if count > self.capacity:
+            leaves = {path: leaf[-self.capacity :] for path, leaf in leaves.items()}
+        end = self._num_added + count - self._origin
+        slots = np.arange(end - min(count, self.capacity), end) % self.capacity
+        self._table.write(slots, leaves, len(self))
+        self._num_added += count
+        if self._tree is None:
+            return
+        largest = self._max_priority or 1.0
+        if priorities is None:
+            self._max_priority = largest
+            self._tree.set(slots, largest)
+        else:
+            priorities = np.where(np.isfinite(priorities), np.maximum(priorities, self.epsilon), largest)
+            self._max_priority = max(self._max_priority, float(priorities.max()))
+            self._tree.set(slots, priorities[-self.capacity :])
+
+    def sample(self, num_rows: int, beta: float = 0.0) -> SampleBatch:
+        """Draws rows independently, so any slice of them is itself a fair sample.
+
+        Sets the column `row_ids` and, if prioritised, `weights`, whose largest possible value is 1.
+        """
+        size = len(self)
+        if self._table is None or not size:
+            raise DataError("The replay buffer is empty, so there is nothing to sample.")
+        if self._tree is None:
+            slots = (self._rng.random(num_rows) * size).astype(np.int64)  # Faster than `integers`.
+        else:
+            slots = self._tree.draw(num_rows, self._rng)
+        rows = SampleBatch(self._table.read(slots))
+        oldest = self._num_added - size
+        rows["row_ids"] = (slots + (self._origin - oldest)) % self.capacity + oldest
+        if self._tree is not None:
+            rows["weights"] = self._tree.weights(slots, beta)
+        return rows
+
+    def update_priorities(self, row_ids: np.ndarray, td_errors: np.ndarray) -> None:
+        """Sets priorities to `|td_errors| + epsilon`, skipping overwritten rows and non-finite errors."""
+        if self._tree is None:
+            return
+        ids = np.asarray(row_ids, np.int64).ravel()
+        priorities = _magnitudes(td_errors, len(ids), "td_errors") + self.epsilon
+        keep = (ids >= self._num_added - len(self)) & (ids < self._num_added) & np.isfinite(priorities)
+        ids, priorities = ids[keep], priorities[keep]
+        if len(ids):
+            self._max_priority = max(self._max_priority, float(priorities.max()))
+            self._tree.set((ids - self._origin) % self.capacity, priorities)
+
+    def probabilities(self) -> np.ndarray:
+        """The chance that one draw gives each stored row, oldest first."""
+        size = len(self)
+        if self._tree is None:
+            return np.ones(size) / size
+        ids = np.arange(self._num_added - size, self._num_added)
+        return self._tree.probabilities((ids - self._origin) % self.capacity)
+
+    def rows(self, index: slice | np.ndarray = slice(None)) -> SampleBatch:
+        """A copy of the stored rows, oldest first, or of those at `index` in that order."""
+        ids = np.arange(self._num_added - len(self), self._num_added)[index]
+        return SampleBatch({} if self._table is None else self._table.read((ids - self._origin) % self.capacity))
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        """Everything, as plain arrays. Most are views: write them out before the buffer next changes."""
+        header: Json = {
+            "capacity": self.capacity,
+            "num_added": self._num_added,
+            "origin": self._origin,
+            "max_priority": self._max_priority,
+            "rng": self._rng.bit_generator.state,
+        }
+        state: dict[str, np.ndarray] = {}
+        if self._table is not None and len(self):
+            header["table"], state = self._table.get_state(len(self))
+            if self._tree is not None:
+                state["priorities"] = self._tree.priorities[: len(self)]
+        return {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **state}
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Replaces the contents with a copy of `state`, or of its newest rows if it does not fit."""
+        try:
+            self._restore(json.loads(state["header"].tobytes()), state)
+        except ConfigError:
+            raise
+        except (LookupError, TypeError, ValueError) as error:
+            raise CheckpointError(f"The saved replay buffer is incomplete or damaged: {error!r}.") from error
+
+    def _restore(self, header: Json, state: Mapping[str, np.ndarray]) -> None:
+        num_added, origin, max_priority = header["num_added"], header["origin"], header["max_priority"]
+        size = min(num_added - origin, header["capacity"], self.capacity)
+        if header["capacity"] == self.capacity:
+            sources = np.arange(size)  # Rows keep their slots, so the same draws give the same rows.
+        else:
+            sources = (np.arange(num_added - size, num_added) - origin) % header["capacity"]
+            origin = num_added - size
+        table, tree = None, None
+        if size:
+            table, tree = self._allocate(*Table.saved_layout(header["table"]))
+            table.load(header["table"], state, sources)
+            if tree is not None:
+                max_priority = max_priority or 1.0
+                tree.set(np.arange(size), state["priorities"][sources] if "priorities" in state else 1.0)
+        self._rng.bit_generator.state = header["rng"]
+        self._table, self._tree = table, tree
+        self._num_added, self._origin, self._max_priority = num_added, origin, max_priority
+
+    def _allocate(self, skeleton: Nest, leaves: Leaves) -> tuple[Table, SumTree | None]:
+        _check_size(self.capacity, _row_bytes(leaves) + (SumTree.BYTES_PER_SLOT if self.alpha else 0))
+        tree = SumTree(self.capacity, self.alpha) if self.alpha else None
+        return Table(self.capacity, skeleton, leaves), tree
+
+
+def check_fits(capacity: int, example_rows: Rows) -> None:
+    """Raises ConfigError if `capacity` rows like these [B, ...] exceed this machine's memory."""
+    _check_size(capacity, _row_bytes(leaves_of(stored_part(example_rows))[0]))
+
+
+def _check_size(capacity: int, row_bytes: int) -> None:
+    limit, _ = machine_memory()
+    if capacity * row_bytes > limit:
+        raise ConfigError(
+            f"replay_capacity={capacity:,} needs {capacity * row_bytes / 1e9:,.1f} GB ({row_bytes:,} bytes a "
+            f"row), but this machine has {limit / 1e9:,.1f} GB of memory. Lower replay_capacity to well "
+            f"under {int(limit // row_bytes):,}."
+        )
+
+
+def _row_bytes(leaves: Leaves) -> int:
+    """What one row takes, supposing that each step brings one new picture."""
+    total, pictures = 0, {}
+    for path, leaf in leaves.items():
+        if layout := frame_layout(path, leaf):
+            total += 8 * layout.count
+            # Keyed without the column, as obs and new_obs show the same pictures.
+            pictures[path[1:]] = layout.frames_per_step * (layout.frame_bytes + FRAME_OVERHEAD)
+        else:
+            total += math.prod(leaf.shape[1:]) * leaf.itemsize
+    return total + sum(pictures.values())
+
+
+def _magnitudes(values: np.ndarray, count: int, name: str) -> np.ndarray:
+    flat = np.abs(np.asarray(values, np.float64)).ravel()
+    if len(flat) != count:
+        raise DataError(f"Replay needs one of {name} for each of {count} rows, but got {len(flat)}.")
+    return flat

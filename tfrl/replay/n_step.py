@@ -1,0 +1,139 @@
+"""Turning fragments of experience into n-step rows for replay."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tfrl import nests
+from tfrl.errors import ConfigError, DataError
+from tfrl.nests import Columns
+
+_FROM_LAST_STEP = ("new_obs", "terminateds", "truncateds")
+_REQUIRED = frozenset({"rewards", *_FROM_LAST_STEP})
+
+
+class NStep:
+    """Sums rewards over up to `n` steps of one episode (Sutton and Barto 2018, section 7.1).
+
+    In each row, `rewards` is the discounted sum, `new_obs`, `terminateds` and `truncateds` are those of
+    the last step summed, and every other column is the first step's; `infos` is dropped. `discounts` is
+    `gamma ** steps`, also at a termination, so a target is
+    `rewards + discounts * (1 - terminateds) * value(new_obs)`.
+    """
+
+    def __init__(self, n: int, gamma: float) -> None:
+        if n < 1:
+            raise ConfigError(f"n_step must be at least 1, not {n}.")
+        self.n = n
+        self.gamma = gamma
+        self._powers = float(gamma) ** np.arange(n + 1)
+        self._discounts = self._powers.astype(np.float32)
+        # The last steps [< n, N, ...], and which of them have yet to start a row.
+        self._tail: tuple[Columns, np.ndarray] | None = None
+
+    def push(self, fragment: Mapping[str, Any]) -> Columns | None:
+        """Gives the rows [B, ...] that a fragment [T, N, ...] completes, or None if there are none.
+
+        Steps that lack their `n` successors wait for the next push, which must continue the same
+        environments. With `n == 1` the rows may be views of the fragment.
+        """
+        steps, live = _read(fragment)
+        if self.n == 1:
+            return self._single_steps(steps, live)
+        if self._tail is not None:
+            steps, live = _join(*self._tail, steps, live)
+        returns, lengths, unfinished = self._sum(steps, live)
+        self._tail = None
+        if np.count_nonzero(unfinished):
+            last = slice(1 - self.n, None)
+            tail = {name: nests.map_leaves(lambda leaf: leaf[last].copy(), column) for name, column in steps.items()}
+            self._tail = tail, unfinished[last]
+        return self._rows(steps, returns, lengths, live ^ unfinished)
+
+    def waiting(self) -> Columns | None:
+        """The waiting steps as rows with shorter horizons. They go on waiting."""
+        if self._tail is None:
+            return None
+        steps, live = self._tail
+        returns, lengths, _ = self._sum(steps, live)
+        return self._rows(steps, returns, lengths, live)
+
+    def flush(self) -> Columns | None:
+        """Gives `waiting()` and forgets it, for when the environments are reset."""
+        rows, self._tail = self.waiting(), None
+        return rows
+
+    def _single_steps(self, steps: Columns, live: np.ndarray) -> Columns | None:
+        count = np.count_nonzero(live)
+        if not count:
+            return None
+        keep = 0 if count == live.size == live.shape[1] else live  # One whole step needs no copy.
+        rows = {name: nests.map_leaves(lambda leaf: leaf[keep], column) for name, column in steps.items()}
+        rows["discounts"] = self._discounts[1:].repeat(count)
+        return rows
+
+    def _sum(self, steps: Columns, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """From each step [T, N]: the return, the steps summed, and whether the data ran out first."""
+        rewards = np.where(live, steps["rewards"], 0).astype(np.float64)
+        continues = live & ~np.logical_or(steps["terminateds"], steps["truncateds"])
+        continues[:-1] &= live[1:]
+        returns, lengths, growing = rewards.copy(), np.ones(live.shape, np.intp), continues.copy()
+        for ahead in range(1, min(self.n, len(live))):
+            extends = growing[:-ahead]
+            # `where`, not a product with the mask: one episode's NaN must not reach another's return.
+            returns[:-ahead] += np.where(extends, self._powers[ahead] * rewards[ahead:], 0.0)
+            lengths[:-ahead] += extends
+            extends &= continues[ahead:]
+        return returns, lengths, growing & (lengths < self.n)
+
+    def _rows(self, steps: Columns, returns: np.ndarray, lengths: np.ndarray, chosen: np.ndarray) -> Columns | None:
+        first = chosen.ravel().nonzero()[0]  # [B], indices into T * N
+        if not len(first):
+            return None
+        lengths = lengths.take(first)
+        last = first + (lengths - 1) * chosen.shape[1]
+
+        def pick(column: Any, indices: np.ndarray) -> Any:
+            return nests.map_leaves(lambda leaf: leaf.reshape(chosen.size, *leaf.shape[2:]).take(indices, 0), column)
+
+        rows = {name: pick(nest, last if name in _FROM_LAST_STEP else first) for name, nest in steps.items()}
+        rows["rewards"] = returns.take(first).astype(steps["rewards"].dtype)
+        rows["discounts"] = self._discounts.take(lengths)
+        return rows
+
+
+def _read(fragment: Mapping[str, Any]) -> tuple[Columns, np.ndarray]:
+    """A fragment's columns as checked arrays, and its mask [T, N] of real steps."""
+    if missing := _REQUIRED.difference(fragment):
+        raise DataError(f"n-step returns need the columns {sorted(missing)}.")
+    shape = np.shape(fragment["rewards"])
+    if len(shape) != 2:
+        raise DataError(f"n-step returns need rewards of shape [time, environments], not {shape}.")
+
+    def check(leaf: Any) -> np.ndarray:
+        array = np.asarray(leaf)
+        if array.shape[:2] != shape:
+            raise DataError(f"Column {name!r} has shape {array.shape}, but rewards have {shape}.")
+        return array
+
+    steps = {}
+    for name, column in fragment.items():
+        if name != "infos":
+            steps[name] = nests.map_leaves(check, column)
+    if steps["rewards"].dtype.kind != "f":
+        steps["rewards"] = steps["rewards"].astype(np.float32)
+    mask = steps.pop("loss_mask", None)
+    return steps, np.ones(shape, bool) if mask is None else mask.astype(bool, copy=False)
+
+
+def _join(tail: Columns, waiting: np.ndarray, steps: Columns, live: np.ndarray) -> tuple[Columns, np.ndarray]:
+    if tail.keys() != steps.keys():
+        raise DataError(f"Columns {sorted(tail.keys() ^ steps.keys())} are in only one of two fragments.")
+    try:
+        joined = {
+            name: nests.map_leaves(lambda *parts: np.concatenate(parts), tail[name], steps[name]) for name in steps
+        }
+    except (TypeError, ValueError) as error:
+        raise DataError(f"A fragment must have the last one's environments and shapes: {error}") from error
+    return joined, np.concatenate([waiting, live])

@@ -1,0 +1,16 @@
+"""Gymnasium spaces: their leaves, their masks, and checks on their values."""
+
+from tfrl.spaces.saved import from_json as from_json, same as same, to_json as to_json
+from tfrl.spaces.structure import (
+    MASK_KEY as MASK_KEY,
+    Leaf as Leaf,
+    Path as Path,
+    describe as describe,
+    is_bounded as is_bounded,
+    is_channels_first as is_channels_first,
+    is_image as is_image,
+    leaves as leaves,
+    pack as pack,
+    pick as pick,
+    zeros as zeros,
+)

@@ -1,0 +1,58 @@
+"""Gymnasium spaces as JSON."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from tfrl.spaces.structure import leaves
+
+
+def to_json(space: spaces.Space) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "spaces": [[key, to_json(part)] for key, part in space.spaces.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": [to_json(part) for part in space.spaces]}
+    common = {"dtype": str(space.dtype), "shape": list(space.shape or ())}
+    if isinstance(space, spaces.Box):
+        return {"type": "Box", **common, "low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", **common, "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", **common, "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    assert isinstance(space, spaces.MultiBinary)
+    return {"type": "MultiBinary", **common, "n": np.asarray(space.n).tolist()}
+
+
+def from_json(saved: Mapping[str, Any]) -> spaces.Space:
+    kind = saved["type"]
+    if kind == "Dict":
+        return spaces.Dict([(key, from_json(part)) for key, part in saved["spaces"]])
+    if kind == "Tuple":
+        return spaces.Tuple([from_json(part) for part in saved["spaces"]])
+    dtype, shape = np.dtype(saved["dtype"]).type, tuple(saved["shape"])
+    if kind == "Box":
+        low, high = (np.broadcast_to(np.array(saved[end], dtype), shape).copy() for end in ("low", "high"))
+        return spaces.Box(low, high, shape, dtype)
+    if kind == "Discrete":
+        return spaces.Discrete(saved["n"], start=saved["start"], dtype=dtype)
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(saved["nvec"], dtype, start=saved["start"])
+    return spaces.MultiBinary(saved["n"])
+
+
+def same(first: spaces.Space, second: spaces.Space) -> bool:
+    """Equality, with Dict keys matched by name."""
+    return [(path, to_json(leaf)) for path, leaf in leaves(first)] == [
+        (path, to_json(leaf)) for path, leaf in leaves(second)
+    ]
+
+
+def _bound_to_json(bound: np.ndarray) -> Any:
+    """Drops repeats along the leading axes. Infinities go as text, since JSON has none."""
+    while bound.ndim and (bound == bound[0]).all():
+        bound = bound[0]
+    if np.isfinite(bound).all():
+        return bound.tolist()
+    return np.where(np.isfinite(bound), np.array(bound, object), np.array(bound, str).astype(object)).tolist()

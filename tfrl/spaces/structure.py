@@ -1,0 +1,90 @@
+"""Gymnasium spaces as nests of leaves."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from tfrl.errors import UnsupportedSpaceError
+
+Path: TypeAlias = tuple[str | int, ...]
+Leaf: TypeAlias = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+
+MASK_KEY = "action_mask"
+# Some environments write "no bound" as the largest float.
+_LARGEST_REAL_BOUND = 1e30
+_ADVICE = {
+    spaces.Text: "Drop it with gymnasium.wrappers.FilterObservation, or turn it into numbers in a wrapper.",
+    spaces.Sequence: "Pad it to a fixed length, as a Box, in a wrapper.",
+    spaces.Graph: "Pad its nodes and edges to fixed sizes, as a Dict of Boxes, in a wrapper.",
+}
+
+
+def leaves(space: spaces.Space, name: str = "space", path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
+    """A space's leaves, in the order of `nests.flatten`: Dict keys are sorted."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        if not space.spaces:
+            raise UnsupportedSpaceError(f"The {describe(name, path)} is empty. Remove it in a wrapper.")
+        if isinstance(space, spaces.Dict) and not all(isinstance(key, str) for key in space.spaces):
+            raise UnsupportedSpaceError(f"The keys of the {describe(name, path)} must be strings. Rename them.")
+        keys: Any = sorted(space.spaces) if isinstance(space, spaces.Dict) else range(len(space))
+        for key in keys:
+            yield from leaves(space[key], name, (*path, key))
+    elif isinstance(space, Leaf):
+        if 0 in (space.shape or ()):
+            raise UnsupportedSpaceError(f"The {describe(name, path)} has no elements. Remove it in a wrapper.")
+        yield path, space
+    else:
+        raise UnsupportedSpaceError(
+            f"The {describe(name, path)} is a {type(space).__name__}. tfrl takes Box, Discrete, MultiDiscrete "
+            "and MultiBinary, and Dict and Tuple of them. "
+            + _ADVICE.get(type(space), "Convert it to one of those in a Gymnasium wrapper.")
+        )
+
+
+def pack(space: spaces.Space, values: Iterator[Any]) -> Any:
+    """The nest that has the shape of `space` and takes its leaves from `values`."""
+    if isinstance(space, spaces.Dict):
+        return {key: pack(space[key], values) for key in sorted(space.spaces)}
+    if isinstance(space, spaces.Tuple):
+        return tuple(pack(part, values) for part in space.spaces)
+    return next(values)
+
+
+def pick(nest: Any, path: Path) -> Any:
+    for key in path:
+        nest = nest[key]
+    return nest
+
+
+def describe(name: str, path: Path) -> str:
+    return name + "".join(f"[{key!r}]" for key in path)
+
+
+def zeros(space: spaces.Space, *lead: int) -> Any:
+    """A legal-looking value with leading axes `lead`, for tracing and for sizes. Masks allow everything."""
+    arrays = []
+    for path, leaf in leaves(space):
+        fill = 1 if path[:1] == (MASK_KEY,) else getattr(leaf, "start", 0)
+        arrays.append(np.full((*lead, *(leaf.shape or ())), fill, leaf.dtype))
+    return pack(space, iter(arrays))
+
+
+def is_image(leaf: spaces.Space) -> bool:
+    """Whether a leaf is a picture: [H, W, C] or [C, H, W] from 5x5 up, or uint8 [H, W] from 16x16 up."""
+    if not isinstance(leaf, spaces.Box):
+        return False
+    if len(leaf.shape) == 3:
+        return min(leaf.shape[1:] if is_channels_first(leaf) else leaf.shape[:2]) >= 5
+    return len(leaf.shape) == 2 and leaf.dtype == np.uint8 and min(leaf.shape) >= 16
+
+
+def is_channels_first(leaf: spaces.Box) -> bool:
+    """Whether the first of three axes is the smallest, and so holds the channels."""
+    return len(leaf.shape) == 3 and leaf.shape[0] < min(leaf.shape[1:]) and leaf.shape[2] > 4
+
+
+def is_bounded(leaf: spaces.Box) -> np.ndarray:
+    """For each element, whether it has two real bounds."""
+    return np.maximum(abs(leaf.low.astype(float)), abs(leaf.high.astype(float))) < _LARGEST_REAL_BOUND

@@ -1,0 +1,93 @@
+"""What `tfrl.callbacks` offers."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+import tfrl
+from tfrl.config import Option
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.storage.checkpoint import PathLike, check_replaceable
+
+_COUNT = Option(None, kind=int | None, low=1)
+
+
+class Callback:
+    """Override either method. Both may log to `algorithm.metrics`, and call `algorithm.stop()`."""
+
+    def on_sample(self, algorithm: "tfrl.Algorithm", fragment: SampleBatch) -> None:
+        """After each sample, with the postprocessed fragment [T, N, ...] in the environment's terms."""
+
+    def on_train_result(self, algorithm: "tfrl.Algorithm", result: dict[str, Any]) -> None:
+        """After each iteration. What it logs joins the result before that is written."""
+
+
+class Evaluate(Callback):
+    """Evaluates every `every` steps, logging under "evaluation", and keeps the best checkpoint at `best_path`."""
+
+    def __init__(self, every: int, episodes: int = 10, *, best_path: PathLike | None = None, seed: int = 0) -> None:
+        self._every, self._episodes = _COUNT.check(every, "every"), _COUNT.check(episodes, "episodes")
+        self._best_path, self._seed = best_path, seed
+        if best_path is not None:
+            check_replaceable(best_path)
+
+    def on_train_result(self, algorithm: "tfrl.Algorithm", result: dict[str, Any]) -> None:
+        metrics, now = algorithm.metrics, algorithm.env_steps
+        # Kept in the metrics, and so in checkpoints: a resumed run does not replace a better "best".
+        if now // self._every <= metrics.peek(("evaluation", "env_steps"), 0) // self._every:
+            return
+        mean = algorithm.evaluate(self._episodes, self._seed).mean_return
+        best = metrics.peek(("evaluation", "best_return_mean"), -math.inf)
+        for name, value in (
+            ("env_steps", now),
+            ("episode_return_mean", mean),
+            ("best_return_mean", max(best, mean)),
+        ):
+            metrics.log_value(("evaluation", name), value, reduce="max", window=1)
+        if mean > best and self._best_path is not None:
+            algorithm.save(self._best_path)
+
+
+class EarlyStopping(Callback):
+    """Stops when a metric reaches `target`, or has not risen for `patience` steps.
+
+    By default the metric is the mean return: that of an `Evaluate` if one is among the callbacks (put it
+    first), and otherwise that of training.
+    """
+
+    def __init__(
+        self, target: float | None = None, *, patience: int | None = None, key: tuple[str, ...] | None = None
+    ) -> None:
+        self._target = Option(None, kind=float | None if patience else float).check(target, "target")
+        self._patience, self._key = _COUNT.check(patience, "patience"), key
+        self._best, self._best_at = -math.inf, 0
+
+    def on_train_result(self, algorithm: "tfrl.Algorithm", result: dict[str, Any]) -> None:
+        evaluates = any(isinstance(each, Evaluate) for each in algorithm.running_callbacks)
+        key = self._key or ("evaluation" if evaluates else "env_runners", "episode_return_mean")
+        value = algorithm.metrics.peek(key, math.nan) if key[0] == "evaluation" else algorithm.metrics.peek(key)
+        if math.isnan(value):
+            return
+        if value > self._best:
+            self._best, self._best_at = value, algorithm.env_steps
+        is_stale = self._patience is not None and algorithm.env_steps - self._best_at >= self._patience
+        if is_stale or (self._target is not None and value >= self._target):
+            algorithm.stop()
+
+
+class InfoMetrics(Callback):
+    """Logs the mean of the last `window` values of each named number in `info`, under "info"."""
+
+    def __init__(self, *keys: str, window: int = 100, at_episode_end: bool = False) -> None:
+        self._keys, self._window, self._at_episode_end = keys, _COUNT.check(window, "window"), at_episode_end
+
+    def on_sample(self, algorithm: "tfrl.Algorithm", fragment: SampleBatch) -> None:
+        if "infos" not in fragment:
+            return
+        wanted = fragment["terminateds"] | fragment["truncateds"] if self._at_episode_end else fragment["loss_mask"]
+        for info in fragment["infos"][wanted]:
+            for key in self._keys or [key for key in info if isinstance(info[key], numbers.Real | np.bool_)]:
+                if key in info:
+                    algorithm.metrics.log_value(("info", key), info[key], window=self._window)
