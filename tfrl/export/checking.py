@@ -22,7 +22,7 @@ def check_against(servable: Servable, run: Runtime, runtime_name: str) -> None:
     for size in _BATCH_SIZES:
         state = [np.repeat(part[None], size, 0) for part in servable.initial_state]
         for _ in range(_RECURRENT_STEPS if state else 1):
-            obs = _observations(servable, size, rng)
+            obs = made_up_observations(servable, size, rng)
             inputs = named_leaves({"obs": obs, "state_in": state})
             try:
                 got, again = ({name: np.array(value) for name, value in run(inputs).items()} for _ in range(2))
@@ -76,7 +76,8 @@ def _is_a_tie(servable: Servable, name: str, got: dict[str, np.ndarray], actions
     return bool(np.allclose(first, second, rtol=0, atol=_tolerance() / 10))
 
 
-def _observations(servable: Servable, size: int, rng: np.random.Generator) -> Any:
+def made_up_observations(servable: Servable, size: int, rng: np.random.Generator) -> Any:
+    """A batch of raw observations that the policy accepts."""
     space = servable.codec.observation_space
     obs = spaces.pack(space, (_draw(servable, path, leaf, size, rng) for path, leaf in spaces.leaves(space)))
     for row in range(size):

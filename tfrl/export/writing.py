@@ -9,7 +9,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from tfrl.errors import CheckpointError, ConfigError, TfrlError, suggest
-from tfrl.export import edge, signatures
+from tfrl.export import edge, signatures, warmup
 from tfrl.export.checking import check_against
 from tfrl.export.signatures import Servable
 from tfrl.storage.checkpoint import PathLike, WriteError, replacing_folder
@@ -49,6 +49,9 @@ def _write_saved_model(servable: Servable, folder: Path) -> None:
     with replacing_folder(folder) as draft:
         try:
             signatures.save(functions, str(draft))
+            warmup.write(servable, str(draft))
+            if warmup.is_users(str(folder)):
+                tf.io.gfile.copy(str(folder / warmup.FILE), str(draft / warmup.FILE), overwrite=True)
         except tf.errors.OpError as error:  # TensorFlow's word for a full disk, among other things.
             raise WriteError(error.message) from error
         loaded = tf.saved_model.load(str(draft))
