@@ -5,10 +5,12 @@ Names load on first use, so importing tfrl does not load TensorFlow.
 
 import lazy_loader
 
+from tfrl.backend import explaining_imports as _explaining_imports
 from tfrl.envs.registration import register as _register_envs
 
 __version__ = "0.1.0"
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__ = _explaining_imports()(_load)
 
 _register_envs()

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import tfrl
+from tfrl import backend
 from tfrl.cli import evaluate, export, plot, train
 from tfrl.cli.arguments import Parser, dashed
 from tfrl.errors import TfrlError, suggest
@@ -17,7 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = [dashed(word) for word in (sys.argv[1:] if argv is None else map(str, argv))]
     try:
         if words and words[0] in _COMMANDS:
-            return _COMMANDS[words[0]].run(words[1:])
+            with backend.explaining_imports():
+                return _COMMANDS[words[0]].run(words[1:])
         return _overview(words)
     except SystemExit as request:  # How argparse ends after help or a wrong argument.
         if not isinstance(request.code, int):

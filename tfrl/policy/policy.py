@@ -10,7 +10,7 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 from typing_extensions import TypeVar
 
-from tfrl import nests, schedules
+from tfrl import backend, nests, schedules
 from tfrl.codec.codec import Codec
 from tfrl.config import Config
 from tfrl.config.settings import noting_reads
@@ -59,6 +59,7 @@ class Policy(Generic[ConfigT]):
         *,
         runner_index: int | None = None,
     ) -> None:
+        backend.require_tensorflow()
         if not isinstance(config, Config):
             config = self.get_default_config().set_fields(config or {})
         elif not config.is_frozen_copy or config.policy_class is not type(self):
