@@ -324,6 +324,8 @@ def test_the_noise_filter_lets_real_errors_through():
     noise = [
         b"WARNING: All log messages before absl::InitializeLog() is called are written to STDERR\n",
         b"I0000 00:00:17.371547    9406 port.cc:153] oneDNN custom operations are on.\n",
+        b"E0000 00:00:17.790791    9406 cuda_dnn.cc:8579] Unable to register cuDNN factory: Attempting to register\n",
+        b"2026-01-05 18:49:08.504516: E cuda_platform.cc:51] failed call to cuInit: UNKNOWN ERROR (303)\n",
         b"E0000 00:00:17.459594    9406 cuda_platform.cc:57] failed call to cuInit: UNKNOWN ERROR (303)\n",
         b"=== Source Location Trace: === \n",
         b"external/xla/xla/stream_executor/cuda/cuda_status.cc:50\n",
@@ -331,7 +333,7 @@ def test_the_noise_filter_lets_real_errors_through():
     ]
     errors = [
         b"E0000 00:00:17.459594 9406 cuda_platform.cc:57] failed call to cuInit: CUDA_ERROR_SYSTEM_DRIVER_MISMATCH\n",
-        *noise[3:],
+        *noise[5:],
         b"F0000 00:00:17.459594    9406 cpu_feature_guard.cc:40] This machine has no AVX instructions\n",
     ]
     assert list(quiet.without_noise(noise + errors + noise)) == errors

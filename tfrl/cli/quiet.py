@@ -19,8 +19,10 @@ _NOISE = re.compile(
     rb"|INFO: Created TensorFlow Lite XNNPACK"
     rb"|A\.L\.E: Arcade Learning Environment|\[Powered by Stella\]"
     rb"|E\d{4} .*oneDNN supports \w+ only on platforms"
+    # TensorFlow 2.19 links its CUDA libraries twice. It also starts some lines with a date.
+    rb"|(E\d{4}|[\d :.-]+ E) .*Unable to register cu\w+ factory"
     # No NVIDIA driver, or no device. Any other failure of CUDA is worth seeing.
-    rb"|E\d{4} .*failed call to cuInit.*(\(303\)|CUDA_ERROR_NO_DEVICE)"
+    rb"|(E\d{4}|[\d :.-]+ E) .*failed call to cuInit.*(\(303\)|CUDA_ERROR_NO_DEVICE)"
 )
 _CONTINUATION = re.compile(rb"=== Source Location Trace|\S+\.(cc|h):\d+\s*$|To enable the following instr|\s*$")
 
