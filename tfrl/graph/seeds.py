@@ -47,8 +47,8 @@ def normal(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tens
 
 def unseeded() -> tf.Tensor:
     """A seed that differs on each call and each load of a SavedModel, even under a global seed."""
-    limit = 2**31 - 1
-    return tf.raw_ops.RandomUniformInt(shape=[2], minval=-limit, maxval=limit, seed=0, seed2=0)
+    # Every other unseeded op refuses to run after `enable_op_determinism()`, which the serving process may call.
+    return tf.raw_ops.NonDeterministicInts(shape=[2], dtype=tf.int32)
 
 
 @contextlib.contextmanager
