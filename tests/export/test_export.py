@@ -15,6 +15,7 @@ import tree
 from ai_edge_litert.interpreter import Interpreter
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
+from loaders import in_cpp_loader
 
 import tfrl
 from tfrl import registry
@@ -136,8 +137,8 @@ def episodes(policies):
 
 
 @pytest.fixture(scope="module")
-def served(policies, episodes, tmp_path_factory):
-    """What one fresh process, which cannot import tfrl, made of every SavedModel."""
+def folder(policies, tmp_path_factory):
+    """Holds a SavedModel of every policy."""
     folder = tmp_path_factory.mktemp("served")
     tf.random.set_seed(7)  # A global seed must not find its way into an export.
     try:
@@ -145,6 +146,12 @@ def served(policies, episodes, tmp_path_factory):
             policy.export_model(folder / name)
     finally:
         tf.random.set_seed(None)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(folder, episodes):
+    """What one fresh process, which cannot import tfrl, made of every SavedModel."""
     inputs = {name: [steps for steps, _ in runs] for name, runs in episodes.items()}
     inputs["normalising"].append([{"obs": np.float32([[110], [160]])}])
     (folder / "inputs.pickle").write_bytes(pickle.dumps(inputs))
@@ -161,6 +168,29 @@ def test_both_loaders_match_the_live_policy(served, episodes, name, loader):
         assert_same(got, expected)
 
 
+def test_the_cpp_loader_matches_the_live_policy(policies, episodes, folder):
+    calls, expected = {}, {}
+    for name, policy in policies.items():
+        calls[folder / name], expected[name] = [], []
+        for size, (steps, outputs) in zip((1, 3), episodes[name], strict=True):
+            state = named("state_in", [np.repeat(part[None], size, 0) for part in policy.get_initial_state()])
+            if state:
+                calls[folder / name] += [("initial_state", {"batch_size": np.array(size, np.int32)})]
+                calls[folder / name] += [("initial_state_by_row", {"rows": np.zeros(size, np.int32)})]
+                expected[name] += [state, state]
+            for inputs, output in zip(steps, outputs, strict=True):
+                calls[folder / name].append(("serving_default", inputs | state))
+                state = {key: output[key.replace("_in_", "_out_")] for key in state}
+            expected[name] += outputs
+        calls[folder / name].append(("explore", inputs | state))
+    replies = in_cpp_loader(calls)
+    for name, policy in policies.items():
+        *greedy, explored = replies[folder / name]
+        assert_same(greedy, expected[name])
+        for path, leaf in tree.flatten_with_path(batch_space(policy.action_space, 3).sample()):
+            assert explored["_".join(("actions", *path))].shape == leaf.shape
+
+
 @pytest.mark.parametrize("name", MAKERS)
 def test_there_is_no_python_op_and_no_xla_attribute(served, name):
     assert "MatMul" in served[name]["ops"] or name.startswith("Lin")
@@ -172,8 +202,10 @@ def test_signatures_and_their_tensors_have_the_promised_names(served):
     layouts = {name: result["signatures"] for name, result in served.items()}
     plain = {"serving_default": (["obs"], ["actions"]), "explore": (["obs"], ["action_logp", "action_prob", "actions"])}
     assert layouts["PPO"] == layouts["VPG"] == plain
-    for name in ("DQN", "ApexDQN", "LinUCB", "LinTS"):
-        assert layouts[name] == plain | {"scores": (["obs"], ["scores"])}
+    scoring = plain | {"scores": (["obs"], ["scores"])}
+    assert layouts["DQN"] == layouts["ApexDQN"] == scoring
+    by_row = {f"{name}_by_row": (inputs, [*outputs, "valid"]) for name, (inputs, outputs) in scoring.items()}
+    assert layouts["LinUCB"] == layouts["LinTS"] == scoring | by_row
     assert layouts["SAC"]["explore"] == (["obs"], ["action_logp", "actions"])
     state_in, state_out = ([f"state_{way}_{index}" for index in range(2)] for way in ("in", "out"))
     inputs = ["obs_action_mask", "obs_image", "obs_parts_0", "obs_parts_1", *state_in]
@@ -181,6 +213,7 @@ def test_signatures_and_their_tensors_have_the_promised_names(served):
         "serving_default": (inputs, ["actions_gear", "actions_thrust", *state_out]),
         "explore": (inputs, ["action_logp", "actions_gear", "actions_thrust", *state_out]),
         "initial_state": (["batch_size"], state_in),
+        "initial_state_by_row": (["rows"], state_in),
     }
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl import nests
 from tfrl.bandits.calls import Calls, FairLock
 from tfrl.bandits.candidates import has_items, refuse_unknown_items
 from tfrl.bandits.codec import BanditCodec, CandidateCodec
+from tfrl.bandits.serving import Guard
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError, DataError, NonFiniteError
@@ -245,23 +245,7 @@ class Bandit(Scores[ConfigT]):
             super().export_model(path, **options)
 
     def _endpoints(self) -> dict[str, Endpoint]:
-        """An export has no Python to check its requests, and the argmax of NaN would be arm 0."""
-
-        def guarded(endpoint: Endpoint) -> Endpoint:
-            def serve(obs: Any, state: list[tf.Tensor]) -> dict[str, Any]:
-                scores, mask = self._scores(obs, state), self.codec.encode_mask(obs)
-                has_choice = tf.shape(scores)[1] > 0 if mask is None else tf.reduce_all(tf.reduce_any(mask, 1))
-                conditions = {
-                    "obs holds NaN or infinity.": tf.reduce_all(tf.math.is_finite(scores)),
-                    "A row of obs has no candidates.": has_choice,
-                }
-                checks = [tf.raw_ops.Assert(condition=holds, data=[text]) for text, holds in conditions.items()]
-                with tf.control_dependencies(checks):
-                    return endpoint(nests.map_leaves(tf.identity, obs), state)
-
-            return serve
-
-        return {name: guarded(endpoint) for name, endpoint in super()._endpoints().items()}
+        return Guard(self.codec, self._scores, int(self.action_space.start)).around(super()._endpoints())
 
 
 def _check_scores(scores: np.ndarray) -> np.ndarray:

@@ -11,12 +11,16 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.errors import ConfigError
+from tfrl.export import shapes
 from tfrl.graph import seeds
 from tfrl.graph.compilation import Compiler, Concrete, nodes_of
 from tfrl.nests import Columns, Nest
 
 # (raw observations, recurrent state) -> a dict of nests.
 Endpoint: TypeAlias = Callable[[Nest, list[tf.Tensor]], Columns]
+
+# Ends the name of a signature that a server can merge requests to, where it cannot for the plain one.
+BY_ROW = "_by_row"
 
 _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
@@ -54,14 +58,14 @@ def named_leaves(columns: Columns) -> Columns:
     return named
 
 
-def signature(servable: Servable, endpoint: Endpoint) -> Concrete:
+def signature(servable: Servable, endpoint: Endpoint, checks_shapes: bool = False) -> Concrete:
     """An endpoint as a concrete function from named tensors, with any batch size, to named tensors."""
     state = [tf.TensorSpec([None, *part.shape]) for part in servable.initial_state]
     layout = {"obs": servable.codec.obs_specs(), "state_in": state}
     specs = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in named_leaves(layout).items()]
 
     def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        given = nests.unflatten_as(layout, list(tensors))
+        given = nests.unflatten_as(layout, shapes.checked(list(tensors), specs) if checks_shapes else list(tensors))
         return named_leaves(endpoint(given["obs"], given["state_in"]))
 
     with seeds.without_streams():
@@ -80,14 +84,20 @@ def _check_portable(function: Concrete) -> None:
 
 def all_signatures(servable: Servable) -> dict[str, Concrete]:
     """The SavedModel's concrete functions, by name."""
-    functions = {name: signature(servable, endpoint) for name, endpoint in servable.endpoints.items()}
+    functions = {name: signature(servable, each, checks_shapes=True) for name, each in servable.endpoints.items()}
     if servable.initial_state:
 
         def initial_state(batch_size: tf.Tensor) -> dict[str, tf.Tensor]:
             parts = [tf.repeat(part[None], batch_size, 0) for part in servable.initial_state]
             return named_leaves({"state_in": parts})
 
-        functions["initial_state"] = servable.compiler.trace(initial_state, tf.TensorSpec([], tf.int32, "batch_size"))
+        def by_row(rows: tf.Tensor) -> dict[str, tf.Tensor]:
+            """A server that batches joins requests along their first axis, and so refuses a scalar."""
+            return initial_state(tf.shape(tf.ensure_shape(rows, [None]))[0])
+
+        trace = servable.compiler.trace
+        functions["initial_state"] = trace(initial_state, tf.TensorSpec([], tf.int32, "batch_size"))
+        functions["initial_state" + BY_ROW] = trace(by_row, tf.TensorSpec([None], tf.int32, "rows"))
     return functions
 
 
