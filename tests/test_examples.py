@@ -106,3 +106,11 @@ def test_quantile_regression_takes_masks_and_priorities_resumes_as_itself_and_ex
     inputs = {f"obs_{name}": tf.constant(part) for name, part in obs.items()}
     assert served["serving_default"](**inputs)["actions"].numpy().tolist() == [0, 1, 2]
     np.testing.assert_allclose(served["scores"](**inputs)["scores"], resumed.policy.scores(obs), atol=1e-6)
+
+
+def test_the_curriculum_reaches_the_end_of_the_longest_corridor(returns_of):
+    assert returns_of("curriculum.py", 3_000) == [1.0]
+
+
+def test_a_policy_learns_on_a_backbone(returns_of):
+    assert min(returns_of("fine_tune.py", 6_000)) > 60

@@ -1,5 +1,6 @@
 """Callbacks for `algorithm.learn(callbacks=[...])`."""
 
+from tfrl.runners.episodes import Episode
 from tfrl.training.callbacks import Callback, EarlyStopping, Evaluate, InfoMetrics
 
-__all__ = ["Callback", "EarlyStopping", "Evaluate", "InfoMetrics"]
+__all__ = ["Callback", "EarlyStopping", "Episode", "Evaluate", "InfoMetrics"]

@@ -56,7 +56,7 @@ def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None =
         if overrides.keys() - {"env"}:
             state = _under_overrides(state, _saved_policy(manifest, policy_class, overrides), policy)
         policy.set_state(state)
-        algorithm.resume_from(manifest["counters"], arrays)
+        Algorithm.resume_from(algorithm, manifest["counters"], arrays)
     except BaseException:
         algorithm.close()
         raise

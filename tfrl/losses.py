@@ -33,7 +33,7 @@ def critic_errors(
     Gives the arguments of a `tfrl.Loss`: the sum of each critic's mean squared error under the batch's `weights`,
     statistics, and each row's mean absolute error [B].
     """
-    q_values = tf.convert_to_tensor(q_values)
+    q_values = tf.cast(tf.convert_to_tensor(q_values), tf.float32)
     errors = q_values - targets
     loss = tf.reduce_sum(tf.reduce_mean(batch.get("weights", 1.0) * tf.square(errors), 1))
     sizes = tf.reduce_mean(tf.abs(errors), 0)

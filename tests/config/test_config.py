@@ -7,6 +7,8 @@ import pickle
 
 import numpy as np
 import pytest
+import tensorflow as tf
+import yaml
 from gymnasium.vector import SyncVectorEnv
 from probes import TINY, Counter, box
 
@@ -290,3 +292,18 @@ def test_a_policys_wider_config_decides_which_algorithm_is_built():
     assert config.training(policy_class=tfrl.TD3Policy) is config
     assert (type(config), config.policy_delay) == (tfrl.DDPGConfig, 2)
     assert type(config.build("Pendulum-v1")) is tfrl.TD3
+
+
+def test_a_setting_that_equals_the_algorithms_default_still_overrules_the_policys(tmp_path):
+    class Relu(tfrl.PPOConfig):
+        model = {"fcnet_activation": "relu"}
+
+    policy_class = tfrl.PPOPolicy.with_updates(get_default_config=Relu)
+    tfrl.PPO("CartPole-v1", policy_class=policy_class, model={"fcnet_activation": "tanh"}).save(tmp_path)
+    assert tfrl.load(tmp_path, policy_class=policy_class).config.model["fcnet_activation"] == "tanh"
+
+
+def test_libraries_can_rebuild_and_write_the_parts_of_a_frozen_config():
+    model = tfrl.VPG(Counter).config.model
+    assert yaml.safe_load(yaml.safe_dump(model)) == tf.nest.map_structure(lambda leaf: leaf, model) == model
+    assert tf.function(lambda settings: settings["fcnet_hiddens"][0])(model) == 64

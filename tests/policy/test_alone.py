@@ -188,3 +188,32 @@ def test_observe_goes_through_an_overridden_postprocess_trajectory():
     policy = tfrl.VPGPolicy.with_updates(mixins=[Marking])(OBS, ACTIONS, {"compile": "graph"})
     assert {"mark", "returns"} <= policy.observe(ROWS).keys()
     assert int(policy.timestep) == 8
+
+
+def test_a_loop_that_moves_the_clock_itself_is_not_counted_twice():
+    policy = dqn()
+    for _ in range(3):
+        policy.timestep.assign_add(5)
+        policy.learn_on_batch(ROWS)
+    assert int(policy.timestep) == 15
+
+
+def test_a_mixin_may_declare_the_policys_attributes_and_have_helpers_of_any_name():
+    class Declaring:
+        model = exploration = dist_class = None
+
+        def _make_model(self):
+            return keras.layers.Dense(9)
+
+    policy = tfrl.DQNPolicy.with_updates(mixins=[Declaring, tfrl.TargetNetwork])(OBS, ACTIONS, {"compile": "eager"})
+    policy.learn_on_batch(ROWS)
+    assert isinstance(policy.model, tfrl.models.QNetwork) and policy.exploration.epsilon.numpy() < 1
+
+
+def test_hooks_may_edit_or_replace_the_config_before_it_is_used():
+    def edit(policy, obs_space, action_space, config):
+        config.model["fcnet_hiddens"] = [7]
+        policy.config = config.copy().training(clip_rewards=0.5)
+
+    policy = tfrl.DQNPolicy.with_updates(before_init=edit)(OBS, ACTIONS, {"compile": "eager"})
+    assert (policy.model.weights[0].shape, np.abs(policy.observe(ROWS)["rewards"]).max()) == ((4, 7), 0.5)

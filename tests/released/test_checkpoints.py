@@ -38,6 +38,14 @@ def test_the_run_resumes(name):
         assert algorithm.env_steps > saved["env_steps"]
 
 
+def test_stacked_colour_frames_keep_their_dense_layer_also_when_saved_again(tmp_path):
+    saved, policy = expected("dqn-frames"), tfrl.load_policy(FOLDER / "dqn-frames")
+    policy.save(tmp_path)
+    for each in (policy, tfrl.load_policy(tmp_path)):
+        assert each.model.weights[0].shape == (2 * 5 * 5 * 3, 4)
+        np.testing.assert_allclose(each.scores(saved["obs"]), saved["outputs"], atol=1e-5)
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_next_updates_are_those_of_the_release(name):
     found = observed(name)

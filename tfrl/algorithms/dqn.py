@@ -34,7 +34,7 @@ class DQNLike(tfrl.TargetNetwork[DQNConfig], tfrl.Scores[DQNConfig]):
 
 def need_discrete(policy: DQNLike, obs_space: spaces.Space, action_space: spaces.Space, config: DQNConfig) -> None:
     if not isinstance(action_space, spaces.Discrete):
-        advice = "Use SAC, TD3 or PPO."
+        advice = "Use PPO, or SAC or TD3 if it has bounds." if isinstance(action_space, spaces.Box) else "Use PPO."
         if isinstance(action_space, spaces.MultiDiscrete):
             advice = "Wrap the environment in tfrl.envs.MultiDiscreteToDiscreteActionWrapper, or use PPO."
         raise tfrl.UnsupportedSpaceError(f"DQN needs a Discrete action space, not {action_space}. {advice}")
@@ -45,10 +45,11 @@ def dqn_loss(
 ) -> tfrl.Loss:
     """The Huber loss between Q(s, a) and r + discount x Q_target(s', best allowed a'). Rows are [B]."""
     config = policy.config
-    q_taken = value_of(model(batch["obs"], training=True), batch["actions"])
     next_q = policy.target_model(batch["new_obs"])  # [B, K]
     chooser = model(batch["new_obs"]) if config.double_q else next_q
     best = policy.distribution(tf.stop_gradient(chooser), batch.get("new_action_mask")).mode()
+    # The training pass comes last, since a plain Keras model keeps only that one's `add_loss`.
+    q_taken = value_of(model(batch["obs"], training=True), batch["actions"])
     errors = q_taken - losses.td_targets(batch, value_of(next_q, best), config.gamma)
     loss = tf.reduce_mean(batch.get("weights", 1.0) * losses.huber(errors, config.huber_threshold))
     stats = {"q_mean": tf.reduce_mean(q_taken), "td_error_mean": tf.reduce_mean(tf.abs(errors))}
@@ -57,7 +58,7 @@ def dqn_loss(
 
 def value_of(q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
     """[B, K] and [B] -> [B]."""
-    return tf.reduce_sum(q_values * tf.one_hot(actions, q_values.shape[-1]), -1)
+    return tf.reduce_sum(tf.cast(q_values, tf.float32) * tf.one_hot(actions, q_values.shape[-1]), -1)
 
 
 DQNPolicy = tfrl.build_tf_policy(

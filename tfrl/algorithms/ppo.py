@@ -7,7 +7,7 @@ import tensorflow as tf
 import tfrl
 from tfrl import losses
 from tfrl.exploration import GaussianNoise, OrnsteinUhlenbeckNoise
-from tfrl.models import fragment_values
+from tfrl.models import fragment_values, training_pass
 
 
 class PPOConfig(tfrl.Config, soft_defaults=True):
@@ -53,9 +53,10 @@ def ppo_loss(
     """The clipped surrogate, the critic's error and an entropy bonus. Each term is [B], or [B, T]."""
     config, scheduled = policy.config, policy.scheduled
     out = model.forward_train(batch)
-    dist = dist_class.from_logits(out["action_dist_inputs"])
+    dist = dist_class.from_logits(tf.cast(out["action_dist_inputs"], tf.float32))
     targets = batch["value_targets"]
-    values = tf.reshape(out["vf_preds"] if "vf_preds" in out else model.compute_values(batch), tf.shape(targets))
+    values = out["vf_preds"] if "vf_preds" in out else training_pass(model, model.compute_values, batch)
+    values = tf.reshape(tf.cast(values, tf.float32), tf.shape(targets))
 
     log_ratio = dist.logp(batch["actions"]) - batch["action_logp"]
     ratio, clip = tf.exp(log_ratio), scheduled["clip_param"]

@@ -9,7 +9,7 @@ from gymnasium import Space
 
 import tfrl
 from tfrl import losses
-from tfrl.models import ActorQCritics, need_bounded_box
+from tfrl.models import ActorQCritics, need_bounded_box, training_pass
 
 
 class SACConfig(tfrl.OffPolicyConfig, soft_defaults=True):
@@ -40,20 +40,26 @@ def add_temperature(policy: SACLike, obs_space: Space, action_space: Space, conf
     policy.target_entropy = auto if config.target_entropy == "auto" else config.target_entropy
 
 
+def float32(outputs: tf.Tensor | list[tf.Tensor]) -> tf.Tensor:
+    """A model may compute in any precision."""
+    return tf.cast(outputs, tf.float32)
+
+
 def critic_loss(
     policy: SACLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
-    actions, logp = dist_class.from_logits(model(batch["new_obs"])).sample_and_logp()  # [B, d], [B]
-    next_q = tf.reduce_min(policy.target_model.q_values(batch["new_obs"], actions), 0)
+    actions, logp = dist_class.from_logits(float32(model(batch["new_obs"]))).sample_and_logp()  # [B, d], [B]
+    next_q = tf.reduce_min(float32(policy.target_model.q_values(batch["new_obs"], actions)), 0)
     targets = losses.td_targets(batch, next_q - tf.exp(policy.log_alpha) * logp, policy.config.gamma)
-    return tfrl.Loss(*losses.critic_errors(model.q_values(batch["obs"], batch["actions"]), targets, batch))
+    q_values = training_pass(model, model.q_values, batch["obs"], batch["actions"])
+    return tfrl.Loss(*losses.critic_errors(q_values, targets, batch))
 
 
 def actor_loss(
     policy: SACLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
-    actions, logp = dist_class.from_logits(model(batch["obs"], training=True)).sample_and_logp()
-    q_values = tf.reduce_min(model.q_values(batch["obs"], actions), 0)
+    actions, logp = dist_class.from_logits(float32(model(batch["obs"], training=True))).sample_and_logp()
+    q_values = tf.reduce_min(float32(model.q_values(batch["obs"], actions)), 0)
     loss = tf.reduce_mean(tf.exp(policy.log_alpha) * logp - q_values)
     return tfrl.Loss(loss, {"entropy": -tf.reduce_mean(logp)})
 
@@ -62,7 +68,7 @@ def alpha_loss(
     policy: SACLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
     """Raises the temperature while the entropy is below its target, and lowers it while above."""
-    entropy = tf.stop_gradient(tf.reduce_mean(dist_class.from_logits(model(batch["obs"])).entropy()))
+    entropy = tf.stop_gradient(tf.reduce_mean(dist_class.from_logits(float32(model(batch["obs"]))).entropy()))
     return tfrl.Loss(policy.log_alpha * (entropy - policy.target_entropy), {"alpha": tf.exp(policy.log_alpha)})
 
 

@@ -41,7 +41,7 @@ def vpg_loss(
         if isinstance(model, tfrl.RLModule)
         else model(batch["obs"], training=True)
     )
-    dist = dist_class.from_logits(logits)
+    dist = dist_class.from_logits(tf.cast(logits, tf.float32))
     returns = losses.standardized(batch["returns"], batch) if policy.config.standardize_returns else batch["returns"]
     loss = -losses.masked_mean(dist.logp(batch["actions"]) * tf.stop_gradient(returns), batch)
     return tfrl.Loss(loss, {"entropy": losses.masked_mean(dist.entropy(), batch)})

@@ -64,7 +64,7 @@ def validate_spaces(
     policy: BanditLike, obs_space: spaces.Space, action_space: spaces.Space, config: BanditConfig
 ) -> None:
     if not isinstance(action_space, spaces.Discrete):
-        advice = "Use PPO or SAC."
+        advice = "Use PPO, or SAC if it has bounds." if isinstance(action_space, spaces.Box) else "Use PPO."
         if isinstance(action_space, spaces.MultiDiscrete):
             advice = "Wrap the environment in tfrl.envs.MultiDiscreteToDiscreteActionWrapper."
         raise UnsupportedSpaceError(f"A bandit needs a Discrete action space, not {action_space}. {advice}")

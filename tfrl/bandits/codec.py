@@ -9,8 +9,8 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import spaces
 from tfrl.bandits.candidates import ITEM_KEY, as_columns, check_candidates, check_propensities, refuse_unknown_items
-from tfrl.codec import leaf_codecs
 from tfrl.codec.codec import Codec
+from tfrl.codec.features import Feature
 from tfrl.errors import DataError
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import SpaceChecker, as_array
@@ -21,9 +21,11 @@ class BanditCodec(Codec):
 
     float_dtype = np.float64
 
-    def encode_obs(self, obs: Any, normalize: bool = True) -> Any:
-        features = (_encode(leaf, tf.convert_to_tensor(spaces.pick(obs, path))) for path, leaf in self.seen_leaves)
-        return spaces.pack(self._seen_space, features)
+    def _encode(self, feature: Feature, values: tf.Tensor) -> tf.Tensor:
+        if not isinstance(feature.leaf, gym_spaces.Box) or feature.leaf.dtype == np.uint8:
+            return feature.encode(values)
+        values = tf.convert_to_tensor(values)
+        return values if values.dtype.is_floating else tf.cast(values, tf.float64)
 
     def check_batch(self, batch: Mapping[str, Any], lead: int = 1) -> dict[str, Any]:
         columns = super().check_batch(batch, lead)
@@ -101,9 +103,3 @@ class _CandidateChecker(SpaceChecker):
                     f"{spaces.describe(name, path)} has {rows} rows, but {name}[{ITEM_KEY!r}] has {items.shape[:lead]}."
                 )
         return context | {ITEM_KEY: items, MASK_KEY: mask}
-
-
-def _encode(leaf: Any, values: tf.Tensor) -> tf.Tensor:
-    if not isinstance(leaf, gym_spaces.Box) or leaf.dtype == np.uint8:
-        return leaf_codecs.encode_observation(leaf, values)
-    return values if values.dtype.is_floating else tf.cast(values, tf.float64)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import keras
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
@@ -15,13 +16,13 @@ from tfrl import nests, spaces
 from tfrl.bandits.arm_choice import ArmDistribution, normal_points, odds_of_largest, without_masked
 from tfrl.bandits.candidates import ITEM_KEY, has_items
 from tfrl.bandits.ridge import BayesianRidge
-from tfrl.codec.codec import without_mask
+from tfrl.codec.features import without_mask
 from tfrl.config.options import Option, check_keys
 from tfrl.errors import UnsupportedSpaceError
 from tfrl.graph import seeds
 from tfrl.graph.chunks import in_chunks, size_of
 from tfrl.models.distributions import ActionDistribution
-from tfrl.models.rl_module import RLModule
+from tfrl.models.rl_module import SaveableModule
 
 LINEAR_OPTIONS = {
     "lambda_": Option(1.0, "The ridge penalty. Without one, the first matrices would be singular.", float, above=0),
@@ -31,7 +32,7 @@ ALPHA = Option(None, kind=float | None, low=0)
 _MANY_ROWS = 256
 
 
-class LinearModel(RLModule):
+class LinearModel(SaveableModule):
     """What the linear models share. They take encoded observations and give float64 [B, K].
 
     `model(obs)` gives the scores whose largest is played: expected rewards, upper bounds, or one posterior draw.
@@ -50,7 +51,7 @@ class LinearModel(RLModule):
         alpha: float | None = None,
     ) -> None:
         settings = check_keys(LINEAR_OPTIONS, model_config or {}, "model")
-        super().__init__(observation_space, action_space, settings, dtype="float64", autocast=False)
+        super().__init__(observation_space, action_space, settings, arguments={"alpha": alpha}, dtype="float64")
         self._fixed_alpha, self._intercept = ALPHA.check(alpha, "exploration_config.alpha"), settings["intercept"]
         self.ridge = BayesianRidge(*self._lay_out(without_mask(observation_space), action_space), settings["lambda_"])
         self.built = True
@@ -123,6 +124,7 @@ class LinearModel(RLModule):
         raise NotImplementedError
 
 
+@keras.saving.register_keras_serializable("tfrl")
 class DiscreteLinearModel(LinearModel):
     """A regression for each arm, on all of the observation's features."""
 
@@ -151,6 +153,7 @@ class DiscreteLinearModel(LinearModel):
         return tf.reshape(in_chunks(of_rows, arms * size, self._joined(obs, self._leaves)), [-1, arms])
 
 
+@keras.saving.register_keras_serializable("tfrl")
 class ParametricLinearModel(LinearModel):
     """One regression for all candidates, on the features of "item" [B, K, d]. K may differ between calls.
 
@@ -223,14 +226,17 @@ class _PosteriorDraws(LinearModel):
         raise NotImplementedError
 
 
+@keras.saving.register_keras_serializable("tfrl")
 class DiscreteLinearModelUCB(_UpperBounds, DiscreteLinearModel):
     """A regression for each arm, scored by theta . x + alpha sqrt(x^T A^-1 x)."""
 
 
+@keras.saving.register_keras_serializable("tfrl")
 class ParametricLinearModelUCB(_UpperBounds, ParametricLinearModel):
     """One regression over item features, scored by theta . x + alpha sqrt(x^T A^-1 x)."""
 
 
+@keras.saving.register_keras_serializable("tfrl")
 class DiscreteLinearModelThompsonSampling(_PosteriorDraws, DiscreteLinearModel):
     """A regression for each arm, scored by a draw from N(theta, alpha^2 A^-1) for each row."""
 
@@ -243,6 +249,7 @@ class DiscreteLinearModelThompsonSampling(_PosteriorDraws, DiscreteLinearModel):
         return tf.ensure_shape(odds_of_largest(mean, self.uncertainty(obs), mask), mean.shape)
 
 
+@keras.saving.register_keras_serializable("tfrl")
 class ParametricLinearModelThompsonSampling(_PosteriorDraws, ParametricLinearModel):
     """One regression over item features, scored by a draw from N(theta, alpha^2 A^-1) for each row."""
 

@@ -54,7 +54,7 @@ class Bandit(Scores[ConfigT]):
 
     # Serving.
 
-    def _acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
+    def _tfrl_acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
         """`action_prob` is the probability with which each arm was drawn."""
         columns = self._serve(("act", explore), lambda obs: parts_of(self).actor.act(obs, [], explore)[0], obs, state)
         _check_scores(columns["action_dist_inputs"])
@@ -180,9 +180,10 @@ class Bandit(Scores[ConfigT]):
             if self.codec.mask is not None:
                 mask = _resized_mask(self.observation_space[MASK_KEY], arms)
                 self.observation_space = gym_spaces.Dict({**self.observation_space.spaces, MASK_KEY: mask})
-            self._run_hook(self._hooks.validate_spaces)
+            self._tfrl_run_hook(self._hooks.validate_spaces)
             self.codec.use_spaces(self.observation_space, self.action_space)
-            parts.network.adopt(self._make_model())
+            self.model = parts.network.adopt(self._tfrl_make_model())
+            self.dist_class = parts.network.dist_class
         except BaseException:
             self.observation_space, self.action_space = before
             self.codec.use_spaces(*before)

@@ -61,7 +61,7 @@ def record(policy: "Policy", config: Config, seed: int, file: Path) -> str:
 def _watched_env(config: Config) -> tuple["Envs", Callable[[Any], np.ndarray], float]:
     """(one environment, its picture given its observations, pictures a second)."""
     from tfrl.envs.atari import is_atari
-    from tfrl.envs.making import make_envs, make_one
+    from tfrl.envs.making import Adaptations, make_envs, make_one
     from tfrl.envs.stepping import EnvList, Vectorized
 
     if is_atari(config.env):
@@ -73,7 +73,7 @@ def _watched_env(config: Config) -> tuple["Envs", Callable[[Any], np.ndarray], f
     cannot_draw = ConfigError(f"{config.env} cannot be recorded: it does not draw in the render mode 'rgb_array'.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            env = make_one(config.env, config.env_config | {"render_mode": "rgb_array"})
+            env = make_one(config.env, config.env_config | {"render_mode": "rgb_array"}, Adaptations.of(config))
     except ConfigError as error:  # The same settings worked without a render mode.
         raise cannot_draw from error
 

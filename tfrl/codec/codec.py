@@ -9,9 +9,10 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.codec import leaf_codecs
+from tfrl.codec.features import Feature, features_of, without_mask
 from tfrl.codec.normalizers import ObservationNormalizer, RewardNormalizer
 from tfrl.data.sample_batch import STATE_COLUMNS, SampleBatch
-from tfrl.errors import DataError, UnsupportedSpaceError
+from tfrl.errors import DataError
 from tfrl.nests import Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import SpaceChecker, as_array, refuse
@@ -22,21 +23,17 @@ _SCALARS = {"rewards", "discounts", "weights", "action_logp", "action_prob"}
 _SCALARS |= {"vf_preds", "advantages", "value_targets", "intrinsic_rewards"}
 
 
-def without_mask(space: gym_spaces.Space) -> gym_spaces.Space:
-    """The part of an observation space that a model sees."""
-    if not (isinstance(space, gym_spaces.Dict) and MASK_KEY in space.spaces):
-        return space
-    if len(space) == 1:
-        raise UnsupportedSpaceError("The observation has only an action_mask. Add a key for what is observed.")
-    return gym_spaces.Dict({key: part for key, part in space.spaces.items() if key != MASK_KEY})
-
-
 class Codec:
     """Checks raw data in NumPy, and encodes and decodes it in TensorFlow, for acting, learning and export."""
 
     float_dtype: type = np.float32  # Of rewards and other real-valued columns.
 
-    def __init__(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
+    def __init__(
+        self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space, settings: Mapping[str, Nest] = {}
+    ) -> None:
+        """`settings` are a config's `model`."""
+        self._settings = settings
+        self.gives_channels_first = False  # For a model whose convolutions want that.
         self.obs_normalizer: ObservationNormalizer | None = None
         self.reward_normalizer: RewardNormalizer | None = None
         self.use_spaces(observation_space, action_space)
@@ -46,7 +43,8 @@ class Codec:
         self._obs_checker = SpaceChecker(observation_space, "observation space")
         self._action_checker = SpaceChecker(action_space, "action space")
         self._seen_space = without_mask(observation_space)
-        self.seen_leaves = list(spaces.leaves(self._seen_space))
+        self.features = features_of(self._seen_space, self._settings)
+        self._obs_checker.ids = {feature.path for feature in self.features if feature.embedding is not None}
         self.action_leaves = self._action_checker.leaves
         self.is_discrete = not any(isinstance(leaf, gym_spaces.Box) for _, leaf in self.action_leaves)
         # Like `check_actions`, for Box actions that were neither clipped nor rounded.
@@ -118,16 +116,18 @@ class Codec:
 
     # Conversions, in TensorFlow. They take any leading axes.
 
-    def encode_obs(self, obs: Any, normalize: bool = True) -> Any:
-        """What a model sees of raw observations: float32 leaves, without the mask."""
-        normalizer = self.obs_normalizer if normalize else None
-        features = (
-            leaf_codecs.arranged(leaf, normalizer(path, spaces.pick(obs, path)))
-            if normalizer is not None and path in normalizer.moments
-            else leaf_codecs.encode_observation(leaf, tf.convert_to_tensor(spaces.pick(obs, path)))
-            for path, leaf in self.seen_leaves
+    def encode_obs(self, obs: Nest) -> Nest:
+        """What a model sees of raw observations: float32 leaves and int64 ids, without the action mask."""
+        return spaces.pack(
+            self._seen_space, (self._encode(each, spaces.pick(obs, each.path)) for each in self.features)
         )
-        return spaces.pack(self._seen_space, features)
+
+    def _encode(self, feature: Feature, values: tf.Tensor) -> tf.Tensor:
+        if self.obs_normalizer is not None and feature.path in self.obs_normalizer.moments:
+            values = leaf_codecs.arranged(feature.leaf, self.obs_normalizer(feature.path, values), feature.channels)
+        else:
+            values = feature.encode(values)
+        return leaf_codecs.move_axis(values, -1, -3) if self.gives_channels_first and feature.is_image else values
 
     def encode_mask(self, obs: Any) -> tf.Tensor | None:
         """The mask of raw observations as one bool vector [..., choices], if they have one."""

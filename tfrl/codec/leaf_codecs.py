@@ -22,7 +22,14 @@ def flatten_tail(values: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
     return reshape_tail(values, len(shape), (int(np.prod(shape)),))
 
 
-def encode_observation(leaf: Any, values: tf.Tensor) -> tf.Tensor:
+def move_axis(values: tf.Tensor, source: int, destination: int) -> tf.Tensor:
+    """Both are counted from the end, so that the leading axes do not matter."""
+    order = list(range(values.shape.rank))
+    order.insert(values.shape.rank + destination, order.pop(source))
+    return tf.transpose(values, order)
+
+
+def encode_observation(leaf: Any, values: tf.Tensor, channels: str | None = None) -> tf.Tensor:
     """float32 features: categories one-hot, bytes scaled to [0, 1], images channels-last."""
     if isinstance(leaf, gym_spaces.Discrete):
         return tf.one_hot(_zero_based(leaf, values), int(leaf.n))
@@ -31,18 +38,17 @@ def encode_observation(leaf: Any, values: tf.Tensor) -> tf.Tensor:
         return tf.concat([tf.one_hot(part, int(n)) for part, n in zip(parts, leaf.nvec.flat, strict=True)], -1)
     if isinstance(leaf, gym_spaces.MultiBinary):
         return flatten_tail(tf.cast(values, tf.float32), leaf.shape)
-    features, high = tf.cast(arranged(leaf, values), tf.float32), leaf.high
-    if leaf.dtype == np.uint8 or (spaces.is_image(leaf) and (high == 255).all()):
+    features, high = tf.cast(arranged(leaf, values, channels), tf.float32), leaf.high
+    if leaf.dtype == np.uint8 or (spaces.is_image(leaf, channels) and (high == 255).all()):
         scale = 1 / np.maximum(high, 1).astype(np.float32)
-        features *= scale.flat[0] if (scale == scale.flat[0]).all() else arranged(leaf, tf.constant(scale))
+        features *= scale.flat[0] if (scale == scale.flat[0]).all() else arranged(leaf, tf.constant(scale), channels)
     return features
 
 
-def arranged(leaf: Any, values: tf.Tensor) -> tf.Tensor:
+def arranged(leaf: Any, values: tf.Tensor, channels: str | None = None) -> tf.Tensor:
     """A `Box` observation with the axes that layers expect: channels last, and at least one."""
-    if spaces.is_image(leaf) and spaces.is_channels_first(leaf):
-        *lead, channels, height, width = range(values.shape.rank)
-        return tf.transpose(values, [*lead, height, width, channels])
+    if spaces.is_image(leaf, channels) and spaces.is_channels_first(leaf, channels):
+        return move_axis(values, -3, -1)
     needs_axis = leaf.shape == () or (len(leaf.shape) == 2 and spaces.is_image(leaf))
     return values[..., None] if needs_axis else values
 

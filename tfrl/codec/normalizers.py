@@ -4,31 +4,34 @@ from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
-from gymnasium import spaces as gym_spaces
 
 from tfrl import spaces
+from tfrl.codec.features import Feature
 from tfrl.codec.moments import Moments
 from tfrl.data.returns import discounted_sums
 from tfrl.graph.variables import AddVariable
+from tfrl.spaces.lists import PRESENT
 
 # A value far outside all that was seen must not swamp a network.
 CLIP = 10.0
 
 
 class ObservationNormalizer:
-    """Standardises each `Box` leaf that is not a uint8 image.
+    """Standardises each `Box` leaf that is neither a uint8 image nor ids.
 
     What is observed waits until `commit`, so that a fragment is learned under the statistics that it was
     sampled with.
     """
 
-    def __init__(self, leaves: list[tuple[spaces.Path, spaces.Leaf]], add_variable: AddVariable) -> None:
+    def __init__(self, features: list[Feature], add_variable: AddVariable) -> None:
         self.moments: dict[spaces.Path, Moments] = {}
         self._waiting: dict[spaces.Path, Moments] = {}
-        for index, (path, leaf) in enumerate(leaves):
-            if isinstance(leaf, gym_spaces.Box) and not (spaces.is_image(leaf) and leaf.dtype == np.uint8):
-                self.moments[path] = Moments(add_variable, f"obs_moments/{index}", leaf.shape, "shared")
-                self._waiting[path] = Moments(add_variable, f"obs_waiting/{index}", leaf.shape, "learner")
+        self._features = {feature.path: feature for feature in features}
+        for index, feature in enumerate(features):
+            if feature.is_normalizable:
+                path, shape = feature.path, feature.leaf.shape or ()
+                self.moments[path] = Moments(add_variable, f"obs_moments/{index}", shape, "shared")
+                self._waiting[path] = Moments(add_variable, f"obs_waiting/{index}", shape, "learner")
 
     def __call__(self, path: spaces.Path, values: tf.Tensor) -> tf.Tensor:
         moments = self.moments[path]
@@ -39,7 +42,10 @@ class ObservationNormalizer:
 
     def observe(self, fragment: Mapping[str, tf.Tensor]) -> None:
         for path, waiting in self._waiting.items():
-            waiting.update(spaces.pick(fragment["obs"], path), fragment["loss_mask"])
+            is_real = fragment["loss_mask"]
+            if (home := self._features[path].list_path) is not None:  # The items of a list share their statistics.
+                is_real = is_real[..., None] & (tf.cast(spaces.pick(fragment["obs"], home)[PRESENT], tf.int32) > 0)
+            waiting.update(spaces.pick(fragment["obs"], path), is_real)
 
     def commit(self) -> None:
         for path, waiting in self._waiting.items():

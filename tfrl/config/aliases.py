@@ -44,10 +44,11 @@ ALIASES = {
 _DEVICES = "TensorFlow places variables itself; choose devices with CUDA_VISIBLE_DEVICES."
 REFUSED = {
     "batch_mode": "VPG samples whole episodes; the other algorithms sample rollout_fragment_length steps.",
-    "callbacks": "Pass callbacks to learn(callbacks=[...]).",
+    "callbacks": "Pass callbacks to learn(callbacks=[...]), or to the config's callbacks().",
     "clip_actions": "Box actions are always rescaled and clipped to the space's bounds.",
     "eager_tracing": 'Use compile="eager" to debug; the default is compiled.',
     "evaluation_interval": "Pass tfrl.callbacks.Evaluate(every=...) to learn(callbacks=[...]).",
+    "explore": "Training explores and evaluation does not. For neither, use the exploration Greedy.",
     "framework": "tfrl is TensorFlow only. Remove it.",
     "no_local_replay_buffer": "Ape-X keeps its replay in shards and the others keep it locally. Remove it.",
     "normalize_actions": "Box actions are always rescaled and clipped to the space's bounds.",

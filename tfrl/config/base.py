@@ -14,6 +14,7 @@ from tfrl.errors import ConfigError
 from tfrl.schedules import Schedule
 
 _IDENTITY = ("env", "policy_class")
+_BOOKKEEPING = ("given_fields", "_named", "attached_callbacks")
 
 
 class DeclaresFields(Protocol):
@@ -41,6 +42,9 @@ class Config(Settings, soft_defaults=True):
     rollout_fragment_length: int = option(128, "Steps of each environment in one sample.", low=1)
     gym_env_vectorize_mode: Literal["sync", "async"] = option(
         "sync", "Step the environments in this process, or each in a subprocess."
+    )
+    action_mask_from_info: bool | None = option(
+        None, 'Obey the mask in `info["action_mask"]`, which joins the observation. None: only warn of one.'
     )
     num_env_runners: int = option(0, "Ray actors that sample. 0: sample in this process.", low=0)
     ray_address: str | None = option(None, "The Ray cluster to join. None: the current one, or a private one.")
@@ -75,7 +79,7 @@ class Config(Settings, soft_defaults=True):
 
     def env_runners(self, **fields: Any) -> Self:
         """Sets fields; by convention, those of sampling."""
-        return self.set_fields(fields)
+        return self._set_unless_so(fields)
 
     def training(self, **fields: Any) -> Self:
         """Sets fields; by convention, those of learning."""
@@ -138,14 +142,12 @@ class Config(Settings, soft_defaults=True):
             # Its config extends this one, so its defaults and its checks take over.
             theirs.add_fields(_lacking(theirs, self))
             Settings.set_fields(theirs, {name: _choices(self, name) for name in self.given_fields})
-            theirs.__setstate__(
-                theirs.__getstate__() | {"given_fields": set(self.given_fields), "_named": set(self._named)}
-            )
+            own = {name: each for name, each in self.__getstate__().items() if name in _BOOKKEEPING}
+            theirs.__setstate__(theirs.__getstate__() | own)
             return theirs
         twin = self.copy()
         twin.add_fields(_lacking(twin, theirs))
-        overruling = theirs.given_fields | (theirs.hard_defaults() if not isinstance(self, type(theirs)) else set())
-        for name in overruling.intersection(twin.options, theirs.options).difference(twin.given_fields, _IDENTITY):
+        for name in theirs.given_fields.intersection(twin.options).difference(twin.given_fields, _IDENTITY):
             twin.change_default(name, _choices(theirs, name))
         return twin
 
@@ -171,4 +173,5 @@ def _choices(config: Config, name: str) -> object:
     """A field's value. Of a dict of settings only those that were chosen, so that it can merge into another."""
     if config.options[name].keys is None:
         return config[name]
-    return {key: each for key, each in config[name].items() if config.was_chosen(name, key)}
+    own = config.options[name].default
+    return {key: each for key, each in config[name].items() if each != own[key] or config.was_chosen(name, key)}

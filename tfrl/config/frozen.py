@@ -1,13 +1,19 @@
 """Dicts and lists that cannot change, so that a frozen config is frozen all the way down. Copies of them can."""
 
-from collections.abc import Mapping
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping
 from typing import NoReturn, TypeVar, cast
 
 import numpy as np
+import yaml
 
 from tfrl.errors import ConfigError
 
 T = TypeVar("T")
+
+_LIST_CHANGES = "__setitem__ __delitem__ __iadd__ __imul__ append clear extend insert pop remove reverse sort"
+_editing = contextvars.ContextVar("editing", default=False)
 
 
 class FrozenError(ConfigError, TypeError):
@@ -27,25 +33,46 @@ def copy_plain(value: T) -> T:
     return cast(T, value.copy()) if isinstance(value, np.ndarray) else value
 
 
-class FrozenDict(dict):
+@contextlib.contextmanager
+def editing() -> Iterator[None]:
+    """Lets frozen dicts and lists change, for hooks that run before anything is built from them."""
+    token = _editing.set(True)
+    try:
+        yield
+    finally:
+        _editing.reset(token)
+
+
+def _guarded(base: type, names: str) -> type:
+    """A subclass whose methods of these names refuse. Calling it, as libraries do to rebuild one, gives a `base`."""
+
+    def guard(method: Callable[..., object]) -> Callable[..., object]:
+        return lambda *args, **kwargs: method(*args, **kwargs) if _editing.get() else refuse_change()
+
+    namespace: dict[str, object] = {name: guard(getattr(base, name)) for name in names.split()}
+    namespace["__new__"] = lambda _, *args, **kwargs: base(*args, **kwargs)
+    namespace["__reduce__"] = lambda self: (base, (copy_plain(self),))
+    return type(f"Guarded{base.__name__.title()}", (base,), namespace | {"copy": copy_plain})
+
+
+class FrozenDict(_guarded(dict, "__setitem__ __delitem__ __ior__ clear pop popitem setdefault update")):  # type: ignore[misc]
     chosen: frozenset[str] | None = None  # In a dict of settings, those that are someone's choice and no default.
 
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = refuse_change
-    copy = copy_plain
 
-    def __reduce__(self) -> tuple[type, tuple[dict]]:
-        return dict, (copy_plain(self),)
-
-
-class FrozenList(list):
-    __setitem__ = __delitem__ = __iadd__ = __imul__ = refuse_change
-    append = clear = extend = insert = pop = remove = reverse = sort = refuse_change
-
-    def __reduce__(self) -> tuple[type, tuple[list]]:
-        return list, (list(self),)
+class FrozenList(_guarded(list, _LIST_CHANGES)):  # type: ignore[misc]
+    pass
 
 
 def freeze(value: object) -> object:
     if type(value) is dict:
-        return FrozenDict({key: freeze(each) for key, each in value.items()})
-    return FrozenList(map(freeze, value)) if type(value) is list else value
+        dict.update(mapping := dict.__new__(FrozenDict), {key: freeze(each) for key, each in value.items()})
+        return mapping
+    if type(value) is list:
+        list.extend(sequence := list.__new__(FrozenList), map(freeze, value))
+        return sequence
+    return value
+
+
+for _dumper in (yaml.Dumper, yaml.SafeDumper):
+    yaml.add_representer(FrozenDict, _dumper.represent_dict, _dumper)
+    yaml.add_representer(FrozenList, _dumper.represent_list, _dumper)

@@ -1,7 +1,7 @@
 """The two settings that are dicts of settings: `model` and `exploration_config`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from tfrl.config.frozen import copy_plain
 from tfrl.config.options import Option
@@ -23,6 +23,12 @@ def _parse_filters(given: Any, current: Any, name: str) -> list[Any] | None:
     return layers
 
 
+def _parse_sizes(given: object, current: object, name: str) -> dict[str, int]:
+    if not isinstance(given, Mapping):
+        raise ConfigError(f'{name} must be a dict from keys of the observation to sizes, such as {{"user": 16}}.')
+    return {str(key): Option(None, kind=int, low=1).check(size, f"{name}[{key!r}]") for key, size in given.items()}
+
+
 ENCODER_OPTIONS = {
     "fcnet_hiddens": Option([64, 64], "Widths of the dense layers for each vector input.", list[int], low=1),
     "fcnet_activation": Option("tanh", "Their activation, by its Keras name.", str),
@@ -36,6 +42,10 @@ ENCODER_OPTIONS = {
     ),
 }
 MODEL_OPTIONS = ENCODER_OPTIONS | {
+    "embeddings": Option({}, "The width of an embedding for each key that holds ids.", dict, parse=_parse_sizes),
+    "max_lengths": Option({}, "The most items in each key that is a `Sequence`.", dict, parse=_parse_sizes),
+    "channels": Option(None, "Where images have their channels. None: a guess.", Literal["first", "last"] | None),
+    "legacy_images": Option(False, "Read images as release 0.1.0 did. Its checkpoints set this.", bool),
     "use_lstm": Option(False, "Put an LSTM on top of the encoders.", bool),
     "lstm_cell_size": Option(64, "The LSTM's width.", int, low=1),
     "max_seq_len": Option(16, "Steps in a training sequence of a recurrent model.", int, low=1),

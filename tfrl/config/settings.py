@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from tfrl.config import aliases
 from tfrl.config.frozen import FrozenDict, copy_plain, freeze, refuse_change
 from tfrl.config.options import Option, inferred
+from tfrl.config.rllib import RLlibCalls
 from tfrl.errors import ConfigError, suggest
 
 _reads: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("reads", default=None)
@@ -27,7 +28,7 @@ def noting_reads(names: set[str]) -> Iterator[None]:
         _reads.reset(token)
 
 
-class Settings:
+class Settings(RLlibCalls):
     """Every subclass is a dataclass whose fields are checked whenever they are set.
 
     A subclass that only gives an inherited field a new default keeps its type, range and help. A class's defaults
@@ -130,7 +131,9 @@ class Settings:
     def with_saved_fields(self, saved: Mapping[str, object]) -> Self:
         """Takes a checkpoint's fields, including those of an algorithm whose class is not at hand."""
         self.add_fields({name: Option(None) for name in saved if name not in self and name not in self.unused})
-        named = set(self._named)
+        named, model = set(self._named), saved.get("model")
+        if isinstance(model, Mapping) and "legacy_images" in self.get("model", {}).keys() - model.keys():
+            saved = {**saved, "model": {**model, "legacy_images": True}}
         self.set_fields({name: value for name, value in saved.items() if name in self})
         self._named.intersection_update(named)
         return self
@@ -143,7 +146,9 @@ class Settings:
     def hard_defaults(cls) -> set[str]:
         """The fields whose defaults overrule another algorithm's, when a policy with this config runs in it."""
         classes = [vars(base) for base in cls.__mro__]
-        return {name for own in classes if not own.get("_is_soft") for name in own.get("_declared", ())}
+        return {
+            name for own in classes if not own.get("_is_soft") for name in own.get("_declared", ())
+        } & cls.options.keys()
 
     def was_chosen(self, name: str, key: str | None = None) -> bool:
         """Whether somebody chose a field, or a key of one, so that it must not go unused in silence."""
@@ -194,10 +199,13 @@ class Settings:
         return copy_plain(state) | {"given_fields": set(self.given_fields), "_named": set(self._named)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_given" in state:  # As release 0.1.0 pickled it.
+            bookkeeping = {"given_fields": state.pop("_given"), "is_frozen_copy": state.pop("_frozen", False)}
+            state = type(self)().__getstate__() | state | bookkeeping
         vars(self).update(state)
         self._show_options(self.added_options)
         for name, option in self.options.items() if self.is_frozen_copy else ():
-            value = vars(self)[name] = freeze(state[name])
+            value = vars(self)[name] = freeze(vars(self)[name])
             if option.keys is not None and isinstance(value, FrozenDict):
                 value.chosen = frozenset(key for key in value if self.was_chosen(name, key))
 
@@ -228,7 +236,7 @@ def _declared_options(cls: type, inherited: Mapping[str, Option]) -> dict[str, O
         elif name in inherited:
             each, default = inherited[name], value
             current = each.default if each.keys is not None else None
-        elif hasattr(cls.__mro__[1], name):
+        elif hasattr(cls.__mro__[1], name) and (name in ("build", "set_fields") or not hasattr(RLlibCalls, name)):
             raise ConfigError(f"{name!r} cannot name a field of {cls.__name__}: it names a method.")
         else:
             each, default, current = Option(value, kind=kinds[name]), value, None

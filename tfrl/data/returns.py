@@ -77,7 +77,7 @@ def td_targets(batch: Mapping[str, tf.Tensor], next_values: tf.Tensor, gamma: fl
     if next_values.shape[rank:].as_list() == [1]:  # Most likely a critic's output, which would broadcast to [B, B].
         raise ValueError(f"next_values has the shape {next_values.shape}. Give one value for each row as [B].")
     each = (..., *[None] * (next_values.shape.rank - rank))
-    future = tf.where(batch["terminateds"][each], 0.0, next_values)
+    future = tf.where(batch["terminateds"][each], 0.0, tf.cast(next_values, batch["rewards"].dtype))
     return tf.stop_gradient(
         batch["rewards"][each] + (batch["discounts"][each] if "discounts" in batch else gamma) * future
     )

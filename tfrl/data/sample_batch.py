@@ -10,6 +10,13 @@ from tfrl.errors import DataError
 
 # Here a list holds one array per state tensor, not one entry per row.
 STATE_COLUMNS = ("state_in", "state_out")
+# For the columns that RLlib records and tfrl does not.
+_INSTEAD = {
+    "dones": "Use terminateds where a value must not bootstrap, and terminateds | truncateds for an episode's end.",
+    "seq_lens": "Sequences are [B, T, ...], and loss_mask is false on their padding.",
+    **dict.fromkeys(("prev_actions", "prev_rewards"), "Add it to the observation in a wrapper of the environment."),
+    **dict.fromkeys(("eps_id", "t"), "Rows are in time order, and an episode ends where terminateds | truncateds."),
+}
 
 
 class MissingColumnError(DataError, KeyError):
@@ -24,6 +31,14 @@ class SampleBatch(dict[str, Any]):
     Lists and pandas columns become arrays. `infos` holds one dict per row and is never traced.
     """
 
+    # RLlib's names for columns.
+    OBS = CUR_OBS = "obs"
+    NEXT_OBS, ACTIONS, REWARDS, INFOS = "new_obs", "actions", "rewards", "infos"
+    TERMINATEDS, TRUNCATEDS, DONES = "terminateds", "truncateds", "dones"
+    ACTION_LOGP, ACTION_PROB, ACTION_DIST_INPUTS = "action_logp", "action_prob", "action_dist_inputs"
+    VF_PREDS, ADVANTAGES, VALUE_TARGETS, OBS_EMBEDS = "vf_preds", "advantages", "value_targets", "obs_embeds"
+    PREV_ACTIONS, PREV_REWARDS, EPS_ID, T, SEQ_LENS = "prev_actions", "prev_rewards", "eps_id", "t", "seq_lens"
+
     # On a network-ready batch: the tensors that it was encoded from, in the environment's terms.
     raw: Any = None
 
@@ -34,10 +49,8 @@ class SampleBatch(dict[str, Any]):
                 self[name] = _as_column(column)
 
     def __missing__(self, name: str) -> Any:
-        raise MissingColumnError(
-            f"The batch has no column {name!r}; it has {', '.join(sorted(self))}. "
-            "Add it to the batch, or in postprocess_fn, which postprocess_trajectory runs."
-        )
+        advice = _INSTEAD.get(name, "Add it to the batch, or in postprocess_fn, which postprocess_trajectory runs.")
+        raise MissingColumnError(f"The batch has no column {name!r}; it has {', '.join(sorted(self))}. {advice}")
 
     @property
     def count(self) -> int:

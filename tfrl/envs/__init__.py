@@ -7,6 +7,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     "tfrl",
     submod_attrs={
         "envs.flat_actions": ["MultiDiscreteToDiscreteActionWrapper"],
+        "envs.info_mask": ["ActionMaskFromInfo"],
         "envs.tensor_env": ["TensorEnv"],
         "bandits.envs": [
             "ClassificationBanditEnv",

@@ -7,6 +7,7 @@ from ..bandits.envs import (
     WheelBanditEnv as WheelBanditEnv,
 )
 from .flat_actions import MultiDiscreteToDiscreteActionWrapper as MultiDiscreteToDiscreteActionWrapper
+from .info_mask import ActionMaskFromInfo as ActionMaskFromInfo
 from .tensor_env import TensorEnv as TensorEnv
 
 __all__: list[str]

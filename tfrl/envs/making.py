@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import importlib
+import inspect
 import os
+import re
 import signal
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -16,12 +18,15 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from tfrl.config import Config
 from tfrl.config.frozen import copy_plain
 from tfrl.envs.atari import is_atari, make_atari
+from tfrl.envs.info_mask import ActionMaskFromInfo
 from tfrl.envs.stepping import EnvList, Envs, Vectorized
-from tfrl.envs.wrappers import without_mission
+from tfrl.envs.wrappers import with_padded_lists, without_mission
 from tfrl.errors import ConfigError, MissingExtraError, import_extra
 
 if TYPE_CHECKING:
     from tfrl.envs.tensor_env import TensorEnv
+
+_TAKES_A_DICT = re.compile(r"_|\w*(config|conf|cfg|context|ctx)")
 
 
 @dataclasses.dataclass
@@ -40,6 +45,17 @@ class TensorEnvs:
         pass
 
 
+class Adaptations(NamedTuple):
+    """What the config asks to be done to each environment's observations."""
+
+    mask_from_info: bool
+    max_lengths: dict[str, int]
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(config.get("action_mask_from_info") is True, dict(config.model.get("max_lengths", {})))
+
+
 def fixed_num_envs(env: Any) -> int | None:
     """The number of environments in an object that cannot be made again; None for an id or a callable."""
     return env.num_envs if isinstance(env, VectorEnv) else 1 if isinstance(env, gymnasium.Env) else None
@@ -54,14 +70,17 @@ def has_no_time_limit(config: Config) -> bool:
 
 def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs:
     env, env_config = config.env, copy_plain(config.env_config)
+    adapt = Adaptations.of(config)
     is_object = fixed_num_envs(env) is not None or _is_tensor_env(env)
     if is_object and (env_config or subprocesses):
         raise ConfigError('env_config and gym_env_vectorize_mode="async" need an id or a callable, not an object.')
     if isinstance(env, str) and str(spec_of(env).entry_point).startswith("ale_py"):
+        if adapt.mask_from_info:
+            raise ConfigError("action_mask_from_info is set, but Atari games have no masks.")
         if subprocesses:
             raise ConfigError('Atari games already run on ale-py\'s own threads. Remove the "async" mode.')
         return make_atari(spec_of(env), num_envs, env_config)
-    first = env if is_object else make_one(env, env_config)
+    first = _prepared(env, adapt) if is_object else make_one(env, env_config, adapt)
     if subprocesses and not isinstance(first, gymnasium.Env):
         raise ConfigError('gym_env_vectorize_mode="async" needs a callable that returns one gymnasium.Env.')
     if isinstance(first, VectorEnv):
@@ -71,16 +90,21 @@ def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | Tenso
     if subprocesses:
         first.close()
         source = spec_of(env) if isinstance(env, str) else env
-        makers = [functools.partial(_make_in_subprocess, source, env_config, os.getpid())] * num_envs
+        makers = [functools.partial(_make_in_subprocess, source, env_config, adapt, os.getpid())] * num_envs
         # A forked child hangs if it runs TensorFlow.
         return Vectorized(AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP), owned=True)
-    if isinstance(env, str) and hasattr(first.unwrapped, "tensor_env") and not first.spec.additional_wrappers:
+    if (
+        isinstance(env, str)
+        and hasattr(first.unwrapped, "tensor_env")
+        and not adapt.mask_from_info
+        and not first.spec.additional_wrappers
+    ):
         return TensorEnvs(first.unwrapped.tensor_env, num_envs, first.spec.max_episode_steps)
-    others = [make_one(env, env_config) for _ in range(num_envs - 1)]
-    return EnvList([without_mission(first), *others], owned=not is_object)
+    others = [make_one(env, env_config, adapt) for _ in range(num_envs - 1)]
+    return EnvList([first, *others], owned=not is_object)
 
 
-def make_one(env: Any, env_config: Mapping[str, Any]) -> Any:
+def make_one(env: Any, env_config: Mapping[str, Any], adapt: Adaptations) -> Any:
     """What an id, a spec or a callable makes."""
     if isinstance(env, str | EnvSpec):
         spec = spec_of(env) if isinstance(env, str) else env
@@ -93,24 +117,48 @@ def make_one(env: Any, env_config: Mapping[str, Any]) -> Any:
                 raise
             raise ConfigError(f"env_config does not suit {spec.id}: {error!r}") from error
     elif callable(env):
-        made = env(**env_config)
+        made = _call_maker(env, env_config)
     else:
         raise ConfigError(
             "An environment is a Gymnasium id, a callable that returns an Env, an Env, a VectorEnv or a "
             f"tfrl.envs.TensorEnv, not {env!r}."
         )
-    if isinstance(made, gymnasium.Env):
-        return without_mission(made)
-    if not (isinstance(made, VectorEnv) or _is_tensor_env(made)):
+    if not (isinstance(made, gymnasium.Env | VectorEnv) or _is_tensor_env(made)):
         raise ConfigError(f"The environment's callable must return a gymnasium.Env, not {made!r}.")
-    return made
+    return _prepared(made, adapt)
 
 
-def _make_in_subprocess(env: Any, env_config: Mapping[str, Any], parent: int) -> Any:
+def _prepared(env: Any, adapt: Adaptations) -> Any:
+    if isinstance(env, gymnasium.Env):
+        env = without_mission(env)
+        return with_padded_lists(ActionMaskFromInfo(env) if adapt.mask_from_info else env, adapt.max_lengths)
+    if adapt.mask_from_info:
+        raise ConfigError("action_mask_from_info needs single environments. Wrap each in tfrl.envs.ActionMaskFromInfo.")
+    if adapt.max_lengths:
+        raise ConfigError("model.max_lengths pads the lists of single environments. Pass a callable that makes one.")
+    return env
+
+
+def _call_maker(make: Callable[..., object], env_config: Mapping[str, Any]) -> Any:
+    """With `env_config` as keyword arguments; or, as RLlib does, as one dict, if that is what `make` asks for."""
+    signature = inspect.signature(make)
+    try:
+        signature.bind(**env_config)
+    except TypeError as error:
+        if not _TAKES_A_DICT.fullmatch(next(iter(signature.parameters), "")):
+            raise ConfigError(
+                f"env_config, {dict(env_config)}, does not suit {make!r}: {error}. It gets env_config as keyword "
+                "arguments, or as one dict if its first parameter is named config or env_config."
+            ) from None
+        return make(copy_plain(dict(env_config)))
+    return make(**env_config)
+
+
+def _make_in_subprocess(env: Any, env_config: Mapping[str, Any], adapt: Adaptations, parent: int) -> Any:
     # A terminal sends Ctrl-C to every process. The parent, which also makes one to see the spaces, decides.
     if os.getpid() != parent:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return make_one(env, env_config)
+    return make_one(env, env_config, adapt)
 
 
 def spec_of(env_id: str) -> EnvSpec:

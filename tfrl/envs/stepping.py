@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tfrl import nests, spaces
+from tfrl.envs.members import call_each, call_member, has_member
 from tfrl.errors import ConfigError, DataError
 from tfrl.spaces.checks import SpaceChecker
 
@@ -44,6 +45,13 @@ class Envs:
 
     def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
         """Steps, and starts new episodes. Where `active` [N] is false an environment may be left alone."""
+        raise NotImplementedError
+
+    def has(self, name: str) -> bool:
+        """Whether the environments, or wrappers of them, have this attribute."""
+        raise NotImplementedError
+
+    def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
         raise NotImplementedError
 
     def close(self) -> None:
@@ -106,6 +114,12 @@ class EnvList(Envs):
         new_obs = self._stack([finals.get(index, each) for index, each in enumerate(self._obs)]) if finals else obs
         rewards, terminateds, truncateds, infos = zip(*results, strict=True)
         return Step(obs, new_obs, rewards, terminateds, truncateds, active, list(infos), reports)
+
+    def has(self, name: str) -> bool:
+        return has_member(self.envs[0], name)
+
+    def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        return [call_member(env, name, *args, **kwargs) for env in self.envs]
 
     def close(self) -> None:
         for env in self.envs if self.owned else ():
@@ -209,6 +223,12 @@ class Vectorized(Envs):
                 reports[index] = None
         self._unrecorded = [index for index, report in reports.items() if report is None]
         return reports
+
+    def has(self, name: str) -> bool:
+        return has_member(self.env, name)
+
+    def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        return call_each(self.env, name, *args, **kwargs)
 
     def close(self) -> None:
         if self.owned:

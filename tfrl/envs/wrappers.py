@@ -1,11 +1,14 @@
 """Changes to what a single environment shows."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
+
+from tfrl.spaces import lists
 
 
 def cartpole_without_velocity(render_mode: str | None = None) -> gymnasium.Env:
@@ -28,3 +31,12 @@ def without_mission(env: gymnasium.Env) -> gymnasium.Env:
         shape = parts["image"].shape
         parts["image"] = spaces.Box(0, np.broadcast_to(np.array([10, 5, 3], np.uint8), shape), shape, np.uint8)
     return TransformObservation(env, lambda obs: {key: obs[key] for key in parts}, spaces.Dict(parts))
+
+
+def with_padded_lists(env: gymnasium.Env, max_lengths: Mapping[str, int]) -> gymnasium.Env:
+    """An environment whose `Sequence`s have fixed shapes. One that has none is returned as it is."""
+    space = lists.with_padding(env.observation_space, max_lengths)
+    if space is env.observation_space:
+        return env
+    found = list(lists.lists_in(space))
+    return TransformObservation(env, lambda obs: lists.pad(found, obs, "The environment's observation", 0), space)

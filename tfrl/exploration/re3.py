@@ -99,7 +99,7 @@ class RE3(Exploration):
         _warn_if_overruled(beta_schedule, _WEIGHT.check(beta, "beta"), rho)
         # A seed of its own, so that turning RE3 on changes no other network's first weights.
         with seeds.seeded_layers(seeds.derive(policy.config.drawn_seed, 30)):
-            self._encoder = RandomEncoder(policy.observation_space, layers, self._width)
+            self._encoder = RandomEncoder(policy.observation_space, {**policy.config.model, **layers}, self._width)
         for name, reason in self._encoder.idle_settings.items():
             if layers[name] != policy.config.model[name]:
                 warn_idle(f"exploration_config.encoder_net_config.{name}", reason)

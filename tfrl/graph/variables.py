@@ -13,6 +13,7 @@ from tfrl.errors import CheckpointError, ConfigError, suggest
 AddVariable: TypeAlias = Callable[[str, object, str], tf.Variable]
 
 SCOPES = ("shared", "runner", "learner")
+LOSS_SCALE = "loss_scale/"
 
 
 def as_tf(variable: object) -> tf.Variable:
@@ -56,6 +57,9 @@ class Variables:
         if not isinstance(values, Mapping):
             raise CheckpointError(f"Expected a dict from get_weights or get_state, not {type(values).__name__}.")
         expected = set(names)
+        # Whether there is one follows Keras's dtype policy, and a new one soon finds its level.
+        unmatched = {name for name in expected ^ values.keys() if name.startswith(LOSS_SCALE)}
+        expected, values = expected - unmatched, {name: each for name, each in values.items() if name not in unmatched}
         problems = [f"{name} is missing" for name in sorted(expected - set(values))]
         problems += [f"{name} has no place" for name in sorted(set(values) - expected)]
         problems += [

@@ -7,6 +7,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     "tfrl",
     submod_attrs={
         "models.actor_critic": ["ActorCritic"],
+        "models.passes": ["training_pass"],
         "models.q_networks": ["ActorQCritics", "QNetwork", "need_bounded_box"],
         "models.values": ["fragment_values"],
         "bandits.linear": [

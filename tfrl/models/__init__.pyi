@@ -7,6 +7,7 @@ from ..bandits.linear import (
     ParametricLinearModelUCB as ParametricLinearModelUCB,
 )
 from .actor_critic import ActorCritic as ActorCritic
+from .passes import training_pass as training_pass
 from .q_networks import ActorQCritics as ActorQCritics, QNetwork as QNetwork, need_bounded_box as need_bounded_box
 from .values import fragment_values as fragment_values
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
-from tfrl.models.encoders import Encoder, blank_obs, has_images, orthogonal
+from tfrl.models.encoders import Encoder, blank_obs, features_in, orthogonal
 from tfrl.models.lstm import run_sequences
 from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, overrides, warn_of_idle
 from tfrl.spaces import masks
@@ -21,15 +21,15 @@ class Tower(keras.Layer):
 
     def __init__(self, space: gym_spaces.Space, config: Mapping[str, Any]) -> None:
         super().__init__()
-        self.encoder = Encoder(space, config, orthogonal)
-        self.cell = keras.layers.LSTMCell(config["lstm_cell_size"]) if config["use_lstm"] else None
+        self.encoder = Encoder(features_in(space, config), config, orthogonal)
+        self.cell = keras.layers.LSTMCell(config["lstm_cell_size"], dtype="float32") if config["use_lstm"] else None
 
     def features(self, obs: Any, state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """([B, F] or [B, T, F], the state after the last step). An empty `state` is the initial one."""
         features = self.encoder.encode(obs)
         if self.cell is None:
             return features, []
-        state = [tf.cast(part, tf.float32) for part in state]
+        features, *state = (tf.cast(part, tf.float32) for part in (features, *state))
         state = state or [tf.zeros([tf.shape(features)[0], self.cell.units])] * 2
         if features.shape.rank == 2:
             return self.cell(features, state)
@@ -40,12 +40,12 @@ class ActionHead(keras.Layer):
     """Features -> distribution inputs. The spread of `Box` actions is learned, but does not depend on them."""
 
     def __init__(self, space: gym_spaces.Space, log_std_init: float) -> None:
-        super().__init__()
+        super().__init__(dtype="float32")
         leaves = [leaf for _, leaf in spaces.leaves(space, "action space")]
         self._is_box = tuple(isinstance(leaf, gym_spaces.Box) for leaf in leaves)
         self._widths = tuple(sum(masks.choices(leaf)) or math.prod(leaf.shape or ()) for leaf in leaves)
         # Small first weights make the first policy nearly uniform.
-        self.dense = keras.layers.Dense(sum(self._widths), kernel_initializer=orthogonal(0.01))
+        self.dense = keras.layers.Dense(sum(self._widths), kernel_initializer=orthogonal(0.01), dtype="float32")
         self.log_stds = [
             self.add_weight(shape=(width,), initializer=keras.initializers.Constant(log_std_init))
             for width, is_box in zip(self._widths, self._is_box, strict=True)
@@ -65,6 +65,7 @@ class ActionHead(keras.Layer):
         return tf.concat(pieces, -1)
 
 
+@keras.saving.register_keras_serializable("tfrl")
 class ActorCritic(TrainPassModule):
     """A policy head and a value head, on one tower or two, for any supported spaces.
 
@@ -81,18 +82,17 @@ class ActorCritic(TrainPassModule):
         critic: bool = True,
     ) -> None:
         config = full_model_config(model_config)
-        super().__init__(observation_space, action_space, config)
-        shared = config["vf_share_layers"]
-        shared = has_images(observation_space) if shared is None else shared
+        super().__init__(observation_space, action_space, config, arguments={"critic": critic})
         self.actor_tower = Tower(observation_space, config)
+        shared = self.actor_tower.encoder.has_images if config["vf_share_layers"] is None else config["vf_share_layers"]
         self.action_head = ActionHead(action_space, config["log_std_init"])
         self.critic_tower = Tower(observation_space, config) if critic and not shared else None
-        self.value_head = keras.layers.Dense(1, kernel_initializer=orthogonal(1.0)) if critic else None
+        self.value_head = keras.layers.Dense(1, kernel_initializer=orthogonal(1.0), dtype="float32") if critic else None
         idle = {} if config["use_lstm"] else dict.fromkeys(("lstm_cell_size", "max_seq_len"), "use_lstm is off")
         idle |= {} if self.action_head.log_stds else {"log_std_init": "there are no Box actions"}
         idle |= {} if critic else {"vf_share_layers": "there is no critic"}
         warn_of_idle(model_config, idle | self.actor_tower.encoder.idle_settings())
-        ActorCritic.forward_train(self, {"obs": blank_obs(observation_space, 1)})
+        ActorCritic.forward_train(self, {"obs": blank_obs(observation_space, config)})
         mark_built(self)
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -54,7 +54,8 @@ class ActionDistribution:
                 f"{cls.input_size()} for each row: a logit for each discrete choice, and a mean and a log "
                 "standard deviation for each element of a Box."
             )
-        dist = cls(cls._build(inputs if inputs.dtype == tf.float64 else tf.cast(inputs, tf.float32)))
+        inputs = inputs if inputs.dtype == tf.float64 else tf.cast(inputs, tf.float32)
+        dist = cls(cls._build(inputs))
         dist.inputs = inputs
         return dist
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import keras
@@ -11,8 +12,11 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import spaces
 from tfrl.codec import leaf_codecs
-from tfrl.codec.codec import without_mask
+from tfrl.codec.features import Feature, features_of, seen_space
 from tfrl.errors import ConfigError
+from tfrl.memory import machine_memory
+from tfrl.nests import Nest
+from tfrl.spaces.lists import PRESENT
 
 Initializer: TypeAlias = Callable[[], keras.Initializer]
 
@@ -27,14 +31,16 @@ def fan_in_uniform() -> keras.Initializer:
     return keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
 
 
-def dense_layers(widths: Sequence[int], activation: str, initializer: Initializer) -> list[keras.Layer]:
+def dense_layers(
+    widths: Sequence[int], activation: str, initializer: Initializer, dtype: str | None = None
+) -> list[keras.Layer]:
     try:
         function = keras.activations.get(activation)
     except ValueError:
         raise ConfigError(
             f"fcnet_activation {activation!r} is no Keras activation. Try tanh, relu, silu or linear."
         ) from None
-    return [keras.layers.Dense(width, function, kernel_initializer=initializer()) for width in widths]
+    return [keras.layers.Dense(width, function, kernel_initializer=initializer(), dtype=dtype) for width in widths]
 
 
 def default_filters(height: int, width: int) -> list[list[int]]:
@@ -55,8 +61,8 @@ def default_filters(height: int, width: int) -> list[list[int]]:
 class Stack(keras.Layer):
     """Layers in a row. Unlike `keras.Sequential` it may be empty, and takes any leading axes."""
 
-    def __init__(self, layers: Sequence[keras.Layer]) -> None:
-        super().__init__()
+    def __init__(self, layers: Sequence[keras.Layer], dtype: str | None = None) -> None:
+        super().__init__(dtype=dtype)
         self.steps = list(layers)
 
     def build(self, input_shape: Any) -> None:
@@ -68,38 +74,80 @@ class Stack(keras.Layer):
         return features
 
 
-class LeafEncoder(keras.Layer):
-    """Convolutions and then dense layers for an image; dense layers for anything else."""
+class IdEmbedding(keras.layers.Embedding):
+    """Ids [..., *leaf] -> [..., elements x width]. The parts of a `MultiDiscrete` have rows of their own."""
 
-    def __init__(self, leaf: spaces.Leaf, config: Mapping[str, Any], initializer: Initializer) -> None:
-        super().__init__(autocast=False)
-        self._leaf, self.is_image = leaf, spaces.is_image(leaf)
-        self._shape = tuple(leaf_codecs.encode_observation(leaf, tf.constant(spaces.zeros(leaf))).shape)
-        filters = config["conv_filters"] if spaces.is_image(leaf) else []
+    def __init__(self, feature: Feature) -> None:
+        leaf, width = feature.leaf, feature.embedding or 0
+        if isinstance(leaf, gym_spaces.Box):
+            lowest = int(leaf.low.min())
+            rows, offsets = int(leaf.high.max()) - lowest + 1, np.array(-max(lowest, -(2**62)))
+        else:
+            counts = np.array(leaf.n if isinstance(leaf, gym_spaces.Discrete) else getattr(leaf, "nvec", 0), np.int64)
+            rows, offsets = (
+                int(counts.sum()),
+                counts.cumsum().reshape(counts.shape) - counts - getattr(leaf, "start", 0),
+            )
+        if (size := 4 * rows * width) > machine_memory()[0]:
+            raise ConfigError(
+                f"The embedding of {feature.key!r} needs {size / 1e9:,.0f} GB: a row for each of the {rows:,} ids in "
+                f"{leaf}. Give the space tighter bounds, or hash the ids into fewer."
+            )
+        super().__init__(rows, width, dtype="float32")
+        self._offsets, self._rank = np.asarray(offsets, np.int64), len(leaf.shape or ())
+
+    def call(self, ids: tf.Tensor) -> tf.Tensor:
+        # From the variable itself. Keras first reads all of it, which copies a table that is updated row by row.
+        rows = tf.gather(self.embeddings.value, tf.cast(ids, tf.int64) + self._offsets)
+        return leaf_codecs.flatten_tail(rows, tuple(rows.shape[-self._rank - 1 :]))
+
+
+class LeafEncoder(keras.Layer):
+    """Convolutions and then dense layers for an image or a stack of frames; dense layers for anything else."""
+
+    def __init__(
+        self, feature: Feature, config: Mapping[str, Any], initializer: Initializer, dtype: str | None
+    ) -> None:
+        super().__init__(autocast=False, dtype=dtype)
+        self.feature, self.is_image = feature, feature.is_image or feature.frame is not None
+        self.embedding = None if feature.embedding is None else IdEmbedding(feature)
+        self._shape = tuple(self._arranged(feature.encode(tf.constant(spaces.zeros(feature.leaf)))).shape)
+        filters = config["conv_filters"] if self.is_image else []
         filters = default_filters(*self._shape[:2]) if filters is None else filters
         size = np.array(self._shape[:2])
         for _, kernel, stride in filters:
             size = (size - kernel) // stride + 1
             if size.min() < 1:
                 raise ConfigError(f"conv_filters {filters} are too large for an image of {self._shape}.")
+        settings = {"activation": "relu", "data_format": "channels_last", "dtype": dtype}
         self.convolutions = Stack(
-            [keras.layers.Conv2D(*layer, activation="relu", kernel_initializer=initializer()) for layer in filters]
+            [keras.layers.Conv2D(*layer, kernel_initializer=initializer(), **settings) for layer in filters], dtype
         )
         widths, activation = config["fcnet_hiddens"], config["fcnet_activation"]
         if filters:
             usual = [512 if min(self._shape[:2]) >= 36 else 128]
             given = config.get("post_fcnet_hiddens")
             widths, activation = usual if given is None else given, "relu"
-        self.dense = Stack(dense_layers(widths, activation, initializer))
+        self.dense = Stack(dense_layers(widths, activation, initializer, dtype), dtype)
 
     def build(self, input_shape: Any) -> None:
         """Each layer builds itself when it is first called."""
 
+    def _arranged(self, features: tf.Tensor) -> tf.Tensor:
+        if self.embedding is not None:
+            return self.embedding(features)
+        if (frame := self.feature.frame) is None:
+            return features
+        if spaces.is_channels_first(frame, self.feature.channels):
+            features = leaf_codecs.move_axis(features, -3, -1)
+        by_pixel = leaf_codecs.move_axis(features, -4, -2)  # [..., H, W, T, C]
+        return leaf_codecs.flatten_tail(by_pixel, tuple(by_pixel.shape[-2:]))
+
     def call(self, features: tf.Tensor) -> tf.Tensor:
         rank = len(self._shape)
-        if not features.dtype.is_floating:  # A raw observation, given to a model that has no policy.
-            features = leaf_codecs.encode_observation(self._leaf, features)
-        features = tf.cast(features, tf.float32)
+        if not features.dtype.is_floating:  # Ids, or a raw observation that is given to a model with no policy.
+            features = self.feature.encode(features)
+        features = tf.cast(self._arranged(features), tf.float32)
         if not self.convolutions.steps:
             return self.dense(leaf_codecs.flatten_tail(features, self._shape))
         maps = self.convolutions(tf.reshape(features, [-1, *self._shape]))  # [B x T, H, W, C]
@@ -109,43 +157,64 @@ class LeafEncoder(keras.Layer):
 
 
 class Encoder(keras.Layer):
-    """One encoder for each leaf of an observation, side by side: nest of [..., *leaf] -> [..., features]."""
+    """One encoder for each leaf or list of an observation, side by side: nest of [..., *leaf] -> [..., features]."""
 
-    def __init__(self, space: gym_spaces.Space, config: Mapping[str, Any], initializer: Initializer) -> None:
-        super().__init__(autocast=False)
-        leaves = list(spaces.leaves(without_mask(space), "observation space"))
-        self._paths = tuple(path for path, _ in leaves)
-        self.leaves = [LeafEncoder(leaf, config, initializer) for _, leaf in leaves]
+    def __init__(
+        self, features: list[Feature], config: Mapping[str, Any], initializer: Initializer, dtype: str | None = None
+    ) -> None:
+        super().__init__(autocast=False, dtype=dtype)
+        self.leaves = [LeafEncoder(each, config, initializer, dtype) for each in features if each.list_path is None]
+        # Pooling raw items would lose too much, so they always have a layer.
+        for_items = {**config, "fcnet_hiddens": config["fcnet_hiddens"] or [64]}
+        self._homes = tuple(dict.fromkeys(each.list_path for each in features if each.list_path is not None))
+        self.lists = []
+        for home in self._homes:
+            items = [replace(each, list_path=None) for each in features if each.list_path == home and each.is_item]
+            self.lists.append(Encoder(items, for_items, initializer, dtype))
         # Without a layer across the leaves, a linear head could only add up their separate effects.
-        widths = config["fcnet_hiddens"][-1:] if len(leaves) > 1 else []
-        self.joint = Stack(dense_layers(widths, config["fcnet_activation"], initializer))
+        widths = config["fcnet_hiddens"][-1:] if len(self.leaves) > 1 or self.lists else []
+        self.joint = Stack(dense_layers(widths, config["fcnet_activation"], initializer, dtype), dtype)
+
+    @property
+    def has_images(self) -> bool:
+        return any(leaf.is_image for leaf in self.leaves) or any(each.has_images for each in self.lists)
 
     def idle_settings(self) -> dict[str, str]:
         """The settings that this observation leaves unused, each with the reason."""
-        if not any(leaf.is_image for leaf in self.leaves):
+        if not self.has_images:
             return dict.fromkeys(("conv_filters", "post_fcnet_hiddens"), "the observation has no image")
-        if len(self.leaves) == 1 and self.leaves[0].convolutions.steps:
+        if len(self.leaves) == 1 and self.leaves[0].convolutions.steps and not self.lists:
             reason = "the observation is one image, which conv_filters and post_fcnet_hiddens serve"
             return dict.fromkeys(("fcnet_hiddens", "fcnet_activation"), reason)
         return {}
 
-    def encode(self, obs: Any) -> tf.Tensor:
-        features = [
-            leaf(tf.convert_to_tensor(spaces.pick(obs, path)))
-            for path, leaf in zip(self._paths, self.leaves, strict=True)
-        ]
+    def encode(self, obs: Nest) -> tf.Tensor:
+        features = [leaf(tf.convert_to_tensor(spaces.pick(obs, leaf.feature.path))) for leaf in self.leaves]
+        for home, items in zip(self._homes, self.lists, strict=True):
+            features.append(_pooled(items.encode(obs), spaces.pick(obs, home)[PRESENT]))
         return self.joint(features[0] if len(features) == 1 else tf.concat(features, -1))
 
 
-def has_images(space: gym_spaces.Space) -> bool:
-    return any(spaces.is_image(leaf) for _, leaf in spaces.leaves(space))
+def _pooled(items: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """[..., L, F] -> [..., 2 F + 1]: the mean and the maximum of the real items, or 0 of none, and their share of L.
+
+    Their order does not matter (Zaheer et al. 2017, arXiv:1703.06114).
+    """
+    weights, zero = tf.cast(mask, items.dtype)[..., None], tf.zeros((), items.dtype)
+    is_real, count = weights > 0, tf.reduce_sum(weights, -2)
+    mean = tf.reduce_sum(tf.where(is_real, items, zero), -2) / tf.maximum(count, 1)
+    largest = tf.reduce_max(tf.where(is_real, items, tf.constant(items.dtype.min, items.dtype)), -2)
+    return tf.concat([mean, tf.where(count > 0, largest, zero), count / items.shape[-2]], -1)
 
 
-def blank_obs(space: gym_spaces.Space, *lead: int) -> Any:
-    """An encoded observation of zeros, to build layers with."""
-    seen = without_mask(space)
-    leaves = (
-        leaf_codecs.encode_observation(leaf, tf.constant(spaces.zeros(leaf, *lead)))
-        for _, leaf in spaces.leaves(seen, "observation space")
+def blank_obs(space: gym_spaces.Space, config: Mapping[str, Any]) -> Nest:
+    """One encoded observation of zeros, to build layers with."""
+    seen = seen_space(space, config)
+    raw = spaces.zeros(seen, 1)
+    return spaces.pack(
+        seen, (each.encode(tf.constant(spaces.pick(raw, each.path))) for each in features_of(seen, config))
     )
-    return spaces.pack(seen, leaves)
+
+
+def features_in(space: gym_spaces.Space, config: Mapping[str, Any]) -> list[Feature]:
+    return features_of(seen_space(space, config), config)

@@ -10,14 +10,15 @@ from gymnasium import spaces as gym_spaces
 from tfrl import spaces
 from tfrl.errors import UnsupportedSpaceError
 from tfrl.models.distributions import ActionDistribution, Deterministic, SquashedGaussian
-from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform
+from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform, features_in
 from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, warn_of_idle
 
 
 def _linear(width: int) -> keras.Layer:
-    return keras.layers.Dense(width, kernel_initializer=fan_in_uniform())
+    return keras.layers.Dense(width, kernel_initializer=fan_in_uniform(), dtype="float32")
 
 
+@keras.saving.register_keras_serializable("tfrl")
 class QNetwork(TrainPassModule):
     """Gives each discrete action's Q-value as its distribution input.
 
@@ -33,12 +34,12 @@ class QNetwork(TrainPassModule):
         dueling: bool = False,
     ) -> None:
         config = full_model_config(model_config)
-        super().__init__(observation_space, action_space, config)
-        self.encoder = Encoder(observation_space, config, fan_in_uniform)
+        super().__init__(observation_space, action_space, config, arguments={"dueling": dueling})
+        self.encoder = Encoder(features_in(observation_space, config), config, fan_in_uniform)
         self.action_head = _linear(int(cast(gym_spaces.Discrete, action_space).n))
         self.value_head = _linear(1) if dueling else None
         warn_of_idle(model_config, self.encoder.idle_settings())
-        QNetwork.forward_train(self, {"obs": blank_obs(observation_space, 1)})
+        QNetwork.forward_train(self, {"obs": blank_obs(observation_space, config)})
         mark_built(self)
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,14 +55,16 @@ class Network(keras.Layer):
 
     def __init__(self, space: gym_spaces.Space, config: Mapping[str, Any], outputs: int) -> None:
         super().__init__()
-        self.encoder = Encoder(space, {**config, "fcnet_hiddens": []}, fan_in_uniform)
+        self.encoder = Encoder(features_in(space, config), {**config, "fcnet_hiddens": []}, fan_in_uniform)
         hidden = dense_layers(config["fcnet_hiddens"], config["fcnet_activation"], fan_in_uniform)
         self.dense = Stack([*hidden, _linear(outputs)])
 
     def outputs(self, obs: Any, *actions: tf.Tensor) -> tf.Tensor:
-        return self.dense(tf.concat([self.encoder.encode(obs), *actions], -1))
+        features = self.encoder.encode(obs)
+        return self.dense(tf.concat([features, *(tf.cast(each, features.dtype) for each in actions)], -1))
 
 
+@keras.saving.register_keras_serializable("tfrl")
 class ActorQCritics(TrainPassModule):
     """An actor for actions in [-1, 1], deterministic or a squashed Gaussian, and critics of its actions."""
 
@@ -75,13 +78,15 @@ class ActorQCritics(TrainPassModule):
         stochastic: bool = False,
     ) -> None:
         config = full_model_config(model_config)
-        super().__init__(observation_space, action_space, config)
+        super().__init__(
+            observation_space, action_space, config, arguments={"num_critics": num_critics, "stochastic": stochastic}
+        )
         self.stochastic = stochastic
         self.actor = Network(observation_space, config, self.get_train_action_dist_cls().input_size())
         self.critics = [Network(observation_space, config, 1) for _ in range(num_critics)]
         idle = self.actor.encoder.idle_settings()
         warn_of_idle(model_config, {name: idle[name] for name in idle if not name.startswith("fcnet")})
-        obs = blank_obs(observation_space, 1)
+        obs = blank_obs(observation_space, config)
         ActorQCritics.forward_train(self, {"obs": obs})
         self.q_values(obs, tf.zeros([1, spaces.zeros(action_space).size]))
         mark_built(self)
@@ -110,7 +115,8 @@ class ActorQCritics(TrainPassModule):
 def need_bounded_box(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
     """A `validate_spaces` for policies whose actor gives actions in [-1, 1]."""
     if not isinstance(action_space, gym_spaces.Box):
-        raise UnsupportedSpaceError(f"DDPG, TD3 and SAC need Box actions, not {action_space}. Use DQN or PPO.")
+        advice = "Use DQN or PPO." if isinstance(action_space, gym_spaces.Discrete) else "Use PPO."
+        raise UnsupportedSpaceError(f"DDPG, TD3 and SAC need Box actions, not {action_space}. {advice}")
     if not spaces.is_bounded(action_space).all():
         raise UnsupportedSpaceError(
             f"DDPG, TD3 and SAC need finite action bounds, and {action_space} is unbounded. "

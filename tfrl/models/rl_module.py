@@ -1,22 +1,46 @@
 """`RLModule`: a Keras model that has more to give than distribution inputs."""
 
+import functools
+import json
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
+from tfrl import spaces
 from tfrl.config.frozen import copy_plain
 from tfrl.config.options import check_keys, chosen_keys
 from tfrl.config.sections import MODEL_OPTIONS
 from tfrl.errors import ConfigError, warn_idle
 from tfrl.graph import control_flow
+from tfrl.models import passes
 from tfrl.models.distributions import ActionDistribution, distribution_class
 from tfrl.nests import Columns, Nest
+from tfrl.spaces.lists import with_padding
 
 _FORWARDS = ("forward_exploration", "forward_inference", "forward_train")
+
+
+def _as_pass(method: Callable[..., Nest], is_training: bool) -> Callable[..., Nest]:
+    """A loss's own call of `forward_train` is in training mode. A pass that another calls follows that one."""
+
+    @functools.wraps(method)
+    def run(model: keras.Model, *args: Nest, **kwargs: Nest) -> Nest:
+        fitting = passes.present_fitting()
+        if fitting is None:
+            return passes.in_float32(method(model, *args, **kwargs))
+        bound = functools.partial(method, model, **kwargs)
+        if is_training and fitting.moves(model):
+            return passes.training_pass(model, bound, *args)
+        with passes.within(None):
+            return passes.in_float32(bound(*args))
+
+    run.is_pass = True  # type: ignore[attr-defined]
+    return run
 
 
 class RLModule(keras.Model):
@@ -38,6 +62,20 @@ class RLModule(keras.Model):
         super().__init__(**kwargs)
         self.observation_space, self.action_space = observation_space, action_space
         self.model_config = copy_plain(dict(model_config or {}))
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        super().__init_subclass__(**kwargs)
+        _wrap_passes(cls)
+
+    def __call__(self, *args: Nest, **kwargs: Nest) -> Nest:
+        fitting = passes.present_fitting()
+        if fitting is not None and kwargs.get("training") and not fitting.is_training:
+            kwargs["training"] = False
+        with passes.within(None):
+            out = super().__call__(*args, **kwargs)
+        if fitting is not None and kwargs.get("training"):
+            fitting.note_training_pass(self)
+        return passes.in_float32(out)
 
     def forward_inference(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """For acting without exploration, and for serving."""
@@ -99,11 +137,54 @@ class RLModule(keras.Model):
         return control_flow.call(forward, {"obs": obs})["action_dist_inputs"]
 
 
-class TrainPassModule(RLModule):
+def _wrap_passes(cls: type[RLModule]) -> None:
+    for name in (*_FORWARDS, "compute_values"):
+        if not hasattr(method := getattr(cls, name), "is_pass"):
+            setattr(cls, name, _as_pass(method, name == "forward_train"))
+
+
+_wrap_passes(RLModule)
+
+
+class SaveableModule(RLModule):
+    """One that a `.keras` file can hold: it is made from its spaces, its `model_config` and its `arguments`."""
+
+    def __init__(self, *args: Nest, arguments: Mapping[str, object], **kwargs: Nest) -> None:
+        super().__init__(*args, autocast=False, **kwargs)
+        self._arguments = dict(arguments)
+
+    def get_config(self) -> dict[str, Nest]:
+        assert self.observation_space is not None and self.action_space is not None
+        seen = with_padding(self.observation_space, self.model_config.get("max_lengths", {}))
+        settings = {
+            "spaces": [spaces.to_json(seen), spaces.to_json(self.action_space)],
+            "policy": self.dtype_policy.name,
+        }
+        return settings | {
+            "model_config": json.loads(json.dumps(self.model_config, default=_refuse_object)),
+            "arguments": dict(self._arguments),
+        }
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Nest]) -> Self:
+        usual = keras.config.dtype_policy()
+        keras.config.set_dtype_policy(config["policy"])  # Its layers take theirs from there.
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # They were given when it was made.
+                return cls(*map(spaces.from_json, config["spaces"]), config["model_config"], **config["arguments"])
+        finally:
+            keras.config.set_dtype_policy(usual)
+
+
+class TrainPassModule(SaveableModule):
     """Its other passes always follow `forward_train`, so a subclass can extend one of them through `super()`."""
 
     def _forward(self, batch: Mapping[str, Nest]) -> Columns:
         return control_flow.call(self.forward_train, batch)
+
+
+def _refuse_object(value: object) -> None:
+    raise ConfigError(f"A .keras file cannot hold {value!r}, which is in the model's settings.")
 
 
 def overrides(model: RLModule, name: str, base: type[RLModule] = RLModule) -> bool:

@@ -32,10 +32,12 @@ def values_of(model: RLModule, fragment: SampleBatch, name: str, steps: slice = 
     batch = SampleBatch(obs=rows(fragment[name]))
     if len(model.get_initial_state()):
         batch["state_in"] = rows(fragment["state_in" if name == "obs" else "state_out"])
+    if fragment.raw is not None:
+        batch.raw = {**batch, "obs": rows(fragment.raw[name])}
     values = one_value_each(control_flow.call(model.compute_values, batch))
     return tf.reshape(values, tf.shape(fragment["loss_mask"][steps]))
 
 
 def one_value_each(values: tf.Tensor) -> tf.Tensor:
     """A model's values as [B]. A trailing axis of 1 would broadcast against rewards unnoticed."""
-    return tf.squeeze(values, -1) if values.shape.rank == 2 else values
+    return tf.cast(tf.squeeze(values, -1) if values.shape.rank == 2 else values, tf.float32)

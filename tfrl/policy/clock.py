@@ -15,12 +15,27 @@ class Clock:
         self.timestep = add_variable("timestep", np.int64(0), "shared")
         self.is_owned = False  # By an algorithm or a runner.
         self.has_observed = False
+        self._noted: int | None = 0
         self.schedules: list[tuple[tf.Variable, Schedule]] = []
+
+    def release(self) -> None:
+        """Its algorithm has closed."""
+        self.is_owned, self._noted = False, None
 
     @property
     def counts_updates(self) -> bool:
         """With no driver, each update is a step. A trace that asks this holds for one answer only."""
         return not (self.is_owned or self.has_observed)
+
+    def note_time(self) -> None:
+        """After the clock has moved by its own means, or has been restored."""
+        self._noted = int(self.timestep) if self.counts_updates else None
+
+    def look_for_driver(self) -> None:
+        """A loop that assigns to `timestep` counts the steps itself, and they must not be counted twice."""
+        if self.counts_updates and self._noted not in (None, int(self.timestep)):
+            self.has_observed = True
+        self._noted = None  # A call that raises may have counted some of its updates.
 
     def follow(self, variable: object, schedule: Schedule) -> None:
         """Makes a variable follow a parsed schedule. A constant is set once, and may then be assigned."""

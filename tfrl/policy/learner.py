@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,9 +16,9 @@ from tfrl.graph.compilation import Compiler, Stage
 from tfrl.graph.variables import as_tf
 from tfrl.nests import Columns, Nest
 from tfrl.policy.clock import Clock
+from tfrl.policy.descent import Descent
 from tfrl.policy.epochs import run_epochs
 from tfrl.policy.layouts import Rows
-from tfrl.policy.objectives import Descent
 from tfrl.policy.reports import SKIPPED, SKIPPED_BY, TAKEN_BY, UPDATES, LearnResult, Stats, as_stats, report
 
 # In the order of the objective's variables; for several objectives, such a list under each name.
@@ -52,7 +53,22 @@ class Learner:
     ) -> None:
         self.layout, self.num_updates = layout, num_updates
         self.descents: list[Descent] = []
+        self.frozen: list[keras.Variable] = []  # Those of the model's that no optimizer has been built for.
         self._name, self._steps, self._compiler, self._clock, self._stream = name, steps, compiler, clock, stream
+
+    @property
+    def trace_key(self) -> tuple[bool, ...]:
+        """What a trace of an update depends on, and Python code may change."""
+        for variable in self.frozen:
+            if variable.trainable:
+                raise ConfigError(
+                    f"{variable.path} was frozen when the policy was built, so no optimizer holds it. To unfreeze a "
+                    "layer later, leave it trainable in make_model, and freeze it once the policy is built."
+                )
+        return (
+            self._clock.counts_updates,
+            *[each.trainable for descent in self.descents for each in descent.variables],
+        )
 
     # Tensor functions.
 
@@ -101,7 +117,7 @@ class Learner:
         """Each row's error. The random stream is put back, so that asking does not change later updates."""
         batch, position = self._whole_batch(rows), self._stream.read_value()
         for descent in self.descents:
-            if (errors := descent.loss(batch).td_error) is not None:
+            if (errors := descent.loss(batch)[0].td_error) is not None:
                 self._stream.assign(position)
                 return errors
         raise ConfigError(f"No loss of {self._name} returns a tfrl.Loss with a td_error.")
@@ -112,7 +128,7 @@ class Learner:
         for descent in self.descents:
             found, own = descent.gradients(batch)
             pairs = zip(found, descent.variables, strict=True)
-            gradients[descent.name] = [tf.zeros_like(v) if g is None else g for g, v in pairs]
+            gradients[descent.name] = [tf.zeros_like(v) if g is None else tf.convert_to_tensor(g) for g, v in pairs]
             stats |= own
         stats.pop("td_error", None)
         return gradients.get("", gradients), as_stats(stats)
@@ -136,7 +152,7 @@ class Learner:
             epochs, size = _COUNT.check(num_epochs, "num_epochs"), _COUNT.check(minibatch_size, "minibatch_size")
             return self.run_updates(rows, epochs or 1, size, shuffle)
 
-        key = ("learn", num_epochs, minibatch_size, shuffle, self._clock.counts_updates, *rows)
+        key = ("learn", num_epochs, minibatch_size, shuffle, self.trace_key, *rows)
         return report(self._compiler.run(key, run, rows, free_axes=0 if is_usual else 1), len(nests.flatten(rows)[0]))
 
     def compute_gradients(self, batch: Mapping[str, Nest]) -> tuple[Nest, LearnResult]:
@@ -158,13 +174,17 @@ class Learner:
                 self._clock.advance(1)
             return ()
 
-        self._compiler.run(("apply", self._clock.counts_updates), apply, self._checked_gradients(gradients))
+        self._compiler.run(("apply", self.trace_key), apply, self._checked_gradients(gradients))
+
+    def use_averages(self) -> bool:
+        """Gives the variables their optimizers' moving averages, as `Model.fit` does at its end; says if any had."""
+        return any([descent.use_averages() for descent in self.descents])  # noqa: C419  All of them must.
 
     def _run_on_rows(self, name: str, function: Callable[[Columns], Nest], batch: Mapping[str, Nest]) -> Nest:
         if not self.descents:
             raise ConfigError(f"{self._name} has no loss_fn, so it has no {name}.")
         rows = self.layout.checked(batch)
-        return self._compiler.run((name, *rows), function, rows, free_axes=1)
+        return self._compiler.run((name, self.trace_key, *rows), function, rows, free_axes=1)
 
     def _checked_gradients(self, gradients: Gradients) -> Columns:
         by_name = dict(gradients) if isinstance(gradients, Mapping) else {"": gradients}

@@ -12,6 +12,7 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.export.signatures import Endpoint
 from tfrl.graph.variables import as_tf
+from tfrl.models.twin import apart_from
 from tfrl.nests import Nest
 from tfrl.policy.policy import ConfigT, parts_of
 from tfrl.policy.reports import SKIPPED, Stats
@@ -81,9 +82,10 @@ class TargetNetwork(Mixin[ConfigT]):
     }
 
     def setup(self) -> None:
-        self.target_model: keras.Model = parts_of(self).network.built(self._make_model())
-        if self.target_model is self.model:
+        second = parts_of(self).network.built(self._tfrl_make_model())
+        if second is self.model:
             raise ConfigError("make_model must make a new model on each call: the second is the target network.")
+        self.target_model: keras.Model = apart_from(self.model, second)
         parts_of(self).variables.add_all("target", self.target_model.variables, "learner")
         self._target_moved_at = self.add_variable("target_moved_at", 0, "learner")
         self.update_target(1.0)
@@ -93,7 +95,8 @@ class TargetNetwork(Mixin[ConfigT]):
         tau = self.config["tau"] if tau is None else tau
         for target, source in zip(self.target_model.weights, self.model.weights, strict=True):
             target, source = as_tf(target), as_tf(source)
-            target.assign(source if tau == 1 or not source.dtype.is_floating else target + tau * (source - target))
+            if target is not source:  # A frozen backbone may be in both.
+                target.assign(source if tau == 1 or not source.dtype.is_floating else target + tau * (source - target))
 
     def update(self, batch: SampleBatch) -> Stats:
         stats = super().update(batch)
@@ -102,8 +105,8 @@ class TargetNetwork(Mixin[ConfigT]):
     def after_updates(self, stats: Stats) -> Stats:
         return super().after_updates(stats) | self._trail_run()
 
-    def _after_given_gradients(self) -> None:
-        super()._after_given_gradients()
+    def _tfrl_after_given_gradients(self) -> None:
+        super()._tfrl_after_given_gradients()
         self._trail_update(0.0)
         self._trail_run()
 

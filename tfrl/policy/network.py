@@ -11,7 +11,9 @@ from tfrl.codec.codec import Codec
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph import control_flow
+from tfrl.models import passes
 from tfrl.models.distributions import ActionDistribution, distribution_class, tfd
+from tfrl.models.layers import channels_first_convolutions
 from tfrl.models.rl_module import RLModule, mark_built, overrides
 from tfrl.nests import Nest
 from tfrl.policy.hooks import Function
@@ -28,6 +30,19 @@ class Network:
         self.initial_state: list[np.ndarray] = []
         self._num_variables = 0
 
+    def make(self, make_model: Callable[[], object], may_turn_images: bool) -> keras.Model:
+        """Adopts a new model, and gives it its images with the channels first if it would misread them otherwise."""
+        model, images = self._as_model(make_model()), [each for each in self._codec.features if each.is_image]
+        convolutions = channels_first_convolutions(model) if images and may_turn_images else []
+        if not convolutions:
+            return self.adopt(model)
+        # Only building it shows whether it turns them round itself.
+        depths = {each.encode(tf.constant(spaces.zeros(each.leaf))).shape[-1] for each in images}
+        if _try(lambda: self.adopt(model)) and any(c.built and c.weights[0].shape[-2] in depths for c in convolutions):
+            return model
+        self._codec.gives_channels_first = True
+        return self.adopt(make_model())
+
     def adopt(self, made: object) -> keras.Model:
         """Takes what `make_model` gave as the model to act with."""
         model = self._as_model(made)
@@ -43,9 +58,7 @@ class Network:
     def built(self, made: object) -> keras.Model:
         """What `make_model` gave, after a blank observation has passed through it so that Keras makes its variables."""
         model, codec, by_hook = self._as_model(made), self._codec, self._distribution_fn
-        obs = nests.map_leaves(tf.constant, spaces.zeros(codec.observation_space, 1))
-        batch = codec.encode_step(obs, [tf.constant(part[None]) for part in self.initial_state])
-        out = None
+        batch, out = self._blank_batch(), None
         # The scope discards what a training pass would change, such as Dropout's seed.
         with keras.StatelessScope():
             if isinstance(model, RLModule):
@@ -64,6 +77,24 @@ class Network:
         if by_hook is None:
             self.dist_class.from_logits(model_columns(out)["action_dist_inputs"])
         return model
+
+    def is_steady(self) -> bool:
+        """Whether the greedy pass draws no random numbers and moves no variable, as far as a made-up input shows."""
+        model, batch, outputs = self.model, self._blank_batch(), []
+        batch["obs"] = nests.map_leaves(lambda leaf: leaf + 1 if leaf.dtype.is_floating else leaf, batch["obs"])
+
+        def run() -> None:
+            out = model.forward_inference(batch.copy()) if isinstance(model, RLModule) else model(batch["obs"])
+            outputs.append([np.asarray(leaf).tobytes() for leaf in nests.flatten(out) if tf.is_tensor(leaf)])
+
+        with keras.StatelessScope() as scope:
+            has_run = _try(run) and _try(run)
+        has_moved = any(scope.get_current_value(each) is not None for each in model.variables)
+        return not has_run or (outputs[0] == outputs[1] and not has_moved)
+
+    def _blank_batch(self) -> SampleBatch:
+        obs = nests.map_leaves(tf.constant, spaces.zeros(self._codec.observation_space, 1))
+        return self._codec.encode_step(obs, [tf.constant(part[None]) for part in self.initial_state])
 
     def _as_model(self, made: object) -> keras.Model:
         if isinstance(made, keras.Layer) and not isinstance(made, keras.Model):
@@ -96,7 +127,8 @@ class Network:
         elif self._distribution_fn is None or with_output:
             out = model(batch["obs"])
         if self._distribution_fn is None:
-            return dist_class.bind(mask).from_logits(model_columns(out)["action_dist_inputs"]), out
+            inputs = tf.cast(model_columns(out)["action_dist_inputs"], self._codec.float_dtype)
+            return dist_class.bind(mask).from_logits(inputs), out
         return self._masked(self._distribution_fn(model, batch.copy()), mask), out
 
     def _masked(self, dist: object, mask: tf.Tensor | None) -> ActionDistribution:
@@ -111,15 +143,18 @@ class Network:
             raise ConfigError("With an action_mask, action_distribution_fn must use policy.distribution(inputs, mask).")
         return self.dist_class.bind(mask).from_logits(dist.logits_parameter())
 
-    def loss(self, loss_fn: Function, batch: SampleBatch) -> Nest:
-        """What a `loss_fn` makes of the model and a network-ready batch."""
-        result = loss_fn(self.model, self.dist_class.bind(batch.get("action_mask")), batch.copy())
+    def loss(self, loss_fn: Function, batch: SampleBatch, fitting: passes.Fitting) -> tuple[Nest, list[tf.Tensor]]:
+        """(what a `loss_fn` makes of the model and a network-ready batch, what the model's last pass would add)."""
+        model = self.model if fitting.is_training or isinstance(self.model, RLModule) else passes.AtRest(self.model)
+        passes.call_as(self.model, False, tuple)  # Makes Keras forget the added losses of earlier traces.
+        with passes.within(fitting):
+            result = loss_fn(model, self.dist_class.bind(batch.get("action_mask")), batch.copy())
         if len(self.model.variables) != self._num_variables:
             raise ConfigError(
                 "The model made variables after the policy was built, and they would be neither trained nor "
                 "saved. Call or build each of its layers once in make_model."
             )
-        return result
+        return result, passes.added_losses(self.model)
 
 
 def model_columns(model_out: Nest) -> Mapping[str, Nest]:
@@ -134,6 +169,6 @@ def _try(build_layers: Callable[[], object]) -> bool:
     """For passes that may need more than a blank batch has. Layers that stay unbuilt are reported later."""
     try:
         build_layers()
-    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, tf.errors.OpError):
         return False
     return True

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
@@ -14,23 +15,24 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, warn_idle
 from tfrl.graph import control_flow, seeds
 from tfrl.graph.compilation import Compiler
-from tfrl.graph.variables import Variables, as_tf
+from tfrl.graph.variables import LOSS_SCALE, Variables, as_tf
+from tfrl.models.layers import layers_in
 from tfrl.models.values import values_of
 from tfrl.nests import Columns
 from tfrl.policy.actor import Actor
 from tfrl.policy.clock import Clock
+from tfrl.policy.descent import Descent
 from tfrl.policy.hooks import Function, Hooks
 from tfrl.policy.ingestor import Ingestor
 from tfrl.policy.layouts import Rows, Sequences
 from tfrl.policy.learner import Learner, Steps
 from tfrl.policy.network import Network
-from tfrl.policy.objectives import Descent
 
 
 class Parts:
     """`hooks` are bound, and `method` gives one of the policy's overridable methods as a plain function.
 
-    All state is in `variables`, so the union of the parts' states is one `read`.
+    What a checkpoint keeps of them is all in `variables`.
     """
 
     def __init__(
@@ -46,8 +48,9 @@ class Parts:
     ) -> None:
         self.codec, self.variables, self.clock = codec, variables, clock
         self.compiler = compiler = Compiler(config.compile)
-        self._name, self._config, self._loss_fn = name, config, hooks.loss_fn
-        self._use_lstm, self._max_seq_len = config.model.get("use_lstm"), config.model.get("max_seq_len", 1)
+        self._name, self.config, self._loss_fn = name, config, hooks.loss_fn
+        self._settings = config.model
+        self._adapted: list[keras.layers.Normalization] = []
         seed, holder = config.drawn_seed, 0 if runner_index is None else runner_index + 1
         num_updates = variables.add("counters/updates", 0, "learner")
         acting = variables.add("acting_seeds", seeds.new_stream(seed, 0, holder), "runner")
@@ -57,7 +60,12 @@ class Parts:
             codec, self.network, compiler, acting, method("get_initial_state"), hooks.extra_action_out_fn
         )
         self.ingestor = Ingestor(
-            codec, compiler, clock.advance, config.get("clip_rewards"), self._annotate, hooks.postprocess_fn
+            codec,
+            compiler,
+            clock.advance,
+            lambda: self.config.get("clip_rewards"),
+            self._annotate,
+            hooks.postprocess_fn,
         )
         updates = method("update"), method("should_stop"), method("after_updates")
         steps = Steps(self._prepare, hooks.stats_fn, *updates, lambda: self.actor.exploration.stats())
@@ -66,9 +74,9 @@ class Parts:
     # The stages of construction, between which hooks run.
 
     def add_normalizers(self) -> None:
-        codec, config = self.codec, self._config
+        codec, config = self.codec, self.config
         if config.get("normalize_observations"):
-            codec.obs_normalizer = ObservationNormalizer(codec.seen_leaves, self.variables.add)
+            codec.obs_normalizer = ObservationNormalizer(codec.features, self.variables.add)
             if not codec.obs_normalizer.moments:
                 warn_idle(
                     "normalize_observations", "it applies to Box observations, and bytes of images are only scaled"
@@ -76,11 +84,14 @@ class Parts:
         if config.get("normalize_rewards"):
             codec.reward_normalizer = RewardNormalizer(config.gamma, self.variables.add)
 
-    def add_model(self, made: object) -> None:
-        self.variables.add_all("model", self.network.adopt(made).variables, "shared")
+    def add_model(self, make_model: Callable[[], object]) -> None:
+        model = self.network.make(make_model, may_turn_images=not self._settings.get("legacy_images"))
+        self.variables.add_all("model", model.variables, "shared")
         if state := self.network.initial_state:
-            self.learner.layout = Sequences(self.codec, state, self._max_seq_len, self.compiler.mode == "xla")
-        elif self._use_lstm:
+            self.learner.layout = Sequences(
+                self.codec, state, self._settings["max_seq_len"], self.compiler.mode == "xla"
+            )
+        elif self._settings.get("use_lstm"):
             raise ConfigError(f"model.use_lstm is set, but the model of {self._name} is not recurrent.")
 
     def add_objectives(self, objectives: object) -> None:
@@ -94,11 +105,26 @@ class Parts:
             raise ConfigError(f"optimizer_fn must give a dict with a tfrl.Objective for each of {list(losses)}.")
         for name, (loss_fn, objective) in pairs.items():
             assert loss_fn is not None
-            loss, default = functools.partial(self.network.loss, loss_fn), self.network.model.trainable_variables
-            self.learner.descents.append(
-                descent := Descent(name, loss, objective, default, self._config.get("grad_clip"))
-            )
-            self.variables.add_all(f"optimizer/{name or 'loss'}", descent.optimizer.variables, "learner")
+            loss, model = functools.partial(self.network.loss, loss_fn), self.network.model
+            descent = Descent(name, loss, objective, model, lambda: self.config.get("grad_clip"))
+            if any(each.given_optimizer is descent.given_optimizer for each in self.learner.descents):
+                raise ConfigError(f"The {name} loss shares its optimizer with another. Give each one of its own.")
+            self.learner.descents.append(descent)
+            self.variables.add_all(f"optimizer/{name or 'loss'}", descent.given_optimizer.variables, "learner")
+            given = {id(each) for each in descent.given_optimizer.variables}
+            of_scale = [each for each in descent.optimizer.variables if id(each) not in given]
+            self.variables.add_all(f"{LOSS_SCALE}{name or 'loss'}", of_scale, "learner")
+        held = {id(each) for descent in self.learner.descents for each in descent.variables}
+        self.learner.frozen = [each for each in self.network.model.non_trainable_weights if id(each) not in held]
+
+    def write(self, values: Mapping[str, np.ndarray], *scopes: str) -> None:
+        """Assigns all variables of these scopes, and lets the layers know that keep constants made from theirs."""
+        self.variables.write(values, self.variables.names(*scopes))
+        self.clock.note_time()
+        for layer in self._adapted:
+            layer.finalize_state()
+        if self._adapted:
+            self.compiler.clear()
 
     def add_strays(self, attributes: Mapping[str, object]) -> None:
         """Registers the models, variables and optimizers that hooks hung on the policy without registering them."""
@@ -111,17 +137,21 @@ class Parts:
                     owned.append((f"attribute/{name}/{index}", value.variables))
                 elif isinstance(value, keras.Variable | tf.Variable):
                     owned.append((f"attribute/{name}/{index}", [value]))
+        held = [each for each in (*attributes.values(), self.network.model) if isinstance(each, keras.Layer)]
+        layers = (layer for each in held for layer in layers_in(each))
+        self._adapted = [each for each in layers if isinstance(each, keras.layers.Normalization) and each.weights]
         for prefix, variables in owned:
             for index, variable in enumerate(map(as_tf, variables)):
                 if id(variable) not in known:
                     known.add(id(self.variables.add(f"{prefix}/{index}", variable, "shared")))
 
-    # What one part needs of another. The exploration is looked up late, since a hook may replace it.
+    # What one part needs of another. The exploration is looked up late, as the config is, since a hook may replace it.
 
     def _annotate(self, fragment: SampleBatch) -> Columns:
         columns = {}
         if self.network.defers_values and "obs" in fragment and "vf_preds" not in fragment:
             columns["vf_preds"] = values_of(self.network.model, fragment, "obs")
+        fragment.update(columns)
         return columns | dict(control_flow.call(self.actor.exploration.postprocess, fragment))
 
     def _prepare(self, raw: Columns, is_update: bool) -> SampleBatch:

@@ -1,8 +1,8 @@
 """`Policy`: the public face of the parts that act, postprocess and learn."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, Generic, Self, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Generic, Self, cast
 
 import keras
 import numpy as np
@@ -13,6 +13,7 @@ from typing_extensions import TypeVar
 from tfrl import backend, nests, schedules
 from tfrl.codec.codec import Codec
 from tfrl.config import Config
+from tfrl.config.frozen import editing
 from tfrl.config.settings import noting_reads
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
@@ -33,10 +34,18 @@ from tfrl.policy.parts import Parts
 from tfrl.policy.reports import LearnResult, Stats
 from tfrl.schedules import Schedule
 from tfrl.spaces.checks import check_state
+from tfrl.spaces.lists import with_padding
 from tfrl.storage import checkpoint
 from tfrl.storage.checkpoint import PathLike
 
 ConfigT = TypeVar("ConfigT", bound=Config, default=Config, covariant=True)
+
+_HELD_BY: dict[str, Callable[[Parts], object]] = {
+    "config": lambda parts: parts,
+    "model": lambda parts: parts.network,
+    "dist_class": lambda parts: parts.network,
+    "exploration": lambda parts: parts.actor,
+}
 
 
 class Policy(Generic[ConfigT]):
@@ -50,6 +59,9 @@ class Policy(Generic[ConfigT]):
     # Hooks and mixins set attributes as they please, so these are mangled, or prefixed where AutoGraph reads them.
     _hooks: ClassVar[Hooks] = Hooks()
     config: ConfigT
+    model: keras.Model
+    dist_class: type[ActionDistribution]
+    exploration: Exploration
 
     def __init__(
         self,
@@ -65,7 +77,8 @@ class Policy(Generic[ConfigT]):
         elif not config.is_frozen_copy or config.policy_class is not type(self):
             config = config.fitted_to(type(self))
         self.config = cast(ConfigT, config.frozen_copy())
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = with_padding(observation_space, self.config.model.get("max_lengths", {}))
+        self.action_space = action_space
         self.runner_index = runner_index
         self.__variables = Variables()
         self.__clock = Clock(self.__variables.add)
@@ -73,43 +86,45 @@ class Policy(Generic[ConfigT]):
         self.timestep = self.__clock.timestep  # Steps counted; schedules follow it.
         self.__returns: np.ndarray | None = None  # [N]: running returns, from one `observe` to the next.
         self.__has_learned = self.__has_news = False
-        with seeds.seeded_layers(seeds.derive(self.config.drawn_seed, 2)):
+        with seeds.seeded_layers(seeds.derive(self.config.drawn_seed, 2)), editing():
             self.__build()
 
     def __build(self) -> None:
         """Runs the hooks in their order. No loss runs, and no state moves."""
         hooks, config, read = self._hooks, self.config, set[str]()
-        self._run_hook(hooks.validate_spaces)
+        self._tfrl_run_hook(hooks.validate_spaces)
         self.codec = self._make_codec()
         shared = config, self.codec, self.__variables, self.__clock
         method = functools.partial(method_of, self)
         self._tfrl_parts = parts = Parts(type(self).__name__, *shared, hooks.bound_to(self), method, self.runner_index)
         with noting_reads(read):
-            self._run_hook(hooks.before_init)
+            self._tfrl_run_hook(hooks.before_init)
             parts.add_normalizers()
-            parts.add_model(self._make_model())
+            parts.add_model(self._tfrl_make_model)
+            self.model, self.dist_class = parts.network.model, parts.network.dist_class
             self.exploration = make_exploration(self, config.exploration_config)
             for mixin in hooks.mixins:
                 if hasattr(mixin, "setup"):
                     mixin.setup(self)
-            self._run_hook(hooks.before_loss_init)
+            self._tfrl_run_hook(hooks.before_loss_init)
             if hooks.loss_fn is not None:
                 parts.add_objectives(self.adam() if hooks.optimizer_fn is None else hooks.optimizer_fn(self, config))
-            self._run_hook(hooks.after_init)
+            self._tfrl_run_hook(hooks.after_init)
         parts.add_strays(vars(self))
         if self.runner_index is None:
             unheeded.warn_of_unread(config, read, hooks.optimizer_fn is not None)
+            unheeded.warn_of_model(parts.network, self.codec, hooks.loss_fn is not None and hooks.optimizer_fn is None)
 
-    def _run_hook(self, hook: Function | None) -> object:
+    def _tfrl_run_hook(self, hook: Function | None) -> object:
         return None if hook is None else hook(self, self.observation_space, self.action_space, self.config)
 
     def _make_codec(self) -> Codec:
-        return Codec(self.observation_space, self.action_space)
+        return Codec(self.observation_space, self.action_space, self.config.model)
 
-    def _make_model(self) -> object:
+    def _tfrl_make_model(self) -> object:
         if self._hooks.make_model is None:
             return ActorCritic(self.observation_space, self.action_space, self.config.model)
-        return self._run_hook(self._hooks.make_model)
+        return self._tfrl_run_hook(self._hooks.make_model)
 
     @classmethod
     def get_default_config(cls) -> Config:
@@ -120,6 +135,7 @@ class Policy(Generic[ConfigT]):
         config, fields = (declared.copy(), {}) if isinstance(declared, Config) else (Config(), declared)
         for mixin in cls._hooks.mixins:
             config.add_fields({k: v for k, v in getattr(mixin, "config_defaults", {}).items() if k not in config})
+        config.given_fields.update(config.hard_defaults())
         return config.with_defaults_from(fields)
 
     @classmethod
@@ -131,31 +147,12 @@ class Policy(Generic[ConfigT]):
         """For tfrl's own runners and loops, which call it as `parts_of(policy)`."""
         return self._tfrl_parts
 
-    # A hook may replace any of these three, and the parts then use the new one.
+    if not TYPE_CHECKING:  # A hook may replace what the parts work with, and they then use the new one.
 
-    @property
-    def model(self) -> keras.Model:
-        return self._tfrl_parts.network.model
-
-    @model.setter
-    def model(self, model: keras.Model) -> None:
-        self._tfrl_parts.network.model = model
-
-    @property
-    def dist_class(self) -> type[ActionDistribution]:
-        return self._tfrl_parts.network.dist_class
-
-    @dist_class.setter
-    def dist_class(self, dist_class: type[ActionDistribution]) -> None:
-        self._tfrl_parts.network.dist_class = dist_class
-
-    @property
-    def exploration(self) -> Exploration:
-        return self._tfrl_parts.actor.exploration
-
-    @exploration.setter
-    def exploration(self, exploration: Exploration) -> None:
-        self._tfrl_parts.actor.exploration = exploration
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value)
+            if name in _HELD_BY and "_tfrl_parts" in vars(self):
+                setattr(_HELD_BY[name](self._tfrl_parts), name, value)
 
     # Acting.
 
@@ -171,10 +168,10 @@ class Policy(Generic[ConfigT]):
         self, obs_batch: Nest, state_batches: Sequence[Nest] | None = None, *, explore: bool = True
     ) -> tuple[Nest, list[np.ndarray], Columns]:
         """(actions, the next state, further columns) for a batch of raw observations."""
-        extra = self._acting_columns(obs_batch, state_batches, bool(explore))
+        extra = self._tfrl_acting_columns(obs_batch, state_batches, bool(explore))
         return extra.pop("actions"), extra.pop("state_out", []), extra
 
-    def _acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
+    def _tfrl_acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
         return self._tfrl_parts.actor.compute_actions(obs, state, explore)
 
     def compute_single_action(
@@ -194,7 +191,7 @@ class Policy(Generic[ConfigT]):
 
     def distribution(self, inputs: tf.Tensor, action_mask: tf.Tensor | None = None) -> ActionDistribution:
         """The action distribution that a model's outputs describe, under a mask."""
-        return self.dist_class.bind(action_mask).from_logits(inputs)
+        return self._tfrl_parts.network.dist_class.bind(action_mask).from_logits(inputs)
 
     # Experience.
 
@@ -233,6 +230,7 @@ class Policy(Generic[ConfigT]):
         Returns {"learner_stats": means over the updates}, and "td_error" [B] if the loss gives one.
         """
         learner = self._tfrl_parts.learner
+        self.__clock.look_for_driver()
         rows = learner.layout.checked(batch)
         is_usual = self.config.is_usual_batch(len(nests.flatten(rows)[0]))
         result = learner.learn(rows, num_epochs, minibatch_size, shuffle, is_usual)
@@ -249,7 +247,8 @@ class Policy(Generic[ConfigT]):
 
     def apply_gradients(self, gradients: Gradients) -> None:
         """Clips and applies what `compute_gradients` gave, as one update: the clock and target networks move too."""
-        self._tfrl_parts.learner.apply_gradients(gradients, self._after_given_gradients)
+        self.__clock.look_for_driver()
+        self._tfrl_parts.learner.apply_gradients(gradients, self._tfrl_after_given_gradients)
         self.__after_learning()
 
     def compute_td_error(self, batch: Mapping[str, Nest]) -> np.ndarray:
@@ -262,6 +261,7 @@ class Policy(Generic[ConfigT]):
         elif self.__clock.counts_updates and not self.__has_learned:
             unheeded.warn_of_blank_statistics(self.codec)
         self.__has_learned, self.__has_news = True, False
+        self.__clock.note_time()
 
     def update(self, batch: SampleBatch) -> Stats:
         """One update on a network-ready minibatch; returns scalars to report. Mixins override it."""
@@ -275,7 +275,7 @@ class Policy(Generic[ConfigT]):
         """Runs after all epochs, given their mean stats; returns more to report. Mixins extend it."""
         return {}
 
-    def _after_given_gradients(self) -> None:
+    def _tfrl_after_given_gradients(self) -> None:
         """Takes the place of `update` and `after_updates` in `apply_gradients`, which has no batch and no stats."""
 
     # Variables.
@@ -313,7 +313,7 @@ class Policy(Generic[ConfigT]):
         return self.__variables.read(self.__variables.names("shared"))
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        self.__variables.write(weights, self.__variables.names("shared"))
+        self._tfrl_parts.write(weights, "shared")
         self.__clock.advance(0)
 
     def get_state(self) -> dict[str, np.ndarray]:
@@ -321,7 +321,7 @@ class Policy(Generic[ConfigT]):
         return self.__variables.read(self.__variables.names(*SCOPES))
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        self.__variables.write(state, self.__variables.names(*SCOPES))
+        self._tfrl_parts.write(state, *SCOPES)
 
     # Saving.
 

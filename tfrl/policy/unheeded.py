@@ -3,9 +3,15 @@
 import warnings
 from collections.abc import Container
 
+import keras
+import numpy as np
+
 from tfrl.codec.codec import Codec
+from tfrl.codec.features import warn_of_doubts
 from tfrl.config import Config
 from tfrl.errors import warn_idle
+from tfrl.models.layers import layers_in
+from tfrl.policy.network import Network
 
 _ACTING = (
     "Sampling, evaluation and exports do not call it: use action_distribution_fn, extra_action_out_fn or an Exploration"
@@ -18,6 +24,16 @@ _BYPASSED = {
     "postprocess_trajectory": "Sampling does not call it: use postprocess_fn",
     "compute_gradients": _LEARNING,
     "apply_gradients": _LEARNING,
+}
+# These say what any model sees, or may be read at any time.
+_FOR_ANY_MODEL = {
+    "use_lstm",
+    "max_seq_len",
+    "embeddings",
+    "max_lengths",
+    "channels",
+    "legacy_images",
+    "custom_model_config",
 }
 
 
@@ -35,10 +51,29 @@ def warn_of_unread(config: Config, read: Container[str], has_optimizer_fn: bool)
         if is_rate and name not in read and config[name] is not None and config.was_chosen(name):
             warn_idle(name, f"optimizer_fn does not read it (policy.adam(config.{name}) would follow it)")
     if "model" not in read and config.options["model"].keys is not None:
-        # These say how to learn with a recurrent model, whoever makes it. Free settings may be read at any time.
-        for key in sorted(config.model.keys() - {"use_lstm", "max_seq_len", "custom_model_config"}):
+        for key in sorted(config.model.keys() - _FOR_ANY_MODEL):
             if config.was_chosen("model", key):
                 warn_idle(f"model.{key}", "make_model does not read config.model")
+
+
+def warn_of_model(network: Network, codec: Codec, has_default_optimizer: bool) -> None:
+    """For what a model would do under `Model.fit` and does not here, or the other way round."""
+    model, layers = network.model, list(layers_in(network.model))
+    if codec.float_dtype is np.float32:  # A bandit reads its features in its own way.
+        embeds = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
+        warn_of_doubts(codec.features, codec.obs_normalizer is not None, embeds)
+    if has_default_optimizer and getattr(model, "optimizer", None) is not None:
+        warn_idle("The optimizer of model.compile", "a policy learns with that of optimizer_fn, by default Adam at lr")
+    if type(model).train_step is not keras.Model.train_step:
+        warn_idle(f"{type(model).__name__}.train_step", "a policy learns by its loss_fn, or by a mixin's update")
+    if any(isinstance(layer, keras.layers.RNN) and layer.stateful for layer in layers):
+        warnings.warn("A layer with stateful=True mixes up episodes. Give an RLModule get_initial_state.", stacklevel=2)
+    elif not network.is_steady():
+        warnings.warn(
+            "The model's greedy pass draws random numbers or moves a variable, and so would its export. The likely "
+            "cause is a layer that is called with training=True. Leave that out: a loss's pass is in training mode.",
+            stacklevel=2,
+        )
 
 
 def warn_of_blank_statistics(codec: Codec) -> None:

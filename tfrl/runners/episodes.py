@@ -1,6 +1,6 @@
 """Returns and lengths of whole episodes, across fragments."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +9,21 @@ from tfrl.envs.stepping import Report
 from tfrl.spaces.checks import refuse
 
 
+class Episode(NamedTuple):
+    """An episode of training that has ended."""
+
+    total_reward: float  # Of the environment's own rewards, before any clipping or bonus.
+    length: int
+    terminated: bool = False  # Otherwise it was cut short, as by a time limit.
+    env_index: int = 0  # Over all runners, in the order of `call_envs`.
+    info: Mapping[str, Any] = {}  # That of its last step.
+
+
 class Rollout(NamedTuple):
     """What a runner sampled."""
 
     fragment: dict[str, Any]  # Time-major [T, N, ...], in the environment's terms, with `loss_mask`.
-    episodes: list[tuple[float, int]]  # (return, length) of each episode that ended.
+    episodes: list[Episode]  # Those that ended.
     restarted: bool  # The environments were reset first, so this does not continue the last fragment.
 
 
@@ -26,10 +36,12 @@ class EpisodeTracker:
     def update(
         self,
         rewards: np.ndarray,
-        ended: np.ndarray,
+        terminateds: np.ndarray,
+        truncateds: np.ndarray,
         valid: np.ndarray,
-        reports: Mapping[tuple[int, int], Report],
-    ) -> list[tuple[float, int]]:
+        reports: Mapping[tuple[int, int], Report] = {},
+        infos: Sequence[Sequence[Mapping[str, Any]]] = (),
+    ) -> list[Episode]:
         """The episodes that end in a fragment. The arrays are [T, N], and `reports` is keyed by (t, n)."""
         rewards = np.where(valid, rewards, 0.0)
         refuse(
@@ -41,12 +53,13 @@ class EpisodeTracker:
         returns, lengths = self._returns + rewards.cumsum(0, float), self._lengths + valid.cumsum(0)
         before = [(0.0, 0)] * len(self._returns)  # The totals when each environment's last episode ended.
         episodes = []
-        steps, envs = np.nonzero(ended & valid)
+        steps, envs = np.nonzero((terminateds | truncateds) & valid)
         totals = zip(returns[steps, envs].tolist(), lengths[steps, envs].tolist(), strict=True)
-        for step, env, total in zip(steps.tolist(), envs.tolist(), totals, strict=True):
+        places = zip(steps.tolist(), envs.tolist(), terminateds[steps, envs].tolist(), strict=True)
+        for (step, env, terminated), total in zip(places, totals, strict=True):
             episode = reports.get((step, env), (total[0] - before[env][0], total[1] - before[env][1]))
             if episode is not None:
-                episodes.append(episode)
+                episodes.append(Episode(episode[0], episode[1], terminated, env, infos[step][env] if infos else {}))
                 before[env] = total
         self._returns, self._lengths = returns[-1], lengths[-1]
         if episodes:
@@ -55,6 +68,11 @@ class EpisodeTracker:
                 self._lengths - [b[1] for b in before],
             )
         return episodes
+
+
+def renumbered(episodes: list[Episode], first_env: int) -> list[Episode]:
+    """A runner's episodes, with its environments counted from `first_env`."""
+    return [episode._replace(env_index=first_env + episode.env_index) for episode in episodes]
 
 
 def shares(total: int, parts: int) -> np.ndarray:

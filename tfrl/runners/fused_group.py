@@ -27,18 +27,19 @@ class FusedGroup(LocalGroup):
         runner = self.runner
         self._note_restart(runner.begin(), runner.envs.num_envs)
         with self._metrics.log_time(("timers", "sample_and_learn")):
-            key = ("fused", num_epochs, minibatch_size, runner.trace_key)
+            key = ("fused", num_epochs, minibatch_size, runner.trace_key, self._parts.learner.trace_key)
             iterate = functools.partial(self._iterate, num_epochs=num_epochs, minibatch_size=minibatch_size)
             out = self._parts.compiler.run(key, iterate, runner.carry, carried(self._returns, runner.envs.num_envs))
         runner.carry = None
         if not out["obs_ok"]:
             raise DataError("The environment gave an observation with NaN, infinity or an all-zero action_mask.")
-        episodes = runner.tracker.update(out["rewards"], out["ended"], np.ones_like(out["ended"]), {})
+        terminateds, truncateds = out["ends"]
+        episodes = runner.tracker.update(out["rewards"], terminateds, truncateds, np.ones_like(terminateds))
         runner.carry, self._returns = out["carry"], out["returns"]
         if "bonus" in out:
             self._log_bonus(out["bonus"])
-        self._log(out["ended"].size, episodes)
-        return report(out["result"], out["ended"].size)
+        self._log(terminateds.size, episodes)
+        return report(out["result"], terminateds.size)
 
     def _iterate(self, carry: Any, returns: tf.Tensor, num_epochs: int, minibatch_size: int | None) -> Any:
         parts, (steps, num_envs) = self._parts, self.policy.config.fragment_shape
@@ -58,8 +59,8 @@ class FusedGroup(LocalGroup):
         out = {"result": staged(learn, raw | added), "carry": carry, "returns": returns}
         if "intrinsic_rewards" in added:
             out["bonus"] = tf.reduce_mean(added["intrinsic_rewards"])
-        ended = raw["terminateds"] | raw["truncateds"]
-        return out | {"rewards": raw["rewards"], "ended": ended, "obs_ok": self._obs_ok(raw)}
+        ends = tf.stack([raw["terminateds"], raw["truncateds"]])
+        return out | {"rewards": raw["rewards"], "ends": ends, "obs_ok": self._obs_ok(raw)}
 
     def _obs_ok(self, raw: dict[str, Any]) -> tf.Tensor:
         leaves = [leaf for leaf in nests.flatten([raw["obs"], raw["new_obs"]]) if leaf.dtype.is_floating]

@@ -1,8 +1,10 @@
 """`EnvRunnerGroup`: what a `training_step` samples from, wherever the runners are."""
 
 import math
-from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+import warnings
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,9 +17,10 @@ from tfrl.graph import seeds
 from tfrl.metrics import Metrics
 from tfrl.policy.policy import Policy, parts_of
 from tfrl.policy.reports import LearnResult
-from tfrl.runners.episodes import Rollout
+from tfrl.runners.episodes import Episode, Rollout
 from tfrl.runners.gymnasium_runner import GymnasiumRunner
 from tfrl.runners.tensor_runner import TensorRunner
+from tfrl.spaces import MASK_KEY
 from tfrl.storage.checkpoint import Json
 
 Runner: TypeAlias = GymnasiumRunner | TensorRunner
@@ -25,10 +28,10 @@ T = TypeVar("T")
 
 _POSITIVE = Option(None, kind=int, low=1)
 _EPISODE_METRICS = {
-    "episode_return_mean": ("mean", 0),
-    "episode_return_min": ("min", 0),
-    "episode_return_max": ("max", 0),
-    "episode_len_mean": ("mean", 1),
+    "episode_return_mean": ("mean", "total_reward"),
+    "episode_return_min": ("min", "total_reward"),
+    "episode_return_max": ("max", "total_reward"),
+    "episode_len_mean": ("mean", "length"),
 }
 
 
@@ -55,6 +58,8 @@ class EnvRunnerGroup:
         self._num_episodes = 0
         self.restarted = True  # The last fragment did not continue the one before it.
         self.listeners: list[Callable[[SampleBatch], None]] = []
+        self.episode_listeners: list[Callable[[Episode], None]] = []
+        self._looks_for_mask = policy.codec.mask is None and policy.config.get("action_mask_from_info", False) is None
         self._returns: np.ndarray | None = None  # [N]: running returns, for the reward normaliser.
         self._window = policy.config.metrics_num_episodes_for_smoothing
         for name, (reduce, _) in _EPISODE_METRICS.items():
@@ -97,6 +102,13 @@ class EnvRunnerGroup:
         """`function(runner)` where each runner lives. A runner has `.policy` and `.envs`."""
         raise NotImplementedError
 
+    def call_envs(self, name: str, *args: object, **kwargs: object) -> list[Any]:
+        """Calls a method of every training environment, wherever it lives, and gives each one's result."""
+        if name in ("reset", "step", "close"):
+            raise ConfigError(f"call_envs cannot call {name}: the runners would lose track of their episodes.")
+        by_runner = self.foreach_env_runner(lambda runner: runner.call_envs(name, *args, **kwargs))
+        return [result for results in by_runner for result in results]
+
     def close(self) -> None:
         raise NotImplementedError
 
@@ -123,6 +135,8 @@ class EnvRunnerGroup:
         is_usual = may_be_usual and valid.shape == self.policy.config.fragment_shape
         added, self._returns = self._parts.ingestor.ingest(raw, self._returns, is_usual)
         fragment = SampleBatch(rollout.fragment, **added)
+        if "infos" in fragment:
+            self._look_for_mask(fragment["infos"][0, 0])
         if "intrinsic_rewards" in fragment:
             self._log_bonus(fragment["intrinsic_rewards"][valid].mean())
         self._log(int(np.count_nonzero(valid)), rollout.episodes)
@@ -138,11 +152,11 @@ class EnvRunnerGroup:
     def _log_bonus(self, mean: float) -> None:
         self._metrics.aggregate([{"intrinsic_reward_mean": mean}], key="env_runners")
 
-    def _log(self, steps: int, episodes: list[tuple[float, int]]) -> None:
+    def _log(self, steps: int, episodes: list[Episode]) -> None:
         self.env_steps += steps
         self._num_episodes += len(episodes)
         for name, (_, part) in _EPISODE_METRICS.items() if episodes else ():
-            self._metrics.log_values(("env_runners", name), [episode[part] for episode in episodes[-self._window :]])
+            self._metrics.log_values(("env_runners", name), map(attrgetter(part), episodes[-self._window :]))
         counts = {
             "num_env_steps_sampled": steps,
             "num_env_steps_sampled_lifetime": self.env_steps,
@@ -150,6 +164,20 @@ class EnvRunnerGroup:
             "num_episodes_lifetime": self._num_episodes,
         }
         self._metrics.aggregate([counts], key="env_runners")
+        if episodes:
+            self._look_for_mask(episodes[0].info)
+        for episode in episodes if self.episode_listeners else ():
+            for listener in self.episode_listeners:
+                listener(episode)
+
+    def _look_for_mask(self, info: Mapping[str, object]) -> None:
+        if self._looks_for_mask and MASK_KEY in info:
+            self._looks_for_mask = False
+            warnings.warn(
+                "The environment's info has an action_mask, which the policy does not see, so it takes masked actions. "
+                "Set action_mask_from_info=True, or wrap the environment in tfrl.envs.ActionMaskFromInfo.",
+                stacklevel=2,
+            )
 
 
 class LocalGroup(EnvRunnerGroup):

@@ -81,6 +81,9 @@ class GymnasiumRunner:
         if (mask := self._actor.codec.mask) is not None:
             mask.check(self._obs[MASK_KEY], "The environment's observation", final)
 
+    def call_envs(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        return self.envs.call(name, *args, **kwargs)
+
     def close(self) -> None:
         self.envs.close()
 
@@ -108,10 +111,11 @@ class _Record:
         for step, mask in enumerate(masks):
             if mask is not None:
                 valid[step] = mask
-        episodes = tracker.update(rewards, terminateds | truncateds, valid, self._reports)
+        infos = [each[-1] for each in self._data]
+        episodes = tracker.update(rewards, terminateds, truncateds, valid, self._reports, infos)
         if not self._keep_steps:
             return Rollout({}, episodes, restarted)
-        obs, new_obs, actions, packed, infos = zip(*self._data, strict=True)
+        obs, new_obs, actions, packed, _ = zip(*self._data, strict=True)
         fragment = packing.unpack(_stack(packed)) | {
             "obs": _stack(obs),
             "new_obs": _stack(new_obs),

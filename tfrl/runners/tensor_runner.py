@@ -6,13 +6,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl import nests, spaces
+from tfrl.config.frozen import copy_plain
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.envs.making import TensorEnvs
+from tfrl.envs.members import call_member
 from tfrl.errors import DataError
 from tfrl.exploration.base import choose
 from tfrl.graph import control_flow, seeds
 from tfrl.policy.policy import Policy, parts_of
-from tfrl.runners.episodes import EpisodeTracker, Rollout, shares
+from tfrl.runners.episodes import Episode, EpisodeTracker, Rollout, shares
 from tfrl.spaces.checks import as_array
 
 _CHUNK = 128  # Steps in one call while waiting for whole episodes.
@@ -117,9 +119,8 @@ class TensorRunner:
         self.carry = carry
         return fragment
 
-    def _track(self, fragment: dict[str, Any]) -> list[tuple[float, int]]:
-        ended = fragment["terminateds"] | fragment["truncateds"]
-        return self.tracker.update(fragment["rewards"], ended, fragment["loss_mask"], {})
+    def _track(self, fragment: dict[str, Any]) -> list[Episode]:
+        return self.tracker.update(*(fragment[name] for name in ("rewards", "terminateds", "truncateds", "loss_mask")))
 
     def sample_steps(self, steps_per_env: int) -> Rollout:
         restarted = self.begin()
@@ -142,5 +143,19 @@ class TensorRunner:
         self.restart()
         return Rollout(dict(SampleBatch.concat(parts)) if keep_steps else {}, episodes, True)
 
+    def call_envs(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        """One object stands for all the copies. Traces hold its attributes as constants, so a change needs new ones."""
+        before = nests.flatten(copy_plain(vars(self.envs.env)))
+        result = call_member(self.envs.env, name, *args, **kwargs)
+        after = nests.flatten(vars(self.envs.env))
+        if len(before) != len(after) or not all(map(_is_same, before, after)):
+            self.trace_key = object()
+        return [result] * self.envs.num_envs
+
     def close(self) -> None:
         pass
+
+
+def _is_same(first: object, second: object) -> bool:
+    is_plain = isinstance(first, np.ndarray | np.generic | int | float | str) and type(first) is type(second)
+    return first is second or (is_plain and np.array_equal(np.asarray(first), np.asarray(second)))

@@ -10,6 +10,7 @@ from gymnasium import spaces as gym_spaces
 from tfrl import spaces
 from tfrl.errors import DataError
 from tfrl.nests import Nest
+from tfrl.spaces.lists import lists_in, pad
 
 
 def refuse(bad: np.ndarray, values: np.ndarray, name: str, problem: str) -> None:
@@ -69,10 +70,15 @@ class SpaceChecker:
 
     def __init__(self, space: gym_spaces.Space, name: str) -> None:
         self.space = space
-        self.leaves = list(spaces.leaves(space, name))
+        self.leaves, self._lists = list(spaces.leaves(space, name)), list(lists_in(space))
+        self.ids: set[spaces.Path] = set()  # The `Box` leaves that pick rows of a table, and must keep their bounds.
 
     def __call__(self, value: Any, name: str, lead: int = 1) -> Any:
         """`value`, which has `lead` leading axes, as a nest of checked arrays."""
+        if self._lists and lead == 1 and self._lists[0][0] and self._is_list_of_rows(value):
+            value = [pad(self._lists, row, name, 0) for row in value]
+        elif self._lists:
+            value = pad(self._lists, value, name, lead)
         if not self.leaves[0][0]:
             return self.check_leaf(value, (), self.leaves[0][1], name, lead)
         if lead == 1 and self._is_list_of_rows(value):
@@ -105,6 +111,8 @@ class SpaceChecker:
             count = 2 if isinstance(leaf, gym_spaces.MultiBinary) else getattr(leaf, "nvec", None)
             high = low + ((leaf.n if count is None else count) - 1)
             refuse((array < low) | (array > high), array, name, f"that is outside {leaf}")
+        elif path in self.ids:
+            refuse((array < leaf.low) | (array > leaf.high), array, name, f"that id is outside {leaf}")
         return array
 
     def _is_list_of_rows(self, value: Any) -> bool:

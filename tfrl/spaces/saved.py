@@ -6,10 +6,18 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from tfrl.spaces.lists import PaddedList
 from tfrl.spaces.structure import leaves
 
 
 def to_json(space: spaces.Space) -> dict[str, Any]:
+    if isinstance(space, PaddedList):
+        return {
+            "type": "Sequence",
+            "item": to_json(space.item),
+            "max_length": space.max_length,
+            "stack": space.is_stacked,
+        }
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "spaces": [[key, to_json(part)] for key, part in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
@@ -27,6 +35,8 @@ def to_json(space: spaces.Space) -> dict[str, Any]:
 
 def from_json(saved: Mapping[str, Any]) -> spaces.Space:
     kind = saved["type"]
+    if kind == "Sequence":
+        return PaddedList(from_json(saved["item"]), saved["max_length"], saved["stack"])
     if kind == "Dict":
         return spaces.Dict([(key, from_json(part)) for key, part in saved["spaces"]])
     if kind == "Tuple":

@@ -16,7 +16,7 @@ MASK_KEY = "action_mask"
 _LARGEST_REAL_BOUND = 1e30
 _ADVICE = {
     spaces.Text: "Drop it with gymnasium.wrappers.FilterObservation, or turn it into numbers in a wrapper.",
-    spaces.Sequence: "Pad it to a fixed length, as a Box, in a wrapper.",
+    spaces.Sequence: "Only an observation may hold one, outside any other list. Pad it in a wrapper.",
     spaces.Graph: "Pad its nodes and edges to fixed sizes, as a Dict of Boxes, in a wrapper.",
 }
 
@@ -67,21 +67,25 @@ def zeros(space: spaces.Space, *lead: int) -> Any:
     arrays = []
     for path, leaf in leaves(space):
         fill = 1 if path[:1] == (MASK_KEY,) else getattr(leaf, "start", 0)
+        if isinstance(leaf, spaces.Box) and leaf.dtype.kind in "iu":  # It may hold ids.
+            fill = np.clip(fill, leaf.low, leaf.high)
         arrays.append(np.full((*lead, *(leaf.shape or ())), fill, leaf.dtype))
     return pack(space, iter(arrays))
 
 
-def is_image(leaf: spaces.Space) -> bool:
+def is_image(leaf: spaces.Space, channels: str | None = None) -> bool:
     """Whether a leaf is a picture: [H, W, C] or [C, H, W] from 5x5 up, or uint8 [H, W] from 16x16 up."""
     if not isinstance(leaf, spaces.Box):
         return False
     if len(leaf.shape) == 3:
-        return min(leaf.shape[1:] if is_channels_first(leaf) else leaf.shape[:2]) >= 5
+        return min(leaf.shape[1:] if is_channels_first(leaf, channels) else leaf.shape[:2]) >= 5
     return len(leaf.shape) == 2 and leaf.dtype == np.uint8 and min(leaf.shape) >= 16
 
 
-def is_channels_first(leaf: spaces.Box) -> bool:
-    """Whether the first of three axes is the smallest, and so holds the channels."""
+def is_channels_first(leaf: spaces.Box, channels: str | None = None) -> bool:
+    """Whether the first of three axes holds the channels: as `channels` says, or else if it is the smallest."""
+    if channels is not None:
+        return len(leaf.shape) == 3 and channels == "first"
     return len(leaf.shape) == 3 and leaf.shape[0] < min(leaf.shape[1:]) and leaf.shape[2] > 4
 
 

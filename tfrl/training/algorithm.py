@@ -1,14 +1,16 @@
 """`Algorithm`: owns the environments, the policy and the loop."""
 
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from tfrl.config import Config, Option
-from tfrl.data.sample_batch import SampleBatch
+from tfrl.config.rllib import RLlibCalls
 from tfrl.envs.atari import is_atari
 from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs
 from tfrl.envs.stepping import Envs
@@ -21,7 +23,7 @@ from tfrl.runners.fused_group import FusedGroup
 from tfrl.runners.group import EnvRunnerGroup, LocalGroup
 from tfrl.storage import checkpoint
 from tfrl.storage.checkpoint import Arrays, Json, PathLike, State
-from tfrl.training.callbacks import Callback
+from tfrl.training.callbacks import Callback, listens, warn_of_unknown_events
 from tfrl.training.evaluation import Evaluation, Evaluator
 from tfrl.training.presets import get_preset
 from tfrl.training.writers import LogFolder, ProgressReport
@@ -65,8 +67,18 @@ class Algorithm:
             self.policy = self.config.policy_class(envs.observation_space, envs.action_space, self.config)
             warn_of_bypassed(type(self.policy), Policy, self._calls_itself)
             parts_of(self.policy).clock.is_owned = True
+            if isinstance(envs, Envs) and envs.has("obs_rms"):
+                warnings.warn(
+                    "The environment is wrapped in NormalizeObservation, whose statistics reach no evaluation, "
+                    "checkpoint or export. Remove it, and set normalize_observations=True.",
+                    stacklevel=2,
+                )
             self._setup()
             self.env_runner_group = self._make_group(envs)
+            self._attached = _checked(
+                [each() if isinstance(each, type) else each for each in self.config.all_callbacks]
+            )
+            self._use_callbacks([])
             self._evaluator = Evaluator(self.policy, self.config, getattr(self.env_runner_group, "runner", None))
             self._resources.callback(self._evaluator.close)
             self._log_folder = None if self.config.log_dir is None else LogFolder(self.config.log_dir)
@@ -92,6 +104,7 @@ class Algorithm:
     def _resolve_config(cls, given: Config | Mapping[str, Any] | None, fields: Mapping[str, Any]) -> Config:
         default = cls.get_default_config()
         if isinstance(given, Config) and not isinstance(given, type(default)):
+            RLlibCalls.callbacks(default, given.all_callbacks)
             given = {name: given[name] for name in given.given_fields}
         config = given.copy() if isinstance(given, Config) else default
         earlier = {} if given is None or isinstance(given, Config) else dict(given)
@@ -133,7 +146,7 @@ class Algorithm:
 
     @property
     def running_callbacks(self) -> list[Callback]:
-        """Those of the `learn` that is running."""
+        """Those of the config, and of the `learn` that is running."""
         return self._callbacks
 
     @property
@@ -187,12 +200,8 @@ class Algorithm:
         """Trains for `steps` more steps, or up to `config.total_steps`. The last sample may overshoot."""
         steps = Option(None, kind=int | None, low=0).check(steps, "steps")
         target = self.config.total_steps if steps is None else self.env_steps + steps
-        callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
-        if not all(isinstance(callback, Callback) for callback in callbacks):
-            raise ConfigError(f"callbacks must be instances of tfrl.callbacks.Callback, not {callbacks!r}.")
-        self._callbacks, self._stop_at = callbacks, target
-        if any(type(callback).on_sample is not Callback.on_sample for callback in callbacks):
-            self.env_runner_group.listeners = [self._on_sample]
+        self._use_callbacks(_checked([callbacks] if isinstance(callbacks, Callback) else list(callbacks)))
+        self._stop_at = target
         report = ProgressReport(type(self).__name__, self.env_steps, target) if progress else None
         try:
             idle = 0
@@ -203,17 +212,23 @@ class Algorithm:
                     raise ConfigError("training_step samples nothing, so learn() would never end. Call train().")
                 if report is not None:
                     report.write(result, self.env_steps)
+            if parts_of(self.policy).learner.use_averages():
+                self.env_runner_group.sync_weights()
         finally:
-            self._callbacks, self._stop_at, self.env_runner_group.listeners = [], math.inf, []
+            self._use_callbacks([])
+            self._stop_at = math.inf
             if report is not None:
                 report.close()
             if self._log_folder is not None and not self._closed:
                 self._log_folder.flush()
         return self
 
-    def _on_sample(self, fragment: SampleBatch) -> None:
-        for callback in self._callbacks:
-            callback.on_sample(self, fragment)
+    def _use_callbacks(self, callbacks: list[Callback]) -> None:
+        def listeners(event: str) -> list[Callable[..., None]]:
+            return [functools.partial(getattr(each, event), self) for each in self._callbacks if listens(each, event)]
+
+        self._callbacks, group = [*self._attached, *callbacks], self.env_runner_group
+        group.listeners, group.episode_listeners = listeners("on_sample"), listeners("on_episode_end")
 
     def stop(self) -> None:
         """Makes `learn` return after this training step. Safe in a callback, a signal handler or another thread."""
@@ -237,7 +252,7 @@ class Algorithm:
         self.policy.export_model(path, **options)
 
     def resume_from(self, counters: Json, arrays: Arrays) -> None:
-        """For `tfrl.load`, once the policy has its state."""
+        """For `tfrl.load`, once the policy has its state. It calls this through the class: a user's may hide it."""
         self._set_state(counters, arrays)
 
     def _get_state(self) -> State:
@@ -252,7 +267,8 @@ class Algorithm:
 
     def close(self) -> None:
         """Stops the environments and runners that it made. The policy stays usable, as one that is alone."""
-        self._closed, parts_of(self.policy).clock.is_owned = True, False
+        self._closed = True
+        parts_of(self.policy).clock.release()
         self._resources.close()
 
     def _check_open(self) -> None:
@@ -264,6 +280,14 @@ class Algorithm:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _checked(callbacks: list[Any]) -> list[Callback]:
+    if not all(isinstance(callback, Callback) for callback in callbacks):
+        raise ConfigError(f"callbacks must be instances of tfrl.callbacks.Callback, not {callbacks!r}.")
+    for callback in callbacks:
+        warn_of_unknown_events(callback)
+    return callbacks
 
 
 def _set_num_envs(config: Config, count: int) -> None:

@@ -1,42 +1,79 @@
 """What `tfrl.callbacks` offers."""
 
+import inspect
 import math
 import numbers
-from typing import Any
+import warnings
+from typing import Any, Literal
 
 import numpy as np
 
 import tfrl
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch
+from tfrl.errors import suggest
+from tfrl.runners.episodes import Episode
 from tfrl.storage.checkpoint import PathLike, check_replaceable
 
 _COUNT = Option(None, kind=int | None, low=1)
 
 
 class Callback:
-    """Override either method. Both may log to `algorithm.metrics`, and call `algorithm.stop()`."""
+    """Override any of its methods. Each may log to `algorithm.metrics`, and call `algorithm.stop()`."""
 
     def on_sample(self, algorithm: "tfrl.Algorithm", fragment: SampleBatch) -> None:
         """After each sample, with the postprocessed fragment [T, N, ...] in the environment's terms."""
+
+    def on_episode_end(self, algorithm: "tfrl.Algorithm", episode: Episode) -> None:
+        """Once for each episode of training, after the sample in which it ended."""
 
     def on_train_result(self, algorithm: "tfrl.Algorithm", result: dict[str, Any]) -> None:
         """After each iteration. What it logs joins the result before that is written."""
 
 
-class Evaluate(Callback):
-    """Evaluates every `every` steps, logging under "evaluation", and keeps the best checkpoint at `best_path`."""
+def listens(callback: Callback, name: str) -> bool:
+    """Whether a callback has a method of its own for an event, which can be called as the base's is."""
+    if getattr(method := getattr(callback, name), "__func__", None) is getattr(Callback, name):
+        return False
+    try:
+        inspect.signature(method).bind(None, None)
+    except TypeError:
+        wanted = ", ".join(inspect.signature(getattr(Callback, name)).parameters)
+        warnings.warn(f"{type(callback).__name__}.{name} is never called: it must take ({wanted}).", stacklevel=2)
+        return False
+    return True
 
-    def __init__(self, every: int, episodes: int = 10, *, best_path: PathLike | None = None, seed: int = 0) -> None:
+
+def warn_of_unknown_events(callback: Callback) -> None:
+    known = [name for name in vars(Callback) if name.startswith("on_")]
+    for name in dir(callback):
+        if name.startswith("on_") and name not in known and callable(getattr(type(callback), name, None)):
+            warnings.warn(f"{type(callback).__name__}.{name} is never called. {suggest(name, known)}", stacklevel=2)
+
+
+class Evaluate(Callback):
+    """Evaluates every `every` steps or iterations, logging under "evaluation". `best_path` keeps the best."""
+
+    def __init__(
+        self,
+        every: int,
+        episodes: int = 10,
+        *,
+        best_path: PathLike | None = None,
+        seed: int = 0,
+        unit: Literal["steps", "iterations"] = "steps",
+    ) -> None:
         self._every, self._episodes = _COUNT.check(every, "every"), _COUNT.check(episodes, "episodes")
         self._best_path, self._seed = best_path, seed
+        self._unit = Option(None, kind=Literal["steps", "iterations"]).check(unit, "unit")
         if best_path is not None:
             check_replaceable(best_path)
 
     def on_train_result(self, algorithm: "tfrl.Algorithm", result: dict[str, Any]) -> None:
         metrics, now = algorithm.metrics, algorithm.env_steps
         # Kept in the metrics, and so in checkpoints: a resumed run does not replace a better "best".
-        if now // self._every <= metrics.peek(("evaluation", "env_steps"), 0) // self._every:
+        is_due = now // self._every > metrics.peek(("evaluation", "env_steps"), 0) // self._every
+        if not (is_due if self._unit == "steps" else algorithm.iteration % self._every == 0):
             return
         mean = algorithm.evaluate(self._episodes, self._seed).mean_return
         best = metrics.peek(("evaluation", "best_return_mean"), -math.inf)

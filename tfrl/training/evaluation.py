@@ -49,7 +49,7 @@ class Evaluator:
         if self._shared is not None:
             self._shared.restart()
         played = self._runner.sample_episodes(episodes, keep_steps=False).episodes
-        return Evaluation([float(total) for total, _ in played], [int(length) for _, length in played])
+        return Evaluation([float(each.total_reward) for each in played], [int(each.length) for each in played])
 
     def _make_envs(self) -> Envs | TensorEnvs:
         config = self._config

@@ -1,6 +1,7 @@
 """Where results go. A writer is one `write` method."""
 
 import json
+import logging
 import math
 import sys
 import time
@@ -14,6 +15,8 @@ from rich.table import Column
 
 from tfrl.metrics import flatten
 from tfrl.storage.checkpoint import WriteError
+
+_LOGGER = logging.getLogger("tfrl")
 
 
 class LogFolder:
@@ -53,7 +56,10 @@ def _without_nan(value: Any) -> Any:
 
 
 class ProgressReport:
-    """On standard error: a live bar on a terminal, and elsewhere a plain line every few seconds."""
+    """A line every few seconds: to the logger "tfrl" once that is set up, and until then on standard error.
+
+    There, a terminal gets a live bar instead.
+    """
 
     _SECONDS_BETWEEN_LINES = 5.0
 
@@ -62,7 +68,8 @@ class ProgressReport:
         self._last_line = -math.inf
         self._waiting = ""
         self._bar: Progress | None = None
-        if sys.stderr is not None and sys.stderr.isatty():
+        self._logs = _LOGGER.level > logging.INFO or (_LOGGER.isEnabledFor(logging.INFO) and _LOGGER.hasHandlers())
+        if not self._logs and sys.stderr is not None and sys.stderr.isatty():
             columns = (
                 BarColumn(),  # On a narrow terminal the bar gives way, and the figures stay whole.
                 MofNCompleteColumn(table_column=Column(no_wrap=True)),
@@ -85,7 +92,10 @@ class ProgressReport:
             self._print()
 
     def _print(self) -> None:
-        print(self._waiting, file=sys.stderr, flush=True)
+        if self._logs:
+            _LOGGER.info(self._waiting)
+        else:
+            print(self._waiting, file=sys.stderr, flush=True)
         self._last_line, self._waiting = time.monotonic(), ""
 
     def close(self) -> None:

@@ -140,6 +140,16 @@ class TestFragments:
         shapes = [value.shape for value in ray.get(ppo.env_runner_group._stored[False]).values()]
         assert (64, 2) in shapes and (64, 1) not in shapes
 
+    def test_calls_reach_each_runners_environments_and_episodes_say_whose_they_were(self, ppo):
+        class Collect(tfrl.callbacks.Callback):
+            def on_episode_end(self, algorithm, episode):
+                pids[episode.env_index] = episode.info["pid"]
+
+        pids = {}
+        ppo.learn(1, callbacks=Collect(), progress=False)
+        assert pids == dict(enumerate(np.repeat(runner_pids(ppo), 2)))
+        assert ppo.env_runner_group.call_envs("get_wrapper_attr", "_length") == [7] * 4
+
     def test_a_checkpoint_does_not_choose_the_cluster(self, ppo, tmp_path):
         ppo.save(tmp_path / "saved")
         with tfrl.load(tmp_path / "saved", env=Counter, num_env_runners=0, minibatch_size=100) as local:

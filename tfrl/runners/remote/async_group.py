@@ -10,6 +10,7 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.metrics import Metrics
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
+from tfrl.runners.episodes import Episode, renumbered
 from tfrl.runners.group import EnvRunnerGroup
 from tfrl.runners.remote.group import OnFailures, RemoteGroup, RunnerMember
 from tfrl.runners.remote.pool import wait_for_any
@@ -90,7 +91,7 @@ class AsyncGroup(RemoteGroup):
             member, report = self._reports.popleft()
             returns = None if report.restarted else member.returns
             member.returns = self._parts.ingestor.ingest_counts(report.counted or {}, returns, report.steps)
-            self._log(report.steps, report.episodes)
+            self._log(report.steps, renumbered(report.episodes, member.index * self.policy.config.num_envs))
             for listener in self.listeners if report.fragment is not None else ():
                 listener(SampleBatch(report.fragment))
 
@@ -103,8 +104,9 @@ class AsyncGroup(RemoteGroup):
         if self._can_ask():
             self._ask("apply", lambda index: (bool,))
         state = super().get_state()
-        return state | {"uncounted": [(report.steps, report.episodes) for _, report in self._reports]}
+        return state | {"uncounted": [(each.steps, [one[:4] for one in each.episodes]) for _, each in self._reports]}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
-        self._reports.extend((RunnerMember(0), Report(*saved)) for saved in state["uncounted"])
+        for steps, episodes in state["uncounted"]:  # Without their infos, which JSON may not hold.
+            self._reports.append((RunnerMember(0), Report(steps, [Episode(*each) for each in episodes])))

@@ -12,7 +12,7 @@ from tfrl.errors import ConfigError
 from tfrl.exploration.base import Exploration
 from tfrl.metrics import Metrics
 from tfrl.policy.policy import Policy
-from tfrl.runners.episodes import Rollout, shares
+from tfrl.runners.episodes import Rollout, renumbered, shares
 from tfrl.runners.group import EnvRunnerGroup, Runner
 from tfrl.runners.remote.cluster import Connection, cpu_share, ray
 from tfrl.runners.remote.host import EnvRunner
@@ -177,11 +177,16 @@ class RemoteGroup(EnvRunnerGroup):
     def _sample(self, method: str, amounts: list[int]) -> Rollout:
         # The steps of an interrupted call are lost, so the next fragment does not continue the last.
         has_gap, self._was_interrupted = self._was_interrupted, True
-        parts = self._ask(method, lambda index: (amounts[index],), np.flatnonzero(amounts).tolist())
+        indices, each = np.flatnonzero(amounts).tolist(), self.policy.config.num_envs
+        parts = self._ask(method, lambda index: (amounts[index],), indices)
         self._was_interrupted = False
         return Rollout(
             join([part.fragment for part in parts]),
-            [episode for part in parts for episode in part.episodes],
+            [
+                one
+                for index, part in zip(indices, parts, strict=True)
+                for one in renumbered(part.episodes, index * each)
+            ],
             has_gap or any(part.restarted for part in parts),
         )
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
+import keras
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from tfrl.envs import making
@@ -20,8 +21,11 @@ class Recipe:
 
     def __init__(self, policy: Policy) -> None:
         self.policy_class, self.config = type(policy), policy.config
+        if self.config.attached_callbacks:  # They run on the driver, and need not be fit to send.
+            self.config = self.config.copy().without_callbacks().frozen_copy()
         self._spaces = policy.observation_space, policy.action_space
         self._env_spec = _portable_spec(self.config.env) if isinstance(self.config.env, str) else None
+        self._keras = keras.config.floatx(), keras.config.dtype_policy().name, keras.config.image_data_format()
         # A class that the config only names is found there once it has arrived.
         self._explorations = list(_exploration_classes(self.config.exploration_config))
 
@@ -34,6 +38,11 @@ class Recipe:
         return making.make_envs(config, config.num_envs, config.gym_env_vectorize_mode == "async")
 
     def make_policy(self, runner_index: int) -> Policy:
+        """Under the driver's Keras settings, which decide what `make_model` makes."""
+        floatx, dtype_policy, data_format = self._keras
+        keras.config.set_floatx(floatx)
+        keras.config.set_dtype_policy(dtype_policy)
+        keras.config.set_image_data_format(data_format)
         return self.policy_class(*self._spaces, self.config, runner_index=runner_index)
 
 

@@ -10,7 +10,7 @@ from tfrl import nests
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.nests import Columns
 from tfrl.replay.n_step import NStep
-from tfrl.runners.episodes import Rollout
+from tfrl.runners.episodes import Episode, Rollout
 from tfrl.runners.remote.cluster import ray
 from tfrl.runners.remote.recipe import Recipe
 from tfrl.runners.remote.runner import RemoteRunner, Weights
@@ -20,7 +20,7 @@ class Report(NamedTuple):
     """What the learner hears of a fragment whose rows went to a shard."""
 
     steps: int
-    episodes: list[tuple[float, int]]
+    episodes: list[Episode]
     restarted: bool = False
     num_rows: int = 0
     shard_size: int | None = None  # After the rows went in. None: the shard did not answer.

@@ -1,0 +1,86 @@
+"""Environments as users have them: masks in `info`, RLlib's constructors, and wrappers that hide statistics."""
+
+import warnings
+
+import gymnasium
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from probes import TINY, Counter
+
+import tfrl
+
+TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
+QUICK = {"model": TINY, "compile": "graph", "num_envs": 2, "rollout_fragment_length": 32, "seed": 0}
+
+
+def masked_actions(batch):
+    game = gymnasium.make(TAXI).unwrapped
+    states = batch["obs"]["observation"] if isinstance(batch["obs"], dict) else batch["obs"]
+    return sum(not game.action_mask(state)[action] for state, action in zip(states, batch["actions"], strict=True))
+
+
+def test_a_mask_in_info_is_warned_of_once_unless_that_is_turned_down():
+    group = tfrl.PPO(TAXI, **QUICK).env_runner_group
+    with pytest.warns(UserWarning, match="action_mask_from_info=True.*tfrl.envs.ActionMaskFromInfo"):
+        assert masked_actions(group.sample()) > 0
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        group.sample()
+        tfrl.PPO(TAXI, action_mask_from_info=False, **QUICK).env_runner_group.sample()
+
+
+def test_the_setting_and_the_wrapper_each_use_it_also_after_resuming(tmp_path):
+    tfrl.DQN(TAXI, action_mask_from_info=True, **QUICK).save(tmp_path)
+    by_wrapper = tfrl.PPO(lambda: tfrl.envs.ActionMaskFromInfo(gymnasium.make(TAXI)), **QUICK)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        for algorithm in (tfrl.load(tmp_path), by_wrapper):
+            assert masked_actions(algorithm.env_runner_group.sample()) == 0
+            assert algorithm.evaluate(1).mean_return >= -200  # A masked pick-up costs 10.
+
+
+def test_a_mask_that_is_missing_or_out_of_reach_is_an_error():
+    with pytest.raises(tfrl.DataError, match="info has no 'action_mask'"):
+        tfrl.PPO(Counter, action_mask_from_info=True, **QUICK).train()
+    with pytest.raises(tfrl.ConfigError, match="ActionMaskFromInfo"):
+        tfrl.PPO(SyncVectorEnv([Counter] * 2), action_mask_from_info=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gymnasium.wrappers.TimeLimit(gymnasium.wrappers.NormalizeObservation(Counter()), 9),
+        lambda: gymnasium.wrappers.vector.NormalizeObservation(SyncVectorEnv([Counter] * 2)),
+        lambda: SyncVectorEnv([lambda: gymnasium.wrappers.NormalizeObservation(Counter())] * 2),
+    ],
+)
+def test_statistics_inside_the_environment_are_warned_of(make):
+    with pytest.warns(UserWarning, match="NormalizeObservation.*normalize_observations"):
+        tfrl.PPO(make, **QUICK)
+
+
+class AsInRLlib(Counter):
+    def __init__(self, config):
+        super().__init__(rewards=[config.pop("pay", 1.0)])
+
+
+@pytest.mark.parametrize("env", [AsInRLlib, lambda env_config=None: AsInRLlib(env_config or {})])
+def test_an_environment_may_take_its_config_as_one_dict(env):
+    for env_config, pay in (({}, 1.0), ({"pay": 3.0}, 3.0)):
+        assert tfrl.PPO(env, env_config=env_config, **QUICK).env_runner_group.call_envs("rewards") == [[pay]] * 2
+
+
+def test_a_misspelt_keyword_is_not_taken_for_such_a_dict():
+    with pytest.raises(tfrl.ConfigError, match="lenghts"):
+        tfrl.PPO(Counter, env_config={"lenghts": [1]})
+
+
+@pytest.mark.parametrize("name", ["DQN", "SAC", "LinUCB"])
+@pytest.mark.parametrize(
+    "actions",
+    [spaces.Dict(a=spaces.Discrete(2)), spaces.MultiBinary(2), spaces.Tuple([spaces.Box(-1, 1)])],
+    ids=str,
+)
+def test_the_algorithms_that_a_refusal_names_take_those_actions(name, actions):
+    with pytest.raises(tfrl.UnsupportedSpaceError, match=r"\. Use PPO\.$"):
+        getattr(tfrl, name)(Counter(action_space=actions))
+    tfrl.PPO(Counter(action_space=actions), model=TINY)

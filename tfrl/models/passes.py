@@ -1,0 +1,120 @@
+"""Which passes of a model are in training mode, and what they add to the loss.
+
+Keras hands `training` down from an outer layer's call to every layer inside it, and forgets what `add_loss` gave when
+the next outer call begins. An `RLModule`'s passes are no such calls, so a loss's are run inside one.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import keras
+import tensorflow as tf
+
+from tfrl import nests
+from tfrl.graph import control_flow
+from tfrl.nests import Nest
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Fitting:
+    """The computing of one loss."""
+
+    variables: Sequence[keras.Variable]  # Those that it moves.
+    is_training: bool  # False where it is only measured, as for `compute_td_error`.
+    added: list[tf.Tensor] | None = None  # By the training passes. None: there has been none.
+
+    def moves(self, model: keras.Layer) -> bool:
+        return not {id(each) for each in model.weights}.isdisjoint(map(id, self.variables))
+
+    def note_training_pass(self, model: keras.Layer) -> None:
+        if self.moves(model):
+            self.added = [*(self.added or ()), *added_losses(model)]
+
+
+_fitting: contextvars.ContextVar[Fitting | None] = contextvars.ContextVar("fitting", default=None)
+present_fitting = _fitting.get
+
+
+@contextlib.contextmanager
+def within(fitting: Fitting | None) -> Iterator[None]:
+    """The passes inside serve this loss; or, with None, follow the pass that they are part of."""
+    token = _fitting.set(fitting)
+    try:
+        yield
+    finally:
+        _fitting.reset(token)
+
+
+def training_pass(model: keras.Layer, function: Callable[..., T], *args: Nest) -> T:
+    """`function(*args)`, for a loss that fits `model`: as a call of the model with `training=True` would be.
+
+    Its layers are in training mode, their `add_loss` joins the loss, and 16-bit floats come back as float32.
+    """
+    fitting = present_fitting()
+    with within(None):
+        out = call_as(model, fitting is None or fitting.is_training, function, *args)
+    if fitting is not None:
+        fitting.note_training_pass(model)
+    return in_float32(out)
+
+
+def call_as(model: keras.Layer, training: bool, function: Callable[..., T], *args: Nest) -> T:
+    """`function(*args)` as an outer call of `model` in that mode."""
+    results: list[T] = []
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            results.append(control_flow.call(function, *args))
+        except Exception as error:  # Keras would reword it as an error of the layer below.
+            errors.append(error)
+
+    _Outer(model, run)(tf.zeros(()), training=training)
+    if errors:
+        raise errors[0]
+    return results[0]
+
+
+class _Outer(keras.Layer):
+    def __init__(self, model: keras.Layer, run: Callable[[], None]) -> None:
+        super().__init__(name="pass", dtype="float32", autocast=False)
+        self.model, self.run, self.built = model, run, True
+
+    def call(self, nothing: tf.Tensor, training: bool = False) -> tf.Tensor:
+        self.run()
+        return nothing
+
+
+def added_losses(model: keras.Layer) -> list[tf.Tensor]:
+    """The last pass's `add_loss` and activity regularisers. `model.losses` ends with those of the weights."""
+    losses = model.losses
+    return losses[: len(losses) - sum(each.regularizer is not None for each in model.trainable_weights)]
+
+
+def in_float32(out: T) -> T:
+    """Under mixed precision a model computes in 16 bits, and distributions and losses must not."""
+
+    def is_other(leaf: object) -> bool:
+        return isinstance(leaf, tf.Tensor) and leaf.dtype in (tf.float16, tf.bfloat16)
+
+    if not any(map(is_other, nests.flatten(out))):
+        return out
+    return nests.map_leaves(lambda leaf: tf.cast(leaf, tf.float32) if is_other(leaf) else leaf, out)
+
+
+class AtRest:
+    """A plain Keras model, for a loss that is only measured: `training=True` has no effect on it."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+
+    def __call__(self, *args: Nest, **kwargs: Nest) -> Nest:
+        return self._model(*args, **(kwargs | {"training": False} if "training" in kwargs else kwargs))
+
+    def __getattr__(self, name: str) -> Nest:
+        return getattr(self._model, name)
