@@ -4,18 +4,22 @@ BIN := .venv/bin
 # For a quicker installer: make test INSTALL="uv pip install --python .venv"
 INSTALL ?= $(BIN)/python -m pip install --quiet
 DEMO := runs/demo
+PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-quick lint
+.PHONY: demo test test-quick test-oldest lint
 
 demo: .venv/installed-base
 	$(BIN)/tfrl train ppo CartPole-v1 --seed 0 --out $(DEMO) --overwrite
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python examples/serve.py $(DEMO)/saved_model
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-quick: .venv/installed-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python $(PYTEST) -m "not slow" $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -40,3 +44,10 @@ $(BIN)/python:
 .venv/installed-dev: setup.cfg | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	@touch .venv/installed-base .venv/installed-test $@
+
+.venv-oldest/installed: setup.cfg .ci/oldest.txt
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 12))' || \
+		{ echo "The oldest TensorFlow needs Python 3.11 or 3.12: make test-oldest PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --constraint .ci/oldest.txt --editable '.[test]'
+	@touch $@
