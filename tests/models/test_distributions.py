@@ -8,7 +8,7 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 from probes import assert_identical, box, differ
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 import tfrl
 
@@ -91,7 +91,7 @@ def test_gaussian():
 def test_a_squashed_gaussian_is_a_density_and_survives_saturation():
     policy, grid = policy_for(box(1), "SACPolicy"), np.linspace(-1, 1, 4001, dtype=np.float32)
     density = np.exp(policy.distribution(rows([0.3, -0.5], len(grid))).logp(grid[:, None]))
-    assert np.trapezoid(density, grid) == pytest.approx(1, abs=1e-3)
+    assert integrate.trapezoid(density, grid) == pytest.approx(1, abs=1e-3)
     actions, logp = policy.distribution(rows([30, -3], 2000)).sample_and_logp()
     assert (actions.numpy() == 1).all()
     assert np.mean(logp) == pytest.approx(-stats.norm.entropy(0, np.exp(-3)) + 60 - np.log(4), abs=0.1)

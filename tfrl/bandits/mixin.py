@@ -25,6 +25,7 @@ from tfrl.policy.policy import ConfigT, parts_of
 from tfrl.policy.reports import SKIPPED, LearnResult, report
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import as_array
+from tfrl.spaces.saved import discrete
 from tfrl.storage.checkpoint import PathLike
 
 _POSITIVE = Option(None, kind=int, low=1)
@@ -175,7 +176,7 @@ class Bandit(Scores[ConfigT]):
     def _resize(self, arms: int) -> None:
         """Replaces the model by one with this many arms, of which the first keep what they have learned."""
         parts, before, old = parts_of(self), (self.observation_space, self.action_space), self.model
-        self.action_space = gym_spaces.Discrete(arms, start=self.action_space.start, dtype=self.action_space.dtype)
+        self.action_space = discrete(arms, self.action_space.start, self.action_space.dtype.type)
         try:
             if self.codec.mask is not None:
                 mask = _resized_mask(self.observation_space[MASK_KEY], arms)

@@ -47,7 +47,8 @@ def _one_regression(
         # An arm with few rows falls back on the mean of all rewards, not on 0.
         base = logs.rewards[~held].mean() if not held.all() else 0.0
         train = own_x[kept]
-        theta = np.linalg.solve(train.T @ train + penalties, train.T @ (own_rewards[kept] - base)).T
+        moments = (train.T @ (own_rewards[kept] - base))[None, :, None]  # NumPy 1 does not broadcast a bare vector.
+        theta = np.linalg.solve(train.T @ train + penalties, moments)[..., 0].T
         of_x[held] = base + x[held] @ theta
         if others is not x:
             of_others[held] = base + others[held] @ theta

@@ -46,10 +46,17 @@ def from_json(saved: Mapping[str, Any]) -> spaces.Space:
         low, high = (np.broadcast_to(np.array(saved[end], dtype), shape).copy() for end in ("low", "high"))
         return spaces.Box(low, high, shape, dtype)
     if kind == "Discrete":
-        return spaces.Discrete(saved["n"], start=saved["start"], dtype=dtype)
+        return discrete(saved["n"], saved["start"], dtype)
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(saved["nvec"], dtype, start=saved["start"])
     return spaces.MultiBinary(saved["n"])
+
+
+def discrete(n: int, start: int, dtype: type[np.integer]) -> "spaces.Discrete[np.integer]":
+    """Gymnasium 1.1's constructor takes no dtype, yet a checkpoint from a later one may have any."""
+    space: spaces.Discrete[np.integer] = spaces.Discrete(n, start=start)
+    space.dtype, space.n, space.start = np.dtype(dtype), dtype(n), dtype(start)
+    return space
 
 
 def same(first: spaces.Space, second: spaces.Space) -> bool:
