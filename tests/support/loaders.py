@@ -29,7 +29,9 @@ def in_cpp_loader(calls):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "calls.pickle").write_bytes(pickle.dumps(named))
         command = [sys.executable, Path(__file__).with_name("c_loader.py"), library, folder]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+        # Otherwise Python may load the system's OpenSSL first, which can be too old for the library's neighbours.
+        environment = os.environ | {"LD_LIBRARY_PATH": os.path.dirname(library)}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr
         replies = pickle.loads(Path(folder, "replies.pickle").read_bytes())
     return {path: replies[str(path)] for path in calls}
