@@ -2,6 +2,8 @@
 
 import configparser
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -21,17 +23,28 @@ def requirements(text):
     return [Requirement(line) for line in text.splitlines() if line and not line.startswith("#")]
 
 
-def test_every_lower_bound_is_one_that_the_oldest_set_runs():
+@pytest.fixture
+def required():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
+    return setup["options"]["install_requires"]
 
+
+def test_the_commands_for_tensorflow_cpu_install_all_that_it_does_not_bring(required):
+    commands = re.findall(r"^pip install (?:--no-deps \. )?(.*)", (ROOT / "docs/installing.md").read_text(), re.M)
+    named = {Requirement(word).name for command in commands for word in shlex.split(command)}
+    brought = {"tensorflow", "keras", "numpy", "rich", "typing-extensions"}
+    assert named == {each.name for each in requirements(required)} - brought
+
+
+def test_every_lower_bound_is_one_that_the_oldest_set_runs(required):
     def versions(text, operator):
         return {
             each.name: [Version(bound.version) for bound in each.specifier if bound.operator == operator]
             for each in requirements(text)
         }
 
-    assert versions(setup["options"]["install_requires"], ">=") == versions((ROOT / ".ci/oldest.txt").read_text(), "==")
+    assert versions(required, ">=") == versions((ROOT / ".ci/oldest.txt").read_text(), "==")
 
 
 @pytest.mark.parametrize("name", ["PPOPolicy", "BanditTFPolicy"])
