@@ -7,6 +7,7 @@ import lazy_loader
 
 from tfrl.backend import explaining_imports as _explaining_imports
 from tfrl.envs.registration import register as _register_envs
+from tfrl.models.registration import register as _register_models
 
 __version__ = "0.1.0"
 
@@ -14,3 +15,4 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 __getattr__ = _explaining_imports()(_load)
 
 _register_envs()
+_register_models()

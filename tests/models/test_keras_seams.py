@@ -143,7 +143,6 @@ def compiled():
             ),
             "random",
         ),
-        (lambda: keras.Sequential([layers.Reshape([4, 1]), layers.GRU(2, stateful=True)]), "stateful=True"),
         (lambda: Stepping([layers.Dense(2)]), "train_step has no effect"),
         (compiled, "model.compile has no effect"),
     ],
@@ -151,6 +150,11 @@ def compiled():
 def test_what_a_policy_cannot_honour_is_named(make, message):
     with pytest.warns(UserWarning, match=message):
         dqn(make)
+
+
+def test_a_stateful_layer_is_refused():
+    with pytest.raises(tfrl.ConfigError, match="stateful=True.*get_initial_state"):
+        dqn(lambda: keras.Sequential([layers.Reshape([4, 1]), layers.GRU(2, stateful=True)]))
 
 
 def test_two_objectives_cannot_share_an_optimizer():

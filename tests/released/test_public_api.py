@@ -37,7 +37,8 @@ def arguments(function):
 def members(cls, is_public):
     """The methods and properties that tfrl defines for a class, less those that a public parent lists."""
     for base in cls.__mro__:
-        if base is not cls and (base in is_public or not base.__module__.startswith("tfrl")):
+        is_listed = any(issubclass(parent, base) for parent in cls.__mro__[1:] if parent in is_public)
+        if is_listed or not base.__module__.startswith("tfrl"):
             continue
         for name, value in vars(base).items():
             if isinstance(value, property) and not name.startswith("_"):

@@ -13,7 +13,7 @@ from tfrl.errors import ConfigError
 from tfrl.graph import control_flow
 from tfrl.models import passes
 from tfrl.models.distributions import ActionDistribution, distribution_class, tfd
-from tfrl.models.layers import channels_first_convolutions
+from tfrl.models.layers import channels_first_convolutions, layers_in
 from tfrl.models.rl_module import RLModule, mark_built, overrides
 from tfrl.nests import Nest
 from tfrl.policy.hooks import Function
@@ -101,6 +101,8 @@ class Network:
             made = keras.Sequential([made])
         if not isinstance(made, keras.Model):
             raise ConfigError(f"make_model must give a Keras 3 model (import keras), not {made!r}.")
+        if any(isinstance(layer, keras.layers.RNN) and layer.stateful for layer in layers_in(made)):
+            raise ConfigError("A layer with stateful=True would mix up episodes. Give an RLModule get_initial_state.")
         if isinstance(made, RLModule) and made.action_space is None:
             made.observation_space, made.action_space = self._codec.observation_space, self._codec.action_space
         return made

@@ -66,9 +66,7 @@ def warn_of_model(network: Network, codec: Codec, has_default_optimizer: bool) -
         warn_idle("The optimizer of model.compile", "a policy learns with that of optimizer_fn, by default Adam at lr")
     if type(model).train_step is not keras.Model.train_step:
         warn_idle(f"{type(model).__name__}.train_step", "a policy learns by its loss_fn, or by a mixin's update")
-    if any(isinstance(layer, keras.layers.RNN) and layer.stateful for layer in layers):
-        warnings.warn("A layer with stateful=True mixes up episodes. Give an RLModule get_initial_state.", stacklevel=2)
-    elif not network.is_steady():
+    if not network.is_steady():
         warnings.warn(
             "The model's greedy pass draws random numbers or moves a variable, and so would its export. The likely "
             "cause is a layer that is called with training=True. Leave that out: a loss's pass is in training mode.",

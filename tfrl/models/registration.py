@@ -1,0 +1,19 @@
+"""Lets `keras.models.load_model` find the built-in models. `import tfrl` runs this, so it imports nothing heavy."""
+
+import functools
+import importlib
+import sys
+
+
+def register() -> None:
+    """Keras imports no module that a file names. If it is loaded, it gets stand-ins, which the real classes replace."""
+    saving, models = getattr(sys.modules.get("keras"), "saving", None), importlib.import_module("tfrl.models")
+    if saving is None:
+        return
+
+    def from_config(name: str, config: dict[str, object]) -> object:
+        return getattr(models, name).from_config(config)
+
+    for name in (name for name in models.__all__ if name[0].isupper()):
+        stand_in = type(name, (), {"from_config": staticmethod(functools.partial(from_config, name))})
+        saving.get_custom_objects().setdefault(f"tfrl>{name}", stand_in)
