@@ -157,6 +157,20 @@ def test_a_stateful_layer_is_refused():
         dqn(lambda: keras.Sequential([layers.Reshape([4, 1]), layers.GRU(2, stateful=True)]))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{"groups": 2}, {"data_format": "channels_first", "strides": 2, "padding": "same"}]
+)
+def test_a_convolution_that_keras_compiles_is_exported_without_xla(settings, tmp_path):
+    model = [lambda: layers.Conv2D(4, 3, **settings), layers.Flatten, lambda: layers.Dense(2)]
+    cls = tfrl.DQNPolicy.with_updates(make_model=lambda *_: keras.Sequential([make() for make in model]))
+    policy, obs = cls(box(6, 7, 2), ACTIONS), samples(box(6, 7, 2), 3)
+    expected = policy.scores(obs)
+    policy.export_model(tmp_path)
+    served = tf.saved_model.load(tmp_path).signatures["scores"](obs=tf.constant(obs))
+    np.testing.assert_allclose(served["scores"], expected, atol=1e-5)
+
+
 def test_two_objectives_cannot_share_an_optimizer():
     optimizer = optimizers.SGD()
     with pytest.raises(tfrl.ConfigError, match="shares its optimizer"):
@@ -229,7 +243,7 @@ def test_a_backbone_from_outside_does_not_move_the_target(family, tmp_path):
 
 
 def test_a_frozen_backbone_is_shared_and_stays_as_it_is():
-    backbone = keras.Sequential([keras.Input([4]), *noisy()], trainable=False)
+    backbone = keras.Sequential([keras.Input([4]), *noisy()])
     backbone.trainable = False
     policy = dqn(
         lambda: keras.Sequential([backbone, layers.Dense(2)]), config={"target_network_update_freq": 0, "tau": 0.3}

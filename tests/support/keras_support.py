@@ -9,6 +9,7 @@ from gymnasium import spaces
 from probes import box, transitions
 
 import tfrl
+from tfrl.models.distributions import Deterministic, SquashedGaussian
 
 FAMILIES = ["VPG", "PPO", "DQN", "DDPG", "SAC"]
 SETTINGS = {
@@ -60,7 +61,7 @@ class Net(tfrl.RLModule):
     def get_train_action_dist_cls(self):
         if self.family not in ("DDPG", "SAC"):
             return super().get_train_action_dist_cls()
-        return tfrl.models.ActorQCritics(box(1), box(1), stochastic=self.family == "SAC").get_train_action_dist_cls()
+        return (SquashedGaussian if self.family == "SAC" else Deterministic).for_space(self.action_space)
 
     actor_variables = property(lambda self: self.actor.trainable_variables)
     critic_variables = property(lambda self: self.features.trainable_variables + self.head.trainable_variables)

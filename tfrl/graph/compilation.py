@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
-from tfrl.graph import control_flow
+from tfrl.graph import control_flow, reuse
 from tfrl.nests import Nest
 
 Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
@@ -150,14 +150,14 @@ class Compiler:
 
         # The call below goes by a function's name, and XLA takes effect only on one that is called from a graph.
         concrete = self.trace(outer, *(specs[index] for index in used))
-        concrete.add_to_graph()
+        twin = reuse.registered(concrete)
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
         layout = nests.unflatten_as(concrete.structured_outputs, list(range(len(dtypes))))
 
         def call(flat: list[Nest]) -> Nest:
             # Calling the concrete function itself spends some 60 us on matching arguments to its signature.
             args = [flat[index] for index in used] + captured
-            outputs = tf.raw_ops.StatefulPartitionedCall(args=args, Tout=dtypes, f=concrete)
+            outputs = tf.raw_ops.StatefulPartitionedCall(args=args, Tout=dtypes, f=twin)
             return nests.map_leaves(lambda index: outputs[index].numpy(), layout)
 
         return Compiled(call, concrete.variables)

@@ -1,10 +1,15 @@
 """Looking inside a user's model."""
 
+import contextlib
+import functools
 from collections.abc import Iterator
 
 import keras
+import tensorflow as tf
 
 from tfrl import nests
+
+_USUAL_OP = keras.layers.Conv2D.convolution_op
 
 
 def layers_in(layer: keras.Layer, seen: set[int] | None = None) -> Iterator[keras.Layer]:
@@ -28,3 +33,27 @@ def channels_first_convolutions(model: keras.Layer) -> list[keras.Layer]:
 def statistics_of(model: keras.Layer) -> list[keras.Variable]:
     """What a training pass may move, such as BatchNorm's vectors. A frozen kernel is too large to watch for nothing."""
     return [each for each in model.non_trainable_weights if len(each.shape) < 2 or each.shape[0] == 1]
+
+
+@contextlib.contextmanager
+def portable_convolutions(model: keras.Layer) -> Iterator[None]:
+    """Keras runs grouped and `channels_first` convolutions under XLA, which an export must not need."""
+    kinds = keras.layers.Conv1D | keras.layers.Conv2D | keras.layers.Conv3D
+    own = [each for each in layers_in(model) if isinstance(each, kinds) and type(each).convolution_op is _USUAL_OP]
+    changed = [each for each in own if each.data_format == "channels_first" or each.groups > 1]
+    try:
+        for layer in changed:
+            layer.convolution_op = functools.partial(_plain_convolution, layer)
+        yield
+    finally:
+        for layer in changed:
+            del layer.convolution_op
+
+
+def _plain_convolution(layer: keras.layers.Conv2D, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    is_first, rank = layer.data_format == "channels_first", inputs.shape.rank
+    inputs = tf.transpose(inputs, [0, *range(2, rank), 1]) if is_first else inputs
+    groups = zip(tf.split(inputs, layer.groups, -1), tf.split(kernel, layer.groups, -1), strict=True)
+    settings = layer.strides, layer.padding, "channels_last", layer.dilation_rate
+    outputs = tf.concat([keras.ops.conv(*group, *settings) for group in groups], -1)
+    return tf.transpose(outputs, [0, rank - 1, *range(1, rank - 1)]) if is_first else outputs

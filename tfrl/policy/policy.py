@@ -25,6 +25,7 @@ from tfrl.graph import seeds
 from tfrl.graph.variables import SCOPES, Variables
 from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.distributions import ActionDistribution
+from tfrl.models.layers import portable_convolutions
 from tfrl.nests import Columns, Nest
 from tfrl.policy import saving, unheeded
 from tfrl.policy.clock import Clock
@@ -336,7 +337,10 @@ class Policy(Generic[ConfigT]):
         """
         greedy = functools.partial(self.compute_actions, explore=False)
         layout = self.codec, self.get_initial_state(), self._endpoints()
-        writing.write(Servable(*layout, self._tfrl_parts.compiler, greedy, self.compute_log_likelihoods), path, format)
+        with portable_convolutions(self.model):
+            writing.write(
+                Servable(*layout, self._tfrl_parts.compiler, greedy, self.compute_log_likelihoods), path, format
+            )
 
     def _endpoints(self) -> dict[str, Endpoint]:
         """The SavedModel's signatures that take observations."""
