@@ -152,6 +152,13 @@ def test_what_a_policy_cannot_honour_is_named(make, message):
         dqn(make)
 
 
+@pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU, layers.SimpleRNN])
+def test_dropout_inside_a_recurrent_layer_is_no_cause_for_a_warning(kind):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        dqn(lambda: keras.Sequential([layers.Reshape((2, 2)), kind(2, dropout=0.5, recurrent_dropout=0.5)]))
+
+
 def test_a_stateful_layer_is_refused():
     with pytest.raises(tfrl.ConfigError, match="stateful=True.*get_initial_state"):
         dqn(lambda: keras.Sequential([layers.Reshape([4, 1]), layers.GRU(2, stateful=True)]))

@@ -89,7 +89,10 @@ class Network:
 
         with keras.StatelessScope() as scope:
             has_run = _try(run) and _try(run)
-        has_moved = any(scope.get_current_value(each) is not None for each in model.variables)
+        # A recurrent layer draws its dropout masks in inference too, and then leaves them unused.
+        cells = [layer.cell for layer in layers_in(model) if isinstance(layer, keras.layers.RNN)]
+        idle = {id(each) for cell in cells for each in cell.variables} - {id(each) for each in model.weights}
+        has_moved = any(scope.get_current_value(each) is not None for each in model.variables if id(each) not in idle)
         return not has_run or (outputs[0] == outputs[1] and not has_moved)
 
     def _blank_batch(self) -> SampleBatch:
