@@ -18,8 +18,9 @@ test: .venv/installed-test
 test-quick: .venv/installed-test
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
+# That TensorFlow convolves channels_first only with oneDNN, which it leaves off on some CPUs.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python $(PYTEST) -m "not slow" $(ARGS)
+	TF_ENABLE_ONEDNN_OPTS=1 .venv-oldest/bin/python $(PYTEST) -m "not slow" $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -49,7 +49,7 @@ def test_a_users_loss_has_each_penalty_once(own, share, compile):
         value = tf.reduce_sum(model(batch["obs"], training=True) * 0.0) + own(model)
         return tfrl.Loss(value, {"reported": sum(model.losses)})
 
-    make = ones(kernel_regularizer=regularizers.L2(1), activity_regularizer=regularizers.L1(1))
+    make = ones(kernel_regularizer=regularizers.L2(1), activity_regularizer=regularizers.L1(1.0))
     stats = dqn(make, compile, loss_fn=loss_fn).learn_on_batch(ROWS)["learner_stats"]
     assert stats["reported"] > 8.1
     assert stats["total_loss"] == pytest.approx(share * stats["reported"])
