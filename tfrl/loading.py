@@ -6,46 +6,55 @@ from typing import Any
 
 import numpy as np
 
-from tfrl import registry, spaces
+from tfrl import registry, resuming, spaces
 from tfrl.bandits.mixin import Bandit
 from tfrl.config import Config
 from tfrl.envs.making import fixed_num_envs
 from tfrl.errors import CheckpointError
-from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.policy import Policy
 from tfrl.storage import checkpoint
-from tfrl.storage.checkpoint import PathLike
+from tfrl.storage.archive import Archive
+from tfrl.storage.paths import PathLike
+from tfrl.storage.state import Arrays, Json, under
 from tfrl.training.algorithm import Algorithm
+from tfrl.training.asynchronous import ApexAlgorithm
+from tfrl.training.off_policy import LONGEST_SUM
 
-# What these variables mean is fixed by the model's weights, so no override may add, drop or reset one.
-_BOUND_TO_WEIGHTS = ("model/", "target/", "obs_", "return_")
 # Release 0.1.0 did not record whether a config class was its own. These were; a later namesake is not meant.
 _FIRST_CONFIGS = {f"{name}Config" for name in "VPG PPO DQN DDPG TD3 SAC ApexDQN ApexDDPG LinUCB LinTS".split()}  # noqa: SIM905
 
 
 def load_policy(path: PathLike, *, policy_class: type[Policy] | None = None) -> Policy:
     """The policy of any checkpoint, with no environment and no Ray. A policy of your own needs its class."""
-    manifest = _read_manifest(path)
-    arrays = checkpoint.read_arrays(path, manifest, "policy/")
+    with checkpoint.opened(path) as (manifest, archive):
+        _check_form(manifest, path)
+        state = _policy_state(archive)
     policy = _saved_policy(manifest, policy_class or _policy_class(manifest, None, path))
-    policy.set_state(checkpoint.under("policy", arrays))
+    policy.set_state(state)
     return policy
 
 
 def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None = None, **overrides: Any) -> Algorithm:
     """Resumes an algorithm. `overrides` change config fields. `env` is needed unless the run had an id."""
-    manifest = _read_manifest(path)
+    if env is not None:
+        overrides["env"] = env
+    with checkpoint.opened(path) as (manifest, archive):
+        _check_form(manifest, path)
+        return _resumed(manifest, archive, policy_class, overrides, path)
+
+
+def _resumed(
+    manifest: Json, archive: Archive, policy_class: type[Policy] | None, overrides: dict[str, Any], path: PathLike
+) -> Algorithm:
     if "algorithm" not in manifest:
         raise CheckpointError(f"{path} holds only a policy. Read it with tfrl.load_policy.")
     algorithm_class = _algorithm_class(manifest["algorithm"], path)
     policy_class = policy_class or _policy_class(manifest, algorithm_class.policy_class, path)
-    arrays = checkpoint.read_arrays(path, manifest)
-    if env is not None:
-        overrides["env"] = env
     config = algorithm_class.get_default_config().training(policy_class=policy_class)
     config.with_saved_fields(_saved_fields(manifest, overrides, path))
     algorithm = algorithm_class(config=config, **overrides)
     try:
-        policy, state = algorithm.policy, checkpoint.under("policy", arrays)
+        policy, state = algorithm.policy, _policy_state(archive)
         if isinstance(policy, Bandit):
             policy.grow_to(spaces.from_json(manifest["action_space"]))
         for name in ("observation_space", "action_space"):
@@ -53,19 +62,40 @@ def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None =
                 raise CheckpointError(
                     f"The environment's {name} is {getattr(policy, name)}, but {path} was saved with {saved}."
                 )
-        if overrides.keys() - {"env"}:
-            state = _under_overrides(state, _saved_policy(manifest, policy_class, overrides), policy)
+        arrays: Arrays = {
+            name: archive.lazy(name) if name.startswith("replay/") else archive.whole(name)
+            for name in archive.names
+            if not name.startswith("policy/")
+        }
+        counters = {LONGEST_SUM: manifest["config"].get("n_step", 1)} | manifest["counters"]
+        saved_env = manifest["config"].get("env")
+        if overrides.keys() - {"env"} or saved_env not in (None, policy.config.env):
+            before = _saved_policy(manifest, policy_class, overrides)
+            changes = resuming.Changes(before.config, policy.config)
+            state = resuming.policy_state(state, before, policy, changes)
+            if changes.names and policy.config.replays:
+                spare = None
+                if "exploration_config" in changes.names:
+                    runner = 0 if isinstance(algorithm, ApexAlgorithm) else None  # Who postprocesses the rows.
+                    before, spare = (
+                        policy_class(policy.observation_space, policy.action_space, each.config, runner_index=runner)
+                        for each in (before, policy)
+                    )
+                arrays = resuming.replay_state(arrays, counters, before, spare, changes)
         policy.set_state(state)
-        Algorithm.resume_from(algorithm, manifest["counters"], arrays)
+        Algorithm.resume_from(algorithm, counters, arrays)
     except BaseException:
         algorithm.close()
         raise
     return algorithm
 
 
-def _read_manifest(path: PathLike) -> dict[str, Any]:
-    """A manifest whose parts have the form that the code below takes for granted."""
-    manifest = checkpoint.read_manifest(path)
+def _policy_state(archive: Archive) -> dict[str, np.ndarray]:
+    return under("policy", {name: archive.whole(name) for name in archive.names if name.startswith("policy/")})
+
+
+def _check_form(manifest: Json, path: PathLike) -> None:
+    """Raises unless a manifest's parts have the form that the code here takes for granted."""
     try:
         for name in ("observation_space", "action_space"):
             spaces.from_json(manifest[name])
@@ -80,7 +110,6 @@ def _read_manifest(path: PathLike) -> dict[str, Any]:
             raise ValueError("config_class names no config")
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise CheckpointError(f"The checkpoint {path} is damaged: its manifest makes no sense ({error!r}).") from None
-    return manifest
 
 
 def _saved_fields(manifest: Mapping[str, Any], overrides: Mapping[str, Any], path: PathLike) -> dict[str, Any]:
@@ -122,27 +151,6 @@ def _saved_policy(manifest: Mapping[str, Any], policy_class: type[Policy], given
         spaces.from_json(manifest[f"{name}_space"]) for name in ("observation", "action")
     )
     return policy_class(observation_space, action_space, config)
-
-
-def _under_overrides(state: dict[str, np.ndarray], before: Policy, after: Policy) -> dict[str, np.ndarray]:
-    """The saved state, except for the variables that a changed field sets, such as a learning rate.
-
-    Those are found by comparing two new policies, one under each config, at the saved step.
-    """
-    for policy in (before, after):
-        parts_of(policy).clock.advance(state["timestep"])
-    old, new = before.get_state(), after.get_state()
-    merged = dict(state)
-    for name in old.keys() | new.keys():
-        if name.startswith(_BOUND_TO_WEIGHTS):
-            continue
-        if name not in new:
-            merged.pop(name, None)
-        elif name not in old or old[name].shape != new[name].shape:
-            merged[name] = new[name]
-        elif new[name].ndim == 0 or name.endswith("_seeds"):
-            merged[name] = merged[name] if np.array_equal(old[name], new[name]) else new[name]
-    return merged
 
 
 def _algorithm_class(saved: Mapping[str, Any], path: PathLike) -> type[Algorithm]:

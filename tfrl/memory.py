@@ -6,6 +6,19 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from tfrl.errors import ConfigError
+
+_ALWAYS_FITS = 2**27  # Less than TensorFlow itself takes, and not worth reading the limits for.
+
+
+def refuse_beyond_memory(size: float, what: str, settings: str) -> None:
+    """Raises ConfigError if `what`, which takes `size` bytes because of `settings`, cannot fit."""
+    if size > _ALWAYS_FITS and size > (limit := machine_memory()[0]):
+        raise ConfigError(
+            f"{settings} is too large. {what} needs at least {size / 1e9:,.1f} GB, but this machine has "
+            f"{limit / 1e9:,.1f} GB of memory."
+        )
+
 
 def machine_memory(root: Path = Path("/")) -> tuple[float, float]:
     """The bytes that this process may use in all, and those still free; infinity where unknown."""

@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import psutil
+import psutil
 import pytest
 import tensorflow as tf
 from ray_support import Counter, runner_pids, shard_pid, until
@@ -16,6 +17,8 @@ from tfrl.algorithms.dqn import dqn_loss
 from tfrl.policy.policy import parts_of
 from tfrl.replay.buffer import ReplayBuffer
 from tfrl.runners.remote.cluster import ray
+from tfrl.storage import checkpoint
+from tfrl.storage.state import PIECE_BYTES, LazyArray, under
 
 pytestmark = pytest.mark.slow
 
@@ -212,6 +215,36 @@ def test_a_checkpoint_resumes_on_eight_runners_and_three_shards(apex, tmp_path):
         updates = int(parts_of(apex.policy).learner.num_updates)
         until(lambda: parts_of(resumed.policy).learner.num_updates > updates, resumed.train)
         assert stat(resumed, "env_runners", "num_restarts_lifetime") == 1
+
+
+def test_a_slow_shard_costs_a_save_and_no_rows(apex, tmp_path, monkeypatch):
+    replay = apex.env_runner_group.replay
+    apex.save(tmp_path)
+    before, shards = {file: file.read_bytes() for file in tmp_path.iterdir()}, saved_shards(apex)
+    slow = psutil.Process(shard_pid(replay.members[1]))
+    monkeypatch.setattr(replay, "_timeout_s", 1.0)
+    slow.suspend()
+    try:
+        with pytest.raises(tfrl.CheckpointError, match="shard 1 was silent"):
+            apex.save(tmp_path)
+    finally:
+        slow.resume()
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+    np.testing.assert_equal(saved_shards(apex), shards)
+
+
+def test_large_shards_are_saved_in_pieces(apex, tmp_path):
+    member = apex.env_runner_group.replay.members[0]
+    runner_pids(apex)
+    shrink = "from tfrl.runners.remote import shard; shard.PIECE_BYTES = {}".format
+    ray.get(member.actor.__ray_call__.remote(lambda host: exec(shrink(500))))
+    try:
+        assert isinstance(apex.env_runner_group.replay.get_state()[1]["0/priorities"], LazyArray)
+        apex.save(tmp_path)
+    finally:
+        ray.get(member.actor.__ray_call__.remote(lambda host: exec(shrink(PIECE_BYTES))))
+    saved = under("replay/0", checkpoint.read_arrays(tmp_path, checkpoint.read_manifest(tmp_path)))
+    np.testing.assert_equal(saved, ray.get(member.actor.call.remote("get_state", [])))
 
 
 def test_shards_restore_in_place_with_their_row_ids(apex):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tfrl
+from tfrl.replay.saved import SavedReplay
 from tfrl.runners.remote.shard import Shard
 from tfrl.training.presets import get_preset
 
@@ -106,9 +107,17 @@ def test_row_ids_belong_to_one_shard(other):
     np.testing.assert_array_equal(shard.get_state([(ids, np.full(100, 9.0))])["priorities"], np.ones(4))
 
 
-def test_a_share_of_a_wrapped_shard_keeps_each_rows_priority():
-    old, new = filled_shard(0), Shard(1, capacity=4, alpha=1.0, epsilon=0.0, seed=0)
-    old.add({"rewards": np.arange(4.0, 7.0)}, np.arange(4.0, 7.0))
-    assert new.take_share(old.get_state([]), 1, 2) == 2
-    np.testing.assert_array_equal(new._buffer.rows()["rewards"], [4, 6])
-    np.testing.assert_array_equal(new.get_state([])["priorities"], [4, 6])
+def test_a_wrapped_shard_is_read_oldest_first_with_each_rows_priority():
+    shard = filled_shard(0)
+    shard.add({"rewards": np.arange(4.0, 7.0)}, np.arange(4.0, 7.0))
+    batches = list(SavedReplay(shard.get_state([])).batches(None))
+    np.testing.assert_array_equal(np.concatenate([rows["rewards"] for rows, _ in batches]), [3, 4, 5, 6])
+    np.testing.assert_array_equal(np.concatenate([priorities for _, priorities in batches]), [1, 4, 5, 6])
+
+
+def test_a_shard_gives_no_piece_of_a_state_that_has_passed():
+    shard = filled_shard(0)
+    num_added, _ = shard.outline([])
+    np.testing.assert_array_equal(shard.piece(num_added, "leaf_0", 1, 3), [1, 2])
+    shard.add({"rewards": np.ones(1)}, None)
+    assert shard.piece(num_added, "leaf_0", 1, 3) is None

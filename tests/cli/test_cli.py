@@ -7,6 +7,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+import types
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -15,8 +17,10 @@ from PIL import Image
 
 import tfrl
 from tfrl import registry
-from tfrl.cli import main, quiet
-from tfrl.storage import checkpoint
+from tfrl.cli import interruption, keeping, main, quiet
+from tfrl.storage import checkpoint, files
+from tfrl.storage.files import WriteError
+from tfrl.storage.paths import locate, read_bytes
 from tfrl.training import presets
 
 pytestmark = pytest.mark.slow
@@ -275,17 +279,74 @@ def test_a_nan_from_the_environment_ends_the_run_with_its_training_saved(cli):
     assert saved_steps() == 32
 
 
+def test_an_exception_saves_and_says_how_to_resume(cli, capsys):
+    line = f"train ppo {MATCH} {SMALL} --total-steps 48 --env-config '{{at: 38, fail: true}}' --eval-episodes 1"
+    with pytest.raises(RuntimeError, match="the arm fell off"):
+        cli(f"{line} --out 'my run'")
+    assert saved_steps("my run") == 32
+    command = capsys.readouterr().out.partition("To resume: tfrl ")[2].strip()
+    assert "over 1 episodes" in cli(command) and saved_steps("my run") == 48
+
+
+def test_a_checkpoint_is_written_every_few_minutes_by_default(cli, monkeypatch):
+    saves, minutes = [], iter(range(0, 1000, 2))
+    monkeypatch.setattr(keeping, "time", types.SimpleNamespace(monotonic=lambda: 60 * next(minutes)))
+    save = tfrl.Algorithm.save
+    monkeypatch.setattr(tfrl.Algorithm, "save", lambda self, path: saves.append(self.env_steps) or save(self, path))
+    monkeypatch.setattr(tfrl.Algorithm, "export", lambda *_: None)
+    cli(f"train ppo {MATCH} {SMALL} --total-steps 80 --eval-episodes 0 --out run")
+    assert saves == [32, 64, 80]
+
+
+def test_a_last_save_that_fails_goes_to_a_temporary_folder(cli, monkeypatch, tmp_path):
+    def write_elsewhere(path, *arguments, write=checkpoint.write):
+        if path.parent == Path("run"):
+            raise WriteError("No space left.")
+        write(path, *arguments)
+
+    monkeypatch.setattr(checkpoint, "write", write_elsewhere)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    printed = cli(f"train ppo {MATCH} {SMALL} --total-steps 16 --out run", 1)
+    (rescued,) = tmp_path.glob("tfrl-run-*")
+    assert saved_steps(rescued) == 16 and f"--out {rescued} --resume" in printed and "No space left" in printed
+
+
+def test_overwriting_a_run_keeps_the_users_files_in_it(cli, run):
+    mine = [run / name for name in ("checkpoint/notes", "saved_model/assets.extra/labels", "events.out.tfevents.1.me")]
+    for file in mine:
+        file.write_text("mine")
+    cli(f"train ppo {MATCH} {SMALL} --total-steps 16 --eval-episodes 0 --out run --overwrite")
+    assert [file.read_text() for file in mine] == ["mine"] * 3 and saved_steps() == 16
+
+
+def test_every_command_works_on_a_remote_file_system(cli, tmp_path):
+    run = f"ram://{tmp_path.name}"
+    files.replace_file(locate(f"{run}/c.json"), b'{\n\t"total_steps":\t16\n}')
+    cli(f"train ppo {MATCH} {SMALL} --config {run}/c.json --eval-episodes 0 --out {run}")
+    assert "at step 16" in cli(f"train ppo {MATCH} --out {run} --resume --total-steps 32 --eval-episodes 0")
+    assert "mean length 2" in cli(f"evaluate {run} --episodes 1 --max-episode-steps 2")
+    cli(f"plot {run} --out {run}/curves.png")
+    assert read_bytes(locate(f"{run}/curves.png"), 4) == b"\x89PNG" and not os.listdir()
+    assert "nowhere://" in cli("evaluate nowhere://run", 2)
+
+
 # Signals.
 
 
 @pytest.mark.parametrize(
     ("settings", "status", "steps"),
-    [("signals: [SIGTERM]", 143, 32), ("signals: [SIGINT, SIGINT], hang: true", 130, 16)],
-    ids=["the-step-finishes", "a-second-abandons-it"],
+    [
+        ("signals: [SIGTERM]", 143, 32),
+        ("signals: [SIGINT, SIGINT], hang: true", 130, 16),
+        ("signals: [SIGHUP], hang: true", 129, 16),
+    ],
+    ids=["the-step-finishes", "a-second-abandons-it", "so-does-a-long-wait"],
 )
-def test_a_signal_saves_before_the_exit(cli, settings, status, steps):
+def test_a_signal_saves_before_the_exit(cli, monkeypatch, settings, status, steps):
+    monkeypatch.setattr(interruption, "_PATIENCE_S", 0.1 if "SIGHUP" in settings else 600)
     before = signal.getsignal(signal.SIGINT)
-    cli(f"train ppo {MATCH} {SMALL} --env-config '{{at: 20, {settings}}}' --out run", status)
+    printed = cli(f"train ppo {MATCH} {SMALL} --env-config '{{at: 20, {settings}}}' --out run", status)
+    assert f"To resume: tfrl train ppo {MATCH} --out run --resume" in printed
     assert saved_steps() == steps
     assert signal.getsignal(signal.SIGINT) is before
 

@@ -1,5 +1,6 @@
 """Config files as people type and save them, and those that must be refused."""
 
+import json
 import time
 
 import pytest
@@ -19,6 +20,12 @@ def read(tmp_path):
         return files.read(path)
 
     return read
+
+
+def test_json_may_be_indented_with_tabs(read):
+    assert read(json.dumps(FIELDS | {"log_dir": "a\tb"}, indent="\t")) == FIELDS | {"log_dir": "a\tb"}
+    with pytest.raises(tfrl.ConfigError, match="'lr' is set again on line 3"):
+        read('{\n\t"lr": 1,\n\t"lr": 2\n}')
 
 
 @pytest.mark.parametrize(

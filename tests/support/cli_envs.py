@@ -10,14 +10,14 @@ from gymnasium import spaces
 
 
 class Match(gymnasium.Env):
-    """Four steps, each paying 1 for action 1. At step `at` it can send signals, hang or give NaN."""
+    """Four steps, each paying 1 for action 1. At step `at` it can send signals, hang, raise or give NaN."""
 
     observation_space = spaces.Box(-1, 1, (2,))
 
-    def __init__(self, continuous=False, at=None, signals=(), to_group=False, hang=False, nan=False):
+    def __init__(self, continuous=False, at=None, signals=(), to_group=False, hang=False, nan=False, fail=False):
         self.action_space = spaces.Box(0, 1, (1,)) if continuous else spaces.Discrete(2)
         self.at, self.signals, self.to_group, self.hang, self.nan = at, signals, to_group, hang, nan
-        self.lifetime = 0
+        self.lifetime, self.fail = 0, fail
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -34,6 +34,8 @@ class Match(gymnasium.Env):
                 else:
                     signal.raise_signal(number)
             time.sleep(120 * self.hang)
+            if self.fail:
+                raise RuntimeError("the arm fell off")
             obs[0] = np.nan if self.nan else obs[0]
         return obs, float(np.sum(action)), self.steps == 4, False, {}
 

@@ -26,7 +26,7 @@ from tfrl.policy.reports import SKIPPED, LearnResult, report
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import as_array
 from tfrl.spaces.saved import discrete
-from tfrl.storage.checkpoint import PathLike
+from tfrl.storage.paths import PathLike
 
 _POSITIVE = Option(None, kind=int, low=1)
 _REGRET = "cumulative_regret"

@@ -8,6 +8,7 @@ import tfrl
 from tfrl import backend
 from tfrl.cli import evaluate, export, plot, train
 from tfrl.cli.arguments import Parser, dashed
+from tfrl.cli.keeping import say
 from tfrl.errors import TfrlError, suggest
 
 _COMMANDS = {"train": train, "evaluate": evaluate, "export": export, "plot": plot}
@@ -26,10 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         return request.code
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        say("Interrupted.", is_result=False)
         return 130
     except (TfrlError, OSError, MemoryError) as error:
-        print(f"tfrl: error: {_in_terms_of_flags(str(error) or type(error).__name__)}", file=sys.stderr)
+        for note in getattr(error, "__notes__", ()):  # Such as a traceback from another process.
+            say(note, is_result=False)
+        say(f"tfrl: error: {_in_terms_of_flags(str(error) or type(error).__name__)}", is_result=False)
         return 1
 
 

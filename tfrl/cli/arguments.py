@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from tfrl.config import Option, files
 from tfrl.errors import ConfigError, suggest
 from tfrl.storage import checkpoint
+from tfrl.storage.paths import Place, SchemeError, locate
 
 
 class Parser(argparse.ArgumentParser):
@@ -66,13 +67,16 @@ def number(kind: type, low: float = -math.inf) -> Callable[[str], Any]:
     return convert
 
 
-def path(text: str) -> Path:
+def path(text: str) -> Place:
     if not text:  # Usually a shell variable that is not set. `Path` would take it for the current folder.
         raise argparse.ArgumentTypeError("the path is empty.")
-    return Path(text).expanduser()
+    try:
+        return locate(text)
+    except SchemeError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def checkpoint_in(folder: Path) -> Path:
+def checkpoint_in(folder: Place) -> Place:
     """A run's checkpoint, or `folder` if that is not a run."""
     is_run = not (folder / checkpoint.MANIFEST).exists() and (folder / "checkpoint").is_dir()
     return folder / "checkpoint" if is_run else folder
@@ -98,4 +102,5 @@ def policy_class(name: str | None) -> Any:
     return found
 
 
+LIMIT_HELP = "Cut evaluation episodes here. (default: 10,000 steps, if the environment has no time limit)"
 POLICY_CLASS_HELP = "A policy class of your own, from build_tf_policy. Its module is imported."

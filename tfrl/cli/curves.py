@@ -1,12 +1,12 @@
 """Learning curves: read from runs' logs, and grouped into runs that differ only in their seed."""
 
 import dataclasses
+import io
 import json
 import math
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from tfrl.cli.run_folder import METRICS
 from tfrl.errors import CheckpointError, DataError, suggest
 from tfrl.metrics import flatten
 from tfrl.storage import checkpoint
+from tfrl.storage.paths import Place, files_in
 
 _STEPS = "env_runners/num_env_steps_sampled_lifetime"
 # Runs that differ only in these fields are repeats of one experiment.
@@ -29,25 +30,29 @@ class Curve:
     values: np.ndarray
 
 
-def find_logs(paths: Sequence[Path]) -> list[Path]:
+def find_logs(paths: Sequence[Place]) -> list[Place]:
     """Each path is a run's folder, a folder of runs at any depth, or a log itself."""
-    logs: dict[Path, Path] = {}
+    logs: dict[Place, Place] = {}
     for path in paths:
         if not path.exists():
             raise DataError(f"{path} does not exist.")
-        found = [path] if path.is_file() else sorted(path.rglob(METRICS))
+        found = (
+            [path]
+            if path.is_file()
+            else sorted(path / name for name in files_in(path) if name.rpartition("/")[2] == METRICS)
+        )
         if not found:
             raise DataError(f"There is no {METRICS} in {path}. Give the --out of `tfrl train`, or a log_dir.")
         logs |= {log.resolve(): log for log in found}
     return list(logs.values())
 
 
-def read(log: Path, metric: str) -> Curve:
+def read(log: Place, metric: str) -> Curve:
     """A resumed run repeats the steps after its checkpoint. The later values replace those that were lost."""
     points: list[tuple[float, float]] = []
     names: set[str] = set()
     damaged = []
-    with log.open(encoding="utf-8-sig", errors="replace") as lines:
+    with io.TextIOWrapper(log.open("rb"), encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             try:
                 row = {"/".join(path): value for path, value in flatten(json.loads(line))}
@@ -70,10 +75,10 @@ def read(log: Path, metric: str) -> Curve:
     return Curve(*np.array(points, float).T)
 
 
-def group(logs: Sequence[Path]) -> dict[str, dict[str, list[Path]]]:
+def group(logs: Sequence[Place]) -> dict[str, dict[str, list[Place]]]:
     """{environment: {label: logs}}. A label names the algorithm, and the fields that set its runs apart."""
     runs = {log: _identity(log) for log in logs}
-    groups: dict[str, dict[str, list[Path]]] = {}
+    groups: dict[str, dict[str, list[Place]]] = {}
     for log, (env, name, settings) in runs.items():
         peers = [theirs for other_env, other, theirs in runs.values() if (other_env, other) == (env, name)]
         differences = [f"{key}={value}" for key, value in settings.items() if any(p.get(key) != value for p in peers)]
@@ -81,7 +86,7 @@ def group(logs: Sequence[Path]) -> dict[str, dict[str, list[Path]]]:
     return groups
 
 
-def _identity(log: Path) -> tuple[str, str, dict[str, Any]]:
+def _identity(log: Place) -> tuple[str, str, dict[str, Any]]:
     """(environment, algorithm, settings). Without a checkpoint, the folder's name, less its seed, must do."""
     folder = log.resolve().parent
     try:
@@ -90,7 +95,7 @@ def _identity(log: Path) -> tuple[str, str, dict[str, Any]]:
         return "", re.sub(r"(^|[-_ .]+|(?=seed))(seed|s)?[-_=]?\d+$", "", folder.name) or folder.parent.name, {}
     config = manifest["config"]
     settings = {".".join(path): value for path, value in flatten(config) if path[0] not in _INCIDENTAL}
-    return config.get("env") or "", manifest.get("algorithm", manifest["policy"])["name"], settings
+    return config.get("env") or "", (manifest.get("algorithm") or manifest["policy"])["name"], settings
 
 
 def across(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray]:

@@ -9,10 +9,9 @@ from tfrl.cli.arguments import Parser, number
 from tfrl.config import Config
 from tfrl.errors import CheckpointError
 from tfrl.storage import checkpoint
+from tfrl.storage.paths import Place
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from tfrl.policy.policy import Policy
 
 SUMMARY = "Play a checkpoint without exploration, and report its mean return."
@@ -27,6 +26,7 @@ def run(words: list[str]) -> int:
     parser.add_argument("path", type=arguments.path, metavar="PATH", help="A run's folder, or a checkpoint.")
     parser.flag("--episodes", type=number(int, 1), default=10, metavar="N", help="How many to play. (default: 10)")
     parser.flag("--seed", type=number(int, 0), metavar="N", help="Seeds the episodes. (default: the run's, plus 1)")
+    parser.flag("--max-episode-steps", type=number(int, 1), metavar="N", help=arguments.LIMIT_HELP)
     parser.flag("--env", metavar="ENV", help="A Gymnasium id with the same spaces. (default: the run's)")
     parser.flag("--video", type=arguments.path, metavar="FILE", help="Record one episode as .mp4, .webm or .gif.")
     parser.flag("--policy-class", metavar="MODULE:NAME", help=arguments.POLICY_CLASS_HELP)
@@ -42,13 +42,13 @@ def run(words: list[str]) -> int:
         config = _with_env(policy, given.env, path)
         seed = config.drawn_seed + 1 if given.seed is None else given.seed
         with contextlib.closing(Evaluator(policy, config)) as evaluate:
-            print(f"{config.env}: {evaluate(given.episodes, seed)}", flush=True)
+            print(f"{config.env}: {evaluate(given.episodes, seed, given.max_episode_steps)}", flush=True)
         if given.video is not None:
             print(f"Video of {video.record(policy, config, seed, given.video)}: {given.video}")
     return 0
 
 
-def _with_env(policy: "Policy", env: str | None, path: "Path") -> Config:
+def _with_env(policy: "Policy", env: str | None, path: Place) -> Config:
     """The policy's config with the environment to play, once that is known to fit."""
     from tfrl import spaces
     from tfrl.envs.making import make_envs

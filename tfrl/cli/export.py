@@ -1,11 +1,10 @@
 """`tfrl export`: a checkpoint's policy as a SavedModel, or as an ONNX or LiteRT file."""
 
-from pathlib import Path
-
 import tfrl
 from tfrl.cli import arguments, quiet
 from tfrl.cli.arguments import Parser
 from tfrl.storage import checkpoint
+from tfrl.storage.paths import Place
 
 SUMMARY = "Write a checkpoint's policy for serving: SavedModel, ONNX or LiteRT."
 
@@ -49,7 +48,7 @@ def run(words: list[str]) -> int:
     return 0
 
 
-def _beside(path: Path, name: str) -> Path:
+def _beside(path: Place, name: str) -> Place:
     """Only a run's own checkpoint takes the plain name, so that exporting `best` does not replace its export."""
     path = path.resolve() if path.name in ("", "..") else path
-    return path.with_name(name if path.name == "checkpoint" else f"{path.name}_{name}")
+    return path.parent / (name if path.name == "checkpoint" else f"{path.name}_{name}")

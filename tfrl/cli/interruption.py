@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into an orderly end of training, so that what is saved is whole."""
+"""Turns the signals that would end the process into an orderly end of training, so that what is saved is whole."""
 
 import contextlib
 import os
@@ -9,26 +9,33 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Self
 
 from tfrl.callbacks import Callback
+from tfrl.cli.quiet import ENDING_SIGNALS
 
 if TYPE_CHECKING:
     from tfrl.training.algorithm import Algorithm
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # While these run, the policy and replay are only read, so the work can be dropped at any point.
 _SAMPLING = ("tfrl.runners.gymnasium_runner", "tfrl.envs.stepping")
+# A scheduler sends one signal, and kills half a minute later.
+_PATIENCE_S = 10.0
 
 
 class Interruption(Callback):
-    """The first signal lets the training step finish. Another abandons it, if it is waiting on an environment."""
+    """The first signal lets the training step finish. Another, or a long wait, abandons it if it is sampling."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
         self._algorithm: Algorithm | None = None
         self._before: dict[int, Any] = {}
+        self._is_learning = False
+        self._reminder: threading.Timer | None = None
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+            # The rarer ones stay with whoever has a use for them, as `nohup` has for SIGHUP.
+            usual = (signal.SIGINT, signal.SIGTERM)
+            free = [each for each in ENDING_SIGNALS if each in usual or signal.getsignal(each) == signal.SIG_DFL]
+            self._before = {number: signal.signal(number, self._handle) for number in free}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -37,7 +44,7 @@ class Interruption(Callback):
 
     def learn(self, algorithm: "Algorithm", callbacks: list[Callback]) -> None:
         """`algorithm.learn`, until it is done or a signal comes."""
-        self._algorithm = algorithm
+        self._algorithm, self._is_learning = algorithm, True
         for number in self._before:  # Starting Ray replaces the handler of SIGTERM.
             signal.signal(number, self._handle)
         try:
@@ -47,6 +54,10 @@ class Interruption(Callback):
             # A signal to the whole process group also ends the processes that were sampling.
             if self.signal is None:
                 raise
+        finally:
+            self._is_learning = False
+            if self._reminder is not None:
+                self._reminder.cancel()
 
     def on_train_result(self, algorithm: "Algorithm", result: dict[str, Any]) -> None:
         if self.signal is not None:  # It came just before `learn` began, when `stop` had nothing to stop.
@@ -56,6 +67,10 @@ class Interruption(Callback):
         is_first, self.signal = self.signal is None, self.signal or number
         if is_first:
             _say("Stopping after this step, then saving.")
+            if self._is_learning and hasattr(signal, "pthread_kill"):
+                self._reminder = threading.Timer(_PATIENCE_S, signal.pthread_kill, (threading.get_ident(), number))
+                self._reminder.daemon = True
+                self._reminder.start()
         elif self._algorithm is None or _is_sampling(frame):
             raise KeyboardInterrupt
         else:

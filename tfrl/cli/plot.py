@@ -1,5 +1,6 @@
 """`tfrl plot`: draws learning curves across seeds."""
 
+import io
 import sys
 import textwrap
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from tfrl.cli import arguments, curves
 from tfrl.cli.arguments import Parser
 from tfrl.errors import ConfigError, DataError, import_extra
+from tfrl.storage import files
+from tfrl.storage.paths import Place
 
 SUMMARY = "Draw learning curves, with the mean and range across seeds."
 
@@ -57,13 +60,13 @@ def run(words: list[str]) -> int:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         axes.legend(frameon=False, fontsize="small")
-    given.out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(given.out)
+    figure.savefig(picture := io.BytesIO(), format=given.out.suffix[1:].lower())
+    files.replace_file(given.out, picture.getvalue())
     print(f"Wrote {given.out}")
     return 0
 
 
-def _read_all(logs: list[Path], metric: str) -> dict[Path, curves.Curve]:
+def _read_all(logs: list[Place], metric: str) -> dict[Place, curves.Curve]:
     """A run that has no values yet is left out, unless all are."""
     by_log, failures = {}, []
     for log in logs:

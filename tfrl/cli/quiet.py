@@ -13,6 +13,10 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 
+# Those that ask a process to end and can be caught: from a terminal, a user, a scheduler or a limit.
+_ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM", "SIGBREAK")
+ENDING_SIGNALS = [getattr(signal, name) for name in _ENDING if hasattr(signal, name)]
+
 _NOISE = re.compile(
     rb"[IW]\d{4} [\d:.]+ +\d+ \S+:\d+\] "
     rb"|WARNING: All log messages before absl::InitializeLog"
@@ -59,7 +63,8 @@ def tensorflow() -> Iterator[None]:
     try:
         yield
     finally:
-        sys.stderr.flush()
+        with contextlib.suppress(OSError):  # The terminal may be gone.
+            sys.stderr.flush()
         os.dup2(original, 2)
         sys.stderr = python_stream
         # It ends with the last process that inherited the pipe, which may outlive this block.
@@ -68,8 +73,8 @@ def tensorflow() -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    for number in (signal.SIGINT, signal.SIGTERM):  # These reach the whole group, which has yet to save.
+    for number in ENDING_SIGNALS:  # These reach the whole group, which has yet to save.
         signal.signal(number, signal.SIG_IGN)
-    with contextlib.suppress(BrokenPipeError):
-        for kept in without_noise(sys.stdin.buffer):
+    for kept in without_noise(sys.stdin.buffer):
+        with contextlib.suppress(OSError):  # With nowhere to write it reads on, or the command's writes would fail.
             os.write(1, kept)

@@ -1,51 +1,52 @@
 """What `tfrl train` leaves in its folder, and what stands in the way of a new run."""
 
-import shutil
-from pathlib import Path
+from collections.abc import Callable
 
 from tfrl.errors import CheckpointError
 from tfrl.storage import checkpoint
+from tfrl.storage.paths import Place, read_bytes
 
 METRICS = "metrics.jsonl"
+_EVENTS = "events.out.tfevents."
+_IN_EVERY_RESULT = b"num_env_steps_sampled_lifetime"
 
 
 class RunFolder:
     """The paths of a run. Its logs are in `out` too, unless the config names another `log_dir`."""
 
-    def __init__(self, out: Path, logs: Path) -> None:
+    def __init__(self, out: Place, logs: Place) -> None:
+        from tfrl.export import place
+
         self.out, self.logs = out, logs
         self.checkpoint, self.best, self.saved_model = out / "checkpoint", out / "best", out / "saved_model"
         for folder in (out, logs):
             if folder.exists() and not folder.is_dir():
                 raise CheckpointError(f"{folder} is a file. A run needs a folder.")
-        if (out / checkpoint.MANIFEST).exists() or (out / "saved_model.pb").exists():
+        if (out / checkpoint.MANIFEST).exists() or (out / place.GRAPH).exists():
             raise CheckpointError(f"{out} is part of a run. Give the run's own folder, such as {out.parent}.")
         checkpoint.check_replaceable(self.checkpoint)
+        place.check_replaceable(self.saved_model)
 
-    def earlier_run(self) -> list[Path]:
-        """The files and folders of an earlier run. One that failed before it began does not count."""
-        marks = {self.checkpoint: checkpoint.MANIFEST, self.best: checkpoint.MANIFEST}
-        marks[self.saved_model] = "saved_model.pb"
-        found = [folder for folder, mark in marks.items() if (folder / mark).exists()]
+    def earlier_run(self) -> dict[Place, Callable[[Place], None]]:
+        """The parts of an earlier run, each with what removes it. One that failed before it began has none."""
+        from tfrl.export import place
+
+        found: dict[Place, Callable[[Place], None]] = {}
+        for folder in (self.checkpoint, self.best):
+            if (folder / checkpoint.MANIFEST).exists():
+                checkpoint.check_replaceable(folder)
+                found[folder] = checkpoint.remove
+        if place.holds_export(self.saved_model):
+            found[self.saved_model] = place.remove
         metrics = self.logs / METRICS
         if metrics.is_file() and metrics.stat().st_size:
-            found += [metrics, *self.logs.glob("events.out.tfevents.*")]
+            if not _is_own_log(metrics):
+                raise CheckpointError(f"{metrics} is not a log of tfrl's, so it is left alone. Choose another --out.")
+            events = [file for file in self.logs.iterdir() if file.name.startswith(_EVENTS) and _is_own_log(file)]
+            found |= dict.fromkeys([metrics, *events], lambda file: file.unlink())
         return found
 
-    def remove(self, earlier: list[Path]) -> None:
-        for path in earlier:
-            if path.name == METRICS:
-                path.write_bytes(b"")  # The new run has it open, for appending.
-            elif path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
 
-    def end_last_line(self) -> None:
-        """A run that was killed may have left half a line, which would spoil the next one too."""
-        metrics = self.logs / METRICS
-        if metrics.is_file() and metrics.stat().st_size:
-            with metrics.open("rb+") as file:
-                file.seek(-1, 2)
-                if file.read(1) != b"\n":
-                    file.write(b"\n")
+def _is_own_log(file: Place) -> bool:
+    """Keras, for one, writes event files too."""
+    return file.is_file() and _IN_EVERY_RESULT in read_bytes(file, 2**20)

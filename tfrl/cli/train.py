@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import re
 import signal
-import sys
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 import tfrl
 from tfrl import registry
 from tfrl.callbacks import Callback, EarlyStopping, Evaluate
-from tfrl.cli import arguments, fields, quiet
+from tfrl.cli import arguments, fields, keeping, quiet
 from tfrl.cli.arguments import Parser, number
 from tfrl.cli.interruption import Interruption
+from tfrl.cli.keeping import Keeper, say
 from tfrl.cli.run_folder import RunFolder
 from tfrl.config import Config, Option, files
-from tfrl.errors import CheckpointError, ConfigError, DataError, NonFiniteError, suggest
+from tfrl.errors import CheckpointError, ConfigError, suggest
 from tfrl.storage import checkpoint
+from tfrl.storage.paths import locate
 from tfrl.training import presets
 
 if TYPE_CHECKING:
@@ -28,6 +29,10 @@ SUMMARY = "Train an algorithm; leave a checkpoint, a SavedModel and logs."
 
 # "apex-dqn": "ApexDQN"
 _ALGORITHMS = {name.lower().replace("apex", "apex-"): name for name in registry.ALGORITHMS}
+_NOT_REMEMBERED = (
+    *("policy_class", "checkpoint_minutes"),
+    *("eval_every", "eval_episodes", "eval_max_episode_steps", "keep_best", "stop_at_return", "patience"),
+)
 
 
 def _parser() -> Parser:
@@ -52,6 +57,13 @@ def _parser() -> Parser:
     flag("--policy-class", metavar="MODULE:NAME", help=arguments.POLICY_CLASS_HELP)
     flag("--resume", action="store_true", help="Go on from DIR/checkpoint, with its settings, up to total_steps.")
     flag("--overwrite", action="store_true", help="Replace an earlier run in DIR.")
+    flag(
+        "--checkpoint-minutes",
+        type=number(float, 0),
+        default=keeping.MINUTES,
+        metavar="X",
+        help=f"Save DIR/checkpoint this often. 0: only when the run ends. (default: {keeping.MINUTES:g})",
+    )
     flag("--eval-every", type=number(int, 1), metavar="STEPS", help="Evaluate this often while training.")
     flag(
         "--eval-episodes",
@@ -60,6 +72,7 @@ def _parser() -> Parser:
         metavar="N",
         help="Episodes in each evaluation, and in the final one. 0: do not evaluate. (default: 10)",
     )
+    flag("--eval-max-episode-steps", type=number(int, 1), metavar="N", help=arguments.LIMIT_HELP)
     flag("--keep-best", action="store_true", help="Keep the best evaluated checkpoint in DIR/best.")
     flag(
         "--stop-at-return",
@@ -94,24 +107,41 @@ def run(words: list[str]) -> int:
         with Interruption() as interruption:
             start = _resumed if given.resume else _started
             algorithm, folder, callbacks = start(algorithm_class, config, layers, given)
+            keeper = Keeper(algorithm, folder, given.checkpoint_minutes, _resuming_command(algorithm, folder, given))
             try:
-                _train(algorithm, folder, callbacks, interruption)
+                _train(algorithm, folder, callbacks, interruption, keeper)
             except BaseException:
+                keeper.say_how_to_resume()
                 _close_whatever_is_left(algorithm)
                 raise
             if interruption.signal is not None:
+                name = signal.Signals(interruption.signal).name
+                say(f"Stopped by {name}. To write this checkpoint's SavedModel: tfrl export {folder.out}")
+                keeper.say_how_to_resume()
                 _close_whatever_is_left(algorithm)
-                print(
-                    f"Stopped by {signal.Signals(interruption.signal).name}. Go on with --resume, or write this "
-                    f"checkpoint's SavedModel with: tfrl export {folder.out}"
-                )
                 return 128 + interruption.signal
         with algorithm:
             algorithm.export(folder.saved_model)
-            print(f"SavedModel: {folder.saved_model}", flush=True)
+            say(f"SavedModel: {folder.saved_model}")
             if given.eval_episodes:
-                print(f"Final evaluation: {algorithm.evaluate(given.eval_episodes)}")
+                played = algorithm.evaluate(given.eval_episodes, max_episode_steps=given.eval_max_episode_steps)
+                say(f"Final evaluation: {played}")
     return 0
+
+
+def _resuming_command(algorithm: "Algorithm", folder: RunFolder, given: argparse.Namespace) -> list[str]:
+    """With all that a checkpoint does not remember, but for the run's folder."""
+    words = ["tfrl", "train", given.algorithm, str(algorithm.config.env)]
+    parser = _parser()
+    flags = {name: value for name in _NOT_REMEMBERED if (value := getattr(given, name)) != parser.get_default(name)}
+    flags |= {
+        "log_dir": None if folder.logs == folder.out else folder.logs,
+        "ray_address": algorithm.config.ray_address,
+    }
+    for name, value in flags.items():
+        if value is not None:
+            words += [arguments.dashed(f"--{name}")] + [str(value)] * (value is not True)
+    return words
 
 
 def _algorithm_named(word: str) -> str | None:
@@ -160,8 +190,6 @@ def _check_flags(parser: Parser, given: argparse.Namespace, name: str) -> None:
 def _started(
     algorithm_class: Any, config: Config, layers: list[dict[str, Any]], given: argparse.Namespace
 ) -> tuple["Algorithm", RunFolder, list[Callback]]:
-    from tfrl.export import writing as export
-
     env = _named_env(layers, given)
     if env is None and given.preset is None:
         raise ConfigError(f"Name an environment, as in: tfrl train {given.algorithm} CartPole-v1")
@@ -178,24 +206,24 @@ def _started(
     earlier = folder.earlier_run()
     if earlier and not given.overwrite:
         raise CheckpointError(
-            f"{earlier[0].parent} already holds a run. Go on with it with --resume, replace it with --overwrite, "
-            "or choose another --out."
+            f"{next(iter(earlier)).parent} already holds a run. Go on with it with --resume, replace it with "
+            "--overwrite, or choose another --out."
         )
-    export.check_replaceable(folder.saved_model)
     callbacks = _callbacks(given, folder)
     algorithm = algorithm_class(config=config)
-    folder.remove(earlier)  # Only now, so that a mistyped command costs no earlier run.
+    for part, remove in earlier.items():  # Only now, so that a mistyped command costs no earlier run.
+        remove(part)
     source = f"the preset {preset_name}" if preset is not None else "its default settings"
     if preset is None and not given.no_preset:
         source += " (it has no preset for this task)"
-    print(f"Training {algorithm_class.__name__} on {env} from {source}, with seed {algorithm.config.seed}.", flush=True)
+    say(f"Training {algorithm_class.__name__} on {env} from {source}, with seed {algorithm.config.seed}.")
     return algorithm, folder, callbacks
 
 
 def _resumed(
     algorithm_class: Any, config: Config, layers: list[dict[str, Any]], given: argparse.Namespace
 ) -> tuple["Algorithm", RunFolder, list[Callback]]:
-    from tfrl.export import writing as export
+    from tfrl.resuming import same_setting
 
     env = _named_env(layers, given)
     log_dir = next((layer["log_dir"] for layer in reversed(layers) if "log_dir" in layer), None)
@@ -216,16 +244,15 @@ def _resumed(
     for layer in layers:
         fields.apply(config, layer)
     _log_in(folder, config)
-    changes = {name: value for name, value in config.to_dict().items() if value != before[name] and name != "env"}
-    export.check_replaceable(folder.saved_model)
+    changes = {name: value for name, value in config.to_dict().items() if not same_setting(value, before[name])}
+    changes.pop("env", None)
     callbacks = _callbacks(given, folder)
-    folder.end_last_line()
     policy_class = config.policy_class if given.policy_class else None
     algorithm = tfrl.load(folder.checkpoint, env, policy_class=policy_class, **changes)
     steps, total = algorithm.env_steps, algorithm.config.total_steps
-    print(f"Resuming {saved[0]} on {env or saved[1]} at step {steps:,}, with the checkpoint's settings.", flush=True)
+    say(f"Resuming {saved[0]} on {env or saved[1]} at step {steps:,}, with the checkpoint's settings.")
     if steps >= total:
-        print(f"It has done its {total:,} steps already. To train further, raise --total-steps.")
+        say(f"It has done its {total:,} steps already. To train further, raise --total-steps.")
     return algorithm, folder, callbacks
 
 
@@ -238,7 +265,7 @@ def _named_env(layers: list[dict[str, Any]], given: argparse.Namespace) -> str |
 
 
 def _folder(log_dir: str | None, given: argparse.Namespace, env: str) -> RunFolder:
-    logs = None if log_dir is None else Path(log_dir).expanduser()
+    logs = None if log_dir is None else locate(log_dir)
     name = re.sub(r"[^\w.]+", "-", f"{re.sub('[-_]', '', given.algorithm.lower())}-{env}")
     out = given.out or logs or Path("runs", name)
     return RunFolder(out, logs or out)
@@ -254,7 +281,9 @@ def _callbacks(given: argparse.Namespace, folder: RunFolder) -> list[Callback]:
     callbacks: list[Callback] = []
     if given.eval_every is not None:
         best_path = folder.best if given.keep_best else None
-        callbacks += [Evaluate(given.eval_every, given.eval_episodes, best_path=best_path), _ShowEvaluations()]
+        longest = given.eval_max_episode_steps
+        evaluate = Evaluate(given.eval_every, given.eval_episodes, best_path=best_path, max_episode_steps=longest)
+        callbacks += [evaluate, _ShowEvaluations()]
     if given.stop_at_return is not None or given.patience is not None:
         callbacks.append(EarlyStopping(given.stop_at_return, patience=given.patience))
     return callbacks
@@ -265,27 +294,22 @@ class _ShowEvaluations(Callback):
         latest = result.get("evaluation", {})
         if latest.get("env_steps") == algorithm.env_steps:
             mean, best = latest["episode_return_mean"], latest["best_return_mean"]
-            print(f"Evaluation at step {algorithm.env_steps:,}: {mean:.1f} (best {best:.1f})", file=sys.stderr)
+            say(f"Evaluation at step {algorithm.env_steps:,}: {mean:.1f} (best {best:.1f})", is_result=False)
 
 
-def _train(algorithm: "Algorithm", folder: RunFolder, callbacks: list[Callback], interruption: Interruption) -> None:
-    def save() -> None:
-        algorithm.save(folder.checkpoint)
-        print(f"Checkpoint at step {algorithm.env_steps:,}: {folder.checkpoint}", flush=True)
-
-    first = algorithm.iteration
+def _train(
+    algorithm: "Algorithm", folder: RunFolder, callbacks: list[Callback], interruption: Interruption, keeper: Keeper
+) -> None:
     try:
-        interruption.learn(algorithm, callbacks)
-    except (DataError, NonFiniteError):
-        # Neither reaches the weights, so the training before it need not be lost.
-        if algorithm.iteration > first:
-            save()
+        interruption.learn(algorithm, [*callbacks, keeper])
+    except BaseException:
+        keeper.save_after_failure()
         raise
-    save()
+    keeper.save()
     if interruption.signal is None and algorithm.env_steps < algorithm.config.total_steps:
-        print("Stopped early: the return reached --stop-at-return, or ran out of --patience.")
+        say("Stopped early: the return reached --stop-at-return, or ran out of --patience.")
     if any(isinstance(each, Evaluate) for each in callbacks) and folder.best.exists():
-        print(f"Best checkpoint: {folder.best}")
+        say(f"Best checkpoint: {folder.best}")
 
 
 def _close_whatever_is_left(algorithm: "Algorithm") -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -13,6 +14,8 @@ import numpy as np
 
 from tfrl.config import Config
 from tfrl.errors import ConfigError, MissingExtraError, import_extra
+from tfrl.storage import files
+from tfrl.storage.paths import Place
 
 if TYPE_CHECKING:
     from tfrl.envs.stepping import Envs
@@ -24,7 +27,7 @@ _CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}
 _ATARI_STEPS_PER_SECOND = 15
 
 
-def check_writable(file: Path) -> None:
+def check_writable(file: Place) -> None:
     """Raises unless the name asks for a known kind of video and the package that writes it is there."""
     suffix = file.suffix.lower()
     if suffix not in (*_CODECS, ".gif") or file.is_dir():
@@ -32,7 +35,7 @@ def check_writable(file: Path) -> None:
     import_extra("PIL.Image" if suffix == ".gif" else "imageio_ffmpeg", "video", f"Writing a {suffix} file")
 
 
-def record(policy: "Policy", config: Config, seed: int, file: Path) -> str:
+def record(policy: "Policy", config: Config, seed: int, file: Place) -> str:
     """Plays an episode without exploration, writes it to `file`, and describes it."""
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # Some environments start all of pygame in order to draw.
     envs, picture, rate = _watched_env(config)
@@ -49,11 +52,12 @@ def record(policy: "Policy", config: Config, seed: int, file: Path) -> str:
                 return
             obs = step.obs
 
-    with contextlib.closing(envs):
+    with contextlib.closing(envs), tempfile.TemporaryDirectory() as scratch:
         remaining = frames()
         first = next(remaining)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        (_write_gif if file.suffix.lower() == ".gif" else _write_movie)(file, first, remaining, rate)
+        draft = Path(scratch, file.name)
+        (_write_gif if file.suffix.lower() == ".gif" else _write_movie)(draft, first, remaining, rate)
+        files.replace_file(file, draft.read_bytes())
     played = f"the first {MAX_STEPS:,} steps of an episode" if len(rewards) == MAX_STEPS else f"{len(rewards):,} steps"
     return f"{played} with return {sum(rewards):.1f}"
 
@@ -100,7 +104,6 @@ def _write_gif(file: Path, first: np.ndarray, rest: Iterator[np.ndarray], rate: 
 
 def _write_movie(file: Path, first: np.ndarray, rest: Iterator[np.ndarray], rate: float) -> None:
     ffmpeg = import_extra("imageio_ffmpeg", "video", "Writing a video")
-    file.write_bytes(b"")  # ffmpeg's own failure to open it would go unnoticed.
     height, width = first.shape[:2]
     codec = _CODECS[file.suffix.lower()]
     writer = ffmpeg.write_frames(

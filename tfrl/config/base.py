@@ -48,7 +48,9 @@ class Config(Settings, soft_defaults=True):
     )
     num_env_runners: int = option(0, "Ray actors that sample. 0: sample in this process.", low=0)
     ray_address: str | None = option(None, "The Ray cluster to join. None: the current one, or a private one.")
-    sample_timeout_s: float = option(300.0, "A Ray runner that is silent this long is replaced.", above=0)
+    sample_timeout_s: float = option(
+        300.0, "A Ray runner or a subprocess environment that is silent this long is replaced.", above=0
+    )
     max_num_env_runner_restarts: int = option(
         3, "The run stops when a Ray runner fails again after this many restarts in a row.", low=0
     )

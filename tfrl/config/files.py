@@ -1,13 +1,15 @@
 """YAML as people type it."""
 
 import codecs
+import contextlib
+import json
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from tfrl.errors import ConfigError
+from tfrl.storage.paths import PathLike, locate, read_bytes
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
@@ -74,6 +76,10 @@ _Loader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: int(node.v
 
 def parse(text: str, source: str) -> Any:
     """The value that `text` spells. `source` names it in an error."""
+    if "\t" in text:
+        with contextlib.suppress(ValueError, RecursionError):
+            json.loads(text)
+            text = text.replace("\t", " ")  # In JSON a tab is white space, wherever it may stand. YAML takes none.
     try:
         return yaml.load(text.translate(_FROM_WEB_PAGES), _Loader)
     except yaml.MarkedYAMLError as error:
@@ -97,11 +103,10 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     return f"line {index + 1}, {line.strip()!r:.60}: {problem}."
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: PathLike) -> dict[str, Any]:
     """The mapping in a file, which may be UTF-8 or UTF-16, with a byte-order mark and any line endings."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        data = read_bytes(locate(path), MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ConfigError(f"{path} is over the size limit of {MAX_BYTES:,} bytes for a config file.")
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -4,28 +4,32 @@ import dataclasses
 import functools
 import importlib
 import inspect
-import os
 import re
-import signal
 import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from tfrl.config import Config
 from tfrl.config.frozen import copy_plain
+from tfrl.envs.async_vector import AsyncVectorized
 from tfrl.envs.atari import is_atari, make_atari
 from tfrl.envs.info_mask import ActionMaskFromInfo
 from tfrl.envs.stepping import EnvList, Envs, Vectorized
+from tfrl.envs.subprocesses import Subprocesses
 from tfrl.envs.wrappers import with_padded_lists, without_mission
 from tfrl.errors import ConfigError, MissingExtraError, import_extra
+from tfrl.memory import refuse_beyond_memory
 
 if TYPE_CHECKING:
     from tfrl.envs.tensor_env import TensorEnv
 
+# The least that an environment takes: as a few Python objects, an emulator, or a process with NumPy.
+_OBJECT_BYTES, _ATARI_BYTES, _PROCESS_BYTES = 2000, 10**6, 20 * 10**6
+_MOST_OBJECTS = 10**6  # Making them would take minutes, and each step of them all ten seconds.
 _TAKES_A_DICT = re.compile(r"_|\w*(config|conf|cfg|context|ctx)")
 
 
@@ -61,11 +65,13 @@ def fixed_num_envs(env: Any) -> int | None:
     return env.num_envs if isinstance(env, VectorEnv) else 1 if isinstance(env, gymnasium.Env) else None
 
 
-def has_no_time_limit(config: Config) -> bool:
-    """Whether the environment is an id whose episodes may go on for ever."""
-    if not isinstance(config.env, str) or is_atari(config.env) or "max_episode_steps" in config.env_config:
-        return False
-    return spec_of(config.env).max_episode_steps is None and "tfrl" not in str(spec_of(config.env).entry_point)
+def _check_count(num_envs: int, bytes_each: int) -> None:
+    refuse_beyond_memory(num_envs * bytes_each, "Making them", f"num_envs={num_envs:,}")
+    if num_envs > _MOST_OBJECTS:
+        raise ConfigError(
+            f"num_envs={num_envs:,} is too large. They need at least {num_envs * bytes_each / 1e9:,.1f} GB, and "
+            f"are stepped one by one in Python. The most is {_MOST_OBJECTS:,}; for more, write a tfrl.envs.TensorEnv."
+        )
 
 
 def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs:
@@ -79,20 +85,24 @@ def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | Tenso
             raise ConfigError("action_mask_from_info is set, but Atari games have no masks.")
         if subprocesses:
             raise ConfigError('Atari games already run on ale-py\'s own threads. Remove the "async" mode.')
+        _check_count(num_envs, _ATARI_BYTES)
         return make_atari(spec_of(env), num_envs, env_config)
     first = _prepared(env, adapt) if is_object else make_one(env, env_config, adapt)
     if subprocesses and not isinstance(first, gymnasium.Env):
         raise ConfigError('gym_env_vectorize_mode="async" needs a callable that returns one gymnasium.Env.')
     if isinstance(first, VectorEnv):
+        if isinstance(first.unwrapped, AsyncVectorEnv):
+            remake = None if is_object else functools.partial(make_one, env, env_config, adapt)
+            return AsyncVectorized(first, remake, config.sample_timeout_s)
         return Vectorized(first, owned=not is_object)
     if _is_tensor_env(first):
         return TensorEnvs(first, num_envs, first.max_episode_steps)
     if subprocesses:
         first.close()
         source = spec_of(env) if isinstance(env, str) else env
-        makers = [functools.partial(_make_in_subprocess, source, env_config, adapt, os.getpid())] * num_envs
-        # A forked child hangs if it runs TensorFlow.
-        return Vectorized(AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP), owned=True)
+        _check_count(num_envs, _PROCESS_BYTES)
+        make = functools.partial(make_one, source, env_config, adapt)
+        return Subprocesses(make, first, num_envs, config.sample_timeout_s)
     if (
         isinstance(env, str)
         and hasattr(first.unwrapped, "tensor_env")
@@ -100,6 +110,7 @@ def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | Tenso
         and not first.spec.additional_wrappers
     ):
         return TensorEnvs(first.unwrapped.tensor_env, num_envs, first.spec.max_episode_steps)
+    _check_count(num_envs, _OBJECT_BYTES)
     others = [make_one(env, env_config, adapt) for _ in range(num_envs - 1)]
     return EnvList([first, *others], owned=not is_object)
 
@@ -152,13 +163,6 @@ def _call_maker(make: Callable[..., object], env_config: Mapping[str, Any]) -> A
             ) from None
         return make(copy_plain(dict(env_config)))
     return make(**env_config)
-
-
-def _make_in_subprocess(env: Any, env_config: Mapping[str, Any], adapt: Adaptations, parent: int) -> Any:
-    # A terminal sends Ctrl-C to every process. The parent, which also makes one to see the spaces, decides.
-    if os.getpid() != parent:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return make_one(env, env_config, adapt)
 
 
 def spec_of(env_id: str) -> EnvSpec:

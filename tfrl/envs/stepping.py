@@ -1,10 +1,12 @@
 """N environments behind one way of stepping, whatever their kind and autoreset mode."""
 
+import re
 from typing import Any, NamedTuple, cast
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers import vector as vector_wrappers
 
 from tfrl import nests, spaces
 from tfrl.envs.members import call_each, call_member, has_member
@@ -14,6 +16,8 @@ from tfrl.spaces.checks import SpaceChecker
 # How an episode's end is to be logged, where the rewards and flags do not tell: (return, length) from the
 # environment's own record, or None if only a life was lost and the game goes on.
 Report = tuple[float, int] | None
+
+_FINAL = ("final_obs", "final_info")
 
 
 class Step(NamedTuple):
@@ -84,7 +88,11 @@ class EnvList(Envs):
         return self._stack(self._obs)
 
     def _reset(self, env: gymnasium.Env, seed: int | None) -> Any:
-        result = env.reset() if seed is None else env.reset(seed=seed)
+        try:
+            result = env.reset() if seed is None else env.reset(seed=seed)
+        except TypeError as error:
+            _explain_old_reset(error)
+            raise
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise DataError("The environment's reset() must return (observation, info), as in Gymnasium.")
         return self._copy(result[0])
@@ -124,6 +132,14 @@ class EnvList(Envs):
     def close(self) -> None:
         for env in self.envs if self.owned else ():
             env.close()
+
+
+def _explain_old_reset(error: TypeError) -> None:
+    if re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
+        raise DataError(
+            "The environment's reset() must take `seed` and `options`, and return (observation, info), as in "
+            "Gymnasium: def reset(self, *, seed=None, options=None)."
+        ) from error
 
 
 def _each_row(actions: Any) -> list[Any]:
@@ -178,7 +194,11 @@ class Vectorized(Envs):
         return nests.map_leaves(np.array, self._check(obs))
 
     def reset(self, seed: int | None) -> Any:
-        obs, info = self.env.reset(seed=seed)
+        try:
+            obs, info = self.env.reset(seed=seed)
+        except TypeError as error:
+            _explain_old_reset(error)
+            raise
         self._ended[:], self._unrecorded = False, []
         self._lives = np.array(info["lives"]) if self._end_at_life_loss else None
         return self._own(obs)
@@ -188,26 +208,53 @@ class Vectorized(Envs):
         obs = new_obs = self._own(obs)
         terminateds, truncateds = np.array(terminateds, bool), np.array(truncateds, bool)
         ended, valid = terminateds | truncateds, None
-        infos = [_unbatched(info, index) for index in range(self.num_envs)]
+        if isinstance(info, list):  # Under `DictInfoToList`.
+            infos = [_copied({key: each[key] for key in each if key not in _FINAL}) for each in info]
+        else:
+            infos = [_unbatched(info, index) for index in range(self.num_envs)]
         if self._mode is AutoresetMode.NEXT_STEP:
             valid, self._ended = ~self._ended, ended
-        elif self._mode is AutoresetMode.DISABLED and ended.any():
-            obs = self._own(self.env.reset(options={"reset_mask": ended.copy()})[0])
         elif ended.any():
-            new_obs = nests.map_leaves(np.array, obs)
-            for index in np.flatnonzero(ended).tolist():
-                final = self._checker(info["final_obs"][index], "The environment's final observation", 0)
-                for path, _ in self._checker.leaves:
-                    spaces.pick(new_obs, path)[index] = spaces.pick(final, path)
-                infos[index] = _unbatched(info["final_info"], index) if "final_info" in info else infos[index]
-                if "episode" in (outer := _unbatched(info, index)):
-                    infos[index].setdefault("episode", outer["episode"])
+            # The vector `RecordEpisodeStatistics` takes a reset of some for one of all, or skips the next step.
+            records = [
+                (each, each.episode_returns * ~ended, each.episode_lengths * ~ended) for each in self._recorders()
+            ]
+            if self._mode is AutoresetMode.DISABLED:
+                obs = self._own(self.env.reset(options={"reset_mask": ended.copy()})[0])
+            else:
+                new_obs = self._with_finals(obs, info, infos, ended)
+            for recorder, returns, lengths in records:
+                recorder.episode_returns, recorder.episode_lengths = returns, lengths
+                recorder.prev_dones = np.zeros_like(ended)
         reports = self._reports(infos, ended, truncateds)
         if self._end_at_life_loss:
             lost, self._lives = (info["lives"] < self._lives) & ~ended, np.array(info["lives"])
             terminateds |= lost
             reports |= dict.fromkeys(np.flatnonzero(lost).tolist())
         return Step(obs, new_obs, np.array(rewards, float), terminateds, truncateds, valid, infos, reports)
+
+    def _recorders(self) -> list[vector_wrappers.RecordEpisodeStatistics]:
+        layers = [self.env]
+        while isinstance(layers[-1], VectorWrapper):
+            layers.append(layers[-1].env)
+        return [layer for layer in layers if isinstance(layer, vector_wrappers.RecordEpisodeStatistics)]
+
+    def _with_finals(self, obs: Any, info: Any, infos: list[dict[str, Any]], ended: np.ndarray) -> Any:
+        """`obs` with the last observation of each episode that ended. Their `infos` become the last ones too."""
+        new_obs = nests.map_leaves(np.array, obs)
+        for index in np.flatnonzero(ended).tolist():
+            if isinstance(info, list):
+                final, last = info[index]["final_obs"], _copied(info[index].get("final_info", infos[index]))
+            else:
+                final = info["final_obs"][index]
+                last = _unbatched(info["final_info"], index) if "final_info" in info else infos[index]
+            final = self._checker(final, "The environment's final observation", 0)
+            for path, _ in self._checker.leaves:
+                spaces.pick(new_obs, path)[index] = spaces.pick(final, path)
+            if "episode" in infos[index]:
+                last.setdefault("episode", infos[index]["episode"])
+            infos[index] = last
+        return new_obs
 
     def _reports(self, infos: list[dict[str, Any]], ended: np.ndarray, truncateds: np.ndarray) -> dict[int, Report]:
         if self._unrecorded:
@@ -240,7 +287,7 @@ def _unbatched(info: dict[str, Any], index: int) -> dict[str, Any]:
     own = {}
     for key, values in info.items():
         is_mask = str(key).startswith("_") and key[1:] in info
-        if is_mask or key in ("final_obs", "final_info") or (f"_{key}" in info and not info[f"_{key}"][index]):
+        if is_mask or key in _FINAL or (f"_{key}" in info and not info[f"_{key}"][index]):
             continue
         own[key] = (
             _unbatched(values, index) if isinstance(values, dict) else values[index] if np.ndim(values) else values

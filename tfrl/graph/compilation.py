@@ -28,6 +28,7 @@ _NOT_FOR_XLA = {
     *("TopKV2", "BlockLSTM"),
     *("TensorListPushBack", "OptionalFromValue"),  # Gradients through a loop or a branch, as in a Keras RNN.
 }
+_CUDA_TOOLS = ("libdevice", "ptxas", "nvlink", "ptx compilation")
 _SORT_SCOPE = "shuffle"  # Sorting one vector for a shuffle is cheap enough.
 
 
@@ -106,10 +107,10 @@ class Compiler:
             before = [(each, each.read_value()) for each in compiled.variables] if self.mode == "auto" else []
             try:
                 outputs = compiled.call(flat)
-            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
-                if self.mode != "auto" or self._xla_failed or "XLA" not in error.message:
+            except tf.errors.OpError as error:
+                if self.mode != "auto" or self._xla_failed or not _is_xlas_fault(error):
                     raise
-                self._xla_failed = True  # A hook uses an op that XLA turns out to lack.
+                self._xla_failed = True
                 for variable, value in before:
                     variable.assign(value)
                 compiled = self.compile(of_flat, specs)
@@ -193,6 +194,13 @@ class Compiler:
     def clear(self) -> None:
         """Forgets all traces, after the shape of a variable or a space has changed."""
         self._functions.clear()
+
+
+def _is_xlas_fault(error: tf.errors.OpError) -> bool:
+    """Whether XLA lacks an op, or on a GPU the parts of CUDA that it compiles with."""
+    if isinstance(error, tf.errors.InvalidArgumentError | tf.errors.UnimplementedError) and "XLA" in error.message:
+        return True
+    return any(tool in error.message.lower() for tool in _CUDA_TOOLS)
 
 
 def _spec(leaf: Nest) -> tf.TensorSpec:

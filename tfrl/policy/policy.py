@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 
 from tfrl import backend, nests, schedules
 from tfrl.codec.codec import Codec
-from tfrl.config import Config
+from tfrl.config import Config, sizes
 from tfrl.config.frozen import editing
 from tfrl.config.settings import noting_reads
 from tfrl.data.sample_batch import SampleBatch
@@ -37,7 +37,7 @@ from tfrl.schedules import Schedule
 from tfrl.spaces.checks import check_state
 from tfrl.spaces.lists import with_padding
 from tfrl.storage import checkpoint
-from tfrl.storage.checkpoint import PathLike
+from tfrl.storage.paths import PathLike
 
 ConfigT = TypeVar("ConfigT", bound=Config, default=Config, covariant=True)
 
@@ -80,6 +80,7 @@ class Policy(Generic[ConfigT]):
         self.config = cast(ConfigT, config.frozen_copy())
         self.observation_space = with_padding(observation_space, self.config.model.get("max_lengths", {}))
         self.action_space = action_space
+        sizes.check_network(self.config, self.observation_space)
         self.runner_index = runner_index
         self.__variables = Variables()
         self.__clock = Clock(self.__variables.add)

@@ -11,8 +11,7 @@ from tfrl import __version__, registry, spaces
 from tfrl.config import Config
 from tfrl.errors import NonFiniteError
 from tfrl.exploration.factory import saved_name
-from tfrl.storage import checkpoint
-from tfrl.storage.checkpoint import Json, State
+from tfrl.storage.state import Json, State, prefixed
 
 
 class Saveable(Protocol):
@@ -49,7 +48,7 @@ def contents(policy: Saveable) -> State:
         "observation_space": spaces.to_json(policy.observation_space),
         "action_space": spaces.to_json(policy.action_space),
     }
-    return manifest, checkpoint.prefixed("policy", state)
+    return manifest, prefixed("policy", state)
 
 
 def identity(cls: type) -> Json:

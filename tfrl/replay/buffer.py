@@ -1,6 +1,5 @@
 """Uniform and prioritised experience replay, in NumPy alone."""
 
-import json
 import math
 from collections.abc import Mapping
 
@@ -12,9 +11,10 @@ from tfrl.errors import CheckpointError, ConfigError, DataError
 from tfrl.memory import machine_memory
 from tfrl.nests import Nest
 from tfrl.replay.frames import FRAME_OVERHEAD
+from tfrl.replay.saved import SavedReplay, encoded
 from tfrl.replay.sum_tree import SumTree
 from tfrl.replay.table import Leaves, Table, frame_layout, leaves_of, stored_part
-from tfrl.storage.checkpoint import Json
+from tfrl.storage.state import Array, Json, pieces
 
 Rows = Mapping[str, Nest]
 
@@ -152,35 +152,42 @@ class ReplayBuffer:
             header["table"], state = self._table.get_state(len(self))
             if self._tree is not None:
                 state["priorities"] = self._tree.priorities[: len(self)]
-        return {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **state}
+        return {"header": encoded(header), **state}
 
-    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+    def set_state(self, state: Mapping[str, Array]) -> None:
         """Replaces the contents with a copy of `state`, or of its newest rows if it does not fit."""
         try:
-            self._restore(json.loads(state["header"].tobytes()), state)
-        except ConfigError:
+            self._restore(SavedReplay(state))
+        except (CheckpointError, ConfigError):
             raise
         except (LookupError, TypeError, ValueError) as error:
             raise CheckpointError(f"The saved replay buffer is incomplete or damaged: {error!r}.") from error
 
-    def _restore(self, header: Json, state: Mapping[str, np.ndarray]) -> None:
-        num_added, origin, max_priority = header["num_added"], header["origin"], header["max_priority"]
-        size = min(num_added - origin, header["capacity"], self.capacity)
-        if header["capacity"] == self.capacity:
-            sources = np.arange(size)  # Rows keep their slots, so the same draws give the same rows.
-        else:
-            sources = (np.arange(num_added - size, num_added) - origin) % header["capacity"]
-            origin = num_added - size
-        table, tree = None, None
-        if size:
-            table, tree = self._allocate(*Table.saved_layout(header["table"]))
-            table.load(header["table"], state, sources)
+    def _restore(self, saved: SavedReplay) -> None:
+        table, tree, runs = None, None, saved.slots(self.capacity)
+        if len(saved):
+            table, tree = self._allocate(*Table.saved_layout(saved.header["table"]))
+            table.load(saved.header["table"], saved.state, runs)
+        filled = 0
+        # Setting a priority takes some ten numbers of scratch space.
+        for piece in (piece for run in runs for piece in pieces(run, 80)):
+            slots, priorities = np.arange(filled, filled := filled + piece.stop - piece.start), saved.priorities(piece)
             if tree is not None:
-                max_priority = max_priority or 1.0
-                tree.set(np.arange(size), state["priorities"][sources] if "priorities" in state else 1.0)
-        self._rng.bit_generator.state = header["rng"]
+                tree.set(slots, 1.0 if priorities is None else priorities)
+        self._take_counters(saved.header, filled)
         self._table, self._tree = table, tree
-        self._num_added, self._origin, self._max_priority = num_added, origin, max_priority
+
+    def count_on_from(self, header: Json) -> None:
+        """Makes a buffer that was given a `SavedReplay`'s `batches` the same as one that loaded its state."""
+        self._take_counters(header, len(self))
+
+    def _take_counters(self, header: Json, size: int) -> None:
+        num_added, max_priority = header["num_added"], header["max_priority"]
+        origin = header["origin"] if header["capacity"] == self.capacity else num_added - size
+        if "rng" in header:
+            self._rng.bit_generator.state = header["rng"]
+        self._num_added, self._origin = num_added, origin
+        self._max_priority = max_priority or float(bool(size and self.alpha))
 
     def _allocate(self, skeleton: Nest, leaves: Leaves) -> tuple[Table, SumTree | None]:
         _check_size(self.capacity, _row_bytes(leaves) + (SumTree.BYTES_PER_SLOT if self.alpha else 0))

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfrl.errors import ConfigError
 from tfrl.memory import machine_memory
+from tfrl.storage.state import Array
 
 _MIN_FRAME_BYTES = 1024  # Below this, sharing saves too little to pay for its time and bookkeeping.
 _BLOCK_BYTES = 32 << 20
@@ -114,14 +115,13 @@ class FramePool:
         views = [np.frombuffer(block, np.uint8).reshape(self._per_block, -1) for block in self._blocks]
         return [view[: len(self._references) - index * self._per_block] for index, view in enumerate(views)]
 
-    def adopt(self, blocks: list[np.ndarray], slots: np.ndarray) -> np.ndarray:
+    def adopt(self, blocks: list[Array], slots: np.ndarray) -> np.ndarray:
         """Acquires `slots` of another pool's `blocks()`, and gives the matching slots here."""
         distinct, inverse, counts = np.unique(slots.ravel(), return_inverse=True, return_counts=True)
-        per_block = len(blocks[0])
-        adopted = [
-            self._acquire(blocks[slot // per_block][slot % per_block].tobytes(), count)
-            for slot, count in zip(distinct.tolist(), counts.tolist(), strict=True)
-        ]
+        adopted = []
+        for slot, count in zip(distinct.tolist(), counts.tolist(), strict=True):
+            block, place = divmod(slot, len(blocks[0]))
+            adopted.append(self._acquire(blocks[block][place : place + 1].tobytes(), count))
         return np.array(adopted)[inverse].reshape(slots.shape)
 
     def _acquire(self, frame: bytes, references: int) -> int:

@@ -9,8 +9,8 @@ from tfrl import nests
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest, Path
-from tfrl.replay.frames import FrameLayout, FramePool
-from tfrl.storage.checkpoint import Json
+from tfrl.replay.frames import FRAME_OVERHEAD, FrameLayout, FramePool
+from tfrl.storage.state import Array, Json, pieces, row_bytes
 
 Leaves: TypeAlias = dict[Path, np.ndarray]  # By a column's name, and then the keys down to one array of its nest.
 
@@ -72,20 +72,24 @@ class Table:
         leaves = {tuple(path): np.empty((0, *shape), dtype) for path, shape, dtype in description["specs"]}
         return _skeleton(description["outline"], list(leaves)), leaves
 
-    def load(self, description: Json, state: Mapping[str, np.ndarray], sources: np.ndarray) -> None:
-        """Fills an empty table's first slots from the saved slots `sources`."""
+    def load(self, description: Json, state: Mapping[str, Array], sources: list[range]) -> None:
+        """Fills an empty table's first slots from the saved slots `sources`, a piece at a time."""
         blocks = {
             int(size): [state[f"frames_{size}_{index}"] for index in range(count)]
             for size, count in description["num_blocks"].items()
         }
         for index, (path, array) in enumerate(self._arrays.items()):
-            saved, target = state[f"leaf_{index}"], array[: len(sources)]
-            if sources.max() >= len(saved):
-                raise ValueError(f"{_name(path)} has only {len(saved)} rows")
-            saved.take(sources, axis=0, out=target, mode="clip")  # The default mode copies twice.
-            if path in self._images:
-                layout, pool = self._images[path]
-                target[:] = pool.adopt(blocks[layout.frame_bytes], target)
+            saved, filled = state[f"leaf_{index}"], 0
+            if saved.shape[1:] != array.shape[1:] or max(run.stop for run in sources) > len(saved):
+                raise ValueError(f"{_name(path)} has the shape {saved.shape}")
+            layout, pool = self._images.get(path, (None, None))
+            # Each frame's slot passes through a few Python numbers.
+            size = row_bytes(array) if layout is None else FRAME_OVERHEAD * layout.count
+            for piece in (piece for run in sources for piece in pieces(run, size)):
+                rows = saved[piece]
+                if layout is not None and pool is not None:
+                    rows = pool.adopt(blocks[layout.frame_bytes], rows)
+                array[filled : (filled := filled + len(rows))] = rows
 
     def _conform(self, leaves: Leaves) -> Leaves:
         if leaves.keys() != self._specs.keys():

@@ -21,7 +21,7 @@ from tfrl.runners.episodes import Episode, Rollout
 from tfrl.runners.gymnasium_runner import GymnasiumRunner
 from tfrl.runners.tensor_runner import TensorRunner
 from tfrl.spaces import MASK_KEY
-from tfrl.storage.checkpoint import Json
+from tfrl.storage.state import Json
 
 Runner: TypeAlias = GymnasiumRunner | TensorRunner
 T = TypeVar("T")

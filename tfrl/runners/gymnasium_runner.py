@@ -1,16 +1,19 @@
 """Sampling from Gymnasium environments: a Python loop around one compiled acting step."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from tfrl import nests
+from tfrl.envs.faults import EnvError
 from tfrl.envs.stepping import Envs, Report, Step
 from tfrl.graph import packing
 from tfrl.nests import Nest
 from tfrl.policy.actor import Stepper
 from tfrl.policy.policy import Policy, parts_of
 from tfrl.runners.episodes import EpisodeTracker, Rollout, shares
+from tfrl.runners.wild import WildValues
 from tfrl.spaces import MASK_KEY
 
 
@@ -21,6 +24,7 @@ class GymnasiumRunner:
         self.policy, self.envs = policy, envs
         self._actor, self._explore = parts_of(policy).actor, explore
         self._seed = seed
+        self._wild = WildValues(envs.observation_space, policy.config)
         self._obs: Any = None  # None: the environments must be reset first.
 
     def restart(self, seed: int | None = None) -> None:
@@ -44,21 +48,42 @@ class GymnasiumRunner:
         while wanted > 0:
             step = self._step(record, None)
             wanted -= self.envs.num_envs if step.valid is None else int(step.valid.sum())
-        return record.finish(self._tracker, restarted, self._actor.codec.float_dtype)
+        return self._finish(record, restarted)
 
-    def sample_episodes(self, count: int, keep_steps: bool = True) -> Rollout:
-        """Exactly `count` whole episodes. Without `keep_steps`, only their returns and lengths."""
+    def _finish(self, record: "_Record", restarted: bool) -> Rollout:
+        obs, self._obs = (
+            self._obs,
+            None,
+        )  # If these steps are refused, the episodes cannot go on.
+        rollout = record.finish(self._tracker, restarted, self._actor.codec.float_dtype)
+        if rollout.fragment:
+            self._wild.check(rollout.fragment)
+        self._obs = obs
+        return rollout
+
+    def sample_episodes(self, count: int, keep_steps: bool = True, longest: float = math.inf) -> Rollout:
+        """Exactly `count` episodes, cut at `longest` steps. Without `keep_steps`, only their returns and lengths."""
         if self._obs is not None and not self._starts.all():
             self.restart()
         restarted, record = self._begin(), _Record(self._actor.stepper(self._explore), keep_steps)
         left = shares(count, self.envs.num_envs)
+        ages = np.zeros_like(left)
         while left.any():
-            step = self._step(record, left > 0)
+            # A vector environment cannot be reset in part, so one that was cut waits for the others.
+            if not (active := (left > 0) & (ages < longest)).any():
+                tracker, self._obs, ages[:] = self._tracker, None, 0
+                self._begin()
+                self._tracker = tracker
+                continue
+            step = self._step(record, active)
             ended = np.logical_or(step.terminateds, step.truncateds) & step.valid
             if not keep_steps:  # A score is that of a whole game, with all its lives.
                 ended[[env for env, report in step.reports.items() if report is None]] = False
-            left -= ended
-        rollout = record.finish(self._tracker, restarted, self._actor.codec.float_dtype)
+            ages = (ages + step.valid) * ~ended
+            if (cut := step.valid & (ages >= longest)).any():
+                record.cut(cut)
+            left -= ended | cut
+        rollout = self._finish(record, restarted)
         if not self._starts.all():
             self.restart()
         return rollout
@@ -82,7 +107,11 @@ class GymnasiumRunner:
             mask.check(self._obs[MASK_KEY], "The environment's observation", final)
 
     def call_envs(self, name: str, *args: object, **kwargs: object) -> list[object]:
-        return self.envs.call(name, *args, **kwargs)
+        try:
+            return self.envs.call(name, *args, **kwargs)
+        except (EnvError, KeyboardInterrupt):  # Subprocesses may have been replaced.
+            self.restart()
+            raise
 
     def close(self) -> None:
         self.envs.close()
@@ -103,6 +132,13 @@ class _Record:
         self._outcomes.append((step.rewards, step.terminateds, step.truncateds, step.valid))
         if self._keep_steps:
             self._data.append((obs, step.new_obs, actions, packed, step.infos))
+
+    def cut(self, envs: np.ndarray) -> None:
+        """Marks the last step as truncated, where `envs` [N] is true."""
+        rewards, terminateds, truncateds, valid = self._outcomes[-1]
+        self._outcomes[-1] = rewards, terminateds, envs | truncateds, valid
+        for env in np.flatnonzero(envs).tolist():
+            self._reports.pop((len(self._outcomes) - 1, env), None)
 
     def finish(self, tracker: EpisodeTracker, restarted: bool, reward_dtype: type) -> Rollout:
         *outcomes, masks = zip(*self._outcomes, strict=True)

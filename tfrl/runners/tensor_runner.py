@@ -15,6 +15,7 @@ from tfrl.exploration.base import choose
 from tfrl.graph import control_flow, seeds
 from tfrl.policy.policy import Policy, parts_of
 from tfrl.runners.episodes import Episode, EpisodeTracker, Rollout, shares
+from tfrl.runners.wild import WildValues
 from tfrl.spaces.checks import as_array
 
 _CHUNK = 128  # Steps in one call while waiting for whole episodes.
@@ -27,6 +28,7 @@ class TensorRunner:
         self.policy, self.envs = policy, envs
         parts = parts_of(policy)
         self._actor, self._compiler, self._explore = parts.actor, parts.compiler, explore
+        self._wild = WildValues(envs.observation_space, policy.config)
         self._rng = np.random.default_rng(seed)
         self.carry: Any = None  # All that passes from one step to the next. None: reset first.
         self.trace_key = object()  # The policy keeps the traces, and other runners step other environments.
@@ -116,6 +118,7 @@ class TensorRunner:
         fragment, carry = self._compiler.run(key, lambda carry: self.unroll(carry, steps), carry)
         self._actor.codec.check_obs(fragment["obs"], "The environment's observation", lead=2)
         nests.map_leaves(lambda leaf: as_array(leaf, "The environment's observation"), fragment["new_obs"])
+        self._wild.check(fragment)
         self.carry = carry
         return fragment
 

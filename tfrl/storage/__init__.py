@@ -1,1 +1,1 @@
-"""What is kept on disk."""
+"""What is kept in files, on this machine or behind a scheme of `tf.io.gfile`. Local paths load no TensorFlow."""

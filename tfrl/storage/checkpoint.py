@@ -1,113 +1,167 @@
-"""Atomic folders of a JSON manifest and arrays.
+"""A checkpoint: a folder with a JSON manifest and one file of arrays.
 
-`manifest.json` names one `arrays-<token>.npz` and holds its SHA-256, and its own. A save writes a new array
-file, then swaps the manifest in with one rename, so at every moment the folder is one whole checkpoint.
+`manifest.json` names one `arrays-<token>.npz` and holds its SHA-256, and its own. A save writes both as drafts, and
+renames the arrays and then the manifest, so at every moment the folder is one whole checkpoint.
+
+Savers take no lock, which network file systems and object stores could not give. Instead, a save whose drafts are
+gone can never take effect. So arrays may be deleted if they have no draft, and the manifest, read after that was
+seen, does not name them.
 """
 
 import contextlib
 import hashlib
 import json
-import os
 import re
-import secrets
 import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO
 
 import numpy as np
 
 from tfrl.errors import CheckpointError
-
-PathLike: TypeAlias = str | os.PathLike[str]
-Json: TypeAlias = dict[str, Any]
-Arrays: TypeAlias = dict[str, np.ndarray]
-State: TypeAlias = tuple[Json, Arrays]  # What goes into the manifest, and into the file beside it.
+from tfrl.storage import archive, files
+from tfrl.storage.files import WriteError
+from tfrl.storage.paths import PathLike, Place, locate, read_bytes
+from tfrl.storage.state import PIECE_BYTES, Array, Json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 16 * 2**20
 MAX_MANIFEST_DEPTH = 64
 _FORMAT = "tfrl checkpoint"
-_OWN_FILE = re.compile(r"arrays-[0-9a-f]{16}\.npz|manifest-[0-9a-f]{16}\.tmp")
+_ARRAYS = re.compile(r"arrays-([0-9a-f]{16})\.npz")
+_DRAFT = re.compile(r"(?:arrays|manifest)-([0-9a-f]{16})\.tmp")
 
 
-def write(path: PathLike, manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """Saves a checkpoint, in place of an earlier one or of nothing."""
-    folder = Path(path).expanduser()
-    token = secrets.token_hex(8)
-    arrays_file, draft = folder / f"arrays-{token}.npz", folder / f"manifest-{token}.tmp"
-    check_replaceable(folder)
-    is_new = not folder.exists()
+def write(path: PathLike, manifest: Mapping[str, object], arrays: Mapping[str, Array]) -> None:
+    """Saves a checkpoint, in place of an earlier one or of nothing. Of saves that overlap, one stays."""
+    folder, token = locate(path), files.new_token()
+    arrays_draft, manifest_draft = _drafts(folder, token)
+    is_new, earlier = False, b""
     try:
+        check_replaceable(folder)
+        is_new, earlier = not folder.exists(), _manifest_text(folder)
+        if "algorithm" not in manifest and b'\n "algorithm": {' in earlier:
+            raise CheckpointError(
+                f"{folder} holds an algorithm's checkpoint, which could not be resumed if a policy alone replaced "
+                "it. Use algorithm.save, or save the policy elsewhere."
+            )
         folder.mkdir(parents=True, exist_ok=True)
-        with _durable(arrays_file) as file, zipfile.ZipFile(file, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                    np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
+        with files.creating(arrays_draft) as stream:
+            digest = archive.write(stream, arrays)
         content = {"format": _FORMAT, "format_version": FORMAT_VERSION, **json.loads(json.dumps(manifest))}
-        content["arrays"] = {"file": arrays_file.name, "sha256": _file_digest(arrays_file)}
+        content["arrays"] = {"file": f"arrays-{token}.npz", "sha256": digest}
         text = json.dumps({**content, "sha256": _digest(content)}, indent=1).encode()
         _check_limits(text, folder)
-        with _durable(draft) as file:
-            file.write(text)
-        os.replace(draft, folder / MANIFEST)
+        with files.creating(manifest_draft) as stream:
+            stream.write(text)
+        arrays_draft.replace(folder / content["arrays"]["file"])
+        files.sync_folder(folder)
+        overtaken = _tokens(folder, _DRAFT) - {token}
+        manifest_draft.replace(folder / MANIFEST)
     except BaseException as error:
-        # An interrupt can land just after the rename, and then the new arrays are the live ones.
+        was_overtaken = False
         with contextlib.suppress(OSError):
-            if not (folder / MANIFEST).exists() or token.encode() not in (folder / MANIFEST).read_bytes():
-                arrays_file.unlink(missing_ok=True)
-                draft.unlink(missing_ok=True)
-                if is_new:
-                    folder.rmdir()
+            _withdraw(folder, token)
+            now = _manifest_text(folder)
+            was_overtaken = isinstance(error, FileNotFoundError) and now not in (earlier, b"")
+            if token.encode() not in now:  # An interrupt can land just after the rename.
+                (folder / f"arrays-{token}.npz").unlink(missing_ok=True)
+            if is_new:
+                folder.rmdir()
+        if was_overtaken:
+            return
         if isinstance(error, OSError):
             raise WriteError(f"Could not save to {folder}: {error}. An earlier save there is whole.") from error
         raise
-    _sync_folder(folder)
-    for file in folder.iterdir():
-        if _OWN_FILE.fullmatch(file.name) and file != arrays_file:
-            file.unlink(missing_ok=True)
+    files.sync_folder(folder)
+    with contextlib.suppress(OSError):  # What stays is harmless, and the next save tries again.
+        _tidy(folder, overtaken)
 
 
-class WriteError(CheckpointError, OSError):
-    """The file system refused a save."""
+def _drafts(folder: Place, token: str) -> tuple[Place, Place]:
+    """In the order in which they are renamed."""
+    return folder / f"arrays-{token}.tmp", folder / f"manifest-{token}.tmp"
+
+
+def _withdraw(folder: Place, token: str) -> None:
+    for draft in _drafts(folder, token):
+        draft.unlink(missing_ok=True)
+
+
+def _tokens(folder: Place, pattern: re.Pattern[str]) -> set[str]:
+    return {match[1] for entry in folder.iterdir() if (match := pattern.fullmatch(entry.name))}
+
+
+def _manifest_text(folder: Place) -> bytes:
+    try:
+        return read_bytes(folder / MANIFEST, MAX_MANIFEST_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+
+
+def _tidy(folder: Place, overtaken: set[str], keep_live: bool = True) -> None:
+    """Removes what earlier saves left, and those that were killed or that this one overtook."""
+    for token in overtaken:
+        with contextlib.suppress(OSError):
+            # An object store renames by copying, and a copy that has begun outlives its source.
+            if isinstance(folder, Path) or all(files.is_abandoned(f) for f in _drafts(folder, token) if f.exists()):
+                _withdraw(folder, token)
+    settled = [token for token in _tokens(folder, _ARRAYS) if not _drafts(folder, token)[1].exists()]
+    live = read_bytes(folder / MANIFEST) if keep_live else b""
+    for token in settled:
+        if f"arrays-{token}.npz".encode() not in live:
+            (folder / f"arrays-{token}.npz").unlink(missing_ok=True)
+
+
+def remove(path: PathLike) -> None:
+    """Removes a checkpoint's own files, and its folder if nothing else is in it."""
+    folder = locate(path)
+    check_replaceable(folder)
+    (folder / MANIFEST).unlink(missing_ok=True)
+    _tidy(folder, _tokens(folder, _DRAFT), keep_live=False)
+    if any(folder.iterdir()):  # A draft tells the next save that the folder is a checkpoint's.
+        files.replace_file(_drafts(folder, files.new_token())[1], b"")
+    else:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def check_replaceable(path: PathLike) -> None:
-    """Raises unless `path` is free, empty, a checkpoint, or what an interrupted first save left."""
-    folder = Path(path).expanduser()
+    """Raises unless `path` is free, empty, a checkpoint, or holds what is left of one."""
+    folder = locate(path)
     if not folder.exists():
         return
     if folder.is_dir():
-        names = [file.name for file in folder.iterdir()]
-        if all(_OWN_FILE.fullmatch(name) for name in names):
+        names = [entry.name for entry in folder.iterdir()]
+        is_own = [bool(_ARRAYS.fullmatch(name) or _DRAFT.fullmatch(name)) for name in names]
+        if any(is_own) or not names:
             return
-        if MANIFEST in names and any(_OWN_FILE.fullmatch(name) for name in names):
+        if (folder / MANIFEST).is_file() and f'"format": "{_FORMAT}"'.encode() in read_bytes(folder / MANIFEST, 64):
             return
-        with contextlib.suppress(OSError), (folder / MANIFEST).open("rb") as file:
-            if f'"format": "{_FORMAT}"'.encode() in file.read(64):
-                return
     raise CheckpointError(f"{folder} exists and is not a tfrl checkpoint, so it is left alone. Save elsewhere.")
 
 
-def read_manifest(path: PathLike) -> dict[str, Any]:
+def read_manifest(path: PathLike) -> Json:
     """A checkpoint's manifest, checked."""
-    folder = Path(path).expanduser()
-    file = folder / MANIFEST
-    if not file.is_file():
-        nearby = (folder / "checkpoint", folder.parent, folder.parent / "checkpoint") if folder.exists() else ()
-        hint = next((f" Did you mean {each}?" for each in nearby if (each / MANIFEST).is_file()), "")
-        state = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
-        raise CheckpointError(f"{folder} is not a checkpoint: {state}.{hint}")
+    folder = locate(path)
     try:
-        with file.open("rb") as stream:
-            text = stream.read(MAX_MANIFEST_BYTES + 1)
+        if not (folder / MANIFEST).is_file():
+            nearby = (folder / "checkpoint", folder.parent, folder.parent / "checkpoint") if folder.exists() else ()
+            hint = next((f" Did you mean {each}?" for each in nearby if (each / MANIFEST).is_file()), "")
+            state = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
+            raise CheckpointError(f"{folder} is not a checkpoint: {state}.{hint}")
+        text = _manifest_text(folder)
         _check_limits(text, folder)
         manifest = json.loads(text)
     except CheckpointError:
         raise
-    except (OSError, ValueError) as error:
+    except OSError as error:
+        raise CheckpointError(f"Could not read {folder / MANIFEST}: {error}") from error
+    except ValueError as error:
         raise CheckpointError(f"The checkpoint {folder} is damaged: {MANIFEST}: {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         raise CheckpointError(f"{folder} is not a tfrl checkpoint, or its {MANIFEST} is damaged.")
@@ -125,51 +179,52 @@ def read_manifest(path: PathLike) -> dict[str, Any]:
     return manifest
 
 
-def read_arrays(path: PathLike, manifest: Mapping[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
-    """The arrays whose names start with `prefix`, checked against the manifest."""
-    folder, name = Path(path).expanduser(), str(manifest["arrays"]["file"])
-    try:
-        if not _OWN_FILE.fullmatch(name):
-            raise ValueError("that is no name for an array file")
-        if _file_digest(folder / name) != manifest["arrays"]["sha256"]:
-            raise ValueError("it is truncated or altered, and fails its checksum")
-        with np.load(folder / name, allow_pickle=False) as archive:
-            return {key: archive[key] for key in archive.files if key.startswith(prefix)}
-    except (OSError, ValueError, zipfile.BadZipFile) as error:
-        raise CheckpointError(f"The checkpoint {folder} is damaged: {name}: {error}.") from error
-
-
-def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {f"{prefix}/{name}": array for name, array in arrays.items()}
-
-
-def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Undoes `prefixed`."""
-    start = f"{prefix}/"
-    return {name.removeprefix(start): array for name, array in arrays.items() if name.startswith(start)}
-
-
 @contextlib.contextmanager
-def replacing_folder(folder: Path) -> Iterator[Path]:
-    """Yields a draft folder, which takes the place of `folder` only if the block succeeds."""
-    folder = folder.resolve()
-    draft, old = (folder.with_name(f".{folder.name}-{secrets.token_hex(4)}") for _ in range(2))
+def opened(path: PathLike) -> Iterator[tuple[Json, archive.Archive]]:
+    """The manifest and arrays of one save, which stay readable whatever is saved meanwhile."""
+    folder = locate(path)
+    manifest = read_manifest(folder)
+    with contextlib.ExitStack() as resources:
+        while True:
+            try:
+                arrays = _open_arrays(folder, manifest, resources)
+                break
+            except CheckpointError:
+                resources.close()
+                if manifest == (manifest := read_manifest(folder)):  # Otherwise a save came between the two files.
+                    raise
+        yield manifest, arrays
+
+
+def read_arrays(path: PathLike, manifest: Json) -> dict[str, np.ndarray]:
+    """All the arrays that a manifest names, at once."""
+    with contextlib.ExitStack() as resources:
+        arrays = _open_arrays(locate(path), manifest, resources)
+        return {name: arrays.whole(name) for name in arrays.names}
+
+
+def _open_arrays(folder: Place, manifest: Json, resources: contextlib.ExitStack) -> archive.Archive:
+    name = MANIFEST
     try:
-        draft.mkdir(parents=True)
-        yield draft
-        if folder.exists():
-            folder.rename(old)
-        draft.rename(folder)
+        name = manifest["arrays"]["file"]
+        if not _ARRAYS.fullmatch(name):
+            raise ValueError("that is no name for an array file")
+        stream: IO[bytes] = resources.enter_context((folder / name).open("rb"))
+        if not isinstance(folder, Path):  # An open object does not outlive its deletion, as an open file does.
+            remote, stream = stream, resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            shutil.copyfileobj(remote, stream, PIECE_BYTES)
+            stream.seek(0)
+        digest = hashlib.file_digest(stream, "sha256")  # type: ignore[call-overload]
+        if digest.hexdigest() != manifest["arrays"]["sha256"]:
+            raise ValueError("it is truncated or altered, and fails its checksum")
+        return archive.Archive(stream)
+    except (FileNotFoundError, LookupError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        raise CheckpointError(f"The checkpoint {folder} is damaged: {name}: {error}.") from error
     except OSError as error:
-        raise WriteError(f"Could not write {folder}: {error}") from error
-    finally:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        for leftover in (draft, old):
-            shutil.rmtree(leftover, ignore_errors=True)
+        raise CheckpointError(f"Could not read {folder / name}: {error}") from error
 
 
-def _check_limits(text: bytes, folder: Path) -> None:
+def _check_limits(text: bytes, folder: Place) -> None:
     if len(text) > MAX_MANIFEST_BYTES:
         raise CheckpointError(f"The manifest of {folder} is over the size limit of {MAX_MANIFEST_BYTES:,} bytes.")
     codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
@@ -179,28 +234,5 @@ def _check_limits(text: bytes, folder: Path) -> None:
         raise CheckpointError(f"The manifest of {folder} is nested more than {MAX_MANIFEST_DEPTH} deep.")
 
 
-def _digest(content: Mapping[str, Any]) -> str:
+def _digest(content: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def _file_digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-@contextlib.contextmanager
-def _durable(file: Path) -> Iterator[Any]:
-    with file.open("wb") as stream:
-        yield stream
-        stream.flush()
-        os.fsync(stream.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    """Makes the rename durable before the old arrays go. Not every system can open a folder."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

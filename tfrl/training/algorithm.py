@@ -6,10 +6,10 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from tfrl.config import Config, Option
+from tfrl import spaces
+from tfrl.config import Config, Option, sizes
 from tfrl.config.rllib import RLlibCalls
 from tfrl.envs.atari import is_atari
 from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs
@@ -22,11 +22,14 @@ from tfrl.policy.unheeded import warn_of_bypassed
 from tfrl.runners.fused_group import FusedGroup
 from tfrl.runners.group import EnvRunnerGroup, LocalGroup
 from tfrl.storage import checkpoint
-from tfrl.storage.checkpoint import Arrays, Json, PathLike, State
+from tfrl.storage.files import WriteError
+from tfrl.storage.paths import PathLike, Place, locate
+from tfrl.storage.state import Arrays, Json, State
 from tfrl.training.callbacks import Callback, listens, warn_of_unknown_events
 from tfrl.training.evaluation import Evaluation, Evaluator
+from tfrl.training.log_folder import LogFolder
 from tfrl.training.presets import get_preset
-from tfrl.training.writers import LogFolder, ProgressReport
+from tfrl.training.writers import ProgressReport
 
 
 class Algorithm:
@@ -55,6 +58,7 @@ class Algorithm:
         with contextlib.ExitStack() as self._resources:
             # Remote runners make their own environments; here one only shows the spaces.
             is_local = resolved.num_env_runners == 0
+            sizes.check_batches(resolved, 1)  # Making the environments may take long.
             envs = make_envs(
                 resolved,
                 resolved.num_envs if is_local else 1,
@@ -64,6 +68,8 @@ class Algorithm:
             if envs.num_envs != (resolved.num_envs if is_local else 1):  # The callable gave a VectorEnv.
                 _set_num_envs(resolved, envs.num_envs)
             self.config = resolved.frozen_copy()
+            leaves = spaces.leaves(envs.observation_space)
+            sizes.check_batches(self.config, sum(spaces.zeros(leaf).nbytes for _, leaf in leaves))
             self.policy = self.config.policy_class(envs.observation_space, envs.action_space, self.config)
             warn_of_bypassed(type(self.policy), Policy, self._calls_itself)
             parts_of(self.policy).clock.is_owned = True
@@ -150,8 +156,8 @@ class Algorithm:
         return self._callbacks
 
     @property
-    def _periodic_path(self) -> Path:
-        return Path(self.config.log_dir or "", "checkpoint")
+    def _periodic_path(self) -> Place:
+        return locate(self.config.log_dir or "") / "checkpoint"
 
     def training_step(self) -> None:
         """Samples, learns and syncs weights, logging to `self.metrics`."""
@@ -180,7 +186,10 @@ class Algorithm:
             self._log_folder.write(result, self.env_steps)
         every = self.config.checkpoint_every
         if every is not None and self.env_steps // every > before // every:
-            self.save(self._periodic_path)
+            try:
+                self.save(self._periodic_path)
+            except WriteError as error:  # To stop would lose the very training that it was meant to keep.
+                warnings.warn(f"{error} Training goes on.", RuntimeWarning, stacklevel=2)
         return result
 
     def _is_too_short(self, steps: int, start: float) -> bool:
@@ -235,10 +244,15 @@ class Algorithm:
         if self._stop_at < math.inf:
             self._stop_at = 0
 
-    def evaluate(self, episodes: int = 10, seed: int | None = None) -> Evaluation:
-        """Plays whole episodes without exploration. Without a `seed`, the config's gives one."""
+    def evaluate(
+        self, episodes: int = 10, seed: int | None = None, *, max_episode_steps: int | None = None
+    ) -> Evaluation:
+        """Plays whole episodes without exploration. Without a `seed`, the config's gives one.
+
+        `max_episode_steps` cuts them. By default that is at 10,000 steps, with a warning, if there is no time limit.
+        """
         self._check_open()
-        return self._evaluator(episodes, self.config.drawn_seed + 1 if seed is None else seed)
+        return self._evaluator(episodes, self.config.drawn_seed + 1 if seed is None else seed, max_episode_steps)
 
     def save(self, path: PathLike) -> None:
         """Writes everything that `tfrl.load` needs to resume. An earlier checkpoint is replaced atomically."""
@@ -263,6 +277,7 @@ class Algorithm:
     def _set_state(self, counters: Json, arrays: Arrays) -> None:
         self.iteration = counters["iteration"]
         self.metrics.set_state(counters["metrics"])
+        self.metrics.end_iteration()  # A callback or a failure saves in the middle of one.
         self.env_runner_group.set_state(counters)
 
     def close(self) -> None:

@@ -11,10 +11,11 @@ from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
 from tfrl.replay.buffer import check_fits
 from tfrl.schedules import Schedule
-from tfrl.storage import checkpoint
-from tfrl.storage.checkpoint import Arrays, Json, State
+from tfrl.storage.state import Arrays, Json, State, prefixed, under
 from tfrl.training.algorithm import Algorithm
+from tfrl.training.divergence import ValueWatch
 from tfrl.training.off_policy import (
+    LONGEST_SUM,
     OffPolicyConfig,
     example_rows,
     learn_from_replay,
@@ -95,6 +96,8 @@ class ApexAlgorithm(Algorithm):
         refuse_recurrence(self.policy)
         if config.replay_buffer_shards_colocated_with_driver:  # Elsewhere, each shard checks its own node.
             check_fits(config.replay_capacity, example_rows(self.policy))
+        self._longest_sum = config.n_step
+        self._value_watch = ValueWatch(config.gamma, self.policy.codec.reward_normalizer)
         self._is_paced = config.training_intensity is not None
         self._pacer = Pacer(config.updates_per_step, config.learning_starts)
         a_round = config.updates_per_step * math.prod(config.fragment_shape)  # Earned by one fragment from each runner.
@@ -138,6 +141,7 @@ class ApexAlgorithm(Algorithm):
         if not replay.ready or (self._is_paced and self._pacer.owed < length):
             return False
         draw = replay.ready.popleft()
+        self._value_watch.note(draw.rows)
         with self.metrics.log_time(("timers", "learn")):
             learn_from_replay(self.policy, self.metrics, config, draw.rows, draw.shard.add_priorities)
         self._pacer.pay(length)
@@ -153,15 +157,17 @@ class ApexAlgorithm(Algorithm):
             replay.look_in_on(shard)
         self.policy.exploration.end_iteration()
         group.end_iteration()
-        log_totals(self.policy, self.metrics, len(replay))
+        log_totals(self.policy, self.metrics, len(replay), self._value_watch)
 
     def _get_state(self) -> State:
         counters, arrays = super()._get_state()
         shards, rows = self.env_runner_group.replay.get_state()
-        return counters | {"shards": shards} | self._pacer.get_state(), arrays | checkpoint.prefixed("replay", rows)
+        counters |= {"shards": shards, LONGEST_SUM: self._longest_sum}
+        return counters | self._pacer.get_state(), arrays | prefixed("replay", rows)
 
     def _set_state(self, counters: Json, arrays: Arrays) -> None:
         super()._set_state(counters, arrays)
+        self._longest_sum = max(self._longest_sum, counters[LONGEST_SUM])
         if self._is_paced and self.env_steps >= self.config.learning_starts:  # An override may change either.
             self._pacer.set_state(counters)
-        self.env_runner_group.replay.set_state(counters["shards"], checkpoint.under("replay", arrays))
+        self.env_runner_group.replay.set_state(counters["shards"], under("replay", arrays))

@@ -13,7 +13,8 @@ from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import suggest
 from tfrl.runners.episodes import Episode
-from tfrl.storage.checkpoint import PathLike, check_replaceable
+from tfrl.storage.checkpoint import check_replaceable
+from tfrl.storage.paths import PathLike
 
 _COUNT = Option(None, kind=int | None, low=1)
 
@@ -62,10 +63,13 @@ class Evaluate(Callback):
         best_path: PathLike | None = None,
         seed: int = 0,
         unit: Literal["steps", "iterations"] = "steps",
+        max_episode_steps: int | None = None,
     ) -> None:
         self._every, self._episodes = _COUNT.check(every, "every"), _COUNT.check(episodes, "episodes")
         self._best_path, self._seed = best_path, seed
         self._unit = Option(None, kind=Literal["steps", "iterations"]).check(unit, "unit")
+        longest = _COUNT.check(max_episode_steps, "max_episode_steps")
+        self._limit = {} if longest is None else {"max_episode_steps": longest}  # A user's `evaluate` may not take it.
         if best_path is not None:
             check_replaceable(best_path)
 
@@ -75,7 +79,7 @@ class Evaluate(Callback):
         is_due = now // self._every > metrics.peek(("evaluation", "env_steps"), 0) // self._every
         if not (is_due if self._unit == "steps" else algorithm.iteration % self._every == 0):
             return
-        mean = algorithm.evaluate(self._episodes, self._seed).mean_return
+        mean = algorithm.evaluate(self._episodes, self._seed, **self._limit).mean_return
         best = metrics.peek(("evaluation", "best_return_mean"), -math.inf)
         for name, value in (
             ("env_steps", now),

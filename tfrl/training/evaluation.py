@@ -1,16 +1,22 @@
 """Measuring a policy: whole episodes, the environment's own rewards, no exploration."""
 
 import dataclasses
+import math
 import statistics
+import warnings
 
 from tfrl.config import Config, Option
-from tfrl.envs.making import TensorEnvs, fixed_num_envs, has_no_time_limit, make_envs
+from tfrl.envs.atari import is_atari
+from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs
 from tfrl.envs.stepping import Envs
 from tfrl.policy.policy import Policy
+from tfrl.runners.episodes import Episode
 from tfrl.runners.group import Runner, make_runner
+from tfrl.runners.gymnasium_runner import GymnasiumRunner
 
 _WIDTH = 10  # Environments made from an id. The same for every config, so that a seed means the same episodes.
-_LONGEST = 10_000  # Steps, for an id with no time limit: a greedy policy may walk into a wall for ever.
+_LONGEST = 10_000  # Steps, where there is no time limit: a greedy policy may walk into a wall for ever.
+_SIGNS_OF_A_LIMIT = ("_max_episode_steps", "max_episode_steps", "ale")  # `TimeLimit`, a native vector one, Atari.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,26 +46,48 @@ class Evaluator:
     def __init__(self, policy: Policy, config: Config, training_runner: Runner | None = None) -> None:
         self._policy, self._config = policy, config
         self._shared = training_runner if fixed_num_envs(config.env) is not None else None
+        self._envs: Envs | TensorEnvs | None = None
         self._runner: Runner | None = None
 
-    def __call__(self, episodes: int, seed: int) -> Evaluation:
+    def __call__(self, episodes: int, seed: int, max_episode_steps: int | None = None) -> Evaluation:
         episodes = Option(None, kind=int, low=1).check(episodes, "episodes")
-        self._runner = self._runner or make_runner(self._policy, self._make_envs(), None, explore=False)
-        self._runner.restart(Option(None, kind=int, low=0).check(seed, "seed"))
+        seed = Option(None, kind=int, low=0).check(seed, "seed")
+        longest = Option(None, kind=int | None, low=1).check(max_episode_steps, "max_episode_steps")
+        self._envs = envs = self._envs or self._make_envs()
+        is_endless = longest is None and not self._has_time_limit(envs)
+        played = self._play(envs, episodes, seed, _LONGEST if is_endless else longest)
+        if is_endless and (cut := sum(each.length >= _LONGEST and not each.terminated for each in played)):
+            warnings.warn(
+                f"{cut} of {episodes} evaluation episodes did not end, and were cut at {_LONGEST:,} steps: the "
+                "environment has no TimeLimit. Wrap it in one, or set the evaluation's max_episode_steps.",
+                stacklevel=3,
+            )
+        return Evaluation([float(each.total_reward) for each in played], [int(each.length) for each in played])
+
+    def _has_time_limit(self, envs: Envs | TensorEnvs) -> bool:
+        if isinstance(envs, TensorEnvs):
+            return envs.time_limit is not None
+        return is_atari(self._config.env) or any(map(envs.has, _SIGNS_OF_A_LIMIT))
+
+    def _play(self, envs: Envs | TensorEnvs, episodes: int, seed: int, longest: int | None) -> list[Episode]:
+        if isinstance(envs, TensorEnvs):  # Its limit is part of its trace.
+            envs = dataclasses.replace(envs, time_limit=min(filter(None, (longest, envs.time_limit)), default=None))
+        if self._runner is None or self._runner.envs != envs:
+            self._runner = make_runner(self._policy, envs, None, explore=False)
+        self._runner.restart(seed)
         if self._shared is not None:
             self._shared.restart()
-        played = self._runner.sample_episodes(episodes, keep_steps=False).episodes
-        return Evaluation([float(each.total_reward) for each in played], [int(each.length) for each in played])
+        if isinstance(self._runner, GymnasiumRunner):
+            return self._runner.sample_episodes(episodes, keep_steps=False, longest=longest or math.inf).episodes
+        return self._runner.sample_episodes(episodes, keep_steps=False).episodes
 
     def _make_envs(self) -> Envs | TensorEnvs:
         config = self._config
         if self._shared is not None:
             return self._shared.envs
-        if has_no_time_limit(config):
-            config = config.copy().environment(env_config=config.env_config | {"max_episode_steps": _LONGEST})
         # A callable may be costly to call, so it makes no more than training did.
         return make_envs(config, _WIDTH if isinstance(config.env, str) else min(config.num_envs, _WIDTH), False)
 
     def close(self) -> None:
-        if self._runner is not None:
-            self._runner.close()
+        if self._envs is not None:
+            self._envs.close()

@@ -17,15 +17,17 @@ from tfrl.policy.policy import Policy, parts_of
 from tfrl.replay.buffer import ReplayBuffer, check_fits
 from tfrl.replay.n_step import NStep
 from tfrl.schedules import Schedule
-from tfrl.storage import checkpoint
-from tfrl.storage.checkpoint import Arrays, Json, State
+from tfrl.storage.state import Arrays, Json, State, prefixed, under
 from tfrl.training.algorithm import Algorithm
+from tfrl.training.divergence import ValueWatch
 from tfrl.training.pacer import Pacer
 
 # A run of updates is cut short rather than hold more than this at once, which matters for images.
 _MAX_BYTES_IN_A_RUN = 256 * 2**20
 # The critic judges the action that was taken, not the draw before clipping.
 _NOT_STORED = ("sampled_actions", "infos", "action_dist_inputs")
+# A counter: the largest n_step that the rows in replay may have been summed with, over all resumes.
+LONGEST_SUM = "longest_sum"
 
 
 class OffPolicyConfig(Config, soft_defaults=True):
@@ -117,9 +119,10 @@ def learn_from_replay(
     metrics.aggregate([result["learner_stats"]], key="learners")
 
 
-def log_totals(policy: Policy, metrics: Metrics, replay_size: int) -> None:
+def log_totals(policy: Policy, metrics: Metrics, replay_size: int, watch: ValueWatch) -> None:
     updates = int(parts_of(policy).learner.num_updates)
     metrics.aggregate([{"replay": {"size": replay_size}, "learners": {"num_updates_lifetime": updates}}])
+    watch.check(metrics.peek("learners"), replay_size)
 
 
 class OffPolicyAlgorithm(Algorithm):
@@ -135,6 +138,8 @@ class OffPolicyAlgorithm(Algorithm):
         check_fits(config.replay_capacity, example)
         self.replay = config.make_replay(config.replay_capacity, seeds.derive(config.drawn_seed, 4))
         self._n_step = NStep(config.n_step, config.gamma)
+        self._longest_sum = config.n_step
+        self._value_watch = ValueWatch(config.gamma, self.policy.codec.reward_normalizer)
         self._pacer = Pacer(config.updates_per_step, config.learning_starts)
         # Each length of run is compiled anew, so there are only those that a usual fragment earns, and 1.
         usual = config.updates_per_step * math.prod(config.fragment_shape)
@@ -156,6 +161,7 @@ class OffPolicyAlgorithm(Algorithm):
                 beta = config.beta_at(self.env_steps) if config.prioritized_replay else 0
                 for length in self._pacer.runs(self._run_lengths):
                     rows = self.replay.sample(length * config.train_batch_size, beta)
+                    self._value_watch.note(rows)
                     learn_from_replay(self.policy, self.metrics, config, rows, self.replay.update_priorities)
         group.sync_weights()
 
@@ -165,24 +171,25 @@ class OffPolicyAlgorithm(Algorithm):
 
     def _end_iteration(self) -> None:
         super()._end_iteration()
-        log_totals(self.policy, self.metrics, len(self.replay))
+        log_totals(self.policy, self.metrics, len(self.replay), self._value_watch)
 
     def _get_state(self) -> State:
         counters, arrays = super()._get_state()
-        arrays |= checkpoint.prefixed("replay", self.replay.get_state())
+        arrays |= prefixed("replay", self.replay.get_state())
         # Rows that still wait for their n steps are saved as they stand: a resumed run starts new episodes.
         if (waiting := self._n_step.waiting()) is not None:
             tail = ReplayBuffer(len(waiting["rewards"]))
             tail.add(waiting)
-            arrays |= checkpoint.prefixed("waiting", tail.get_state())
+            arrays |= prefixed("waiting", tail.get_state())
             counters["num_waiting"] = len(tail)
-        return counters | self._pacer.get_state(), arrays
+        return counters | {LONGEST_SUM: self._longest_sum} | self._pacer.get_state(), arrays
 
     def _set_state(self, counters: Json, arrays: Arrays) -> None:
         super()._set_state(counters, arrays)
         self._pacer.set_state(counters)
-        self.replay.set_state(checkpoint.under("replay", arrays))
+        self._longest_sum = max(self._longest_sum, counters[LONGEST_SUM])
+        self.replay.set_state(under("replay", arrays))
         if "num_waiting" in counters:
             tail = ReplayBuffer(counters["num_waiting"])
-            tail.set_state(checkpoint.under("waiting", arrays))
+            tail.set_state(under("waiting", arrays))
             self._store(tail.rows())

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
-from tfrl.storage.checkpoint import Json
+from tfrl.storage.state import Json
 
 
 class Pacer:

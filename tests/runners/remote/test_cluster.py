@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import types
 
 import numpy as np
 import psutil
@@ -78,6 +79,42 @@ def test_a_script_on_a_private_ray_from_start_to_ctrl_c(tmp_path):
     assert addresses and addresses <= {"127.0.0.1", "::1"}
     assert len(processes) > 3 and not any(map(is_running, processes))
     assert not os.path.exists(ray_home) and not (tmp_path / ".ray").exists()
+
+
+KILLED = """
+import time
+from tfrl.runners.remote.cluster import Connection, ray
+
+class Busy:
+    def hang(self):
+        time.sleep(600)
+
+connection = Connection(None)
+actor = ray.remote(Busy).remote()
+ray.get(actor.__ray_ready__.remote())
+actor.hang.remote()
+print("ready", flush=True)
+time.sleep(600)
+"""
+
+
+def test_a_private_ray_does_not_outlive_a_driver_that_is_killed():
+    with subprocess.Popen([sys.executable, "-c", KILLED], stdout=subprocess.PIPE, text=True) as driver:
+        try:
+            assert "ready\n" in driver.stdout
+            processes = psutil.Process(driver.pid).children(recursive=True)
+            (home,) = {each.environ()["HOME"] for each in processes if "raylet" in each.name()}
+        finally:
+            driver.kill()
+    assert len(processes) > 3
+    until(lambda: not any(map(is_running, processes)) and not os.path.exists(home), seconds=60)
+
+
+def test_on_windows_no_private_ray_starts(monkeypatch):
+    monkeypatch.setattr(cluster, "sys", types.SimpleNamespace(platform="win32", modules=sys.modules))
+    with pytest.raises(tfrl.ConfigError, match="On Windows"):
+        Connection(None)
+    assert not ray.is_initialized()
 
 
 def test_closing_a_private_ray_leaves_the_process_as_it_was():

@@ -9,6 +9,7 @@ import shutil
 import signal
 import site
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
@@ -57,6 +58,8 @@ with _environment(_LOOPBACK_ONLY):
     ray: Any = import_extra("ray", "ray", "num_env_runners above 0")
 psutil: Any = import_extra("psutil", "ray", "num_env_runners above 0")  # Ray brings its own copy.
 
+from tfrl.runners.remote import janitor  # noqa: E402  It needs psutil.
+
 
 class _Session:
     """A connection that tfrl opened, and closes when the last algorithm that uses it does."""
@@ -66,6 +69,7 @@ class _Session:
         self.users = 0
         self.identity: tuple[str, str] | None = None
         self._folder: Path | None = None
+        self._janitor: subprocess.Popen[bytes] | None = None
         self._made_token = False
         self._on_sigterm = signal.getsignal(signal.SIGTERM)
         atexit.register(self.close)
@@ -78,6 +82,11 @@ class _Session:
         self.identity = _identity()
 
     def _start(self) -> None:
+        if sys.platform == "win32":  # What follows rests on HOME and /tmp, which Ray does not use there.
+            raise ConfigError(
+                "On Windows, tfrl cannot keep a private Ray from reaching beyond this machine, so it starts none. "
+                "Call ray.init() yourself first, give ray_address, or use WSL."
+            )
         is_short = len(tempfile.gettempdir()) + len("/tfrl12345678") <= _LONGEST_TEMP_PATH
         self._folder = Path(tempfile.mkdtemp(prefix="tfrl", dir=None if is_short else "/tmp"))
         # Without this file in its home, Ray asks three cloud metadata services where it runs.
@@ -88,6 +97,14 @@ class _Session:
         with _environment(_LOOPBACK_ONLY | home | {"RAY_worker_niceness": "0"}):
             for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS"):
                 os.environ.pop(name, None)
+            self._janitor = subprocess.Popen(
+                [sys.executable, "-P", janitor.__file__, str(os.getpid())],
+                env=os.environ | {"PYTHONPATH": str(Path(psutil.__file__).parents[1])},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Out of reach of a kill of the driver's whole group.
+            )
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -120,6 +137,9 @@ class _Session:
             for process in processes:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
+            if self._janitor is not None:
+                self._janitor.kill()
+                self._janitor.wait()
             _wait_for(processes)
             if self._made_token and not ray.is_initialized():
                 _tokens().reset_cache()  # Or this process could not talk to the next Ray.
@@ -130,12 +150,7 @@ class _Session:
 
     def _processes(self) -> list[Any]:
         """All that a private Ray has started. Its home marks them, even if it was interrupted half-way."""
-        found = []
-        for child in psutil.Process().children() if self._folder is not None else ():
-            with contextlib.suppress(psutil.Error):
-                if child.environ().get("HOME") == str(self._folder):
-                    found += [child, *child.children(recursive=True)]
-        return found
+        return [] if self._folder is None else janitor.started_with(str(self._folder), os.getpid())
 
 
 def _tokens() -> Any:

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from tfrl.envs.faults import EnvError
 from tfrl.errors import TfrlError
 from tfrl.runners.remote.cluster import Connection, ray
 from tfrl.runners.remote.host import Host
@@ -154,7 +155,8 @@ class Pool(Generic[M]):
             except ray.exceptions.RayError as error:
                 is_raised = isinstance(error, ray.exceptions.RayTaskError)
                 # tfrl's own errors name a cause that the user must mend, and a restart would not.
-                if is_raised and (isinstance(error, TfrlError) or not request.may_fail):
+                is_lasting = isinstance(error, TfrlError) and not isinstance(error, EnvError)
+                if is_raised and (is_lasting or not request.may_fail):
                     if member.is_ready:  # Otherwise it never will be, and the error must stay.
                         member.requests.popleft()
                     raise

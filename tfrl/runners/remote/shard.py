@@ -1,24 +1,23 @@
 """`Shard`: one part of Ape-X's replay. Its process never loads TensorFlow."""
 
-import json
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tfrl.replay.buffer import ReplayBuffer, Rows
+from tfrl.storage.state import PIECE_BYTES, Json
 
 _ID_BITS = 40  # A row's id is its shard's serial number, then this many bits of its place in that shard.
-_ROWS_AT_ONCE = 1024  # Rows share their image frames only while they are stored.
 
 Priorities = list[tuple[np.ndarray, np.ndarray]]  # (row ids [B], TD errors [B]) of each run of updates.
+Layout = tuple[tuple[int, ...], np.dtype]
 
 
 class Shard:
     """A replay buffer whose row ids no other shard has, or ever had."""
 
     def __init__(self, serial: int, capacity: int, alpha: float, epsilon: float, seed: int) -> None:
-        self._serial = serial
+        self._serial, self._seed = serial, seed
         self._buffer = ReplayBuffer(capacity, alpha=alpha, epsilon=epsilon, seed=seed)
 
     def add(self, rows: Rows, priorities: np.ndarray | None) -> int:
@@ -42,21 +41,21 @@ class Shard:
         self.update(priorities)
         return self._buffer.get_state()
 
-    def set_state(self, state: Mapping[str, np.ndarray]) -> int:
-        """Returns its size."""
-        self._buffer.set_state(state)
-        return len(self._buffer)
+    # A state travels in pieces, so that neither side holds a second copy of it.
 
-    def renumber(self, serial: int) -> None:
-        self._serial = serial
+    def outline(self, priorities: Priorities) -> tuple[int, dict[str, np.ndarray | Layout]]:
+        """(how many rows were ever added; each array of the state if it is small, and otherwise its layout)."""
+        state = self.get_state(priorities)
+        small = {name: array.copy() for name, array in state.items() if array.nbytes <= PIECE_BYTES}
+        return self._buffer.num_added, {name: (array.shape, array.dtype) for name, array in state.items()} | small
 
-    def take_share(self, state: Mapping[str, np.ndarray], first: int, stride: int) -> int:
-        """Adds every `stride`th row of a saved shard, with its priority. Returns its size."""
-        # In a buffer of another capacity, the slots run from the oldest row to the newest.
-        saved = ReplayBuffer(json.loads(state["header"].tobytes())["capacity"] + 1, alpha=self._buffer.alpha)
-        saved.set_state(state)
-        priorities, slots = saved.get_state().get("priorities"), np.arange(first, len(saved), stride)
-        for start in range(0, len(slots), _ROWS_AT_ONCE):
-            part = slots[start : start + _ROWS_AT_ONCE]
-            self._buffer.add(saved.rows(part), None if priorities is None else priorities[part])
-        return len(self._buffer)
+    def piece(self, num_added: int, name: str, start: int, stop: int) -> np.ndarray | None:
+        """Rows of one array of the state that `outline` described. None if that is no longer the state."""
+        return self._buffer.get_state()[name][start:stop] if num_added == self._buffer.num_added else None
+
+    def start_over(self, serial: int) -> None:
+        old, self._serial = self._buffer, serial
+        self._buffer = ReplayBuffer(old.capacity, alpha=old.alpha, epsilon=old.epsilon, seed=self._seed)
+
+    def count_on_from(self, header: Json) -> None:
+        self._buffer.count_on_from(header)

@@ -1,21 +1,26 @@
 """`ShardedReplay`: the learner's side of replay that lives in Ray actors."""
 
 import functools
+import itertools
+import operator
 import warnings
 from collections import deque
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfrl import nests
+from tfrl.errors import CheckpointError
 from tfrl.graph import seeds
 from tfrl.metrics import Metrics
+from tfrl.replay.saved import SavedReplay
 from tfrl.runners.episodes import shares
 from tfrl.runners.remote.cluster import Connection, ray
 from tfrl.runners.remote.host import ReplayShard
 from tfrl.runners.remote.pool import Member, Pool
 from tfrl.runners.remote.shard import Priorities, Shard
-from tfrl.storage import checkpoint
+from tfrl.storage.files import WriteError
+from tfrl.storage.state import Arrays, Json, LazyArray, State, under
 
 _RESTARTS = ("replay", "num_shard_restarts_lifetime")
 _ROWS_LOST = ("replay", "num_rows_lost_lifetime")
@@ -78,11 +83,13 @@ class ShardedReplay(Pool[ShardMember]):
 
     def _set_up(self, member: ShardMember) -> None:
         config = self._config
-        capacity = int(shares(config.replay_capacity, config.num_replay_buffer_shards)[member.index])
         alpha = config.prioritized_replay_alpha if config.prioritized_replay else 0.0
         seed = seeds.derive(config.seed, 4, member.serial)
-        settings = member.serial, capacity, alpha, config.prioritized_replay_eps, seed
+        settings = member.serial, self._capacity(member), alpha, config.prioritized_replay_eps, seed
         member.expect(member.actor.build.remote(Shard, *settings), None, may_fail=True)
+
+    def _capacity(self, member: ShardMember) -> int:
+        return int(shares(self._config.replay_capacity, self._config.num_replay_buffer_shards)[member.index])
 
     @property
     def num_draws(self) -> int:
@@ -125,35 +132,65 @@ class ShardedReplay(Pool[ShardMember]):
             message = f"The replay shard {old.index} {reason}, and was replaced. Its {old.size:,} rows are lost."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def get_state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        def send(member: ShardMember, on_reply: Callable[[Any], None]) -> None:
-            priorities = member.take_priorities()
-            member.send("get_state", priorities, on_reply=lambda state: on_reply((member.serial, state)))
+    # Saving and loading ask each shard directly. The pool would replace a slow one, and go on with an empty one.
 
-        serials, states = zip(*self.gather(send), strict=True)
-        arrays: dict[str, np.ndarray] = {}
-        for index, state in enumerate(states):
-            arrays |= checkpoint.prefixed(str(index), state)
-        return {"serials": serials, "next_serial": self._next_serial}, arrays
+    def _call(self, member: ShardMember, method: str, *args: object) -> Any:
+        self.connection.check_open()
+        timeout_s = self._timeout_s
+        try:
+            return ray.get(member.actor.call.remote(method, *args), timeout=timeout_s if member.is_ready else None)
+        except ray.exceptions.GetTimeoutError:
+            fault = f"was silent for over sample_timeout_s={timeout_s:g}"
+        except ray.exceptions.RayActorError:
+            fault = "died, and its rows are lost. Training replaces it, after which a save goes through"
+        raise WriteError(f"The replay shard {member.index} {fault}")
 
-    def set_state(self, counters: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        """Fills new shards. If their number has changed, the rows are dealt out afresh."""
+    def get_state(self) -> State:
+        """Large arrays stay in the shards until they are read, which must be before replay next changes."""
+        arrays: Arrays = {}
+        for member in self.members:
+            num_added, outline = self._call(member, "outline", member.take_priorities())
+            for name, part in outline.items():
+                read = functools.partial(self._piece, member, num_added, name)
+                arrays[f"{member.index}/{name}"] = (
+                    part if isinstance(part, np.ndarray) else LazyArray(part[0], part[1], read)
+                )
+        return {"serials": [member.serial for member in self.members], "next_serial": self._next_serial}, arrays
+
+    def _piece(self, member: ShardMember, *where: object) -> np.ndarray:
+        if (piece := self._call(member, "piece", *where)) is None:
+            raise WriteError(f"The replay shard {member.index} took in late rows while it was being saved")
+        return piece
+
+    def set_state(self, counters: Json, arrays: Arrays) -> None:
+        """Refills the shards. If their number has changed, the rows are dealt out afresh."""
         serials, count = counters["serials"], len(self.members)
-        states = [checkpoint.under(str(index), arrays) for index in range(len(serials))]
+        saved = [SavedReplay(under(str(index), arrays)) for index in range(len(serials))]
         self._next_serial = counters["next_serial"]
+        if len(saved) != count:
+            serials, self._next_serial = range(self._next_serial, self._next_serial + count), self._next_serial + count
+        try:
+            for member, serial in zip(self.members, serials, strict=True):
+                member.serial, member.size = serial, 0
+                self._call(member, "start_over", serial)
+            (self._refill if len(saved) == count else self._deal_out)(saved)
+        except WriteError as error:
+            raise CheckpointError(f"{error} while it was being filled.") from None
 
-        def restore(member: ShardMember, on_reply: Callable[[Any], None]) -> None:
-            if len(states) == count:
-                member.serial = serials[member.index]
-                member.send("renumber", member.serial)
-                member.send("set_state", states[member.index], on_reply=on_reply)
-                return
-            member.serial, self._next_serial = self._next_serial, self._next_serial + 1
-            member.send("renumber", member.serial)
-            for turn, state in enumerate(states):
-                is_last = turn == len(states) - 1
-                first = (member.index + turn) % count
-                member.send("take_share", state, first, count, on_reply=on_reply if is_last else None)
+    def _refill(self, saved: list[SavedReplay]) -> None:
+        for member, buffer in zip(self.members, saved, strict=True):
+            for rows, priorities in buffer.batches(self._capacity(member)):
+                member.size = self._call(member, "add", rows, priorities)
+            self._call(member, "count_on_from", buffer.header)
 
-        for index, size in enumerate(self.gather(restore)):
-            self.members[index].size = size
+    def _deal_out(self, saved: list[SavedReplay]) -> None:
+        """In runs, since neighbouring rows share image frames, and in step with each shard's room."""
+        dealt = np.zeros(len(self.members), np.int64)
+        batches = itertools.zip_longest(*(buffer.batches(None) for buffer in saved))
+        for rows, priorities in filter(None, itertools.chain.from_iterable(batches)):
+            counts = shares(int(dealt.sum()) + len(nests.flatten(rows)[0]), len(dealt)) - dealt
+            dealt += counts
+            for member, stop, count in zip(self.members, counts.cumsum(), counts, strict=True):
+                part = operator.itemgetter(slice(stop - count, stop))
+                own = None if priorities is None else part(priorities)
+                member.size = self._call(member, "add", nests.map_leaves(part, rows), own)

@@ -1,0 +1,96 @@
+"""Where exports, checkpoints and logs go, and what they leave alone there."""
+
+import json
+import os
+import uuid
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from probes import TINY, assert_identical
+
+import tfrl
+from tfrl.export import warmup
+from tfrl.storage import files, folders
+from tfrl.storage.paths import files_in, locate, read_bytes
+
+pytestmark = pytest.mark.slow
+
+OBS = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
+
+
+@pytest.fixture(params=["local", "ram"])
+def root(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path / "root" if request.param == "local" else locate(f"ram://{uuid.uuid4().hex}")
+    assert os.listdir() in ([], ["root"])
+
+
+@pytest.fixture(scope="module")
+def dqn():
+    return tfrl.DQN("CartPole-v1", model=TINY, compile="graph")
+
+
+def contents(folder):
+    return {name: read_bytes(folder / name) for name in files_in(folder)}
+
+
+def served(folder):
+    (scores,) = tf.saved_model.load(str(folder)).signatures["scores"](obs=tf.constant(OBS)).values()
+    return scores.numpy()
+
+
+def test_an_export_replaces_the_model_and_keeps_all_else(dqn, root, monkeypatch):
+    dqn.export(str(root))
+    dqn.save(str(root / "checkpoint"))
+    for name in ("notes.md", "model.onnx", "assets.extra/labels", "assets/words", "variables/mine", warmup.FILE):
+        files.replace_file(root / name, name.encode())
+    before, old = contents(root), served(root)
+    dqn.policy.model.set_weights([each + 0.5 for each in dqn.policy.model.get_weights()])
+    with monkeypatch.context() as patch, pytest.raises(tfrl.CheckpointError, match="No space"):
+        patch.setattr(folders.files, "copy", lambda *_: (_ for _ in ()).throw(OSError(28, "No space")))
+        dqn.export(str(root))
+    assert contents(root) == before
+    dqn.export(str(root))
+    after = contents(root)
+    changed = {name for name in before if after[name] != before[name]}
+    assert after.keys() == before.keys()
+    assert changed <= {"saved_model.pb", "fingerprint.pb", *(name for name in after if "/variables." in name)}
+    np.testing.assert_allclose(served(root), dqn.policy.scores(OBS), rtol=1e-5)
+    assert not np.allclose(served(root), old)
+
+
+def test_a_saved_model_of_somebody_elses_is_left_alone(dqn, tmp_path):
+    tf.saved_model.save(tf.Module(), str(tmp_path))
+    before = contents(tmp_path)
+    with pytest.raises(tfrl.CheckpointError, match="left alone"):
+        dqn.export(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_policy_does_not_replace_its_algorithms_checkpoint(dqn, root):
+    dqn.policy.save(root)
+    dqn.policy.save(root)
+    dqn.save(root)
+    with pytest.raises(tfrl.CheckpointError, match="algorithm's checkpoint"):
+        dqn.policy.save(root)
+    assert tfrl.load(root).env_steps == 0
+
+
+def test_a_run_lives_on_a_remote_file_system(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = f"ram://{uuid.uuid4().hex}"
+    settings = {"model": TINY, "compile": "graph", "min_sample_timesteps_per_reporting": 0, "checkpoint_every": 4}
+    with tfrl.DQN("CartPole-v1", log_dir=run, **settings) as live:
+        live.learn(8, progress=False).export(f"{run}/model.tflite")
+    with tfrl.load(f"{run}/checkpoint") as resumed:
+        assert_identical(resumed.replay.rows(), live.replay.rows())
+        resumed.learn(4, progress=False)
+    found = contents(locate(run))
+    assert [json.loads(line)["training_iteration"] for line in found["metrics.jsonl"].splitlines()] == [1, 2, 3]
+    events = [tf.compat.v1.train.summary_iterator(f"{run}/{name}") for name in found if name.startswith("events")]
+    assert {event.step for each in events for event in each} == {0, 4, 8, 12}
+    assert found["model.tflite"][4:8] == b"TFL3" and not os.listdir()
+    for act in (live.save, live.export, tfrl.load, lambda path: tfrl.DQN("CartPole-v1", log_dir=path)):
+        with pytest.raises(tfrl.TfrlError, match="nowhere://"):
+            act("nowhere://x")

@@ -1,0 +1,38 @@
+"""A machine on which XLA cannot compile."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tfrl.graph.compilation import Compiler, nodes_of
+
+NO_LIBDEVICE = "libdevice not found at ./libdevice.10.bc"
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """Counts once under a compile mode, where any call with XLA in it fails half-way with the given message."""
+
+    def run(mode, message):
+        count, call = tf.Variable(0.0), tf.raw_ops.StatefulPartitionedCall
+
+        def failing(*, args, Tout, f):
+            if any("_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b for node in nodes_of(f)):
+                count.assign_add(1)
+                raise tf.errors.InternalError(None, None, message)
+            return call(args=args, Tout=Tout, f=f)
+
+        monkeypatch.setattr(tf.raw_ops, "StatefulPartitionedCall", failing)
+        return Compiler(mode).run("count", lambda step: count.assign_add(step), np.float32(1))
+
+    return run
+
+
+def test_without_libdevice_it_runs_as_a_graph(run):
+    assert run("auto", NO_LIBDEVICE) == 1
+
+
+@pytest.mark.parametrize(("mode", "message"), [("xla", NO_LIBDEVICE), ("auto", "cuBLAS failed")])
+def test_other_failures_are_not_hidden(run, mode, message):
+    with pytest.raises(tf.errors.InternalError, match=message):
+        run(mode, message)

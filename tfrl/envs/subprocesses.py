@@ -1,0 +1,237 @@
+"""N environments, each in a process of its own, which may raise, die or hang.
+
+Gymnasium's `AsyncVectorEnv` cannot be closed or used again after any of those, and waits for ever while it starts.
+"""
+
+import atexit
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium.vector.utils import CloudpickleWrapper
+
+from tfrl import nests, spaces
+from tfrl.envs.faults import EnvError, raised_elsewhere
+from tfrl.envs.stepping import EnvList, Envs, Step
+from tfrl.nests import Nest
+
+_START_S = 300.0  # Importing a script that loads TensorFlow is slow, and no sign of a hang.
+_CLOSE_S = 5.0
+# A spawned process imports the user's script first, and a framework that starts there would take a whole GPU.
+_GPU_ON_DEMAND = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
+
+class _Worker(NamedTuple):
+    process: BaseProcess
+    pipe: Connection
+
+
+class _Failure(NamedTuple):
+    """An exception, as it crosses a pipe."""
+
+    summary: str
+    traceback: str
+    packed: bytes | None
+
+
+class Subprocesses(Envs):
+    """After a fault all processes are ended, and the next `reset` starts new ones."""
+
+    def __init__(self, make: Callable[[], gymnasium.Env], like: gymnasium.Env, count: int, timeout_s: float) -> None:
+        super().__init__(count, like.observation_space, like.action_space, owned=True)
+        self._make, self._timeout_s = make, timeout_s
+        self._workers: list[_Worker] = []
+        self._seed: int | None = None
+        self._are_new = True
+        self._start()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")  # A forked child hangs if it runs TensorFlow.
+        # At exit, multiprocessing would wait for a process that hangs.
+        atexit.register(self.close)
+        with self._ending_on_failure():
+            with _defaults_in_environment(_GPU_ON_DEMAND):
+                for _ in range(self.num_envs):
+                    ours, theirs = context.Pipe()
+                    process = context.Process(target=_serve, args=(CloudpickleWrapper(self._make), theirs), daemon=True)
+                    with theirs:
+                        process.start()
+                    self._workers.append(_Worker(process, ours))
+            found = self._replies(list(range(self.num_envs)), "while it started", max(self._timeout_s, _START_S))
+            for index, theirs in enumerate(found):
+                if not all(map(spaces.same, theirs, (self.observation_space, self.action_space))):
+                    raise EnvError(f"Environment {index} has other spaces than the first: {theirs}.")
+
+    def reset(self, seed: int | None) -> Nest:
+        if self._are_new and seed is None and self._seed is not None:
+            seed = self._seed + self.num_envs  # They would otherwise draw their own.
+        self._seed = self._seed if seed is None else seed
+        seeds = {index: (None if seed is None else seed + index,) for index in range(self.num_envs)}
+        obs, self._are_new = _joined(self._ask("reset", seeds)), False
+        return obs
+
+    def step(self, actions: Nest, active: np.ndarray | None = None) -> Step:
+        requests = {
+            index: (_row(actions, index), None if active is None else active[index : index + 1])
+            for index in range(self.num_envs)
+        }
+        steps: list[Step] = self._ask("step", requests)
+        obs = _joined([step.obs for step in steps])
+        has_ended = any(step.new_obs is not step.obs for step in steps)
+        new_obs = _joined([step.new_obs for step in steps]) if has_ended else obs
+        outcomes = ((step.rewards[0], step.terminateds[0], step.truncateds[0], step.infos[0]) for step in steps)
+        rewards, terminateds, truncateds, infos = zip(*outcomes, strict=True)
+        reports = {index: step.reports[0] for index, step in enumerate(steps) if step.reports}
+        return Step(obs, new_obs, rewards, terminateds, truncateds, active, list(infos), reports)
+
+    def has(self, name: str) -> bool:
+        return self._ask("has", {0: (name,)})[0]
+
+    def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        replies = self._ask("call", dict.fromkeys(range(self.num_envs), (name, *args)), kwargs)
+        return [only for (only,) in replies]
+
+    def _ask(self, method: str, arguments: Mapping[int, tuple[object, ...]], kwargs: object = None) -> list[Any]:
+        """A mistake in a `call` leaves the environments as they were, with whatever earlier calls set in them."""
+        if not self._workers:
+            self._start()
+        requests = {index: ForkingPickler.dumps((method, each, kwargs)) for index, each in arguments.items()}
+        with self._ending_on_failure():
+            for index, request in requests.items():
+                with contextlib.suppress(ConnectionError):  # Its death shows where its reply is due.
+                    self._workers[index].pipe.send_bytes(request)
+            replies = self._replies(list(arguments), f"in {method}()", self._timeout_s, method == "call")
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise reply
+        return replies
+
+    def _replies(self, indices: list[int], when: str, timeout_s: float, may_raise: bool = False) -> list[Any]:
+        replies, deadline = [], time.monotonic() + timeout_s
+        for index in indices:
+            process, pipe = self._workers[index]
+            name = f"Environment {index}, in a subprocess,"
+            # A child of the environment's may hold the pipe open after its death.
+            while not pipe.poll(min(max(deadline - time.monotonic(), 0), 1.0)) and process.is_alive():
+                if time.monotonic() >= deadline:
+                    raise EnvError(f"{name} hung {when}: it was silent for over sample_timeout_s={timeout_s:g}.")
+            try:
+                if not (process.exitcode is None or pipe.poll()):
+                    raise EOFError
+                reply = pipe.recv()
+            except (EOFError, ConnectionError):
+                process.join(1.0)
+                raise EnvError(f"{name} died {when}: {_how_it_ended(process, when)}.") from None
+            if isinstance(reply, _Failure):
+                reply = raised_elsewhere(f"{name} raised {reply.summary} {when}.", reply.traceback, reply.packed)
+                if not may_raise:
+                    raise reply
+            replies.append(reply)
+        return replies
+
+    @contextlib.contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        """Also after an interrupt, since replies would be left in the pipes."""
+        try:
+            yield
+        except BaseException:
+            self._end(patience_s=1.0)
+            raise
+
+    def close(self) -> None:
+        self._end(_CLOSE_S)
+
+    def _end(self, patience_s: float) -> None:
+        workers, self._workers, self._are_new = self._workers, [], True
+        atexit.unregister(self.close)
+        try:
+            for worker in workers:
+                worker.pipe.close()  # That tells it to close its environment.
+            deadline = time.monotonic() + patience_s
+            for worker in workers:
+                worker.process.join(max(deadline - time.monotonic(), 0))
+        finally:
+            for worker in workers:
+                worker.process.kill()
+            for worker in workers:
+                worker.process.join(_CLOSE_S)
+
+
+def _row(actions: Nest, index: int) -> Nest:
+    return nests.map_leaves(lambda leaf: leaf[index : index + 1], actions)
+
+
+def _joined(parts: list[Nest]) -> Nest:
+    return nests.map_leaves(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+def _how_it_ended(process: BaseProcess, when: str) -> str:
+    code = process.exitcode
+    if code is not None and code < 0:
+        hint = ", as happens when memory runs out" if signal.Signals(-code).name == "SIGKILL" else ""
+        return f"its process was killed by {signal.Signals(-code).name}{hint}"
+    hint = '. A script that uses subprocesses needs `if __name__ == "__main__":`' if "started" in when else ""
+    return f"its process ended with exit code {code}{hint}"
+
+
+@contextlib.contextmanager
+def _defaults_in_environment(defaults: Mapping[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+# In the subprocess.
+
+
+def _serve(make: Callable[[], gymnasium.Env], pipe: Connection) -> None:
+    # A terminal sends these to every process. The parent decides.
+    for name in ("SIGINT", "SIGHUP", "SIGQUIT"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as resources:
+        try:
+            envs = resources.enter_context(contextlib.closing(EnvList([make()], owned=True)))
+            pipe.send((envs.observation_space, envs.action_space))
+        except Exception as error:
+            pipe.send(_failure(error))
+            return
+        while True:
+            request = pipe.recv_bytes()
+            try:
+                method, arguments, kwargs = ForkingPickler.loads(request)
+                pipe.send(getattr(envs, method)(*arguments, **kwargs or {}))
+            except Exception as error:
+                pipe.send(_failure(error))
+
+
+def _failure(error: Exception) -> _Failure:
+    packed = None
+    with contextlib.suppress(Exception):  # It may hold a lock, or the environment itself.
+        packed = CloudpickleWrapper(error).__getstate__()  # type: ignore[arg-type]
+    return _Failure(repr(error), "".join(traceback.format_exception(error)), packed)
+
+
+def _end_with_parent() -> None:
+    """An environment that hangs would never notice that its parent was killed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    wait([parent.sentinel])
+    time.sleep(_CLOSE_S)
+    os._exit(1)

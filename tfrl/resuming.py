@@ -1,0 +1,169 @@
+"""What becomes of saved state when a run is resumed with other settings: it is kept, brought up to date, or refused.
+
+Most fields only say what happens next, and need nothing. Those that weights or stored rows depend on are named here.
+"""
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+
+from tfrl import nests
+from tfrl.config import Config
+from tfrl.config.settings import noting_reads
+from tfrl.errors import CheckpointError, warn_idle
+from tfrl.nests import Columns
+from tfrl.policy.policy import Policy, parts_of
+from tfrl.replay.saved import SavedReplay
+from tfrl.storage.state import Arrays, Json, prefixed, under
+from tfrl.training.off_policy import LONGEST_SUM, stored_columns
+
+# What these variables mean is fixed by the model's weights, so no override may add, drop or reshape one.
+_BOUND_TO_WEIGHTS = ("model/", "target/", "obs_", "return_")
+# Any change that these keys of `model` make to the network shows in its variables, or they make none. Any other key
+# may give the same weights another meaning, as an activation or a stride does.
+_PLAIN_MODEL_KEYS = {
+    *("fcnet_hiddens", "post_fcnet_hiddens", "use_lstm", "lstm_cell_size", "vf_share_layers", "intercept"),
+    *("max_seq_len", "log_std_init", "custom_model_config"),
+}
+_RE3_ENCODER = ("embeds_dim", "encoder_net_config")
+_START_ANEW = (
+    "To go on from the weights alone, make a new algorithm and call "
+    "algorithm.policy.set_weights(tfrl.load_policy(path).get_weights())."
+)
+
+
+class Changes:
+    """How a config differs from the one that was saved. A key of `model` counts as a field, "model.key"."""
+
+    def __init__(self, old: Config, new: Config) -> None:
+        self.old, self.new = old, new
+        before, after = _flat(old), _flat(new)
+        self._values = {
+            name: (before[name], value)
+            for name, value in after.items()
+            if name in before and not same_setting(before[name], value)
+        }
+        self.names = set(self._values)
+        if not (old.get("clip_rewards") or new.get("clip_rewards")):  # None and false.
+            self.names.discard("clip_rewards")
+        encoders = ([config.exploration_config.get(key) for key in _RE3_ENCODER] for config in (old, new))
+        self.has_new_encoder = not same_setting(*encoders)
+
+    def describe(self, names: set[str]) -> str:
+        return ", ".join("{} from {!r} to {!r}".format(name, *self._values[name]) for name in sorted(names))
+
+
+def _flat(config: Config) -> dict[str, object]:
+    fields = config.to_dict()
+    del fields["policy_class"]
+    return {f"model.{key}": value for key, value in fields.pop("model", {}).items()} | fields
+
+
+def same_setting(first: object, second: object) -> bool:
+    """As JSON would hold them. `True` is not 1: `clip_rewards` takes both."""
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(same_setting(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple | np.ndarray) and isinstance(second, list | tuple | np.ndarray):
+        return first is second or (len(first) == len(second) and all(map(same_setting, first, second)))
+    return isinstance(first, bool) == isinstance(second, bool) and bool(np.all(first == second))
+
+
+def policy_state(
+    saved: Mapping[str, np.ndarray], before: Policy, after: Policy, changes: Changes
+) -> dict[str, np.ndarray]:
+    """The saved state, except for the variables that a changed field sets, such as a learning rate.
+
+    Those are found by comparing two new policies, one under each config, at the saved step.
+    """
+    for policy in (before, after):
+        parts_of(policy).clock.advance(saved["timestep"])
+    old, new = before.get_state(), after.get_state()
+    _check_network(old, new, changes)
+    stale: tuple[str, ...] = ("re3/encoder/", "re3/memory/", "re3/distances/") if changes.has_new_encoder else ()
+    # Rewards are scaled by the spread of their discounted sum, which the next fragment measures anew.
+    stale += ("return_",) if changes.names & {"gamma", "clip_rewards"} else ()
+    merged = dict(saved)
+    for name in old.keys() | new.keys():
+        if name not in new:
+            merged.pop(name, None)
+        elif name.startswith(stale):
+            merged[name] = new[name]
+        elif name.startswith(_BOUND_TO_WEIGHTS):
+            continue
+        elif name not in old or old[name].shape != new[name].shape:
+            merged[name] = new[name]
+        elif new[name].ndim == 0 or name.endswith("_seeds"):
+            merged[name] = merged[name] if np.array_equal(old[name], new[name]) else new[name]
+    return merged
+
+
+def _check_network(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray], changes: Changes) -> None:
+    keys = {name for name in changes.names if name.startswith("model.")}
+    if meaningful := {name for name in keys if name.removeprefix("model.") not in _PLAIN_MODEL_KEYS}:
+        raise CheckpointError(
+            f"The saved weights do not fit another network, so a resumed run cannot change "
+            f"{changes.describe(meaningful)}."
+        )
+    shapes = [{name: each[name].shape for name in each if name.startswith(_BOUND_TO_WEIGHTS)} for each in (old, new)]
+    if shapes[0] != shapes[1]:
+        likely = keys | (changes.names & {"normalize_observations", "normalize_rewards", "twin_q", "dueling"})
+        raise CheckpointError(
+            "The saved weights do not fit another network or another kind of normalisation, so a resumed run cannot "
+            f"change {changes.describe(likely or changes.names)}."
+        )
+    if "model.log_std_init" in keys:
+        warn_idle("model.log_std_init", "a resumed run keeps the standard deviation that it has learned")
+
+
+def replay_state(arrays: Arrays, counters: Json, before: Policy, after: Policy | None, changes: Changes) -> Arrays:
+    """`arrays`, with all of replay fit for the new config. `after` is a spare policy, if it may record otherwise."""
+    prefixes = [name.removesuffix("/header") for name in arrays if name.endswith("/header")]
+    buffers = {each: SavedReplay(under(each, arrays)) for each in prefixes if each.startswith(("replay", "waiting"))}
+    if filled := [buffer for buffer in buffers.values() if len(buffer)]:
+        row = nests.map_leaves(lambda leaf: leaf[:1], next(filled[0].batches(None))[0])
+        longest_sum = counters[LONGEST_SUM]
+        _check_rows(row, sum(map(len, filled)), longest_sum, before, after, changes)
+    for prefix, buffer in buffers.items():
+        if "gamma" in changes.names:
+            buffer.set_discounts(changes.new.gamma)
+        if "seed" in changes.names:
+            buffer.forget_random_state()
+        arrays = arrays | prefixed(prefix, buffer.state)
+    return arrays
+
+
+def _check_rows(
+    row: Columns, count: int, longest_sum: int, before: Policy, after: Policy | None, changes: Changes
+) -> None:
+    read: set[str] = set()
+    columns = _recorded(before, row, read)
+    obstacles = {
+        "gamma": f"sums of up to {longest_sum} discounted rewards (n_step)" if longest_sum > 1 else None,
+        "clip_rewards": "rewards as they were clipped then",
+    }
+    if changes.has_new_encoder and "obs_embeds" in row:
+        obstacles["exploration_config"] = "the embeddings of the earlier encoder"
+    elif after is not None and (others := columns ^ _recorded(after, row, set())):
+        obstacles["exploration_config"] = f"other columns than would be recorded now ({', '.join(sorted(others))})"
+    for name in sorted(changes.names):
+        if obstacles.get(name):
+            raise CheckpointError(
+                f"The {count:,} rows in replay hold {obstacles[name]}, so a resumed run cannot change "
+                f"{changes.describe({name})}. {_START_ANEW}"
+            )
+    if sources := changes.names & {"env", "env_config", *read}:
+        warnings.warn(
+            f"This run changes {changes.describe(sources)}, but goes on learning from the {count:,} rows in replay "
+            f"that were recorded before. {_START_ANEW}",
+            UserWarning,
+            stacklevel=4,
+        )
+
+
+def _recorded(policy: Policy, row: Columns, read: set[str]) -> set[str]:
+    """The columns that a policy would store for a step like `row` [1, ...]. Adds the fields that it read to `read`."""
+    actions, _, extra = policy.compute_actions(row["obs"])
+    step = {name: row[name] for name in ("obs", "new_obs", "rewards", "terminateds", "truncateds")}
+    with noting_reads(read):
+        return set(stored_columns(policy.postprocess_trajectory(step | extra | {"actions": actions})))

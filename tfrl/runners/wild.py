@@ -1,0 +1,70 @@
+"""Stops finite numbers that are too large to learn from, before they reach replay or a normaliser."""
+
+import math
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+from gymnasium import spaces as gym_spaces
+
+from tfrl import spaces
+from tfrl.config import Config
+from tfrl.errors import DataError
+from tfrl.nests import Nest
+
+# Many environments stray a little beyond their bounds. These are multiples of a bound, or of 1 if that is larger.
+_SUSPECT = 1e3
+_RUINOUS = 1e9  # A squared error's gradient is squared again by Adam, and float32 ends at 3e38.
+_RUINOUS_TO_STATISTICS = 1e15
+_LARGEST = 1e18  # Where nothing bounds a number. Its square just fits float32.
+
+
+def _may_exceed(values: np.ndarray, limit: float) -> bool:
+    """By their sum of squares, which takes one quick call: this may run at every step."""
+    return float(np.vdot(values, values)) > limit**2
+
+
+class WildValues:
+    """Checks each fragment as it is sampled."""
+
+    def __init__(self, space: gym_spaces.Space, config: Config) -> None:
+        self._leaves = [
+            (path, leaf)
+            for path, leaf in spaces.leaves(space)
+            if isinstance(leaf, gym_spaces.Box) and leaf.dtype is not None and leaf.dtype.kind == "f"
+        ]
+        # Bandits have neither field, and compute in float64.
+        self._is_normalized = config.get("normalize_observations", True)
+        self._is_clipped, self._has_warned = bool(config.get("clip_rewards", True)), False
+
+    def check(self, fragment: Mapping[str, Nest]) -> None:
+        """For the columns [T, N, ...] that an environment gave."""
+        for path, leaf in self._leaves:
+            for column in ("obs", "new_obs"):
+                values = spaces.pick(fragment[column], path)
+                if _may_exceed(values, _SUSPECT):
+                    self._judge(values, leaf, spaces.describe("The environment's observation", path))
+        rewards = fragment["rewards"]
+        if not self._is_clipped and _may_exceed(rewards, _LARGEST) and (largest := np.abs(rewards).max()) > _LARGEST:
+            raise DataError(
+                f"The environment's reward has a size of {largest:g}, which is too large to learn from. Nothing of "
+                "this sample was kept. Scale it, or set clip_rewards."
+            )
+
+    def _judge(self, values: np.ndarray, leaf: gym_spaces.Box, name: str) -> None:
+        if float(np.abs(values).max()) <= _SUSPECT:
+            return
+        sizes = np.abs(values, dtype=np.float64)
+        bounds = np.maximum(np.maximum(np.abs(leaf.low, dtype=np.float64), np.abs(leaf.high, dtype=np.float64)), 1)
+        excess = sizes / bounds
+        is_ruinous = excess > (_RUINOUS_TO_STATISTICS if self._is_normalized else _RUINOUS)
+        is_ruinous |= sizes > (math.inf if self._is_normalized else _LARGEST)
+        if is_ruinous.any():
+            raise DataError(
+                f"{name} has {values[is_ruinous][0]:g}, which is too large to learn from; its space is {leaf}. "
+                "Nothing of this sample was kept. Mend the environment, or clip its observations."
+            )
+        if not self._has_warned and (excess > _SUSPECT).any():
+            self._has_warned = True
+            message = f"{name} has {values[excess > _SUSPECT][0]:g}, far outside its space {leaf}."
+            warnings.warn(f"{message} Such values can make learning diverge.", RuntimeWarning, stacklevel=2)

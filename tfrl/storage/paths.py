@@ -1,0 +1,200 @@
+"""From what a user typed to a place: a `pathlib.Path`, or its likeness for a scheme of `tf.io.gfile`."""
+
+import contextlib
+import dataclasses
+import errno
+import io
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from types import ModuleType
+from typing import IO, NamedTuple, TypeAlias
+
+from typing_extensions import Buffer
+
+from tfrl.errors import CheckpointError, ConfigError
+from tfrl.storage.state import PIECE_BYTES
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+# One slash is enough, since `Path("gs://bucket")` drops the other. One letter is a Windows drive.
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://?(.*)", re.DOTALL)
+
+
+class SchemeError(CheckpointError, ConfigError):
+    """A path whose scheme TensorFlow has no file system for."""
+
+
+@contextlib.contextmanager
+def _gfile() -> Iterator[ModuleType]:
+    """`tf.io.gfile`, with the errors that a local file would give."""
+    import tensorflow as tf
+
+    try:
+        yield tf.io.gfile
+    except tf.errors.OpError as error:
+        code = errno.ENOENT if isinstance(error, tf.errors.NotFoundError) else errno.EIO
+        raise OSError(code, error.message or os.strerror(code)) from error
+
+
+class _Stream(io.RawIOBase):
+    """A remote file, to be read or written from start to end."""
+
+    def __init__(self, url: str, mode: str) -> None:
+        with _gfile() as gfile:
+            self._file, self._mode = gfile.GFile(url, mode), mode
+            if mode != "rb":
+                self._file.write(b"")  # Nothing is opened, or made, until the first write.
+
+    def readable(self) -> bool:
+        return self._mode == "rb"
+
+    def writable(self) -> bool:
+        return self._mode != "rb"
+
+    def readinto(self, buffer: Buffer) -> int:
+        view = memoryview(buffer)
+        with _gfile():
+            data = self._file.read(len(view))
+        view[: len(data)] = data
+        return len(data)
+
+    def write(self, data: Buffer) -> int:
+        with _gfile():
+            self._file.write(content := bytes(data))
+        return len(content)
+
+    def close(self) -> None:
+        super().close()
+        with _gfile():
+            self._file.close()
+
+
+class Stat(NamedTuple):
+    st_size: int
+    st_mtime: float
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class RemotePath:
+    """The part of `pathlib.Path` that object stores can offer. Folders cannot be renamed."""
+
+    scheme: str
+    key: PurePosixPath
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.key if self.key.name else ''}"
+
+    __fspath__ = __str__
+
+    def __truediv__(self, name: str) -> "RemotePath":
+        return RemotePath(self.scheme, self.key / name)
+
+    @property
+    def name(self) -> str:
+        return self.key.name
+
+    @property
+    def suffix(self) -> str:
+        return self.key.suffix
+
+    @property
+    def parent(self) -> "RemotePath":
+        return RemotePath(self.scheme, self.key.parent)
+
+    def resolve(self) -> "RemotePath":
+        return self
+
+    def is_symlink(self) -> bool:
+        return False
+
+    def exists(self) -> bool:
+        with _gfile() as gfile:
+            return gfile.exists(str(self)) and (not gfile.isdir(str(self)) or self.is_dir())
+
+    def is_dir(self) -> bool:
+        with _gfile() as gfile:
+            if not gfile.isdir(str(self)):
+                return False
+            # ram:// goes by prefixes: beside a "run2", there seems to be a folder "run" that holds a "2".
+            is_sure = self.scheme != "ram" or not self.name or self.name in gfile.listdir(str(self.parent))
+        return is_sure or any(self.iterdir())
+
+    def is_file(self) -> bool:
+        return self.exists() and not self.is_dir()
+
+    def stat(self) -> Stat:
+        with _gfile() as gfile:
+            found = gfile.stat(str(self))
+        return Stat(found.length, found.mtime_nsec / 1e9)
+
+    def iterdir(self) -> Iterator["RemotePath"]:
+        with _gfile() as gfile:
+            names = {name.rstrip("/") for name in gfile.listdir(str(self))} - {"", "."}
+        return (self / name for name in sorted(names) if self.scheme != "ram" or (self / name).exists())
+
+    def open(self, mode: str) -> IO[bytes]:
+        """For "rb", "ab", or "xb" with a name that nothing else has."""
+        stream = _Stream(str(self), mode.replace("x", "w"))
+        return io.BufferedReader(stream) if mode == "rb" else io.BufferedWriter(stream)
+
+    def mkdir(self, *, parents: bool, exist_ok: bool) -> None:
+        if self.key.name:
+            with _gfile() as gfile:
+                gfile.makedirs(str(self))
+
+    def replace(self, target: PathLike) -> None:
+        with _gfile() as gfile:
+            gfile.rename(str(self), str(target), overwrite=True)
+
+    def unlink(self, missing_ok: bool = False) -> None:
+        with contextlib.suppress(*[FileNotFoundError] * missing_ok), _gfile() as gfile:
+            gfile.remove(str(self))
+
+    def rmdir(self) -> None:
+        """gfile can only remove a folder with all that is in it, and another writer may just have put a file there."""
+        if any(self.iterdir()):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), str(self))
+        with _gfile() as gfile:
+            gfile.remove(str(self) if self.scheme == "ram" else f"{self}/")  # The entry that stands for the folder.
+
+
+Place: TypeAlias = Path | RemotePath
+
+
+def locate(path: PathLike) -> Place:
+    """Where `path` leads. Only one with a scheme loads TensorFlow."""
+    text = os.fspath(path)
+    if (match := _SCHEME.fullmatch(text)) is None:
+        return Path(text).expanduser()
+    scheme, key = match[1].lower(), match[2].lstrip("/")
+    if scheme == "file":
+        return Path("/", key.removeprefix("localhost/"))
+    with _gfile() as gfile:
+        known = sorted(set(gfile.get_registered_schemes()) - {""})
+    if scheme not in known:
+        raise SchemeError(
+            f"{text}: TensorFlow has no file system for the scheme {scheme}://, only for {', '.join(known)}. "
+            "Import the package that registers it first, or give a local path."
+        )
+    return RemotePath(scheme, PurePosixPath(key))
+
+
+def files_in(folder: Place, prefix: str = "") -> Iterator[str]:
+    """The path within `folder` of all that is no folder, at any depth. Links are not followed."""
+    for entry in folder.iterdir():
+        if entry.is_dir() and not entry.is_symlink():
+            yield from files_in(entry, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name
+
+
+def read_bytes(file: Place, limit: int = sys.maxsize) -> bytes:
+    """The start of a file. `read(limit)` would allocate all of `limit` first."""
+    content = bytearray()
+    with file.open("rb") as stream:
+        while piece := stream.read(min(limit - len(content), PIECE_BYTES)):
+            content += piece
+    return bytes(content)
