@@ -7,7 +7,6 @@ import warnings
 
 import numpy as np
 import psutil
-import psutil
 import pytest
 import tensorflow as tf
 from ray_support import Counter, runner_pids, shard_pid, until

@@ -35,7 +35,7 @@ def check_network(config: Config, space: gymnasium.Space) -> None:
     is_vector = isinstance(space, gymnasium.spaces.Box) and len(space.shape) == 1
     num_inputs = math.prod(space.shape or ()) if is_vector else 1
     model = config.model
-    rows = config.get("train_batch_size") if config.replays else 1
+    rows = config.get("train_batch_size", 1) if config.replays else 1
     stacks = {
         "fcnet_hiddens": [num_inputs, *(model.get("fcnet_hiddens") or ())],
         "post_fcnet_hiddens": [1, *(model.get("post_fcnet_hiddens") or ())],
@@ -53,10 +53,11 @@ def check_network(config: Config, space: gymnasium.Space) -> None:
         ids = getattr(space.get(key), "n", 1) if isinstance(space, gymnasium.spaces.Dict) else getattr(space, "n", 1)
         size = int(np.max(ids)) * width * 4
         refuse_beyond_memory(size, "Its table", f"model.embeddings[{key!r}]={width:,}")
-    _check_exploration(config.exploration_config)
+    if config.exploration_config.get("type") == "RE3":
+        _check_re3(config.exploration_config)
 
 
-def _check_exploration(settings: Mapping[str, object]) -> None:
+def _check_re3(settings: Mapping[str, object]) -> None:
     sizes = {key: size for key in ("memory_size", "embeds_dim") if isinstance(size := settings.get(key), int | float)}
     named = ", ".join(f"exploration_config.{key}={size:,.0f}" for key, size in sizes.items())
     # The one that is left out is in the hundreds at least.
