@@ -28,6 +28,11 @@ def test_json_may_be_indented_with_tabs(read):
         read('{\n\t"lr": 1,\n\t"lr": 2\n}')
 
 
+def test_a_comment_as_in_javascript_is_named(read):
+    with pytest.raises(tfrl.ConfigError, match="line 2, '// mine'.*starts with #"):
+        read('{\n// mine\n"lr": 1,\n"gamma": 1\n}')
+
+
 @pytest.mark.parametrize(
     "content",
     [

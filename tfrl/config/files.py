@@ -96,7 +96,9 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     mark = (error.context_mark if is_unfinished else None) or error.problem_mark
     index = min(mark.line if mark else 0, len(lines) - 1)
     line, problem = lines[index], ", ".join(filter(None, (error.context, error.problem)))
-    if "\\t" in problem:
+    if (comment := next((n for n, each in enumerate(lines) if each.lstrip().startswith("//")), None)) is not None:
+        index, line, problem = comment, lines[comment], "a comment starts with #, not //"
+    elif "\\t" in problem:
         problem = "it has a tab, and YAML takes only spaces"
     elif line.startswith("```"):
         problem = "remove the code fence"
