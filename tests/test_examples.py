@@ -109,7 +109,7 @@ def test_quantile_regression_takes_masks_and_priorities_resumes_as_itself_and_ex
 
 
 def test_the_curriculum_reaches_the_end_of_the_longest_corridor(returns_of):
-    assert returns_of("curriculum.py", 3_000) == [1.0]
+    assert returns_of("curriculum.py") == [1.0]
 
 
 def test_a_policy_learns_on_a_backbone(returns_of):
