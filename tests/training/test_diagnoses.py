@@ -162,14 +162,15 @@ def test_a_tensor_environment_takes_a_limit_too():
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
-@pytest.mark.parametrize("as_list", [False, True], ids=["dict", "DictInfoToList"])
-def test_returns_are_whole_under_vector_wrappers(mode, as_list):
+@pytest.mark.parametrize("wrapper", [RecordEpisodeStatistics, DictInfoToList])
+def test_returns_are_whole_under_vector_wrappers(mode, wrapper):
     makers = [functools.partial(Counter, [length], [3 / length]) for length in (2, 3)]
-    env = RecordEpisodeStatistics(SyncVectorEnv(makers, autoreset_mode=mode))
-    ppo = tfrl.PPO(DictInfoToList(env) if as_list else env, **PPO)
+    env = wrapper(SyncVectorEnv(makers, autoreset_mode=mode))
+    ppo = tfrl.PPO(env, **PPO)
     fragment = ppo.env_runner_group.sample_fragment(num_steps=40)
     logged = ppo.metrics.peek("env_runners")
-    assert logged["episode_return_min"] == logged["episode_return_max"] == 3 and set(env.return_queue) == {3}
+    assert logged["episode_return_min"] == logged["episode_return_max"] == 3
+    assert wrapper is DictInfoToList or set(env.return_queue) == {3}
     ended = fragment["terminateds"]
     assert set(fragment["new_obs"][ended].ravel()) == {info["step"] for info in fragment["infos"][ended]} == {2, 3}
 
