@@ -159,6 +159,19 @@ def test_dropout_inside_a_recurrent_layer_is_no_cause_for_a_warning(kind):
         dqn(lambda: keras.Sequential([layers.Reshape((2, 2)), kind(2, dropout=0.5, recurrent_dropout=0.5)]))
 
 
+@pytest.mark.slow
+def test_a_vocabulary_is_exported(tmp_path):
+    def make_model(*_):
+        scores = layers.Embedding(4, 4, embeddings_initializer="identity")
+        return keras.Sequential([layers.IntegerLookup(vocabulary=[70, 30, 50]), scores])
+
+    config = {"model": {"embeddings": {"obs": 1}}}
+    policy = tfrl.DQNPolicy.with_updates(make_model=make_model)(spaces.Discrete(100), spaces.Discrete(4), config)
+    policy.export_model(tmp_path)
+    serve = tf.saved_model.load(tmp_path).signatures["serving_default"]
+    assert serve(obs=tf.constant([30, 31, 50, 70], tf.int64))["actions"].numpy().tolist() == [2, 0, 3, 1]
+
+
 def test_a_stateful_layer_is_refused():
     with pytest.raises(tfrl.ConfigError, match="stateful=True.*get_initial_state"):
         dqn(lambda: keras.Sequential([layers.Reshape([4, 1]), layers.GRU(2, stateful=True)]))

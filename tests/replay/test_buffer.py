@@ -367,3 +367,10 @@ def test_running_out_of_memory_is_an_error_that_changes_nothing(monkeypatch):
     buffer.add({"obs": images[8:11], "new_obs": images[11:]})
     rows = buffer.sample(50)
     assert_same(rows["obs"], images[[0, 8, 9, 10]][rows["row_ids"]])
+
+
+def test_a_fragments_priorities_follow_its_rows():
+    rewards = np.float32([[1, 2], [3, 4], [5, 6]])  # [T, N]
+    buffer = ReplayBuffer(8, alpha=1.0)
+    buffer.add({"rewards": rewards, "loss_mask": rewards != 4}, priorities=rewards)
+    np.testing.assert_allclose(buffer.probabilities(), np.array([1, 3, 5, 2, 6]) / 17)

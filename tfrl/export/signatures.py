@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import numpy as np
@@ -35,6 +35,7 @@ class Servable:
     compiler: Compiler
     greedy: Callable[[Nest, list[np.ndarray] | None], tuple[Nest, list[np.ndarray], Columns]]
     log_likelihoods: Callable[[Nest, Nest, list[np.ndarray] | None], np.ndarray]
+    tables: list[tf.saved_model.experimental.TrackableResource]
 
 
 def action_endpoints(act: Callable[[Nest, list[tf.Tensor], bool], tuple[Columns, object]]) -> dict[str, Endpoint]:
@@ -101,9 +102,12 @@ def all_signatures(servable: Servable) -> dict[str, Concrete]:
     return functions
 
 
-def save(functions: dict[str, Concrete], folder: str) -> None:
-    """Writes a SavedModel that holds only the variables which these functions read."""
+def save(
+    functions: dict[str, Concrete], folder: str, tables: Iterable[tf.saved_model.experimental.TrackableResource] = ()
+) -> None:
+    """Writes a SavedModel that holds these lookup tables, and only the variables which these functions read."""
     # Bare variables: with Keras objects inside, the model saves but the session loader cannot find them.
     module = tf.Module()
     module.weights = list({id(each): each for fn in functions.values() for each in fn.variables}.values())
+    module.tables = list(tables)
     tf.saved_model.save(module, folder, functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False))

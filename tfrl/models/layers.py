@@ -57,3 +57,9 @@ def _plain_convolution(layer: keras.layers.Conv2D, inputs: tf.Tensor, kernel: tf
     settings = layer.strides, layer.padding, "channels_last", layer.dilation_rate
     outputs = tf.concat([keras.ops.conv(*group, *settings) for group in groups], -1)
     return tf.transpose(outputs, [0, rank - 1, *range(1, rank - 1)]) if is_first else outputs
+
+
+def tables_in(model: keras.Layer) -> list[tf.saved_model.experimental.TrackableResource]:
+    """The lookup tables that its layers hold, such as the vocabulary of an `IntegerLookup`."""
+    held = [each for layer in layers_in(model) for each in vars(layer).values()]
+    return [each for each in held if isinstance(each, tf.saved_model.experimental.TrackableResource)]

@@ -25,7 +25,7 @@ from tfrl.graph import seeds
 from tfrl.graph.variables import SCOPES, Variables
 from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.distributions import ActionDistribution
-from tfrl.models.layers import portable_convolutions
+from tfrl.models.layers import portable_convolutions, tables_in
 from tfrl.nests import Columns, Nest
 from tfrl.policy import saving, unheeded
 from tfrl.policy.clock import Clock
@@ -338,10 +338,9 @@ class Policy(Generic[ConfigT]):
         """
         greedy = functools.partial(self.compute_actions, explore=False)
         layout = self.codec, self.get_initial_state(), self._endpoints()
+        checks = greedy, self.compute_log_likelihoods
         with portable_convolutions(self.model):
-            writing.write(
-                Servable(*layout, self._tfrl_parts.compiler, greedy, self.compute_log_likelihoods), path, format
-            )
+            writing.write(Servable(*layout, self._tfrl_parts.compiler, *checks, tables_in(self.model)), path, format)
 
     def _endpoints(self) -> dict[str, Endpoint]:
         """The SavedModel's signatures that take observations."""

@@ -65,10 +65,13 @@ class ReplayBuffer:
     def add(self, rows: Rows, priorities: np.ndarray | None = None) -> None:
         """Stores rows, or the real steps of a fragment with a `loss_mask` [T, N], over the oldest.
 
-        `priorities` [B] count by their magnitude, and as at least epsilon. A row with none, or with one
+        `priorities`, [B] or [T, N], count by their magnitude, and as at least epsilon. A row with none, or with one
         that is not finite, gets the largest so far. An error leaves the buffer unchanged.
         """
         if "loss_mask" in rows and np.ndim(rows["loss_mask"]) == 2:
+            if priorities is not None and np.shape(priorities) == np.shape(rows["loss_mask"]):
+                beside = {"loss_mask": np.asarray(rows["loss_mask"]), "priorities": np.asarray(priorities)}
+                priorities = to_rows(beside, recurrent=False)["priorities"]
             rows = to_rows(nests.map_leaves(np.asarray, stored_part(rows)), recurrent=False)
         leaves, count = leaves_of(stored_part(rows))
         if priorities is not None:
