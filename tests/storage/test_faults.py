@@ -164,6 +164,22 @@ def test_a_folder_that_cannot_be_swapped_is_replaced_file_by_file(tmp_path, publ
         fill(tmp_path / f"{number + 1}/model", model(1) | USERS)
 
 
+def test_an_export_that_arrives_during_another_leaves_no_mix(tmp_path, publish, monkeypatch):
+    folder, link_all, others = fill(tmp_path / "model", model(0) | USERS), folders._link_all, []
+
+    def overtaken(*args):
+        if not others:
+            others.append(threading.Thread(target=publish, args=(folder, 1)))
+            others[0].start()
+            others[0].join(0.3)  # Time enough to finish, unless it waits for its turn.
+        link_all(*args)
+
+    monkeypatch.setattr(folders, "_link_all", overtaken)
+    publish(folder, 2)
+    others[0].join()
+    assert contents(folder) == model(1) | USERS
+
+
 def test_a_watcher_never_sees_half_a_model_while_two_export(tmp_path, publish):
     folder, seen, done = fill(tmp_path / "parent" / "model", model(0) | USERS), [], threading.Event()
 

@@ -128,11 +128,12 @@ def test_an_algorithm_warns_of_diverging_values():
 # Evaluation.
 
 ENDLESS = functools.partial(Counter, [10**9])
+CLIFF = max(name for name in gymnasium.registry if name.startswith("CliffWalking-v"))
 
 
 @pytest.mark.parametrize(
     "env",
-    [ENDLESS, ENDLESS(), SyncVectorEnv([ENDLESS] * 2), "CliffWalking-v1", lambda: gymnasium.make("CliffWalking-v1")],
+    [ENDLESS, ENDLESS(), SyncVectorEnv([ENDLESS] * 2), CLIFF, lambda: gymnasium.make(CLIFF)],
     ids=["callable", "object", "vector", "id", "made"],
 )
 def test_evaluation_is_cut_where_there_is_no_time_limit(env, monkeypatch):

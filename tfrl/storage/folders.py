@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -65,10 +65,11 @@ def _swap_in(source: Path, folder: Path, own_files: OwnFiles) -> bool:
             if not folder.is_dir():
                 raise
             try:
-                _link_all(folder, draft, new | own_files(folder))
+                with _locked(folder.parent):  # Or the files of another exporter could pass as a user's.
+                    _link_all(folder, draft, new | own_files(folder))
+                    if not _exchange(draft, folder):
+                        return False
             except OSError:
-                return False
-            if not _exchange(draft, folder):
                 return False
         files.sync_folder(folder.parent)
     finally:
@@ -84,6 +85,21 @@ def _swap_in(source: Path, folder: Path, own_files: OwnFiles) -> bool:
     return True
 
 
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Locks the folder itself, so that no lock file is left in it. The lock ends with its process."""
+    if sys.platform == "win32":
+        raise OSError("Windows cannot lock a folder.")
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def _link_all(folder: Path, draft: Path, but: set[str], prefix: str = "") -> None:
     """Hard links cost no room, and a file that is being written stays the same file."""
     for entry in folder.iterdir():
@@ -97,9 +113,7 @@ def _link_all(folder: Path, draft: Path, but: set[str], prefix: str = "") -> Non
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swaps two folders atomically, which Python has no call for. Windows and network file systems cannot."""
-    if sys.platform not in ("linux", "darwin"):
-        return False
+    """Swaps two folders atomically, which Python has no call for. Network file systems cannot."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "renameat2"):
         return libc.renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
