@@ -4,14 +4,17 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import numpy as np
 
 from tfrl import registry, resuming, spaces
+from tfrl.bandits.arms import saved_spaces
 from tfrl.bandits.mixin import Bandit
 from tfrl.config import Config
 from tfrl.envs.making import fixed_num_envs
 from tfrl.errors import CheckpointError
 from tfrl.policy.policy import Policy
+from tfrl.policy.saving import FEATURES
 from tfrl.storage import checkpoint
 from tfrl.storage.archive import Archive
 from tfrl.storage.paths import PathLike
@@ -22,16 +25,48 @@ from tfrl.training.off_policy import LONGEST_SUM
 
 # Release 0.1.0 did not record whether a config class was its own. These were; a later namesake is not meant.
 _FIRST_CONFIGS = {f"{name}Config" for name in "VPG PPO DQN DDPG TD3 SAC ApexDQN ApexDDPG LinUCB LinTS".split()}  # noqa: SIM905
+_FEATURES = f"model.{FEATURES}"
+_STREAMS = ("acting_seeds", "learning_seeds")
 
 
-def load_policy(path: PathLike, *, policy_class: type[Policy] | None = None) -> Policy:
-    """The policy of any checkpoint, with no environment and no Ray. A policy of your own needs its class."""
+def load_policy(
+    path: PathLike,
+    *,
+    policy_class: type[Policy] | None = None,
+    seed: int | None = None,
+    features: keras.Layer | None = None,
+) -> Policy:
+    """The policy of any checkpoint, with no environment and no Ray. A policy of your own needs its class.
+
+    It goes on with the draws of the one that was saved, unless it has a `seed` of its own. A bandit whose
+    `model["features"]` was a Keras model needs that model, or one built like it, as `features`.
+    """
     with checkpoint.opened(path) as (manifest, archive):
         _check_form(manifest, path)
         state = _policy_state(archive)
-    policy = _saved_policy(manifest, policy_class or _policy_class(manifest, None, path))
+    manifest = _with_features(manifest, features, path)
+    if seed is not None:
+        manifest["config"] = manifest["config"] | {"seed": seed}
+    policy = _saved_policy(manifest, policy_class or _policy_class(manifest, None, path), state)
+    if seed is not None:
+        state |= {name: value for name, value in policy.get_state().items() if name in _STREAMS}
     policy.set_state(state)
     return policy
+
+
+def _with_features(manifest: Json, features: object, path: PathLike) -> Json:
+    """The manifest as if it had held a bandit's Keras model."""
+    if _FEATURES not in manifest["unsaved_fields"]:
+        if features is not None:
+            raise CheckpointError(f"{path} was not saved with a Keras model as its features, so it takes no features=.")
+        return manifest
+    if not isinstance(features, keras.Layer):
+        raise CheckpointError(
+            f"{path} was saved with a Keras model as its features, and a checkpoint has no code. "
+            "Pass that model, or one built like it, as features=. Its weights are in the checkpoint."
+        )
+    config = manifest["config"] | {"model": manifest["config"]["model"] | {FEATURES: features}}
+    return manifest | {"config": config, "unsaved_fields": [n for n in manifest["unsaved_fields"] if n != _FEATURES]}
 
 
 def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None = None, **overrides: Any) -> Algorithm:
@@ -40,6 +75,8 @@ def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None =
         overrides["env"] = env
     with checkpoint.opened(path) as (manifest, archive):
         _check_form(manifest, path)
+        if _FEATURES in manifest["unsaved_fields"]:
+            manifest = _with_features(manifest, overrides.pop(FEATURES, overrides.get("model", {}).get(FEATURES)), path)
         return _resumed(manifest, archive, policy_class, overrides, path)
 
 
@@ -56,7 +93,7 @@ def _resumed(
     try:
         policy, state = algorithm.policy, _policy_state(archive)
         if isinstance(policy, Bandit):
-            policy.grow_to(spaces.from_json(manifest["action_space"]))
+            policy.grow_to(saved_spaces(policy.observation_space, spaces.from_json(manifest["action_space"]), state)[1])
         for name in ("observation_space", "action_space"):
             if not spaces.same(saved := spaces.from_json(manifest[name]), getattr(policy, name)):
                 raise CheckpointError(
@@ -70,7 +107,7 @@ def _resumed(
         counters = {LONGEST_SUM: manifest["config"].get("n_step", 1)} | manifest["counters"]
         saved_env = manifest["config"].get("env")
         if overrides.keys() - {"env"} or saved_env not in (None, policy.config.env):
-            before = _saved_policy(manifest, policy_class, overrides)
+            before = _saved_policy(manifest, policy_class, state, overrides)
             changes = resuming.Changes(before.config, policy.config)
             state = resuming.policy_state(state, before, policy, changes)
             if changes.names and policy.config.replays:
@@ -140,7 +177,12 @@ def check_saved_env(env_id: str, path: PathLike) -> None:
         )
 
 
-def _saved_policy(manifest: Mapping[str, Any], policy_class: type[Policy], given: Mapping[str, Any] = {}) -> Policy:
+def _saved_policy(
+    manifest: Mapping[str, Any],
+    policy_class: type[Policy],
+    state: Mapping[str, np.ndarray],
+    given: Mapping[str, Any] = {},
+) -> Policy:
     """A new policy under the saved config. `given` stands in for what the checkpoint could not hold."""
     config, name = policy_class.get_default_config(), manifest["config_class"]
     if type(config).__name__ != name and manifest.get("config_built_in", name in _FIRST_CONFIGS) and name != "Config":
@@ -150,6 +192,8 @@ def _saved_policy(manifest: Mapping[str, Any], policy_class: type[Policy], given
     observation_space, action_space = (
         spaces.from_json(manifest[f"{name}_space"]) for name in ("observation", "action")
     )
+    if issubclass(policy_class, Bandit):
+        observation_space, action_space = saved_spaces(observation_space, action_space, state)
     return policy_class(observation_space, action_space, config)
 
 

@@ -24,7 +24,7 @@ _BOUND_TO_WEIGHTS = ("model/", "target/", "obs_", "return_")
 # may give the same weights another meaning, as an activation or a stride does.
 _PLAIN_MODEL_KEYS = {
     *("fcnet_hiddens", "post_fcnet_hiddens", "use_lstm", "lstm_cell_size", "vf_share_layers", "intercept"),
-    *("max_seq_len", "log_std_init", "custom_model_config"),
+    *("max_seq_len", "log_std_init", "custom_model_config", "refit_every", "refit_rows"),
 }
 _RE3_ENCODER = ("embeds_dim", "encoder_net_config")
 _START_ANEW = (

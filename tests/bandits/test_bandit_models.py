@@ -36,22 +36,26 @@ def test_mean_and_upper_bound_after_99_rewards():
     np.testing.assert_allclose(policy.compute_actions([[1]])[2]["action_dist_inputs"], [[1.09, 1]], atol=1e-9)
 
 
-@pytest.mark.parametrize("mode", ["eager", "auto", "xla"])
-def test_weighted_rows_in_any_order_and_batches_give_the_ridge_solution(mode):
+@pytest.mark.parametrize(("mode", "is_released"), [("eager", False), ("auto", False), ("xla", False), ("eager", True)])
+def test_weighted_rows_in_any_order_and_batches_give_the_ridge_solution(mode, is_released):
     rng = np.random.default_rng(0)
     x, rewards, weights = rng.normal(size=(300, 4)), rng.normal(size=300), rng.uniform(0, 3, 300)
     arms = rng.choice(4, 300, p=[0.8, 0.17, 0.03, 0])
     weights[::7] = 0
     policy = bandit(box(4), 4, start=-1, model={"lambda_": 2.5}, compile=mode)
+    if is_released:  # Its weights have no level, so the penalty pulls towards 0 and not towards the mean.
+        policy.set_weights({name: each for name, each in policy.get_weights().items() if name[-2:] not in ("/5", "/6")})
+    level, counted = 0 if is_released else np.average(rewards, weights=weights), rewards[weights > 0]
     for rows in np.split(rng.permutation(300), [1, 2, 5, 261, 262]):
         learn(policy, x[rows], arms[rows] - 1, rewards[rows], weights=weights[rows])
     query, fits, errors = rng.normal(size=(5, 4)), [], []
     for arm in range(4):
-        own = (with_one(x)[arms == arm], rewards[arms == arm], weights[arms == arm])
+        own = (with_one(x)[arms == arm], rewards[arms == arm] - level, weights[arms == arm])
         fits.append(ridge(*own, 2.5))
         errors.append(own[2] @ (own[1] - own[0] @ fits[-1][0]) ** 2 + 2.5 * (fits[-1][0] ** 2).sum())
     mean, width = np.transpose([mean_and_width(with_one(query), fit) for fit in fits], (1, 2, 0))
-    first, counts = (rewards[weights > 0] ** 2).max(), np.bincount(arms, weights, 4)
+    mean += level
+    first, counts = (abs(counted).max() if is_released else np.ptp(counted)) ** 2, np.bincount(arms, weights, 4)
     own_first = np.where(counts, first, 4 * first)
     alpha = np.maximum((first + sum(errors)) / (1 + counts.sum()), (own_first + errors) / (1 + counts)) ** 0.5
     np.testing.assert_allclose(policy.scores(query), mean, atol=1e-10)

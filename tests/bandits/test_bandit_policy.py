@@ -42,7 +42,7 @@ def test_thompson_reports_its_true_probability_live_restored_and_exported(tmp_pa
 
 def test_epsilon_greedy_reports_the_same_probability_however_the_best_arm_came_up():
     policy = bandit(box(1), 5, "EpsilonGreedy", epsilon=0.2)
-    learn(policy, [[1]], [3], [1])
+    learn(policy, [[1], [1]], [3, 0], [1, 0])
     actions, _, extra = policy.compute_actions(np.ones((10_000, 1)))
     np.testing.assert_allclose(extra["action_prob"], np.where(actions == 3, 0.84, 0.04), rtol=1e-6)
     np.testing.assert_allclose(np.bincount(actions) / 10_000, [0.04, 0.04, 0.04, 0.84, 0.04], atol=0.015)

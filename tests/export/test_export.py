@@ -204,6 +204,7 @@ def test_signatures_and_their_tensors_have_the_promised_names(served):
     assert layouts["PPO"] == layouts["VPG"] == plain
     scoring = plain | {"scores": (["obs"], ["scores"])}
     assert layouts["DQN"] == layouts["ApexDQN"] == scoring
+    scoring["slate"] = (["obs"], ["action_prob", "actions"])
     by_row = {f"{name}_by_row": (inputs, [*outputs, "valid"]) for name, (inputs, outputs) in scoring.items()}
     assert layouts["LinUCB"] == layouts["LinTS"] == scoring | by_row
     assert layouts["SAC"]["explore"] == (["obs"], ["action_logp", "actions"])

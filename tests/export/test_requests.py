@@ -58,7 +58,7 @@ def request(model, rows):
     }[model]
 
 
-BANDIT = [name + ending for name in ("serving_default", "explore", "scores") for ending in ("", "_by_row")]
+BANDIT = [name + ending for name in ("serving_default", "explore", "scores", "slate") for ending in ("", "_by_row")]
 SIGNATURES = {
     "plain": ["serving_default", "explore", "scores"],
     "recurrent": ["serving_default", "explore"],
@@ -97,7 +97,7 @@ def test_merged_requests_get_the_answers_that_each_would_alone(folder, serve, mo
     for (name, _), first, second, merged in zip(calls[::3], replies[::3], replies[1::3], replies[2::3], strict=True):
         for key, value in merged.items():
             assert (len(first[key]), len(second[key]), len(value)) == (1, 3, 4)
-            if not (name.startswith("explore") and key.startswith("action")):
+            if not (name.startswith(("explore", "slate")) and key.startswith("action")):
                 np.testing.assert_allclose(value, np.concatenate([first[key], second[key]]), atol=1e-6)
 
 

@@ -59,6 +59,8 @@ DECISIONS = {
         "alpha_lr": 0.25,
         "target_entropy": -3.0,
         "probability_floor": 0.1,
+        "half_life": 50.0,
+        "reward_range": (-9.0, 9.0),
         "num_episodes_per_train_batch": 2,
         "standardize_returns": False,
         "report_mean_weights": False,
@@ -90,12 +92,19 @@ DECISIONS = {
         "model.vf_share_layers": True,
         "model.lambda_": 2.0,
         "model.intercept": False,
+        "model.features": "kernel",
         "model.channels": "first",
         "model.legacy_images": True,
         "model.embeddings": {"user": 2},
         "model.max_lengths": {"items": 2},
     },
-    WARNED: {"env_config": {"lengths": [2]}, "model.log_std_init": -1.0, "model.post_fcnet_hiddens": [3]},
+    WARNED: {
+        "env_config": {"lengths": [2]},
+        "model.log_std_init": -1.0,
+        "model.post_fcnet_hiddens": [3],
+        "model.refit_every": 7,
+        "model.refit_rows": 7,
+    },
     RAY: dict.fromkeys(
         "num_env_runners ray_address max_weight_sync_delay num_replay_buffer_shards worker_side_prioritization "  # noqa: SIM905
         "replay_buffer_shards_colocated_with_driver learner_queue_size max_requests_in_flight_per_sampler_worker "

@@ -5,10 +5,12 @@ from typing import Any, cast
 from gymnasium import spaces
 
 from tfrl.bandits import linear
+from tfrl.bandits.arms import ThinnedArms
 from tfrl.bandits.candidates import ITEM_KEY, has_items
+from tfrl.bandits.designs import CatalogueSpace
 from tfrl.bandits.exploration import ThompsonSampling, UpperConfidenceBound, with_probabilities
 from tfrl.bandits.mixin import Bandit
-from tfrl.config import Config, option
+from tfrl.config import Config, Option, option
 from tfrl.errors import ConfigError, UnsupportedSpaceError
 from tfrl.exploration.factory import exploration_class
 from tfrl.policy.template import build_tf_policy
@@ -25,6 +27,15 @@ _MODELS = {
 }
 
 
+def _parse_range(given: object, current: object, name: str) -> tuple[float, float] | None:
+    if given is None:
+        return None
+    ends = Option(None, kind=list[float]).check(given, name)
+    if len(ends) != 2 or ends[0] >= ends[1]:
+        raise ConfigError(f"{name} must be (low, high), with low below high, not {given!r}.")
+    return ends[0], ends[1]
+
+
 class BanditConfig(Config, soft_defaults=True):
     """The fields of bandits."""
 
@@ -34,7 +45,7 @@ class BanditConfig(Config, soft_defaults=True):
         "gamma": "A bandit's choice affects only its own reward.",
         "normalize_observations": "Rows that are fitted cannot be rescaled later. Standardise the features first.",
         "normalize_rewards": _ANY_SCALE,
-        "clip_rewards": _ANY_SCALE,
+        "clip_rewards": "Give reward_range=(low, high).",
     }
 
     total_steps: int = 5_000
@@ -43,6 +54,12 @@ class BanditConfig(Config, soft_defaults=True):
     exploration_config: dict[str, Any] = {"type": "UpperConfidenceBound"}
     probability_floor: float = option(
         0.0, "The least probability of each allowed arm, which keeps logs fit for evaluation.", low=0, high=0.5
+    )
+    half_life: float | None = option(
+        None, "A row's weight halves with each so many rows that are learned after it. None: it never does.", low=1
+    )
+    reward_range: tuple[float, float] | None = option(
+        None, "(low, high): rewards are clipped to it, which bounds what one row can do.", parse=_parse_range
     )
     min_sample_timesteps_per_reporting: int = option(100, "The least number of steps in an iteration.", low=0)
 
@@ -75,10 +92,11 @@ def validate_spaces(
             f"The observation space has {count} items, but the action space is {action_space}. "
             "Give it one action for each item."
         )
-    if config.probability_floor * action_space.n > 1 + 1e-9:
+    offered = int(action_space.n) - (action_space.removed if isinstance(action_space, ThinnedArms) else 0)
+    if config.probability_floor * offered > 1 + 1e-9:
         raise ConfigError(
-            f"probability_floor is {config.probability_floor}, but {action_space.n} arms can have at most "
-            f"{1 / action_space.n:.3g} each."
+            f"probability_floor is {config.probability_floor}, but {offered} arms can have at most "
+            f"{1 / offered:.3g} each."
         )
 
 
@@ -86,8 +104,10 @@ def make_model(
     policy: BanditLike, obs_space: spaces.Space, action_space: spaces.Space, config: BanditConfig
 ) -> linear.LinearModel:
     kind = exploration_class(config.exploration_config["type"])
-    model_class = next(pair for base, pair in _MODELS.items() if issubclass(kind, base))[has_items(obs_space)]
-    return model_class(obs_space, action_space, config.model, alpha=config.exploration_config.get("alpha"))
+    space = policy.codec.model_space
+    has_one_regression = has_items(space) or isinstance(space, CatalogueSpace)
+    model_class = next(pair for base, pair in _MODELS.items() if issubclass(kind, base))[has_one_regression]
+    return model_class(space, action_space, config.model, alpha=config.exploration_config.get("alpha"))
 
 
 def state_probabilities(

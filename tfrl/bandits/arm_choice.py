@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfrl.graph.chunks import in_chunks, size_of
 from tfrl.models.distributions import Categorical, tfd
 
+TIE = 1e-14  # Equal arms may be rounded differently, by their places in a product.
 _NODES = 64
 _REACH = 5.5  # Standard deviations beyond which a normal density counts as 0.
 
@@ -33,8 +34,11 @@ class ArmDistribution(Categorical):
         return tf.argmax(self.distribution.logits, -1, tf.int32)
 
     def greedy(self) -> tf.Tensor:
-        """Probabilities [B, K] that are 1 for the `mode`."""
-        return tf.one_hot(self.mode(), size_of(self.inputs, 1), dtype=tf.float64)
+        """Probabilities [B, K] that the best allowed arms share equally."""
+        scores = self.distribution.logits
+        best = tf.reduce_max(scores, 1, keepdims=True)
+        is_best = tf.cast(scores >= best - TIE * tf.abs(best), tf.float64)
+        return is_best / tf.reduce_sum(is_best, 1, keepdims=True)
 
     def allowed(self) -> tf.Tensor:
         """[B, K]: 1 for each arm that may be chosen, and 0 for the rest."""

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from tfrl.errors import DataError
+from tfrl.nests import Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import as_array, refuse
 
@@ -73,12 +74,23 @@ def _padded(rows: Any, name: str) -> tuple[Any, np.ndarray | None]:
     return padded, lengths
 
 
+def with_whole_mask(obs: Nest, arms: int) -> Nest:
+    """Logged observations, in which a mask that dates from before some arms were added forbids those."""
+    obs = as_columns(obs, "obs")
+    if not (isinstance(obs, Mapping) and MASK_KEY in obs):
+        return obs
+    mask = as_array(_padded(obs[MASK_KEY], f"obs[{MASK_KEY!r}]")[0], f"obs[{MASK_KEY!r}]")
+    if mask.ndim == 2 and 0 < mask.shape[1] < arms:
+        mask = np.pad(mask, [(0, 0), (0, arms - mask.shape[1])])
+    return {**obs, MASK_KEY: mask}
+
+
 def refuse_unknown_items(actions: np.ndarray, mask: np.ndarray, start: int) -> None:
     """Raises unless each action [...] points at one of its row's candidates, which `mask` [..., K] marks."""
     index, count = actions - start, mask.shape[-1]
     refuse((index < 0) | (index >= count), actions, "actions", f"that is outside the {count} items, from {start}")
     offered = np.take_along_axis(mask, index[..., None], -1)[..., 0]
-    refuse(~offered, actions, "actions", "that item is masked, or is padding")
+    refuse(~offered, actions, "actions", "the row's own action_mask forbids that, or it is padding")
 
 
 def check_propensities(probs: np.ndarray) -> None:

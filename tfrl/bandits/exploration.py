@@ -11,7 +11,9 @@ from tfrl.exploration.epsilon_greedy import EpsilonGreedy
 
 
 class ArmExploration(Exploration):
-    """Plays the arm that the model scores highest, unless a subclass has other `preferences`."""
+    """Plays the arm that the model scores highest, or any of equals, unless a subclass has other `preferences`."""
+
+    tries_new_arms = False  # Whether an arm on trial is sure of an even share.
 
     def __init__(self, policy: Explorer, *, random_timesteps: int = 0) -> None:
         super().__init__(policy, random_timesteps=random_timesteps)
@@ -23,6 +25,9 @@ class ArmExploration(Exploration):
         """[B, K]: how likely each arm is to be drawn."""
         probs, allowed = self.preferences(dist), dist.allowed()
         count = tf.reduce_sum(allowed, 1, keepdims=True)
+        if self.tries_new_arms and (on_trial := self.policy.model.on_trial()) is not None:
+            shares = allowed * on_trial / count
+            probs = shares + probs * (1 - tf.reduce_sum(shares, 1, keepdims=True))
         if self.random_timesteps:
             probs = tf.where(self.policy.timestep < self.random_timesteps, allowed / count, probs)
         if not self._floor:
@@ -34,9 +39,6 @@ class ArmExploration(Exploration):
         return allowed * floor + excess * tf.math.divide_no_nan(spare, tf.reduce_sum(excess, 1, keepdims=True))
 
     def explore(self, dist: Any, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
-        if type(self).preferences is ArmExploration.preferences and not (self._floor or self.random_timesteps):
-            best = dist.mode()
-            return Draw(best, tf.zeros_like(best, tf.float64))
         probs = self.probabilities(dist)
         reached = tf.cumsum(probs, 1)
         level = tf.random.stateless_uniform(tf.shape(probs[:, :1]), seed, dtype=tf.float64, alg="philox")
@@ -51,6 +53,8 @@ class ArmExploration(Exploration):
 
 
 class _ByUncertainty(ArmExploration):
+    tries_new_arms = True
+
     def __init__(self, policy: Explorer, *, alpha: float | None = None, random_timesteps: int = 0) -> None:
         super().__init__(policy, random_timesteps=random_timesteps)
         self.alpha = alpha  # The model applies it, and has checked it.

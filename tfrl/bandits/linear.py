@@ -4,29 +4,38 @@ LinUCB: Li et al. 2010, arXiv:1003.0146. Linear Thompson sampling: Agrawal and G
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import keras
-import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.bandits.arm_choice import ArmDistribution, normal_points, odds_of_largest, without_masked
-from tfrl.bandits.candidates import ITEM_KEY, has_items
+from tfrl.bandits.designs import ArmDesign, Design, ItemDesign, float64
+from tfrl.bandits.feature_maps import parse_features
+from tfrl.bandits.level import RewardLevel
 from tfrl.bandits.ridge import BayesianRidge
 from tfrl.codec.features import without_mask
 from tfrl.config.options import Option, check_keys
-from tfrl.errors import UnsupportedSpaceError
+from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.graph.chunks import in_chunks, size_of
 from tfrl.models.distributions import ActionDistribution
 from tfrl.models.rl_module import SaveableModule
+from tfrl.nests import Nest
 
 LINEAR_OPTIONS = {
     "lambda_": Option(1.0, "The ridge penalty. Without one, the first matrices would be singular.", float, above=0),
     "intercept": Option(True, "Add a constant feature.", bool),
+    "features": Option(
+        None, 'What the regression is on: None for the observation, "kernel", or a Keras model.', parse=parse_features
+    ),
+    "refit_every": Option(
+        None, "Rows between refits of a Keras model's trainable weights. None: as the rows grow.", int | None, low=1
+    ),
+    "refit_rows": Option(50_000, "The latest rows that are kept to refit it on.", int, low=1),
 }
 ALPHA = Option(None, kind=float | None, low=0)
 _MANY_ROWS = 256
@@ -41,6 +50,8 @@ class LinearModel(SaveableModule):
 
     _share_of_error: ClassVar[float] = 1.0
     _may_round: ClassVar[bool] = False  # Whether float32 will do for the uncertainty of a large batch.
+    _design_class: ClassVar[type[Design]]
+    reads_mask: ClassVar[bool] = False  # Whether what `forward_exploration` gives for one arm depends on the mask.
 
     def __init__(
         self,
@@ -52,9 +63,20 @@ class LinearModel(SaveableModule):
     ) -> None:
         settings = check_keys(LINEAR_OPTIONS, model_config or {}, "model")
         super().__init__(observation_space, action_space, settings, arguments={"alpha": alpha}, dtype="float64")
-        self._fixed_alpha, self._intercept = ALPHA.check(alpha, "exploration_config.alpha"), settings["intercept"]
-        self.ridge = BayesianRidge(*self._lay_out(without_mask(observation_space), action_space), settings["lambda_"])
+        self._fixed_alpha = ALPHA.check(alpha, "exploration_config.alpha")
+        self.design = design = self._design_class(without_mask(observation_space), action_space, settings)
+        shape = design.count, design.size, settings["lambda_"]
+        # Checkpoints find variables by position, so the released ones come first.
+        self.ridge = BayesianRidge(*shape)
+        self.features = design.features
+        self.level = RewardLevel(*shape, settings["intercept"], alpha is None) if design.may_have_level else None
+        self.on_trial: Callable[[], tf.Tensor | None] = lambda: None  # [K], 1 or 0. A policy sets it.
+        self.is_refitted = False  # Whether a policy sees to `features`.
         self.built = True
+
+    @property
+    def has_fixed_alpha(self) -> bool:
+        return self._fixed_alpha is not None
 
     def expected_rewards(self, obs: Any) -> tf.Tensor:
         """theta . x for each arm."""
@@ -75,14 +97,22 @@ class LinearModel(SaveableModule):
 
         Returns whether the result was finite. If not, nothing changes.
         """
-        obs, rewards = self._as_tensors(obs), _float64(rewards)
-        weights = None if weights is None else _float64(weights)
+        if self.features is not None and self.features.can_learn() and not self.is_refitted:
+            raise ConfigError("Only a BanditTFPolicy fits model.features. A model alone takes a frozen Keras model.")
+        obs, rewards = self._as_tensors(obs), float64(rewards)
+        weights = None if weights is None else float64(weights)
         arms = tf.cast(arms, tf.int32)
 
         def features(rows: slice) -> tf.Tensor:
-            return self._played(nests.map_leaves(lambda leaf: leaf[rows], obs), arms[rows])
+            return self.design.played(nests.map_leaves(lambda leaf: leaf[rows], obs), arms[rows])
 
-        return self.ridge.fit(features, rewards, arms if self.ridge.count > 1 else tf.zeros_like(arms), weights)
+        index = arms if self.ridge.count > 1 else tf.zeros_like(arms)
+        return self.ridge.fit(features, rewards, index, weights, None if self.has_fixed_alpha else self.level)
+
+    def _bonus(self, obs: Nest) -> tf.Tensor:
+        """The uncertainty that exploring goes by. An arm on trial has a share of the traffic in its place."""
+        on_trial = self.on_trial()
+        return self.uncertainty(obs) if on_trial is None else self.uncertainty(obs) * (1 - on_trial)
 
     def call(self, obs: Any, training: bool = False) -> tf.Tensor:
         return self.expected_rewards(obs)
@@ -102,22 +132,7 @@ class LinearModel(SaveableModule):
     def _as_tensors(self, obs: Any) -> Any:
         space = without_mask(self.observation_space)  # type: ignore[arg-type]
         leaves = (spaces.pick(obs, path) for path, _ in spaces.leaves(space))
-        return spaces.pack(space, (leaf if tf.is_tensor(leaf) else _float64(leaf) for leaf in leaves))
-
-    def _joined(self, obs: Any, leaves: list[tuple[spaces.Path, int]]) -> tf.Tensor:
-        """Some of an observation's leaves side by side, [B, their widths], and the intercept."""
-        parts = [_float64(spaces.pick(obs, path)) for path, _ in leaves]
-        rows = size_of(parts[0], 0)
-        parts = [tf.reshape(part, [rows, width]) for part, (_, width) in zip(parts, leaves, strict=True)]
-        return tf.concat([*parts, tf.ones([rows, 1], tf.float64)] if self._intercept else parts, 1)
-
-    def _lay_out(self, space: Any, action_space: Any) -> tuple[int, int]:
-        """(regressions, features in each)."""
-        raise NotImplementedError
-
-    def _played(self, obs: Any, arms: tf.Tensor) -> tf.Tensor:
-        """The features [B, D] of the arms that were played."""
-        raise NotImplementedError
+        return spaces.pack(space, (leaf if tf.is_tensor(leaf) else float64(leaf) for leaf in leaves))
 
     def _variances(self, obs: Any) -> tf.Tensor:
         """x^T A^-1 x for each arm."""
@@ -128,15 +143,11 @@ class LinearModel(SaveableModule):
 class DiscreteLinearModel(LinearModel):
     """A regression for each arm, on all of the observation's features."""
 
-    def _lay_out(self, space: Any, action_space: Any) -> tuple[int, int]:
-        self._leaves = _widths(space)
-        return int(action_space.n), sum(width for _, width in self._leaves) + self._intercept
-
-    def _played(self, obs: Any, arms: tf.Tensor) -> tf.Tensor:
-        return self._joined(obs, self._leaves)
+    _design_class = ArmDesign
+    design: ArmDesign
 
     def expected_rewards(self, obs: Any) -> tf.Tensor:
-        return tf.matmul(self._joined(obs, self._leaves), self.ridge.theta.value, transpose_b=True)
+        return tf.matmul(self.design.context(obs), self.ridge.theta.value, transpose_b=True)
 
     def _variances(self, obs: Any) -> tf.Tensor:
         arms, size = self.ridge.count, self.ridge.size
@@ -150,7 +161,7 @@ class DiscreteLinearModel(LinearModel):
                 return _fast_norms(root, x)
             return tf.cond(rows < _MANY_ROWS, lambda: _squared_norms(root, x), lambda: _fast_norms(root, x))
 
-        return tf.reshape(in_chunks(of_rows, arms * size, self._joined(obs, self._leaves)), [-1, arms])
+        return tf.reshape(in_chunks(of_rows, arms * size, self.design.context(obs)), [-1, arms])
 
 
 @keras.saving.register_keras_serializable("tfrl")
@@ -161,61 +172,54 @@ class ParametricLinearModel(LinearModel):
     features with each of the item's. The intercept is added to both, which brings in their own effects too.
     """
 
-    def _lay_out(self, space: Any, action_space: Any) -> tuple[int, int]:
-        if not has_items(space):
-            raise UnsupportedSpaceError(f'{type(self).__name__} needs a Dict with "item", a Box [K, d], not {space}.')
-        self._leaves = [(path, width) for path, width in _widths(space) if path != (ITEM_KEY,)]
-        self._user_size = sum(width for _, width in self._leaves) + self._intercept if self._leaves else 1
-        self._item_size = space[ITEM_KEY].shape[1] + self._intercept
-        return 1, self._user_size * self._item_size
-
-    def _factors(self, obs: Any, arms: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
-        """(users [B, u], items [B, K, d]), or with `arms` only the items that were played, [B, d]."""
-        items = _float64(obs[ITEM_KEY] if arms is None else tf.gather(obs[ITEM_KEY], arms, batch_dims=1))
-        if self._intercept:
-            items = tf.concat([items, tf.ones_like(items[..., :1])], -1)
-        users = self._joined(obs, self._leaves) if self._leaves else tf.ones([size_of(items, 0), 1], tf.float64)
-        return users, items
-
-    def _played(self, obs: Any, arms: tf.Tensor) -> tf.Tensor:
-        users, items = self._factors(obs, arms)
-        return tf.reshape(users[:, :, None] * items[:, None], [size_of(users, 0), self.ridge.size])
+    _design_class = ItemDesign
+    design: ItemDesign
 
     def expected_rewards(self, obs: Any) -> tf.Tensor:
-        users, items = self._factors(obs)
-        tastes = users @ tf.reshape(self.ridge.theta.value, [self._user_size, self._item_size])  # [B, d]
-        return tf.linalg.matvec(items, tastes)
+        theta = tf.reshape(self.ridge.theta.value, [self.design.user_size, self.design.item_size])
+
+        def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
+            tastes = users @ theta  # [B, d]
+            if self.design.shares_items:
+                return tf.matmul(tastes, items[0], transpose_b=True)
+            return tf.linalg.matvec(items, tastes)
+
+        return self.design.over_rows(of_rows, None, obs)
 
     def _by_user(self, vectors: tf.Tensor) -> tf.Tensor:
         """M vectors of coefficients [M, u x d] as [u, d x M], so that a product with users gives their tastes."""
-        return tf.reshape(tf.transpose(vectors), [self._user_size, -1])
+        return tf.reshape(tf.transpose(vectors), [self.design.user_size, -1])
 
     def _variances(self, obs: Any) -> tf.Tensor:
-        users, items = self._factors(obs)
-        root, size = self.ridge.root.value[0], self._item_size
-        if not self._leaves:
-            return tf.reduce_sum(tf.square(tf.tensordot(items, root, [[2], [1]])), 2)
-        root = self._by_user(root)
+        root, size = self.ridge.root.value[0], self.design.item_size
+        if not self.design.has_users:
+
+            def of_items(_: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
+                return tf.reduce_sum(tf.square(tf.tensordot(items, root, [[2], [1]])), 2)
+
+            return self.design.over_rows(of_items, None, obs)
+        by_user = self._by_user(root)
 
         def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
             # Each user has a d x d covariance of tastes, so no item's u x d features are ever formed.
-            spread = tf.reshape(users @ root, [-1, size, self.ridge.size])
+            spread = tf.reshape(users @ by_user, [-1, size, self.ridge.size])
             covariance = tf.matmul(spread, spread, transpose_b=True)
             return tf.maximum(tf.reduce_sum((items @ covariance) * items, 2), 0.0)
 
-        return in_chunks(of_rows, size * (self.ridge.size + size_of(items, 1)), users, items)
+        return self.design.over_rows(of_rows, size * (self.ridge.size + self.design.count_items(obs)), obs)
 
 
 class _UpperBounds(LinearModel):
     _may_round = True
 
     def call(self, obs: Any, training: bool = False) -> tf.Tensor:
-        return self.expected_rewards(obs) + self.uncertainty(obs)
+        return self.expected_rewards(obs) + self._bonus(obs)
 
 
 class _PosteriorDraws(LinearModel):
     # Random scores disturb the ranking of all arms at once, where bounds only lift the doubtful ones.
     _share_of_error = 0.55
+    reads_mask = True
 
     def forward_exploration(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The log-probabilities that each arm's draw is the largest of those allowed."""
@@ -246,7 +250,7 @@ class DiscreteLinearModelThompsonSampling(_PosteriorDraws, DiscreteLinearModel):
 
     def _odds(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
         mean = self.expected_rewards(obs)
-        return tf.ensure_shape(odds_of_largest(mean, self.uncertainty(obs), mask), mean.shape)
+        return tf.ensure_shape(odds_of_largest(mean, self._bonus(obs), mask), mean.shape)
 
 
 @keras.saving.register_keras_serializable("tfrl")
@@ -254,10 +258,12 @@ class ParametricLinearModelThompsonSampling(_PosteriorDraws, ParametricLinearMod
     """One regression over item features, scored by a draw from N(theta, alpha^2 A^-1) for each row."""
 
     def call(self, obs: Any, training: bool = False) -> tf.Tensor:
-        users, items = self._factors(obs)
-        draws = self._coefficients(_noise([size_of(users, 0), self.ridge.size]))
-        tastes = tf.einsum("bu,bud->bd", users, tf.reshape(draws, [-1, self._user_size, self._item_size]))
-        return tf.linalg.matvec(items, tastes)
+        def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
+            draws = self._coefficients(_noise([size_of(users, 0), self.ridge.size]))
+            draws = tf.reshape(draws, [-1, self.design.user_size, self.design.item_size])
+            return tf.linalg.matvec(items, tf.einsum("bu,bud->bd", users, draws))
+
+        return self.design.over_rows(of_rows, None, obs)
 
     def _coefficients(self, noise: tf.Tensor) -> tf.Tensor:
         return self.ridge.theta.value + self.alpha() * (noise @ self.ridge.root.value[0])
@@ -267,10 +273,11 @@ class ParametricLinearModelThompsonSampling(_PosteriorDraws, ParametricLinearMod
 
         They are the shares of wins among fixed points of the posterior: the same each time that they are asked for.
         """
+        count, size = self.design.count_items(obs), self.design.item_size
         points = normal_points(self.ridge.size)
+        if self.design.catalogue is not None:  # The first 2^n - 1 points are as evenly spread as all of them.
+            points = points[: 1023 if count <= 1024 else 255 if count <= 4096 else 127]
         draws = self._by_user(self._coefficients(tf.constant(points)))
-        users, items = self._factors(obs)
-        count, size = size_of(items, 1), self._item_size
 
         def of_rows(users: tf.Tensor, items: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
             tastes = tf.reshape(users @ draws, [-1, size, len(points)])
@@ -281,8 +288,8 @@ class ParametricLinearModelThompsonSampling(_PosteriorDraws, ParametricLinearMod
             odds = tf.reduce_mean(wins / tf.reduce_sum(wins, 2, keepdims=True), 1)
             return tf.where(tf.math.is_finite(scores[:, 0]), odds, math.nan)
 
-        mask = tf.ones_like(items[..., 0], tf.bool) if mask is None else mask
-        return in_chunks(of_rows, len(points) * (count + size), users, items, mask)
+        mask = tf.ones([size_of(nests.flatten(obs)[0], 0), count], tf.bool) if mask is None else mask
+        return self.design.over_rows(of_rows, len(points) * (count + size), obs, mask)
 
 
 def _squared_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -299,22 +306,6 @@ def _fast_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     uncancelled = tf.matmul(tf.square(rough_x), tf.reduce_sum(tf.square(rough_root), 1), transpose_b=True)
     is_sound = tf.reduce_all((norms > 1e-3 * uncancelled + 1e-20) & (norms < 1e20))
     return tf.cond(is_sound, lambda: tf.cast(norms, tf.float64), lambda: _squared_norms(root, x))
-
-
-def _widths(space: gym_spaces.Space) -> list[tuple[spaces.Path, int]]:
-    """Each leaf's number of features, with categories one-hot."""
-
-    def width(leaf: Any) -> int:
-        if isinstance(leaf, gym_spaces.MultiDiscrete):
-            return int(leaf.nvec.sum())
-        return int(leaf.n) if isinstance(leaf, gym_spaces.Discrete) else math.prod(leaf.shape)
-
-    return [(path, width(leaf)) for path, leaf in spaces.leaves(space, "observation space")]
-
-
-def _float64(values: Any) -> tf.Tensor:
-    # `tf.cast` would take a list of Python floats through float32.
-    return tf.cast(values if tf.is_tensor(values) else np.asarray(values, np.float64), tf.float64)
 
 
 def _noise(shape: Any) -> tf.Tensor:

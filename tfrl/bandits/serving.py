@@ -12,24 +12,27 @@ from tfrl.export.signatures import BY_ROW, Endpoint
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 
+SLATE = "slate"
+
 
 class Guard:
-    """Finds the rows that have no answer. `scores` gives [B, K] for raw observations, and arms count from `start`."""
+    """Finds the rows that have no answer. `scores` gives [B, K] for raw observations."""
 
-    def __init__(self, codec: BanditCodec, scores: Callable[[Nest, list[tf.Tensor]], tf.Tensor], start: int) -> None:
+    def __init__(self, codec: BanditCodec, scores: Callable[[Nest, list[tf.Tensor]], tf.Tensor]) -> None:
         self._codec, self._scores = codec, scores
-        self._no_answer = {"actions": min(-1, start - 1), "action_logp": -np.inf}
+        self._no_answer = {"actions": codec.no_arm, "action_logp": -np.inf}
 
     def around(self, endpoints: dict[str, Endpoint]) -> dict[str, Endpoint]:
         """Each endpoint twice: refusing a request with such a row, and answering its other rows."""
-        refusing = {name: self._refusing(endpoint) for name, endpoint in endpoints.items()}
+        refusing = {name: self._refusing(endpoint, name != SLATE) for name, endpoint in endpoints.items()}
         return refusing | {name + BY_ROW: self._by_row(endpoint) for name, endpoint in endpoints.items()}
 
-    def _refusing(self, endpoint: Endpoint) -> Endpoint:
+    def _refusing(self, endpoint: Endpoint, needs_choice: bool) -> Endpoint:
         def serve(obs: Nest, state: list[tf.Tensor]) -> Columns:
             obs = self._with_matching_mask(obs)
             is_finite, has_choice = self._judge(obs, state)
-            conditions = {"obs holds NaN or infinity.": is_finite, "A row of obs has no candidates.": has_choice}
+            conditions = {"obs holds NaN or infinity.": is_finite}
+            conditions |= {"A row of obs has no candidates.": has_choice} if needs_choice else {}
             return endpoint(_provided(conditions, obs), state)
 
         return serve
@@ -49,7 +52,9 @@ class Guard:
         """For each row: (whether its scores are finite, whether it has an arm to choose)."""
         scores, mask = self._scores(obs, state), self._codec.encode_mask(obs)
         has_choice = tf.shape(scores)[1] > 0 if mask is None else tf.reduce_any(mask, 1)
-        return tf.reduce_all(tf.math.is_finite(scores), 1), has_choice
+        # A user's model may turn NaN into a number, so what it is given is looked at too.
+        parts = [tf.math.is_finite(each) for each in (scores, *nests.flatten(self._codec.encode_obs(obs)))]
+        return tf.reduce_all([tf.reduce_all(each, list(range(1, each.shape.rank))) for each in parts], 0), has_choice
 
     def _with_matching_mask(self, obs: Nest) -> Nest:
         """The number of items is free, so the signature's shapes do not tie the mask's width to it."""

@@ -36,6 +36,7 @@ class Codec:
         self.gives_channels_first = False  # For a model whose convolutions want that.
         self.obs_normalizer: ObservationNormalizer | None = None
         self.reward_normalizer: RewardNormalizer | None = None
+        self.tables: list[tf.lookup.StaticHashTable] = []  # Those that an export's signatures use before the model.
         self.use_spaces(observation_space, action_space)
 
     def use_spaces(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
@@ -113,6 +114,10 @@ class Codec:
         leaves = self._obs_checker.leaves
         specs = (tf.TensorSpec([None, *(leaf.shape or ())], leaf.dtype) for _, leaf in leaves)
         return spaces.pack(self.observation_space, specs)
+
+    def made_up_requests(self, size: int, rng: np.random.Generator) -> Nest:
+        """Observations to try an export on, if they cannot be drawn from the space. Otherwise None."""
+        return None
 
     # Conversions, in TensorFlow. They take any leading axes.
 

@@ -30,7 +30,7 @@ def check_against(servable: Servable, run: Runtime, runtime_name: str) -> None:
                 raise CheckpointError(
                     f"The export does not run in {runtime_name}, so nothing was written: {cause_of(error)}"
                 ) from error
-            if any(not np.array_equal(got[name], again[name], equal_nan=True) for name in got):
+            if any(not np.array_equal(got[name], again[name], got[name].dtype.kind == "f") for name in got):
                 return  # It draws random numbers even without exploration, so there is no one right answer.
             actions, state_out, _ = servable.greedy(obs, state or None)
             for name, expected in named_leaves({"actions": actions, "state_out": state_out}).items():
@@ -54,6 +54,8 @@ def _fault(got: np.ndarray | None, expected: np.ndarray) -> str | None:
         return "is missing"
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return f"is {got.dtype} {got.shape}, not {expected.dtype} {expected.shape}"
+    if expected.dtype == object:
+        return None if list(map(tf.compat.as_bytes, expected.flat)) == list(got.flat) else "has other ids"
     error = np.abs(got.astype(float) - expected).max()
     allowed = 0.0
     if expected.dtype.kind == "f":
@@ -64,7 +66,7 @@ def _fault(got: np.ndarray | None, expected: np.ndarray) -> str | None:
 def _is_a_tie(servable: Servable, name: str, got: dict[str, np.ndarray], actions: Any, obs: Any, state: Any) -> bool:
     """Whether the export only chose other discrete actions that are as good, so that rounding decides."""
     own = named_leaves({"actions": actions})
-    if name not in own or name not in got or own[name].dtype.kind == "f":
+    if name not in own or name not in got or (own[name].dtype.kind == "f" and not servable.codec.is_discrete):
         return False
     if (got[name].shape, got[name].dtype) != (own[name].shape, own[name].dtype):
         return False
@@ -78,6 +80,8 @@ def _is_a_tie(servable: Servable, name: str, got: dict[str, np.ndarray], actions
 
 def made_up_observations(servable: Servable, size: int, rng: np.random.Generator) -> Any:
     """A batch of raw observations that the policy accepts."""
+    if (own := servable.codec.made_up_requests(size, rng)) is not None:
+        return own
     space = servable.codec.observation_space
     obs = spaces.pack(space, (_draw(servable, path, leaf, size, rng) for path, leaf in spaces.leaves(space)))
     for row in range(size):

@@ -48,7 +48,7 @@ def _write_saved_model(servable: Servable, folder: Place) -> None:
     functions = signatures.all_signatures(servable)
     with tempfile.TemporaryDirectory(prefix="tfrl-export-", ignore_cleanup_errors=True) as draft:
         try:
-            signatures.save(functions, draft, servable.tables)
+            signatures.save(functions, draft, [*servable.tables, *servable.codec.tables])
             if not warmup.is_users(str(folder)):
                 warmup.write(servable, draft)
         except tf.errors.OpError as error:  # TensorFlow's word for a full disk, among other things.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Protocol
 
+import keras
 import numpy as np
 from gymnasium import Space
 
@@ -12,6 +13,8 @@ from tfrl.config import Config
 from tfrl.errors import NonFiniteError
 from tfrl.exploration.factory import saved_name
 from tfrl.storage.state import Json, State, prefixed
+
+FEATURES = "features"
 
 
 class Saveable(Protocol):
@@ -29,10 +32,15 @@ def contents(policy: Saveable) -> State:
     state = policy.get_state()
     for name, array in state.items():
         is_weight = name.startswith(("model/", "target/", "optimizer/"))  # Elsewhere an infinity may be meant.
-        if array.dtype.kind == "f" and (np.isnan(array).any() or (is_weight and np.isinf(array).any())):
+        is_data = name.startswith("refit/")  # A bandit's kept rows, in which NaN is a missing value.
+        if array.dtype.kind == "f" and not is_data and (np.isnan(array).any() or (is_weight and np.isinf(array).any())):
             raise NonFiniteError(f"The policy's variable {name} is not finite (NaN or infinite), so it is not saved.")
     config, unsaved = {}, []
-    for name, value in policy.config.to_dict().items():
+    fields = policy.config.to_dict()
+    if isinstance((fields.get("model") or {}).get(FEATURES), keras.Layer):  # Its weights are among the policy's.
+        del fields["model"][FEATURES]
+        unsaved.append(f"model.{FEATURES}")
+    for name, value in fields.items():
         try:
             config[name] = _as_json(value, classes_by_name=name == "exploration_config")
         except TypeError:

@@ -1,0 +1,153 @@
+"""The codec of a bandit from `from_logs`: columns by name in, and ids out."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces as gym_spaces
+
+from tfrl import nests
+from tfrl.bandits import columns
+from tfrl.bandits.candidates import refuse_unknown_items, with_whole_mask
+from tfrl.bandits.codec import BanditCodec
+from tfrl.bandits.designs import USER_KEY, CatalogueSpace
+from tfrl.bandits.frames import Frame, Value, read_numbers
+from tfrl.bandits.table import Table
+from tfrl.errors import DataError
+from tfrl.nests import Columns, Nest
+from tfrl.spaces import MASK_KEY
+from tfrl.spaces.checks import as_array, refuse
+
+# A checked observation is {CELLS: float64 [B, C]}, with an action mask if the table has one.
+CELLS = "tfrl cells"
+
+
+class TableSpace(gym_spaces.Dict):
+    def __init__(self, table: Table) -> None:
+        super().__init__({CELLS: _vector(len(table.columns))})
+        self.table = table
+
+
+class TableCodec(BanditCodec):
+    def use_spaces(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
+        assert isinstance(observation_space, TableSpace)
+        super().use_spaces(observation_space, action_space)
+        self.table = table = observation_space.table
+        self.width = columns.width_of(table.columns)
+        self.catalogue: tf.Variable | None = None  # [K, d]
+        if table.item_columns:
+            items = columns.encode(table.item_columns, tf.constant(np.array(table.item_cells)))
+            self.catalogue = tf.Variable(items, trainable=False)
+
+    @property
+    def model_space(self) -> gym_spaces.Space:
+        return _vector(self.width) if self.catalogue is None else CatalogueSpace(_vector(self.width), self.catalogue)
+
+    @property
+    def rows_at_once(self) -> int | None:
+        return max(2**21 // self.width, 1024)
+
+    # Ids.
+
+    def names_of(self, actions: np.ndarray) -> np.ndarray:
+        return self.table.names[actions]
+
+    def actions_of(self, names: Nest, name: str = "actions") -> np.ndarray:
+        arms, new = self.table.arms_of(names, name)
+        if new:
+            raise DataError(f"{name} has the id {new[0]!r}, which is none of this bandit's.")
+        return arms
+
+    def is_filled(self, names: Nest) -> np.ndarray:
+        names, empty = np.array(names, object), self.table.names[-1]
+        return np.full(names.shape, True) if empty in self.table.ids else (names != empty) & (names != b"")
+
+    # Checks.
+
+    def check_obs(self, obs: Nest, name: str = "obs", lead: int = 1, final: Nest = None) -> Nest:
+        if isinstance(obs, dict) and CELLS in obs:
+            return obs
+        if not lead:
+            if not hasattr(obs, "items"):
+                raise DataError(f"{name} must be a dict of one row's values, by column, not {type(obs).__name__}.")
+            row = self.check_obs({key: [value] for key, value in obs.items()}, name)
+            return nests.map_leaves(lambda leaf: leaf[0], row)
+        obs = self._read(Frame(obs, name), int(self.action_space.n), is_late=False)
+        return self._with_a_choice(obs | {CELLS: obs[CELLS][:]}, name, final)
+
+    def check_logged_obs(self, obs: Nest) -> Nest:
+        obs = self._read(Frame(obs, "obs"), int(self.action_space.n), is_late=True)
+        return obs | {CELLS: obs[CELLS][:]}
+
+    def _read(self, frame: Frame, arms: int, is_late: bool) -> Columns:
+        if CELLS in frame.names:
+            return frame.as_given
+        obs: Columns = {CELLS: columns.Cells(self.table.columns, frame)}
+        if MASK_KEY in frame.names and all(each.name != MASK_KEY for each in self.table.columns):
+            given, title = {MASK_KEY: frame.as_given[MASK_KEY]}, f"The column {MASK_KEY!r}"
+            mask = as_array((with_whole_mask(given, arms) if is_late else given)[MASK_KEY], title) > 0
+            if mask.shape != (wanted := (len(obs[CELLS]), arms)):
+                raise DataError(f"{title} has shape {mask.shape}, but needs {wanted}: an entry for each of arm_ids().")
+            obs[MASK_KEY] = mask
+        return obs
+
+    def _with_a_choice(self, obs: Nest, name: str, final: Nest) -> Nest:
+        if MASK_KEY in obs and final is None:
+            refuse(~obs[MASK_KEY].any(1), obs[MASK_KEY], f"The column {MASK_KEY!r}", "it must allow an arm")
+        return super()._with_a_choice(obs, name, final)
+
+    def as_batch(self, batch: Nest) -> Mapping[str, Nest]:
+        """A log as obs, actions, rewards and action_prob, if it is a table with the columns of the first."""
+        table = self.table
+        if isinstance(batch, Mapping) and "obs" in batch and all(each.name != "obs" for each in table.columns):
+            return super().as_batch(batch)
+        frame = Frame(batch, "The log")
+        batch = {"obs": frame, "actions": frame[table.action]}
+        batch["rewards"] = read_numbers(frame[table.reward], table.reward, may_be_missing=False)
+        if table.propensity is not None and table.propensity in frame.names:
+            probs = read_numbers(frame[table.propensity], table.propensity, may_be_missing=False)
+            refuse((probs <= 0) | (probs > 1), probs, f"The column {table.propensity!r}", "it must be in (0, 1]")
+            batch["action_prob"] = probs
+        return batch
+
+    def check_log(self, batch: Mapping[str, Nest]) -> tuple[Columns, list[Value]]:
+        """(checked rows, whose cells are made as they are asked for; the ids that need new arms)."""
+        if getattr(batch["actions"], "ndim", 1) != 1 or not hasattr(batch["actions"], "__len__"):
+            raise DataError("actions must hold one id for each row.")
+        actions, new = self.table.arms_of(batch["actions"], self.table.action)
+        obs = self._read(Frame(batch["obs"], "obs"), len(self.table.ids) + len(new), is_late=True)
+        rows = super().check_batch({key: batch[key] for key in ("rewards", "weights", "action_prob") if key in batch})
+        if len(counts := {len(obs[CELLS]), len(actions), len(rows["rewards"])}) > 1:
+            raise DataError(f"obs, actions and rewards differ in their number of rows: {sorted(counts)}.")
+        if MASK_KEY in obs:
+            refuse_unknown_items(actions, obs[MASK_KEY], 0)
+        return rows | {"obs": {CELLS: obs[CELLS]}, "actions": actions}, new
+
+    # Conversions.
+
+    def encode_obs(self, obs: Nest) -> Nest:
+        features = columns.encode(self.table.columns, tf.convert_to_tensor(obs[CELLS]))
+        return features if self.catalogue is None else {USER_KEY: features}
+
+    def _own_mask(self, obs: Nest) -> tf.Tensor | None:
+        return tf.convert_to_tensor(obs[MASK_KEY]) if MASK_KEY in obs else None
+
+    # Exports.
+
+    def obs_specs(self) -> Nest:
+        return {str(each.name): tf.TensorSpec([None], each.dtype) for each in self.table.columns}
+
+    def made_up_requests(self, size: int, rng: np.random.Generator) -> Nest:
+        def values(column: columns.Column) -> np.ndarray:
+            if column.dtype == "bool":
+                return rng.random(size) < 0.5
+            if column.vocabulary is None:
+                return np.where(rng.random(size) < 0.1, np.nan, rng.normal(column.mean, column.scale, size))
+            keys = rng.choice(np.array([*column.vocabulary, "-987654321"], object), size)
+            return keys if column.dtype == "string" else keys.astype(np.int64)
+
+        return {each.name: values(each) for each in self.table.columns}
+
+
+def _vector(width: int) -> gym_spaces.Box:
+    return gym_spaces.Box(-np.inf, np.inf, (width,), np.float64)
