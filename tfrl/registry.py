@@ -10,6 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 ALGORITHMS = ("VPG", "PPO", "DQN", "DDPG", "TD3", "SAC", "ApexDQN", "ApexDDPG", "LinUCB", "LinTS")
+OFFLINE_ALGORITHMS = ("BC", "IQL", "TD3BC", "CQL")
 
 
 def built_in(name: str, base: type[T], package: str = "tfrl") -> type[T] | None:

@@ -53,10 +53,14 @@ class QNetwork(TrainPassModule):
 class Network(keras.Layer):
     """Dense layers over all the leaves of an observation, images after convolutions, and perhaps an action."""
 
-    def __init__(self, space: gym_spaces.Space, config: Mapping[str, Any], outputs: int) -> None:
+    def __init__(
+        self, space: gym_spaces.Space, config: Mapping[str, Any], outputs: int, layer_norm: bool = False
+    ) -> None:
         super().__init__()
         self.encoder = Encoder(features_in(space, config), {**config, "fcnet_hiddens": []}, fan_in_uniform)
         hidden = dense_layers(config["fcnet_hiddens"], config["fcnet_activation"], fan_in_uniform)
+        if layer_norm:
+            hidden = [each for layer in hidden for each in (layer, keras.layers.LayerNormalization(epsilon=1e-6))]
         self.dense = Stack([*hidden, _linear(outputs)])
 
     def outputs(self, obs: Any, *actions: tf.Tensor) -> tf.Tensor:
@@ -66,7 +70,10 @@ class Network(keras.Layer):
 
 @keras.saving.register_keras_serializable("tfrl")
 class ActorQCritics(TrainPassModule):
-    """An actor for actions in [-1, 1], deterministic or a squashed Gaussian, and critics of its actions."""
+    """An actor for actions in [-1, 1], deterministic or a squashed Gaussian, and critics of its actions.
+
+    `layer_norm` follows each hidden layer of the critics. `state_values` adds a network of observations' values.
+    """
 
     def __init__(
         self,
@@ -76,19 +83,24 @@ class ActorQCritics(TrainPassModule):
         *,
         num_critics: int = 2,
         stochastic: bool = False,
+        layer_norm: bool = False,
+        state_values: bool = False,
     ) -> None:
         config = full_model_config(model_config)
-        super().__init__(
-            observation_space, action_space, config, arguments={"num_critics": num_critics, "stochastic": stochastic}
-        )
+        arguments = {"num_critics": num_critics, "stochastic": stochastic}
+        arguments |= {"layer_norm": layer_norm, "state_values": state_values}
+        super().__init__(observation_space, action_space, config, arguments=arguments)
         self.stochastic = stochastic
         self.actor = Network(observation_space, config, self.get_train_action_dist_cls().input_size())
-        self.critics = [Network(observation_space, config, 1) for _ in range(num_critics)]
+        self.critics = [Network(observation_space, config, 1, layer_norm) for _ in range(num_critics)]
+        self.value_network = Network(observation_space, config, 1, layer_norm) if state_values else None
         idle = self.actor.encoder.idle_settings()
         warn_of_idle(model_config, {name: idle[name] for name in idle if not name.startswith("fcnet")})
         obs = blank_obs(observation_space, config)
         ActorQCritics.forward_train(self, {"obs": obs})
         self.q_values(obs, tf.zeros([1, spaces.zeros(action_space).size]))
+        if self.value_network is not None:
+            self.value_network.outputs(obs)
         mark_built(self)
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:

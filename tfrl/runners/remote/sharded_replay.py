@@ -5,6 +5,7 @@ import itertools
 import operator
 import warnings
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,6 +177,13 @@ class ShardedReplay(Pool[ShardMember]):
             (self._refill if len(saved) == count else self._deal_out)(saved)
         except WriteError as error:
             raise CheckpointError(f"{error} while it was being filled.") from None
+
+    def add(self, rows: Mapping[str, object]) -> None:
+        """Deals rows that no runner sampled out to the shards, a run of them to each."""
+        counts = shares(len(nests.flatten(rows)[0]), len(self.members))
+        for member, stop, count in zip(self.members, counts.cumsum(), counts, strict=True):
+            part = operator.itemgetter(slice(stop - count, stop))
+            member.size = self._call(member, "add", nests.map_leaves(part, rows), None)
 
     def _refill(self, saved: list[SavedReplay]) -> None:
         for member, buffer in zip(self.members, saved, strict=True):
