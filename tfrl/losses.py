@@ -1,6 +1,7 @@
 """The arithmetic that losses share, as pure tensor functions."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
 import tensorflow as tf
 
@@ -9,10 +10,12 @@ from tfrl.data.returns import advantages, masked_mean, masked_variance, returns_
 __all__ = [
     "advantages",
     "critic_errors",
+    "expectile",
     "huber",
     "masked_mean",
     "masked_variance",
     "returns_to_go",
+    "reward_scale",
     "standardized",
     "td_targets",
 ]
@@ -23,6 +26,31 @@ def huber(errors: tf.Tensor, threshold: float | None) -> tf.Tensor:
     size = tf.abs(errors)
     inner = size if threshold is None else tf.minimum(size, threshold)
     return inner * (size - 0.5 * inner)
+
+
+def expectile(errors: tf.Tensor, level: float) -> tf.Tensor:
+    """Each error's square, times `level` if it is positive and otherwise 1 - `level` (Newey and Powell 1987)."""
+    return tf.where(errors > 0, level, 1 - level) * tf.square(errors)
+
+
+class _Scaler(Protocol):
+    def scale(self) -> tf.Tensor: ...
+
+
+class _Codec(Protocol):
+    @property
+    def reward_normalizer(self) -> _Scaler | None: ...
+
+
+class _Policy(Protocol):
+    @property
+    def codec(self) -> _Codec: ...
+
+
+def reward_scale(policy: _Policy) -> tf.Tensor:
+    """What `normalize_rewards` divides a policy's rewards by, and so its values: 1 if that is off."""
+    normalizer = policy.codec.reward_normalizer
+    return tf.constant(1.0) if normalizer is None else normalizer.scale()
 
 
 def critic_errors(

@@ -167,7 +167,8 @@ class Config(Settings, soft_defaults=True):
 
 def _lacking(config: Config, other: Config) -> dict[str, Option]:
     """The fields that only `other` has, with its values as their defaults."""
-    names = [name for name in other.options if name not in config.options and name not in config.unused]
+    names = [name for name in other.options if name not in config and name not in config.unused]
+    names = [name for name in names if not other.options[name].gives_way]
     return {name: dataclasses.replace(other.options[name], default=other[name]) for name in names}
 
 

@@ -53,6 +53,8 @@ class Settings(RLlibCalls):
         for base in reversed(cls.__mro__[1:]):
             inherited |= vars(base).get("_declared", {})
             cls.unused = vars(base).get("unused", {}) | cls.unused
+        displaced = {name for name in inherited if inherited[name].gives_way and _is_taken(cls, name)}
+        inherited = {name: each for name, each in inherited.items() if name not in displaced}
         declared = _declared_options(cls, inherited)
         cls._declared, cls._is_soft = declared, soft_defaults
         cls._all = inherited | declared
@@ -66,6 +68,8 @@ class Settings(RLlibCalls):
 
         as_fields()
         dataclasses.dataclass(cls, init=False, repr=False, eq=False, kw_only=True)
+        for name in displaced - declared.keys():
+            cls.__dataclass_fields__.pop(name, None)
         # A `@dataclass` on the subclass then finds the same fields, and leaves these methods alone.
         as_fields()
         for method in ("__init__", "__repr__", "__eq__"):
@@ -130,11 +134,11 @@ class Settings(RLlibCalls):
 
     def with_saved_fields(self, saved: Mapping[str, object]) -> Self:
         """Takes a checkpoint's fields, including those of an algorithm whose class is not at hand."""
-        self.add_fields({name: Option(None) for name in saved if name not in self and name not in self.unused})
+        self.add_fields({name: Option(None) for name in saved if name not in (*self.options, *self.unused)})
         named, model = set(self._named), saved.get("model")
         if isinstance(model, Mapping) and "legacy_images" in self.get("model", {}).keys() - model.keys():
             saved = {**saved, "model": {**model, "legacy_images": True}}
-        self.set_fields({name: value for name, value in saved.items() if name in self})
+        self.set_fields({name: value for name, value in saved.items() if name in self.options})
         self._named.intersection_update(named)
         return self
 
@@ -177,10 +181,12 @@ class Settings(RLlibCalls):
         return getattr(self, name)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.options
+        """A field that gives way is not there until it is set, so that a policy or a mixin can declare its own."""
+        option = self.options.get(name)
+        return option is not None and not (option.gives_way and getattr(self, name) is None)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return getattr(self, name) if name in self.options else default
+        return getattr(self, name) if name in self else default
 
     def to_dict(self) -> dict[str, Any]:
         """A copy of every field."""
@@ -216,6 +222,12 @@ class Settings(RLlibCalls):
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.to_dict().items())})"
 
 
+def _is_taken(cls: type, name: str) -> bool:
+    """Whether a class, or one of its bases, has something of its own under the name of a field that gives way."""
+    bodies = (vars(base) for base in cls.__mro__ if name in vars(base))
+    return any(not getattr(body.get("_declared", {}).get(name), "gives_way", False) for body in bodies)
+
+
 def _declared_options(cls: type, inherited: Mapping[str, Option]) -> dict[str, Option]:
     """The options that the body of `cls` adds or gives new defaults."""
     try:
@@ -236,12 +248,16 @@ def _declared_options(cls: type, inherited: Mapping[str, Option]) -> dict[str, O
         elif name in inherited:
             each, default = inherited[name], value
             current = each.default if each.keys is not None else None
-        elif hasattr(cls.__mro__[1], name) and (name in ("build", "set_fields") or not hasattr(RLlibCalls, name)):
+        elif _is_method(cls.__mro__[1], name) and (name in ("build", "set_fields") or not hasattr(RLlibCalls, name)):
             raise ConfigError(f"{name!r} cannot name a field of {cls.__name__}: it names a method.")
         else:
             each, default, current = Option(value, kind=kinds[name]), value, None
         declared[name] = _with_default(each, default, name, current)
     return declared
+
+
+def _is_method(cls: type, name: str) -> bool:
+    return hasattr(cls, name) and not isinstance(getattr(cls, name), dataclasses.Field)
 
 
 def _with_default(option: Option, default: object, name: str, current: object) -> Option:

@@ -12,6 +12,7 @@ from tfrl.errors import UnsupportedSpaceError
 from tfrl.models.distributions import ActionDistribution, Deterministic, SquashedGaussian
 from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform, features_in
 from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, warn_of_idle
+from tfrl.nests import Nest
 
 
 def _linear(width: int) -> keras.Layer:
@@ -100,7 +101,7 @@ class ActorQCritics(TrainPassModule):
         ActorQCritics.forward_train(self, {"obs": obs})
         self.q_values(obs, tf.zeros([1, spaces.zeros(action_space).size]))
         if self.value_network is not None:
-            self.value_network.outputs(obs)
+            self.state_values(obs)
         mark_built(self)
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,6 +111,14 @@ class ActorQCritics(TrainPassModule):
     def q_values(self, obs: Any, actions: tf.Tensor) -> list[tf.Tensor]:
         """Each critic's value [B] of `actions` [B, d]."""
         return [tf.squeeze(critic.outputs(obs, actions), -1) for critic in self.critics]
+
+    def state_values(self, obs: Nest) -> tf.Tensor:
+        """[B], from a model that was made with `state_values`."""
+        return tf.squeeze(cast(Network, self.value_network).outputs(obs), -1)
+
+    @property
+    def value_variables(self) -> list[keras.Variable]:
+        return cast(Network, self.value_network).trainable_variables
 
     @property
     def actor_variables(self) -> list[keras.Variable]:
@@ -127,10 +136,11 @@ class ActorQCritics(TrainPassModule):
 def need_bounded_box(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
     """A `validate_spaces` for policies whose actor gives actions in [-1, 1]."""
     if not isinstance(action_space, gym_spaces.Box):
-        advice = "Use DQN or PPO." if isinstance(action_space, gym_spaces.Discrete) else "Use PPO."
-        raise UnsupportedSpaceError(f"DDPG, TD3 and SAC need Box actions, not {action_space}. {advice}")
+        is_discrete = isinstance(action_space, gym_spaces.Discrete)
+        advice = "Use DQN or PPO. From data, use CQL or BC." if is_discrete else "Use PPO. From data, use BC."
+        raise UnsupportedSpaceError(f"DDPG, TD3, SAC, IQL and TD3BC need Box actions, not {action_space}. {advice}")
     if not spaces.is_bounded(action_space).all():
         raise UnsupportedSpaceError(
-            f"DDPG, TD3 and SAC need finite action bounds, and {action_space} is unbounded. "
+            f"DDPG, TD3, SAC, IQL and TD3BC need finite action bounds, and {action_space} is unbounded. "
             "Give the space bounds in a wrapper, or use PPO."
         )

@@ -1,5 +1,6 @@
 """Gymnasium spaces: their leaves, their masks, and checks on their values."""
 
+from tfrl.spaces.fitting import check_playable as check_playable, misfit as misfit, same_actions as same_actions
 from tfrl.spaces.saved import from_json as from_json, same as same, to_json as to_json
 from tfrl.spaces.structure import (
     MASK_KEY as MASK_KEY,

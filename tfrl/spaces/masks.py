@@ -7,6 +7,7 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import spaces
 from tfrl.errors import DataError, UnsupportedSpaceError
+from tfrl.nests import Nest
 
 
 def choices(leaf: spaces.Leaf) -> list[int]:
@@ -53,8 +54,8 @@ class MaskLayout:
     def rank(self, path: spaces.Path) -> int:
         return len(self._shapes[path])
 
-    def check(self, mask: Any, name: str, skip: Any = None) -> None:
-        """Raises if a row allows nothing, unless `skip` is true for it."""
+    def allowed(self, mask: Nest) -> np.ndarray:
+        """[..., choices], bool."""
         first = next(path for path, _ in self.pieces if path is not None)
         shape = spaces.pick(mask, first).shape
         lead = shape[: len(shape) - self.rank(first)]
@@ -62,7 +63,11 @@ class MaskLayout:
             np.ones((*lead, size), bool) if path is None else spaces.pick(mask, path).reshape(*lead, size) > 0
             for path, size in self.pieces
         ]
-        allowed = parts[0] if len(parts) == 1 else np.concatenate(parts, -1)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, -1)
+
+    def check(self, mask: Any, name: str, skip: Any = None) -> None:
+        """Raises if a row allows nothing, unless `skip` is true for it."""
+        allowed = self.allowed(mask)
         for component in self.required:
             empty = ~allowed[..., component].any(-1)
             if skip is not None:

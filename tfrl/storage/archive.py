@@ -5,7 +5,7 @@ import hashlib
 import io
 import struct
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import IO
 
 import numpy as np
@@ -28,11 +28,11 @@ class _Hashing(io.RawIOBase):
         return self._stream.write(data)
 
 
-def write(stream: IO[bytes], arrays: Mapping[str, Array]) -> str:
+def write(stream: IO[bytes], arrays: Mapping[str, Array] | Iterable[tuple[str, Array]]) -> str:
     """Gives the SHA-256 of what it wrote."""
     hashing = _Hashing(stream)
     with zipfile.ZipFile(hashing, "w") as archive:
-        for name, given in arrays.items():
+        for name, given in arrays.items() if isinstance(arrays, Mapping) else arrays:
             array = given if isinstance(given, LazyArray) else np.asarray(given)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 if not array.shape or array.dtype.hasobject:

@@ -15,9 +15,9 @@ import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -31,18 +31,37 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 16 * 2**20
 MAX_MANIFEST_DEPTH = 64
-_FORMAT = "tfrl checkpoint"
 _ARRAYS = re.compile(r"arrays-([0-9a-f]{16})\.npz")
+_OF_ANY_KIND = re.compile(rb'"format": "tfrl [a-z ]+"')
 _DRAFT = re.compile(r"(?:arrays|manifest)-([0-9a-f]{16})\.tmp")
 
 
-def write(path: PathLike, manifest: Mapping[str, object], arrays: Mapping[str, Array]) -> None:
+class Kind(NamedTuple):
+    """What such a folder holds. One kind never replaces another."""
+
+    noun: str
+    version: int
+
+    @property
+    def format(self) -> str:
+        return f"tfrl {self.noun}"
+
+
+CHECKPOINT, DATA_SET = Kind("checkpoint", FORMAT_VERSION), Kind("data set", 1)
+
+
+def write(
+    path: PathLike,
+    manifest: Mapping[str, object],
+    arrays: Mapping[str, Array] | Iterable[tuple[str, Array]],
+    kind: Kind = CHECKPOINT,
+) -> None:
     """Saves a checkpoint, in place of an earlier one or of nothing. Of saves that overlap, one stays."""
     folder, token = locate(path), files.new_token()
     arrays_draft, manifest_draft = _drafts(folder, token)
     is_new, earlier = False, b""
     try:
-        check_replaceable(folder)
+        check_replaceable(folder, kind)
         is_new, earlier = not folder.exists(), _manifest_text(folder)
         if "algorithm" not in manifest and b'\n "algorithm": {' in earlier:
             raise CheckpointError(
@@ -52,7 +71,7 @@ def write(path: PathLike, manifest: Mapping[str, object], arrays: Mapping[str, A
         folder.mkdir(parents=True, exist_ok=True)
         with files.creating(arrays_draft) as stream:
             digest = archive.write(stream, arrays)
-        content = {"format": _FORMAT, "format_version": FORMAT_VERSION, **json.loads(json.dumps(manifest))}
+        content = {"format": kind.format, "format_version": kind.version, **json.loads(json.dumps(manifest))}
         content["arrays"] = {"file": f"arrays-{token}.npz", "sha256": digest}
         text = json.dumps({**content, "sha256": _digest(content)}, indent=1).encode()
         _check_limits(text, folder)
@@ -130,7 +149,7 @@ def remove(path: PathLike) -> None:
             folder.rmdir()
 
 
-def check_replaceable(path: PathLike) -> None:
+def check_replaceable(path: PathLike, kind: Kind = CHECKPOINT) -> None:
     """Raises unless `path` is free, empty, a checkpoint, or holds what is left of one."""
     folder = locate(path)
     if not folder.exists():
@@ -138,14 +157,15 @@ def check_replaceable(path: PathLike) -> None:
     if folder.is_dir():
         names = [entry.name for entry in folder.iterdir()]
         is_own = [bool(_ARRAYS.fullmatch(name) or _DRAFT.fullmatch(name)) for name in names]
-        if any(is_own) or not names:
+        start = read_bytes(folder / MANIFEST, 64) if (folder / MANIFEST).is_file() else b""
+        if f'"format": "{kind.format}"'.encode() in start:
             return
-        if (folder / MANIFEST).is_file() and f'"format": "{_FORMAT}"'.encode() in read_bytes(folder / MANIFEST, 64):
+        if not names or (any(is_own) and not _OF_ANY_KIND.search(start)):
             return
-    raise CheckpointError(f"{folder} exists and is not a tfrl checkpoint, so it is left alone. Save elsewhere.")
+    raise CheckpointError(f"{folder} exists and is not a {kind.format}, so it is left alone. Save elsewhere.")
 
 
-def read_manifest(path: PathLike) -> Json:
+def read_manifest(path: PathLike, kind: Kind = CHECKPOINT) -> Json:
     """A checkpoint's manifest, checked."""
     folder = locate(path)
     try:
@@ -153,7 +173,7 @@ def read_manifest(path: PathLike) -> Json:
             nearby = (folder / "checkpoint", folder.parent, folder.parent / "checkpoint") if folder.exists() else ()
             hint = next((f" Did you mean {each}?" for each in nearby if (each / MANIFEST).is_file()), "")
             state = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
-            raise CheckpointError(f"{folder} is not a checkpoint: {state}.{hint}")
+            raise CheckpointError(f"{folder} is not a {kind.noun}: {state}.{hint}")
         text = _manifest_text(folder)
         _check_limits(text, folder)
         manifest = json.loads(text)
@@ -162,28 +182,28 @@ def read_manifest(path: PathLike) -> Json:
     except OSError as error:
         raise CheckpointError(f"Could not read {folder / MANIFEST}: {error}") from error
     except ValueError as error:
-        raise CheckpointError(f"The checkpoint {folder} is damaged: {MANIFEST}: {error}") from error
-    if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
-        raise CheckpointError(f"{folder} is not a tfrl checkpoint, or its {MANIFEST} is damaged.")
+        raise CheckpointError(f"The {kind.noun} {folder} is damaged: {MANIFEST}: {error}") from error
+    if not isinstance(manifest, dict) or manifest.get("format") != kind.format:
+        raise CheckpointError(f"{folder} is not a {kind.format}, or its {MANIFEST} is damaged.")
     version = manifest.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    if isinstance(version, int) and version > kind.version:
         raise CheckpointError(
-            f"The checkpoint {folder} has format version {version}, which is newer than this tfrl reads "
-            f"({FORMAT_VERSION}). Upgrade tfrl."
+            f"The {kind.noun} {folder} has format version {version}, which is newer than this tfrl reads "
+            f"({kind.version}). Upgrade tfrl."
         )
     if manifest.pop("sha256", None) != _digest(manifest):
+        hint = " To change settings, pass them to tfrl.load()." if kind == CHECKPOINT else ""
         raise CheckpointError(
-            f"The checkpoint {folder} is damaged: {MANIFEST} was altered and fails its checksum. "
-            "To change settings, pass them to tfrl.load()."
+            f"The {kind.noun} {folder} is damaged: {MANIFEST} was altered and fails its checksum.{hint}"
         )
     return manifest
 
 
 @contextlib.contextmanager
-def opened(path: PathLike) -> Iterator[tuple[Json, archive.Archive]]:
+def opened(path: PathLike, kind: Kind = CHECKPOINT) -> Iterator[tuple[Json, archive.Archive]]:
     """The manifest and arrays of one save, which stay readable whatever is saved meanwhile."""
     folder = locate(path)
-    manifest = read_manifest(folder)
+    manifest = read_manifest(folder, kind)
     with contextlib.ExitStack() as resources:
         while True:
             try:
@@ -191,7 +211,9 @@ def opened(path: PathLike) -> Iterator[tuple[Json, archive.Archive]]:
                 break
             except CheckpointError:
                 resources.close()
-                if manifest == (manifest := read_manifest(folder)):  # Otherwise a save came between the two files.
+                if manifest == (
+                    manifest := read_manifest(folder, kind)
+                ):  # Otherwise a save came between the two files.
                     raise
         yield manifest, arrays
 
@@ -219,7 +241,8 @@ def _open_arrays(folder: Place, manifest: Json, resources: contextlib.ExitStack)
             raise ValueError("it is truncated or altered, and fails its checksum")
         return archive.Archive(stream)
     except (FileNotFoundError, LookupError, TypeError, ValueError, zipfile.BadZipFile) as error:
-        raise CheckpointError(f"The checkpoint {folder} is damaged: {name}: {error}.") from error
+        noun = manifest["format"].removeprefix("tfrl ")
+        raise CheckpointError(f"The {noun} {folder} is damaged: {name}: {error}.") from error
     except OSError as error:
         raise CheckpointError(f"Could not read {folder / name}: {error}") from error
 
