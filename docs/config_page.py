@@ -7,8 +7,9 @@ from typing import Any
 
 import tfrl
 from tfrl.config import aliases
-from tfrl.registry import ALGORITHMS
+from tfrl.registry import ALGORITHMS as ONLINE, OFFLINE_ALGORITHMS
 
+ALGORITHMS = (*ONLINE, *OFFLINE_ALGORITHMS)
 PAGE = Path(__file__).with_name("config.md")
 
 
@@ -41,7 +42,7 @@ def render() -> str:
     lines += ["The classes are " + ", ".join(f"`{name}Config`" for name in ALGORITHMS) + "."]
     for owners in sorted(groups, key=lambda owners: -len(owners)):
         missing = [name for name in ALGORITHMS if name not in owners]
-        title = f"All but {', '.join(missing)}" if len(missing) < 4 else ", ".join(owners)
+        title = f"All but {', '.join(missing)}" if len(missing) < len(owners) else ", ".join(owners)
         lines += ["", f"## {title if missing else 'All algorithms'}", "", "| Field | Default | Meaning |"]
         lines += ["|---|---|---|", *groups[owners]]
     lines += ["", "## Other spellings", "", "| RLlib's | Field |", "|---|---|"]

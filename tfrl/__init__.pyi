@@ -13,6 +13,8 @@ from .algorithms.apex import (
     ApexDQN as ApexDQN,
     ApexDQNConfig as ApexDQNConfig,
 )
+from .algorithms.bc import BC as BC, BCConfig as BCConfig, BCPolicy as BCPolicy
+from .algorithms.cql import CQL as CQL, CQLConfig as CQLConfig, CQLPolicy as CQLPolicy
 from .algorithms.ddpg import (
     DDPG as DDPG,
     TD3 as TD3,
@@ -22,8 +24,10 @@ from .algorithms.ddpg import (
     TD3Policy as TD3Policy,
 )
 from .algorithms.dqn import DQN as DQN, DQNConfig as DQNConfig, DQNPolicy as DQNPolicy
+from .algorithms.iql import IQL as IQL, IQLConfig as IQLConfig, IQLPolicy as IQLPolicy
 from .algorithms.ppo import PPO as PPO, PPOConfig as PPOConfig, PPOPolicy as PPOPolicy
 from .algorithms.sac import SAC as SAC, SACConfig as SACConfig, SACPolicy as SACPolicy
+from .algorithms.td3bc import TD3BC as TD3BC, TD3BCConfig as TD3BCConfig, TD3BCPolicy as TD3BCPolicy
 from .algorithms.vpg import VPG as VPG, VPGConfig as VPGConfig, VPGPolicy as VPGPolicy
 from .bandits.algorithms import (
     BanditTFPolicy as BanditTFPolicy,
@@ -35,6 +39,7 @@ from .bandits.algorithms import (
 from .config import Config as Config, option as option
 from .data.returns import masked_mean as masked_mean, returns_to_go as returns_to_go
 from .data.sample_batch import SampleBatch as SampleBatch
+from .datasets.dataset import Dataset as Dataset
 from .errors import (
     CheckpointError as CheckpointError,
     ConfigError as ConfigError,
@@ -61,6 +66,7 @@ from .schedules import Schedule as Schedule
 from .training.algorithm import Algorithm as Algorithm
 from .training.asynchronous import ApexAlgorithm as ApexAlgorithm, ApexConfig as ApexConfig
 from .training.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm, OffPolicyConfig as OffPolicyConfig
+from .training.offline import OfflineAlgorithm as OfflineAlgorithm, OfflineConfig as OfflineConfig
 
 __all__: list[str]
 __version__: str

@@ -11,6 +11,7 @@ from tfrl import registry, resuming, spaces
 from tfrl.bandits.arms import saved_spaces
 from tfrl.bandits.mixin import Bandit
 from tfrl.config import Config
+from tfrl.datasets.columns import Spaces
 from tfrl.envs.making import fixed_num_envs
 from tfrl.errors import CheckpointError
 from tfrl.policy.policy import Policy
@@ -22,6 +23,7 @@ from tfrl.storage.state import Arrays, Json, under
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.asynchronous import ApexAlgorithm
 from tfrl.training.off_policy import LONGEST_SUM
+from tfrl.training.offline import keeping_spaces
 
 # Release 0.1.0 did not record whether a config class was its own. These were; a later namesake is not meant.
 _FIRST_CONFIGS = {f"{name}Config" for name in "VPG PPO DQN DDPG TD3 SAC ApexDQN ApexDDPG LinUCB LinTS".split()}  # noqa: SIM905
@@ -88,8 +90,11 @@ def _resumed(
     algorithm_class = _algorithm_class(manifest["algorithm"], path)
     policy_class = policy_class or _policy_class(manifest, algorithm_class.policy_class, path)
     config = algorithm_class.get_default_config().training(policy_class=policy_class)
-    config.with_saved_fields(_saved_fields(manifest, overrides, path))
-    algorithm = algorithm_class(config=config, **overrides)
+    fields = _saved_fields(manifest, overrides, path)
+    if "data" in config.options and config.options["data"].gives_way:
+        fields.pop("data", None)  # Its rows are in the saved replay.
+    with keeping_spaces(Spaces(*(spaces.from_json(manifest[name]) for name in Spaces._fields))):
+        algorithm = algorithm_class(config=config.with_saved_fields(fields), **overrides)
     try:
         policy, state = algorithm.policy, _policy_state(archive)
         if isinstance(policy, Bandit):
@@ -157,12 +162,12 @@ def _saved_fields(manifest: Mapping[str, Any], overrides: Mapping[str, Any], pat
             raise CheckpointError(f"{path} was saved with a Python object as its {name}. Pass {name}= to load it.")
     if "env" in overrides:
         if fixed_num_envs(overrides["env"]) is not None:
-            fields.pop("num_envs")
+            fields.pop("num_envs", None)
             fields["gym_env_vectorize_mode"] = "sync"
         # env_config belongs to the saved id, or to the callable that is given again.
         if overrides["env"] != fields.get("env") and not ("env" not in fields and callable(overrides["env"])):
             fields.pop("env_config", None)
-    else:
+    elif fields["env"] is not None:
         check_saved_env(fields["env"], path)
     return fields
 

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from probes import TINY, Constant, Counter, assert_identical, box, differ
+from probes import TINY, Constant, Counter, assert_identical, box, differ, transitions
 
 import tfrl
 from tfrl import registry
@@ -75,6 +75,14 @@ DECISIONS = {
         "kl_coeff": 0.5,
         "kl_target": 0.5,
         "early_stop_kl": 1.0,
+        "held_out_fraction": 0.0,
+        "expectile": 0.9,
+        "advantage_coeff": 1.0,
+        "max_weight": 5.0,
+        "reach": 0.3,
+        "alpha": 1.5,
+        "critic_bc_coeff": 0.1,
+        "temperature": 1.0,
         "model.max_seq_len": 2,
         "model.custom_model_config": {"mine": 1},
     },
@@ -83,6 +91,7 @@ DECISIONS = {
         "normalize_rewards": True,
         "dueling": False,
         "twin_q": False,
+        "critic_layer_norm": True,
         "clip_rewards": 0.5,
         "model.fcnet_hiddens": [9],
         "model.fcnet_activation": "elu",
@@ -112,12 +121,20 @@ DECISIONS = {
     ),
 }
 BY_FIELD = {name: (outcome, value) for outcome, values in DECISIONS.items() for name, value in values.items()}
-OWN_ARGUMENTS = {"env", "policy_class"}  # See test_resume.py and test_loading.py.
+OWN_ARGUMENTS = {"env", "policy_class", "data"}  # See test_resume.py, test_loading.py and test_offline.py.
 
 REPLAY = {"model": TINY, "learning_starts": 0, "train_batch_size": 4, "training_intensity": 0.5, "num_envs": 2}
 REPLAY |= {"rollout_fragment_length": 2, "min_sample_timesteps_per_reporting": 0, "prioritized_replay": True}
 BOXED = functools.partial(Counter, action_space=box(1))
 LSTM = TINY | {"use_lstm": True, "lstm_cell_size": 2, "max_seq_len": 4}
+OFFLINE = {"model": TINY, "train_batch_size": 4, "n_step": 1}
+
+
+def logs_of(env):
+    given = env().observation_space, env().action_space
+    return tfrl.Dataset(transitions(*given), *given)
+
+
 # Each field is tried in the first of these that has it, but for those that only a recurrent model uses.
 RUNS = {
     "DQN": (Counter, REPLAY | {"log_dir": "first"}),
@@ -126,6 +143,9 @@ RUNS = {
     "PPO": (BOXED, {"model": LSTM, "num_envs": 1, "rollout_fragment_length": 4, "num_epochs": 1, "kl_coeff": 0.1}),
     "VPG": (Counter, {"model": TINY, "num_episodes_per_train_batch": 1}),
     "LinUCB": (functools.partial(Counter, [1]), {"min_sample_timesteps_per_reporting": 4}),
+    "IQL": (BOXED, OFFLINE | {"data": logs_of(BOXED)}),
+    "TD3BC": (BOXED, OFFLINE | {"data": logs_of(BOXED)}),
+    "CQL": (Counter, OFFLINE | {"data": logs_of(Counter)}),
 }
 IN_PPO = {f"model.{key}" for key in ("use_lstm", "lstm_cell_size", "max_seq_len", "vf_share_layers", "log_std_init")}
 
@@ -142,7 +162,7 @@ def cases():
 
 
 def test_every_field_of_every_algorithm_has_a_decision():
-    assert set().union(*map(fields_of, registry.ALGORITHMS)) == BY_FIELD.keys()
+    assert set().union(*map(fields_of, registry.ALGORITHMS + registry.OFFLINE_ALGORITHMS)) == BY_FIELD.keys()
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +186,10 @@ def test_a_changed_field(saved, name, field, tmp_path, monkeypatch):
     (live, old, path), (outcome, value) = saved(name), BY_FIELD[field]
     group, _, key = field.rpartition(".")
     assert not same_setting((live.config.model if group else live.config)[key], value)
-    resume = functools.partial(tfrl.load, path, RUNS[name][0], **({group: {key: value}} if group else {key: value}))
+    data = {"data": live.data} if isinstance(live, tfrl.OfflineAlgorithm) else {}
+    resume = functools.partial(
+        tfrl.load, path, RUNS[name][0], **data, **{group or key: {key: value} if group else value}
+    )
     if outcome is REFUSED:
         with pytest.raises(tfrl.TfrlError, match=key):
             resume()

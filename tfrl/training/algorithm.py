@@ -6,7 +6,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from tfrl import spaces
 from tfrl.config import Config, Option, sizes
@@ -21,6 +21,7 @@ from tfrl.policy.policy import Policy, parts_of
 from tfrl.policy.unheeded import warn_of_bypassed
 from tfrl.runners.fused_group import FusedGroup
 from tfrl.runners.group import EnvRunnerGroup, LocalGroup
+from tfrl.spaces.fitting import HasSpaces
 from tfrl.storage import checkpoint
 from tfrl.storage.files import WriteError
 from tfrl.storage.paths import PathLike, Place, locate
@@ -45,6 +46,7 @@ class Algorithm:
     config: Config
     policy: Policy
     _calls_itself: ClassVar[tuple[str, ...]] = ()  # Those of a policy's NumPy methods that the loop goes through.
+    _tfrl_has_replay: ClassVar[bool] = False
 
     def __init__(self, env: object = None, *, config: Config | Mapping[str, Any] | None = None, **fields: Any) -> None:
         if isinstance(env, Config) and config is None:
@@ -56,34 +58,20 @@ class Algorithm:
         self._stop_at: float = math.inf  # `learn` ends at this many steps.
         self._closed = False
         with contextlib.ExitStack() as self._resources:
-            # Remote runners make their own environments; here one only shows the spaces.
-            is_local = resolved.num_env_runners == 0
             sizes.check_batches(resolved, 1)  # Making the environments may take long.
-            envs = make_envs(
-                resolved,
-                resolved.num_envs if is_local else 1,
-                is_local and resolved.gym_env_vectorize_mode == "async",
-            )
-            self._resources.callback(envs.close)
-            if envs.num_envs != (resolved.num_envs if is_local else 1):  # The callable gave a VectorEnv.
-                _set_num_envs(resolved, envs.num_envs)
+            envs, given = self._tfrl_open(resolved)
             self.config = resolved.frozen_copy()
-            leaves = spaces.leaves(envs.observation_space)
+            leaves = spaces.leaves(given.observation_space)
             sizes.check_batches(self.config, sum(spaces.zeros(leaf).nbytes for _, leaf in leaves))
-            self.policy = self.config.policy_class(envs.observation_space, envs.action_space, self.config)
+            self.policy = self.config.policy_class(given.observation_space, given.action_space, self.config)
             warn_of_bypassed(type(self.policy), Policy, self._calls_itself)
             parts_of(self.policy).clock.is_owned = True
-            if isinstance(envs, Envs) and envs.has("obs_rms"):
-                warnings.warn(
-                    "The environment is wrapped in NormalizeObservation, whose statistics reach no evaluation, "
-                    "checkpoint or export. Remove it, and set normalize_observations=True.",
-                    stacklevel=2,
-                )
             self._setup()
-            self.env_runner_group = self._make_group(envs)
+            self.env_runner_group = self._make_group(cast(Envs | TensorEnvs, envs))
             self._attached = _checked(
                 [each() if isinstance(each, type) else each for each in self.config.all_callbacks]
             )
+            self._tfrl_check_callbacks(self._attached)
             self._use_callbacks([])
             self._evaluator = Evaluator(self.policy, self.config, getattr(self.env_runner_group, "runner", None))
             self._resources.callback(self._evaluator.close)
@@ -102,7 +90,7 @@ class Algorithm:
     def from_preset(cls, name: str, env: object = None, **overrides: Any) -> Self:
         """An algorithm with the settings tuned for a task, `total_steps` included, on that task or on `env`."""
         config = cls.get_default_config().set_fields(get_preset(cls, name))
-        if fixed_num_envs(env) is not None and "num_envs" not in overrides:
+        if fixed_num_envs(env) is not None and "num_envs" in config and "num_envs" not in overrides:
             _spread_over(config, fixed_num_envs(env) or 1)
         return cls(env, config=config, **overrides)
 
@@ -119,15 +107,36 @@ class Algorithm:
             raise ConfigError(f"{cls.__name__} has no policy. Set its policy_class, or pass policy_class=.")
         chosen = {"policy_class": policy_class}
         config = config.fitted_to(policy_class).set_fields(earlier | chosen).set_fields({**fields, **chosen})
+        if "data" in config and config.options["data"].gives_way and not cls._tfrl_has_replay:
+            raise ConfigError(f"{cls.__name__} has no replay for data to fill. Subclass tfrl.OffPolicyAlgorithm.")
+        cls._tfrl_check_sources(config)
+        if config.get("clip_rewards", False) is None and is_atari(config.env):
+            config.clip_rewards = True
+        return config
+
+    @classmethod
+    def _tfrl_check_sources(cls, config: Config) -> None:
         if config.env is None:
             raise ConfigError(f'{cls.__name__} needs an environment, as in {cls.__name__}("CartPole-v1").')
         if (fixed := fixed_num_envs(config.env)) is not None:
             if config.num_env_runners:
                 raise ConfigError("Remote runners make their own environments: pass an id or a callable.")
             _set_num_envs(config, fixed)
-        if config.get("clip_rewards", False) is None and is_atari(config.env):
-            config.clip_rewards = True
-        return config
+
+    def _tfrl_open(self, config: Config) -> tuple[Envs | TensorEnvs | None, HasSpaces]:
+        """(what `_make_group` gets, what gives the spaces). `config` may still be changed."""
+        # Remote runners make their own environments; here one only shows the spaces.
+        is_local = config.num_env_runners == 0
+        count = config.num_envs if is_local else 1
+        envs = make_envs(config, count, is_local and config.gym_env_vectorize_mode == "async")
+        self._resources.callback(envs.close)
+        if envs.num_envs != count:  # The callable gave a VectorEnv.
+            _set_num_envs(config, envs.num_envs)
+        warn_of_wrappers(envs)
+        return envs, envs
+
+    def _tfrl_check_callbacks(self, callbacks: list[Callback]) -> None:
+        """Says before training which of them could never work."""
 
     def _setup(self) -> None:
         """For subclasses: runs once the policy exists, before any runner starts."""
@@ -209,7 +218,9 @@ class Algorithm:
         """Trains for `steps` more steps, or up to `config.total_steps`. The last sample may overshoot."""
         steps = Option(None, kind=int | None, low=0).check(steps, "steps")
         target = self.config.total_steps if steps is None else self.env_steps + steps
-        self._use_callbacks(_checked([callbacks] if isinstance(callbacks, Callback) else list(callbacks)))
+        callbacks = _checked([callbacks] if isinstance(callbacks, Callback) else list(callbacks))
+        self._tfrl_check_callbacks(callbacks)
+        self._use_callbacks(callbacks)
         self._stop_at = target
         report = ProgressReport(type(self).__name__, self.env_steps, target) if progress else None
         try:
@@ -295,6 +306,15 @@ class Algorithm:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def warn_of_wrappers(envs: Envs | TensorEnvs) -> None:
+    if isinstance(envs, Envs) and envs.has("obs_rms"):
+        warnings.warn(
+            "The environment is wrapped in NormalizeObservation, whose statistics reach no evaluation, "
+            "checkpoint or export. Remove it, and set normalize_observations=True.",
+            stacklevel=4,
+        )
 
 
 def _checked(callbacks: list[Any]) -> list[Callback]:

@@ -12,11 +12,11 @@ from tfrl.errors import ConfigError
 from tfrl.replay.buffer import check_fits
 from tfrl.schedules import Schedule
 from tfrl.storage.state import Arrays, Json, State, prefixed, under
-from tfrl.training.algorithm import Algorithm
 from tfrl.training.divergence import ValueWatch
 from tfrl.training.off_policy import (
     LONGEST_SUM,
     OffPolicyConfig,
+    ReplayAlgorithm,
     example_rows,
     learn_from_replay,
     log_totals,
@@ -80,7 +80,7 @@ class ApexConfig(OffPolicyConfig, soft_defaults=True):
             raise ConfigError("replay_capacity must give each of num_replay_buffer_shards at least one row.")
 
 
-class ApexAlgorithm(Algorithm):
+class ApexAlgorithm(ReplayAlgorithm):
     """Runners write to replay shards while the learner trains on draws that it asked for earlier.
 
     One thread does it all: Ray's calls return at once, so the actors work while the learner does.
@@ -111,6 +111,7 @@ class ApexAlgorithm(Algorithm):
         envs.close()
         group = AsyncGroup(self.policy, self.metrics, lambda *actors: self.on_worker_failures(*actors), stored_columns)
         self._resources.callback(group.close)
+        self._tfrl_preload(group.replay.add)
         return group
 
     def training_step(self) -> None:
@@ -162,7 +163,7 @@ class ApexAlgorithm(Algorithm):
     def _get_state(self) -> State:
         counters, arrays = super()._get_state()
         shards, rows = self.env_runner_group.replay.get_state()
-        counters |= {"shards": shards, LONGEST_SUM: self._longest_sum}
+        counters |= {"shards": shards, LONGEST_SUM: self._longest_sum} | self._tfrl_preloaded.get_state()
         return counters | self._pacer.get_state(), arrays | prefixed("replay", rows)
 
     def _set_state(self, counters: Json, arrays: Arrays) -> None:
@@ -171,3 +172,4 @@ class ApexAlgorithm(Algorithm):
         if self._is_paced and self.env_steps >= self.config.learning_starts:  # An override may change either.
             self._pacer.set_state(counters)
         self.env_runner_group.replay.set_state(counters["shards"], under("replay", arrays))
+        self._tfrl_preloaded.set_state(counters)

@@ -11,7 +11,7 @@ import numpy as np
 import tfrl
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.errors import suggest
+from tfrl.errors import ConfigError, suggest
 from tfrl.runners.episodes import Episode
 from tfrl.storage.checkpoint import check_replaceable
 from tfrl.storage.paths import PathLike
@@ -95,26 +95,37 @@ class EarlyStopping(Callback):
     """Stops when a metric reaches `target`, or has not risen for `patience` steps.
 
     By default the metric is the mean return: that of an `Evaluate` if one is among the callbacks (put it
-    first), and otherwise that of training.
+    first), and otherwise that of training. With `minimize`, as for a loss, it must fall instead.
     """
 
     def __init__(
-        self, target: float | None = None, *, patience: int | None = None, key: tuple[str, ...] | None = None
+        self,
+        target: float | None = None,
+        *,
+        patience: int | None = None,
+        key: tuple[str, ...] | None = None,
+        minimize: bool = False,
     ) -> None:
         self._target = Option(None, kind=float | None if patience else float).check(target, "target")
         self._patience, self._key = _COUNT.check(patience, "patience"), key
+        self._tfrl_sign = -1 if Option(None, kind=bool).check(minimize, "minimize") else 1
         self._best, self._best_at = -math.inf, 0
 
     def on_train_result(self, algorithm: "tfrl.Algorithm", result: dict[str, Any]) -> None:
         evaluates = any(isinstance(each, Evaluate) for each in algorithm.running_callbacks)
         key = self._key or ("evaluation" if evaluates else "env_runners", "episode_return_mean")
+        if self._key is None and key[0] not in ("evaluation", *result):
+            raise ConfigError(
+                "Learning from data plays no episodes, so EarlyStopping needs an Evaluate before it, or a key, as in "
+                'key=("held_out", "total_loss"), minimize=True.'
+            )
         value = algorithm.metrics.peek(key, math.nan) if key[0] == "evaluation" else algorithm.metrics.peek(key)
-        if math.isnan(value):
+        if math.isnan(value := self._tfrl_sign * value):
             return
         if value > self._best:
             self._best, self._best_at = value, algorithm.env_steps
         is_stale = self._patience is not None and algorithm.env_steps - self._best_at >= self._patience
-        if is_stale or (self._target is not None and value >= self._target):
+        if is_stale or (self._target is not None and value >= self._tfrl_sign * self._target):
             algorithm.stop()
 
 

@@ -9,6 +9,7 @@ from tfrl.config import Config, Option
 from tfrl.envs.atari import is_atari
 from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs
 from tfrl.envs.stepping import Envs
+from tfrl.errors import ConfigError
 from tfrl.policy.policy import Policy
 from tfrl.runners.episodes import Episode
 from tfrl.runners.group import Runner, make_runner
@@ -85,6 +86,11 @@ class Evaluator:
         config = self._config
         if self._shared is not None:
             return self._shared.envs
+        if config.env is None:
+            raise ConfigError(
+                "evaluate plays episodes, so it needs an environment. Give one as the algorithm's first argument, or "
+                "to tfrl.load. Without one, tfrl.ope.fitted_q estimates the policy's value from data."
+            )
         # A callable may be costly to call, so it makes no more than training did.
         return make_envs(config, _WIDTH if isinstance(config.env, str) else min(config.num_envs, _WIDTH), False)
 

@@ -1,6 +1,7 @@
 """The loop that DQN, DDPG, TD3 and SAC share: sample, store, and learn from replay."""
 
 import math
+import os
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, ClassVar
@@ -9,6 +10,10 @@ import numpy as np
 
 from tfrl import schedules, spaces
 from tfrl.config import Config, option
+from tfrl.datasets.dataset import Dataset, parse_data
+from tfrl.datasets.replaying import Preload
+from tfrl.envs.making import TensorEnvs
+from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError, warn_idle
 from tfrl.graph import seeds
 from tfrl.metrics import Metrics
@@ -17,6 +22,7 @@ from tfrl.policy.policy import Policy, parts_of
 from tfrl.replay.buffer import ReplayBuffer, check_fits
 from tfrl.replay.n_step import NStep
 from tfrl.schedules import Schedule
+from tfrl.spaces.fitting import HasSpaces
 from tfrl.storage.state import Arrays, Json, State, prefixed, under
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.divergence import ValueWatch
@@ -37,6 +43,9 @@ class OffPolicyConfig(Config, soft_defaults=True):
 
     rollout_fragment_length: int = 1
     model: dict[str, Any] = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu"}
+    data: Dataset | os.PathLike[str] | str | None = option(
+        None, "A `tfrl.Dataset`, or its path, for replay to start with.", parse=parse_data, gives_way=True
+    )
     replay_capacity: int = option(1_000_000, "Rows that replay holds.", low=1)
     learning_starts: int = option(1000, "Steps sampled before the first update.", low=0)
     train_batch_size: int = option(256, "Rows in one update.", low=1)
@@ -125,7 +134,22 @@ def log_totals(policy: Policy, metrics: Metrics, replay_size: int, watch: ValueW
     watch.check(metrics.peek("learners"), replay_size)
 
 
-class OffPolicyAlgorithm(Algorithm):
+class ReplayAlgorithm(Algorithm):
+    """What the loops with a replay share: it may start with the config's `data`."""
+
+    _tfrl_has_replay = True
+
+    def _tfrl_open(self, config: Config) -> tuple[Envs | TensorEnvs | None, HasSpaces]:
+        self._tfrl_data = config["data"] if "data" in config and config.options["data"].gives_way else None
+        if not isinstance(self._tfrl_data, str | None):  # Replay takes its place, in checkpoints and on Ray too.
+            config.change_default("data", None)
+        return super()._tfrl_open(config)
+
+    def _tfrl_preload(self, add: Callable[[Columns], None]) -> None:
+        self._tfrl_preloaded = Preload(self.policy, self._tfrl_data, lambda rows: add(stored_columns(rows)))
+
+
+class OffPolicyAlgorithm(ReplayAlgorithm):
     """Learns from `self.replay`. Its policy's loss must give a `td_error` if replay is prioritised."""
 
     config_class: ClassVar[type[Config]] = OffPolicyConfig
@@ -146,6 +170,7 @@ class OffPolicyAlgorithm(Algorithm):
         row_bytes = 2 * sum(spaces.zeros(leaf).nbytes for _, leaf in spaces.leaves(self.policy.observation_space))
         most = _MAX_BYTES_IN_A_RUN // (row_bytes * config.train_batch_size)
         self._run_lengths = [max(min(n, most), 1) for n in (math.ceil(usual), math.floor(usual), 1)]
+        self._tfrl_preload(self.replay.add)
 
     def training_step(self) -> None:
         group, before = self.env_runner_group, self.env_steps
@@ -182,6 +207,7 @@ class OffPolicyAlgorithm(Algorithm):
             tail.add(waiting)
             arrays |= prefixed("waiting", tail.get_state())
             counters["num_waiting"] = len(tail)
+        counters |= self._tfrl_preloaded.get_state()
         return counters | {LONGEST_SUM: self._longest_sum} | self._pacer.get_state(), arrays
 
     def _set_state(self, counters: Json, arrays: Arrays) -> None:
@@ -193,3 +219,4 @@ class OffPolicyAlgorithm(Algorithm):
             tail = ReplayBuffer(counters["num_waiting"])
             tail.set_state(under("waiting", arrays))
             self._store(tail.rows())
+        self._tfrl_preloaded.set_state(counters)

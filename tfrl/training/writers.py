@@ -14,6 +14,14 @@ from rich.table import Column
 _LOGGER = logging.getLogger("tfrl")
 
 
+def _losses(result: dict[str, Any]) -> str:
+    """For learning from data, which plays no episodes."""
+    learned, held_out = result.get("learners", {}), result.get("held_out", {})
+    name = next((name for name in ("total_loss", "critic_loss", *held_out) if name in learned), None)
+    text = "" if name is None else f"{name.removeprefix('total_').replace('_', ' ')} {learned[name]:.3g}"
+    return f"{text} (held out {held_out[name]:.3g})" if name in held_out else text
+
+
 class ProgressReport:
     """A line every few seconds: to the logger "tfrl" once that is set up, and until then on standard error.
 
@@ -40,8 +48,11 @@ class ProgressReport:
             self._bar.start()
 
     def write(self, result: dict[str, Any], step: int) -> None:
-        mean = result["env_runners"]["episode_return_mean"]
-        status = f"return {mean:,.1f}" if math.isfinite(mean) else "no episode yet"
+        if "env_runners" in result:
+            mean = result["env_runners"]["episode_return_mean"]
+            status = f"return {mean:,.1f}" if math.isfinite(mean) else "no episode yet"
+        else:
+            status = _losses(result)
         status += f"  {result['timers']['env_steps_per_second']:,.0f} steps/s"
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=status)

@@ -1,0 +1,100 @@
+"""Implicit Q-learning (Kostrikov, Nair and Levine 2021, arXiv:2110.06169).
+
+No network is ever asked about an action that the data lacks. The actor imitates the logged actions, and the better ones
+the more.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+from gymnasium import Space
+
+import tfrl
+from tfrl import losses
+from tfrl.models import ActorQCritics, need_bounded_box, training_pass
+
+
+class IQLConfig(tfrl.OfflineConfig, soft_defaults=True):
+    """The fields of IQL."""
+
+    lr: tfrl.Schedule = 1e-3
+    n_step: int = 3
+    exploration_config: dict[str, Any] = {"type": "GaussianNoise"}
+    actor_lr: tfrl.Schedule | None = tfrl.option(None, "The actor's learning rate. None: lr.", low=0)
+    critic_lr: tfrl.Schedule | None = tfrl.option(None, "The critics' learning rate. None: lr.", low=0)
+    tau: float = tfrl.option(0.02, "Share of the way that the target network moves.", above=0, high=1)
+    target_network_update_freq: int = tfrl.option(0, "Updates between its moves. 0: each update.", low=0)
+    expectile: float = tfrl.option(0.7, "0.5 values the logged policy; nearer 1, its best actions.", above=0, high=1)
+    advantage_coeff: float = tfrl.option(2.0, "An action weighs exp(this x its advantage). 0: cloning.", low=0)
+    standardize_advantages: bool = tfrl.option(True, "Divide each batch's advantages by their root mean square.")
+    max_weight: float = tfrl.option(100.0, "The most that an action weighs.", low=1)
+    critic_layer_norm: bool = tfrl.option(False, "Normalise the critics' hidden layers, which bounds their values.")
+
+
+IQLLike = tfrl.TargetNetwork[IQLConfig]  # The type of a policy with this config and that mixin.
+
+
+def make_model(policy: IQLLike, obs_space: Space, action_space: Space, config: IQLConfig) -> ActorQCritics:
+    return ActorQCritics(obs_space, action_space, config.model, layer_norm=config.critic_layer_norm, state_values=True)
+
+
+def logged_values(policy: IQLLike, batch: tfrl.SampleBatch) -> tf.Tensor:
+    """The lower of the target critics' values of each logged action, [B]."""
+    return tf.reduce_min(tf.cast(policy.target_model.q_values(batch["obs"], batch["actions"]), tf.float32), 0)
+
+
+def actor_loss(
+    policy: IQLLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
+) -> tfrl.Loss:
+    """Advantage-weighted regression, with the squared error that a Gaussian of fixed spread gives."""
+    config = policy.config
+    gains = logged_values(policy, batch) - model.state_values(batch["obs"])  # [B]
+    if config.standardize_advantages:  # Then no scale of rewards, nor of actions' effects, needs another coefficient.
+        gains /= tf.sqrt(tf.reduce_mean(tf.square(gains))) + 1e-8
+    weights = tf.stop_gradient(tf.minimum(tf.exp(config.advantage_coeff * gains), config.max_weight))
+    actions = tf.cast(model(batch["obs"], training=True), tf.float32)  # [B, d]
+    errors = tf.reduce_sum(tf.square(actions - batch["actions"]), -1)
+    stats = {"action_error": tf.reduce_mean(errors), "weight_mean": tf.reduce_mean(weights)}
+    return tfrl.Loss(tf.reduce_mean(weights * errors), stats)
+
+
+def value_loss(
+    policy: IQLLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
+) -> tfrl.Loss:
+    values = training_pass(model, model.state_values, batch["obs"])
+    errors = tf.stop_gradient(logged_values(policy, batch)) - values
+    loss = tf.reduce_mean(losses.expectile(errors, policy.config.expectile))
+    return tfrl.Loss(loss, {"v_mean": tf.reduce_mean(values)})
+
+
+def critic_loss(
+    policy: IQLLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
+) -> tfrl.Loss:
+    targets = losses.td_targets(batch, model.state_values(batch["new_obs"]), policy.config.gamma)
+    q_values = training_pass(model, model.q_values, batch["obs"], batch["actions"])
+    return tfrl.Loss(*losses.critic_errors(q_values, targets, batch))
+
+
+IQLPolicy = tfrl.build_tf_policy(
+    "IQLPolicy",
+    get_default_config=IQLConfig,
+    validate_spaces=need_bounded_box,
+    make_model=make_model,
+    # The actor goes first, while the values are unchanged, so that the compiler can share their forward passes.
+    loss_fn={"actor": actor_loss, "value": value_loss, "critic": critic_loss},
+    optimizer_fn=lambda policy, config: {
+        "actor": tfrl.Objective(policy.adam(config.actor_lr), policy.model.actor_variables),
+        "value": tfrl.Objective(policy.adam(config.critic_lr), policy.model.value_variables),
+        "critic": tfrl.Objective(policy.adam(config.critic_lr), policy.model.critic_variables),
+    },
+    mixins=[tfrl.TargetNetwork],
+)
+
+
+class IQL(tfrl.OfflineAlgorithm):
+    """Improves on the data without leaving it, for bounded `Box` actions."""
+
+    config_class = IQLConfig
+    policy_class = IQLPolicy
+    config: IQLConfig
+    policy: IQLLike

@@ -1,0 +1,90 @@
+"""Spaces for data that states none."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from gymnasium import Space, spaces as gym_spaces
+
+from tfrl import spaces
+from tfrl.errors import DataError
+from tfrl.nests import Columns, Nest
+from tfrl.spaces import MASK_KEY
+from tfrl.spaces.checks import as_array
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def observation_space(columns: Mapping[str, Nest]) -> Space:
+    """One whole number a row is a category. All else is an unbounded `Box`, or bytes."""
+    names = [name for name in ("obs", "new_obs") if name in columns]
+    return _nested({name: columns[name] for name in names}, (), _observed)
+
+
+def action_space(columns: Mapping[str, Nest], observed: Space) -> Space:
+    """Whole numbers are choices. Others are a `Box` that reaches from the least to the greatest."""
+    space = _nested({"actions": columns["actions"]}, (), _chosen)
+    mask = observed.get(MASK_KEY) if isinstance(observed, gym_spaces.Dict) else None
+    if isinstance(space, gym_spaces.Discrete) and mask is not None and mask.shape:
+        return gym_spaces.Discrete(mask.shape[-1], start=int(space.start))
+    return space
+
+
+def _nested(columns: dict[str, Nest], path: spaces.Path, of_leaf: Callable[[list[np.ndarray]], Space]) -> Space:
+    columns = {name: _by_part(column, spaces.describe(name, path)) for name, column in columns.items()}
+    first = next(iter(columns.values()))
+    if not isinstance(first, Mapping | tuple):
+        arrays = [as_array(column, spaces.describe(name, path)) for name, column in columns.items()]
+        if not all(array.ndim and len(array) for array in arrays):
+            raise DataError(f"The data is empty: {spaces.describe(next(iter(columns)), path)} has no rows.")
+        return gym_spaces.MultiBinary(arrays[0].shape[1:]) if path[:1] == (MASK_KEY,) else of_leaf(arrays)
+    parts: Columns = {}
+    keys: Nest = first if isinstance(first, Mapping) else range(len(first))
+    for key in keys:
+        try:
+            inner = {name: column[key] for name, column in columns.items()}
+        except (LookupError, TypeError):
+            raise DataError(f"new_obs lacks {spaces.describe('', (*path, key))}, which obs has.") from None
+        parts[key] = _nested(inner, (*path, key), of_leaf)
+    return gym_spaces.Dict(parts) if isinstance(first, Mapping) else gym_spaces.Tuple(parts.values())
+
+
+def _by_part(column: Nest, name: str) -> Nest:
+    """Rows that are each a dict, or a tuple that holds arrays, as a dict or tuple of columns."""
+    if not isinstance(column, list | np.ndarray) or not np.ndim(column[:0]) or not len(column):
+        return column
+    try:
+        if isinstance(column[0], Mapping):
+            return {key: [row[key] for row in column] for key in column[0]}
+        if isinstance(column[0], tuple) and not all(map(np.isscalar, column[0])):
+            return tuple([row[index] for row in column] for index in range(len(column[0])))
+    except (LookupError, TypeError):
+        row = next(i for i, each in enumerate(column) if not isinstance(each, type(column[0])) or _lacks(each, column))
+        raise DataError(f"{name} has other parts in row {row} than in row 0.") from None
+    return column
+
+
+def _lacks(row: Nest, column: Nest) -> bool:
+    return bool(column[0].keys() - row.keys()) if isinstance(row, Mapping) else len(row) < len(column[0])
+
+
+def _observed(arrays: list[np.ndarray]) -> Space:
+    shape, dtype = arrays[0].shape[1:], arrays[0].dtype
+    if dtype.kind == "f":
+        return gym_spaces.Box(-np.inf, np.inf, shape, np.float64 if dtype == np.float64 else np.float32)
+    low, high = min(int(array.min()) for array in arrays), max(int(array.max()) for array in arrays)
+    if not shape and low >= 0:
+        return gym_spaces.Discrete(high + 1)
+    if dtype == np.uint8:
+        return gym_spaces.Box(0, 255, shape, np.uint8)
+    return gym_spaces.Box(-np.inf, np.inf, shape, np.float32 if max(high, -low) <= _EXACT_IN_FLOAT32 else np.float64)
+
+
+def _chosen(arrays: list[np.ndarray]) -> Space:
+    actions = arrays[0].reshape(-1, *arrays[0].shape[1:] or (1,))
+    if actions.dtype.kind == "f":
+        return gym_spaces.Box(actions.min(0).astype(np.float32), actions.max(0).astype(np.float32))
+    start = np.minimum(actions.min(0).astype(np.int64), 0)
+    counts = actions.max(0).astype(np.int64) + 1 - start
+    if counts.size == 1:
+        return gym_spaces.Discrete(counts.item(), start=start.item())
+    return gym_spaces.MultiDiscrete(counts, start=start)

@@ -1,0 +1,81 @@
+"""Playing a policy, or chance, and keeping what happened."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tfrl import nests, spaces
+from tfrl.config import Config, Option
+from tfrl.datasets.columns import EPISODE_ID, NEEDED, Spaces
+from tfrl.datasets.steps import joined
+from tfrl.envs.making import fixed_num_envs, make_envs
+from tfrl.errors import ConfigError
+from tfrl.graph import seeds
+from tfrl.memory import refuse_beyond_memory
+from tfrl.nests import Columns
+from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.template import build_tf_policy
+from tfrl.runners.group import make_runner
+
+_FRAGMENT = 250  # Steps of each environment in one sample.
+# Several environments share the cost of acting, but each leaves an unfinished episode.
+_STEPS_FOR_EACH_ENV, _MOST_ENVS = 10_000, 8
+_CHANCE = {"exploration_config": {"random_timesteps": 2**40}, "model": {"fcnet_hiddens": []}}
+
+
+@contextlib.contextmanager
+def acting_seeded(policy: Policy, seed: int) -> Iterator[None]:
+    """Inside, the policy's exploration draws from `seed`. Afterwards it goes on as if it had not acted."""
+    stream = parts_of(policy).actor.stream
+    before = stream.read_value()
+    stream.assign(seeds.new_stream(seed, 5))
+    try:
+        yield
+    finally:
+        stream.assign(before)
+
+
+def check_policy(policy: object) -> None:
+    if not isinstance(policy, Policy):
+        hint = " Pass its .policy." if hasattr(policy, "policy") else " tfrl.load_policy reads a saved one."
+        raise ConfigError(f"policy must be a tfrl.Policy, not {type(policy).__name__}.{hint}")
+
+
+def record(policy: Policy | None, env: object, steps: int, explore: bool, seed: int | None) -> tuple[Columns, Spaces]:
+    steps = Option(None, kind=int, low=1).check(steps, "steps")
+    seed = Option(None, kind=int | None, low=0).check(seed, "seed")
+    if not Option(None, kind=bool).check(explore, "explore") and policy is None:
+        raise ConfigError("explore=False needs a policy: without one, every action is random.")
+    config = Config() if policy is None else _config_for(policy, env)
+    count = min(max(steps // _STEPS_FOR_EACH_ENV, 1), _MOST_ENVS) if isinstance(env, str) else 1
+    with contextlib.closing(make_envs(config.environment(env), count, False)) as envs:
+        given = Spaces(envs.observation_space, envs.action_space)
+        if policy is None:
+            policy = build_tf_policy("Chance")(*given, _CHANCE | {"seed": seed})
+        spaces.check_playable(policy, envs)
+        size = 2 * steps * sum(leaf.nbytes for leaf in nests.flatten(spaces.zeros(given.observation_space)))
+        refuse_beyond_memory(size, "The recording", f"steps={steps:,}")
+        if seed is None:  # Each recording is new, and a seeded program still repeats.
+            seed = seeds.derive(*seeds.advance(parts_of(policy).actor.stream).numpy().tolist())
+        runner = make_runner(policy, envs, seeds.derive(seed, 6), explore)
+        length, fragments, missing = min(_FRAGMENT, math.ceil(steps / envs.num_envs)), [], steps
+        with acting_seeded(policy, seed):
+            while missing > 0:
+                fragment = runner.sample_steps(length).fragment
+                valid = fragment["loss_mask"] & (fragment["loss_mask"].cumsum().reshape(-1, envs.num_envs) <= missing)
+                fragments.append({name: fragment[name] for name in (*NEEDED, "new_obs")} | {"loss_mask": valid})
+                missing -= int(valid.sum())
+    whole = joined(fragments)  # [T, N, ...]
+    valid = whole.pop("loss_mask")
+    whole[EPISODE_ID] = np.broadcast_to(np.arange(valid.shape[1]), valid.shape)  # Keeps the environments apart.
+    return nests.map_leaves(lambda leaf: leaf.swapaxes(0, 1)[valid.T], whole), given
+
+
+def _config_for(policy: Policy, env: object) -> Config:
+    """The policy's own, which says what to do about masks and lists. Its `env_config` is for its own environment."""
+    check_policy(policy)
+    config = policy.config.copy()
+    is_own = env is config.env or (isinstance(env, str) and env == config.env)
+    return config if is_own and fixed_num_envs(env) is None else config.environment(env_config={})

@@ -1,0 +1,69 @@
+"""From logged rows to those that an off-policy algorithm's replay holds."""
+
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from tfrl.datasets import preparing
+from tfrl.datasets.dataset import as_dataset
+from tfrl.datasets.recording import acting_seeded
+from tfrl.datasets.source import warn_of_breaks
+from tfrl.datasets.steps import Steps, joined, take
+from tfrl.errors import DataError
+from tfrl.nests import Columns
+from tfrl.policy.policy import Policy
+from tfrl.storage.state import Json
+
+_CERTAIN = {"action_logp": 0.0, "action_prob": 1.0}
+
+
+class Preload:
+    """Puts the config's `data` into replay, once over all resumes. `add` stores rows."""
+
+    def __init__(self, policy: Policy, data: object, add: Callable[[Columns], None]) -> None:
+        self._policy, self._add = policy, add
+        self._added: list[str] = []  # The digests of the data sets that replay has had.
+        self._data = None
+        if data is not None:
+            self._data = as_dataset(data).fitted_to(policy.observation_space, policy.action_space, "the environment")
+            self._fill()
+
+    def _fill(self) -> None:
+        if self._data is None or (digest := next(self._data.pieces()).digest()) in self._added:
+            return
+        policy, config, count = self._policy, self._policy.config, 0
+        preparing.fit_normalizers(policy.codec, self._data.pieces(), config.clip_rewards)
+        for steps in self._data.pieces():
+            if config["n_step"] > 1 and not count:
+                warn_of_breaks(steps, "n_step")
+            steps = preparing.postprocessed(policy, self._with_acting_columns(steps))
+            usable = np.flatnonzero(steps.is_usable)
+            for run in preparing.runs_of(len(usable), preparing.rows_at_once(steps)):
+                self._add(steps.transitions(usable[run], config["n_step"], config.gamma)[0])
+            count += len(usable)
+        if not count:
+            raise DataError("The data has no transition for replay: no row terminates or has a next observation.")
+        if count > config["replay_capacity"]:
+            message = f"The data has {count:,} transitions, but replay_capacity is {config['replay_capacity']:,}."
+            warnings.warn(f"{message} Only the last ones are kept.", stacklevel=2)
+        self._added.append(digest)
+
+    def _with_acting_columns(self, steps: Steps) -> Steps:
+        """Replay needs the same columns in all rows. A logged action counts as certain, since its odds are unknown."""
+        extras = []
+        with acting_seeded(self._policy, self._policy.config.drawn_seed):
+            for run in preparing.runs_of(len(steps), preparing.rows_at_once(steps)):
+                extras.append(Policy.compute_actions(self._policy, take(steps.observations, run))[2])
+        extra = joined(extras)
+        extra |= {name: np.full_like(extra[name], value) for name, value in _CERTAIN.items() if name in extra}
+        extra.pop("sampled_actions", None)
+        return steps.with_columns(extra)
+
+    def get_state(self) -> Json:
+        return {"data_digests": self._added} if self._added else {}
+
+    def set_state(self, counters: Json) -> None:
+        """Once replay holds the saved rows. Data that the saved run did not have joins them."""
+        self._added = list(counters.get("data_digests", ()))
+        self._fill()

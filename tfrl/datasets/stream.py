@@ -1,0 +1,81 @@
+"""From a `tf.data.Dataset` of transitions to pieces that each fit in memory."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from typing import Self
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl import nests
+from tfrl.datasets.columns import KNOWN, Reader, Spaces, check_names
+from tfrl.datasets.steps import Steps, joined
+from tfrl.errors import DataError
+from tfrl.nests import Columns
+from tfrl.spaces import zeros
+
+_PIECE_BYTES, _PIECE_ROWS = 2**21, 4096
+
+
+class Stream:
+    """Each pass reads it anew. A piece ends with an episode, unless that episode is longer than a piece."""
+
+    def __init__(self, source: tf.data.Dataset, spaces: Spaces) -> None:
+        if not isinstance(source.element_spec, Mapping):
+            raise DataError(
+                'Each element of a tf.data.Dataset must be a dict of columns, such as {"obs": ..., "actions": ...}, '
+                f"not {source.element_spec}."
+            )
+        check_names(list(source.element_spec))
+        self.is_endless = bool(source.cardinality() == tf.data.INFINITE_CARDINALITY)
+        self._reader = Reader(spaces)
+        self.converters: list[Reader] = []
+        shape = source.element_spec["rewards"].shape
+        row_bytes = sum(leaf.nbytes for leaf in nests.flatten(zeros(spaces.observation_space)))
+        rows = int(np.clip(_PIECE_BYTES // row_bytes, 16, _PIECE_ROWS))
+        source = source.map(lambda element: {name: element[name] for name in KNOWN if name in element})
+        if shape.rank == 0 or (shape.rank == 1 and shape[0] == 1 and not _has_batch_axis(source, spaces)):
+            self._batches = source.batch(rows)
+        else:
+            self._batches = source.unbatch().batch(rows)
+
+    def then(self, converter: Reader) -> Self:
+        """The same rows in other spaces."""
+        twin = copy.copy(self)
+        twin.converters = [*self.converters, converter]
+        next(iter(twin))
+        return twin
+
+    def __iter__(self) -> Iterator[Steps]:
+        waiting: Columns | None = None  # The last episode so far, whose end or next row has yet to come.
+        offset = episode = 0
+        try:
+            for batch in self._batches.as_numpy_iterator():
+                rows = batch if waiting is None else joined([waiting, batch])
+                steps = self._checked(rows, offset, episode)
+                cut = int(steps.starts[-1]) or len(steps) - 1
+                waiting = nests.map_leaves(lambda leaf, cut=cut: leaf[cut:], rows)
+                offset, episode = offset + cut, int(steps.episodes[cut])
+                if cut:
+                    yield steps.head(cut)
+        except tf.errors.OpError as error:
+            raise DataError(f"Reading the tf.data.Dataset failed after row {offset}: {error.message}") from error
+        if waiting is None:
+            raise DataError("The tf.data.Dataset is empty. It is read many times, so a generator must start anew.")
+        yield self._checked(waiting, offset, episode)
+
+    def _checked(self, rows: Columns, offset: int, episode: int) -> Steps:
+        try:
+            steps = self._reader.steps(rows, episode)
+            for converter in self.converters:
+                steps = converter.converted(steps)
+        except DataError as error:  # It counts from the start of the piece.
+            raise DataError(re.sub(r"(?<=row )\d+", lambda row: str(offset + int(row[0])), str(error))) from None
+        return steps
+
+
+def _has_batch_axis(source: tf.data.Dataset, spaces: Spaces) -> bool:
+    """Rewards of shape [1] may be one transition's, or a batch of one."""
+    given, own = nests.flatten(source.element_spec["obs"])[0], nests.flatten(zeros(spaces.observation_space))[0]
+    return given.shape.rank is not None and given.shape.rank > own.ndim
