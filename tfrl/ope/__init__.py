@@ -1,5 +1,6 @@
-"""Off-policy evaluation: what a bandit policy would have earned, from the logs of another."""
+"""Off-policy evaluation: what a policy would have earned, from the logs of another."""
 
-from tfrl.ope.estimators import Estimate, Estimates, estimate
+import lazy_loader
 
-__all__ = ["Estimate", "Estimates", "estimate"]
+# Only `fitted_q` needs TensorFlow.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
