@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import tfrl
 from tfrl import backend
-from tfrl.cli import evaluate, export, plot, train
+from tfrl.cli import evaluate, export, plot, record, train
 from tfrl.cli.arguments import Parser, dashed
 from tfrl.cli.keeping import say
 from tfrl.errors import TfrlError, suggest
 
-_COMMANDS = {"train": train, "evaluate": evaluate, "export": export, "plot": plot}
+_COMMANDS = {"train": train, "evaluate": evaluate, "export": export, "record": record, "plot": plot}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,4 +56,4 @@ def _overview(words: list[str]) -> int:
 def _in_terms_of_flags(message: str) -> str:
     """The library's advice names keyword arguments."""
     message = re.sub(r"\b([Pp]ass) policy_class=", r"\1 --policy-class MODULE:", message)
-    return re.sub(r"\b([Pp]ass) env=", r"\1 --env ", message)
+    return re.sub(r"\b([Pp]ass) (env|data)=", r"\1 --\2 ", message)

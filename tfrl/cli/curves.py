@@ -18,6 +18,7 @@ from tfrl.storage import checkpoint
 from tfrl.storage.paths import Place, files_in
 
 _STEPS = "env_runners/num_env_steps_sampled_lifetime"
+_UPDATES = "learners/num_updates_lifetime"  # The steps of a run that learns from data.
 # Runs that differ only in these fields are repeats of one experiment.
 _INCIDENTAL = ("seed", "log_dir", "checkpoint_every", "total_steps", "env")
 
@@ -56,7 +57,7 @@ def read(log: Place, metric: str) -> Curve:
         for number, line in enumerate(lines, 1):
             try:
                 row = {"/".join(path): value for path, value in flatten(json.loads(line))}
-                step, value = float(row[_STEPS]), row.get(metric)
+                step, value = float(row[_STEPS if _STEPS in row else _UPDATES]), row.get(metric)
             except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
                 damaged += [number] if line.strip() else []
                 continue

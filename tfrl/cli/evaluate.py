@@ -64,7 +64,9 @@ def _with_env(policy: "Policy", env: str | None, path: Place) -> Config:
     arguments.allow_local_module(env)
     with contextlib.closing(make_envs(config, 1, False)) as envs:
         for name in ("observation_space", "action_space"):
-            if not spaces.same(getattr(envs, name), getattr(policy, name)):
+            # A policy that learned from data may have spaces that were only guessed.
+            is_unfit = not isinstance(config, tfrl.OfflineConfig) or spaces.misfit(policy, envs) == name
+            if is_unfit and not spaces.same(getattr(envs, name), getattr(policy, name)):
                 raise CheckpointError(
                     f"The {name} of {config.env} is {getattr(envs, name)}, but {path} was saved with "
                     f"{getattr(policy, name)}."

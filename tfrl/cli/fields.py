@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import json
+import os
 import re
 import types
 import typing
@@ -54,7 +55,7 @@ def _kinds(option: Option | None) -> list[Any]:
 def _placeholder(option: Option) -> str:
     if typing.get_origin(option.kind) is Literal:
         return "|".join(map(str, typing.get_args(option.kind)))
-    names = {bool: "BOOL", int: "N", float: "X", str: "TEXT", list: "LIST", dict: "DICT"}
+    names = {os.PathLike: "PATH", bool: "BOOL", int: "N", float: "X", str: "TEXT", list: "LIST", dict: "DICT"}
     return next((names[kind] for kind in _kinds(option) if kind in names), "VALUE")
 
 
@@ -123,7 +124,7 @@ def _value(text: str, option: Option | None, flag: str) -> Any:
     kinds = _kinds(option)
     if text.lower() in ("none", "null") and kinds != [str] and Literal not in kinds:
         return None
-    if kinds in ([str], [str, type(None)]):
+    if kinds in ([str], [str, type(None)]) or os.PathLike in kinds:
         return text
     if not text.strip():
         raise ConfigError(f"The value of {flag} is empty.")

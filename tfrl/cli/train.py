@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 SUMMARY = "Train an algorithm; leave a checkpoint, a SavedModel and logs."
 
 # "apex-dqn": "ApexDQN"
-_ALGORITHMS = {name.lower().replace("apex", "apex-"): name for name in registry.ALGORITHMS}
+_ALGORITHMS = {
+    name.lower().replace("apex", "apex-"): name for name in (*registry.ALGORITHMS, *registry.OFFLINE_ALGORITHMS)
+}
 _NOT_REMEMBERED = (
     *("policy_class", "checkpoint_minutes"),
     *("eval_every", "eval_episodes", "eval_max_episode_steps", "keep_best", "stop_at_return", "patience"),
@@ -44,10 +46,13 @@ def _parser() -> Parser:
             "tfrl train ppo CartPole-v1 --out runs/cartpole",
             "tfrl train ppo Acrobot-v1 --out runs/acrobot --lr 1e-3 --model.fcnet-hiddens 128 128",
             "tfrl train ppo CartPole-v1 --out runs/cartpole --resume --total-steps 200_000",
+            "tfrl train iql --data logs.h5 --out runs/iql",
         ],
     )
     parser.add_argument("algorithm", metavar="ALGO", nargs="?", help=f"One of {', '.join(_ALGORITHMS)}.")
-    parser.add_argument("env_id", metavar="ENV", nargs="?", help="A Gymnasium id; MODULE:ID imports MODULE first.")
+    parser.add_argument(
+        "env_id", metavar="ENV", nargs="?", help="A Gymnasium id; MODULE:ID imports MODULE first. Optional with data."
+    )
     flag = parser.flag
     flag("-o", "--out", type=arguments.path, metavar="DIR", help="The run's folder. (default: runs/ALGO-ENV)")
     flag("--env", metavar="ENV", help="Another way to give ENV.")
@@ -123,7 +128,7 @@ def run(words: list[str]) -> int:
         with algorithm:
             algorithm.export(folder.saved_model)
             say(f"SavedModel: {folder.saved_model}")
-            if given.eval_episodes:
+            if given.eval_episodes and algorithm.config.env is not None:
                 played = algorithm.evaluate(given.eval_episodes, max_episode_steps=given.eval_max_episode_steps)
                 say(f"Final evaluation: {played}")
     return 0
@@ -131,7 +136,7 @@ def run(words: list[str]) -> int:
 
 def _resuming_command(algorithm: "Algorithm", folder: RunFolder, given: argparse.Namespace) -> list[str]:
     """With all that a checkpoint does not remember, but for the run's folder."""
-    words = ["tfrl", "train", given.algorithm, str(algorithm.config.env)]
+    words = ["tfrl", "train", given.algorithm, *filter(None, [algorithm.config.env])]
     parser = _parser()
     flags = {name: value for name in _NOT_REMEMBERED if (value := getattr(given, name)) != parser.get_default(name)}
     flags |= {
@@ -145,14 +150,14 @@ def _resuming_command(algorithm: "Algorithm", folder: RunFolder, given: argparse
 
 
 def _algorithm_named(word: str) -> str | None:
-    plain = re.sub("[-_]", "", word.lower())
-    return next((name for name in registry.ALGORITHMS if name.lower() == plain), None)
+    plain = re.sub("[-_+]", "", word.lower())
+    return next((name for name in _ALGORITHMS.values() if name.lower() == plain), None)
 
 
 def _find_algorithm(words: list[str]) -> str | None:
     """ALGO decides which flags there are, so it is picked out before they are read."""
     for before, word in zip(["", *words], words, strict=False):
-        is_value = before in ("-o", "--out", "--config", "--log-dir") or word.startswith("-")
+        is_value = before in ("-o", "--out", "--config", "--log-dir", "--data") or word.startswith("-")
         if not is_value and (name := _algorithm_named(word)) is not None:
             return name
     return None
@@ -191,7 +196,10 @@ def _started(
     algorithm_class: Any, config: Config, layers: list[dict[str, Any]], given: argparse.Namespace
 ) -> tuple["Algorithm", RunFolder, list[Callback]]:
     env = _named_env(layers, given)
-    if env is None and given.preset is None:
+    is_offline = issubclass(algorithm_class, tfrl.OfflineAlgorithm)
+    if is_offline and _named_data(layers) is None:
+        raise ConfigError(f"Name the data, as in: tfrl train {given.algorithm} --data PATH")
+    if env is None and given.preset is None and not is_offline:
         raise ConfigError(f"Name an environment, as in: tfrl train {given.algorithm} CartPole-v1")
     preset_name = None if given.no_preset else given.preset or env
     preset = None
@@ -201,7 +209,8 @@ def _started(
         env = preset["env"]
     for layer in (preset or {}, *layers, {"env": env}):
         fields.apply(config, layer)
-    folder = _folder(config.log_dir, given, str(env))
+    task = str(env or _named_data(layers))
+    folder = _folder(config.log_dir, given, env or locate(task).name)
     _log_in(folder, config)
     earlier = folder.earlier_run()
     if earlier and not given.overwrite:
@@ -209,14 +218,16 @@ def _started(
             f"{next(iter(earlier)).parent} already holds a run. Go on with it with --resume, replace it with "
             "--overwrite, or choose another --out."
         )
-    callbacks = _callbacks(given, folder)
+    callbacks = _callbacks(given, folder, is_offline, env)
     algorithm = algorithm_class(config=config)
     for part, remove in earlier.items():  # Only now, so that a mistyped command costs no earlier run.
         remove(part)
     source = f"the preset {preset_name}" if preset is not None else "its default settings"
     if preset is None and not given.no_preset:
         source += " (it has no preset for this task)"
-    say(f"Training {algorithm_class.__name__} on {env} from {source}, with seed {algorithm.config.seed}.")
+    say(f"Training {algorithm_class.__name__} on {task} from {source}, with seed {algorithm.config.seed}.")
+    if is_offline:
+        say(str(algorithm.data))
     return algorithm, folder, callbacks
 
 
@@ -228,9 +239,10 @@ def _resumed(
     env = _named_env(layers, given)
     log_dir = next((layer["log_dir"] for layer in reversed(layers) if "log_dir" in layer), None)
     log_dir = config.options["log_dir"].check(log_dir, "log_dir")
-    if given.out is None and log_dir is None and env is None:
+    data = _named_data(layers)
+    if given.out is None and log_dir is None and env is None and data is None:
         raise ConfigError("--resume needs --out, the folder of the run to go on with.")
-    folder = _folder(log_dir, given, str(env))
+    folder = _folder(log_dir, given, env or locate(str(data)).name)
     if not (folder.checkpoint / checkpoint.MANIFEST).exists():
         raise CheckpointError(f"There is no checkpoint to resume in {folder.out}. To start a run, leave out --resume.")
     manifest = checkpoint.read_manifest(folder.checkpoint)
@@ -246,11 +258,12 @@ def _resumed(
     _log_in(folder, config)
     changes = {name: value for name, value in config.to_dict().items() if not same_setting(value, before[name])}
     changes.pop("env", None)
-    callbacks = _callbacks(given, folder)
+    callbacks = _callbacks(given, folder, issubclass(algorithm_class, tfrl.OfflineAlgorithm), env or saved[1])
     policy_class = config.policy_class if given.policy_class else None
     algorithm = tfrl.load(folder.checkpoint, env, policy_class=policy_class, **changes)
     steps, total = algorithm.env_steps, algorithm.config.total_steps
-    say(f"Resuming {saved[0]} on {env or saved[1]} at step {steps:,}, with the checkpoint's settings.")
+    task = env or saved[1] or algorithm.config.get("data")
+    say(f"Resuming {saved[0]} on {task} at step {steps:,}, with the checkpoint's settings.")
     if steps >= total:
         say(f"It has done its {total:,} steps already. To train further, raise --total-steps.")
     return algorithm, folder, callbacks
@@ -262,6 +275,10 @@ def _named_env(layers: list[dict[str, Any]], given: argparse.Namespace) -> str |
         raise ConfigError(f"env must be a Gymnasium id, not {env!r}.")
     arguments.allow_local_module(env)
     return env
+
+
+def _named_data(layers: list[dict[str, Any]]) -> object:
+    return next((layer["data"] for layer in reversed(layers) if "data" in layer), None)
 
 
 def _folder(log_dir: str | None, given: argparse.Namespace, env: str) -> RunFolder:
@@ -277,7 +294,15 @@ def _log_in(folder: RunFolder, config: Config) -> None:
         raise ConfigError("checkpoint_every saves in log_dir, where --resume would not look. Leave log_dir out.")
 
 
-def _callbacks(given: argparse.Namespace, folder: RunFolder) -> list[Callback]:
+def _callbacks(given: argparse.Namespace, folder: RunFolder, is_offline: bool, env: str | None) -> list[Callback]:
+    if is_offline:
+        for name in ("eval_every", "eval_episodes", "eval_max_episode_steps") if env is None else ():
+            if getattr(given, name) not in (0, _parser().get_default(name)):
+                raise ConfigError(f"{arguments.dashed(f'--{name}')} needs an environment to evaluate in. Name ENV.")
+        if given.eval_every is None and (given.stop_at_return is not None or given.patience is not None):
+            raise ConfigError(
+                "Learning from data plays no episodes: --stop-at-return and --patience need --eval-every."
+            )
     callbacks: list[Callback] = []
     if given.eval_every is not None:
         best_path = folder.best if given.keep_best else None
