@@ -207,7 +207,9 @@ def test_a_changed_field(saved, name, field, tmp_path, monkeypatch):
         new = type(live.policy)(live.policy.observation_space, live.policy.action_space, resumed.config).get_state()
         kept = live.policy.get_state()
         for variable, now in resumed.policy.get_state().items():
-            is_set = not variable.startswith(("model/", "target/")) and differ(old.get(variable, []), new[variable])
+            is_set = not variable.startswith(("model/", "target/", "obs_", "return_")) and differ(
+                old.get(variable, []), new[variable]
+            )
             assert_identical(now, new[variable] if is_set else kept[variable])
         if hasattr(live, "replay"):  # New rows must fit beside the old.
             assert len(resumed.learn(1, progress=False).replay) > len(live.replay)
