@@ -14,7 +14,7 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.datasets import frames, guessing, hdf5, minari, recording, saved
 from tfrl.datasets.columns import KNOWN, Reader, Spaces, check_names
 from tfrl.datasets.steps import Steps
-from tfrl.datasets.stream import Stream
+from tfrl.datasets.stream import Stream, extremes, known_columns
 from tfrl.datasets.summary import Summary, episodes_in
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Nest
@@ -37,10 +37,9 @@ class Contents(NamedTuple):
 def _read(rows: object, observation_space: Space | None, action_space: Space | None) -> Contents:
     guessed = [name for name, space in zip(_SPACES, (observation_space, action_space), strict=True) if space is None]
     if isinstance(rows, tf.data.Dataset):
-        if observation_space is None or action_space is None:
-            raise DataError(f"A tf.data.Dataset is not read ahead to guess its spaces: pass {guessed[0]}=.")
-        stated = Spaces(observation_space, action_space)
-        next(iter(stream := Stream(rows, stated)))  # Most faults show in the first rows.
+        source = known_columns(rows)
+        stated = guessing.completed(extremes(source) if guessed else {}, observation_space, action_space)
+        next(iter(stream := Stream(source, stated)))  # Most faults show in the first rows.
         return Contents(stream, stated, guessed)
     if not isinstance(rows, Mapping | frames.Frame):
         hint = " For a file, use Dataset.load." if isinstance(rows, str | os.PathLike) else ""
@@ -50,8 +49,7 @@ def _read(rows: object, observation_space: Space | None, action_space: Space | N
     named = rows if isinstance(rows, Mapping) else frames.columns_of(rows, observation_space, action_space)
     check_names(list(named))
     columns = SampleBatch({name: named[name] for name in KNOWN if name in named})
-    observed = guessing.observation_space(columns) if observation_space is None else observation_space
-    stated = Spaces(observed, guessing.action_space(columns, observed) if action_space is None else action_space)
+    stated = guessing.completed(columns, observation_space, action_space)
     return Contents(Reader(stated).steps(columns), stated, guessed)
 
 
@@ -154,7 +152,7 @@ class Dataset:
         return Summary(self.pieces())
 
     def _refuse_endless(self, what: str) -> None:
-        if isinstance(self._content, Stream) and self._content.is_endless:
+        if self.is_endless:
             raise EndlessError(f"A tf.data.Dataset that repeats for ever cannot {what}. Leave out its repeat().")
 
     # For tfrl's own loops.
@@ -169,6 +167,10 @@ class Dataset:
             yield steps
             if self._content.is_endless and not for_ever and (rows := rows + len(steps)) >= _ROWS_OF_ENDLESS:
                 return
+
+    @property
+    def is_endless(self) -> bool:
+        return isinstance(self._content, Stream) and self._content.is_endless
 
     def is_reordered(self) -> bool:
         """Whether a stream gives other rows first from one pass to the next."""

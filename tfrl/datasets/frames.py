@@ -1,5 +1,6 @@
 """From a DataFrame to columns. pandas is never imported: a frame is whatever has `columns`."""
 
+import ast
 import re
 from collections.abc import Iterable
 from typing import Protocol, runtime_checkable
@@ -8,6 +9,7 @@ import numpy as np
 from gymnasium import Space
 
 from tfrl import spaces
+from tfrl.datasets.columns import KNOWN
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces.checks import as_array
@@ -15,6 +17,11 @@ from tfrl.spaces.checks import as_array
 # "obs_3", "obs.3", "obs[3]" and "obs3" are one name. So are "obs.speed", "obs/speed" and "obs_speed".
 _SEPARATORS = re.compile(r"[\s._/\[\]]+")
 _NUMBERED = re.compile(r"(.*?)_?(\d+)")
+_KNOWN_START = re.compile(
+    f"^({'|'.join(KNOWN)})", re.IGNORECASE
+)  # What follows may be a Dict's key, so keeps its case.
+_SAVED_INDEX = "Unnamed:_0"  # As `read_csv` names what `to_csv` adds.
+_GAP = re.compile(r"(?<=[\w.\]])\s+(?=[-\w.\[])")  # NumPy prints no commas.
 
 
 @runtime_checkable
@@ -26,7 +33,20 @@ class Frame(Protocol):
 
 def _plain(label: object) -> str:
     text = "_".join(map(str, label)) if isinstance(label, tuple) else str(label)
-    return _SEPARATORS.sub("_", text).strip("_")
+    return _KNOWN_START.sub(lambda name: name[0].lower(), _SEPARATORS.sub("_", text).strip("_"))
+
+
+def _parsed(column: np.ndarray, name: str) -> Nest:
+    """A CSV file gives back the arrays in a frame's cells as text."""
+    if not (len(column) and isinstance(column[0], str) and column[0].startswith("[")):
+        return column
+    rows = []
+    for number, text in enumerate(column):
+        try:
+            rows.append(as_array(ast.literal_eval(_GAP.sub(",", text)), name))
+        except (DataError, SyntaxError, TypeError, ValueError):
+            raise DataError(f"{name} has {text} in row {number}: that is no whole array of finite numbers.") from None
+    return rows
 
 
 def columns_of(frame: Frame, observation_space: Space | None, action_space: Space | None) -> Columns:
@@ -36,6 +56,8 @@ def columns_of(frame: Frame, observation_space: Space | None, action_space: Spac
         if _plain(label) in left:
             raise DataError(f"The data has the column {label!r} twice, perhaps under two spellings.")
         left[_plain(label)] = np.asarray(frame[label])
+    left.pop(_SAVED_INDEX, None)
+    left |= {name: _parsed(column, name) for name, column in left.items() if _KNOWN_START.match(name)}
     found = {}
     for name, space in (("obs", observation_space), ("new_obs", observation_space), ("actions", action_space)):
         if name not in left and any(re.match(rf"{name}[_\d]", each) for each in left):

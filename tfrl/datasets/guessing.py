@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import Space, spaces as gym_spaces
 
 from tfrl import spaces
+from tfrl.datasets.columns import Spaces
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
@@ -14,13 +15,18 @@ from tfrl.spaces.checks import as_array
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def observation_space(columns: Mapping[str, Nest]) -> Space:
+def completed(columns: Mapping[str, Nest], observed: Space | None, chosen: Space | None) -> Spaces:
+    observed = _observation_space(columns) if observed is None else observed
+    return Spaces(observed, _action_space(columns, observed) if chosen is None else chosen)
+
+
+def _observation_space(columns: Mapping[str, Nest]) -> Space:
     """One whole number a row is a category. All else is an unbounded `Box`, or bytes."""
     names = [name for name in ("obs", "new_obs") if name in columns]
     return _nested({name: columns[name] for name in names}, (), _observed)
 
 
-def action_space(columns: Mapping[str, Nest], observed: Space) -> Space:
+def _action_space(columns: Mapping[str, Nest], observed: Space) -> Space:
     """Whole numbers are choices. Others are a `Box` that reaches from the least to the greatest."""
     space = _nested({"actions": columns["actions"]}, (), _chosen)
     mask = observed.get(MASK_KEY) if isinstance(observed, gym_spaces.Dict) else None

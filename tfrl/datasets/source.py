@@ -35,7 +35,9 @@ class DataSource:
         first = self._window.pieces[0].steps
         self.digest = None if data.is_streamed else next(data.pieces()).digest()
         if config.was_chosen("held_out_fraction") and config["held_out_fraction"] and not self._window.held_out:
-            warn_idle("held_out_fraction", "it takes ten episodes or more, in the same order on each pass")
+            warn_idle(
+                "held_out_fraction", "it takes ten episodes or more, each once and in the same order on each pass"
+            )
         if policy.is_recurrent or config["n_step"] > 1:
             warn_of_breaks(first, "An LSTM" if policy.is_recurrent else "n_step")
         row_bytes = 2 * sum(leaf.nbytes for leaf in nests.flatten(spaces.zeros(policy.observation_space)))
@@ -48,6 +50,8 @@ class DataSource:
             self.draws = SequenceDraws(self._window, self._gather, roll, self._size, length, self._run, seed)
 
     def _held_out_fraction(self, data: Dataset) -> float:
+        if data.is_endless:  # Its episodes come again under other numbers.
+            return 0.0
         if not data.is_reordered():
             return self._config["held_out_fraction"]
         warnings.warn(

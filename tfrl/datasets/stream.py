@@ -16,25 +16,51 @@ from tfrl.nests import Columns
 from tfrl.spaces import zeros
 
 _PIECE_BYTES, _PIECE_ROWS = 2**21, 4096
+_EMPTY = "The tf.data.Dataset is empty. It is read many times, so a generator must start anew."
+
+
+def known_columns(source: tf.data.Dataset) -> tf.data.Dataset:
+    if not isinstance(source.element_spec, Mapping):
+        raise DataError(
+            'Each element of a tf.data.Dataset must be a dict of columns, such as {"obs": ..., "actions": ...}, '
+            f"not {source.element_spec}."
+        )
+    check_names(list(source.element_spec))
+    return source.map(lambda element: {name: element[name] for name in KNOWN if name in element})
+
+
+def extremes(source: tf.data.Dataset) -> Columns:
+    """Two rows, of each number's least and greatest. They give the same guess at the spaces as all rows would."""
+    if _is_endless(source):
+        raise DataError("A tf.data.Dataset that repeats for ever needs observation_space= and action_space=.")
+    is_single = source.element_spec["rewards"].shape in ([], [1])
+    found: list[Columns] = []
+    for batch in (source.batch(256) if is_single else source).as_numpy_iterator():
+        # A value that is not finite is refused later, with its row.
+        rows = nests.map_leaves(lambda leaf: np.nan_to_num(leaf, posinf=0, neginf=0), joined([*found, batch]))
+        found = [nests.map_leaves(lambda leaf: np.stack([leaf.min(0), leaf.max(0)]), rows)]
+    if not found:
+        raise DataError(_EMPTY)
+    return found[0]
+
+
+def _is_endless(source: tf.data.Dataset) -> bool:
+    return bool(source.cardinality() == tf.data.INFINITE_CARDINALITY)
 
 
 class Stream:
-    """Each pass reads it anew. A piece ends with an episode, unless that episode is longer than a piece."""
+    """Of a source that has only `known_columns`.
+
+    Each pass reads it anew. A piece ends with an episode, unless that episode is longer than a piece.
+    """
 
     def __init__(self, source: tf.data.Dataset, spaces: Spaces) -> None:
-        if not isinstance(source.element_spec, Mapping):
-            raise DataError(
-                'Each element of a tf.data.Dataset must be a dict of columns, such as {"obs": ..., "actions": ...}, '
-                f"not {source.element_spec}."
-            )
-        check_names(list(source.element_spec))
-        self.is_endless = bool(source.cardinality() == tf.data.INFINITE_CARDINALITY)
+        self.is_endless = _is_endless(source)
         self._reader = Reader(spaces)
         self.converters: list[Reader] = []
         shape = source.element_spec["rewards"].shape
         row_bytes = sum(leaf.nbytes for leaf in nests.flatten(zeros(spaces.observation_space)))
         rows = int(np.clip(_PIECE_BYTES // row_bytes, 16, _PIECE_ROWS))
-        source = source.map(lambda element: {name: element[name] for name in KNOWN if name in element})
         if shape.rank == 0 or (shape.rank == 1 and shape[0] == 1 and not _has_batch_axis(source, spaces)):
             self._batches = source.batch(rows)
         else:
@@ -62,7 +88,7 @@ class Stream:
         except tf.errors.OpError as error:
             raise DataError(f"Reading the tf.data.Dataset failed after row {offset}: {error.message}") from error
         if waiting is None:
-            raise DataError("The tf.data.Dataset is empty. It is read many times, so a generator must start anew.")
+            raise DataError(_EMPTY)
         yield self._checked(waiting, offset, episode)
 
     def _checked(self, rows: Columns, offset: int, episode: int) -> Steps:

@@ -1,0 +1,106 @@
+"""A `tf.data.Dataset` gives what its arrays would, and is never held whole."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+from logged import counting, random_rows
+from probes import TINY, assert_identical, box
+
+import tfrl
+from tfrl import DataError, Dataset
+from tfrl.datasets import stream
+
+SPACES = box(1, high=1e6), spaces.Discrete(2)
+QUICK = {"model": TINY, "compile": "graph", "seed": 0, "train_batch_size": 16}
+sliced = tf.data.Dataset.from_tensor_slices
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(stream, "_PIECE_ROWS", 16)
+
+
+@pytest.mark.parametrize("batch", [None, 1, 7])
+@pytest.mark.parametrize("has_new_obs", [False, True])
+def test_pieces_add_up_to_the_arrays(small_pieces, batch, has_new_obs, tmp_path):
+    rows = counting([1, 15, 40, 1, 1, 16, 3, 20], "TCTCTCT-", has_new_obs)
+    whole, streamed = Dataset(rows, *SPACES), Dataset(sliced(rows).batch(batch) if batch else sliced(rows), *SPACES)
+    streamed.save(tmp_path)
+    for each in (streamed, Dataset.load(tmp_path)):
+        assert_identical(dict(each.transitions()), dict(whole.transitions()))
+        assert str(each).replace(", streamed", "") == str(whole)
+        assert each.returns.tolist() == whole.returns.tolist()
+
+
+def test_a_fault_has_its_row_in_the_whole_stream(small_pieces):
+    rows = counting([10] * 9)
+    rows["rewards"][77] = np.nan
+    with pytest.raises(DataError, match="rewards has nan in row 77"):
+        len(Dataset(sliced(rows), *SPACES))
+
+
+def test_what_is_no_stream_of_transitions():
+    rows = counting([3])
+    with pytest.raises(DataError, match="must be a dict"):
+        Dataset(sliced(tuple(rows.values())), *SPACES)
+    with pytest.raises(DataError, match="empty"):
+        Dataset(sliced(rows).take(0), *SPACES)
+
+
+def test_spaces_are_guessed_from_a_whole_pass(small_pieces):
+    rows = counting([10] * 9) | {"actions": np.linspace(10, 20, 90)}
+    data = Dataset(sliced(rows))
+    assert (data.action_space, len(data)) == (box(1, low=10, high=20), 90)
+    with pytest.raises(DataError, match="repeats for ever.*observation_space="):
+        Dataset(sliced(rows).repeat())
+
+
+def test_a_small_window_reaches_every_row_but_those_held_out(small_pieces):
+    rows, seen = counting([4] * 60), set()
+    bc = tfrl.BC(data=Dataset(sliced(rows), *SPACES), replay_capacity=40, held_out_fraction=0.1, **QUICK)
+    for done in range(0, 600, 50):
+        seen |= set((bc._source.next_run(done, 50)[0]["obs"][:, 0] // 100).tolist())
+        assert len(bc._source) < 70
+    for done in range(600, 1600):
+        seen |= set((bc._source.next_run(done, 1)[0]["obs"][:, 0] // 100).tolist())
+    held = set(range(60)) - seen
+    assert len(held) == 6
+    assert set(bc._source.draws.held_out()["obs"][:, 0] // 100) <= held
+
+
+def test_a_stream_that_repeats_or_is_shuffled_holds_nothing_out():
+    """Its episodes have other numbers on each pass, so they would be learned from after all."""
+    source = sliced(counting([4] * 60, new_obs=True))
+    endless = Dataset(source.repeat(), *SPACES)
+    with pytest.raises(DataError, match="repeats for ever"):
+        len(endless)
+    with pytest.warns(UserWarning, match="held_out_fraction"):
+        repeated = tfrl.BC(data=endless, replay_capacity=99, held_out_fraction=0.2, **QUICK | {"model": TINY})
+    with pytest.warns(UserWarning, match="another order on each pass"):
+        shuffled = tfrl.BC(data=Dataset(source.shuffle(99, seed=0), *SPACES), **QUICK)
+    assert [each._source.held_out_losses() for each in (repeated, shuffled)] == [{}, {}]
+
+
+@pytest.mark.slow
+def test_memory_is_flat_at_ten_times_the_size():
+    rows = random_rows(box(64), box(1), 5000, length=50)
+
+    def peak(copies):
+        gc.collect()
+        tracemalloc.start()
+        data = Dataset(sliced(rows).batch(5000).repeat(copies), box(64), box(1))
+        # Its window passes over all of the stream.
+        source = tfrl.BC(data=data, replay_capacity=10_000, **QUICK | {"train_batch_size": 256})._source
+        for done in range(2 * copies):
+            source.next_run(50 * done, 50)
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    peak(1)  # What is imported on first use is no part of it.
+    small, large = peak(6), peak(60)
+    assert large < 1.2 * small < 60 * rows["obs"].nbytes / 2
