@@ -20,7 +20,7 @@ from typing import Any
 from contestants.launch import CORES, Launcher, RunFailed, TimedOut
 from rich.console import Console
 from rich.table import Table
-from workloads import SWITCHES, WORKLOADS
+from workloads import WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 MODES = ("auto", "xla", "graph")
@@ -32,26 +32,21 @@ Experiment = Callable[[str, Launcher, argparse.Namespace], Rows]
 
 
 def versus_peers(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
-    job, targets = _job(name, args), WORKLOADS[name].targets
-    runs: dict[str, Runs] = {contestant: [] for contestant in ("tfrl", "switched", *targets)}
+    job, peers = _job(name, args), WORKLOADS[name].peers
+    runs: dict[str, Runs] = {contestant: [] for contestant in ("tfrl", *peers)}
     for _ in range(args.rounds):
         runs["tfrl"].append(launcher.run("tfrl", job))
-        if name in SWITCHES:
-            runs["switched"].append(launcher.run("tfrl", job | {"switches": SWITCHES[name]}))
-        for peer in targets:
+        for peer in peers:
             runs[peer].append(launcher.run_peer(peer, job, runs[peer]))
-    for peer, target in targets.items():
+    for peer in peers:
         ours, theirs = runs["tfrl"], runs[peer]
         sizes = ours[0]["parameters"], theirs[0]["parameters"]
         if abs(sizes[0] / sizes[1] - 1) > 0.02:  # PyTorch's LSTM has a second bias.
             print(f"Warning: tfrl trains {sizes[0]:,} parameters and {peer} {sizes[1]:,}", file=sys.stderr)
         ratios = _ratios(ours, theirs)
-        ratio = statistics.median(ratios)
-        row = {"ratio": ratio, "min": min(ratios), "max": max(ratios), "target": target}
-        row |= {"met": ratio >= target, **_costs(ours), **_costs(theirs, "peer_")}
-        row["peer_threads"] = theirs[0]["threads"]
-        row["switched_ratio"] = statistics.median(_ratios(runs["switched"], theirs)) if name in SWITCHES else None
-        yield f"{name}/{peer}", row, {each: runs[each] for each in ("tfrl", "switched", peer)}
+        row = {"ratio": statistics.median(ratios), "min": min(ratios), "max": max(ratios)}
+        row |= _costs(ours) | _costs(theirs, "peer_") | {"peer_threads": theirs[0]["threads"]}
+        yield f"{name}/{peer}", row, {"tfrl": ours, peer: theirs}
 
 
 def compile_modes(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
@@ -167,8 +162,6 @@ def _save(path: Path, experiment: str, key: str, entry: dict[str, Any]) -> None:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "NO"
     if isinstance(value, int | float):
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
     return value or "-"

@@ -9,9 +9,10 @@ class Workload:
     algorithm: str
     env: str  # Peers get the same id without "tfrl/".
     settings: dict[str, Any]
-    targets: dict[str, float]  # For each peer, the ratio of steps per second to reach.
+    peers: tuple[str, ...]
     # The second iteration is the first whose inputs come from an earlier one, so it may compile again.
     warm_up_iterations: int = 2
+    as_command: bool = False  # In a process that is set up as `tfrl train` sets up its own.
 
 
 def _ppo(envs: int, steps: int, minibatch: int, epochs: int, model: dict[str, Any]) -> dict[str, Any]:
@@ -68,20 +69,21 @@ _DQN = _off_policy(
     dueling=False,
 )
 
-WORKLOADS = {
-    "ppo-tensor": Workload("PPO", "tfrl/CartPole-v1", _ppo(8, 128, 256, 4, _DENSE), {"sb3": 10, "rejax": 1}),
-    "ppo-tensor-wide": Workload("PPO", "tfrl/CartPole-v1", _ppo(64, 128, 2048, 4, _DENSE), {"rejax": 1.3}),
-    "ppo-20-epochs": Workload("PPO", "CartPole-v1", _ppo(8, 32, 256, 20, _DENSE), {"sb3": 4}),
-    "ppo-4-epochs": Workload("PPO", "CartPole-v1", _ppo(8, 128, 256, 4, _DENSE), {"sb3": 2.5}),
-    "ppo-lstm": Workload("PPO", "CartPole-v1", _ppo(8, 32, 256, 20, _LSTM), {"sb3": 4}),
-    "ppo-breakout": Workload(
-        "PPO", "ALE/Breakout-v5", _ppo(8, 128, 256, 4, _NATURE_CNN), {"sb3": 1.7}, warm_up_iterations=1
-    ),
-    "td3": Workload("TD3", "Pendulum-v1", _off_policy([400, 300], lr=1e-3), {"sb3": 2.5}),
-    "sac": Workload("SAC", "Pendulum-v1", _off_policy([256, 256], lr=3e-4), {"sb3": 2.5}),
-    "dqn": Workload("DQN", "CartPole-v1", _DQN, {"sb3": 2.5}),
-}
+_SB3_PPO = _ppo(1, 2048, 64, 10, _DENSE) | {"entropy_coeff": 0.0}
+_SMALL_SAC = _off_policy([64, 64], lr=3e-4, train_batch_size=100, training_intensity=100)
 
-# TensorFlow's process-wide switches, which tfrl leaves to the user. These workloads are timed with them as well.
-_ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1"}
-SWITCHES = {"ppo-tensor": _ONE_THREAD, "ppo-20-epochs": _ONE_THREAD, "ppo-breakout": {"TF_ENABLE_ONEDNN_OPTS": "1"}}
+WORKLOADS = {
+    "ppo-one-env": Workload("PPO", "CartPole-v1", _SB3_PPO, ("sb3",)),
+    "ppo-4-epochs": Workload("PPO", "CartPole-v1", _ppo(8, 128, 256, 4, _DENSE), ("sb3",)),
+    "ppo-20-epochs": Workload("PPO", "CartPole-v1", _ppo(8, 32, 256, 20, _DENSE), ("sb3",)),
+    "ppo-lstm": Workload("PPO", "CartPole-v1", _ppo(8, 32, 256, 20, _LSTM), ("sb3",)),
+    "ppo-breakout": Workload(
+        "PPO", "ALE/Breakout-v5", _ppo(8, 128, 256, 4, _NATURE_CNN), ("sb3",), warm_up_iterations=1, as_command=True
+    ),
+    "dqn": Workload("DQN", "CartPole-v1", _DQN, ("sb3",)),
+    "sac-small": Workload("SAC", "Pendulum-v1", _SMALL_SAC, ("sbx",)),
+    "sac": Workload("SAC", "Pendulum-v1", _off_policy([256, 256], lr=3e-4), ("sbx",)),
+    "td3": Workload("TD3", "Pendulum-v1", _off_policy([400, 300], lr=1e-3), ("sbx",)),
+    "ppo-tensor": Workload("PPO", "tfrl/CartPole-v1", _ppo(8, 128, 256, 4, _DENSE), ("rejax",)),
+    "ppo-tensor-wide": Workload("PPO", "tfrl/CartPole-v1", _ppo(64, 128, 2048, 4, _DENSE), ("rejax",)),
+}

@@ -4,7 +4,8 @@ dm-tree flattens in C++, but maps in Python, at five times the cost of the few l
 of eight columns. A step walks several nests, so plain containers take a short cut, and dm-tree gets all others.
 """
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +33,19 @@ def map_leaves(function: Callable[..., object], nest: Nest, *more: Nest) -> Nest
     if kind is np.ndarray or not tree.is_nested(nest):
         return function(nest, *more)
     return tree.map_structure(function, nest, *more, check_types=False)
+
+
+def picker(places: Nest) -> Callable[[Sequence[Nest]], Nest]:
+    """From a nest of indices, a function that gives such a nest of a list's items. It does not walk the nest anew."""
+    if type(places) is int:
+        return operator.itemgetter(places)
+    if type(places) is dict:
+        named = [(key, picker(part)) for key, part in places.items()]
+        return lambda items: {key: pick(items) for key, pick in named} if named else {}
+    if type(places) is tuple or type(places) is list:
+        kind, picks = type(places), [picker(part) for part in places]
+        return lambda items: kind([pick(items) for pick in picks]) if picks else kind()
+    return lambda items: map_leaves(items.__getitem__, places)
 
 
 def with_paths(nest: Nest, prefix: Path = ()) -> list[tuple[Path, Nest]]:

@@ -27,6 +27,14 @@ PEERS = {
         "ale-py==0.12.1",
         "opencv-python-headless==5.1.0.95",
     ],
+    "sbx": [
+        "torch==2.13.0",
+        "stable-baselines3==2.9.2",
+        "sbx-rl==0.28.0",
+        "jax==0.10.2",
+        "flax==0.12.8",
+        "gymnasium==1.4.0",
+    ],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", "jax==0.10.2", "flax==0.12.8", "gymnasium==1.4.0"],
 }
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -25,7 +25,7 @@ class DenseEncoder(BaseFeaturesExtractor):
         return self.layers(obs)
 
 
-def _make_envs(env_id: str, num_envs: int, seed: int) -> Any:
+def make_envs(env_id: str, num_envs: int, seed: int) -> Any:
     if not env_id.startswith("ALE/"):
         return make_vec_env(env_id, num_envs, seed)
     # The wrappers skip 4 frames. Left at its default, the game would skip 4 within each of those.
@@ -84,8 +84,22 @@ def _ppo(envs: Any, settings: dict[str, Any], seed: int) -> Any:
     return algorithm
 
 
-def _off_policy(name: str, envs: Any, settings: dict[str, Any], seed: int) -> Any:
+def off_policy_arguments(settings: dict[str, Any]) -> dict[str, Any]:
     rows = settings["num_envs"] * settings["rollout_fragment_length"] * settings["training_intensity"]
+    return {
+        "train_freq": settings["rollout_fragment_length"],
+        "gradient_steps": rows // settings["train_batch_size"],
+        "batch_size": settings["train_batch_size"],
+        "learning_starts": settings["learning_starts"],
+        "buffer_size": settings["replay_capacity"],
+        "learning_rate": settings["lr"],
+        "tau": settings["tau"],
+        "gamma": settings["gamma"],
+        "n_steps": settings["n_step"],
+    }
+
+
+def _off_policy(name: str, envs: Any, settings: dict[str, Any], seed: int) -> Any:
     further = {}
     if name == "DQN":
         further = {
@@ -94,29 +108,15 @@ def _off_policy(name: str, envs: Any, settings: dict[str, Any], seed: int) -> An
             # SB3 skips the network when it explores, so time it as it acts for most of a real run.
             "exploration_initial_eps": 0.05,
         }
-    return getattr(sb3, name)(
-        "MlpPolicy",
-        envs,
-        train_freq=settings["rollout_fragment_length"],
-        gradient_steps=rows // settings["train_batch_size"],
-        batch_size=settings["train_batch_size"],
-        learning_starts=settings["learning_starts"],
-        buffer_size=settings["replay_capacity"],
-        learning_rate=settings["lr"],
-        tau=settings["tau"],
-        gamma=settings["gamma"],
-        n_steps=settings["n_step"],
-        policy_kwargs=_dense(settings["model"]),
-        seed=seed,
-        **further,
-    )
+    arguments = off_policy_arguments(settings) | further
+    return getattr(sb3, name)("MlpPolicy", envs, policy_kwargs=_dense(settings["model"]), seed=seed, **arguments)
 
 
 def main() -> None:
     job = stopwatch.read_job()
     settings, seed = job["settings"], job["seed"]
     torch.set_num_threads(job["threads"])
-    envs = _make_envs(job["env"].removeprefix("tfrl/"), settings["num_envs"], seed)
+    envs = make_envs(job["env"].removeprefix("tfrl/"), settings["num_envs"], seed)
     if job["algorithm"] == "PPO":
         algorithm = _ppo(envs, settings, seed)
     else:

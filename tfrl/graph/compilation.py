@@ -4,7 +4,7 @@ import contextvars
 import dataclasses
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,7 @@ from tfrl import nests
 from tfrl.graph import control_flow, reuse
 from tfrl.nests import Nest
 
+T = TypeVar("T")
 Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
 
 # True while a trace is bound for XLA whatever its ops, as under compile="xla".
@@ -75,6 +76,7 @@ class Compiler:
         self._autograph = False
         self._xla_failed = False
         self._functions: dict[Hashable, Compiled] = {}
+        self._derived: dict[Hashable, object] = {}
         self._lock = threading.RLock()
 
     @property
@@ -132,6 +134,13 @@ class Compiler:
 
         return call
 
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Keeps what is made from a trace for as long as the traces are kept."""
+        if key not in self._derived:
+            with self._lock:
+                self._derived[key] = make()
+        return cast(T, self._derived[key])
+
     @staticmethod
     def _key(key: Hashable, free_axes: int, flat: list[Nest]) -> Hashable:
         return (key, free_axes, *[(leaf.shape[free_axes:], leaf.dtype) for leaf in flat])
@@ -153,13 +162,13 @@ class Compiler:
         concrete = self.trace(outer, *(specs[index] for index in used))
         twin = reuse.registered(concrete)
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
-        layout = nests.unflatten_as(concrete.structured_outputs, list(range(len(dtypes))))
+        as_nest = nests.picker(nests.unflatten_as(concrete.structured_outputs, list(range(len(dtypes)))))
 
         def call(flat: list[Nest]) -> Nest:
             # Calling the concrete function itself spends some 60 us on matching arguments to its signature.
             args = [flat[index] for index in used] + captured
             outputs = tf.raw_ops.StatefulPartitionedCall(args=args, Tout=dtypes, f=twin)
-            return nests.map_leaves(lambda index: outputs[index].numpy(), layout)
+            return as_nest([output.numpy() for output in outputs] if dtypes else [])
 
         return Compiled(call, concrete.variables)
 
@@ -194,6 +203,7 @@ class Compiler:
     def clear(self) -> None:
         """Forgets all traces, after the shape of a variable or a space has changed."""
         self._functions.clear()
+        self._derived.clear()
 
 
 def _is_xlas_fault(error: tf.errors.OpError) -> bool:

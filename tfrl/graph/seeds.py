@@ -2,6 +2,8 @@
 
 import contextlib
 import contextvars
+import functools
+import itertools
 import random
 import threading
 from collections.abc import Iterator
@@ -34,6 +36,20 @@ def advance(stream: tf.Variable) -> tf.Tensor:
     if _exporting.get():
         return unseeded()
     return tf.cast(stream.assign_add([0, 1]), tf.int32)
+
+
+def taken(stream: tf.Variable, count: int) -> Iterator[tuple[int, int]]:
+    """The seeds that `advance` would give, outside any trace. The first `count` leave the stream all at once."""
+    while True:
+        tf.raw_ops.AssignAddVariableOp(resource=stream.handle, value=_steps(count))
+        key, last = np.asarray(tf.raw_ops.ReadVariableOp(resource=stream.handle, dtype=tf.int64)).tolist()
+        yield from zip(itertools.repeat(key), range(last - count + 1, last + 1))
+        count = 1
+
+
+@functools.lru_cache(16)
+def _steps(count: int) -> tf.Tensor:
+    return tf.constant([0, count], tf.int64)
 
 
 def uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:

@@ -1,5 +1,8 @@
 """`Actor`: from raw observations to actions. Sampling, `compute_actions` and exports share its one `act`."""
 
+import functools
+import itertools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -12,6 +15,8 @@ from tfrl.errors import ConfigError
 from tfrl.exploration.base import Draw, Exploration, choose, num_rows
 from tfrl.graph import packing, seeds
 from tfrl.graph.compilation import Compiler
+from tfrl.graph.kernels import Unsupported
+from tfrl.graph.light import Light
 from tfrl.models.distributions import ActionDistribution
 from tfrl.models.values import one_value_each
 from tfrl.nests import Columns, Nest
@@ -49,18 +54,26 @@ class Actor:
         return self._network.forward(self.codec.encode_step(obs, state), explore)[0]
 
     def act(
-        self, obs: Nest, state: list[tf.Tensor], explore: bool, noise: Sequence[tf.Tensor] = (), lean: bool = False
+        self,
+        obs: Nest,
+        state: list[tf.Tensor],
+        explore: bool,
+        noise: Sequence[tf.Tensor] = (),
+        lean: bool = False,
+        seed: tf.Tensor | None = None,
     ) -> tuple[Columns, list[tf.Tensor]]:
         """One step for raw `obs` [B, ...]: (columns in the environment's terms, the exploration's next state).
 
         `state` is the model's and `noise` the exploration's. A `lean` step leaves out values that can be deferred.
+        By default the `seed` is the stream's next.
         """
         codec, has_extra = self.codec, self._extra_columns is not None
         defers = lean and self._network.defers_values
-        batch, seed = codec.encode_step(obs, state), seeds.advance(self.stream) if explore else None
+        batch = codec.encode_step(obs, state)
         # Each variable that a call captures costs time, even if nothing uses what it gives.
         dist, out = self._network.forward(batch, explore, skip_critic=defers and not has_extra, with_output=has_extra)
         if explore:
+            seed = seeds.advance(self.stream) if seed is None else seed
             draw = self.exploration.explore_or_warm_up(dist, list(noise), seed)
         else:
             best = dist.mode()
@@ -94,24 +107,42 @@ class Actor:
         parts = (self._initial_state(), self.exploration.initial_state())
         return [[tf.repeat(tf.constant(each)[None], num_envs, 0) for each in part] for part in parts]
 
-    def step(self, obs: Nest, carry: Carry, starts: tf.Tensor, explore: bool) -> tuple[Columns, Carry]:
+    def step(
+        self, obs: Nest, carry: Carry, starts: tf.Tensor, explore: bool, seed: tf.Tensor | None = None
+    ) -> tuple[Columns, Carry]:
         """`act` as a runner needs it: `carry` restarts where `starts` [N] is true. Gives (columns, the next carry)."""
         state, noise = choose(starts, self.initial_carry(starts.shape[0]), carry)
-        columns, noise = self.act(obs, state, explore, noise, lean=True)
+        columns, noise = self.act(obs, state, explore, noise, True, seed)
         if state:
             columns["state_in"] = state
         return columns, [columns.get("state_out", []), noise]
 
     # From NumPy to NumPy.
 
-    def stepper(self, explore: bool) -> Stepper:
-        """`step`, compiled, for the steps of one sample: its arguments must keep their shapes."""
+    def stepper(self, explore: bool, obs: Nest, carry: Carry, num_steps: int = 1) -> Stepper:
+        """`step` for one sample of at least `num_steps`, with arguments like these.
 
-        def step(obs: Nest, carry: Carry, starts: tf.Tensor) -> tuple[Nest, Carry, Columns]:
-            columns, carry = self.step(obs, carry, starts, explore)
+        It may go on with the variables as they are now.
+        """
+
+        def step(seed: tf.Tensor | None, obs: Nest, carry: Carry, starts: tf.Tensor) -> tuple[Nest, Carry, Columns]:
+            columns, carry = self.step(obs, carry, starts, explore, seed)
             return columns.pop("actions"), carry, packing.pack(columns, 1)
 
-        return self._compiler.repeated(("step", explore), step)
+        def lighten() -> Light | None:
+            try:
+                return Light(compiler, key, step, obs, carry, np.ones(num_envs, bool))
+            except Unsupported as reason:
+                logging.getLogger("tfrl").debug("Acting calls TensorFlow at each step, since %s.", reason)
+                return None
+
+        compiler, num_envs = self._compiler, len(nests.flatten(obs)[0])
+        key = ("step", explore, *[leaf.shape for leaf in nests.flatten(obs)])
+        if compiler.mode == "auto" and not compiler.is_eager and (light := compiler.derived(key, lighten)):
+            return light.with_present_variables(
+                seeds.taken(self.stream, num_steps) if explore else itertools.repeat((0, 0))
+            )
+        return compiler.repeated(key, functools.partial(step, None))
 
     def checked(self, obs: Nest, state: Sequence[Nest] | None) -> tuple[Nest, list[np.ndarray]]:
         """A caller's (obs, state) as arrays with one leading axis. No state means the start of an episode."""

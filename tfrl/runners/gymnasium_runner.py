@@ -1,4 +1,4 @@
-"""Sampling from Gymnasium environments: a Python loop around one compiled acting step."""
+"""Sampling from Gymnasium environments: a Python loop around one acting step."""
 
 import math
 from typing import Any
@@ -43,7 +43,8 @@ class GymnasiumRunner:
 
     def sample_steps(self, steps_per_env: int) -> Rollout:
         """At least this many real steps for each environment, on average. Dummy reset steps do not count."""
-        restarted, record = self._begin(), _Record(self._actor.stepper(self._explore))
+        restarted = self._begin()
+        record = _Record(self._actor.stepper(self._explore, self._obs, self._carry, steps_per_env))
         wanted = steps_per_env * self.envs.num_envs
         while wanted > 0:
             step = self._step(record, None)
@@ -51,10 +52,7 @@ class GymnasiumRunner:
         return self._finish(record, restarted)
 
     def _finish(self, record: "_Record", restarted: bool) -> Rollout:
-        obs, self._obs = (
-            self._obs,
-            None,
-        )  # If these steps are refused, the episodes cannot go on.
+        obs, self._obs = self._obs, None  # If these steps are refused, the episodes cannot go on.
         rollout = record.finish(self._tracker, restarted, self._actor.codec.float_dtype)
         if rollout.fragment:
             self._wild.check(rollout.fragment)
@@ -65,7 +63,8 @@ class GymnasiumRunner:
         """Exactly `count` episodes, cut at `longest` steps. Without `keep_steps`, only their returns and lengths."""
         if self._obs is not None and not self._starts.all():
             self.restart()
-        restarted, record = self._begin(), _Record(self._actor.stepper(self._explore), keep_steps)
+        restarted = self._begin()
+        record = _Record(self._actor.stepper(self._explore, self._obs, self._carry), keep_steps)
         left = shares(count, self.envs.num_envs)
         ages = np.zeros_like(left)
         while left.any():

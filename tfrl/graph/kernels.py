@@ -1,0 +1,233 @@
+"""TensorFlow's ops in NumPy, for tensors of fixed shape. Whatever can be settled before the first call is."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl.nests import Nest
+
+# From those inputs of an op that were not `fixed` to one of its outputs. None: the first input is that output.
+Kernel: TypeAlias = Callable[..., np.ndarray] | None
+
+
+class Unsupported(Exception):
+    """This function has to stay in TensorFlow. The message says why."""
+
+
+class Node:
+    """One output of an op. `constant` gives a tensor's value, or None if that may change."""
+
+    def __init__(self, tensor: tf.Tensor, constant: Callable[[tf.Tensor], np.ndarray | None]) -> None:
+        self.op, self.index, self.attr = tensor.op, tensor.value_index, tensor.op.get_attr
+        self.shape, self.dtype = tuple(tensor.shape), np.dtype(tensor.dtype.as_numpy_dtype)
+        self.passed = dict(enumerate(tensor.op.inputs))
+        self._constant = constant
+
+    def fixed(self, index: int) -> Nest:
+        """An input that the kernel builds in, such as an axis, as Python numbers."""
+        value = self._constant(self.passed.pop(index % len(self.op.inputs)))
+        if value is None:
+            raise Unsupported(f"input {index} of {self.op.type} is no constant")
+        return value.tolist()
+
+    def only(self, index: int) -> None:
+        """The other inputs say no more than the output's shape does."""
+        self.passed = {index: self.passed[index]}
+
+    def need(self, **attrs: object) -> None:
+        for name, wanted in attrs.items():
+            if self.attr(name) != wanted:
+                raise Unsupported(f"{self.op.type} has {name}={self.attr(name)}")
+
+
+def kernel_for(node: Node) -> Kernel:
+    if node.op.type in _PLAIN:
+        return _PLAIN[node.op.type]
+    return _MADE[node.op.type](node)
+
+
+def has_kernel(op: tf.Operation) -> bool:
+    return op.type in _PLAIN or op.type in _MADE
+
+
+def multiplications(tensor: tf.Tensor) -> int:
+    """Those of a matrix product or a convolution, and 0 for any other op."""
+    op, size = tensor.op, tensor.shape.num_elements()
+    if op.type == "Conv2D":
+        return size * math.prod(op.inputs[1].shape[:3])
+    if op.type in ("MatMul", "BatchMatMulV2"):
+        return size * op.inputs[0].shape[-2 if op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x") else -1]
+    return 0
+
+
+def _same(node: Node) -> Kernel:
+    node.only(node.index)
+    return None
+
+
+def _reshape(node: Node) -> Kernel:
+    node.only(0)
+    return None if node.op.inputs[0].shape == node.shape else operator.methodcaller("reshape", node.shape)
+
+
+def _broadcast(node: Node) -> Kernel:
+    node.only(int(node.op.type == "Fill"))
+    return lambda x: np.full(node.shape, x)
+
+
+def _product(first: str, second: str) -> Callable[[Node], Kernel]:
+    def make(node: Node) -> Kernel:
+        turns_a, turns_b = node.attr(first), node.attr(second)
+        if not (turns_a or turns_b):
+            return np.dot if node.op.type == "MatMul" else np.matmul
+        return lambda a, b: (a.swapaxes(-1, -2) if turns_a else a) @ (b.swapaxes(-1, -2) if turns_b else b)
+
+    return make
+
+
+def _convolution(node: Node) -> Kernel:
+    node.need(data_format=b"NHWC", padding=b"VALID", dilations=[1, 1, 1, 1])
+    (_, down, across, _), (height, width, depth, _) = node.attr("strides"), node.op.inputs[1].shape
+    if depth != node.op.inputs[0].shape[-1]:
+        raise Unsupported("Conv2D has groups")
+
+    def convolve(images: np.ndarray, filters: np.ndarray) -> np.ndarray:
+        patches = np.lib.stride_tricks.sliding_window_view(images, (height, width), (1, 2))  # [B, H, W, C, h, w]
+        return np.tensordot(patches[:, ::down, ::across].transpose(0, 1, 2, 4, 5, 3), filters, 3)
+
+    return convolve
+
+
+def _bias(node: Node) -> Kernel:
+    node.need(data_format=b"NHWC")
+    return np.add
+
+
+def _reduction(function: np.ufunc) -> Callable[[Node], Kernel]:
+    def make(node: Node) -> Kernel:
+        axes = tuple(np.ravel(node.fixed(1)).tolist())
+        total = functools.partial(function.reduce, axis=axes, dtype=node.dtype, keepdims=node.attr("keep_dims"))
+        if node.op.type != "Mean":
+            return total
+        count = node.dtype.type(math.prod(node.op.inputs[0].shape[axis] for axis in axes))
+        return lambda x: total(x) / count
+
+    return make
+
+
+def _position(method: str) -> Callable[[Node], Kernel]:
+    def make(node: Node) -> Kernel:
+        find, dtype = operator.methodcaller(method, node.fixed(1)), node.dtype
+        return lambda x: find(x).astype(dtype)
+
+    return make
+
+
+def _one_hot(node: Node) -> Kernel:
+    node.need(axis=-1)
+    places, on, off = np.arange(node.fixed(1)), node.dtype.type(node.fixed(2)), node.dtype.type(node.fixed(3))
+    return lambda ids: np.where(ids[..., None] == places, on, off)
+
+
+def _piece(node: Node) -> Kernel:
+    if node.op.type == "Unpack":
+        axis, place = node.attr("axis"), node.index
+    else:
+        axis = node.fixed(0 if node.op.type == "Split" else 2)
+        start = sum(each.shape[axis] for each in node.op.outputs[: node.index])
+        place = slice(start, start + node.shape[axis])
+    node.only(source := int(node.op.type == "Split"))
+    return operator.itemgetter((*[slice(None)] * (axis % node.op.inputs[source].shape.rank), place))
+
+
+def _strided_slice(node: Node) -> Kernel:
+    def has(mask: str, bit: int) -> bool:
+        return bool(node.attr(f"{mask}_mask") >> bit & 1)
+
+    def entry(bit: int, begin: int, end: int, step: int) -> object:
+        if has("ellipsis", bit) or has("new_axis", bit):
+            return ... if has("ellipsis", bit) else None
+        if has("shrink_axis", bit):
+            return begin
+        return slice(None if has("begin", bit) else begin, None if has("end", bit) else end, step)
+
+    bounds = zip(node.fixed(1), node.fixed(2), node.fixed(3), strict=True)
+    return operator.itemgetter(tuple(entry(bit, *each) for bit, each in enumerate(bounds)))
+
+
+def _slice(node: Node) -> Kernel:
+    places = tuple(slice(start, start + size) for start, size in zip(node.fixed(1), node.shape, strict=True))
+    node.only(0)
+    return operator.itemgetter(places)
+
+
+def _gather(node: Node) -> Kernel:
+    node.need(batch_dims=0)
+    return functools.partial(np.take, axis=node.fixed(2), mode="clip")  # As XLA does.
+
+
+def _join(node: Node) -> Kernel:
+    join, axis = (np.stack, node.attr("axis")) if node.op.type == "Pack" else (np.concatenate, node.fixed(-1))
+    return lambda *parts: join(parts, axis)
+
+
+def _relu(node: Node) -> Kernel:
+    zero = np.zeros((), node.dtype)  # An array, which NumPy need not convert.
+    return lambda x: np.maximum(x, zero)
+
+
+def _leaky_relu(node: Node) -> Kernel:
+    slope = node.dtype.type(node.attr("alpha"))
+    return lambda x: np.where(x > 0, x, slope * x)
+
+
+def _log_softmax(x: np.ndarray) -> np.ndarray:
+    x = x - np.maximum.reduce(x, -1, None, None, True)
+    return x - np.log(np.add.reduce(np.exp(x), -1, None, None, True))
+
+
+_PLAIN: dict[str, Kernel] = {
+    **{"AddV2": np.add, "Sub": np.subtract, "Mul": np.multiply, "RealDiv": np.divide, "Neg": np.negative},
+    **{"FloorDiv": np.floor_divide, "FloorMod": np.mod, "Pow": np.power, "Square": np.square, "Sqrt": np.sqrt},
+    **{"Maximum": np.maximum, "Minimum": np.minimum, "Abs": np.abs, "Sign": np.sign, "Reciprocal": np.reciprocal},
+    **{"Round": np.round, "Floor": np.floor, "Ceil": np.ceil, "Sin": np.sin, "Cos": np.cos, "Tanh": np.tanh},
+    **{"Exp": np.exp, "Expm1": np.expm1, "Log": np.log, "Log1p": np.log1p, "Atanh": np.arctanh},
+    **{"Equal": np.equal, "NotEqual": np.not_equal, "Less": np.less, "LessEqual": np.less_equal},
+    **{"Greater": np.greater, "GreaterEqual": np.greater_equal, "IsFinite": np.isfinite, "IsNan": np.isnan},
+    **{"IsInf": np.isinf, "LogicalAnd": np.logical_and, "LogicalOr": np.logical_or, "LogicalNot": np.logical_not},
+    "SelectV2": np.where,
+    "AddN": lambda *parts: functools.reduce(np.add, parts),
+    "SquaredDifference": lambda a, b: np.square(a - b),
+    "DivNoNan": lambda a, b: np.where(b == 0, b, a / b),
+    "MulNoNan": lambda a, b: np.where(b == 0, b, a * b),
+    "Rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Softplus": lambda x: np.logaddexp(x, 0),
+    "Softsign": lambda x: x / (1 + np.abs(x)),
+    "Relu6": lambda x: np.minimum(np.maximum(x, 0), 6),
+    "Elu": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "Selu": lambda x: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x)),
+    "LogSoftmax": _log_softmax,
+    "Softmax": lambda x: np.exp(_log_softmax(x)),
+}
+_MADE: dict[str, Callable[[Node], Kernel]] = {
+    **dict.fromkeys(("Identity", "IdentityN", "StopGradient", "EnsureShape"), _same),
+    **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims"), _reshape),
+    **dict.fromkeys(("Split", "SplitV", "Unpack"), _piece),
+    **{"BroadcastTo": _broadcast, "Fill": _broadcast, "Pack": _join, "ConcatV2": _join},
+    **{"StridedSlice": _strided_slice, "Slice": _slice, "GatherV2": _gather, "OneHot": _one_hot},
+    **{"Sum": _reduction(np.add), "Mean": _reduction(np.add), "Prod": _reduction(np.multiply)},
+    **{"Max": _reduction(np.maximum), "Min": _reduction(np.minimum)},
+    **{"All": _reduction(np.logical_and), "Any": _reduction(np.logical_or)},
+    **{"ArgMax": _position("argmax"), "ArgMin": _position("argmin"), "Relu": _relu, "LeakyRelu": _leaky_relu},
+    **{"MatMul": _product("transpose_a", "transpose_b"), "BatchMatMulV2": _product("adj_x", "adj_y")},
+    **{"Conv2D": _convolution, "BiasAdd": _bias},
+    "Cast": lambda node: operator.methodcaller("astype", node.dtype),
+    "Transpose": lambda node: operator.methodcaller("transpose", node.fixed(1)),
+    "Tile": lambda node: functools.partial(np.tile, reps=node.fixed(1)),
+}

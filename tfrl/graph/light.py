@@ -1,0 +1,194 @@
+"""A small traced function, run in NumPy: a call into TensorFlow costs many times its arithmetic.
+
+Each tensor is computed as seldom as what it depends on allows. Constants come from TensorFlow once, and random draws
+for a block of seeds at a time, so neither needs a kernel here and the draws are those of the traced function. What
+follows from variables alone is computed when they are read. Only the rest is computed at each call.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl import nests
+from tfrl.graph.compilation import Compiler, Concrete
+from tfrl.graph.kernels import Node, Unsupported, has_kernel, kernel_for, multiplications
+from tfrl.nests import Nest
+
+_SEED, _VARIABLES, _ARGUMENTS = 1, 2, 4  # What a tensor depends on, as bits. With none, it is a constant.
+_ONLY_READ_A_SHAPE = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
+_DTYPES = {tf.float32, tf.float64, tf.bool, tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32}
+# What a call may cost, in about nanoseconds. Beyond it TensorFlow's fused kernels and threads make up for its call.
+_MOST_WORK = 300_000
+_WORK_OF_AN_OP, _MULTIPLICATIONS_AS_ONE = 1_000, 32
+_MOST_WEIGHTS = 2**21  # Reading may copy them, and a sample may be one step.
+_MOST_STEPS_DRAWN, _MOST_NUMBERS_DRAWN = 1024, 2**18
+
+
+class _Step(NamedTuple):
+    """values[output] = kernel(*arguments(values)), or kernel(values[first]) if it takes one."""
+
+    kernel: Callable[..., np.ndarray]
+    arguments: Callable[[list[np.ndarray]], tuple[np.ndarray, ...]] | None
+    first: int
+    output: int
+
+
+class _Plan:
+    """The tensors that some outputs need, in an order to compute them in. It is made while they are traced."""
+
+    def __init__(self, seed: tf.Tensor, arguments: list[tf.Tensor], outputs: list[tf.Tensor]) -> None:
+        self.depends = {seed.name: _SEED} | {each.name: _ARGUMENTS for each in arguments}
+        ops = seed.graph.get_operations()
+        for op in ops:
+            self._note(op)
+        needed = {each.name for each in (*arguments, *outputs)}
+        for op in reversed(ops):
+            if any(each.name in needed and self.is_computed(each) for each in op.outputs):
+                if not has_kernel(op):
+                    raise Unsupported(f"there is no kernel for {op.type}")
+                needed.update(each.name for each in op.inputs)
+        self.tensors = [each for op in ops for each in op.outputs if each.name in needed]
+        self.slots = {each.name: slot for slot, each in enumerate(self.tensors)}
+        self.arguments, self.outputs = ([self.slots[each.name] for each in part] for part in (arguments, outputs))
+        self._check()
+
+    def _note(self, op: tf.Operation) -> None:
+        depends = 0
+        if op.type == "ReadVariableOp":
+            depends = _VARIABLES
+        elif op.op_def.is_stateful:
+            raise Unsupported(f"{op.type} has state or effects")
+        elif op.type not in _ONLY_READ_A_SHAPE or not all(each.shape.is_fully_defined() for each in op.inputs):
+            for each in op.inputs:
+                depends |= self.depends[each.name]
+        for each in op.outputs:
+            self.depends.setdefault(each.name, depends)
+
+    def is_computed(self, tensor: tf.Tensor) -> bool:
+        return self.depends[tensor.name] > _SEED and tensor.op.type not in ("Placeholder", "ReadVariableOp")
+
+    def _check(self) -> None:
+        if any(each.dtype not in _DTYPES or not each.shape.is_fully_defined() for each in self.tensors):
+            raise Unsupported("a tensor has no fixed shape, or a dtype that NumPy would round otherwise")
+        work = sum(
+            _WORK_OF_AN_OP + each.shape.num_elements() + multiplications(each) // _MULTIPLICATIONS_AS_ONE
+            for each in self.tensors
+            if self.is_computed(each) and each.op.type != "Identity"
+        )
+        weights = sum(each.shape.num_elements() for each in self.tensors if each.op.type == "ReadVariableOp")
+        if work > _MOST_WORK or weights > _MOST_WEIGHTS:
+            raise Unsupported("it is large enough for TensorFlow to be quicker")
+
+
+class Light:
+    """`function(seed, *arguments)`, from nests of tensors to a nest of tensors, for arrays like `examples`.
+
+    It raises `Unsupported` if the function has effects, is large, or has an op that has no kernel, or whose kernel
+    does not give what TensorFlow gives for the examples. `key` is as for `Compiler.run`.
+    """
+
+    def __init__(self, compiler: Compiler, key: Hashable, function: Callable[..., Nest], *examples: Nest) -> None:
+        self._compiler, self._key = compiler, key
+
+        def traced(seed: tf.Tensor, *leaves: tf.Tensor) -> list[tf.Tensor]:
+            outputs = function(seed, *nests.unflatten_as(examples, list(leaves)))
+            self._plan = _Plan(seed, list(leaves), nests.flatten(outputs))
+            self._layout = nests.unflatten_as(outputs, self._plan.outputs)
+            return self._plan.tensors
+
+        given = [tf.constant(each) for each in (np.array([1, 1], np.int32), *nests.flatten(examples))]
+        self._concrete: Concrete = compiler.trace(traced, *given)
+        found = [np.asarray(each.numpy()) for each in self._concrete(*given)]
+        plan, captured = self._plan, self._concrete.captured_inputs
+        handles = dict(zip((each.name for each in self._concrete.inputs[len(given) :]), captured, strict=True))
+        self._constants = [None if plan.depends[each.name] else found[slot] for slot, each in enumerate(plan.tensors)]
+        self._drawn = [slot for slot, each in enumerate(plan.tensors) if plan.depends[each.name] == _SEED]
+        self._reads: list[tuple[int, tf.Tensor, tf.DType]] = []
+        self._once: list[_Step] = []
+        self._each_call: list[_Step] = []
+        self._add_steps(found, handles)
+        numbers = sum(found[slot].size for slot in self._drawn)
+        self._block_size = max(min(_MOST_NUMBERS_DRAWN // max(numbers, 1), _MOST_STEPS_DRAWN), 1)
+        self._block: tuple[tuple[int, int], list[np.ndarray]] | None = None
+
+    def _add_steps(self, found: list[np.ndarray], handles: dict[str, tf.Tensor]) -> None:
+        plan, slots, read = self._plan, dict(self._plan.slots), {}
+        for slot, tensor in enumerate(plan.tensors):
+            if tensor.op.type == "ReadVariableOp":
+                if (name := tensor.op.inputs[0].name) not in handles:
+                    raise Unsupported("a variable is read by way of another op")
+                if (first := read.setdefault(name, slot)) == slot:
+                    self._reads.append((slot, handles[name], tensor.dtype))
+                slots[tensor.name] = first
+            elif plan.is_computed(tensor):
+                node = Node(tensor, lambda each: self._constants[slots[each.name]])
+                kernel, inputs = kernel_for(node), [slots[each.name] for each in node.passed.values()]
+                if kernel is None:
+                    slots[tensor.name] = inputs[0]
+                    continue
+                # Each op is given TensorFlow's own inputs, so that rounding cannot add up, or tip a close choice.
+                with np.errstate(all="ignore"):
+                    if not _agree(kernel(*(found[each] for each in inputs)), found[slot]):
+                        raise Unsupported(f"the kernel for {tensor.op.type} gives another result")
+                step = _Step(kernel, operator.itemgetter(*inputs) if len(inputs) > 1 else None, inputs[0], slot)
+                (self._once if plan.depends[tensor.name] == _VARIABLES else self._each_call).append(step)
+        self._results = nests.picker(nests.map_leaves(lambda slot: slots[plan.tensors[slot].name], self._layout))
+
+    def with_present_variables(self, seeds: Iterator[tuple[int, int]]) -> Callable[..., Nest]:
+        """The function of its arguments, for as long as no variable changes. Each call takes the next of `seeds`."""
+        values: list[Nest] = list(self._constants)
+        for slot, handle, dtype in self._reads:
+            values[slot] = np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+        _run(self._once, values)
+        places, drawn = self._plan.arguments, self._drawn
+
+        def call(*arguments: Nest) -> Nest:
+            for slot, leaf in zip(places, nests.flatten(arguments), strict=True):
+                values[slot] = leaf
+            key, count = next(seeds)
+            if drawn:
+                block, row = divmod(count, self._block_size)
+                for slot, draws in zip(drawn, self._draws(key, block), strict=True):
+                    values[slot] = draws[row]
+            _run(self._each_call, values)
+            return self._results(values)
+
+        return call
+
+    def _draws(self, key: int, block: int) -> list[np.ndarray]:
+        """For each tensor that depends on the seed alone, its values [block size, ...] under that block's seeds."""
+        if (known := self._block) is None or known[0] != (key, block):
+            counts = np.arange(self._block_size) + block * self._block_size
+            seeds = np.stack([np.full_like(counts, key), counts], 1).astype(np.int32)
+            known = self._block = (key, block), self._compiler.run(("draws", self._key), self._draw, seeds)
+        return known[1]
+
+    def _draw(self, seeds: tf.Tensor) -> list[tf.Tensor]:
+        tensors = self._plan.tensors
+
+        def of_one(seed: tf.Tensor) -> list[tf.Tensor]:
+            blanks = [tf.zeros(tensors[slot].shape, tensors[slot].dtype) for slot in self._plan.arguments]
+            values = self._concrete(seed, *blanks)
+            return [values[slot] for slot in self._drawn]
+
+        specs = [tf.TensorSpec(tensors[slot].shape, tensors[slot].dtype) for slot in self._drawn]
+        return tf.map_fn(of_one, seeds, parallel_iterations=1, fn_output_signature=specs)
+
+
+def _run(steps: list[_Step], values: list[np.ndarray]) -> None:
+    with np.errstate(all="ignore"):  # As in TensorFlow, where the side that a `where` drops may overflow.
+        for kernel, arguments, first, output in steps:
+            values[output] = kernel(values[first]) if arguments is None else kernel(*arguments(values))
+
+
+def _agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
+        return False
+    if theirs.dtype.kind != "f":
+        return np.array_equal(ours, theirs)
+    # A GPU's products keep three digits, and the terms of a sum may cancel.
+    size = np.abs(theirs[np.abs(theirs) < 1e8]).max(initial=0.1)
+    return np.allclose(ours, theirs, rtol=1e-3, atol=3e-3 * size, equal_nan=True)
