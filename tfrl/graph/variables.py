@@ -21,11 +21,24 @@ def as_tf(variable: object) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
+class Part:
+    """Some consecutive numbers of a vector, which are saved as if they were a variable of this shape."""
+
+    def __init__(self, vector: tf.Variable, start: int, shape: tf.TensorShape) -> None:
+        self.vector, self.shape, self._place = vector, shape, slice(start, start + shape.num_elements())
+
+    def numpy(self) -> np.ndarray:
+        return self.vector[self._place].numpy().reshape(self.shape)
+
+    def assign(self, value: np.ndarray) -> None:
+        self.vector[self._place].assign(np.asarray(value, self.vector.dtype.as_numpy_dtype).ravel())
+
+
 class Variables:
     """Named variables, each with a scope."""
 
     def __init__(self) -> None:
-        self.by_name: dict[str, tf.Variable] = {}
+        self.by_name: dict[str, tf.Variable | Part] = {}
         self._scopes: dict[str, str] = {}
 
     def add(self, name: str, value: object, scope: str) -> tf.Variable:
@@ -34,17 +47,20 @@ class Variables:
         if name in self.by_name:
             raise ConfigError(f"The policy already has a variable named {name!r}.")
         variable = as_tf(value)
-        if not isinstance(variable, tf.Variable):
+        if not isinstance(variable, tf.Variable | Part):
             # int64, because TensorFlow keeps int32 variables off accelerators.
             with tf.init_scope():
                 variable = tf.Variable(value, dtype=tf.int64 if type(value) is int else None)
         self.by_name[name], self._scopes[name] = variable, scope
         return variable
 
-    def add_all(self, prefix: str, variables: Iterable[keras.Variable], scope: str) -> None:
+    def add_all(self, prefix: str, variables: Iterable[keras.Variable | Part], scope: str) -> None:
         """Registers a model's or an optimizer's variables by position, since Keras's names vary between runs."""
         for index, variable in enumerate(variables):
             self.add(f"{prefix}/{index}", variable, scope)
+
+    def identities(self) -> set[int]:
+        return {id(each.vector if isinstance(each, Part) else each) for each in self.by_name.values()}
 
     def names(self, *scopes: str) -> list[str]:
         return [name for name, scope in self._scopes.items() if scope in scopes]

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
+from tfrl.graph.adam import JoinedAdam
 from tfrl.graph.variables import as_tf
 from tfrl.models.layers import statistics_of
 from tfrl.models.passes import Fitting
@@ -47,8 +48,11 @@ class Descent:
         self.optimizer = objective.optimizer
         if model.dtype_policy.name == "mixed_float16" and not self._scales_dynamically:  # As in `Model.compile`.
             self.optimizer = keras.optimizers.LossScaleOptimizer(self.optimizer)
+        given = self.given_optimizer
+        joined = given.join(self.variables) if isinstance(given, JoinedAdam) and not given.built else None
         if not self.optimizer.built:
             self.optimizer.build(self.variables)
+        self.saved_variables = joined or given.variables
 
     @property
     def _scales_dynamically(self) -> bool:

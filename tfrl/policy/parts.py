@@ -110,7 +110,7 @@ class Parts:
             if any(each.given_optimizer is descent.given_optimizer for each in self.learner.descents):
                 raise ConfigError(f"The {name} loss shares its optimizer with another. Give each one of its own.")
             self.learner.descents.append(descent)
-            self.variables.add_all(f"optimizer/{name or 'loss'}", descent.given_optimizer.variables, "learner")
+            self.variables.add_all(f"optimizer/{name or 'loss'}", descent.saved_variables, "learner")
             given = {id(each) for each in descent.given_optimizer.variables}
             of_scale = [each for each in descent.optimizer.variables if id(each) not in given]
             self.variables.add_all(f"{LOSS_SCALE}{name or 'loss'}", of_scale, "learner")
@@ -128,7 +128,7 @@ class Parts:
 
     def add_strays(self, attributes: Mapping[str, object]) -> None:
         """Registers the models, variables and optimizers that hooks hung on the policy without registering them."""
-        known = {id(variable) for variable in self.variables.by_name.values()}
+        known = self.variables.identities()
         owned = [(f"objective/{descent.name}", descent.variables) for descent in self.learner.descents]
         for name, attribute in {**attributes, "model": self.network.model}.items():
             is_nest = type(attribute) in (list, tuple, dict) and not name.startswith("_")

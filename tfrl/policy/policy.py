@@ -22,6 +22,7 @@ from tfrl.exploration.factory import make_exploration
 from tfrl.export import writing
 from tfrl.export.signatures import Endpoint, Servable, action_endpoints
 from tfrl.graph import seeds
+from tfrl.graph.adam import JoinedAdam
 from tfrl.graph.variables import SCOPES, Variables
 from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.distributions import ActionDistribution
@@ -297,7 +298,7 @@ class Policy(Generic[ConfigT]):
 
     def adam(self, lr: Schedule | None = None, **settings: object) -> keras.Optimizer:
         """An Adam optimizer whose learning rate follows `lr`, by default the config's."""
-        optimizer = keras.optimizers.Adam(1.0, **settings)
+        optimizer = JoinedAdam(1.0, **settings)
         self.__clock.follow(optimizer.learning_rate, schedules.parse(self.config.lr if lr is None else lr, "lr"))
         return optimizer
 
