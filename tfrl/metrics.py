@@ -5,8 +5,10 @@ import math
 import numbers
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from tfrl.errors import ConfigError, suggest
 
@@ -14,6 +16,7 @@ Key: TypeAlias = str | tuple[str, ...]
 
 _REDUCTIONS = ("mean", "ema", "sum", "min", "max")
 _RAISE = object()
+_MOST_GATHERED = 1024
 
 
 class _Series:
@@ -60,6 +63,7 @@ class Metrics:
 
     def __init__(self) -> None:
         self._series: dict[tuple[str, ...], _Series] = {}
+        self._gathered: dict[tuple[str, tuple[str, ...]], list[Sequence[float]]] = {}
 
     def log_value(
         self,
@@ -127,6 +131,7 @@ class Metrics:
         A result's count is its entry in `counts`, else its own "count", else 1. Counts and the entries whose
         names start with "num_" are summed instead, and those whose names end in "_lifetime" keep the latest.
         """
+        self._settle()
         results = list(results)
         weights = [result.get("count", 1) for result in results] if counts is None else list(counts)
         weights = [_number(weight, ("count",)) for weight in weights]
@@ -134,14 +139,41 @@ class Metrics:
             raise ConfigError(f"aggregate got {len(results)} results and {len(weights)} counts.")
         for result, weight in zip(results, weights, strict=True):
             for path, value in flatten(result, _path(key)):
-                if path[-1].endswith("_lifetime"):
-                    self.log_value(path, value, reduce="max", window=1)
-                elif weight > 0:
-                    summed = path[-1] == "count" or path[-1].startswith("num_")
-                    self._per_iteration(path, "sum" if summed else "mean").push(_number(value, path), weight)
+                self._take(path, value, weight)
+
+    def gather(self, key: str, names: tuple[str, ...], values: Sequence[float]) -> None:
+        """`aggregate` for a flat result that comes at every step. The work waits until something is read.
+
+        A value that is not finite is absent.
+        """
+        rows = self._gathered.setdefault((key, names), [])
+        rows.append(values)
+        if len(rows) >= _MOST_GATHERED:
+            self._settle()
+
+    def _settle(self) -> None:
+        gathered, self._gathered = self._gathered, {}
+        for (key, names), rows in gathered.items():
+            columns = dict(zip(names, np.array(rows, float).T, strict=True))
+            weights = columns.get("count", np.ones(len(rows)))
+            for name, column in columns.items():
+                if (there := np.isfinite(column)).any():
+                    found, weight = column[there], float(weights[there].sum())
+                    if name.endswith("_lifetime"):
+                        value: float = int(found[-1])
+                    else:
+                        value = int(found.sum()) if _is_summed(name) else float(found @ weights[there]) / weight
+                    self._take((key, name), value, weight)
+
+    def _take(self, path: tuple[str, ...], value: object, weight: float) -> None:
+        if path[-1].endswith("_lifetime"):
+            self.log_value(path, value, reduce="max", window=1)
+        elif weight > 0:
+            self._per_iteration(path, "sum" if _is_summed(path[-1]) else "mean").push(_number(value, path), weight)
 
     def peek(self, key: Key = (), default: Any = _RAISE) -> Any:
         """The current value of a key, or the nested dict of those under it."""
+        self._settle()
         prefix = _path(key)
         if prefix in self._series:
             return self._series[prefix].peek()
@@ -164,6 +196,7 @@ class Metrics:
         self._series[path].values.extend(values)
 
     def end_iteration(self) -> None:
+        self._settle()
         for series in self._series.values():
             series.stale = series.per_iteration
 
@@ -177,6 +210,7 @@ class Metrics:
         return self._series.setdefault(path, series)
 
     def get_state(self) -> list[dict[str, Any]]:
+        self._settle()
         # Values go as text, since JSON has no NaN.
         return [
             {"key": path, **vars(series), "values": [repr(value) for value in series.values]}
@@ -199,6 +233,10 @@ def flatten(nested: Mapping[str, Any], prefix: tuple[str, ...] = ()) -> Iterator
             yield from flatten(value, (*prefix, name))
         else:
             yield (*prefix, name), value
+
+
+def _is_summed(name: str) -> bool:
+    return name == "count" or name.startswith("num_")
 
 
 def _path(key: Key) -> tuple[str, ...]:

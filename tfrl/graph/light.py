@@ -6,7 +6,7 @@ follows from variables alone is computed when they are read. Only the rest is co
 """
 
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -106,7 +106,7 @@ class Light:
         handles = dict(zip((each.name for each in self._concrete.inputs[len(given) :]), captured, strict=True))
         self._constants = [None if plan.depends[each.name] else found[slot] for slot, each in enumerate(plan.tensors)]
         self._drawn = [slot for slot, each in enumerate(plan.tensors) if plan.depends[each.name] == _SEED]
-        self._reads: list[tuple[int, tf.Tensor, tf.DType]] = []
+        self._reads: dict[str, tuple[int, tf.Tensor, tf.DType]] = {}  # By the slot, as text.
         self._once: list[_Step] = []
         self._each_call: list[_Step] = []
         self._add_steps(found, handles)
@@ -121,7 +121,7 @@ class Light:
                 if (name := tensor.op.inputs[0].name) not in handles:
                     raise Unsupported("a variable is read by way of another op")
                 if (first := read.setdefault(name, slot)) == slot:
-                    self._reads.append((slot, handles[name], tensor.dtype))
+                    self._reads[str(slot)] = slot, handles[name], tensor.dtype
                 slots[tensor.name] = first
             elif plan.is_computed(tensor):
                 node = Node(tensor, lambda each: self._constants[slots[each.name]])
@@ -137,11 +137,16 @@ class Light:
                 (self._once if plan.depends[tensor.name] == _VARIABLES else self._each_call).append(step)
         self._results = nests.picker(nests.map_leaves(lambda slot: slots[plan.tensors[slot].name], self._layout))
 
-    def with_present_variables(self, seeds: Iterator[tuple[int, int]]) -> Callable[..., Nest]:
-        """The function of its arguments, for as long as no variable changes. Each call takes the next of `seeds`."""
+    def read(self) -> dict[str, tf.Tensor]:
+        """The variables that it needs. A tensor function, which also works eagerly."""
+        read = tf.raw_ops.ReadVariableOp
+        return {name: read(resource=handle, dtype=dtype) for name, (_, handle, dtype) in self._reads.items()}
+
+    def bound(self, variables: Mapping[str, Nest], seeds: Iterator[tuple[int, int]]) -> Callable[..., Nest]:
+        """The function of its arguments alone, given what `read` gave. Each call takes the next of `seeds`."""
         values: list[Nest] = list(self._constants)
-        for slot, handle, dtype in self._reads:
-            values[slot] = np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+        for name, (slot, _, _) in self._reads.items():
+            values[slot] = np.asarray(variables[name])
         _run(self._once, values)
         places, drawn = self._plan.arguments, self._drawn
 

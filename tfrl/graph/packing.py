@@ -36,6 +36,11 @@ def unpack(packed: Columns) -> Columns:
     return columns | packed["rest"]
 
 
+def names(key: str) -> list[str]:
+    """Those of the tensors that are joined under this key, in their order."""
+    return [name for name, _, _ in _places(key)]
+
+
 @functools.lru_cache(maxsize=256)
 def _places(key: str) -> list[tuple[str, int | slice, list[int]]]:
     places, start = [], 0

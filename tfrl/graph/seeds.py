@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import functools
 import itertools
 import random
 import threading
@@ -38,18 +37,21 @@ def advance(stream: tf.Variable) -> tf.Tensor:
     return tf.cast(stream.assign_add([0, 1]), tf.int32)
 
 
-def taken(stream: tf.Variable, count: int) -> Iterator[tuple[int, int]]:
-    """The seeds that `advance` would give, outside any trace. The first `count` leave the stream all at once."""
+def taken(stream: tf.Variable, count: int, reserved: np.ndarray | None = None) -> Iterator[tuple[int, int]]:
+    """The seeds that `advance` would give, outside any trace. The first `count` leave the stream all at once.
+
+    `reserved` is what `reserve` gave, if they have left it already.
+    """
     while True:
-        tf.raw_ops.AssignAddVariableOp(resource=stream.handle, value=_steps(count))
-        key, last = np.asarray(tf.raw_ops.ReadVariableOp(resource=stream.handle, dtype=tf.int64)).tolist()
+        key, last = np.asarray(reserve(stream, count) if reserved is None else reserved).tolist()
         yield from zip(itertools.repeat(key), range(last - count + 1, last + 1))
-        count = 1
+        count, reserved = 1, None
 
 
-@functools.lru_cache(16)
-def _steps(count: int) -> tf.Tensor:
-    return tf.constant([0, count], tf.int64)
+def reserve(stream: tf.Variable, count: int) -> tf.Tensor:
+    """Moves a stream on by `count` seeds, or back, and gives its value. A tensor function, which also works eagerly."""
+    tf.raw_ops.AssignAddVariableOp(resource=stream.handle, value=np.array([0, count], np.int64))
+    return tf.raw_ops.ReadVariableOp(resource=stream.handle, dtype=tf.int64)
 
 
 def uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:

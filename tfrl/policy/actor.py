@@ -21,6 +21,7 @@ from tfrl.models.distributions import ActionDistribution
 from tfrl.models.values import one_value_each
 from tfrl.nests import Columns, Nest
 from tfrl.policy.hooks import Function
+from tfrl.policy.lookahead import Lookahead
 from tfrl.policy.network import Network, model_columns
 from tfrl.spaces.checks import check_state
 
@@ -47,6 +48,7 @@ class Actor:
         self.codec, self.stream = codec, stream
         self._network, self._compiler = network, compiler
         self._initial_state, self._extra_columns = initial_state, extra_columns
+        self.lookahead = Lookahead(stream)
 
     # Tensor functions.
 
@@ -139,9 +141,9 @@ class Actor:
         compiler, num_envs = self._compiler, len(nests.flatten(obs)[0])
         key = ("step", explore, *[leaf.shape for leaf in nests.flatten(obs)])
         if compiler.mode == "auto" and not compiler.is_eager and (light := compiler.derived(key, lighten)):
-            return light.with_present_variables(
-                seeds.taken(self.stream, num_steps) if explore else itertools.repeat((0, 0))
-            )
+            if not explore:
+                return light.bound(light.read(), itertools.repeat((0, 0)))
+            return self.lookahead.stepper(light, num_steps)
         return compiler.repeated(key, functools.partial(step, None))
 
     def checked(self, obs: Nest, state: Sequence[Nest] | None) -> tuple[Nest, list[np.ndarray]]:

@@ -1,6 +1,6 @@
 """`Learner`: from rows to gradients, and from gradients to weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import keras
@@ -154,6 +154,21 @@ class Learner:
 
         key = ("learn", num_epochs, minibatch_size, shuffle, self.trace_key, *rows)
         return report(self._compiler.run(key, run, rows, free_axes=0 if is_usual else 1), len(nests.flatten(rows)[0]))
+
+    def count_and_learn(
+        self, steps: int, rows: Columns, minibatch_size: int, key: Hashable, then: Callable[[], Columns]
+    ) -> tuple[Columns, Columns]:
+        """One call that moves the clock by `steps`, updates on sound rows in their order, and runs `then`.
+
+        Gives the arrays of `run_updates`, and of `then`, a tensor function that `key` stands for.
+        """
+
+        def run(steps: tf.Tensor, rows: Columns) -> tuple[Columns, Columns]:
+            self._clock.advance(steps)
+            return self.run_updates(rows, 1, minibatch_size, False), then()
+
+        key = ("count_and_learn", minibatch_size, key, self.trace_key, *rows)
+        return self._compiler.run(key, run, np.array(steps), rows)
 
     def compute_gradients(self, batch: Mapping[str, Nest]) -> tuple[Nest, LearnResult]:
         gradients, stats = self._run_on_rows("gradients", self._gradients, batch)

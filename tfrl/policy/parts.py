@@ -13,6 +13,7 @@ from tfrl.codec.normalizers import ObservationNormalizer, RewardNormalizer
 from tfrl.config import Config
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, warn_idle
+from tfrl.exploration.base import Exploration
 from tfrl.graph import control_flow, seeds
 from tfrl.graph.compilation import Compiler
 from tfrl.graph.variables import LOSS_SCALE, Variables, as_tf
@@ -49,7 +50,7 @@ class Parts:
         self.codec, self.variables, self.clock = codec, variables, clock
         self.compiler = compiler = Compiler(config.compile)
         self._name, self.config, self._loss_fn = name, config, hooks.loss_fn
-        self._settings = config.model
+        self._settings, self._has_postprocess_fn = config.model, hooks.postprocess_fn is not None
         self._adapted: list[keras.layers.Normalization] = []
         seed, holder = config.drawn_seed, 0 if runner_index is None else runner_index + 1
         num_updates = variables.add("counters/updates", 0, "learner")
@@ -144,6 +145,14 @@ class Parts:
             for index, variable in enumerate(map(as_tf, variables)):
                 if id(variable) not in known:
                     known.add(id(self.variables.add(f"{prefix}/{index}", variable, "shared")))
+
+    @property
+    def ingests_by_counting(self) -> bool:
+        """Whether new experience only moves the clock: nothing postprocesses it, and no normaliser takes it in."""
+        codec, postprocess = self.codec, self.actor.exploration.postprocess
+        if codec.obs_normalizer or codec.reward_normalizer or self._has_postprocess_fn or self.network.defers_values:
+            return False
+        return getattr(postprocess, "__func__", None) is Exploration.postprocess and not self.config.get("clip_rewards")
 
     # What one part needs of another. The exploration is looked up late, as the config is, since a hook may replace it.
 

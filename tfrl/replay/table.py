@@ -20,6 +20,7 @@ class Table:
 
     def __init__(self, capacity: int, skeleton: Nest, leaves: Leaves) -> None:
         self._skeleton = skeleton  # The rows' structure, with the position in `leaves` of each leaf.
+        self._as_columns = nests.picker(skeleton)
         self._specs = {path: (leaf.shape[1:], leaf.dtype) for path, leaf in leaves.items()}
         self._arrays: Leaves = {}
         self._images: dict[Path, tuple[FrameLayout, FramePool]] = {}
@@ -53,7 +54,7 @@ class Table:
         leaves = {path: array.take(slots, axis=0) for path, array in self._arrays.items()}
         for path, (layout, pool) in self._images.items():
             leaves[path] = layout.join(pool.read(leaves[path]))
-        return nests.map_leaves(list(leaves.values()).__getitem__, self._skeleton)
+        return self._as_columns(list(leaves.values()))
 
     def get_state(self, num_filled: int) -> tuple[Json, dict[str, np.ndarray]]:
         """A description fit for JSON, and views of the filled part."""

@@ -44,16 +44,15 @@ class EpisodeTracker:
     ) -> list[Episode]:
         """The episodes that end in a fragment. The arrays are [T, N], and `reports` is keyed by (t, n)."""
         rewards = np.where(valid, rewards, 0.0)
-        refuse(
-            ~np.isfinite(rewards.T),
-            rewards.T,
-            "The environment's reward",
-            "it must be finite, not NaN or infinite",
-        )
+        if np.count_nonzero(is_finite := np.isfinite(rewards)) < rewards.size:
+            refuse(~is_finite.T, rewards.T, "The environment's reward", "it must be finite, not NaN or infinite")
         returns, lengths = self._returns + rewards.cumsum(0, float), self._lengths + valid.cumsum(0)
+        self._returns, self._lengths = returns[-1], lengths[-1]
+        steps, envs = ((terminateds | truncateds) & valid).nonzero()
+        if not len(steps):
+            return []
         before = [(0.0, 0)] * len(self._returns)  # The totals when each environment's last episode ended.
         episodes = []
-        steps, envs = np.nonzero((terminateds | truncateds) & valid)
         totals = zip(returns[steps, envs].tolist(), lengths[steps, envs].tolist(), strict=True)
         places = zip(steps.tolist(), envs.tolist(), terminateds[steps, envs].tolist(), strict=True)
         for (step, env, terminated), total in zip(places, totals, strict=True):
@@ -61,12 +60,7 @@ class EpisodeTracker:
             if episode is not None:
                 episodes.append(Episode(episode[0], episode[1], terminated, env, infos[step][env] if infos else {}))
                 before[env] = total
-        self._returns, self._lengths = returns[-1], lengths[-1]
-        if episodes:
-            self._returns, self._lengths = (
-                self._returns - [b[0] for b in before],
-                self._lengths - [b[1] for b in before],
-            )
+        self._returns, self._lengths = returns[-1] - [b[0] for b in before], lengths[-1] - [b[1] for b in before]
         return episodes
 
 

@@ -15,6 +15,7 @@ from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.metrics import Metrics
+from tfrl.policy.ingestor import carried
 from tfrl.policy.policy import Policy, parts_of
 from tfrl.policy.reports import LearnResult
 from tfrl.runners.episodes import Episode, Rollout
@@ -27,6 +28,7 @@ Runner: TypeAlias = GymnasiumRunner | TensorRunner
 T = TypeVar("T")
 
 _POSITIVE = Option(None, kind=int, low=1)
+_COUNTS = ("num_env_steps_sampled", "num_env_steps_sampled_lifetime", "num_episodes", "num_episodes_lifetime")
 _EPISODE_METRICS = {
     "episode_return_mean": ("mean", "total_reward"),
     "episode_return_min": ("min", "total_reward"),
@@ -57,6 +59,8 @@ class EnvRunnerGroup:
         self.env_steps = 0
         self._num_episodes = 0
         self.restarted = True  # The last fragment did not continue the one before it.
+        # Steps that the clock has yet to count. Whoever sets this to 0 takes on counting them, in a call of its own.
+        self.uncounted: int | None = None
         self.listeners: list[Callable[[SampleBatch], None]] = []
         self.episode_listeners: list[Callable[[Episode], None]] = []
         self._looks_for_mask = policy.codec.mask is None and policy.config.get("action_mask_from_info", False) is None
@@ -129,17 +133,23 @@ class EnvRunnerGroup:
         self.env_steps, self._num_episodes = state["env_steps"], state["num_episodes"]
 
     def _ingest(self, rollout: Rollout, may_be_usual: bool) -> SampleBatch:
-        raw = {name: column for name, column in rollout.fragment.items() if name != "infos"}
-        valid = raw["loss_mask"]
+        valid = rollout.fragment["loss_mask"]
+        steps = int(np.count_nonzero(valid))
         self._note_restart(rollout.restarted, valid.shape[1])
-        is_usual = may_be_usual and valid.shape == self.policy.config.fragment_shape
-        added, self._returns = self._parts.ingestor.ingest(raw, self._returns, is_usual)
+        is_heard = self.listeners or (rollout.episodes and self.episode_listeners)
+        if self.uncounted is not None and not is_heard and self._parts.ingests_by_counting:
+            self.uncounted += steps
+            added, self._returns = dict[str, Any](), carried(self._returns, valid.shape[1])
+        else:
+            raw = {name: column for name, column in rollout.fragment.items() if name != "infos"}
+            is_usual = may_be_usual and valid.shape == self.policy.config.fragment_shape
+            added, self._returns = self._parts.ingestor.ingest(raw, self._returns, is_usual)
         fragment = SampleBatch(rollout.fragment, **added)
         if "infos" in fragment:
             self._look_for_mask(fragment["infos"][0, 0])
         if "intrinsic_rewards" in fragment:
             self._log_bonus(fragment["intrinsic_rewards"][valid].mean())
-        self._log(int(np.count_nonzero(valid)), rollout.episodes)
+        self._log(steps, rollout.episodes)
         for listener in self.listeners:
             listener(fragment)
         return fragment
@@ -157,13 +167,7 @@ class EnvRunnerGroup:
         self._num_episodes += len(episodes)
         for name, (_, part) in _EPISODE_METRICS.items() if episodes else ():
             self._metrics.log_values(("env_runners", name), map(attrgetter(part), episodes[-self._window :]))
-        counts = {
-            "num_env_steps_sampled": steps,
-            "num_env_steps_sampled_lifetime": self.env_steps,
-            "num_episodes": len(episodes),
-            "num_episodes_lifetime": self._num_episodes,
-        }
-        self._metrics.aggregate([counts], key="env_runners")
+        self._metrics.gather("env_runners", _COUNTS, (steps, self.env_steps, len(episodes), self._num_episodes))
         if episodes:
             self._look_for_mask(episodes[0].info)
         for episode in episodes if self.episode_listeners else ():

@@ -18,12 +18,12 @@ from tfrl.training.off_policy import (
     OffPolicyConfig,
     ReplayAlgorithm,
     example_rows,
-    learn_from_replay,
     log_totals,
     refuse_recurrence,
     stored_columns,
 )
 from tfrl.training.pacer import Pacer
+from tfrl.training.replay_learner import as_priorities, learn_through_policy
 
 if TYPE_CHECKING:
     from tfrl.runners.remote.async_group import AsyncGroup
@@ -144,7 +144,9 @@ class ApexAlgorithm(ReplayAlgorithm):
         draw = replay.ready.popleft()
         self._value_watch.note(draw.rows)
         with self.metrics.log_time(("timers", "learn")):
-            learn_from_replay(self.policy, self.metrics, config, draw.rows, draw.shard.add_priorities)
+            td_errors = learn_through_policy(self.policy, self.metrics, draw.rows, size)
+            if config.prioritized_replay:
+                draw.shard.add_priorities(draw.rows["row_ids"], as_priorities(td_errors))
         self._pacer.pay(length)
         return True
 

@@ -27,6 +27,7 @@ from tfrl.storage.state import Arrays, Json, State, prefixed, under
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.divergence import ValueWatch
 from tfrl.training.pacer import Pacer
+from tfrl.training.replay_learner import ReplayLearner, as_priorities
 
 # A run of updates is cut short rather than hold more than this at once, which matters for images.
 _MAX_BYTES_IN_A_RUN = 256 * 2**20
@@ -112,22 +113,6 @@ def refuse_recurrence(policy: Policy) -> None:
         raise ConfigError("Replay holds single steps, so a recurrent model (LSTM) cannot learn from it. Use PPO.")
 
 
-def learn_from_replay(
-    policy: Policy,
-    metrics: Metrics,
-    config: OffPolicyConfig,
-    rows: Columns,
-    set_priorities: Callable[[np.ndarray, np.ndarray], None],
-) -> None:
-    """One run of updates on rows that were drawn together."""
-    result = policy.learn_on_batch(rows, minibatch_size=config.train_batch_size, shuffle=False)
-    if config.prioritized_replay:
-        if "td_error" not in result:
-            raise ConfigError("prioritized_replay needs a loss that returns tfrl.Loss(..., td_error=...).")
-        set_priorities(rows["row_ids"], result["td_error"])
-    metrics.aggregate([result["learner_stats"]], key="learners")
-
-
 def log_totals(policy: Policy, metrics: Metrics, replay_size: int, watch: ValueWatch) -> None:
     updates = int(parts_of(policy).learner.num_updates)
     metrics.aggregate([{"replay": {"size": replay_size}, "learners": {"num_updates_lifetime": updates}}])
@@ -161,6 +146,9 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         refuse_recurrence(self.policy)
         check_fits(config.replay_capacity, example)
         self.replay = config.make_replay(config.replay_capacity, seeds.derive(config.drawn_seed, 4))
+        # How many of the rows that this replay has had were checked on their way in. If all, draws need no check.
+        self._tfrl_sound = self.replay, 0
+        self._tfrl_learner = ReplayLearner(self.policy, self.metrics, config.train_batch_size)
         self._n_step = NStep(config.n_step, config.gamma)
         self._longest_sum = config.n_step
         self._value_watch = ValueWatch(config.gamma, self.policy.codec.reward_normalizer)
@@ -170,31 +158,52 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         row_bytes = 2 * sum(spaces.zeros(leaf).nbytes for _, leaf in spaces.leaves(self.policy.observation_space))
         most = _MAX_BYTES_IN_A_RUN // (row_bytes * config.train_batch_size)
         self._run_lengths = [max(min(n, most), 1) for n in (math.ceil(usual), math.floor(usual), 1)]
-        self._tfrl_preload(self.replay.add)
+        self._tfrl_preload(self._store)
+
+    def train(self) -> dict[str, Any]:
+        is_built_in = getattr(self.training_step, "__func__", None) is OffPolicyAlgorithm.training_step
+        self._tfrl_learner.go_back_to_back(is_built_in)
+        try:
+            return super().train()
+        finally:
+            self._tfrl_learner.go_back_to_back(False)
 
     def training_step(self) -> None:
         group, before = self.env_runner_group, self.env_steps
-        with self.metrics.log_time(("timers", "sample")):
-            fragment = group.sample_fragment()
-            if group.restarted:
-                self._store(self._n_step.flush())
-            self._store(self._n_step.push(stored_columns(fragment)))
-        self._pacer.earn(before, self.env_steps)
-        if self._pacer.owed >= 1 and len(self.replay):
-            config = self.config
-            with self.metrics.log_time(("timers", "learn")):
-                beta = config.beta_at(self.env_steps) if config.prioritized_replay else 0
-                for length in self._pacer.runs(self._run_lengths):
-                    rows = self.replay.sample(length * config.train_batch_size, beta)
-                    self._value_watch.note(rows)
-                    learn_from_replay(self.policy, self.metrics, config, rows, self.replay.update_priorities)
+        self._tfrl_learner.begin(group)
+        try:
+            with self.metrics.log_time(("timers", "sample")):
+                fragment = group.sample_fragment()
+                if group.restarted:
+                    self._store(self._n_step.flush())
+                self._store(self._n_step.push(stored_columns(fragment)), is_sound=not group.listeners)
+            self._pacer.earn(before, self.env_steps)
+            if self._pacer.owed >= 1 and len(self.replay):
+                with self.metrics.log_time(("timers", "learn")):
+                    self._tfrl_pay_updates()
+        finally:
+            self._tfrl_learner.end()
         group.sync_weights()
 
-    def _store(self, rows: Columns | None) -> None:
+    def _tfrl_pay_updates(self) -> None:
+        config, replay = self.config, self.replay
+        beta = config.beta_at(self.env_steps) if config.prioritized_replay else 0
+        is_sound = self._tfrl_sound == (replay, getattr(replay, "num_added", None))
+        for length in self._pacer.runs(self._run_lengths):
+            rows = replay.sample(length * config.train_batch_size, beta)
+            self._value_watch.note(rows)
+            td_errors = self._tfrl_learner.learn(rows, is_sound)
+            if config.prioritized_replay:
+                replay.update_priorities(rows["row_ids"], as_priorities(td_errors))
+
+    def _store(self, rows: Columns | None, is_sound: bool = True) -> None:
         if rows is not None:
             self.replay.add(rows)
+            replay, count = self._tfrl_sound
+            self._tfrl_sound = replay, count + is_sound * len(rows["rewards"])
 
     def _end_iteration(self) -> None:
+        self._tfrl_learner.go_back_to_back(False)
         super()._end_iteration()
         log_totals(self.policy, self.metrics, len(self.replay), self._value_watch)
 
@@ -208,6 +217,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
             arrays |= prefixed("waiting", tail.get_state())
             counters["num_waiting"] = len(tail)
         counters |= self._tfrl_preloaded.get_state()
+        counters["num_sound_rows"] = self._tfrl_sound[1]
         return counters | {LONGEST_SUM: self._longest_sum} | self._pacer.get_state(), arrays
 
     def _set_state(self, counters: Json, arrays: Arrays) -> None:
@@ -215,6 +225,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         self._pacer.set_state(counters)
         self._longest_sum = max(self._longest_sum, counters[LONGEST_SUM])
         self.replay.set_state(under("replay", arrays))
+        self._tfrl_sound = self._tfrl_sound[0], counters.get("num_sound_rows", 0)
         if "num_waiting" in counters:
             tail = ReplayBuffer(counters["num_waiting"])
             tail.set_state(under("waiting", arrays))
