@@ -83,11 +83,14 @@ class Compiler:
     def is_eager(self) -> bool:
         return self.mode == "eager" or tf.config.functions_run_eagerly()
 
-    def run(self, key: Hashable, function: Callable[..., Nest], *args: Nest, free_axes: int = 0) -> Nest:
+    def run(
+        self, key: Hashable, function: Callable[..., Nest], *args: Nest, free_axes: int = 0, is_rare: bool = False
+    ) -> Nest:
         """`function(*args)`, from nests of arrays to a nest of arrays.
 
         One trace serves each `key` and set of shapes, and any sizes of the first `free_axes` axes. The key
-        must tell apart whatever else the trace depends on, such as the names of columns.
+        must tell apart whatever else the trace depends on, such as the names of columns. What `is_rare` runs too
+        seldom for XLA to earn back the time that it takes to compile.
         """
         if self.is_eager:
             outputs = function(*nests.map_leaves(tf.convert_to_tensor, args))
@@ -104,7 +107,7 @@ class Compiler:
             def of_flat(*leaves: tf.Tensor) -> Nest:
                 return function(*nests.unflatten_as(args, list(leaves)))
 
-            compiled = self._functions.get(key) or self.compile(of_flat, specs)
+            compiled = self._functions.get(key) or self.compile(of_flat, specs, is_rare)
             # XLA compiles each stage as the run reaches it, so one may fail after others have moved variables.
             before = [(each, each.read_value()) for each in compiled.variables] if self.mode == "auto" else []
             try:
@@ -145,7 +148,7 @@ class Compiler:
     def _key(key: Hashable, free_axes: int, flat: list[Nest]) -> Hashable:
         return (key, free_axes, *[(leaf.shape[free_axes:], leaf.dtype) for leaf in flat])
 
-    def compile(self, function: Callable[..., Nest], specs: list[tf.TensorSpec]) -> Compiled:
+    def compile(self, function: Callable[..., Nest], specs: list[tf.TensorSpec], is_rare: bool = False) -> Compiled:
         """`function(*tensors)`, ready to be called on arrays."""
         inner = self.trace(function, *specs, jit=self.mode == "xla")
         # Each argument costs some 10 us a call, so those that nothing reads are not passed.
@@ -156,7 +159,7 @@ class Compiler:
             given = dict(zip(used, tensors, strict=True))
             for index in set(range(len(specs))) - given.keys():
                 given[index] = tf.zeros([size or 0 for size in specs[index].shape], specs[index].dtype)
-            return self._as_stage(inner, specs).call(*(given[index] for index in range(len(specs))))
+            return (inner if is_rare else self._as_stage(inner, specs).call)(*(given[index] for index in range(len(specs))))
 
         # The call below goes by a function's name, and XLA takes effect only on one that is called from a graph.
         concrete = self.trace(outer, *(specs[index] for index in used))

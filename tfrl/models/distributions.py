@@ -1,4 +1,4 @@
-"""Action distributions: a thin face on TensorFlow Probability, for every action space, with masks.
+"""Action distributions for every action space, with masks.
 
 Actions here are a network's: `Discrete` is int32 [...] from 0; the other leaves are flat, [..., d].
 """
@@ -10,18 +10,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_probability as tfp
 from gymnasium import spaces as gym_spaces
 
 from tfrl import spaces
 from tfrl.errors import ConfigError, UnsupportedSpaceError
 from tfrl.graph import seeds
+from tfrl.models.laws import MASKED_LOGIT, CategoricalLaw, Law, NormalLaw, PointLaw, TfpDistribution, UniformLaw, tfd
 from tfrl.spaces import masks
-
-tfd = tfp.distributions
-
-# Not -inf, which makes p log p NaN, nor the smallest float, whose gradients overflow.
-MASKED_LOGIT = -1e9
 
 
 def masked_logits(logits: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
@@ -42,7 +37,16 @@ class ActionDistribution:
     inputs: Any = None
 
     def __init__(self, distribution: Any) -> None:
-        self.distribution = distribution
+        self._law = distribution
+
+    @property
+    def distribution(self) -> TfpDistribution:
+        """The same in TensorFlow Probability's terms; for a product, a list of its parts."""
+        return self._law.as_tfp() if isinstance(self._law, Law) else self._law
+
+    @distribution.setter
+    def distribution(self, distribution: TfpDistribution) -> None:
+        self._law = distribution
 
     @classmethod
     def from_logits(cls, inputs: Any) -> Self:
@@ -86,19 +90,21 @@ class ActionDistribution:
         return self._sample(tf.constant([seed, 0]) if isinstance(seed, int) else tf.cast(seed, tf.int32))
 
     def _sample(self, seed: tf.Tensor) -> Any:
-        return self.distribution.sample(seed=seed)
+        return self._law.sample(seed=seed)
 
     def mode(self) -> Any:
-        return self.distribution.mode()
+        return self._law.mode()
 
     def logp(self, actions: Any) -> tf.Tensor:
-        return self.distribution.log_prob(tf.cast(actions, self.distribution.dtype))
+        return self._law.log_prob(tf.cast(actions, self._law.dtype))
 
     def entropy(self) -> tf.Tensor:
-        return self.distribution.entropy()
+        return self._law.entropy()
 
     def kl(self, other: Self) -> tf.Tensor:
         """KL(self || other)."""
+        if isinstance(self._law, CategoricalLaw | NormalLaw) and type(other._law) is type(self._law):
+            return self._law.kl_divergence(other._law)
         return self.distribution.kl_divergence(other.distribution)
 
     def sample_and_logp(self, seed: Any = None) -> tuple[Any, tf.Tensor | None]:
@@ -110,17 +116,17 @@ class ActionDistribution:
 class Categorical(ActionDistribution):
     @classmethod
     def _build(cls, inputs: tf.Tensor) -> Any:
-        return tfd.Categorical(masked_logits(inputs, cls.mask))
+        return CategoricalLaw(masked_logits(inputs, cls.mask))
 
     def _sample(self, seed: tf.Tensor) -> tf.Tensor:
         # The Gumbel-max trick. It compiles to fewer steps than TFP's sampler.
-        logits = self.distribution.logits
+        logits = self._law.logits
         noise = tf.maximum(seeds.uniform(tf.shape(logits), seed, logits.dtype), 1e-30)
         return tf.argmax(logits - tf.math.log(-tf.math.log(noise)), -1, tf.int32)
 
     def logp(self, actions: Any) -> tf.Tensor:
         # TFP's fused op has a slow gradient under XLA, and no second derivative.
-        log_probs = tf.nn.log_softmax(self.distribution.logits)
+        log_probs = tf.nn.log_softmax(self._law.logits)
         chosen = tf.one_hot(tf.cast(actions, tf.int32), tf.shape(log_probs)[-1], True, False)
         return tf.reduce_sum(tf.where(chosen, log_probs, tf.zeros((), log_probs.dtype)), -1)
 
@@ -143,14 +149,18 @@ class Gaussian(ActionDistribution):
     @classmethod
     def _build(cls, inputs: tf.Tensor) -> Any:
         mean, log_std = tf.split(inputs, 2, -1)
-        return tfd.Independent(tfd.Normal(mean, tf.exp(tf.clip_by_value(log_std, *cls.log_std_range))), 1)
+        return NormalLaw(mean, tf.clip_by_value(log_std, *cls.log_std_range))
 
     def _sample(self, seed: tf.Tensor) -> tf.Tensor:
-        normal = self.distribution.distribution
+        normal = self._normal
         return normal.loc + normal.scale * seeds.normal(tf.shape(normal.loc), seed, normal.dtype)
 
     def mode(self) -> tf.Tensor:
-        return self.distribution.distribution.loc
+        return self._normal.loc
+
+    @property
+    def _normal(self) -> NormalLaw:
+        return self._law if isinstance(self._law, NormalLaw) else self._law.distribution
 
 
 class SquashedGaussian(Gaussian):
@@ -166,7 +176,7 @@ class SquashedGaussian(Gaussian):
 
     def sample_and_logp(self, seed: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
         # From the draw before tanh, which a saturated action no longer tells.
-        draw = Gaussian(self.distribution).sample(self._next_seed() if seed is None else seed)
+        draw = Gaussian(self._law).sample(self._next_seed() if seed is None else seed)
         return tf.tanh(draw), self._logp_of_draw(draw)
 
     def logp(self, actions: Any) -> tf.Tensor:
@@ -178,7 +188,7 @@ class SquashedGaussian(Gaussian):
 
     def _logp_of_draw(self, draw: tf.Tensor) -> tf.Tensor:
         log_slope = 2 * (math.log(2) - draw - tf.nn.softplus(-2 * draw))
-        return self.distribution.log_prob(draw) - tf.reduce_sum(log_slope, -1)
+        return self._law.log_prob(draw) - tf.reduce_sum(log_slope, -1)
 
 
 class Deterministic(ActionDistribution):
@@ -190,7 +200,7 @@ class Deterministic(ActionDistribution):
 
     @classmethod
     def _build(cls, inputs: tf.Tensor) -> Any:
-        return tfd.Independent(tfd.Deterministic(inputs), 1)
+        return PointLaw(inputs)
 
     def _sample(self, seed: tf.Tensor) -> tf.Tensor:
         return self.inputs
@@ -233,19 +243,19 @@ class Product(ActionDistribution):
         return [spaces.pick(actions, path) for path, _ in spaces.leaves(self.space)]
 
     def _sample(self, seed: tf.Tensor) -> Any:
-        return self._join([part.sample(seeds.fold(seed, index)) for index, part in enumerate(self.distribution)])
+        return self._join([part.sample(seeds.fold(seed, index)) for index, part in enumerate(self._law)])
 
     def mode(self) -> Any:
-        return self._join([part.mode() for part in self.distribution])
+        return self._join([part.mode() for part in self._law])
 
     def logp(self, actions: Any) -> tf.Tensor:
-        return sum(part.logp(each) for part, each in zip(self.distribution, self._split(actions), strict=True))
+        return sum(part.logp(each) for part, each in zip(self._law, self._split(actions), strict=True))
 
     def entropy(self) -> tf.Tensor:
-        return sum(part.entropy() for part in self.distribution)
+        return sum(part.entropy() for part in self._law)
 
     def kl(self, other: Self) -> tf.Tensor:
-        return sum(mine.kl(theirs) for mine, theirs in zip(self.distribution, other.distribution, strict=True))
+        return sum(mine.kl(theirs) for mine, theirs in zip(self._law, other.distribution, strict=True))
 
 
 class UniformBox(ActionDistribution):
@@ -257,7 +267,10 @@ class UniformBox(ActionDistribution):
 
     @classmethod
     def _build(cls, inputs: tf.Tensor) -> Any:
-        return tfd.Independent(tfd.Uniform(-tf.ones_like(inputs), tf.ones_like(inputs)), 1)
+        return UniformLaw(inputs)
+
+    def _sample(self, seed: tf.Tensor) -> tf.Tensor:
+        return 2 * seeds.uniform(tf.shape(self.inputs), seed, self.inputs.dtype) - 1
 
     def logp(self, actions: Any) -> tf.Tensor:
         return -self.entropy()

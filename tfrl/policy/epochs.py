@@ -1,5 +1,6 @@
 """The loop over epochs and minibatches, as one tensor function."""
 
+import math
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -24,22 +25,23 @@ def run_epochs(
     """
     # The loop is outside the stage, so a convolution in it is never inside an XLA loop, which is very slow.
     stage = staged(minibatches.pick(minibatches.order(None), 0))
-    names = [] if stage.outputs is None else list(stage.outputs["stats"])
+    found = {} if stage.outputs is None else stage.outputs["stats"]
+    # One vector holds them all, since a compiled loop pays for each value that it carries.
+    names = [name for name in found if name != "td_error"]
     has_rows = isinstance(minibatches, RowMinibatches)
 
     def tally(totals: Columns, stage: Stage, picked: Nest) -> Columns:
         out = stage.call(rows, picked)
-        totals = totals | {"stop": out["stop"], UPDATES: totals[UPDATES] + 1}
-        sums, counts = dict(totals["sums"]), dict(totals["counts"])
-        for name, value in out["stats"].items():
-            if name != "td_error":
-                absent = tf.math.is_nan(value)
-                sums[name] = sums.get(name, 0.0) + tf.where(absent, 0.0, value)
-                counts[name] = counts.get(name, 0.0) + tf.where(absent, 0.0, 1.0)
-            elif has_rows:
-                errors = totals.get(name, tf.zeros([minibatches.num_rows]))
-                totals[name] = tf.tensor_scatter_nd_update(errors, picked[:, None], value)
-        return totals | {"sums": sums, "counts": counts}
+        stats, totals = dict(out["stats"]), totals | {"stop": out["stop"]}
+        if (errors := stats.pop("td_error", None)) is not None and has_rows:
+            so_far = totals.get("td_error", tf.zeros([minibatches.num_rows]))
+            totals["td_error"] = tf.tensor_scatter_nd_update(so_far, picked[:, None], errors)
+        if stage.outputs is None:  # Run eagerly, each update may bring new names.
+            names.extend(name for name in stats if name not in names)
+            totals["sums"] = tf.pad(totals["sums"], [[0, 0], [0, 1 + len(names) - totals["sums"].shape[1]]])
+        values = tf.stack([1.0, *(stats.get(name, math.nan) for name in names)])
+        absent = tf.math.is_nan(values)
+        return totals | {"sums": totals["sums"] + tf.where(absent, 0.0, tf.stack([values, tf.ones_like(values)]))}
 
     def epoch(totals: Columns) -> Columns:
         order = minibatches.order(None if next_seed is None else next_seed())
@@ -50,16 +52,15 @@ def run_epochs(
         last = staged(picked)
         return tf.cond(totals["stop"], lambda: totals, lambda: tally(totals, last, picked))
 
-    zeros = {name: tf.constant(0.0) for name in names if name != "td_error"}
-    totals = {"stop": tf.constant(False), UPDATES: tf.constant(0.0), "sums": zeros, "counts": zeros}
-    if "td_error" in names and has_rows:
+    # [2, 1 + names]: the sums of the values, and how many there were. The first column counts the updates.
+    totals = {"stop": tf.constant(False), "sums": tf.zeros([2, 1 + len(names)])}
+    if "td_error" in found and has_rows:
         totals["td_error"] = tf.zeros([minibatches.num_rows])
     totals = _repeat(num_epochs, lambda _, so_far: epoch(so_far), totals)
-    stats = {
-        name: total if name.startswith("num_") else total / totals["counts"][name]
-        for name, total in totals["sums"].items()
-    }
-    return stats | {name: totals[name] for name in (UPDATES, "td_error") if name in totals}
+    (sums, counts), labels = tf.unstack(totals["sums"]), [UPDATES, *names]
+    means = sums / tf.where([name.startswith("num_") for name in labels], 1.0, counts)
+    stats = dict(zip(labels, tf.unstack(means), strict=True))
+    return stats | {UPDATES: sums[0]} | ({"td_error": totals["td_error"]} if "td_error" in totals else {})
 
 
 def _repeat(times: tf.Tensor | int, body: Callable[[tf.Tensor | int, Columns], Columns], totals: Columns) -> Columns:

@@ -17,6 +17,7 @@ from tfrl.policy.layouts import leading_axes
 # What was recorded stays in the environment's terms, whatever a hook does to its encoded form.
 _KEPT = {"obs", "new_obs", "actions", "sampled_actions", "action_mask", "new_action_mask", "loss_mask"}
 _KEPT |= {"terminateds", "truncateds", "state_in", "state_out"}
+_RARE_FROM_STEPS = 64  # Sampling as many takes far longer than XLA could save here.
 
 
 class Ingestor:
@@ -92,7 +93,8 @@ class Ingestor:
             return self.count_and_add(raw, returns[0])
 
         returns = carried(returns, raw["loss_mask"].shape[1])[None]
-        return self._compiler.run(("ingest", *raw), run, raw, returns, free_axes=0 if is_usual else 1)
+        is_rare = raw["loss_mask"].size >= _RARE_FROM_STEPS
+        return self._compiler.run(("ingest", *raw), run, raw, returns, free_axes=0 if is_usual else 1, is_rare=is_rare)
 
     def ingest_counts(self, counted: Columns, returns: np.ndarray | None, steps: int) -> np.ndarray:
         """`count` alone, for a fragment that is postprocessed elsewhere. It needs only the `counted_columns`."""

@@ -12,7 +12,8 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph import control_flow
 from tfrl.models import passes
-from tfrl.models.distributions import ActionDistribution, distribution_class, tfd
+from tfrl.models.distributions import ActionDistribution, distribution_class
+from tfrl.models.laws import tfd
 from tfrl.models.layers import channels_first_convolutions, layers_in
 from tfrl.models.rl_module import RLModule, mark_built, overrides
 from tfrl.nests import Nest
