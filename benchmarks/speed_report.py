@@ -5,21 +5,23 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
-from workloads import SWITCHES
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
-PEERS = {"sb3": "Stable-Baselines3", "rejax": "Rejax"}
+PEERS = {"sb3": "Stable-Baselines3", "sbx": "SBX", "rejax": "Rejax"}
+COLOURS = {"sb3": "#ff6f00", "sbx": "#5c85ad", "rejax": "#999999"}
 LABELS = {
-    "ppo-tensor": "PPO, tensor CartPole, 8 x 128, 256, 4",
-    "ppo-tensor-wide": "PPO, tensor CartPole, 64 x 128, 2048, 4",
-    "ppo-20-epochs": "PPO, CartPole, 8 x 32, 256, 20",
+    "ppo-one-env": "PPO, CartPole, 1 x 2048, 64, 10",
     "ppo-4-epochs": "PPO, CartPole, 8 x 128, 256, 4",
+    "ppo-20-epochs": "PPO, CartPole, 8 x 32, 256, 20",
     "ppo-lstm": "PPO with an LSTM, CartPole, 8 x 32, 256, 20",
     "ppo-breakout": "PPO, Breakout, 8 x 128, 256, 4",
-    "td3": "TD3, Pendulum",
-    "sac": "SAC, Pendulum",
     "dqn": "DQN, CartPole",
+    "sac-small": "SAC, Pendulum, 64x64",
+    "sac": "SAC, Pendulum, 256x256",
+    "td3": "TD3, Pendulum, 400x300",
+    "ppo-tensor": "PPO, tensor CartPole, 8 x 128, 256, 4",
+    "ppo-tensor-wide": "PPO, tensor CartPole, 64 x 128, 2048, 4",
 }
 Results = dict[str, dict[str, Any]]
 
@@ -43,18 +45,8 @@ def peers(results: Results) -> str:
     for label, peer, row in _in_order(results):
         ratio = f"**{row['ratio']:.2f}** ({row['min']:.2f} to {row['max']:.2f})"
         both = [f"{row[name]:,.0f} / {row[f'peer_{name}']:,.0f}" for name in ("steps_per_s", "startup_s", "peak_mb")]
-        rows.append([label, PEERS[peer], ratio, f"{row['target']:g}", str(len(row["runs"]["tfrl"])), *both])
-    return _table("Workload | Peer | Ratio (range) | Aim | Rounds | Steps/s | Start-up, s | Peak MB", rows)
-
-
-def switches(results: Results) -> str:
-    rows = []
-    for key, row in results.items():
-        name, _, peer = key.partition("/")
-        if name in SWITCHES:
-            setting = " ".join(f"`{variable}={value}`" for variable, value in SWITCHES[name].items())
-            rows.append([LABELS[name], PEERS[peer], setting, f"{row['ratio']:.2f}", f"{row['switched_ratio']:.2f}"])
-    return _table("Workload | Peer | Switch | Ratio without | Ratio with", rows)
+        rows.append([label, PEERS[peer], ratio, str(len(row["runs"]["tfrl"])), *both])
+    return _table("Workload | Peer | Ratio (range) | Rounds | Steps/s | Start-up, s | Peak MB", rows)
 
 
 def modes(results: Results) -> str:
@@ -82,20 +74,19 @@ def solve(results: Results) -> str:
 
 def chart(results: Results) -> None:
     rows = _in_order(results)[::-1]
-    figure, axis = plt.subplots(figsize=(9, 3.6), layout="constrained")
-    names = [f"{label}{', against Rejax' if peer == 'rejax' else ''}" for label, peer, _ in rows]
-    colours = ["#999999" if peer == "rejax" else "#ff6f00" for _, peer, _ in rows]
+    figure, axis = plt.subplots(figsize=(9, 3.9), layout="constrained")
+    names = [f"{label}, against {PEERS[peer]}" for label, peer, _ in rows]
+    colours = [COLOURS[peer] for _, peer, _ in rows]
     axis.bar_label(axis.barh(names, [row["ratio"] for *_, row in rows], color=colours), fmt="%.1fx", padding=3)
     axis.axvline(1, color="black", linewidth=0.8, alpha=0.4)
-    axis.set_xlabel("steps per second, as a multiple of Stable-Baselines3's (orange) or Rejax's (grey)", loc="right")
+    axis.set_xlabel("steps per second, as a multiple of the peer's", loc="right")
     axis.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "img" / "speed.png", dpi=90)
 
 
 def main() -> None:
     results, page = json.loads((HERE / "results" / "speed.json").read_text()), DOCS / "performance.md"
-    results["switches"] = results["peers"]
-    for table in (peers, switches, modes, scale, solve):
+    for table in (peers, modes, scale, solve):
         if table.__name__ in results:
             before, _, after = page.read_text().split(marker := f"<!-- {table.__name__} -->")
             page.write_text("\n".join([before + marker, table(results[table.__name__]), marker + after]))

@@ -78,3 +78,22 @@ def test_every_public_name_resolves_and_no_other(module):
     package = __import__(module, fromlist=["__all__"])
     assert [name for name in package.__all__ if not hasattr(package, name) or name not in dir(package)] == []
     assert not hasattr(package, "Nothing")
+
+
+def test_training_on_the_usual_spaces_does_not_load_tensorflow_probability():
+    result = run("""
+import tfrl
+small = {"compile": "eager", "rollout_fragment_length": 2, "train_batch_size": 2, "learning_starts": 0}
+tfrl.PPO("CartPole-v1", compile="eager", rollout_fragment_length=2, num_epochs=1).learn(2, progress=False)
+for kind in (tfrl.SAC, tfrl.TD3):
+    kind("Pendulum-v1", **small).learn(2, progress=False)
+print("tensorflow_probability" in sys.modules)
+""")
+    assert result.stdout == "False\n", result.stderr
+
+
+def test_the_command_turns_on_onednn_unless_the_user_has_chosen():
+    script = "from tfrl.cli import startup; import gc, platform; platform.machine = lambda: 'x86_64'\n{}\n"
+    script += "startup.load_tensorflow(); print(os.environ['TF_ENABLE_ONEDNN_OPTS'], gc.isenabled())"
+    assert run(script.format("os.environ.pop('TF_ENABLE_ONEDNN_OPTS', None)")).stdout == "1 True\n"
+    assert run(script.format("os.environ['TF_ENABLE_ONEDNN_OPTS'] = '0'")).stdout == "0 True\n"

@@ -22,6 +22,10 @@ def _settings(config: Any) -> dict[str, Any]:
 
 def main() -> None:
     job = stopwatch.read_job()
+    if job.get("as_command"):
+        from tfrl.cli import startup
+
+        startup.load_tensorflow()
     kind = getattr(tfrl, job["algorithm"])
     if job["task"] == "solve":
         algorithm = kind.from_preset("CartPole-v1", env=job["env"], seed=job["seed"])

@@ -121,3 +121,34 @@ def test_sequences_keep_both_leading_axes():
     dist = policy_for(spaces.MultiDiscrete([2, 3])).distribution(tf.zeros([4, 6, 5]), tf.ones([4, 6, 5]))
     assert dist.sample().shape == (4, 6, 2)
     assert dist.logp(dist.sample()).shape == dist.entropy().shape == dist.kl(dist).shape == (4, 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "space"), [("VPGPolicy", spaces.Discrete(4)), ("VPGPolicy", box(2)), ("TD3Policy", box(4))]
+)
+def test_a_distribution_agrees_with_its_twin_in_tensorflow_probability(name, space):
+    policy, rng = policy_for(space, name), np.random.default_rng(0)
+    inputs = tf.constant(rng.normal(size=(2, 5, 4)), tf.float32)
+
+    def results(is_ours):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            first, second = (policy.distribution(each) for each in inputs)
+            actions = tf.stop_gradient(first.sample(3))
+            if not is_ours:
+                first, second = (tfrl.ActionDistribution(each.distribution) for each in (first, second))
+            found = [first.logp(actions), first.entropy(), first.kl(second)]
+        return [*found, first.mode(), tape.gradient(found, inputs, unconnected_gradients="zero")]
+
+    for ours, theirs in zip(results(True), results(False), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_logits_of_minus_infinity_give_finite_values_and_gradients():
+    logits = tf.constant([[0.0, -np.inf, 1.0]])
+    with tf.GradientTape() as tape:
+        tape.watch(logits)
+        dist = policy_for(spaces.Discrete(3)).distribution(logits)
+        found = [dist.entropy(), dist.kl(dist)]
+    np.testing.assert_allclose(found, [[stats.entropy(special.softmax([0, 1]))], [0]], atol=1e-6)
+    assert np.isfinite(tape.gradient(found, logits)).all()

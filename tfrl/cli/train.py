@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import tfrl
 from tfrl import registry
 from tfrl.callbacks import Callback, EarlyStopping, Evaluate
-from tfrl.cli import arguments, fields, keeping, quiet
+from tfrl.cli import arguments, fields, keeping, quiet, startup
 from tfrl.cli.arguments import Parser, number
 from tfrl.cli.interruption import Interruption
 from tfrl.cli.keeping import Keeper, say
@@ -100,6 +100,7 @@ def run(words: list[str]) -> int:
             parser.error(f"there is no algorithm {given.algorithm!r}. {suggest(given.algorithm, _ALGORITHMS)}")
         parser.error(f"name an algorithm and an environment. The algorithms are {', '.join(_ALGORITHMS)}.")
     with quiet.tensorflow():
+        startup.load_tensorflow()
         algorithm_class = getattr(tfrl, name)
         policy_class = arguments.policy_class(_early_value("--policy-class", words))
         config = algorithm_class.get_default_config()

@@ -159,7 +159,8 @@ class Compiler:
             given = dict(zip(used, tensors, strict=True))
             for index in set(range(len(specs))) - given.keys():
                 given[index] = tf.zeros([size or 0 for size in specs[index].shape], specs[index].dtype)
-            return (inner if is_rare else self._as_stage(inner, specs).call)(*(given[index] for index in range(len(specs))))
+            staged = inner if is_rare else self._as_stage(inner, specs).call
+            return staged(*(given[index] for index in range(len(specs))))
 
         # The call below goes by a function's name, and XLA takes effect only on one that is called from a graph.
         concrete = self.trace(outer, *(specs[index] for index in used))

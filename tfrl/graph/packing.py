@@ -10,15 +10,16 @@ import tensorflow as tf
 from tfrl.nests import Columns, Nest
 
 
-def pack(columns: Mapping[str, Nest], lead: int) -> Columns:
+def pack(columns: Mapping[str, Nest], lead: int, most: float = math.inf) -> Columns:
     """Joins the float32 tensors of fixed shape along one last axis, after their `lead` leading ones.
 
-    Names and shapes travel as JSON, in the key of the joined tensor.
+    Those of over `most` numbers stay apart. Names and shapes travel as JSON, in the key of the joined tensor.
     """
     plain = {
         name: column
         for name, column in columns.items()
         if tf.is_tensor(column) and column.dtype == tf.float32 and column.shape.is_fully_defined()
+        if column.shape.num_elements() <= most
     }
     key = json.dumps([(name, column.shape[lead:].as_list()) for name, column in plain.items()])
     parts = [tf.reshape(column, [*column.shape[:lead], -1]) for column in plain.values()]

@@ -27,6 +27,10 @@ class Part:
     def __init__(self, vector: tf.Variable, start: int, shape: tf.TensorShape) -> None:
         self.vector, self.shape, self._place = vector, shape, slice(start, start + shape.num_elements())
 
+    @property
+    def handle(self) -> tf.Tensor:
+        return self.vector.handle
+
     def numpy(self) -> np.ndarray:
         return self.vector[self._place].numpy().reshape(self.shape)
 

@@ -144,6 +144,7 @@ class Actor:
             if not explore:
                 return light.bound(light.read(), itertools.repeat((0, 0)))
             return self.lookahead.stepper(light, num_steps)
+        self.lookahead.expect(None)
         return compiler.repeated(key, functools.partial(step, None))
 
     def checked(self, obs: Nest, state: Sequence[Nest] | None) -> tuple[Nest, list[np.ndarray]]:

@@ -1,4 +1,4 @@
-"""`Lookahead`: lets the call that learns bring back what the next sample needs, so that acting makes no call at all."""
+"""`Lookahead`: the call that learns brings back what the next sample needs, so that acting makes no call at all."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,8 @@ import tensorflow as tf
 from tfrl.graph import packing, seeds
 from tfrl.graph.light import Light
 from tfrl.nests import Columns, Nest
+
+_MOST_JOINED = 4096  # Numbers. To copy a larger variable into one vector costs more than an output of its own.
 
 
 class Lookahead:
@@ -17,10 +19,13 @@ class Lookahead:
         self.trace_key: tuple[Light, int] | None = None  # The last sample's evaluator, and its number of steps.
         self._kept: Columns | None = None
 
-    def stepper(self, light: Light, num_steps: int) -> Callable[..., Nest]:
-        if self.trace_key != (light, num_steps):
+    def expect(self, sample: tuple[Light, int] | None) -> None:
+        if self.trace_key != sample:
             self.drop()
-            self.trace_key = light, num_steps
+            self.trace_key = sample
+
+    def stepper(self, light: Light, num_steps: int) -> Callable[..., Nest]:
+        self.expect((light, num_steps))
         kept, self._kept = self._kept, None
         if kept is None:
             return light.bound(light.read(), seeds.taken(self._stream, num_steps))
@@ -31,7 +36,8 @@ class Lookahead:
         if self.trace_key is None:
             return {}
         light, num_steps = self.trace_key
-        return {"variables": packing.pack(light.read(), 0), "seeds": seeds.reserve(self._stream, num_steps)}
+        variables = packing.pack(light.read(), 0, _MOST_JOINED)
+        return {"variables": variables, "seeds": seeds.reserve(self._stream, num_steps)}
 
     def keep(self, found: Columns) -> None:
         self._kept = found or None

@@ -147,12 +147,17 @@ class Parts:
                     known.add(id(self.variables.add(f"{prefix}/{index}", variable, "shared")))
 
     @property
+    def has_own_postprocessing(self) -> bool:
+        """Whether a hook or the exploration works on new experience."""
+        postprocess = self.actor.exploration.postprocess
+        return self._has_postprocess_fn or getattr(postprocess, "__func__", None) is not Exploration.postprocess
+
+    @property
     def ingests_by_counting(self) -> bool:
-        """Whether new experience only moves the clock: nothing postprocesses it, and no normaliser takes it in."""
-        codec, postprocess = self.codec, self.actor.exploration.postprocess
-        if codec.obs_normalizer or codec.reward_normalizer or self._has_postprocess_fn or self.network.defers_values:
-            return False
-        return getattr(postprocess, "__func__", None) is Exploration.postprocess and not self.config.get("clip_rewards")
+        """Whether new experience only moves the clock: nothing changes it, and no normaliser takes it in."""
+        is_normalized = self.codec.obs_normalizer or self.codec.reward_normalizer
+        is_changed = self.has_own_postprocessing or self.network.defers_values or self.config.get("clip_rewards")
+        return not (is_normalized or is_changed)
 
     # What one part needs of another. The exploration is looked up late, as the config is, since a hook may replace it.
 

@@ -174,9 +174,11 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         try:
             with self.metrics.log_time(("timers", "sample")):
                 fragment = group.sample_fragment()
+                # A callback or a hook may have put anything in it.
+                is_sound = not group.listeners and not parts_of(self.policy).has_own_postprocessing
                 if group.restarted:
-                    self._store(self._n_step.flush())
-                self._store(self._n_step.push(stored_columns(fragment)), is_sound=not group.listeners)
+                    self._store(self._n_step.flush(), is_sound)
+                self._store(self._n_step.push(stored_columns(fragment)), is_sound)
             self._pacer.earn(before, self.env_steps)
             if self._pacer.owed >= 1 and len(self.replay):
                 with self.metrics.log_time(("timers", "learn")):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tfrl import nests
-from tfrl.errors import ConfigError, NonFiniteError
+from tfrl.errors import ConfigError
 from tfrl.metrics import Metrics
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy, parts_of
@@ -57,11 +57,7 @@ class ReplayLearner:
         if (stats := quick_report(result, num_rows := len(nests.flatten(rows)[0]))) is not None:
             self._metrics.gather("learners", *stats)
             return result.get("td_error")
-        try:
-            self._metrics.aggregate([report(result, num_rows)["learner_stats"]], key="learners")
-        except NonFiniteError:
-            learner.layout.checked(rows)  # It names a column that postprocessing spoiled.
-            raise
+        self._metrics.aggregate([report(result, num_rows)["learner_stats"]], key="learners")
         return result.get("td_error")
 
     def _count(self) -> None:

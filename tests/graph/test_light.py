@@ -1,0 +1,123 @@
+"""A traced function in NumPy gives what TensorFlow gives, or is refused."""
+
+import itertools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tree
+
+from tfrl.graph import kernels, light, seeds
+from tfrl.graph.compilation import Compiler, nodes_of
+
+M = tf.math
+UNARY = (
+    *(tf.negative, tf.square, tf.sqrt, tf.abs, tf.sign, M.reciprocal, tf.round, tf.floor, M.ceil, tf.sin, tf.cos),
+    *(tf.tanh, tf.exp, M.expm1, M.log, M.log1p, tf.atanh, M.is_finite, M.is_nan, M.is_inf, M.rsqrt, tf.sigmoid),
+    *(M.softplus, tf.nn.softsign, tf.nn.relu, tf.nn.relu6, tf.nn.elu, tf.nn.selu, tf.nn.leaky_relu, tf.nn.softmax),
+    *(tf.nn.log_softmax, tf.identity, tf.stop_gradient, tf.transpose),
+)
+BINARY = (
+    *(tf.add, tf.subtract, tf.multiply, tf.divide, M.floordiv, M.floormod, tf.pow, tf.maximum, tf.minimum, tf.equal),
+    *(tf.not_equal, tf.less, tf.less_equal, tf.greater, tf.greater_equal, M.squared_difference, M.divide_no_nan),
+    M.multiply_no_nan,
+)
+REDUCTIONS = (tf.reduce_sum, tf.reduce_mean, tf.reduce_prod, tf.reduce_max, tf.reduce_min)
+# Functions of x [3, 4] and y [4], which hold quarters: ties, zeros and halves are common.
+CASES = {
+    "unary": lambda x, y: [each(x) for each in UNARY],
+    "binary": lambda x, y: [each(x, y) for each in BINARY],
+    "integers": lambda x, y: [
+        each(tf.cast(4 * x, tf.int32), tf.cast(tf.abs(y), tf.int32) + 1) for each in (M.floordiv, M.floormod, tf.add)
+    ],
+    "logic": lambda x, y: [(x > 0) & (y > 0), (x > 0) | ~(y > 0), tf.where(y > 0, x, y), tf.add_n([x, x * y, x])],
+    "reductions": lambda x, y: [
+        each(x, axis, keep) for each in REDUCTIONS for axis, keep in ((None, False), (-1, True), ([0], False))
+    ],
+    "positions": lambda x, y: [
+        *(tf.argmax(x, -1, tf.int32), tf.argmin(x, 0), tf.reduce_all(x > -1, 0), tf.reduce_any(x > 1, 1)),
+        tf.one_hot(tf.cast(y, tf.int32), 3, 2.0, -1.0),
+        tf.gather(x, tf.cast(tf.abs(y), tf.int32), axis=1),
+    ],
+    "shapes": lambda x, y: [
+        *(tf.reshape(x, [2, -1]), tf.squeeze(tf.expand_dims(x, 1)), tf.ensure_shape(x, [3, 4]), tf.tile(x, [2, 1])),
+        *(tf.broadcast_to(y, [2, 4]), tf.fill([2], y[0]), tf.stack([x, 2 * x], -1), tf.concat([x, y[None]], 0)),
+        *tf.identity_n([x, y]),
+    ],
+    "pieces": lambda x, y: [
+        *(*tf.split(x, 2, -1), *tf.split(x, [1, -1], 1), *tf.unstack(x, axis=-1), tf.slice(x, [1, 1], [-1, 2])),
+        *(x[1], x[:, -1], x[..., 1:3], x[None, ::-1, ..., None], x[-2:, ::2]),
+    ],
+    "products": lambda x, y: [
+        *(x @ y[:, None], tf.matmul(x, x, transpose_a=True), tf.matmul(x, x, transpose_b=True), tf.nn.bias_add(x, y)),
+        tf.matmul(tf.stack([x, -x]), tf.stack([x, x * y]), adjoint_b=True),
+        tf.nn.conv2d(tf.reshape(tf.stack([x, x * y], -1), [1, 3, 4, 2]), tf.reshape(x, [2, 1, 2, 3]), [1, 2], "VALID"),
+    ],
+}
+
+
+def quarters(rng):
+    return [(rng.integers(-8, 9, shape) / 4).astype(np.float32) for shape in ((3, 4), (4,))]
+
+
+def lightened(function, *examples):
+    return light.Light(Compiler("auto"), "key", function, *examples)
+
+
+def bound(made, stream=None):
+    return made.bound(made.read(), itertools.repeat((0, 0)) if stream is None else stream)
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_kernels_agree_with_tensorflow_on_other_inputs_than_they_were_checked_on(case):
+    rng = np.random.default_rng(0)
+    call = bound(lightened(lambda seed, x, y: case(x, y), *quarters(rng)))
+    for _ in range(20):
+        given = quarters(rng)
+        for place, (ours, theirs) in enumerate(zip(call(*given), case(*map(tf.constant, given)), strict=True)):
+            assert (ours.dtype, ours.shape) == (theirs.numpy().dtype, theirs.shape), place
+            np.testing.assert_allclose(np.float64(ours), np.float64(theirs), 1e-5, 1e-6, err_msg=str(place))
+
+
+def test_those_cases_reach_every_kernel():
+    specs = tf.TensorSpec([3, 4]), tf.TensorSpec([4])
+    traces = (tf.function(case, autograph=False).get_concrete_function(*specs) for case in CASES.values())
+    assert {*kernels._PLAIN, *kernels._MADE} - {node.op for each in traces for node in nodes_of(each)} == set()
+
+
+def test_variables_are_those_of_the_last_read_and_draws_those_of_each_seed(monkeypatch):
+    monkeypatch.setattr(light, "_MOST_STEPS_DRAWN", 4)
+    scale, stream, x = tf.Variable(2.0), tf.Variable([7, 0], dtype=tf.int64), np.ones(3, np.float32)
+
+    def function(seed, x):
+        return {"noisy": (x * tf.exp(scale) + seeds.normal([3], seed),), "flat": seeds.uniform([], seed)}
+
+    made, under_xla = lightened(function, x), tf.function(function, jit_compile=True)
+    before = bound(made, seeds.taken(stream, 6))
+    scale.assign(0.0)
+    found = [before(x) for _ in range(9)]
+    assert stream.numpy().tolist() == [7, 9]
+    found += [bound(made, seeds.taken(stream, 1))(x)]
+    for count, each in enumerate(found, 1):
+        scale.assign(2.0 if count < 10 else 0.0)
+        wanted = under_xla(tf.constant([7, count]), x)
+        tree.map_structure(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), each, wanted)
+
+
+def test_what_it_cannot_do_is_refused_with_the_reason(monkeypatch):
+    total, x = tf.Variable(0.0), np.float32([[1, -2]])
+    refused = {
+        "no kernel for Lgamma": lambda x: M.lgamma(x),
+        "AssignAddVariableOp has state": lambda x: x + total.assign_add(1.0),
+        "RandomUniform has state": lambda x: x + tf.random.uniform([]),
+        "a dtype": lambda x: tf.cast(x, tf.float16) * 2,
+        "no fixed shape": lambda x: tf.reduce_sum(x * [[1.0], [2]], tf.argmin(x[0])),
+        "large enough": lambda x: tf.reduce_sum(tf.tile(x, [1000, 500])),
+    }
+    for reason, function in refused.items():
+        with pytest.raises(kernels.Unsupported, match=reason):
+            lightened(lambda seed, x, function=function: function(x), x)
+    assert total.numpy() == 0
+    monkeypatch.setitem(kernels._PLAIN, "Tanh", np.sin)
+    with pytest.raises(kernels.Unsupported, match="Tanh gives another result"):
+        lightened(lambda seed, x: tf.tanh(x), x)

@@ -1,0 +1,141 @@
+"""An off-policy step makes one call into TensorFlow, and nothing else about it shows that."""
+
+import collections
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from probes import TINY, Counter, Cue, assert_identical, box
+
+import tfrl
+from tfrl.callbacks import Callback
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = {
+    "model": TINY,
+    "seed": 0,
+    "learning_starts": 6,
+    "train_batch_size": 4,
+    "replay_capacity": 200,
+    "lr": [[0, 0.01], [50, 0.001]],
+    "min_sample_timesteps_per_reporting": 20,
+}
+SAC = SETTINGS | {"exploration_config": {"random_timesteps": 9}}
+# Some of its steps earn no update, and some two.
+DQN = SETTINGS | {"training_intensity": 0.9, "target_network_update_freq": 8, "prioritized_replay": True}
+DQN |= {"exploration_config": {"epsilon": [[0, 1.0], [40, 0.2]]}}
+
+
+def continuous():
+    return Cue(2, box(1))
+
+
+def outcome(algorithm):
+    counts = {name: value for name, value in algorithm.metrics.peek("env_runners").items() if "lifetime" in name}
+    return algorithm.policy.get_state(), dict(algorithm.replay.rows()), counts
+
+
+def test_a_step_makes_one_call(monkeypatch):
+    sac, calls = tfrl.SAC(continuous, **SAC), collections.Counter()
+    sac.train()
+    for name in ("StatefulPartitionedCall", "ReadVariableOp", "AssignAddVariableOp"):
+        op = getattr(tf.raw_ops, name)
+        monkeypatch.setattr(tf.raw_ops, name, lambda op=op, name=name, **given: calls.update([name]) or op(**given))
+    sac.train()
+    assert calls.pop("StatefulPartitionedCall") == 20
+    assert calls.total() < 15  # At the start and the end of the iteration.
+
+
+class Listening(Callback):
+    def __init__(self):
+        self.times = []
+
+    def on_episode_end(self, algorithm, episode):
+        self.times.append((int(algorithm.policy.timestep), algorithm.env_steps))
+
+
+class ListeningToAll(Listening):
+    on_sample = Listening.on_episode_end
+
+
+@pytest.mark.parametrize(("kind", "env", "settings"), [("SAC", continuous, SAC), ("DQN", lambda: Cue(2), DQN)])
+def test_a_run_is_the_same_however_it_is_driven_or_watched(kind, env, settings):
+    def make():
+        return getattr(tfrl, kind)(env, **settings)
+
+    plain, by_hand, in_pieces = make().learn(60, progress=False), make(), make()
+    while by_hand.env_steps < 60:
+        by_hand.training_step()
+        assert int(by_hand.policy.timestep) == by_hand.env_steps
+    for steps in (4, 28, 28):
+        in_pieces.learn(steps, progress=False).evaluate(1)
+    others = [by_hand, in_pieces]
+    for callback in (Listening(), ListeningToAll()):
+        others.append(make().learn(60, callbacks=callback, progress=False))
+        assert callback.times and all(clock == steps for clock, steps in callback.times)
+    for other in others:
+        assert_identical(outcome(other), outcome(plain))
+
+
+def test_it_learns_and_reports_as_learn_on_batch_does():
+    class ThroughPolicy(tfrl.TD3Policy):
+        def learn_on_batch(self, batch, **settings):
+            return super().learn_on_batch(batch, **settings)
+
+    quick, slow = (tfrl.TD3(continuous, policy_class=each, **SAC) for each in (tfrl.TD3Policy, ThroughPolicy))
+    for _ in range(2):
+        ours, theirs = quick.train(), slow.train()
+        for key in ("learners", "env_runners"):
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-3, abs=1e-5)
+            assert all(type(each) is type(theirs[key][name]) for name, each in ours[key].items())
+    for name, value in slow.policy.get_state().items():
+        np.testing.assert_allclose(quick.policy.get_state()[name], value, atol=1e-4, err_msg=name)
+
+
+def test_weights_that_a_subclass_sets_between_steps_are_acted_with():
+    class Steering(tfrl.DQN):
+        def training_step(self):
+            super().training_step()
+            *others, bias = self.policy.model.get_weights()
+            self.policy.model.set_weights([*others, 1e3 * np.eye(len(bias))[self.env_steps % 2]])
+
+    settings = SETTINGS | {"rollout_fragment_length": 1, "dueling": False, "exploration_config": {"type": "Greedy"}}
+    Steering(env := Counter(), **settings).train()
+    assert env.actions[1:] == [step % 2 for step in range(1, 20)]
+
+
+def test_a_step_that_fails_leaves_the_clock_and_the_seeds_where_they_belong(monkeypatch):
+    sac = tfrl.SAC(continuous, **SAC).learn(20, progress=False)
+    sample = sac.replay.sample
+    monkeypatch.setattr(sac.replay, "sample", lambda *args: sample(*args) if sac.env_steps < 25 else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sac.train()
+    assert int(sac.policy.timestep) == sac.policy.get_state()["acting_seeds"][1] == sac.env_steps == 25
+
+
+class Spoiling(Callback):
+    def on_sample(self, algorithm, fragment):
+        fragment["actions"][:] = 7
+
+
+@pytest.mark.parametrize("way", ["added", "added before a resume", "changed by a callback"])
+def test_rows_that_are_not_the_runners_own_are_still_checked(way, tmp_path):
+    dqn = tfrl.DQN("CartPole-v1", **SETTINGS).learn(20, progress=False)
+    if way.startswith("added"):
+        dqn.replay.add(dqn.replay.rows() | {"actions": np.full(20, 7)})
+    if way.endswith("resume"):
+        dqn.save(tmp_path / "saved")
+        dqn = tfrl.load(tmp_path / "saved")
+    with pytest.raises(tfrl.DataError, match="actions has 7"):
+        dqn.learn(40, callbacks=[Spoiling()] * way.endswith("callback"), progress=False)
+
+
+def test_a_reward_that_postprocessing_spoils_is_named():
+    def spoil(policy, fragment):
+        return fragment | {"rewards": fragment["rewards"] / tf.cast(policy.timestep < 20, tf.float32)}
+
+    policy_class = tfrl.DQNPolicy.with_updates(postprocess_fn=spoil)
+    dqn = tfrl.DQN(Counter(), policy_class=policy_class, **SETTINGS)
+    with pytest.raises(tfrl.DataError, match="rewards has inf"):
+        dqn.learn(200, progress=False)
