@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import tensorflow as tf
+import threadpoolctl
 import tree
 
 from tfrl.graph import kernels, light, seeds
@@ -121,3 +122,14 @@ def test_what_it_cannot_do_is_refused_with_the_reason(monkeypatch):
     monkeypatch.setitem(kernels._PLAIN, "Tanh", np.sin)
     with pytest.raises(kernels.Unsupported, match="Tanh gives another result"):
         lightened(lambda seed, x: tf.tanh(x), x)
+
+
+def test_a_large_product_runs_on_one_thread_and_leaves_blas_as_it_was(monkeypatch):
+    def counts():
+        return {each.num_threads for each in light._blas_libraries()}
+
+    seen, x = [], np.ones((8, 256), np.float32)
+    monkeypatch.setitem(kernels._PLAIN, "Tanh", lambda x: seen.append(counts()) or np.tanh(x))
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        bound(lightened(lambda seed, x: tf.tanh(x @ tf.ones([256, 256])), x))(x)
+        assert (seen[-1], counts()) == ({1}, {2})

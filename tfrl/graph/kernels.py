@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 import tensorflow as tf
@@ -186,9 +186,13 @@ def _leaky_relu(node: Node) -> Kernel:
     return lambda x: np.where(x > 0, x, slope * x)
 
 
+def _elu(x: np.ndarray, depth: float = 1.0) -> np.ndarray:
+    return np.where(x > 0, x, depth * np.expm1(x))
+
+
 def _log_softmax(x: np.ndarray) -> np.ndarray:
-    x = x - np.maximum.reduce(x, -1, None, None, True)
-    return x - np.log(np.add.reduce(np.exp(x), -1, None, None, True))
+    x = x - np.maximum.reduce(x, -1, keepdims=True)
+    return x - np.log(np.add.reduce(np.exp(x), -1, keepdims=True))
 
 
 _PLAIN: dict[str, Kernel] = {
@@ -230,7 +234,7 @@ _PLAIN: dict[str, Kernel] = {
     "LogicalAnd": np.logical_and,
     "LogicalOr": np.logical_or,
     "LogicalNot": np.logical_not,
-    "SelectV2": np.where,
+    "SelectV2": cast(Kernel, np.where),
     "AddN": lambda *parts: functools.reduce(np.add, parts),
     "SquaredDifference": lambda a, b: np.square(a - b),
     "DivNoNan": lambda a, b: np.where(b == 0, b, a / b),
@@ -240,8 +244,8 @@ _PLAIN: dict[str, Kernel] = {
     "Softplus": lambda x: np.logaddexp(x, 0),
     "Softsign": lambda x: x / (1 + np.abs(x)),
     "Relu6": lambda x: np.minimum(np.maximum(x, 0), 6),
-    "Elu": lambda x: np.where(x > 0, x, np.expm1(x)),
-    "Selu": lambda x: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x)),
+    "Elu": _elu,
+    "Selu": lambda x: 1.0507009873554805 * _elu(x, 1.6732632423543772),
     "LogSoftmax": _log_softmax,
     "Softmax": lambda x: np.exp(_log_softmax(x)),
 }

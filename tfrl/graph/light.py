@@ -5,12 +5,14 @@ for a block of seeds at a time, so neither needs a kernel here and the draws are
 follows from variables alone is computed when they are read. Only the rest is computed at each call.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+import threadpoolctl
 
 from tfrl import nests
 from tfrl.graph.compilation import Compiler, Concrete
@@ -24,6 +26,7 @@ _DTYPES = {tf.float32, tf.float64, tf.bool, tf.int8, tf.int16, tf.int32, tf.int6
 _MOST_WORK = 300_000
 _WORK_OF_AN_OP, _MULTIPLICATIONS_AS_ONE = 1_000, 32
 _MOST_WEIGHTS = 2**21  # Reading may copy them, and a sample may be one step.
+_THREADED_FROM = 2**16  # Multiplications in one product.
 _MOST_STEPS_DRAWN, _MOST_NUMBERS_DRAWN = 1024, 2**18
 
 
@@ -54,6 +57,7 @@ class _Plan:
         self.slots = {each.name: slot for slot, each in enumerate(self.tensors)}
         self.arguments, self.outputs = ([self.slots[each.name] for each in part] for part in (arguments, outputs))
         self._check()
+        self.has_large_product = any(multiplications(each) >= _THREADED_FROM for each in self.tensors)
 
     def _note(self, op: tf.Operation) -> None:
         depends = 0
@@ -115,7 +119,7 @@ class Light:
         self._block: tuple[tuple[int, int], list[np.ndarray]] | None = None
 
     def _add_steps(self, found: list[np.ndarray], handles: dict[str, tf.Tensor]) -> None:
-        plan, slots, read = self._plan, dict(self._plan.slots), {}
+        plan, slots, read = self._plan, dict(self._plan.slots), dict[str, int]()
         for slot, tensor in enumerate(plan.tensors):
             if tensor.op.type == "ReadVariableOp":
                 if (name := tensor.op.inputs[0].name) not in handles:
@@ -147,7 +151,8 @@ class Light:
         values: list[Nest] = list(self._constants)
         for name, (slot, _, _) in self._reads.items():
             values[slot] = np.asarray(variables[name])
-        _run(self._once, values)
+        run = _run_on_one_thread if self._plan.has_large_product else _run
+        run(self._once, values)
         places, drawn = self._plan.arguments, self._drawn
 
         def call(*arguments: Nest) -> Nest:
@@ -158,7 +163,7 @@ class Light:
                 block, row = divmod(count, self._block_size)
                 for slot, draws in zip(drawn, self._draws(key, block), strict=True):
                     values[slot] = draws[row]
-            _run(self._each_call, values)
+            run(self._each_call, values)
             return self._results(values)
 
         return call
@@ -187,6 +192,23 @@ def _run(steps: list[_Step], values: list[np.ndarray]) -> None:
     with np.errstate(all="ignore"):  # As in TensorFlow, where the side that a `where` drops may overflow.
         for kernel, arguments, first, output in steps:
             values[output] = kernel(values[first]) if arguments is None else kernel(*arguments(values))
+
+
+def _run_on_one_thread(steps: list[_Step], values: list[np.ndarray]) -> None:
+    """BLAS's threads spin for long after a product, and would take a core from the update that comes next."""
+    before = [(each, count) for each in _blas_libraries() if (count := each.num_threads or 1) > 1]
+    try:
+        for library, _ in before:
+            library.set_num_threads(1)
+        _run(steps, values)
+    finally:
+        for library, count in before:
+            library.set_num_threads(count)
+
+
+@functools.cache
+def _blas_libraries() -> list[threadpoolctl.LibController]:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 def _agree(ours: np.ndarray, theirs: np.ndarray) -> bool:

@@ -31,8 +31,11 @@ class Part:
     def handle(self) -> tf.Tensor:
         return self.vector.handle
 
+    def read_value(self) -> tf.Tensor:
+        return tf.reshape(self.vector[self._place], self.shape)
+
     def numpy(self) -> np.ndarray:
-        return self.vector[self._place].numpy().reshape(self.shape)
+        return np.asarray(self.read_value())
 
     def assign(self, value: np.ndarray) -> None:
         self.vector[self._place].assign(np.asarray(value, self.vector.dtype.as_numpy_dtype).ravel())

@@ -103,7 +103,7 @@ class ActionDistribution:
 
     def kl(self, other: Self) -> tf.Tensor:
         """KL(self || other)."""
-        if isinstance(self._law, CategoricalLaw | NormalLaw) and type(other._law) is type(self._law):
+        if type(self._law) in {CategoricalLaw, NormalLaw} & {type(other._law)}:
             return self._law.kl_divergence(other._law)
         return self.distribution.kl_divergence(other.distribution)
 
