@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from tfrl.config import Option
-from tfrl.ope.logs import read_logs
+from tfrl.ope.logs import Logs, read_logs
 from tfrl.ope.reward_model import cross_fit
 
 _FEW_ROWS = 100
 _FEW_REWARDS = 10
+_FITTED_MASS = 0.05  # How far from 1 the mean weight may be, for the error of fitted propensities.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Estimates:
     dm: Estimate
     dr: Estimate
     effective_sample_size: float
-    warnings: list[str]
+    warnings: list[str] = dataclasses.field(compare=False)
     count: int
     confidence: float
 
@@ -51,63 +52,86 @@ class Estimates:
 
 
 def estimate(
-    target: Any, batch: Mapping[str, Any], *, confidence: float = 0.95, folds: int = 5, seed: int = 0
+    target: Any,
+    batch: Mapping[str, Any],
+    *,
+    confidence: float = 0.95,
+    folds: int = 5,
+    seed: int = 0,
+    explore: bool = True,
+    position: str | None = None,
 ) -> Estimates:
     """Estimates the mean reward that `target` would have earned on logged decisions.
 
     `ips` weights each reward by target probability / logged probability; `snips` divides by the weights' sum
     (Swaminathan and Joachims 2015); `dm` asks a ridge model of the rewards; and `dr` corrects that model by its
-    weighted errors (Dudik et al. 2011, arXiv:1103.4601).
+    weighted errors (Dudik et al. 2011, arXiv:1103.4601). In a slate, a slot's weight is that of it and the slots
+    before it (McInerney et al. 2020, arXiv:2007.12986), and the value is that of the whole slate.
 
     Args:
-        target: A bandit policy, judged as it explores, or each row's probabilities, [N, K]. It must not have been
-            fitted on these rows.
-        batch: `obs`, `actions`, `rewards`, and `action_prob`, with which the logging policy drew each action.
+        target: A policy with discrete actions, or each row's probabilities, [N, K]. It must not have been fitted on
+            these rows.
+        batch: `obs`, `actions`, `rewards`, and `action_prob`, with which the logging policy drew each action. The
+            last three are [N, k] for slates. Without `action_prob`, it is fitted. For a bandit from `from_logs`, a
+            table like the one that it was fitted on.
         confidence: The intervals' level.
         folds: Each row's reward is predicted by a model fitted on the other folds.
         seed: Deals the rows into folds.
+        explore: Whether a policy is judged as it explores, or as it acts without.
+        position: For a log with a row for each slot, the column that says which. A row's `action_prob` is then that
+            of its item in its slot, and so is its weight (Li et al. 2018, arXiv:1804.10488). The value is a slot's.
     """
     confidence = Option(None, kind=float, above=0, high=1 - 1e-9).check(confidence, "confidence")
-    logs = read_logs(target, batch)
-    rewards, count = logs.rewards, len(logs.rewards)
-    weights = logs.target_probs[np.arange(count), logs.actions] / logs.logged_probs
-    logged, predicted = cross_fit(logs, Option(None, kind=int, low=2).check(folds, "folds"), seed)
+    logs = read_logs(target, batch, explore, position, Option(None, kind=int, low=2).check(folds, "folds"), seed)
+    rewards, weights, count = logs.rewards, logs.weights, int(logs.decisions.max()) + 1
+    logged, predicted = cross_fit(logs.context, logs.choices, rewards, logs.fold)
     z = statistics.NormalDist().inv_cdf((1 + confidence) / 2)
-    limits = _reward_limits(rewards)
+    limits, length = _reward_limits(rewards), len(rewards) / count
+
+    def by_decision(terms: np.ndarray) -> np.ndarray:
+        return np.bincount(logs.decisions, terms)
+
+    def by_slot(terms: np.ndarray) -> np.ndarray:
+        """[N]: the mean over the rows in the same slot as each."""
+        return (np.bincount(logs.slots, terms) / np.bincount(logs.slots))[logs.slots]
+
     mass = weights.mean()
     # The root mean square weight, as the target meets rows. The largest weight would let one row decide.
     heavy = math.sqrt((weights**3).mean() / mass) if mass else 0.0
     # The weights average 1 if the logs cover all that the target does. What is clearly missing could pay anything.
-    is_off = abs(mass - 1) > 3.5 * math.hypot(weights.std() / math.sqrt(count), heavy / count) + 1e-3
+    doubt = math.hypot(by_decision(weights - mass).std() / length / math.sqrt(count), heavy / count)
+    is_off = abs(mass - 1) > 3.5 * doubt + (_FITTED_MASS if logs.has_fitted_propensities else 1e-3)
     unseen = 1 - mass if is_off and mass < 1 else 0.0
 
     def interval(value: float, terms: np.ndarray, baseline: float, scale: float = 1.0) -> Estimate:
-        """`terms` [N] average to the value, and hold weight x (reward - `baseline`) / `scale`.
+        """`terms` [N] hold weight x (reward - `baseline`) / `scale`, and their sums for each decision vary as it does.
 
         The normal interval is too short where a few heavy rows decide. So each end is computed as if the logs had
-        one more row, of a heavy weight and the most extreme reward (after Fay and Feuer 1997).
+        one more decision, of a heavy weight and the most extreme reward (after Fay and Feuer 1997).
         """
         ends = []
-        for sign, reach in zip((-1, 1), limits - baseline, strict=True):
+        for sign, reach in zip((-1, 1), length * (limits - baseline), strict=True):
             more = sign * max(sign * reach, 0.0) * heavy / scale / count
-            margin = z * math.hypot(terms.std() / math.sqrt(count), more)
+            margin = z * math.hypot(by_decision(terms).std() / math.sqrt(count), more)
             ends.append(value + more + sign * (margin + unseen * max(sign * reach, 0.0)))
         low, high = (max(ends[0], 0.0) if limits[0] >= 0 else ends[0]), ends[1]
         if np.isin(rewards, (0, 1)).all():
-            high = min(high, 1.0)
+            high = min(high, length)
         return Estimate(float(value), float(min(low, value)), float(max(high, value)))
 
-    ips = interval((weights * rewards).mean(), weights * rewards, 0.0)
+    ips = interval((weights * rewards).sum() / count, weights * rewards, 0.0)
     corrected = predicted + weights * (rewards - logged)
-    dr = interval(corrected.mean(), corrected, float(np.clip(predicted.mean(), *limits)))
-    ratio = ips.value / mass if mass else rewards.mean()
-    snips = interval(ratio, weights * (rewards - ratio) / (mass or 1), ratio, mass or 1)
+    dr = interval(corrected.sum() / count, corrected, float(np.clip(predicted.mean(), *limits)))
+    masses = np.where((masses := by_slot(weights)) > 0, masses, np.nan)
+    ratios = np.where(np.isnan(masses), by_slot(rewards), by_slot(weights * rewards) / masses)
+    snips = interval(
+        ratios.sum() / count, np.nan_to_num(weights * (rewards - ratios) / masses), ratios.mean(), mass or 1
+    )
     # The model's bias cannot be seen from within, so its interval takes in that of the estimator which corrects it.
-    direct = float(predicted.mean())
+    direct = float(predicted.sum() / count)
     dm = Estimate(direct, min(direct, dr.low), max(direct, dr.high))
-    size = _effective_size(weights)
-    found = _warnings(size, weights * rewards, mass if is_off else None)
-    return Estimates(ips, snips, dm, dr, size, found, count, confidence)
+    size = min(_effective_size(weights[logs.slots == slot]) for slot in range(logs.slots.max() + 1))
+    return Estimates(ips, snips, dm, dr, size, _warnings(logs, size, mass if is_off else None), count, confidence)
 
 
 def _reward_limits(rewards: np.ndarray) -> np.ndarray:
@@ -122,15 +146,28 @@ def _effective_size(weights: np.ndarray) -> float:
     return float(abs(weights / largest).sum() ** 2 / np.square(weights / largest).sum()) if largest else 0.0
 
 
-def _warnings(size: float, earned: np.ndarray, odd_mass: float | None) -> list[str]:
-    found = []
+def _warnings(logs: Logs, size: float, odd_mass: float | None) -> list[str]:
+    found, earned = [], logs.weights * logs.rewards
+    if logs.was_learned:
+        found.append(
+            "The policy was fitted on these rows, or on many of them, so the estimates flatter it. "
+            "Use held-out rows, which it has not learned from."
+        )
+    if logs.has_fitted_propensities:
+        found.append(
+            "The log has no propensities (action_prob), so they were fitted to its features. The estimates are biased "
+            "if the logging policy knew more than those, and the intervals do not allow for that."
+        )
     if size < _FEW_ROWS:
         found.append(f"The effective sample size is only {size:.0f}. Log more rows, or explore more while logging.")
     if not earned.any():
         found.append("No rewarded row matches the target policy, so the logs give only a rough upper limit.")
     elif (rewarded := _effective_size(earned)) < _FEW_REWARDS:
         found.append(f"The estimates rest on the equivalent of {rewarded:.1f} rewarded rows.")
-    if odd_mass is not None:
-        cause = "the target takes actions that the logs lack, or " if odd_mass < 1 else ""
-        found.append(f"The weights average {odd_mass:.3g}, not 1: {cause}action_prob is not the true probability.")
+    if odd_mass is not None and not logs.was_learned:
+        cause = "takes actions that the logs lack" if odd_mass < 1 else "was fitted on these rows"
+        found.append(
+            f"The weights average {odd_mass:.3g}, not 1: the target {cause}, "
+            "or action_prob is not the true probability."
+        )
     return found

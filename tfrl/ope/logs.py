@@ -1,97 +1,140 @@
-"""Logged decisions and a target policy, checked and brought into plain arrays."""
+"""Logged decisions and a target policy, brought to the plain arrays that the estimators need."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tfrl import nests, spaces
-from tfrl.bandits.candidates import ITEM_KEY, as_columns, check_candidates, check_propensities, refuse_unknown_items
+from tfrl.bandits.candidates import check_propensities
+from tfrl.bandits.frames import Frame, read_numbers
 from tfrl.errors import DataError
-from tfrl.spaces.checks import as_array, refuse
+from tfrl.nests import Nest
+from tfrl.ope.propensities import fit_propensities
+from tfrl.ope.reward_model import Choices, ItemChoices
+from tfrl.ope.targets import Judged, judge, one_each
+from tfrl.spaces.checks import refuse
 
-_COLUMNS = ("obs", "actions", "rewards", "action_prob")
-_MOST_CATEGORIES = 64
+_AT_ONCE = 2**20  # Probabilities.
+_MOST_ROWS = 4096
+_SLATES_DRAWN = 8  # For each row, to find what the target shows in a later slot.
 
 
 class Logs(NamedTuple):
-    context: np.ndarray  # [N, u]
-    items: np.ndarray | None  # [N, K, d]
-    actions: np.ndarray  # [N], from 0.
+    """N rows. A decision is one of them, or one for each slot of a slate."""
+
     rewards: np.ndarray  # [N]
-    logged_probs: np.ndarray  # [N]
-    target_probs: np.ndarray  # [N, K]
+    weights: np.ndarray  # [N]: the target's probability over the logged one.
+    decisions: np.ndarray  # [N]: which decision each row belongs to.
+    slots: np.ndarray  # [N]: its place in that.
+    fold: np.ndarray  # [N]
+    context: np.ndarray  # [N, u]
+    choices: Choices | ItemChoices
+    has_fitted_propensities: bool
+    was_learned: bool
 
 
-def read_logs(target: Any, batch: Mapping[str, Any]) -> Logs:
-    if not isinstance(batch, Mapping):
-        raise DataError(f"A batch is a tfrl.SampleBatch or a dict of columns, not {type(batch).__name__}.")
-    for name in _COLUMNS:
-        if name not in batch:
-            raise DataError(f"The batch has no column {name!r}; an estimate needs {', '.join(_COLUMNS)}.")
-    rewards = _one_each(batch["rewards"], "rewards", np.float64, None)
-    count = len(rewards)
-    actions = _one_each(batch["actions"], "actions", np.int64, count)
-    logged = _one_each(batch["action_prob"], "action_prob", np.float64, count)
-    check_propensities(logged)
-    if "weights" in batch and np.ptp(_one_each(batch["weights"], "weights", np.float64, count)) > 0:
+def read_logs(target: Nest, batch: Nest, explore: bool, position: str | None, folds: int, seed: int) -> Logs:
+    rng = np.random.default_rng([seed, 1])
+    judged = judge(target, batch, explore, rng)
+    columns, count = judged.columns, len(judged.actions)
+    rewards = one_each(columns["rewards"], "rewards", np.float64, count)
+    if "weights" in columns and np.ptp(one_each(columns["weights"], "weights", np.float64, count)) > 0:
         raise DataError("An estimate counts each logged decision once, so the batch cannot have differing weights.")
-    target, obs, start = getattr(target, "policy", target), batch["obs"], 0
-    if hasattr(target, "action_probabilities"):
-        if hasattr(target, "codec"):
-            obs, start = target.codec.check_obs(obs), int(target.action_space.start)
-        target, obs = (
-            target.action_probabilities(obs),
-            target.codec.encode_obs(obs) if hasattr(target, "codec") else obs,
-        )
-    elif hasattr(target, "compute_actions"):
-        raise DataError(f"{type(target).__name__} is not a bandit. Give its probabilities as an [N, K] array.")
-    context, items = _features(obs, count)
-    probs = _probabilities(target, count)
-    if items is not None and items.shape[1] != probs.shape[1]:
-        raise DataError(f"target has {probs.shape[1]} columns, but obs[{ITEM_KEY!r}] has {items.shape[1]} items.")
-    refuse_unknown_items(actions, np.ones(probs.shape, bool), start)
-    return Logs(context, items, actions - start, rewards, logged, probs)
+    decisions, slots, before = np.arange(count), np.zeros(count, int), np.zeros((count, 0), int)
+    if judged.is_filled is not None:
+        if position is not None:
+            raise DataError("position is for logs with a row for each slot. These have a whole slate in each row.")
+        decisions, slots, before = _slates(judged.is_filled, judged.actions)
+    places = slots if position is None else _positions(batch, position, judged)
+    context = judged.context
+    if places.any():  # How much a slot is looked at is part of a reward's context.
+        context = np.column_stack([context, places[:, None] == np.arange(1, places.max() + 1)])
+    fold = (np.random.default_rng(seed).permutation(decisions.max() + 1) % folds)[decisions]
+    if "action_prob" in columns:
+        check_propensities(logged := one_each(columns["action_prob"], "action_prob", np.float64, count))
+    else:
+        items = judged.items if np.ndim(judged.items) == 3 else None
+        logged = fit_propensities(context, items, _allowed(judged, before), judged.actions, fold)
+    own, choices = _choices(judged, places, rng)
+    for slot in range(1, slots.max() + 1):
+        for rows in _pieces(judged, np.flatnonzero(slots == slot)):
+            own[rows] = _of_logged(judged, rows, judged.probabilities(rows, before[rows, :slot]))
+    weights = own / logged
+    for slot in range(1, slots.max() + 1):  # A slot's reward may depend on those before it, so their odds count too.
+        weights[slots == slot] *= weights[np.flatnonzero(slots == slot) - 1]
+    is_fitted = "action_prob" not in columns
+    return Logs(rewards, weights, decisions, slots, fold, context, choices, is_fitted, judged.was_learned)
 
 
-def _one_each(column: Any, name: str, dtype: Any, count: int | None) -> np.ndarray:
-    array = as_array(column, name, dtype)
-    if array.ndim != 1 or not len(array):
-        raise DataError(f"{name} must hold one number for each row, but has shape {array.shape}.")
-    return _with_rows(array, name, count or len(array))
+def _slates(is_filled: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each slot: (its slate, its place, the arms before it [N, k] with -1 for the rest)."""
+    slates = np.full(is_filled.shape, -1)
+    slates[is_filled] = actions
+    has_gap = (is_filled[:, 1:] > is_filled[:, :-1]).any(1)
+    repeats = ((ordered := np.sort(slates, 1))[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
+    refuse(has_gap | repeats.any(1), slates, "actions", "a slate holds different arms, and its empty slots come last")
+    decisions, slots = np.nonzero(is_filled)
+    return decisions, slots, np.where(np.arange(slates.shape[1]) < slots[:, None], slates[decisions], -1)
 
 
-def _with_rows(array: np.ndarray, name: str, count: int) -> np.ndarray:
-    if array.shape[:1] != (count,):
-        found = len(array) if array.ndim else "none"
-        raise DataError(f"The batch's columns differ in their number of rows: rewards has {count}, {name} has {found}.")
-    return array
+def _positions(batch: Nest, name: str, judged: Judged) -> np.ndarray:
+    """From 0. The log's count from 1, unless one of them is 0."""
+    if not judged.draws_slates:
+        raise DataError("position needs a bandit policy as the target, to say what it would show in each slot.")
+    places = one_each(read_numbers(Frame(batch, "The log")[name], name, False), name, np.int64, len(judged.actions))
+    refuse((places < 0) | (places > judged.arms), places, name, f"that is no slot in a slate of {judged.arms} arms")
+    return places - (places.min() > 0)
 
 
-def _probabilities(target: Any, count: int) -> np.ndarray:
-    probs = as_array(target, "target", np.float64)
-    if probs.ndim != 2 or len(probs) != count:
-        raise DataError(f"target must be a bandit policy or probabilities [{count}, K], but has shape {probs.shape}.")
-    refuse(probs < 0, probs, "target", "a probability cannot be negative")
-    totals = probs.sum(1)
-    refuse(abs(totals - 1) > 1e-3, totals, "The sum of target", "each row's probabilities must add up to 1")
-    return probs
+def _allowed(judged: Judged, before: np.ndarray) -> np.ndarray:
+    """[N, K]: what the logging policy could choose from."""
+    shape = len(judged.actions), max(judged.arms, judged.actions.max() + 1)
+    if judged.mask is None and not before.size:
+        return np.broadcast_to(True, shape)
+    allowed = np.ones((shape[0], shape[1] + 1), bool)
+    if judged.mask is not None:
+        allowed[:, : judged.arms] = judged.mask
+    np.put_along_axis(allowed, before, False, 1)
+    return allowed[:, :-1]
 
 
-def _features(obs: Any, count: int) -> tuple[np.ndarray, np.ndarray | None]:
-    obs, items = as_columns(obs, "obs"), None
-    if isinstance(obs, Mapping):
-        if ITEM_KEY in obs and len(obs[ITEM_KEY]) and np.ndim(np.array(next(iter(obs[ITEM_KEY])), object)) == 2:
-            items = _with_rows(check_candidates(obs, "obs", 1, None)[0], f"obs[{ITEM_KEY!r}]", count)
-        left_out = {spaces.MASK_KEY} if items is None else {spaces.MASK_KEY, ITEM_KEY}
-        obs = {key: part for key, part in obs.items() if key not in left_out}
-    parts = [np.zeros((count, 0))]
-    # A list is a column of rows here, not a nest.
-    layout = nests.traverse(lambda part: None if isinstance(part, Mapping | tuple) else 0, obs)
-    for path, _ in nests.with_paths(layout):
-        name = spaces.describe("obs", path)
-        part = _with_rows(as_array(spaces.pick(obs, path), name), name, count)
-        if part.ndim == 1 and part.dtype.kind in "iu" and len(kinds := np.unique(part)) <= _MOST_CATEGORIES:
-            part = part[:, None] == kinds
-        parts.append(part.reshape(count, -1))
-    return np.concatenate(parts, 1, dtype=np.float64), items
+def _pieces(judged: Judged, rows: np.ndarray) -> list[np.ndarray]:
+    step = int(np.clip(_AT_ONCE // judged.arms, 1, _MOST_ROWS))
+    return [rows[start : start + step] for start in range(0, len(rows), step)]
+
+
+def _of_logged(judged: Judged, rows: np.ndarray, probs: np.ndarray) -> np.ndarray:
+    actions = judged.actions[rows]
+    return np.where(actions < judged.arms, probs[np.arange(len(rows)), np.minimum(actions, judged.arms - 1)], 0)
+
+
+def _choices(judged: Judged, places: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, Choices | ItemChoices]:
+    """(how likely the target is to show the logged arm in its place [N], what it shows there on average)."""
+    items, count = judged.items, len(places)
+    own, shown = np.zeros(count), np.zeros((count, judged.arms if items is None else items.shape[-1]))
+    for place in np.unique(places):
+        for rows in _pieces(judged, np.flatnonzero(places == place)):
+            probs = _in_slot(judged, rows, place, rng)
+            own[rows] = _of_logged(judged, rows, probs)
+            if items is None or items.ndim == 2:
+                shown[rows] = probs if items is None else probs @ items
+            else:
+                shown[rows] = np.einsum("nk,nkd->nd", probs, items[rows])
+    if items is None:
+        return own, Choices(judged.actions, shown)
+    if items.ndim == 3:
+        return own, ItemChoices(items[np.arange(count), judged.actions], shown)
+    return own, ItemChoices(np.vstack([items, items.mean(0)])[np.minimum(judged.actions, judged.arms)], shown)
+
+
+def _in_slot(judged: Judged, rows: np.ndarray, place: int, rng: np.random.Generator) -> np.ndarray:
+    """[n, K]: the target's probabilities in one slot, averaged over draws of what it shows before. That is unbiased."""
+    first = judged.probabilities(rows, np.zeros((len(rows), 0), int))
+    total = np.zeros_like(first)
+    for _ in range(_SLATES_DRAWN if place else 0):
+        probs, before = first, np.zeros((len(rows), 0), int)
+        for _ in range(place):
+            reached = probs.cumsum(1)
+            before = np.column_stack([before, (reached > rng.random((len(rows), 1)) * reached[:, -1:]).argmax(1)])
+            probs = judged.probabilities(rows, before)
+        total += probs
+    return total / _SLATES_DRAWN if place else first
