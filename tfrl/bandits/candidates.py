@@ -19,6 +19,17 @@ def has_items(space: gym_spaces.Space) -> bool:
     return isinstance(item, gym_spaces.Box) and len(item.shape) == 2
 
 
+def as_log(batch: Nest) -> Mapping[str, Nest]:
+    """A caller's batch, which must have the columns that any use of a log needs."""
+    if not isinstance(batch, Mapping):
+        hint = " A table needs a bandit from BanditTFPolicy.from_logs." if hasattr(batch, "columns") else ""
+        raise DataError(f"A batch is a tfrl.SampleBatch or a dict of columns, not {type(batch).__name__}.{hint}")
+    for name in ("obs", "actions", "rewards"):
+        if name not in batch:
+            raise DataError(f"The batch has no column {name!r}; a log needs obs, actions and rewards.")
+    return batch
+
+
 def as_columns(obs: Any, name: str) -> Any:
     """A list of one dict for each row as a dict of columns. Anything else is returned as it is."""
     if not (isinstance(obs, list | tuple | np.ndarray) and np.ndim(obs[:0]) and len(obs)):

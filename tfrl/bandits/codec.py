@@ -12,6 +12,7 @@ from tfrl import nests, spaces
 from tfrl.bandits.candidates import (
     ITEM_KEY,
     as_columns,
+    as_log,
     check_candidates,
     check_propensities,
     refuse_unknown_items,
@@ -77,18 +78,13 @@ class BanditCodec(Codec):
         """If checked observations have more candidates than can each have that probability."""
 
     def as_batch(self, batch: Nest) -> Mapping[str, Nest]:
-        """A caller's log, which must have the columns that any use of it needs."""
-        if not isinstance(batch, Mapping):
-            hint = " A table needs a bandit from BanditTFPolicy.from_logs." if hasattr(batch, "columns") else ""
-            raise DataError(f"A batch is a tfrl.SampleBatch or a dict of columns, not {type(batch).__name__}.{hint}")
-        for name in ("obs", "actions", "rewards"):
-            if name not in batch:
-                raise DataError(f"The batch has no column {name!r}; a log needs obs, actions and rewards.")
-        return batch
+        """A caller's log as columns."""
+        return as_log(batch)
 
     def check_logged_obs(self, obs: Nest) -> Nest:
-        """`check_obs` for rows that were served earlier, when there may have been other arms."""
-        return self.check_batch({"obs": obs})["obs"]
+        """`check_obs` for rows that were served earlier, when there may have been other arms, or none to offer."""
+        obs = obs if self.mask is None else with_whole_mask(obs, int(self.action_space.n))
+        return self.check_obs(obs, final=np.True_)
 
     def _warn_of_table(self, obs: Nest) -> None:
         is_table = hasattr(obs, "columns") and isinstance(self.observation_space, gym_spaces.Box)

@@ -83,13 +83,13 @@ def estimate(
     """
     confidence = Option(None, kind=float, above=0, high=1 - 1e-9).check(confidence, "confidence")
     logs = read_logs(target, batch, explore, position, Option(None, kind=int, low=2).check(folds, "folds"), seed)
-    rewards, weights, count = logs.rewards, logs.weights, int(logs.decisions.max()) + 1
+    rewards, weights, count = logs.rewards, logs.weights, logs.num_decisions
     logged, predicted = cross_fit(logs.context, logs.choices, rewards, logs.fold)
     z = statistics.NormalDist().inv_cdf((1 + confidence) / 2)
     limits, length = _reward_limits(rewards), len(rewards) / count
 
     def by_decision(terms: np.ndarray) -> np.ndarray:
-        return np.bincount(logs.decisions, terms)
+        return np.bincount(logs.decisions, terms, count)
 
     def by_slot(terms: np.ndarray) -> np.ndarray:
         """[N]: the mean over the rows in the same slot as each."""

@@ -25,6 +25,7 @@ class Logs(NamedTuple):
     weights: np.ndarray  # [N]: the target's probability over the logged one.
     decisions: np.ndarray  # [N]: which decision each row belongs to.
     slots: np.ndarray  # [N]: its place in that.
+    num_decisions: int  # Of decisions. A slate with no arm in it is one, and has no rows.
     fold: np.ndarray  # [N]
     context: np.ndarray  # [N, u]
     choices: Choices | ItemChoices
@@ -48,7 +49,8 @@ def read_logs(target: Nest, batch: Nest, explore: bool, position: str | None, fo
     context = judged.context
     if places.any():  # How much a slot is looked at is part of a reward's context.
         context = np.column_stack([context, places[:, None] == np.arange(1, places.max() + 1)])
-    fold = (np.random.default_rng(seed).permutation(decisions.max() + 1) % folds)[decisions]
+    total = count if judged.is_filled is None else len(judged.is_filled)
+    fold = (np.random.default_rng(seed).permutation(total) % folds)[decisions]
     if "action_prob" in columns:
         check_propensities(logged := one_each(columns["action_prob"], "action_prob", np.float64, count))
     else:
@@ -62,7 +64,7 @@ def read_logs(target: Nest, batch: Nest, explore: bool, position: str | None, fo
     for slot in range(1, slots.max() + 1):  # A slot's reward may depend on those before it, so their odds count too.
         weights[slots == slot] *= weights[np.flatnonzero(slots == slot) - 1]
     is_fitted = "action_prob" not in columns
-    return Logs(rewards, weights, decisions, slots, fold, context, choices, is_fitted, judged.was_learned)
+    return Logs(rewards, weights, decisions, slots, total, fold, context, choices, is_fitted, judged.was_learned)
 
 
 def _slates(is_filled: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -8,7 +8,14 @@ from gymnasium.spaces import Discrete
 
 from tfrl import nests, spaces
 from tfrl.bandits.batches import holds_slates, slots_as_rows
-from tfrl.bandits.candidates import ITEM_KEY, as_columns, check_candidates, refuse_unknown_items, with_whole_mask
+from tfrl.bandits.candidates import (
+    ITEM_KEY,
+    as_columns,
+    as_log,
+    check_candidates,
+    refuse_unknown_items,
+    with_whole_mask,
+)
 from tfrl.bandits.mixin import Bandit
 from tfrl.bandits.table_codec import CELLS, TableCodec
 from tfrl.errors import DataError
@@ -41,12 +48,7 @@ def judge(target: Nest, batch: Nest, explore: bool, rng: np.random.Generator) ->
     target = getattr(target, "policy", target)
     if isinstance(target, Bandit):
         return _of_bandit(target, target.codec.as_batch(batch), explore)
-    if not isinstance(batch, Mapping):
-        hint = " A table needs a bandit from BanditTFPolicy.from_logs." if hasattr(batch, "columns") else ""
-        raise DataError(f"A batch is a tfrl.SampleBatch or a dict of columns, not {type(batch).__name__}.{hint}")
-    for name in ("obs", "actions", "rewards"):
-        if name not in batch:
-            raise DataError(f"The batch has no column {name!r}; an estimate needs obs, actions and rewards.")
+    batch = as_log(batch)
     if isinstance(target, Policy) and not hasattr(target, "action_probabilities"):
         return _of_policy(target, batch, explore, rng)
     if not explore:

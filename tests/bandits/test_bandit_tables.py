@@ -1,0 +1,213 @@
+"""From a raw table to a served model: columns by name, ids, tables as they really come, and catalogues."""
+
+import decimal
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from bandit_support import bandit, box, quiet, ridge, same_state, with_one
+from loaders import in_session
+
+import tfrl
+from tfrl.bandits.table_codec import TableCodec
+
+pytestmark = pytest.mark.slow
+FEATURES = ["country", "age", "member"]
+BEST = {"de": "hat", "fr": "scarf", "us": "boots"}
+
+
+def log(rows=600, seed=0):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame({"country": rng.choice(list(BEST), rows), "age": rng.integers(18, 80, rows).astype(float)})
+    frame["member"], frame["item"] = rng.random(rows) < 0.3, rng.choice(list(BEST.values()), rows)
+    frame["click"] = (rng.random(rows) < np.where(frame.country.map(BEST) == frame["item"], 0.8, 0.1)).astype(int)
+    frame.loc[::7, "age"], frame.loc[::11, "country"], frame["prob"] = np.nan, None, 1 / 3
+    return frame
+
+
+def fitted(frame, features=FEATURES, catalogue=None, **config):
+    config = {"seed": 0, "compile": "eager"} | config
+    names = {"action": "item", "reward": "click", "propensity": "prob"}
+    return tfrl.BanditTFPolicy.from_logs(frame, features=features, **names, config=config, catalogue=catalogue)
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return fitted(log())
+
+
+def test_scores_are_the_regression_on_columns_encoded_by_hand(policy):
+    frame = log()
+    age = frame.age.to_numpy()
+    numbers = [np.nan_to_num((age - np.nanmean(age)) / np.nanstd(age)), 2 * (frame.member - frame.member.mean())]
+    x = with_one(np.column_stack([*numbers, np.isnan(age), pd.get_dummies(frame.country, dummy_na=True)]).astype(float))
+    assert policy.arm_ids().tolist() == ["boots", "hat", "scarf"]
+    for arm, item in enumerate(policy.arm_ids()):
+        own, level = (frame["item"] == item).to_numpy(), frame.click.mean()
+        theta, _ = ridge(x[own], frame.click[own] - level, np.ones(own.sum()))
+        np.testing.assert_allclose(policy.scores(frame)[:, arm], x @ theta + level, atol=1e-9)
+
+
+def test_requests_go_by_name_in_any_form_and_get_ids(policy):
+    frame = log(30, 1).dropna()
+    best = frame.country.map(BEST).tolist()
+    forms = frame[frame.columns[::-1]], frame.to_dict("list"), frame.to_dict("records"), frame.to_records()
+    assert all(policy.compute_actions(each, explore=False)[0].tolist() == best for each in forms)
+    assert policy.compute_single_action(frame.iloc[0], explore=False)[0] == best[0] == policy.top_k(frame, 2)[0, 0]
+    items, _, extra = policy.compute_actions(frame)
+    np.testing.assert_allclose(policy.compute_log_likelihoods(items, frame), extra["action_logp"])
+    assert isinstance(policy.exploration, tfrl.exploration.ThompsonSampling)
+    masked = frame.to_dict("list") | {"action_mask": [[0, 1, 0]] * len(frame)}
+    assert set(policy.compute_actions(masked)[0]) == {"hat"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda frame: frame.convert_dtypes(),
+        lambda frame: frame.astype(object).where(frame.notna(), None),
+        lambda frame: frame.astype(object).where(frame.notna(), pd.NA),
+        lambda frame: frame.astype({"country": "category", "item": "category", "age": "float32", "member": int}),
+        lambda frame: frame.assign(country=frame.country.fillna(""), click=frame.click > 0).set_index(frame.age),
+        lambda frame: frame.assign(age=[decimal.Decimal(each) for each in frame.age]),
+        lambda frame: pd.read_csv(io.StringIO(frame.to_csv())),
+        lambda frame: frame.to_dict("list"),
+    ],
+)
+def test_a_table_as_it_really_comes_reads_as_a_clean_one(policy, change):
+    frame = log()
+    np.testing.assert_allclose(fitted(change(frame)).scores(frame), policy.scores(frame), atol=1e-9)
+    np.testing.assert_allclose(policy.scores(change(frame)), policy.scores(frame), atol=1e-9)
+
+
+def test_what_may_be_misread_is_named(policy):
+    frame = log(50)
+    np.testing.assert_allclose(policy.scores(pd.read_csv(io.StringIO(frame.to_csv()), dtype=str)), policy.scores(frame))
+    with pytest.warns(UserWarning, match="'age' looks like numbers.*'unknown'"):
+        fitted(frame.assign(age=frame.age.astype(object).fillna("unknown")))
+    with pytest.warns(UserWarning, match="'country' has 'DE '.*not as 'de'"):
+        policy.scores(frame.assign(country="DE "))
+    with pytest.warns(UserWarning, match="'country' has 600 categories"):
+        fitted(log().assign(country=[f"user {n}" for n in range(600)]))
+    padded = fitted(frame.assign(item="007"))
+    with pytest.raises(tfrl.DataError, match="id 7, which may be '007'"):
+        padded.learn_on_batch(frame.assign(item=7))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda frame: frame.rename(columns={"age": "Age"}), "no column 'age'. Did you mean 'Age'"),
+        (lambda frame: frame.assign(age=[1, "old", 3]), "'age' has 'old' in row 1"),
+        (lambda frame: frame.assign(age=[1, 2, np.inf]), "'age' has inf in row 2"),
+        (lambda frame: frame.assign(age=pd.Timestamp(0)), "'age' holds times"),
+        (lambda frame: frame.assign(country=[[1], [2], [3]]), "'country' must hold one"),
+        (lambda frame: frame.assign(click=[1, None, 0]), "'click' has nan in row 1"),
+        (lambda frame: frame.assign(item=["new", None, "hat"]), "'item' has no id in row 1"),
+        (lambda frame: frame.assign(prob=[1, 0, 1]), "'prob' has 0 in row 1"),
+        (lambda frame: pd.concat([frame, frame.age], axis=1), "2 columns named 'age'"),
+        (lambda frame: frame[:0], "no rows"),
+        (lambda frame: frame.assign(item="new", click=1e200), "overflowed"),
+        (lambda frame: tfrl.SampleBatch(obs=frame, actions=frame["item"], rewards=frame.click), "use a dict"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*outlier")
+def test_a_bad_table_is_named_and_changes_nothing(policy, change, message):
+    before = policy.get_state()
+    with pytest.raises(tfrl.TfrlError, match=message):
+        policy.learn_on_batch(change(log(3)))
+    assert same_state(before, policy.get_state())
+
+
+@pytest.mark.parametrize(("ids", "new", "empty"), [(["b", "a", "c"], "é", ""), ([30, 2**60 + 1, 10], 7, -1)])
+def test_ids_new_and_removed_reach_checkpoints_replicas_and_the_export(ids, new, empty, tmp_path):
+    frame = log().assign(item=lambda frame: frame["item"].map(dict(zip(BEST.values(), ids, strict=True))))
+    frame["shop"] = pd.Categorical(np.arange(600) % 2 + 5)
+    policy, replica = (fitted(each, [*FEATURES, "shop"], half_life=5000) for each in (frame, frame[:99]))
+    policy.learn_on_batch(frame.assign(item=new, click=frame.country == "de"))
+    policy.remove_arm(ids[1])
+    policy.learn_on_batch(frame[:20])  # Late rows do not bring it back.
+    policy.save(tmp_path / "saved")
+    policy.export_model(tmp_path / "export")
+    replica.set_weights(policy.get_weights())
+    requests = {
+        "country": ["de", "us", "", "mars"],
+        "age": [30, np.nan, 5, 5],
+        "member": [True] * 4,
+        "shop": [5, 6, 5, 9],
+    }
+    inputs = {f"obs_{name}": np.array(values) for name, values in requests.items()}
+    bad = inputs | {"obs_age": np.array([30, np.inf, 5, 5])}
+    calls = [*((name, inputs) for name in ("serving_default", "scores", "explore", "slate")), ("explore_by_row", bad)]
+    replies = in_session({tmp_path / "export": calls})[tmp_path / "export"]
+    greedy, _, drawn, slates, by_row = (
+        np.vectorize(lambda id_: id_.decode() if isinstance(id_, bytes) else id_, [object])(each.get("actions", 0))
+        for each in replies
+    )
+    for each in (policy, replica, tfrl.load_policy(tmp_path / "saved")):
+        assert each.arm_ids().tolist() == [*sorted(ids), new]
+        assert each.compute_actions(requests, explore=False)[0].tolist() == greedy.tolist()
+        np.testing.assert_allclose(each.scores(requests), replies[1]["scores"])
+        np.testing.assert_allclose(each.compute_log_likelihoods(drawn, requests), replies[2]["action_logp"], atol=1e-6)
+    assert greedy[:2].tolist() == [new, ids[2]] and by_row[1] == empty and by_row[0] != empty
+    for slate in (*slates, *policy.compute_slates(requests, 4)[0]):
+        assert set(slate[:3]) == {ids[0], ids[2], new} and slate[3] == empty
+
+
+@pytest.mark.parametrize("half_life", [None, 200])
+def test_a_long_table_goes_in_pieces_which_change_nothing(monkeypatch, half_life):
+    whole = fitted(frame := log(), half_life=half_life)
+    monkeypatch.setattr(TableCodec, "rows_at_once", 250)
+    pieces = fitted(frame, half_life=half_life)
+    np.testing.assert_allclose(pieces.scores(frame), whole.scores(frame), atol=1e-10)
+    assert int(pieces.timestep) == pieces.get_state()["counters/updates"] == 1
+
+
+@quiet
+def test_the_scale_of_a_column_changes_nothing_and_a_box_warns_of_a_table(policy):
+    frame = log().assign(age=lambda frame: 1e3 + 0.01 * frame.age)
+    np.testing.assert_allclose(fitted(frame).action_probabilities(frame), policy.action_probabilities(log()), atol=1e-5)
+    plain, frame = bandit(box(2), 2), frame[["click", "prob"]]
+    with pytest.warns(UserWarning, match="by position"):
+        plain.scores(frame)
+    with pytest.warns(UserWarning, match=r"\['prob', 'click'\], and the last table had \['click', 'prob'\]"):
+        plain.scores(frame[["prob", "click"]])
+
+
+def shop(items=40, rows=1500):
+    """Each country likes one colour."""
+    rng, colours = np.random.default_rng(0), {"de": "red", "fr": "blue", "us": "green"}
+    catalogue = pd.DataFrame({"item": [f"sku{n}" for n in range(items)], "price": rng.uniform(1, 99, items)})
+    catalogue["colour"] = np.resize(list(colours.values()), items)
+    shown, frame = (
+        catalogue.iloc[rng.integers(items, size=rows)],
+        pd.DataFrame({"country": rng.choice(list(BEST), rows)}),
+    )
+    frame["item"], frame["prob"] = shown["item"].to_numpy(), 1 / items
+    frame["click"] = (frame.country.map(colours).to_numpy() == shown.colour.to_numpy()) - shown.price.to_numpy() / 100
+    return frame, catalogue
+
+
+@pytest.mark.parametrize("kind", ["ThompsonSampling", "UpperConfidenceBound"])
+def test_a_catalogue_is_given_once(kind, tmp_path):
+    frame, catalogue = shop()
+    policy = fitted(frame, ["country"], catalogue, exploration_config={"type": kind})
+    requests, cheapest = {"country": ["de", "fr"]}, catalogue.sort_values("price").groupby("colour")["item"].first()
+    assert policy.compute_actions(requests, explore=False)[0].tolist() == [cheapest["red"], cheapest["blue"]]
+    with pytest.raises(tfrl.DataError, match="'gift' is not in the catalogue.*add_items"):
+        policy.learn_on_batch(frame.assign(item="gift"))
+    with pytest.raises(tfrl.DataError, match="2 rows for the item 'sku0'"):
+        policy.add_items(catalogue.iloc[[0, 0]])
+    policy.add_items({"item": ["gift", "sku0"], "price": [-9, -20], "colour": ["red", "blue"]})
+    assert policy.compute_actions(requests, explore=False)[0].tolist() == ["gift", "sku0"]
+    policy.remove_arm("sku0")
+    policy.save(tmp_path / "saved")
+    loaded = tfrl.load_policy(tmp_path / "saved")
+    np.testing.assert_allclose(loaded.action_probabilities(requests), policy.action_probabilities(requests))
+    found = tfrl.ope.estimate(loaded, frame.assign(click=frame.click + 1e-9))
+    assert found.dm.value == pytest.approx(1, abs=0.1)
+    if kind == "ThompsonSampling":
+        loaded.export_model(path := tmp_path / "export")
+        (reply,) = in_session({path: [("serving_default", {"obs_country": ["de", "fr"]})]})[path]
+        assert reply["actions"].tolist() == [b"gift", cheapest["blue"].encode()]

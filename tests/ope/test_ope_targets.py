@@ -1,0 +1,119 @@
+"""Estimates for slates, tables, logs without propensities, policies that are no bandits, and rows that were learned."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from bandit_support import TS, bandit, box, learn, quiet
+from gymnasium import spaces
+
+import tfrl
+from tfrl.bandits.fingerprints import Fingerprints, hashes
+
+pytestmark = [quiet, pytest.mark.slow]
+RATES, LOOKS = np.array([0.1, 0.3, 0.5, 0.8]), np.array([1, 0.6])
+
+
+@pytest.fixture(scope="module")
+def slates():
+    """(a policy, how often it shows each ordered pair [4, 4], uniform slates)."""
+    policy = bandit(spaces.Dict({"x": box(1), "action_mask": spaces.MultiBinary(4)}), 4, TS, floor=0.05)
+    obs = {"x": np.ones((4, 1)), "action_mask": np.ones((4, 4))}
+    learn(policy, obs, range(4), RATES)
+    pairs = policy.action_probabilities(obs).T * policy.action_probabilities(obs | {"action_mask": 1 - np.eye(4)})
+    return policy, pairs, np.random.default_rng(0).random((3000, 4)).argsort(1)[:, :2]
+
+
+def contexts(rows):
+    return {"x": np.ones((rows, 1)), "action_mask": np.ones((rows, 4))}
+
+
+def test_a_slate_is_judged_whole_even_where_a_click_ends_the_visit(slates):
+    policy, pairs, shown = slates
+    clicks = np.random.default_rng(1).random(shown.shape) < RATES[shown]
+    clicks[:, 1] &= ~clicks[:, 0]
+    logs = {"obs": contexts(3000), "actions": shown, "rewards": clicks, "action_prob": [[1 / 4, 1 / 3]] * 3000}
+    found, truth = tfrl.ope.estimate(policy, logs), (pairs * (1 - np.outer(1 - RATES, 1 - RATES))).sum()
+    exact = 4 * pairs.sum(1)[shown[:, 0]] * clicks[:, 0] + 12 * pairs[tuple(shown.T)] * clicks[:, 1]
+    assert found.ips.value == pytest.approx(exact.mean(), rel=1e-5) and found.count == 3000 and not found.warnings
+    assert all(each.low < truth < each.high < each.low + 0.15 for each in (found.ips, found.snips, found.dr))
+    with pytest.raises(tfrl.DataError, match="row 0: a slate holds different arms"):
+        tfrl.ope.estimate(policy, logs | {"actions": 0 * shown})
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_row_for_each_position(slates, first):
+    policy, pairs, shown = slates
+    clicks = np.random.default_rng(1).random(shown.shape) < RATES[shown] * LOOKS
+    logs = {"obs": contexts(6000), "actions": shown.ravel(), "rewards": clicks.ravel(), "action_prob": [1 / 4] * 6000}
+    found = tfrl.ope.estimate(policy, logs | {"slot": np.arange(6000) % 2 + first}, position="slot")
+    truth = (LOOKS[0] * pairs.sum(1) + LOOKS[1] * pairs.sum(0)) @ RATES / 2
+    assert all(each.low < truth < each.high < each.low + 0.08 for each in (found.ips, found.snips, found.dr))
+
+
+def test_a_table_without_propensities_has_them_fitted_and_says_so():
+    rng = np.random.default_rng(0)
+    country = rng.integers(3, size=6000)
+    item = np.where(rng.random(6000) < 0.6, country, rng.integers(3, size=6000))  # Mostly the wrong one.
+    frame = pd.DataFrame({"country": np.array(list("xyz"))[country], "item": np.array(list("abc"))[item]})
+    frame["click"] = rng.random(6000) < np.where(item == (country + 1) % 3, 0.6, 0.1)
+    policy = tfrl.BanditTFPolicy.from_logs(frame[:2000], ["country"], "item", "click", config={"compile": "eager"})
+    held_out = frame[2000:].copy()
+    held_out.iloc[:20, 1] = "unknown to the policy"
+    found = tfrl.ope.estimate(policy, held_out)
+    assert [found.ips.value, found.snips.value, found.dr.value] == pytest.approx([0.6] * 3, abs=0.06)
+    assert len(found.warnings) == 1 and "fitted to its features" in found.warnings[0]
+
+
+def test_rows_that_were_learned_are_named_as_the_cause(tmp_path):
+    rng = np.random.default_rng(0)
+    logs = tfrl.SampleBatch(obs=rng.normal(size=(3000, 40)), actions=rng.integers(10, size=3000))
+    logs |= {"rewards": rng.random(3000) < 0.05, "action_prob": np.full(3000, 0.1)}
+    (policy := bandit(box(40), 10)).learn_on_batch(logs.rows(slice(1500)))
+    policy.save(tmp_path)
+    seen = tfrl.ope.estimate(tfrl.load_policy(tmp_path), logs.rows(rng.permutation(1500)[:1000]))
+    assert seen.ips.value > 0.15 and "fitted on these rows" in seen.warnings[0] and "action_prob" not in str(seen)
+    assert "fitted" not in str(tfrl.ope.estimate(policy, logs.rows(slice(1500, None))))
+
+
+@pytest.mark.parametrize("kinds", [20, 300, 3000, 10**5, 10**9])
+def test_rows_that_come_again_by_chance_are_not_taken_for_learned_ones(kinds):
+    for seed in range(10):
+        learned, fresh = np.random.default_rng(seed).integers(kinds, size=(2, 5000))
+        (prints := Fingerprints()).add([learned])
+        assert prints.recognises(hashes([learned])) and not prints.recognises(hashes([fresh]))
+
+
+class FirstOrBest(tfrl.exploration.Exploration):
+    def explore(self, dist, state, seed):
+        return tfrl.exploration.Draw(
+            dist.mode() * tf.random.stateless_uniform(tf.shape(dist.mode()), seed, 0, 2, "int32")
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "exploration", "explore"),
+    [("PPO", {}, True), ("PPO", {}, False), ("DQN", {"epsilon": 0.3}, True), ("DQN", {"type": FirstOrBest}, True)],
+)
+def test_any_discrete_policy_is_judged_as_it_acts(name, exploration, explore):
+    rng, config = np.random.default_rng(0), {"seed": 0, "compile": "eager", "exploration_config": exploration}
+    policy = getattr(tfrl, f"{name}Policy")(box(2), spaces.Discrete(3, start=1), config)
+    x, arms = rng.normal(size=(300, 2)), rng.integers(3, size=300)
+    logs = {"obs": x, "actions": arms + 1, "rewards": arms + x[:, 0], "action_prob": np.full(300, 1 / 3)}
+    state, found = policy.get_state(), tfrl.ope.estimate(policy, logs, explore=explore)
+    assert np.array_equal(state["acting_seeds"], policy.get_state()["acting_seeds"])
+    drawn = policy.compute_actions(np.tile(x, (400, 1)), explore=explore)[0].reshape(400, 300)
+    expected = tfrl.ope.estimate(np.eye(3)[drawn - 1].mean(0), logs | {"actions": arms})
+    assert (found.ips.value, found.dm.value) == pytest.approx((expected.ips.value, expected.dm.value), abs=0.03)
+
+
+def test_several_choices_at_once_count_as_one_and_a_box_is_refused():
+    policy = tfrl.PPOPolicy(box(1), spaces.MultiDiscrete([2, 3]), {"compile": "eager"})
+    actions, x = np.array(list(itertools.product(range(2), range(3)))), np.ones((6, 1))
+    logs = {"obs": x, "actions": actions, "rewards": np.arange(6), "action_prob": np.full(6, 1 / 6)}
+    expected = np.exp(policy.compute_log_likelihoods(actions, x)) @ np.arange(6)
+    assert tfrl.ope.estimate(policy, logs).ips.value == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(tfrl.DataError, match="needs discrete actions"):
+        tfrl.ope.estimate(tfrl.PPOPolicy(box(1), spaces.Box(-1, 1, (2,))), logs)
