@@ -37,7 +37,7 @@ def test_kernel_features_give_kernel_ridge_regression_while_every_row_is_a_landm
 
     def kernel(first, second):
         first, second = ((each - x.mean(0)) / x.var(0).sum() ** 0.5 for each in (first, second))
-        return (np.exp(-np.square(first[:, None] - second).sum(2)) + first @ second.T) / 0.3 + 1
+        return (np.exp(-np.square(first[:, None] - second).sum(2)) + first @ second.T) / 0.6 + 1
 
     expected = kernel(query, x) @ np.linalg.solve(kernel(x, x) + np.eye(64), rewards)
     np.testing.assert_allclose(policy.scores(query)[:, 0], expected, atol=1e-3)

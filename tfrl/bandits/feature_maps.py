@@ -14,10 +14,12 @@ from tfrl.nests import Nest
 
 LANDMARKS = 256
 _JITTER = 1e-6
-# Unit features under a penalty of 0.3. Each row has unit length, where a standardised one has sqrt(D).
-_GAIN = 0.3**-0.5
+# Unit features under a penalty of 0.6. Each row has unit length, where a standardised one has sqrt(D).
+_GAIN = 0.6**-0.5
 # A feature whose spread is further than this from the typical one is in other units, and is brought this near.
 _MOST_RATIO = 3.0
+# Among standardised features, one that looks small more likely has a long tail, which few rows do not show.
+_MOST_RATIO_BELOW_1 = 10.0
 
 
 class KernelFeatures(keras.Layer):
@@ -51,10 +53,10 @@ class KernelFeatures(keras.Layer):
         mean, spread, factor = x.mean(0), x.std(0), np.ones(x.shape[1])
         is_measure = (spread > 1e-12 * abs(mean)) & ~np.isin(x, (0, 1)).all(0)  # Flags have no units.
         if is_measure.any():
-            has_flags = (~is_measure & (spread > 0)).any()
-            typical = 1.0 if has_flags else np.median(spread[is_measure])
-            own = spread[is_measure]
-            factor[is_measure] = np.clip(own, typical / _MOST_RATIO, typical * _MOST_RATIO) / own
+            own, has_flags = spread[is_measure], (~is_measure & (spread > 0)).any()
+            typical, is_standardised = 1.0 if has_flags else np.median(own), 0.5 < np.median(own) < 2
+            least = typical / (_MOST_RATIO_BELOW_1 if is_standardised else _MOST_RATIO)
+            factor[is_measure] = np.clip(own, least, typical * _MOST_RATIO) / own
         factor /= np.linalg.norm(spread * factor) or np.linalg.norm(mean) or 1.0
         first = np.sort(np.unique(x, axis=0, return_index=True)[1])[:LANDMARKS]
         chosen, count = (x[first] - mean) * factor, len(first)
