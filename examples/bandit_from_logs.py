@@ -2,7 +2,8 @@
 
     python examples/bandit_from_logs.py [FOLDER]
 
-FOLDER is a campaign of the Open Bandit Dataset, such as obd/random/men. Without one, the log is simulated. Needs pandas.
+FOLDER is a campaign of the Open Bandit Dataset, such as obd/random/men. Without one, the log is simulated.
+It needs pandas.
 """
 
 import sys
@@ -33,7 +34,7 @@ print(f"The logging policy earned {later['click'].mean():.4f} a row. The new one
 print(tfrl.ope.estimate(policy, later, position="position" if "position" in log else None))
 
 with tempfile.TemporaryDirectory() as folder:
-    policy.export_model(f"{folder}/model", slate_size=3)
+    policy.export_model(f"{folder}/model", slate_size=2)
     server = tf.saved_model.load(f"{folder}/model")  # From here on, TensorFlow alone.
     request = later[features].dropna()[-1:]
     slate = server.signatures["slate"](**{f"obs_{name}": request[name].tolist() for name in features})

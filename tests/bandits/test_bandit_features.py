@@ -64,6 +64,13 @@ def test_a_frozen_model_is_the_regression_on_its_outputs():
         learn(policy, x, arms, rewards)
 
 
+def test_a_model_that_xla_cannot_compile_serves_and_learns_single_rows():
+    model = keras.Sequential([keras.layers.IntegerLookup(vocabulary=[7, 9], output_mode="multi_hot")])
+    policy = bandit(spaces.Box(0, 9, (1,), np.int64), 2, model={"features": model, "intercept": False}, compile="auto")
+    learn(policy, [[9]], [1], [4])
+    np.testing.assert_allclose([policy.scores([[each]])[0] for each in (7, 9)], [[0, 0], [0, 2]], atol=1e-9)
+
+
 def dropping():
     layers = (
         keras.layers.BatchNormalization(),
@@ -105,7 +112,7 @@ def test_features_keep_masks_propensities_new_arms_checkpoints_and_exports(kind,
 
 def towers(item_shape, are_joined=False):
     keras.utils.set_random_seed(0)
-    inputs = {"user": keras.Input((2,)), "item": keras.Input(item_shape)}
+    inputs = {"user": keras.Input((2,), name="user"), "item": keras.Input(item_shape, name="item")}
     outputs = {key: keras.layers.Dense(6, "tanh")(keras.layers.Dense(16, "relu")(each)) for key, each in inputs.items()}
     return keras.Model(inputs, outputs["user"] * outputs["item"] if are_joined else outputs)
 

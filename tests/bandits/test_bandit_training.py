@@ -87,10 +87,10 @@ def test_the_example_finds_a_better_policy_in_logs(monkeypatch, capsys, tmp_path
     if from_files:  # In the Open Bandit Dataset's layout.
         kinds, items = np.random.default_rng(0).integers(2, size=(2, 400))
         rows = [
-            f"{n},2019-11-24 00:01:03+00:00,{item},{int(item == kind)},0.5,u{kind},a,b,c"
+            f"{n},2019-11-24 00:01:03+00:00,{item},1,{int(item == kind)},0.5,u{kind},a,b,c"
             for n, (kind, item) in enumerate(zip(kinds, items, strict=True))
         ]
-        header = ",timestamp,item_id,click,propensity_score," + ",".join(f"user_feature_{n}" for n in range(4))
+        header = ",timestamp,item_id,position,click,propensity_score," + ",".join(f"user_feature_{n}" for n in range(4))
         (tmp_path / "men.csv").write_text("\n".join([header, *rows]))
     out = run_example(monkeypatch, capsys, "bandit_from_logs.py", *[tmp_path] * from_files)
     assert float(re.search(r"DR +\S+ +(\S+)", out)[1]) > float(re.search(r"earned (\d\.\d+)", out)[1])

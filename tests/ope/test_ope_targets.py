@@ -31,14 +31,21 @@ def contexts(rows):
 
 
 def test_a_slate_is_judged_whole_even_where_a_click_ends_the_visit(slates):
-    policy, pairs, shown = slates
-    clicks = np.random.default_rng(1).random(shown.shape) < RATES[shown]
+    """Every ordered pair is logged 100 times, with clicks in exactly their expected numbers."""
+    policy, pairs, _ = slates
+    shown = np.repeat(list(itertools.permutations(range(4), 2)), 100, 0)
+    clicks = np.tile(list(itertools.product(np.arange(0.05, 1, 0.1), repeat=2)), (12, 1)) < RATES[shown]
     clicks[:, 1] &= ~clicks[:, 0]
-    logs = {"obs": contexts(3000), "actions": shown, "rewards": clicks, "action_prob": [[1 / 4, 1 / 3]] * 3000}
+    logs = {"obs": contexts(1200), "actions": shown, "rewards": clicks, "action_prob": [[1 / 4, 1 / 3]] * 1200}
     found, truth = tfrl.ope.estimate(policy, logs), (pairs * (1 - np.outer(1 - RATES, 1 - RATES))).sum()
-    exact = 4 * pairs.sum(1)[shown[:, 0]] * clicks[:, 0] + 12 * pairs[tuple(shown.T)] * clicks[:, 1]
-    assert found.ips.value == pytest.approx(exact.mean(), rel=1e-5) and found.count == 3000 and not found.warnings
+    assert (found.ips.value, found.snips.value) == pytest.approx((truth, truth), rel=1e-5)
+    assert found.dr.value == pytest.approx(truth, abs=0.01) and found.count == 1200 and not found.warnings
     assert all(each.low < truth < each.high < each.low + 0.15 for each in (found.ips, found.snips, found.dr))
+    # Requests for which there was nothing to show are decisions too, and earn nothing.
+    more = {"obs": contexts(1500), "actions": np.pad(shown, [(0, 300), (0, 0)], constant_values=-1)}
+    more["obs"]["action_mask"][1200:] = 0
+    more |= {name: np.pad(logs[name], [(0, 300), (0, 0)]) for name in ("rewards", "action_prob")}
+    assert tfrl.ope.estimate(policy, more).ips.value == pytest.approx(0.8 * truth, rel=1e-5)
     with pytest.raises(tfrl.DataError, match="row 0: a slate holds different arms"):
         tfrl.ope.estimate(policy, logs | {"actions": 0 * shown})
 

@@ -56,10 +56,16 @@ class BanditConfig(Config, soft_defaults=True):
         0.0, "The least probability of each allowed arm, which keeps logs fit for evaluation.", low=0, high=0.5
     )
     half_life: float | None = option(
-        None, "A row's weight halves with each so many rows that are learned after it. None: it never does.", low=1
+        None,
+        "A row's weight halves with each so many rows that are learned after it. None: it never does.",
+        low=1,
+        gives_way=True,
     )
     reward_range: tuple[float, float] | None = option(
-        None, "(low, high): rewards are clipped to it, which bounds what one row can do.", parse=_parse_range
+        None,
+        "(low, high): rewards are clipped to it, which bounds what one row can do.",
+        parse=_parse_range,
+        gives_way=True,
     )
     min_sample_timesteps_per_reporting: int = option(100, "The least number of steps in an iteration.", low=0)
 

@@ -18,8 +18,9 @@ from tfrl.bandits.slates import Slates
 from tfrl.bandits.table_codec import TableCodec, TableSpace
 from tfrl.bandits.table_serving import RawColumns
 from tfrl.config import Option
-from tfrl.errors import DataError, NonFiniteError
+from tfrl.errors import ConfigError, DataError, NonFiniteError
 from tfrl.export.signatures import Endpoint
+from tfrl.export.writing import destination
 from tfrl.models.layers import portable_convolutions
 from tfrl.nests import Columns, Nest
 from tfrl.policy.mixins import Scores
@@ -156,7 +157,10 @@ class Answering(Scores[ConfigT]):
 
     def export_model(self, path: PathLike, *, slate_size: int | None = None, **options: str | None) -> None:
         """`slate_size` is the length of what the signature `slate` gives: by default 10, or all arms if fewer."""
-        features = self.model.features
+        features, codec = self.model.features, self.codec
+        has_categories = isinstance(codec, TableCodec) and any(each.vocabulary for each in codec.table.columns)
+        if has_categories and destination(path, options.get("format"))[1] is not None:
+            raise ConfigError("A table's categories need lookup tables, which only a SavedModel holds. Export that.")
         with (
             self._turn,
             portable_convolutions(features.network() if isinstance(features, NetworkFeatures) else self.model),

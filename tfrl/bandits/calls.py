@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import tensorflow as tf
 
 from tfrl import nests
 from tfrl.bandits.codec import BanditCodec, CandidateCodec
 from tfrl.graph.compilation import Compiled, Compiler
+from tfrl.nests import Columns, Nest
 
 _USUAL_ROWS = {1, 256, 512, 1024, 2048}
 
@@ -40,31 +40,25 @@ class Calls:
 
     def __init__(self, compiler: Compiler, codec: BanditCodec) -> None:
         self._compiler, self._codec = compiler, codec
-        # For many rows: scoring is faster outside XLA, and fitting has shapes that depend on the data.
-        self._graph = Compiler("graph")
+        self._graph = Compiler("graph")  # For free shapes, and for fitting many rows, whose shapes depend on the data.
         self._functions: dict[Hashable, Compiled] = {}
 
-    def run(self, key: Hashable, function: Callable[..., Any], columns: dict[str, Any], *, learns: bool = False) -> Any:
+    def run(self, key: Hashable, function: Callable[[Columns], Nest], columns: Columns, learns: bool = False) -> Nest:
         """`function(columns)`, from checked arrays to arrays."""
-        compiler = self._compiler
+        compiler, flat, key = self._compiler, nests.flatten(columns), (key, *columns)
+        rows = len(flat[0])
         if compiler.is_eager:
             return compiler.run(key, function, columns)
-        flat = nests.flatten(columns)
-        rows = len(flat[0])
-        has_fixed_arms = not isinstance(self._codec, CandidateCodec)
-        if has_fixed_arms and (rows in _USUAL_ROWS or (compiler.mode == "xla" and not learns)):
-            compiler = self._graph if rows > 1 and (learns or compiler.mode == "auto") else compiler
-            key = (key, *columns, *[(leaf.shape, leaf.dtype) for leaf in flat])
-            shapes = None if key in self._functions else [leaf.shape for leaf in flat]
-        else:
-            compiler, shapes = self._graph, []
-            for (name, *path), leaf in nests.with_paths(columns):
-                free = self._codec.free_axes(tuple(path)) if name == "obs" else 1
-                shapes.append((1 if rows == 1 else None, *[None] * (free - 1), *leaf.shape[free:]))
-            key = (key, *columns, *zip(shapes, [leaf.dtype for leaf in flat], strict=True))
-        if key not in self._functions:
-            specs = [tf.TensorSpec(shape, leaf.dtype) for shape, leaf in zip(shapes or (), flat, strict=True)]
-            self._functions[key] = compiler.compile(
+        is_usual = rows in _USUAL_ROWS or (compiler.mode == "xla" and not learns)
+        if is_usual and not isinstance(self._codec, CandidateCodec):
+            return (self._graph if learns and rows > 1 else compiler).run(key, function, columns)
+        layouts = []
+        for (name, *path), leaf in nests.with_paths(columns):
+            free = self._codec.free_axes(tuple(path)) if name == "obs" else 1
+            layouts.append(((1 if rows == 1 else None, *[None] * (free - 1), *leaf.shape[free:]), leaf.dtype))
+        if (key := (key, *layouts)) not in self._functions:
+            specs = [tf.TensorSpec(*each) for each in layouts]
+            self._functions[key] = self._graph.compile(
                 lambda *leaves: function(nests.unflatten_as(columns, list(leaves))), specs
             )
         return self._functions[key].call(flat)

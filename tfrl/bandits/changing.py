@@ -32,6 +32,7 @@ class Changing(Answering[ConfigT]):
     def setup(self) -> None:
         Answering.setup(self)
         self._regret = 0.0
+        self._tfrl_is_draft = False  # Nobody holds it yet, so a failure need not be undone.
         self._tfrl_fitter = Fitter(self.codec, self.model, self.config)
 
     # Arms.
@@ -203,9 +204,10 @@ class Changing(Answering[ConfigT]):
 
     @contextlib.contextmanager
     def _tfrl_all_or_nothing(self) -> Iterator[None]:
-        state = Changing.get_state(self)
+        state = None if self._tfrl_is_draft else Changing.get_state(self)
         try:
             yield
         except BaseException:
-            self._tfrl_write(state, is_state=True)
+            if state is not None:
+                self._tfrl_write(state, is_state=True)
             raise

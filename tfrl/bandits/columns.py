@@ -17,6 +17,8 @@ from tfrl.bandits.frames import Frame, Name, Value, distinct, is_categorical, ke
 from tfrl.nests import Nest
 
 _LIKE_A_NUMBER = re.compile(r"\W{0,3}\d[\d.,' ]*(e[-+]?\d+)?\W{0,3}", re.IGNORECASE)
+# A fit takes rows x features^2 steps. In a long log that bounds the long tails of categories, and only those.
+_MOST_WORK, _FEW_FEATURES, _FEW_CATEGORIES = 2**36, 256, 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +70,13 @@ def find_columns(frame: Frame, names: Sequence[Name], most_features: int) -> lis
     """If the categories would make over `most_features`, the columns that have most lose their rarest."""
     found = [_find(name, frame[name]) for name in names]
     sizes = np.array([len(counts) for _, counts in found if counts])
-    room = most_features - len(names) - sum(column.has_gaps for column, _ in found)
-    limit = max((each for each in range(most_features + 1) if np.minimum(sizes, each).sum() <= room), default=0)
-    limit, columns = max(limit, 2), []
+    plain = len(names) + sum(column.has_gaps for column, _ in found)
+
+    def most_categories(features: int) -> int:
+        return max((n for n in range(features + 1) if plain + np.minimum(sizes, n).sum() <= features), default=0)
+
+    in_time = most_categories(int(np.clip((_MOST_WORK / len(frame[names[0]])) ** 0.5, _FEW_FEATURES, most_features)))
+    limit, columns = max(min(most_categories(most_features), max(in_time, _FEW_CATEGORIES)), 2), []
     for column, counts in found:
         if counts:
             kept = sorted(counts, key=lambda key: (-counts[key], key))

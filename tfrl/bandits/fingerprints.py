@@ -18,8 +18,8 @@ def hashes(columns: list[np.ndarray]) -> np.ndarray:
     total, rows = np.zeros(len(columns[0]), np.uint64), len(columns[0])
     for number, column in enumerate(columns):
         bits = np.ascontiguousarray(column, np.float64).reshape(rows, -1).view(np.uint64)
-        # A product carries only upwards, and a round number has nothing in its low half.
-        total += np.einsum("nd,d->n", bits ^ (bits >> np.uint64(32)), _multipliers(number, bits.shape[1]))
+        # A product carries only upwards, and a round number has nothing in its low bytes.
+        total += np.einsum("nd,d->n", bits.byteswap(), _multipliers(number, bits.shape[1]))
     return (total ^ (total >> np.uint64(29))) * _multipliers(0, 1)
 
 
@@ -31,20 +31,22 @@ def _multipliers(number: int, width: int) -> np.ndarray:
 class Fingerprints:
     def __init__(self) -> None:
         self._least = self._counts = np.zeros(0, np.uint64)
-        self._waiting: list[list[np.ndarray]] = []
+        self._waiting: list[list[np.ndarray]] = []  # Rows that are not yet hashed.
+        self._found = np.zeros(0, np.uint64)  # Hashes that are not yet merged.
 
     def add(self, columns: list[np.ndarray]) -> None:
         if len(columns[0]) >= _HASHED_AT_ONCE:
-            self._merge(hashes(columns))
-            return
-        self._waiting.append([column.copy() for column in columns])
-        if len(self._waiting) * len(columns[0]) >= _HASHED_AT_ONCE:
+            self._found = np.concatenate([self._found, self._sampled(hashes(columns))])
+        else:
+            self._waiting.append([column.copy() for column in columns])
+        if len(self._found) >= _KEPT or len(self._waiting) * len(columns[0]) >= _HASHED_AT_ONCE:
             self._catch_up()
 
     def _catch_up(self) -> None:
         if self._waiting:
             self._merge(hashes([np.concatenate(parts) for parts in zip(*self._waiting, strict=True)]))
-            self._waiting = []
+        self._merge(self._found)
+        self._waiting, self._found = [], self._found[:0]
 
     def _merge(self, found: np.ndarray) -> None:
         if len(found := self._sampled(found)):
@@ -72,4 +74,4 @@ class Fingerprints:
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         self._least, self._counts = np.array(state.get(KEY, np.zeros((2, 0))), np.uint64)
-        self._waiting = []
+        self._waiting, self._found = [], self._found[:0]

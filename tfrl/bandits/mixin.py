@@ -72,7 +72,9 @@ class Bandit(Changing[ConfigT]):
         elif type(config) is type(cls.get_default_config()) and not config.was_chosen("exploration_config"):
             config = config.copy().set_fields({"exploration_config": thompson})
         policy = cls(TableSpace(found), gym_spaces.Discrete(len(found.ids)), config)
+        policy._tfrl_is_draft = True
         policy.learn_on_batch(frame)
+        policy._tfrl_is_draft = False
         return policy
 
     def update(self, batch: SampleBatch) -> Stats:

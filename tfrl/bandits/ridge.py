@@ -26,7 +26,9 @@ class BayesianRidge(keras.Layer):
         self.half_life: float | None = None
 
         def weight(name: str, value: tf.Tensor) -> keras.Variable:
-            return self.add_weight(value.shape, lambda *_, **__: value, name=name, trainable=False)
+            variable = self.add_weight(value.shape, "zeros", name=name, trainable=False)
+            variable.assign(value)
+            return variable
 
         self.root, self.theta, self.tallies = map(weight, Posterior._fields, self._prior())
         # Under a `RewardLevel`, the largest counted from the least.
@@ -125,10 +127,9 @@ class BayesianRidge(keras.Layer):
         weights: tf.Tensor | None,
     ) -> Posterior:
         rows = size_of(rewards, 0)
-        if isinstance(rows, int) and rows * self.size <= BUDGET:
+        if isinstance(rows, int) and rows <= rows_at_once(self.size):
             return add_rows(old, features(slice(None)), rewards, index, weights)
-        # Never so few rows that factorising costs more than reading them.
-        step = tf.maximum(BUDGET // self.size, tf.shape(old.theta)[0] * self.size)
+        step = tf.maximum(rows_at_once(self.size), tf.shape(old.theta)[0] * self.size)
 
         def add_chunk(start: tf.Tensor, so_far: Posterior) -> tuple[tf.Tensor, Posterior]:
             part = slice(start, start + step)
@@ -138,6 +139,11 @@ class BayesianRidge(keras.Layer):
             return start + step, Posterior(*map(tf.ensure_shape, after, (each.shape for each in old)))
 
         return tf.while_loop(lambda start, _: start < rows, add_chunk, (0, old), parallel_iterations=1)[1]
+
+
+def rows_at_once(size: int) -> int:
+    """As many rows of `size` features as the budget allows, but never so few that factorising outweighs reading them."""
+    return max(BUDGET // size, 8 * size)
 
 
 def _check_fits(count: int, size: int) -> None:

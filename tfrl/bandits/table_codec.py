@@ -7,7 +7,7 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests
-from tfrl.bandits import columns
+from tfrl.bandits import columns, ridge
 from tfrl.bandits.candidates import refuse_unknown_items, with_whole_mask
 from tfrl.bandits.codec import BanditCodec
 from tfrl.bandits.designs import USER_KEY, CatalogueSpace
@@ -45,7 +45,7 @@ class TableCodec(BanditCodec):
 
     @property
     def rows_at_once(self) -> int | None:
-        return max(2**21 // self.width, 1024)
+        return ridge.rows_at_once(self.width + 1)
 
     # Ids.
 
