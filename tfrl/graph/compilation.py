@@ -22,7 +22,7 @@ tracing_for_xla = contextvars.ContextVar("tracing_for_xla", default=False)
 # Ops that XLA cannot compile or whose seeds it ignores, and ops that it makes much slower on a CPU.
 _NOT_FOR_XLA = {
     *("EagerPyFunc", "PyFunc", "PyFuncStateless", "PrintV2", "StringFormat", "WriteSummary", "CheckNumerics"),
-    *("Where", "Unique", "UniqueV2", "DynamicPartition", "Timestamp"),
+    *("Where", "Unique", "UniqueV2", "DynamicPartition", "Timestamp", "LookupTableFindV2"),
     *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "RandomShuffle", "Multinomial"),
     *("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput"),
     *("Cholesky", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve", "Qr", "Svd", "SelfAdjointEigV2"),
