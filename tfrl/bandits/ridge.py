@@ -38,7 +38,7 @@ class BayesianRidge(keras.Layer):
         self.built = True
 
     def _prior(self) -> Posterior:
-        root = tf.eye(self.size, batch_shape=[self.count], dtype=tf.float64) * self.penalty**-0.5
+        root = tf.tile(tf.eye(self.size, dtype=tf.float64)[None] * self.penalty**-0.5, [self.count, 1, 1])
         return Posterior(root, tf.zeros([self.count, self.size], tf.float64), tf.zeros([self.count, 2], tf.float64))
 
     def clear(self) -> None:
@@ -142,7 +142,7 @@ class BayesianRidge(keras.Layer):
 
 
 def rows_at_once(size: int) -> int:
-    """As many rows of `size` features as the budget allows, but never so few that factorising outweighs reading them."""
+    """As many rows as the budget allows, but never so few that factorising costs more than reading them."""
     return max(BUDGET // size, 8 * size)
 
 
