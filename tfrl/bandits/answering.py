@@ -38,7 +38,7 @@ class Answering(Scores[ConfigT]):
     codec: BanditCodec
     exploration: ArmExploration
     model: LinearModel
-    action_space: gym_spaces.Discrete
+    action_space: "gym_spaces.Discrete[np.integer]"
 
     def setup(self) -> None:
         self._turn = FairLock()
@@ -49,8 +49,9 @@ class Answering(Scores[ConfigT]):
     def _make_codec(self) -> BanditCodec:
         if isinstance(self.observation_space, TableSpace):
             return TableCodec(self.observation_space, self.action_space)
-        codec_class = CandidateCodec if has_items(self.observation_space) else BanditCodec
-        return codec_class(self.observation_space, self.action_space)
+        if has_items(self.observation_space):
+            return CandidateCodec(self.observation_space, self.action_space)
+        return BanditCodec(self.observation_space, self.action_space)
 
     def _tfrl_acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
         """`action_prob` is the probability with which each arm was drawn."""
@@ -84,7 +85,7 @@ class Answering(Scores[ConfigT]):
         probs, actions = self.action_probabilities(obs_batch), self.codec.actions_of(actions)
         if actions.shape != probs.shape[:1]:
             raise DataError(f"actions has shape {actions.shape}, but obs has {len(probs)} rows.")
-        refuse_unknown_items(actions, np.ones(probs.shape, bool), self.action_space.start)
+        refuse_unknown_items(actions, np.ones(probs.shape, bool), self.codec.start)
         with np.errstate(divide="ignore"):
             return np.log(probs[np.arange(len(probs)), actions - self.action_space.start])
 

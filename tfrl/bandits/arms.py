@@ -23,7 +23,7 @@ class ThinnedArms(gym_spaces.Discrete):
 
 def with_arms(
     observation_space: Nest, action_space: Nest, arms: int, removed: int
-) -> tuple[gym_spaces.Space, gym_spaces.Space]:
+) -> "tuple[gym_spaces.Space, gym_spaces.Discrete[np.integer]]":
     """The same spaces for another number of arms."""
     actions = discrete(arms, action_space.start, action_space.dtype.type)
     if isinstance(observation_space, gym_spaces.Dict) and MASK_KEY in observation_space.spaces:

@@ -1,7 +1,7 @@
 """Checks on logged decisions, whose observations may list their own candidates: "item" [K, d], for any K."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
@@ -14,7 +14,7 @@ from tfrl.spaces.checks import as_array, refuse
 ITEM_KEY = "item"
 
 
-def has_items(space: gym_spaces.Space) -> bool:
+def has_items(space: gym_spaces.Space) -> TypeGuard[gym_spaces.Dict]:
     item = space.spaces.get(ITEM_KEY) if isinstance(space, gym_spaces.Dict) else None
     return isinstance(item, gym_spaces.Box) and len(item.shape) == 2
 

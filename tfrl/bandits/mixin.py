@@ -97,8 +97,8 @@ class Bandit(Changing[ConfigT]):
             rows, new_ids, regret = self._tfrl_checked(batch)
             if new_ids or self._tfrl_fitter.has_stages(len(rows["rewards"])):
                 with self._tfrl_all_or_nothing():
-                    if new_ids:
-                        self._tfrl_add(len(new_ids), self.observation_space.table.with_ids(new_ids))
+                    if new_ids and isinstance(self.codec, TableCodec):
+                        self._tfrl_add(len(new_ids), self.codec.table.with_ids(new_ids))
                     result = self._tfrl_fitter.fit(rows, self._tfrl_update)
             else:
                 result = self._tfrl_fitter.fit(rows, self._tfrl_update)

@@ -43,7 +43,9 @@ class JointActions:
         return np.ravel_multi_index(tuple(np.concatenate(parts, 1).T), self._sizes)
 
     def action(self, number: int, rows: int) -> Nest:
-        parts = np.split(np.tile(np.int32(np.unravel_index(number, self._sizes)), (rows, 1)), self._ends[:-1], 1)
+        parts = np.split(
+            np.tile(np.array(np.unravel_index(number, self._sizes), np.int32), (rows, 1)), self._ends[:-1], 1
+        )
         pairs = zip(parts, self._leaves, strict=True)
         leaves = (part[:, 0] if isinstance(leaf, gym_spaces.Discrete) else part for part, leaf in pairs)
         return spaces.pack(self._space, map(tf.constant, leaves))

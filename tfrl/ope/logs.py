@@ -54,7 +54,7 @@ def read_logs(target: Nest, batch: Nest, explore: bool, position: str | None, fo
     if "action_prob" in columns:
         check_propensities(logged := one_each(columns["action_prob"], "action_prob", np.float64, count))
     else:
-        items = judged.items if np.ndim(judged.items) == 3 else None
+        items = judged.items if judged.items is not None and judged.items.ndim == 3 else None
         logged = fit_propensities(context, items, _allowed(judged, before), judged.actions, fold)
     own, choices = _choices(judged, places, rng)
     for slot in range(1, slots.max() + 1):
@@ -75,7 +75,7 @@ def _slates(is_filled: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.
     repeats = ((ordered := np.sort(slates, 1))[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
     refuse(has_gap | repeats.any(1), slates, "actions", "a slate holds different arms, and its empty slots come last")
     decisions, slots = np.nonzero(is_filled)
-    return decisions, slots, np.where(np.arange(slates.shape[1]) < slots[:, None], slates[decisions], -1)
+    return decisions, slots, np.where(np.arange(is_filled.shape[1]) < slots[:, None], slates[decisions], -1)
 
 
 def _positions(batch: Nest, name: str, judged: Judged) -> np.ndarray:

@@ -95,9 +95,9 @@ def _of_policy(policy: Policy, batch: Mapping[str, Nest], explore: bool, rng: np
     def probabilities(some: np.ndarray, _: np.ndarray) -> np.ndarray:
         return any_policy.probabilities(policy, nests.map_leaves(lambda leaf: leaf[some], obs), explore, rng)
 
-    mask = codec.encode_mask(obs) if isinstance(policy.action_space, Discrete) else None
-    if mask is not None:
-        refuse_unknown_items(rows["actions"], mask := mask.numpy(), int(policy.action_space.start))
+    mask = None
+    if isinstance(policy.action_space, Discrete) and (allowed := codec.encode_mask(obs)) is not None:
+        refuse_unknown_items(rows["actions"], mask := allowed.numpy(), int(policy.action_space.start))
     return Judged(batch, actions, joint.count, np.concatenate(leaves, 1), probabilities, mask=mask)
 
 
