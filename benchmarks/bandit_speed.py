@@ -2,7 +2,8 @@
 
     python benchmarks/bandit_speed.py --mabwiser-python /path/to/other/venv/bin/python
 
-The two take turns, in processes that stay alive, and each figure is the median of a library's best turn.
+They take turns, in processes that stay alive, and each figure is the median of a contestant's best turn. A third makes
+two compiled calls with the same arguments and as many variables, which compute next to nothing: TensorFlow's own price.
 """
 
 import argparse
@@ -34,6 +35,26 @@ def tfrl_round():
     return play
 
 
+def empty_round():
+    import tensorflow as tf
+
+    from tfrl.graph.compilation import Compiler
+
+    compiler, variables = Compiler("auto"), [tf.Variable(0.0, dtype=tf.float64) for _ in range(8)]
+
+    def act(obs):
+        return tf.cast(0 * obs[:, 0] * sum(variables[:5]), tf.int64)
+
+    def learn(obs, actions, rewards):
+        return sum(each.assign_add(obs[0, 0] * rewards[actions[0]]) for each in variables)
+
+    def play(obs, payoffs):
+        actions = compiler.run("act", act, obs)
+        compiler.run("learn", learn, obs, actions, payoffs[np.arange(len(obs)), actions])
+
+    return play
+
+
 def mabwiser_round():
     from mabwiser.mab import MAB, LearningPolicy
 
@@ -49,7 +70,7 @@ def mabwiser_round():
 
 def serve_turns(library):
     """For each number of rows on standard input, prints the median seconds of a round."""
-    play = {"tfrl": tfrl_round, "mabwiser": mabwiser_round}[library]()
+    play = {"tfrl": tfrl_round, "mabwiser": mabwiser_round, "empty": empty_round}[library]()
     rng = np.random.default_rng(0)
     coefficients = rng.normal(size=(FEATURES, ARMS)) / FEATURES**0.5
     for rows in map(int, sys.stdin):
@@ -81,11 +102,16 @@ def main():
         print(rows, file=process.stdin, flush=True)
         return float(process.stdout.readline() or sys.exit("A contestant failed; its error is above."))
 
-    with start(sys.executable, "tfrl") as ours, start(args.mabwiser_python, "mabwiser") as theirs:
-        print("| Rows | tfrl, us | MABWiser, us | Ratio |\n|--:|--:|--:|--:|")
+    with (
+        start(sys.executable, "tfrl") as ours,
+        start(args.mabwiser_python, "mabwiser") as theirs,
+        start(sys.executable, "empty") as empty,
+    ):
+        print("| Rows | tfrl, us | MABWiser, us | Ratio | Two empty calls, us |\n|--:|--:|--:|--:|--:|")
         for rows in sorted(CALLS_IN_A_TURN, reverse=True):
-            own, peer = np.min([(turn(ours, rows), turn(theirs, rows)) for _ in range(args.turns)], 0)
-            print(f"| {rows:,} | {1e6 * own:,.0f} | {1e6 * peer:,.0f} | {peer / own:.1f}x |")
+            turns = [[turn(each, rows) for each in (ours, theirs, empty)] for _ in range(args.turns)]
+            own, peer, floor = 1e6 * np.min(turns, 0)
+            print(f"| {rows:,} | {own:,.0f} | {peer:,.0f} | {peer / own:.1f}x | {floor:,.0f} |")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,8 @@ class Calls:
 
     def __init__(self, compiler: Compiler, codec: BanditCodec) -> None:
         self._compiler, self._codec = compiler, codec
-        self._graph = Compiler("graph")  # For free shapes, and for fitting many rows, whose shapes depend on the data.
+        # For many rows: scoring gains nothing from XLA, and fitting has shapes that depend on the data.
+        self._graph = Compiler("graph")
         self._functions: dict[Hashable, Compiled] = {}
 
     def run(self, key: Hashable, function: Callable[[Columns], Nest], columns: Columns, learns: bool = False) -> Nest:
@@ -51,7 +52,8 @@ class Calls:
             return compiler.run(key, function, columns)
         is_usual = rows in _USUAL_ROWS or (compiler.mode == "xla" and not learns)
         if is_usual and not isinstance(self._codec, CandidateCodec):
-            return (self._graph if learns and rows > 1 else compiler).run(key, function, columns)
+            is_graph = rows > 1 and (learns or compiler.mode == "auto")
+            return (self._graph if is_graph else compiler).run(key, function, columns)
         layouts = []
         for (name, *path), leaf in nests.with_paths(columns):
             free = self._codec.free_axes(tuple(path)) if name == "obs" else 1
