@@ -280,3 +280,120 @@ def test_the_default_critic_keeps_rising_to_a_huge_target():
         values.append(float(policy.model.compute_values({"obs": obs})[0]))
         assert policy.learn_on_batch(batch, num_epochs=10)["learner_stats"]["grad_norm"] > 0
     assert (np.diff(values) > 0.05).all()
+
+
+# Learning from data.
+
+RAW = {"normalize_observations": False, "normalize_rewards": False}
+
+
+@pytest.mark.parametrize("space", [CHOICES, BOX], ids=["discrete", "box"])
+def test_bc(space):
+    policy_class = tfrl.BCPolicy.with_updates(make_model=lambda *_: LinearActorCritic(3 if space == CHOICES else 4))
+    policy = policy_class(OBS, space, {"compile": "eager", "normalize_observations": False})
+    randomize(policy.model, 1)
+    weights, batch = values_of(policy.model.trainable_variables), transitions(OBS, space, ROWS)
+
+    def reference(weights):
+        inputs = linear(weights, batch["obs"])
+        return -logp_entropy_kl(space, inputs, batch["actions"], inputs)[0].mean()
+
+    gradients, result = policy.compute_gradients(batch)
+    assert_matches(result["learner_stats"]["total_loss"], gradients, reference, weights)
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_iql(standardize):
+    settings = {"expectile": 0.8, "advantage_coeff": 3.0, "max_weight": 2.0, "standardize_advantages": standardize}
+    policy, actor, critic, _, old_critic = actor_and_critics(tfrl.IQLPolicy, box(2, low=10, high=20), **settings, **RAW)
+    value, batch = values_of(policy.model.value_variables), replayed(OBS, policy.action_space)
+    obs, actions = batch["obs"], (batch["actions"].astype(float) - 15) / 5
+    logged = critics(old_critic, obs, actions).min(0)
+    value[1] += (logged - linear(value, obs)[:, 0]).mean()  # So that some advantages lie on each side of 0.
+    policy.model.value_variables[1].assign(value[1])
+    gains = logged - linear(value, obs)[:, 0]
+    shares = np.exp(3 * gains / (np.sqrt((gains**2).mean()) if standardize else 1))
+    assert shares.min() < 1 < 2 < shares.max()
+    targets = targets_of(batch, linear(value, batch["new_obs"])[:, 0])
+
+    def actor_loss(weights):
+        return (shares.clip(0, 2) * ((np.tanh(linear(weights, obs)) - actions) ** 2).sum(1)).mean()
+
+    def value_loss(weights):
+        errors = logged - linear(weights, obs)[:, 0]
+        return (abs(0.8 - (errors < 0)) * errors**2).mean()
+
+    def critic_loss(weights):
+        return (batch["weights"] * (critics(weights, obs, actions) - targets) ** 2).mean(1).sum()
+
+    gradients, result = policy.compute_gradients(batch)
+    for name, reference, weights in (
+        ("actor", actor_loss, actor),
+        ("value", value_loss, value),
+        ("critic", critic_loss, critic),
+    ):
+        assert_matches(result["learner_stats"][f"{name}_loss"], gradients[name], reference, weights)
+
+
+@pytest.mark.parametrize("settings", [{"alpha": 2.5}, {"reach": 0.4, "critic_bc_coeff": 0.3}], ids=["paper", "ours"])
+def test_td3bc(settings):
+    policy, actor, critic, old_actor, old_critic = actor_and_critics(
+        tfrl.TD3BCPolicy, BOX, target_noise=0.0, **settings, **RAW
+    )
+    batch = replayed(OBS, BOX) | {"new_actions": samples(BOX, ROWS, 9), "has_new_action": np.arange(ROWS) % 3 > 0}
+    obs, actions = batch["obs"], batch["actions"]
+    ahead = np.tanh(linear(old_actor, batch["new_obs"]))
+    penalty = batch["has_new_action"] * ((ahead - batch["new_actions"]) ** 2).sum(1)
+    next_q = critics(old_critic, batch["new_obs"], ahead).min(0) - settings.get("critic_bc_coeff", 0) * penalty
+    targets, chosen = targets_of(batch, next_q), np.tanh(linear(actor, obs))
+    if "alpha" in settings:
+        weight = 2.5 / abs(critics(critic, obs, chosen)[0]).mean()
+    else:  # A linear critic's slopes are its weights on the actions.
+        weight = 0.4 * np.sqrt(((chosen - actions) ** 2).mean() / (critic[0][3:] ** 2).mean())
+
+    def actor_loss(weights):
+        chosen = np.tanh(linear(weights, obs))
+        return ((chosen - actions) ** 2).mean() - weight * critics(critic, obs, chosen)[0].mean()
+
+    def critic_loss(weights):
+        return (batch["weights"] * (critics(weights, obs, actions) - targets) ** 2).mean(1).sum()
+
+    gradients, result = policy.compute_gradients(batch)
+    for name, reference, weights in (("actor", actor_loss, actor), ("critic", critic_loss, critic)):
+        assert_matches(result["learner_stats"][f"{name}_loss"], gradients[name], reference, weights)
+
+
+def test_td3bc_smooths_its_target_within_the_clip():
+    """With no reward and a critic that gives its first action, a TD error is the noise on that action."""
+    policy, *_ = actor_and_critics(tfrl.TD3BCPolicy, box(1), target_noise=0.3, target_noise_clip=0.4, **RAW)
+    for model in (policy.model, policy.target_model):
+        model.set_weights([0 * each for each in model.get_weights()])
+    for kernel in policy.target_model.critic_variables[::2]:
+        kernel.assign([[0], [0], [0], [1]])
+    batch = transitions(OBS, box(1), 2000) | {"rewards": np.zeros(2000), "terminateds": np.zeros(2000, bool)}
+    sizes = policy.compute_td_error(batch) / GAMMA
+    assert (np.median(sizes), sizes.max()) == (pytest.approx(0.3 * 0.6745, rel=0.07), pytest.approx(0.4))
+
+
+@pytest.mark.parametrize(("huber", "temperature"), [(None, 1.0), (1.0, 0.5)])
+def test_cql(huber, temperature):
+    space, rows = spaces.Dict(x=OBS, action_mask=spaces.MultiBinary(3)), np.arange(ROWS)
+    settings = {"dueling": False, "alpha": 0.7, "huber_threshold": huber, "temperature": temperature}
+    policy = tfrl.CQLPolicy(space, CHOICES, LINEAR | RAW | settings)
+    randomize(policy.model, 1)
+    randomize(policy.target_model, 2)
+    batch, weights = replayed(space, CHOICES), values_of(policy.model.trainable_variables)
+    del batch["weights"]
+    obs, new_obs, actions = batch["obs"], batch["new_obs"], batch["actions"]
+    obs["action_mask"][rows, actions] = new_obs["action_mask"][rows, rows % 3] = 1
+    best = np.where(new_obs["action_mask"], linear(weights, new_obs["x"]), -np.inf).argmax(1)
+    targets = targets_of(batch, linear(values_of(policy.target_model.trainable_variables), new_obs["x"])[rows, best])
+
+    def reference(weights):
+        q = linear(weights, obs["x"]) / temperature
+        errors = q[rows, actions] - targets / temperature
+        penalties = special.logsumexp(q, 1, obs["action_mask"]) - q[rows, actions]
+        return ((special.huber(huber, errors) if huber else errors**2 / 2) + 0.7 * penalties).mean()
+
+    gradients, result = policy.compute_gradients(batch)
+    assert_matches(result["learner_stats"]["total_loss"], gradients, reference, weights)

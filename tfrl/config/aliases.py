@@ -85,6 +85,8 @@ def advice(name: str, fields: Iterable[str], model_keys: Container[str]) -> str:
     fields = list(fields)
     if name in model_keys:
         return f"It belongs in the model's settings: model={{{name!r}: ...}}."
+    if name == "data":
+        return "Only an algorithm with a replay takes it. To start another from data, use tfrl.BC.into."
     return suggest(next((field for field in COUNTERPARTS.get(name, ()) if field in fields), name), fields)
 
 

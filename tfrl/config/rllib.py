@@ -22,7 +22,7 @@ _ADVICE = {
     "checkpointing": "Set checkpoint_every and log_dir.",
     "experimental": "Remove the call.",
     "multi_agent": "tfrl trains one agent.",
-    "offline_data": "Pass logged rows to policy.learn_on_batch.",
+    "offline_data": "Pass data=tfrl.Dataset(...) to BC, IQL, TD3BC, CQL or an off-policy algorithm.",
     "python_environment": "Set environment variables before Python starts.",
 }
 

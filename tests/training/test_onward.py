@@ -1,0 +1,88 @@
+"""From data to learning online: a replay that starts full, and a network that starts as a clone."""
+
+import functools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from logged import counting
+from probes import TINY, TINY_LSTM, Counter, Cue, assert_identical, box
+
+import tfrl
+from tfrl import Dataset
+
+QUICK = {"model": TINY, "compile": "eager", "seed": 0, "learning_starts": 0, "train_batch_size": 4}
+BOXED = functools.partial(Counter, action_space=box(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("DQN", {"prioritized_replay": True, "exploration_config": {"type": "RE3", "embeds_dim": 2, "k_nn": 1}}),
+        ("DDPG", {"normalize_observations": True, "normalize_rewards": True}),
+        ("TD3", {}),
+        ("SAC", {}),
+    ],
+)
+def test_replay_starts_with_the_data_and_new_rows_join_it(name, settings):
+    data, env = Dataset(counting([3, 3], "TC")), Counter if name == "DQN" else BOXED
+    algorithm = getattr(tfrl, name)(env, data=data, n_step=2, gamma=0.5, **QUICK | settings)
+    rows = algorithm.replay.rows()
+    assert (rows["obs"][:, 0].tolist(), algorithm.env_steps) == ([0, 1, 2, 100, 101], 0)
+    assert (rows["rewards"].tolist(), rows["discounts"].tolist()) == ([2, 3.5, 3, 2, 2], [0.25, 0.25, 0.5, 0.25, 0.5])
+    assert algorithm.learn(4, progress=False).metrics.peek(("learners", "num_updates_lifetime")) > 0
+    assert len(algorithm.replay) > 5
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_a_resumed_run_has_the_data_once_and_needs_it_no_more(is_file, tmp_path):
+    data = Dataset(counting([3]))
+    data.save(tmp_path / "data")
+    tfrl.DQN(Counter, data=tmp_path / "data" if is_file else data, **QUICK).save(tmp_path / "saved")
+    (tmp_path / "data").rename(tmp_path / "moved")
+    for again, size in (({}, 3), ({"data": tmp_path / "moved"}, 3), ({"data": Dataset(counting([2]))}, 5)):
+        assert len(tfrl.load(tmp_path / "saved", Counter, **again).replay) == size
+
+
+def test_a_stream_fills_replay_and_an_overflow_warns():
+    data = Dataset(tf.data.Dataset.from_tensor_slices(counting([3, 3])))
+    with pytest.warns(UserWarning, match="6 transitions, but replay_capacity is 4"):
+        assert set(tfrl.DQN(Counter, data=data, replay_capacity=4, **QUICK).replay.rows()["obs"][:, 0]) == {
+            2,
+            100,
+            101,
+            102,
+        }
+
+
+def test_a_users_own_data_field_wins(tmp_path):
+    class MyConfig(tfrl.DQNConfig):
+        data: str = "mine"
+
+    class Mixin:
+        config_defaults = {"data": "mine"}
+
+    by_config = tfrl.DQNPolicy.with_updates("ByConfig", get_default_config=MyConfig)
+    by_mixin = tfrl.DQNPolicy.with_updates("ByMixin", mixins=[tfrl.TargetNetwork, tfrl.Scores, Mixin])
+    for policy_class in (by_config, by_mixin):
+        assert tfrl.DQN(Counter, policy_class=policy_class, **QUICK).config.data == "mine"
+        tfrl.DQN(Counter, policy_class=policy_class, data="other", **QUICK).save(tmp_path)
+        resumed = tfrl.load(tmp_path, Counter, policy_class=policy_class)
+        assert (resumed.config.data, len(resumed.replay)) == ("other", 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("PPO", {"normalize_observations": True}), ("PPO", {"model": TINY_LSTM}), ("SAC", {}), ("TD3", {})],
+)
+def test_a_student_starts_as_the_clone(name, settings):
+    env, cues = functools.partial(Cue, action_space=box(1)), np.resize([-1.0, 1.0, 1.0], (90, 1))
+    data = Dataset(counting([1] * 90) | {"obs": cues, "actions": cues / 2})
+    student = getattr(tfrl, name)(env, **{"model": TINY, "compile": "graph", "seed": 0} | settings)
+    assert student.evaluate(8).mean_return < 0.95
+    bc = tfrl.BC.into(student, data, lr=[[0, 0.02], [200, 1e-3]], train_batch_size=16).learn(200, progress=False)
+    assert student.evaluate(8).mean_return == pytest.approx(bc.evaluate(8, 1).mean_return, abs=0.01)
+    assert (student.evaluate(8).mean_return > 0.99, student.env_steps) == (True, 0)
+    if name != "PPO":
+        assert_identical(student.policy.target_model.get_weights(), student.policy.model.get_weights())
