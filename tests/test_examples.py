@@ -114,3 +114,9 @@ def test_the_curriculum_reaches_the_end_of_the_longest_corridor(returns_of):
 
 def test_a_policy_learns_on_a_backbone(returns_of):
     assert min(returns_of("fine_tune.py", 6_000)) > 60
+
+
+def test_clones_start_ppo_and_sac_and_are_not_lost(returns_of):
+    found = returns_of("from_logs_onward.py", 1_000)
+    assert len(found) == 4
+    assert min(found) > -500  # Acting at random scores -1,200.
