@@ -2,31 +2,36 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import gymnasium
 import numpy as np
 
 from contestants.stopwatch import Job
 
-EPISODES = 50
+EPISODES = 30
 _WARM_UP = 100  # Updates, which include compiling.
 
+Act = Callable[[np.ndarray], np.ndarray]  # Greedy actions for a batch of observations.
+Start = Callable[[int], tuple[Callable[[int], object], Act]]  # A seed -> (what makes n more updates, an `Act`).
 
-def run(job: Job, learn: Callable[[int], object], act: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
-    """`learn(n)` makes n more updates, and `act` gives the greedy actions for a batch of observations."""
+
+def run(job: Job, start: Start) -> dict[str, float | list[float]]:
     if job["task"] == "speed":
+        learn, _ = start(0)
         learn(_WARM_UP)
-        start = time.perf_counter()
+        began = time.perf_counter()
         learn(job["updates"])
-        return {"steps_per_s": job["updates"] / (time.perf_counter() - start)}
-    learn(job["updates"])
-    return {"return": mean_return(act, job["env"])}
+        return {"steps_per_s": job["updates"] / (time.perf_counter() - began)}
+    returns = []
+    for learn, act in map(start, range(job["seeds"])):
+        learn(job["updates"])
+        returns.append(mean_return(act, job["env"]))
+    return {"returns": returns}
 
 
-def mean_return(act: Callable[[np.ndarray], np.ndarray], env: str, gamma: float = 1.0) -> float:
+def mean_return(act: Act, env: str, gamma: float = 1.0, **env_config: int) -> float:
     """Over the same first states for everybody."""
-    envs = gymnasium.make_vec(env, EPISODES, vectorization_mode="sync").envs
+    envs = [gymnasium.make(env, **env_config) for _ in range(EPISODES)]
     obs = np.stack([each.reset(seed=1000 + index)[0] for index, each in enumerate(envs)])
     returns, playing, discount = np.zeros(EPISODES), set(range(EPISODES)), 1.0
     while playing:

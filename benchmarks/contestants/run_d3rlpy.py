@@ -21,9 +21,22 @@ def _config(name: str, space: gymnasium.Space):
     )
 
 
+def _quick_sampler(data: d3rlpy.dataset.ReplayBuffer):
+    """The same uniform draws as its own, which gathers row by row. For runs that are not timed."""
+    picked = [data.transition_picker(*data.buffer[index]) for index in range(data.transition_count)]
+    whole = d3rlpy.dataset.TransitionMiniBatch.from_transitions(picked)
+    arrays = {name: each for name, each in vars(whole).items() if isinstance(each, np.ndarray)}
+
+    def sample(size: int) -> d3rlpy.dataset.TransitionMiniBatch:
+        index = np.random.randint(len(picked), size=size)
+        columns = {name: each[index] for name, each in arrays.items()}
+        return d3rlpy.dataset.TransitionMiniBatch(**columns, transitions=[picked[row] for row in index])
+
+    return sample
+
+
 def main(job: stopwatch.Job) -> None:
     torch.set_num_threads(job["threads"])
-    d3rlpy.seed(job["seed"])
     rows, space = np.load(job["arrays"]), gymnasium.make(job["env"]).action_space
     data = d3rlpy.dataset.MDPDataset(
         rows["obs"].astype(np.float32),
@@ -32,16 +45,21 @@ def main(job: stopwatch.Job) -> None:
         rows["terminateds"],
         rows["truncateds"] & ~rows["terminateds"],
     )
-    algorithm = _config(job["algorithm"], space).create()
-    # `fit` would fit the scalers again on each call, and write logs.
-    algorithm.fit(data, 1, 1, logger_adapter=d3rlpy.logging.NoopAdapterFactory(), show_progress=False)
+    sample = data.sample_transition_batch if job["task"] == "speed" else _quick_sampler(data)
 
-    def learn(updates: int) -> None:
-        for _ in range(updates):
-            algorithm.update(data.sample_transition_batch(algorithm.batch_size))
+    def start(seed: int):
+        d3rlpy.seed(seed)
+        algorithm = _config(job["algorithm"], space).create()
+        # `fit` would fit the scalers again on each call, and write logs.
+        algorithm.fit(data, 1, 1, logger_adapter=d3rlpy.logging.NoopAdapterFactory(), show_progress=False)
 
-    result = from_logs.run(job, learn, lambda obs: algorithm.predict(obs.astype(np.float32)))
-    stopwatch.report(result, ["d3rlpy", "torch"])
+        def learn(updates: int) -> None:
+            for _ in range(updates):
+                algorithm.update(sample(algorithm.batch_size))
+
+        return learn, lambda obs: algorithm.predict(obs.astype(np.float32))
+
+    stopwatch.report(from_logs.run(job, start), ["d3rlpy", "torch"])
 
 
 if __name__ == "__main__":

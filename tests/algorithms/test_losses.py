@@ -335,12 +335,15 @@ def test_iql(standardize):
         assert_matches(result["learner_stats"][f"{name}_loss"], gradients[name], reference, weights)
 
 
+@pytest.mark.parametrize("is_cloned", [False, True], ids=["untrained", "cloned"])
 @pytest.mark.parametrize("settings", [{"alpha": 2.5}, {"reach": 0.4, "critic_bc_coeff": 0.3}], ids=["paper", "ours"])
-def test_td3bc(settings):
+def test_td3bc(settings, is_cloned):
     policy, actor, critic, old_actor, old_critic = actor_and_critics(
         tfrl.TD3BCPolicy, BOX, target_noise=0.0, **settings, **RAW
     )
     batch = replayed(OBS, BOX) | {"new_actions": samples(BOX, ROWS, 9), "has_new_action": np.arange(ROWS) % 3 > 0}
+    if is_cloned:  # The actor then explains most of the actions' variance.
+        batch["actions"] = (0.7 * np.tanh(linear(actor, batch["obs"])) + 0.3 * batch["actions"]).astype(np.float32)
     obs, actions = batch["obs"], batch["actions"]
     ahead = np.tanh(linear(old_actor, batch["new_obs"]))
     penalty = batch["has_new_action"] * ((ahead - batch["new_actions"]) ** 2).sum(1)
@@ -349,7 +352,8 @@ def test_td3bc(settings):
     if "alpha" in settings:
         weight = 2.5 / abs(critics(critic, obs, chosen)[0]).mean()
     else:  # A linear critic's slopes are its weights on the actions.
-        weight = 0.4 * np.sqrt(((chosen - actions) ** 2).mean() / (critic[0][3:] ** 2).mean())
+        error = ((chosen - actions) ** 2).mean()
+        weight = 0.4 * min(error / actions.var(0).mean(), 1) ** 2 * np.sqrt(error / (critic[0][3:] ** 2).mean())
 
     def actor_loss(weights):
         chosen = np.tanh(linear(weights, obs))

@@ -26,7 +26,7 @@ class TD3BCConfig(tfrl.OfflineConfig, soft_defaults=True):
     target_noise: float = tfrl.option(0.2, "Noise on the target's action, where actions span [-1, 1].", low=0)
     target_noise_clip: float = tfrl.option(0.5, "Its bound.", low=0)
     reach: float = tfrl.option(
-        0.6, "The share of the actor's distance from the logged actions that the critic may cause.", low=0, high=0.99
+        0.6, "The most of the actor's distance from the logged actions that the critic may cause.", low=0, high=0.99
     )
     alpha: float | None = tfrl.option(None, "In place of reach, the paper's weight on Q / mean |Q|: 2.5.", low=0)
     critic_layer_norm: bool = tfrl.option(False, "Normalise the critics' hidden layers, which bounds their values.")
@@ -72,9 +72,12 @@ def actor_loss(
         weight = policy.config.alpha / (tf.reduce_mean(tf.abs(q_values)) + 1e-8)
     else:
         # The loss is least where an action has moved by weight x slope x d / 2. This makes that a share of the error,
-        # so the actor goes far on noisy logs and hardly at all on an expert's, whatever the size of Q.
+        # whatever the size of Q. The share shrinks as the actor explains more of the logged actions, since cloning
+        # then has more to lose: it goes far on random play, and hardly at all on an expert's logs.
+        variance = tf.reduce_mean(tf.math.reduce_variance(batch["actions"], 0))
+        share = policy.config.reach * tf.square(tf.minimum(error / (variance + 1e-12), 1.0))
         steepness = tf.sqrt(tf.reduce_mean(tf.square(slopes))) * actions.shape[-1] / 2
-        weight = policy.config.reach * tf.sqrt(error) / (steepness + 1e-12)
+        weight = share * tf.sqrt(error) / (steepness + 1e-12)
     # Q in value and in gradient, with no second pass back through the critic.
     gains = tf.stop_gradient(q_values) + tf.reduce_sum(slopes * (actions - chosen), -1)
     return tfrl.Loss(error - tf.stop_gradient(weight) * tf.reduce_mean(gains), {"action_error": error})

@@ -1,0 +1,124 @@
+"""Learns from logs beside d3rlpy, and merges the figures into results/offline.json.
+
+`returns`: both libraries make the same number of updates, with batches of 256 and two hidden layers of 256.
+`speed`: they take turns, and d3rlpy gets its better number of threads. `values`: `ope.fitted_q` beside the truth.
+"""
+
+import argparse
+import json
+import statistics
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import gymnasium
+import logs
+import numpy as np
+from contestants import from_logs
+from contestants.launch import Launcher
+from contestants.stopwatch import Job
+
+import tfrl
+
+HERE = Path(__file__).resolve().parent
+Rows = Iterator[tuple[str, dict[str, object]]]  # A key in the results file, and figures to merge in there.
+
+# For `values`: the returns in training at which PPO is a poor, a middling and a good policy.
+STAGES = {"cartpole-replay": (22, 40, 400), "pendulum-replay": (-1300, -700, -220)}
+
+
+def jobs(args: argparse.Namespace) -> Iterator[tuple[str, tfrl.Dataset, Job]]:
+    for name in args.logs or logs.LOGS:
+        data, env = logs.load(name, args.files, args.cache), logs.LOGS[name].env
+        arrays = args.cache / f"{name}.npz"
+        np.savez(arrays, **_for_peer(data))
+        is_discrete = isinstance(data.action_space, gymnasium.spaces.Discrete)
+        for algorithm in ("BC", "CQL") if is_discrete else ("BC", "IQL", "TD3BC"):
+            if algorithm in args.algorithms:
+                job = {"algorithm": algorithm, "env": env, "arrays": str(arrays), "updates": args.updates}
+                yield f"{name}/{algorithm}", data, job
+
+
+def _for_peer(data: tfrl.Dataset) -> dict[str, np.ndarray]:
+    """d3rlpy takes no `new_obs`, and needs each episode's end marked."""
+    (steps,) = data.pieces()
+    rows = steps.rows(np.arange(len(steps)))
+    rows["truncateds"][steps.starts + steps.lengths - 1] = True
+    return rows
+
+
+def ours(job: Job, data: tfrl.Dataset) -> dict[str, float | list[float]]:
+    def start(seed: int):
+        algorithm = getattr(tfrl, job["algorithm"])(job["env"], data=data, seed=seed)
+        return (
+            lambda updates: algorithm.learn(updates, progress=False),
+            lambda obs: algorithm.policy.compute_actions(obs, explore=False)[0],
+        )
+
+    return from_logs.run(job, start)
+
+
+def returns(args: argparse.Namespace, launcher: Launcher) -> Rows:
+    for key, data, job in jobs(args):
+        job |= {"task": "returns", "seeds": args.seeds, "threads": 1}
+        for side in args.sides:
+            found = ours(job, data) if side == "tfrl" else launcher.run(side, job)
+            figures = {"updates": args.updates, "returns": [round(each, 1) for each in found["returns"]]}
+            yield key, {"data": round(float(data.returns.mean()), 1), side: figures}
+
+
+def speed(args: argparse.Namespace, launcher: Launcher) -> Rows:
+    for key, data, job in jobs(args):
+        job, own, theirs = job | {"task": "speed"}, [], []
+        for _ in range(args.rounds):
+            own.append(ours(job, data)["steps_per_s"])
+            theirs.append(launcher.run_peer("d3rlpy", job, theirs))
+        peer = [run["steps_per_s"] for run in theirs]
+        ratios = [round(mine / other, 2) for mine, other in zip(own, peer, strict=True)]
+        medians = {"tfrl": round(statistics.median(own)), "d3rlpy": round(statistics.median(peer))}
+        yield key, medians | {"ratios": ratios, "peer_threads": theirs[0]["threads"]}
+
+
+def values(args: argparse.Namespace, launcher: Launcher) -> Rows:
+    warnings.simplefilter("ignore", UserWarning)  # The estimates hold them.
+    for name in args.logs or STAGES:
+        data, env = logs.load(name, args.files, args.cache), logs.LOGS[name].env
+        for title, target in zip(("poor", "middling", "good"), STAGES[name], strict=True):
+            policy = logs.stopped_at(env, target, args.cache)
+
+            def act(obs: np.ndarray, policy: tfrl.Policy = policy) -> np.ndarray:
+                return policy.compute_actions(obs, explore=False)[0]
+
+            # The estimate knows no time limit, and 0.99 ** 700 is under 0.001.
+            true, found = from_logs.mean_return(act, env, 0.99, max_episode_steps=700), tfrl.ope.fitted_q(policy, data)
+            figures = {"true": true, "value": found.value, "low": found.low, "high": found.high}
+            yield f"{name}/{title}", {k: round(v, 1) for k, v in figures.items()} | {"warnings": found.warnings}
+
+
+def main() -> None:
+    experiments = {each.__name__: each for each in (returns, speed, values)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("experiment", choices=experiments)
+    add("files", type=Path, help="folder of d3rlpy's cartpole-replay.h5 and pendulum-replay.h5")
+    add("--logs", nargs="+", choices=logs.LOGS, help="(default: all)")
+    add("--algorithms", nargs="+", default=["BC", "IQL", "TD3BC", "CQL"])
+    add("--sides", nargs="+", choices=["tfrl", "d3rlpy"], default=["tfrl", "d3rlpy"], help="for returns")
+    add("--updates", type=int, default=5000, help="(default: %(default)s)")
+    add("--seeds", type=int, default=3, help="for returns (default: %(default)s)")
+    add("--rounds", type=int, default=3, help="for speed (default: %(default)s)")
+    add("--peers", type=Path, default=HERE.parent / ".peers", help="folder of the peers' environments")
+    add("--cache", type=Path, default=HERE.parent / ".peers" / "logs", help="folder of the logs that this makes")
+    add("--results", type=Path, default=HERE / "results" / "offline.json", help="file to merge results into")
+    args = parser.parse_args()
+    args.cache = args.cache.resolve()
+    args.cache.mkdir(parents=True, exist_ok=True)
+    for key, figures in experiments[args.experiment](args, Launcher(args.peers, timeout=7200)):
+        print(key, figures, flush=True)
+        results = json.loads(args.results.read_text()) if args.results.exists() else {}
+        results.setdefault(args.experiment, {}).setdefault(key, {}).update(figures)
+        args.results.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
