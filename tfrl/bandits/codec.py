@@ -31,9 +31,9 @@ class BanditCodec(Codec):
     """For a fixed set of arms. Real-valued features keep their dtype, and the model widens them as it goes."""
 
     float_dtype = np.float64
-    action_space: gym_spaces.Discrete
+    action_space: "gym_spaces.Discrete[np.integer]"
 
-    def __init__(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Discrete) -> None:
+    def __init__(self, observation_space: gym_spaces.Space, action_space: "gym_spaces.Discrete[np.integer]") -> None:
         super().__init__(observation_space, action_space)
         self.roster = Roster(int(action_space.n))
         self.start = int(action_space.start)
@@ -146,7 +146,7 @@ class BanditCodec(Codec):
 class CandidateCodec(BanditCodec):
     """For observations with "item" [K, d]. K is free, and a checked observation always has a mask."""
 
-    def __init__(self, observation_space: gym_spaces.Dict, action_space: gym_spaces.Discrete) -> None:
+    def __init__(self, observation_space: gym_spaces.Dict, action_space: "gym_spaces.Discrete[np.integer]") -> None:
         super().__init__(observation_space, action_space)
         self.mask = None  # Its layout is for a fixed number of actions.
         self._obs_checker = _CandidateChecker(observation_space)
