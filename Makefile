@@ -16,7 +16,7 @@ test: .venv/installed-test
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-quick: .venv/installed-test
-	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow and not medium" $(ARGS)
 
 # That TensorFlow convolves channels_first only with oneDNN, which it leaves off on some CPUs.
 test-oldest: .venv-oldest/installed

@@ -50,17 +50,22 @@ def peers(results: Results) -> str:
 
 
 def modes(results: Results) -> str:
-    rows = [
-        [label, *(row[f"{mode}_steps_per_s"] for mode in ("auto", "xla", "graph")), f"{row['auto_share_of_best']:.0%}"]
-        for label, _, row in _in_order(results)
-    ]
-    return _table("Steps/s | auto | xla | graph | auto's share of the best", rows)
+    def share(row: dict[str, Any], mode: str) -> str:
+        speed = row[f"{mode}_steps_per_s"]
+        return speed if isinstance(speed, str) else f"{speed / row['auto_steps_per_s']:.2f}"
+
+    rows = [[label, share(row, "xla"), share(row, "graph")] for label, _, row in _in_order(results)]
+    return _table('Speed / that of `"auto"` | `"xla"` | `"graph"`', rows)
 
 
 def scale(results: Results) -> str:
-    figures = ("steps_per_s", "startup_s", "peak_mb")
-    rows = [[label, size, *(row[name] for name in figures)] for label, size, row in _in_order(results)]
-    return _table("Workload | Size | Steps/s | Start-up, s | Peak MB", rows)
+    usual = {label: row for label, size, row in _in_order(results) if size == "1x"}
+    rows = [
+        [label, size, *(f"{row[name] / usual[label][name]:.2f}" for name in ("steps_per_s", "startup_s", "peak_mb"))]
+        for label, size, row in _in_order(results)
+        if size != "1x"
+    ]
+    return _table("Figure / that at the usual size | Size | Steps/s | Start-up | Peak memory", rows)
 
 
 def solve(results: Results) -> str:

@@ -7,8 +7,10 @@ import sys
 
 import gymnasium
 import numpy as np
+import tensorflow as tf
 
 import tfrl
+from tfrl.algorithms.sac import actor_loss, alpha_loss, critic_loss
 
 ENV = "Pendulum-v1"
 
@@ -34,6 +36,17 @@ def logs(steps):
     return tfrl.Dataset(dict(zip(("obs", "actions", "rewards", "terminateds", "truncateds"), columns, strict=True)))
 
 
+def careful_actor_loss(policy, model, dist_class, batch):
+    """A young critic overrates what the logs never tried, so the actor also goes on cloning what is in replay."""
+    dist = dist_class.from_logits(model(batch["obs"], training=True))
+    likelihood = tf.reduce_mean(dist.logp(tf.clip_by_value(batch["actions"], -0.99, 0.99)))
+    return actor_loss(policy, model, dist_class, batch).value - likelihood
+
+
+CarefulSAC = tfrl.SACPolicy.with_updates(
+    "CarefulSAC", loss_fn={"alpha": alpha_loss, "critic": critic_loss, "actor": careful_actor_loss}
+)
+
 if __name__ == "__main__":
     updates = int(sys.argv[1]) if len(sys.argv) > 1 else 3_000
     print(data := logs(20_000))
@@ -45,10 +58,10 @@ if __name__ == "__main__":
         print(f"PPO as a clone: {ppo.evaluate(10)}")
         print(f"PPO afterwards: {ppo.learn(2 * updates).evaluate(10)}")
 
-    # `data=` fills the replay, so the critics learn from the logs at once, while the actor waits for them.
-    waiting = [[0, 0.0], [updates // 2, 0.0], [updates, 1e-4]]
-    start = {"learning_starts": 0, "exploration_config": {"random_timesteps": 0}, "actor_lr": waiting}
-    with tfrl.SAC(ENV, data=data, rollout_fragment_length=10, critic_lr=1e-3, **start, **shared) as sac:
+    # `data=` fills the replay, so the critics learn from the logs at once.
+    start = {"learning_starts": 0, "exploration_config": {"random_timesteps": 0}, "initial_alpha": 0.1}
+    start |= {"policy_class": CarefulSAC, "rollout_fragment_length": 10, "critic_lr": 1e-3}
+    with tfrl.SAC(ENV, data=data, **start, **shared) as sac:
         tfrl.BC.into(sac, data).learn(updates)
         print(f"SAC as a clone, with {len(sac.replay):,} rows in replay: {sac.evaluate(10)}")
         print(f"SAC afterwards: {sac.learn(updates).evaluate(10)}")

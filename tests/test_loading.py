@@ -94,6 +94,7 @@ def copy_of_vpg(module, source=Path(tfrl.__file__).parent / "algorithms" / "vpg.
     return namespace
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("module", ["my_vpg", "tfrl.algorithms.my_vpg"])
 def test_a_copy_of_a_built_in_file_resumes_as_the_copy(module, tmp_path):
     copy = copy_of_vpg(module)

@@ -36,6 +36,7 @@ def test_mean_and_upper_bound_after_99_rewards():
     np.testing.assert_allclose(policy.compute_actions([[1]])[2]["action_dist_inputs"], [[1.09, 1]], atol=1e-9)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("mode", "is_released"), [("eager", False), ("auto", False), ("xla", False), ("eager", True)])
 def test_weighted_rows_in_any_order_and_batches_give_the_ridge_solution(mode, is_released):
     rng = np.random.default_rng(0)
@@ -149,6 +150,7 @@ def test_default_alpha_makes_choices_independent_of_the_reward_scale(kind):
     np.testing.assert_allclose(*found, atol=1e-5)
 
 
+@pytest.mark.medium
 def test_the_first_arm_does_not_keep_its_lead_where_all_rewards_are_high():
     policy, chosen = bandit(box(1), 3, compile="auto"), []
     for _ in range(150):

@@ -26,6 +26,7 @@ def in_tf1_loader(path, signature, **inputs):
         return session.run({name: output.name for name, output in found.outputs.items()}, feed)
 
 
+@pytest.mark.medium
 def test_thompson_reports_its_true_probability_live_restored_and_exported(tmp_path):
     policy, obs = after_99_rewards(TS), np.ones((20_000, 1))
     policy.save(tmp_path / "saved")
@@ -79,6 +80,7 @@ def test_shorter_lists_are_padded_and_padding_is_never_chosen(kind, settings):
         policy.scores({"item": [[[1, 1]], []], "user": np.ones((2, 2))})
 
 
+@pytest.mark.medium
 def test_users_with_opposite_tastes_get_their_own_item_among_any_number(tmp_path):
     rng = np.random.default_rng(0)
     policy = bandit(spaces.Dict({**ITEMS.spaces, "action_mask": spaces.MultiBinary(2)}), 2, TS, compile="auto")
@@ -100,6 +102,7 @@ def test_users_with_opposite_tastes_get_their_own_item_among_any_number(tmp_path
     del loaded
 
 
+@pytest.mark.medium
 def test_a_new_arm_starts_from_the_prior_and_survives_everything(tmp_path):
     policy = bandit(MASKED, 3, model={"lambda_": 4, "intercept": False}, alpha=1, compile="auto")
     replica = bandit(MASKED, 3, model={"lambda_": 4, "intercept": False}, alpha=1)
@@ -192,6 +195,7 @@ def test_pandas_columns_and_categories():
     np.testing.assert_allclose(policy.scores(frame.kind[:2]), [[2 / 3, 0], [0, 0]])
 
 
+@pytest.mark.medium
 def test_threads_never_see_a_half_made_update():
     """After n updates every arm's bound is n / (1 + n) + 3 / sqrt(1 + n). A mix of two states gives no such number."""
     arms, size, updates = 20, 40, 60

@@ -342,7 +342,9 @@ def test_every_command_works_on_a_remote_file_system(cli, tmp_path):
     ],
     ids=["the-step-finishes", "a-second-abandons-it", "so-does-a-long-wait"],
 )
-def test_a_signal_saves_before_the_exit(cli, monkeypatch, settings, status, steps):
+def test_a_signal_saves_before_the_exit(cli, monkeypatch, request, settings, status, steps):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup it is ignored, which tfrl respects.
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     monkeypatch.setattr(interruption, "_PATIENCE_S", 0.1 if "SIGHUP" in settings else 600)
     before = signal.getsignal(signal.SIGINT)
     printed = cli(f"train ppo {MATCH} {SMALL} --env-config '{{at: 20, {settings}}}' --out run", status)

@@ -106,6 +106,7 @@ def test_each_id_has_its_own_row():
     assert ([len(each) for each in before], moved) == ([4, 5, 3], [[3], [1, 2], [0, 2]])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("make", [keras.optimizers.SGD, keras.optimizers.Adagrad, keras.optimizers.Adam])
 def test_a_large_table_gets_sparse_gradients_and_the_step_of_dense_ones(make):
     kinds = []

@@ -59,6 +59,7 @@ def test_spaces_are_guessed_from_a_whole_pass(small_pieces):
         Dataset(sliced(rows).repeat())
 
 
+@pytest.mark.medium
 def test_a_small_window_reaches_every_row_but_those_held_out(small_pieces):
     rows, seen = counting([4] * 60), set()
     bc = tfrl.BC(data=Dataset(sliced(rows), *SPACES), replay_capacity=40, held_out_fraction=0.1, **QUICK)

@@ -62,6 +62,7 @@ def test_ou_noise_has_memory_for_each_environment_and_episode():
     np.testing.assert_allclose(np.cov(kicks / 0.05), np.eye(6), atol=0.16)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ["TD3", "DDPG", "SAC"])
 def test_actions_are_uniform_for_random_timesteps(name):
     algorithm = sampler(name, {"random_timesteps": 2000}, num_envs=1000)

@@ -131,6 +131,7 @@ def test_the_bonus_joins_the_reward_before_advantages():
 # Off-policy.
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("size", "mode", "distances"),
     [(10, "xla", [1, 2, 1, 1]), (0, "eager", [3, 3, 3, 3])],
@@ -158,6 +159,7 @@ def test_a_row_that_has_left_the_memory_keeps_its_true_neighbours():
     np.testing.assert_allclose(seen, 1 + formula([3, 4]), rtol=1e-6)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_rows_that_were_never_postprocessed_here_fill_the_memory(mode):
     """As in Ape-X: rows come with `row_ids`, without embeddings, and more than once."""

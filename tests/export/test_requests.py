@@ -67,6 +67,7 @@ SIGNATURES = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("model", SIGNATURES)
 def test_an_input_of_the_wrong_shape_is_refused_by_name(folder, serve, model):
     good, wrong = request(model, 3), []
@@ -82,6 +83,7 @@ def test_an_input_of_the_wrong_shape_is_refused_by_name(folder, serve, model):
             assert isinstance(reply, str) and key in reply, (name, key, inputs[key].shape, reply)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("model", SIGNATURES)
 def test_merged_requests_get_the_answers_that_each_would_alone(folder, serve, model):
     parts = [request(model, rows) for rows in (1, 3)]
@@ -101,6 +103,7 @@ def test_merged_requests_get_the_answers_that_each_would_alone(folder, serve, mo
                 np.testing.assert_allclose(value, np.concatenate([first[key], second[key]]), atol=1e-6)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("model", "key", "no_arm"), [("arms", "obs_x", -2), ("items", "obs_item", -1)])
 def test_a_bad_row_costs_a_bandits_other_rows_nothing(folder, serve, model, key, no_arm):
     good = request(model, 5)

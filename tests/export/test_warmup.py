@@ -51,6 +51,7 @@ def bandit():
     return tfrl.BanditTFPolicy(space, spaces.Discrete(1))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("make", [recurrent, bandit])
 def test_each_signature_that_takes_observations_has_a_request_that_it_answers(tmp_path, make):
     make().export_model(tmp_path)
@@ -69,6 +70,7 @@ def test_the_requests_that_tfrl_wrote_are_replaced_with_the_model(tmp_path):
         assert requests(tmp_path)["serving_default"]["obs"].shape == (1, width)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "edit",
     [

@@ -55,6 +55,7 @@ def test_a_users_loss_has_each_penalty_once(own, share, compile):
     assert stats["total_loss"] == pytest.approx(share * stats["reported"])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("compile", ["eager", "auto"])
 def test_loss_scaling_takes_the_same_steps_and_gives_the_same_gradients(compile):
     scaled, plain = (
@@ -209,6 +210,7 @@ def test_learn_ends_on_the_moving_averages_as_fit_does():
     np.testing.assert_allclose(learned.policy.model.get_weights()[0], 0.75 * history[0] + 0.25 * history[1], atol=1e-6)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "make",
     [
@@ -325,6 +327,7 @@ NESTED = spaces.Dict(image=box(6, 6, 1), id=spaces.Discrete(9), recent=spaces.Se
 FEATURES = TINY | {"embeddings": {"id": 2}, "max_lengths": {"recent": 3}}
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("name", "space", "model"),
     [("PPO", OBS, TINY_LSTM), ("VPG", OBS, TINY), ("DQN", NESTED, FEATURES), ("SAC", OBS, TINY), ("BanditTF", OBS, {})],

@@ -21,6 +21,7 @@ class NinetyThenOneTen(Counter):
         return np.float32([90 + 20 * (self.steps % 2)])
 
 
+@pytest.mark.medium
 def test_every_path_normalises_and_only_training_moves_the_statistics(tmp_path):
     vpg = tfrl.VPG(NinetyThenOneTen([2]), policy_class=SpyPolicy, normalize_observations=True, model=TINY)
     vpg.train()
@@ -50,6 +51,7 @@ def test_the_normaliser_holds_the_pooled_statistics_of_real_steps():
     np.testing.assert_allclose(vpg.policy.compute_actions([[0], [7]])[2]["seen"][:, 0], expected, rtol=1e-5)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("compile", ["eager", "xla"])
 def test_box_actions_are_rescaled_and_clipped(compile, tmp_path):
     def make_model(*_):

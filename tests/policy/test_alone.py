@@ -20,6 +20,7 @@ def dqn(**config):
     return tfrl.DQNPolicy(OBS, ACTIONS, {"seed": 0, "model": TINY, "compile": "graph"} | config)
 
 
+@pytest.mark.medium
 def test_a_bare_loop_learns_the_value_of_a_reward_for_ever():
     policy = dqn(gamma=0.9, lr=0.02, target_network_update_freq=10, compile="auto", train_batch_size=2)
     same = np.ones((2, 4))
@@ -29,6 +30,7 @@ def test_a_bare_loop_learns_the_value_of_a_reward_for_ever():
     np.testing.assert_allclose(policy.scores(same), 10, atol=0.1)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("compile", ["eager", "auto"])
 def test_each_minibatch_is_a_step_whether_or_not_they_share_a_call(compile):
     config = {"lr": [[0, 0.1], [8, 0.02]], "target_network_update_freq": 3, "compile": compile}
@@ -89,6 +91,7 @@ def test_a_return_runs_on_from_one_observed_piece_to_the_next():
     np.testing.assert_allclose(policy.get_state()["return_moments/variance"], np.var(returns), rtol=1e-5)
 
 
+@pytest.mark.medium
 def test_a_loop_of_observe_and_learn_is_the_algorithms_own():
     settings = {"seed": 0, "model": TINY, "compile": "graph", "num_envs": 2, "rollout_fragment_length": 4}
     settings |= {"normalize_observations": True, "normalize_rewards": True, "lr": [[0, 0.1], [30, 0]]}
@@ -113,6 +116,7 @@ def test_a_refused_trajectory_counts_for_nothing():
     assert_identical(policy.get_state(), before)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("field", ["normalize_observations", "normalize_rewards"])
 def test_statistics_that_nothing_feeds_are_warned_of_once(field):
     unfed, fed = dqn(**{field: True}), dqn(**{field: True})
@@ -123,6 +127,7 @@ def test_statistics_that_nothing_feeds_are_warned_of_once(field):
         fed.learn_on_batch(fed.observe(ROWS))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("observes", [False, True])
 @pytest.mark.parametrize("target", [{"target_network_update_freq": 2}, {"target_network_update_freq": 0, "tau": 0.5}])
 def test_applied_gradients_are_an_update_like_any_other(target, observes):

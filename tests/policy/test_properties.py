@@ -15,6 +15,7 @@ from tfrl import spaces as space_json
 from tfrl.data import returns
 
 
+@pytest.mark.medium
 @settings(max_examples=30)
 @given(any_space, any_space, seeds)
 def test_any_spaces_give_legal_actions_whose_probabilities_can_be_recomputed(obs_space, action_space, seed):
@@ -73,6 +74,7 @@ def rest_of_episode(fragment, start, env):
 rates = st.sampled_from([0.0, 0.5, 0.97, 1.0])
 
 
+@pytest.mark.medium
 @settings(max_examples=100)
 @given(st.integers(1, 20), st.integers(1, 3), seeds, rates, rates)
 def test_returns_and_advantages_equal_their_definitions(steps, num_envs, seed, gamma, lambda_):

@@ -188,6 +188,7 @@ def test_rows_are_shuffled_anew_each_epoch_and_stay_whole():
     assert obs[:20, 0].tolist() != seen[:20] != seen[20:]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("count", [64, 67, 72])
 def test_any_two_rows_meet_in_a_minibatch_by_chance_alone(count):
     class Meetings:
@@ -206,6 +207,7 @@ def test_any_two_rows_meet_in_a_minibatch_by_chance_alone(count):
     np.testing.assert_allclose(shares[~np.eye(count, dtype=bool)], 7 / (count - 1), atol=0.045)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("compile", ["graph", "auto", "xla"])
 def test_hooks_may_use_python_control_flow_on_tensors(compile):
     def loss(policy, model, dist_class, batch):
@@ -236,6 +238,7 @@ def sign_of_mean(values):
     return -tf.ones_like(values[:, 0])
 
 
+@pytest.mark.medium
 def test_acting_hooks_and_models_may_use_python_control_flow_too():
     class Branching(tfrl.RLModule):
         def __init__(self):
@@ -331,6 +334,7 @@ def divide_by_reward(policy, model, dist_class, batch):
     return tf.reduce_mean(model(batch["obs"])[:, 0] / batch["rewards"])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("compile", ["eager", "graph", "xla"])
 def test_a_non_finite_gradient_never_reaches_the_weights(compile):
     policy = make(compile, loss_fn=divide_by_reward)

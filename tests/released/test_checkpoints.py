@@ -20,6 +20,7 @@ def expected(name):
     return json.loads((FOLDER / f"{name}.json").read_text())
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_policy_gives_the_same_actions(name):
     saved = expected(name)
@@ -28,6 +29,7 @@ def test_the_policy_gives_the_same_actions(name):
     np.testing.assert_allclose(extra["action_dist_inputs"], saved["outputs"], atol=1e-5)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "apex-dqn"])  # That one needs Ray.
 def test_the_run_resumes(name):
     saved = expected(name)
@@ -46,6 +48,7 @@ def test_stacked_colour_frames_keep_their_dense_layer_also_when_saved_again(tmp_
         np.testing.assert_allclose(each.scores(saved["obs"]), saved["outputs"], atol=1e-5)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_next_updates_are_those_of_the_release(name):
     found = observed(name)

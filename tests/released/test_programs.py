@@ -11,6 +11,7 @@ import tfrl
 SETTINGS = {"VPG": {}, "DQN": {"learning_starts": 8, "min_sample_timesteps_per_reporting": 32}}
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_copy_trains_as_the_built_in_algorithm_does_and_exports(name, tmp_path):
     copy = runpy.run_path(str(Path(__file__).with_name("programs") / f"{name.lower()}.py"), run_name="a_copy")[name]

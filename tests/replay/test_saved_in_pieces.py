@@ -36,6 +36,7 @@ def extra_memory(act):
     return peak - after
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("capacity", "shape", "dtype", "alpha"),
     [(1_000_000, (4,), np.float32, 0.6), (8000, (84, 84), np.uint8, 0.0)],

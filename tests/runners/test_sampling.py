@@ -80,6 +80,7 @@ def test_a_trajectory_made_by_hand_is_postprocessed_alike():
         np.testing.assert_allclose(done["value_targets"], targets, atol=1e-4)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 @pytest.mark.parametrize("count", [10, 2])
 def test_exactly_so_many_whole_episodes(mode, count):
@@ -183,6 +184,7 @@ def test_box_actions_are_recorded_before_and_after_clipping():
     np.testing.assert_allclose(batch["action_logp"], logp, atol=1e-4)
 
 
+@pytest.mark.medium
 def test_subprocesses_give_the_same_rows():
     batches = []
     for mode in ("sync", "async"):
@@ -251,6 +253,7 @@ class Board(Counter):
         return {"x": super().observe(), "action_mask": np.int8([0, self.steps < self.stuck_at])}
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 def test_only_a_final_observation_may_have_an_all_zero_mask(mode):
     ppo = tfrl.PPO(in_mode(mode, lambda: Board(3)), **QUICK)

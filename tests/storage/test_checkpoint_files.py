@@ -161,6 +161,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.medium
 def test_killing_a_saver_at_50_random_moments_always_leaves_a_whole_checkpoint(tmp_path):
     checkpoint.write(tmp_path, {"number": 0}, {name: np.zeros(20_000) for name in "ab"})
     numbers, interrupted = [], 0

@@ -136,6 +136,7 @@ def publish(tmp_path):
     return lambda folder, number: folders.publish(sources[number], folder, "graph", own_files)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "for-good"])
 @pytest.mark.parametrize("earlier", [{}, model(1) | USERS], ids=["first", "again"])
 def test_each_operation_of_an_export_fails_in_turn(root, publish, earlier, lasting):

@@ -51,6 +51,7 @@ def test_each_episode_is_reported_once_with_its_own_rewards_across_samples(end):
     ]
 
 
+@pytest.mark.medium
 def test_the_compiled_loop_reports_episodes_and_follows_a_change_of_its_environment():
     collect, ppo = (
         Collect(),

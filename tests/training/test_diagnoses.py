@@ -63,6 +63,7 @@ class Wild(Counter):
         return np.float32([obs]), reward, terminated, truncated, info
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("wild", "settings", "message"),
     [
@@ -162,6 +163,7 @@ def test_a_tensor_environment_takes_a_limit_too():
 # Environments.
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 @pytest.mark.parametrize("wrapper", [RecordEpisodeStatistics, DictInfoToList])
 def test_returns_are_whole_under_vector_wrappers(mode, wrapper):

@@ -15,6 +15,7 @@ QUICK = {"model": TINY, "compile": "eager", "seed": 0, "learning_starts": 0, "tr
 BOXED = functools.partial(Counter, action_space=box(1))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

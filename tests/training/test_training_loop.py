@@ -63,6 +63,7 @@ def test_ppo_reports_plain_numbers_and_follows_its_schedules():
     assert result["timers"]["sample"] > 0 and result["timers"]["learn"] > 0
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("compile", ["eager", "auto"])
 def test_ppo_stops_its_epochs_early_on_kl(compile):
     sizes = {"num_envs": 2, "rollout_fragment_length": 8, "num_epochs": 10, "minibatch_size": 8}
