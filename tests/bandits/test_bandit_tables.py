@@ -3,9 +3,11 @@
 import decimal
 import io
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 from bandit_support import bandit, box, quiet, ridge, same_state, with_one
 from loaders import in_session
 
@@ -230,3 +232,89 @@ def test_a_catalogue_is_given_once(kind, tmp_path):
         loaded.export_model(path := tmp_path / "export")
         (reply,) = in_session({path: [("serving_default", {"obs_country": ["de", "fr"]})]})[path]
         assert reply["actions"].tolist() == [b"gift", cheapest["blue"].encode()]
+
+
+class TwoTowers(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.towers = {name: keras.layers.Dense(4, "tanh") for name in ("user", "item")}
+
+    def call(self, obs):
+        return {name: tower(obs[name]) for name, tower in self.towers.items()}
+
+
+@pytest.mark.parametrize(("features", "rows"), [(lambda: "kernel", 200), (TwoTowers, 400)], ids=["kernel", "towers"])
+def test_a_refit_sees_old_rows_with_the_prices_of_their_time(features, rows):
+    def day(count, cheap):
+        items = np.resize(["a", "b"], count)
+        return {"x": np.random.default_rng(count).normal(size=count), "item": items, "click": items == cheap}
+
+    keras.utils.set_random_seed(0)
+    catalogue, model = {"item": ["a", "b"], "price": [10, 50]}, {"features": features()}
+    policy = fitted(day(rows, "a") | {"prob": [0.5] * rows}, ["x"], catalogue, model=model, compile="auto")
+    policy.add_items(catalogue | {"price": [50, 10]})
+    policy.set_state(policy.get_state())
+    policy.learn_on_batch(day(rows // 3, "b"))
+    np.testing.assert_allclose(policy.scores({"x": [0.0]}), [[0, 1]], atol=0.05)
+
+
+@pytest.mark.parametrize("ids", [[1, 2], ["hat", "bag"]])
+@pytest.mark.parametrize("empty", [-1, -1.0, "-1", "", None, np.nan])
+def test_an_empty_slot_never_becomes_an_arm(ids, empty):
+    frame = log(20).assign(item=ids * 10)
+    padded, plain = fitted(frame), fitted(frame)
+    with pytest.raises(tfrl.DataError, match=r"empty slot|no id in row 1"):
+        padded.learn_on_batch(frame[:2].assign(item=np.array([ids[0], empty], object)))
+    padded.learn_on_batch({"obs": frame[:2], "actions": [ids, [ids[0], empty]], "rewards": [[1, 0], [1, 1]]})
+    plain.learn_on_batch(frame.iloc[[0, 0, 1]].assign(item=[*ids, ids[0]], click=[1, 0, 1]))
+    assert padded.arm_ids().tolist() == sorted(ids)
+    np.testing.assert_allclose(padded.scores(frame), plain.scores(frame))
+
+
+@pytest.mark.parametrize(("known", "new"), [("1", "1.0"), ("001", "1"), ("hat", "Hat"), ("hat ", "hat")])
+def test_an_id_in_another_spelling_is_warned_of(known, new):
+    frame = log(20).assign(item=[known, "bag"] * 10)
+    with pytest.warns(UserWarning, match=f"id '{new}', which may be '{known}'"):
+        fitted(frame).learn_on_batch(frame.assign(item=new))
+
+
+def test_columns_that_will_mislead_are_warned_of():
+    frame = log(100).assign(new=0.0, flag=pd.Categorical([True, False] * 50))
+    policy = fitted(frame, ["new", "flag"])
+    with pytest.warns(UserWarning, match="'new' is far from what it was"):
+        policy.learn_on_batch(frame.assign(new=5.0 * np.arange(100)))
+    with pytest.warns(UserWarning, match="'flag' has 1, which counts as a new category, and not as 'True'"):
+        policy.scores(frame.assign(flag=1))
+    with pytest.warns(UserWarning, match="'when' has another category in nearly every row"):
+        fitted(frame.assign(when=pd.date_range("2024-01-01", periods=100, freq="h").astype(str)), ["when"])
+
+
+def test_a_loss_mask_is_refused_and_a_mask_names_the_id(policy):
+    frame = log(4)
+    batch = {"obs": frame, "actions": frame["item"], "rewards": frame.click, "loss_mask": [1, 0, 1, 1]}
+    for call in (policy.learn_on_batch, lambda rows: tfrl.ope.estimate(policy, rows)):
+        with pytest.raises(tfrl.DataError, match="loss_mask"):
+            call(batch)
+    with pytest.raises(tfrl.DataError, match=r"has cap in row 0.*add_arm"):
+        policy.learn_on_batch(frame.assign(item="cap", action_mask=[[1, 1, 1]] * 4))
+
+
+def test_a_column_action_prob_is_the_propensity_if_none_was_named():
+    frame = log(200).rename(columns={"prob": "action_prob"})
+    named, unnamed = (
+        tfrl.BanditTFPolicy.from_logs(frame[:100], FEATURES, "item", "click", name, {"compile": "eager"})
+        for name in ("action_prob", None)
+    )
+    assert tfrl.ope.estimate(unnamed, frame[100:]) == tfrl.ope.estimate(named, frame[100:])
+
+
+def test_columns_whose_names_are_alike_in_an_export_are_told_apart(tmp_path):
+    names = ["年齢", "性別", "Age", "age", "a b"]
+    frame = log(50).assign(**dict(zip(names, np.random.default_rng(0).normal(size=(5, 50)), strict=True)))
+    policy = fitted(frame, names)
+    policy.export_model(tmp_path / "model")
+    inputs = dict(
+        zip(["obs____0", "obs____1", "obs_Age_2", "obs_age_3", "obs_a_b"], frame[names].T.values, strict=True)
+    )
+    served = tf.saved_model.load(str(tmp_path / "model")).signatures["serving_default"](**inputs)["actions"]
+    assert served.numpy().astype(str).tolist() == policy.compute_actions(frame, explore=False)[0].tolist()

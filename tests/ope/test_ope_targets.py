@@ -60,6 +60,17 @@ def test_a_row_for_each_position(slates, first):
     assert all(each.low < truth < each.high < each.low + 0.08 for each in (found.ips, found.snips, found.dr))
 
 
+def test_rows_of_one_later_slot_need_to_say_where_slots_start(slates):
+    policy, pairs, shown = slates
+    logs = {"obs": contexts(3000), "actions": shown[:, 1], "rewards": RATES[shown[:, 1]], "action_prob": [1 / 4] * 3000}
+    logs["slot"] = np.ones(3000, int)
+    with pytest.raises(tfrl.DataError, match="Give first_position"):
+        tfrl.ope.estimate(policy, logs, position="slot")
+    for first, shares in ((0, pairs.sum(0)), (1, pairs.sum(1))):
+        found = tfrl.ope.estimate(policy, logs, position="slot", first_position=first)
+        assert found.dr.value == pytest.approx(shares @ RATES, abs=0.005)
+
+
 def test_a_table_without_propensities_has_them_fitted_and_says_so():
     rng = np.random.default_rng(0)
     country = rng.integers(3, size=6000)

@@ -103,8 +103,12 @@ class BanditCodec(Codec):
             obs = {key: part for key, part in obs.items() if key != MASK_KEY}
         return obs, actions.astype(np.int64) - self.start
 
+    def to_keep(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:
+        """`played_only`, with all that a refit will need of these rows."""
+        return self.played_only(obs, actions)
+
     def packed(self, leaves: list[np.ndarray]) -> Nest:
-        """The observations of `played_only`, from their leaves."""
+        """The observations of `to_keep`, from their leaves."""
         return spaces.pack(without_mask(self.observation_space), iter(leaves))
 
     def encode_mask(self, obs: Nest) -> tf.Tensor | None:

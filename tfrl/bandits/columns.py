@@ -19,6 +19,7 @@ from tfrl.nests import Nest
 _LIKE_A_NUMBER = re.compile(r"\W{0,3}\d[\d.,' ]*(e[-+]?\d+)?\W{0,3}", re.IGNORECASE)
 # A fit takes rows x features^2 steps. In a long log that bounds the long tails of categories, and only those.
 _MOST_WORK, _FEW_FEATURES, _FEW_CATEGORIES = 2**36, 256, 50
+_FAR = 30  # Standard deviations.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Column:
     def read(self, column: Nest) -> np.ndarray:
         """Its cells [N], in as small a dtype as will do."""
         if self.vocabulary is None:
-            return read_numbers(column, self.name)
+            self._warn_of_scale(numbers := read_numbers(column, self.name))
+            return numbers
         (places, values), other = distinct(column, self.name), len(self.vocabulary)
         codes = [self._places.get(key_of(each), other) for each in values]
         if other in codes:
@@ -49,6 +51,15 @@ class Column:
     @functools.cached_property
     def _by_loose_key(self) -> dict[str, str]:
         return {loose_key(key): key for key in self.vocabulary or () if key}
+
+    def _warn_of_scale(self, numbers: np.ndarray) -> None:
+        some = numbers[:: max(len(numbers) // 1000, 1)]
+        if np.count_nonzero(abs(some - self.mean) > _FAR * self.scale) > len(some) / 4:
+            warnings.warn(
+                f"The column {self.name!r} is far from what it was in the first log, about {self.mean:g} +- "
+                f"{self.scale:g}, so it outweighs the others. Check its unit, or call from_logs on a newer log.",
+                stacklevel=2,
+            )
 
     def _warn_of_spelling(self, unseen: list[Value]) -> None:
         for value in unseen[:1000]:
@@ -62,8 +73,9 @@ class Column:
 
 
 def loose_key(key: str) -> str:
-    """Without what a file or its reader may change: spaces around it, capitals, and zeros before it."""
-    return key.strip().casefold().removesuffix(".0").lstrip("0")
+    """Without what a file or its reader may change: spaces around it, capitals, zeros before it, flags as digits."""
+    key = key.strip().casefold()
+    return {"true": "1", "false": "0"}.get(key, key).removesuffix(".0").lstrip("0")
 
 
 def find_columns(frame: Frame, names: Sequence[Name], most_features: int) -> list[Column]:
@@ -86,6 +98,12 @@ def find_columns(frame: Frame, names: Sequence[Name], most_features: int) -> lis
                     f"The column {column.name!r} has {len(counts):,} categories. The {len(kept)} most frequent, in "
                     f"{sum(counts[key] for key in kept) / counts.total():.0%} of its rows, are told apart, and the "
                     "rest count as one. Leave it out if it identifies rows.",
+                    stacklevel=4,
+                )
+            elif len(kept) > max(0.9 * counts.total(), _FEW_CATEGORIES):
+                warnings.warn(
+                    f"The column {column.name!r} has another category in nearly every row, such as {kept[0]!r}. Leave "
+                    "it out if it identifies rows. Of a time, give what matters: the hour, say.",
                     stacklevel=4,
                 )
             column = dataclasses.replace(column, vocabulary=sorted(kept))
@@ -112,7 +130,9 @@ def _find(name: Name, given: Nest) -> tuple[Column, collections.Counter[str]]:
     known = array[~np.isnan(array)].astype(np.float64)
     if not len(known):
         warnings.warn(
-            f"The column {name!r} has no values, so it is taken to hold numbers of about unit size.", stacklevel=5
+            f"The column {name!r} has no values, so it is taken to hold numbers of about unit size. If it will hold "
+            "text, leave it out until a log has some, and then call from_logs again.",
+            stacklevel=5,
         )
         return Column(name, "float64", has_gaps=True), counts
     mean, scale = float(known.mean()), float(known.std())

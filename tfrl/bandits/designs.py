@@ -168,7 +168,8 @@ class ItemDesign(Design):
     def _items_played(self, obs: Nest, arms: tf.Tensor) -> tf.Tensor:
         if self.catalogue is None:
             return float64(tf.gather(obs[ITEM_KEY], arms, batch_dims=1))
-        return tf.gather(tf.identity(self.catalogue), arms)
+        # Rows that were kept for a refit bring their items' features [B, d], as those were at the time.
+        return float64(obs[ITEM_KEY]) if ITEM_KEY in obs else tf.gather(tf.identity(self.catalogue), arms)
 
     def _factors(
         self, obs: Nest, items: tf.Tensor, are_shared: bool, losses: Losses = None

@@ -88,7 +88,7 @@ class Fitter:
     def _taker(self, rows: Columns) -> Callable[[np.ndarray], Played]:
         def take(index: np.ndarray) -> Played:
             part = _taken(rows, index)
-            obs, arms = self._codec.played_only(part["obs"], part["actions"])
+            obs, arms = self._codec.to_keep(part["obs"], part["actions"])
             return Played(obs, arms, part["rewards"], part.get("weights", np.ones(len(index))))
 
         return take

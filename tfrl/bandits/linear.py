@@ -13,7 +13,8 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.bandits.arm_choice import ArmDistribution, normal_points, odds_of_largest, without_masked
-from tfrl.bandits.designs import ArmDesign, Design, ItemDesign, float64
+from tfrl.bandits.candidates import ITEM_KEY
+from tfrl.bandits.designs import ArmDesign, CatalogueSpace, Design, ItemDesign, float64
 from tfrl.bandits.feature_maps import parse_features
 from tfrl.bandits.level import RewardLevel
 from tfrl.bandits.ridge import BayesianRidge
@@ -99,7 +100,9 @@ class LinearModel(SaveableModule):
         """
         if self.features is not None and self.features.can_learn() and not self.is_refitted:
             raise ConfigError("Only a BanditTFPolicy fits model.features. A model alone takes a frozen Keras model.")
-        obs, rewards = self._as_tensors(obs), float64(rewards)
+        has_own_items = isinstance(self.observation_space, CatalogueSpace) and ITEM_KEY in obs  # As a refit's rows do.
+        obs = self._as_tensors(obs) | {ITEM_KEY: float64(obs[ITEM_KEY])} if has_own_items else self._as_tensors(obs)
+        rewards = float64(rewards)
         weights = None if weights is None else float64(weights)
         arms = tf.cast(arms, tf.int32)
 

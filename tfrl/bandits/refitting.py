@@ -22,7 +22,7 @@ _REPLAYED_AT_ONCE = 8192
 
 
 class Played(NamedTuple):
-    """Rows as `BanditCodec.played_only` gives them."""
+    """Rows as `BanditCodec.to_keep` gives them."""
 
     obs: Nest
     arms: np.ndarray

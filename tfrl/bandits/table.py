@@ -1,8 +1,10 @@
 """`Table`: all that `from_logs` finds out about a log. It never changes, and goes with the weights."""
 
+import collections
 import dataclasses
 import functools
 import json
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from tfrl.bandits.columns import Cells, Column, find_columns, loose_key
 from tfrl.bandits.frames import Frame, Name, Value, distinct, key_of
 from tfrl.errors import CheckpointError, ConfigError, DataError
+from tfrl.export.signatures import plain_name
 from tfrl.nests import Nest
 
 KEY = "table"  # Among a policy's weights.
@@ -36,6 +39,14 @@ class Table:
         return np.array([*self.ids, -1], np.int64 if all(isinstance(each, int) for each in self.ids) else np.float64)
 
     @functools.cached_property
+    def inputs(self) -> dict[str, Column]:
+        """The columns by their keys in an export. Those whose names would be alike there get their place as well."""
+        keys = [plain_name(str(each.name)) for each in self.columns]
+        while (counts := collections.Counter(map(str.lower, keys))).total() > len(counts):
+            keys = [f"{key}_{place}" if counts[key.lower()] > 1 else key for place, key in enumerate(keys)]
+        return dict(zip(keys, self.columns, strict=True))
+
+    @functools.cached_property
     def _arms(self) -> dict[str, int]:
         return {key_of(each): arm for arm, each in enumerate(self.ids)}
 
@@ -48,13 +59,23 @@ class Table:
         arms = [self._arms[key] if key in self._arms else more[key] for key in map(key_of, values)]
         return np.array(arms, np.int64)[places], new
 
+    @functools.cached_property
+    def _by_loose_key(self) -> dict[str, Value]:
+        return {loose_key(key_of(each)): each for each in self.ids}
+
+    def is_empty(self, key: str) -> bool:
+        """Whether this is what an empty slot holds, also after a way through a file."""
+        return key in ("", "-1", "-1.0") and key not in self._arms and key.removesuffix(".0") not in self._arms
+
     def _as_id(self, value: Value, name: Name) -> Value:
+        if self.is_empty(key_of(value)):
+            raise DataError(f"{name!r} has the id {value!r}, which marks an empty slot. Leave out such rows.")
         if self.names.dtype == object:
-            twin = None if isinstance(value, str) and value == value.strip() else loose_key(key_of(value))
-            if twin is not None and (known := [each for each in self.ids if loose_key(str(each)) == twin]):
-                raise DataError(
-                    f"{name!r} has the id {value!r}, which may be {known[0]!r}. Read ids as text, unspaced."
-                )
+            if (known := self._by_loose_key.get(loose_key(key_of(value)))) is not None:
+                doubt = f"{name!r} has the id {value!r}, which may be {known!r}."
+                if not isinstance(value, str) or value != value.strip():
+                    raise DataError(f"{doubt} Read ids as text, unspaced.")
+                warnings.warn(f"{doubt} It counts as another item. If they are one, spell them alike.", stacklevel=2)
             return key_of(value)
         try:
             number = value if not isinstance(value, str) else int(value) if value.isdecimal() else float(value)

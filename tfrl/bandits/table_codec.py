@@ -8,10 +8,10 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests
 from tfrl.bandits import columns, ridge
-from tfrl.bandits.candidates import refuse_unknown_items, with_whole_mask
+from tfrl.bandits.candidates import ITEM_KEY, with_whole_mask
 from tfrl.bandits.codec import BanditCodec
 from tfrl.bandits.designs import USER_KEY, CatalogueSpace
-from tfrl.bandits.frames import Frame, Value, read_numbers
+from tfrl.bandits.frames import Frame, Value, distinct, key_of, read_numbers
 from tfrl.bandits.table import Table
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
@@ -59,8 +59,8 @@ class TableCodec(BanditCodec):
         return arms
 
     def is_filled(self, names: Nest) -> np.ndarray:
-        names, empty = np.array(names, object), self.table.names[-1]
-        return np.full(names.shape, True) if empty in self.table.ids else (names != empty) & (names != b"")
+        places, values = distinct(np.array(names, object).ravel(), "actions")
+        return ~np.array([self.table.is_empty(key_of(each)) for each in values])[places].reshape(np.shape(names))
 
     # Checks.
 
@@ -104,9 +104,9 @@ class TableCodec(BanditCodec):
         frame = Frame(batch, "The log")
         batch = {"obs": frame, "actions": frame[table.action]}
         batch["rewards"] = read_numbers(frame[table.reward], table.reward, may_be_missing=False)
-        if table.propensity is not None and table.propensity in frame.names:
-            probs = read_numbers(frame[table.propensity], table.propensity, may_be_missing=False)
-            refuse((probs <= 0) | (probs > 1), probs, f"The column {table.propensity!r}", "it must be in (0, 1]")
+        if (name := "action_prob" if table.propensity is None else table.propensity) in frame.names:
+            probs = read_numbers(frame[name], name, may_be_missing=False)
+            refuse((probs <= 0) | (probs > 1), probs, f"The column {name!r}", "it must be in (0, 1]")
             batch["action_prob"] = probs
         return batch
 
@@ -114,20 +114,33 @@ class TableCodec(BanditCodec):
         """(checked rows, whose cells are made as they are asked for; the ids that need new arms)."""
         if getattr(batch["actions"], "ndim", 1) != 1 or not hasattr(batch["actions"], "__len__"):
             raise DataError("actions must hold one id for each row.")
+        if "loss_mask" in batch and not np.all(batch["loss_mask"]):
+            raise DataError("A bandit from from_logs takes no loss_mask. Leave those rows out, or give weights of 0.")
         actions, new = self.table.arms_of(batch["actions"], self.table.action)
         obs = self._read(Frame(batch["obs"], "obs"), len(self.table.ids) + len(new), is_late=True)
         rows = super().check_batch({key: batch[key] for key in ("rewards", "weights", "action_prob") if key in batch})
         if len(counts := {len(obs[CELLS]), len(actions), len(rows["rewards"])}) > 1:
             raise DataError(f"obs, actions and rewards differ in their number of rows: {sorted(counts)}.")
         if MASK_KEY in obs:
-            refuse_unknown_items(actions, obs[MASK_KEY], 0)
+            is_forbidden, ids = ~obs[MASK_KEY][np.arange(len(actions)), actions], np.array([*self.table.ids, *new])
+            hint = f". It has no entry for the new {new[0]!r}: call add_arm first" if new else ""
+            refuse(is_forbidden, ids[actions], "actions", f"the row's own action_mask forbids that{hint}")
         return rows | {"obs": {CELLS: obs[CELLS]}, "actions": actions}, new
 
     # Conversions.
 
     def encode_obs(self, obs: Nest) -> Nest:
         features = columns.encode(self.table.columns, tf.convert_to_tensor(obs[CELLS]))
-        return features if self.catalogue is None else {USER_KEY: features}
+        if self.catalogue is None:
+            return features
+        return {USER_KEY: features} | ({ITEM_KEY: obs[ITEM_KEY]} if ITEM_KEY in obs else {})
+
+    def to_keep(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:
+        obs, arms = super().to_keep(obs, actions)
+        return obs if self.catalogue is None else obs | {ITEM_KEY: self.catalogue.numpy()[arms]}, arms
+
+    def packed(self, leaves: list[np.ndarray]) -> Nest:
+        return nests.unflatten_as({CELLS: 0} if self.catalogue is None else {CELLS: 0, ITEM_KEY: 0}, leaves)
 
     def _own_mask(self, obs: Nest) -> tf.Tensor | None:
         return tf.convert_to_tensor(obs[MASK_KEY]) if MASK_KEY in obs else None
@@ -135,7 +148,10 @@ class TableCodec(BanditCodec):
     # Exports.
 
     def obs_specs(self) -> Nest:
-        return {str(each.name): tf.TensorSpec([None], each.dtype) for each in self.table.columns}
+        return {key: tf.TensorSpec([None], each.dtype) for key, each in self.table.inputs.items()}
+
+    def as_inputs(self, obs: Nest) -> Nest:
+        return {key: obs[each.name] for key, each in self.table.inputs.items()}
 
     def made_up_requests(self, size: int, rng: np.random.Generator) -> Nest:
         def values(column: columns.Column) -> np.ndarray:

@@ -17,7 +17,7 @@ class RawColumns:
 
     def around(self, endpoint: Endpoint) -> Endpoint:
         def serve(obs: Nest, state: list[tf.Tensor]) -> Columns:
-            cells = [self._cells(column, obs[str(column.name)]) for column in self._table.columns]
+            cells = [self._cells(column, obs[key]) for key, column in self._table.inputs.items()]
             outputs = endpoint({CELLS: tf.stack(cells, 1)}, state)
             if "actions" not in outputs:
                 return outputs

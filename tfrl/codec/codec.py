@@ -119,6 +119,10 @@ class Codec:
         """Observations to try an export on, if they cannot be drawn from the space. Otherwise None."""
         return None
 
+    def as_inputs(self, obs: Nest) -> Nest:
+        """Raw observations in the layout of `obs_specs`."""
+        return obs
+
     # Conversions, in TensorFlow. They take any leading axes.
 
     def encode_obs(self, obs: Nest) -> Nest:

@@ -23,7 +23,7 @@ def check_against(servable: Servable, run: Runtime, runtime_name: str) -> None:
         state = [np.repeat(part[None], size, 0) for part in servable.initial_state]
         for _ in range(_RECURRENT_STEPS if state else 1):
             obs = made_up_observations(servable, size, rng)
-            inputs = named_leaves({"obs": obs, "state_in": state})
+            inputs = named_leaves({"obs": servable.codec.as_inputs(obs), "state_in": state})
             try:
                 got, again = ({name: np.array(value) for name, value in run(inputs).items()} for _ in range(2))
             except Exception as error:  # Each runtime has error classes of its own.

@@ -52,11 +52,15 @@ def named_leaves(columns: Columns) -> Columns:
     """The leaves of nests under their names in a signature: `obs`, `obs_<key>`, `state_in_<index>`."""
     named = {}
     for path, leaf in nests.with_paths(columns):
-        name = re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII)
+        name = plain_name("_".join(map(str, path)))
         if name in named:
-            raise ConfigError(f"Two parts of a space would both be exported as {name!r}. Rename one of the keys.")
+            raise ConfigError(f"Two parts of a space would both be exported as {name!r}. Rename the key {path[-1]!r}.")
         named[name] = leaf
     return named
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
 def signature(servable: Servable, endpoint: Endpoint, checks_shapes: bool = False) -> Concrete:

@@ -27,7 +27,7 @@ def write(servable: Servable, folder: str) -> None:
 
     `initial_state` gets none. A server that batches refuses its scalar, and a failed warm-up fails the load.
     """
-    obs = made_up_observations(servable, 1, np.random.default_rng(0))
+    obs = servable.codec.as_inputs(made_up_observations(servable, 1, np.random.default_rng(0)))
     inputs = signatures.named_leaves({"obs": obs, "state_in": [part[None] for part in servable.initial_state]})
     file = f"{folder}/{FILE}"
     tf.io.gfile.makedirs(os.path.dirname(file))

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -60,6 +60,7 @@ def estimate(
     seed: int = 0,
     explore: bool = True,
     position: str | None = None,
+    first_position: Literal[0, 1] | None = None,
 ) -> Estimates:
     """Estimates the mean reward that `target` would have earned on logged decisions.
 
@@ -80,9 +81,13 @@ def estimate(
         explore: Whether a policy is judged as it explores, or as it acts without.
         position: For a log with a row for each slot, the column that says which. A row's `action_prob` is then that
             of its item in its slot, and so is its weight (Li et al. 2018, arXiv:1804.10488). The value is a slot's.
+        first_position: What that column calls the top slot. By default 0 if any row has that, and else 1.
     """
     confidence = Option(None, kind=float, above=0, high=1 - 1e-9).check(confidence, "confidence")
-    logs = read_logs(target, batch, explore, position, Option(None, kind=int, low=2).check(folds, "folds"), seed)
+    folds = Option(None, kind=int, low=2).check(folds, "folds")
+    if first_position is not None:
+        Option(None, kind=int, low=0, high=1).check(first_position, "first_position")
+    logs = read_logs(target, batch, explore, position, first_position, folds, seed)
     rewards, weights, count = logs.rewards, logs.weights, logs.num_decisions
     logged, predicted = cross_fit(logs.context, logs.choices, rewards, logs.fold)
     z = statistics.NormalDist().inv_cdf((1 + confidence) / 2)

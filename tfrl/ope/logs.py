@@ -33,7 +33,11 @@ class Logs(NamedTuple):
     was_learned: bool
 
 
-def read_logs(target: Nest, batch: Nest, explore: bool, position: str | None, folds: int, seed: int) -> Logs:
+def read_logs(
+    target: Nest, batch: Nest, explore: bool, position: str | None, first_position: int | None, folds: int, seed: int
+) -> Logs:
+    if position is None and first_position is not None:
+        raise DataError("first_position needs position, the column that it counts.")
     rng = np.random.default_rng([seed, 1])
     judged = judge(target, batch, explore, rng)
     columns, count = judged.columns, len(judged.actions)
@@ -45,7 +49,7 @@ def read_logs(target: Nest, batch: Nest, explore: bool, position: str | None, fo
         if position is not None:
             raise DataError("position is for logs with a row for each slot. These have a whole slate in each row.")
         decisions, slots, before = _slates(judged.is_filled, judged.actions)
-    places = slots if position is None else _positions(batch, position, judged)
+    places = slots if position is None else _positions(batch, position, first_position, judged)
     context = judged.context
     if places.any():  # How much a slot is looked at is part of a reward's context.
         context = np.column_stack([context, places[:, None] == np.arange(1, places.max() + 1)])
@@ -78,13 +82,16 @@ def _slates(is_filled: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.
     return decisions, slots, np.where(np.arange(is_filled.shape[1]) < slots[:, None], slates[decisions], -1)
 
 
-def _positions(batch: Nest, name: str, judged: Judged) -> np.ndarray:
-    """From 0. The log's count from 1, unless one of them is 0."""
+def _positions(batch: Nest, name: str, first: int | None, judged: Judged) -> np.ndarray:
+    """From 0. The log's count from `first`, or else from 1 unless one of them is 0."""
     if not judged.draws_slates:
         raise DataError("position needs a bandit policy as the target, to say what it would show in each slot.")
     places = one_each(read_numbers(Frame(batch, "The log")[name], name, False), name, np.int64, len(judged.actions))
-    refuse((places < 0) | (places > judged.arms), places, name, f"that is no slot in a slate of {judged.arms} arms")
-    return places - (places.min() > 0)
+    if first is None and (places.min() > 1 or places.min() == places.max() == 1):
+        raise DataError(f"{name!r} does not show whether it counts from 0 or from 1. Give first_position.")
+    slots = places - (int(places.min() > 0) if first is None else first)
+    refuse((slots < 0) | (slots >= judged.arms), places, name, f"that is no slot in a slate of {judged.arms} arms")
+    return slots
 
 
 def _allowed(judged: Judged, before: np.ndarray) -> np.ndarray:

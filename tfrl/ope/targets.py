@@ -46,6 +46,8 @@ class Judged:
 
 def judge(target: Nest, batch: Nest, explore: bool, rng: np.random.Generator) -> Judged:
     target = getattr(target, "policy", target)
+    if isinstance(batch, Mapping) and "loss_mask" in batch and not np.all(batch["loss_mask"]):
+        raise DataError("An estimate counts every row, so the batch cannot have a loss_mask. Leave those rows out.")
     if isinstance(target, Bandit):
         return _of_bandit(target, target.codec.as_batch(batch), explore)
     batch = as_log(batch)
