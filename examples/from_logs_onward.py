@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import tfrl
-from tfrl.algorithms.sac import actor_loss, alpha_loss, critic_loss
+from tfrl import losses
 
 ENV = "Pendulum-v1"
 
@@ -36,15 +36,30 @@ def logs(steps):
     return tfrl.Dataset(dict(zip(("obs", "actions", "rewards", "terminateds", "truncateds"), columns, strict=True)))
 
 
-def careful_actor_loss(policy, model, dist_class, batch):
+def critic_loss(policy, model, dist_class, batch):
+    """SAC's own, at a fixed temperature."""
+    actions, logp = dist_class.from_logits(model(batch["new_obs"])).sample_and_logp()
+    next_q = tf.reduce_min(policy.target_model.q_values(batch["new_obs"], actions), 0)
+    targets = losses.td_targets(batch, next_q - policy.config.initial_alpha * logp, policy.config.gamma)
+    return tfrl.Loss(*losses.critic_errors(model.q_values(batch["obs"], batch["actions"]), targets, batch))
+
+
+def actor_loss(policy, model, dist_class, batch):
     """A young critic overrates what the logs never tried, so the actor also goes on cloning what is in replay."""
     dist = dist_class.from_logits(model(batch["obs"], training=True))
-    likelihood = tf.reduce_mean(dist.logp(tf.clip_by_value(batch["actions"], -0.99, 0.99)))
-    return actor_loss(policy, model, dist_class, batch).value - likelihood
+    actions, logp = dist.sample_and_logp()
+    cloning = dist.logp(tf.clip_by_value(batch["actions"], -0.99, 0.99))
+    q_values = tf.reduce_min(model.q_values(batch["obs"], actions), 0)
+    return tf.reduce_mean(policy.config.initial_alpha * logp - q_values - cloning)
 
 
 CarefulSAC = tfrl.SACPolicy.with_updates(
-    "CarefulSAC", loss_fn={"alpha": alpha_loss, "critic": critic_loss, "actor": careful_actor_loss}
+    "CarefulSAC",
+    loss_fn={"critic": critic_loss, "actor": actor_loss},
+    optimizer_fn=lambda policy, config: {
+        "critic": tfrl.Objective(policy.adam(config.critic_lr), policy.model.critic_variables),
+        "actor": tfrl.Objective(policy.adam(config.actor_lr), policy.model.actor_variables),
+    },
 )
 
 if __name__ == "__main__":
