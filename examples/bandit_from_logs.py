@@ -31,7 +31,8 @@ policy = tfrl.BanditTFPolicy.from_logs(
     earlier, features, action="item_id", reward="click", propensity="propensity_score", config={"seed": 0}
 )
 print(f"The logging policy earned {later['click'].mean():.4f} a row. The new one would earn:")
-print(tfrl.ope.estimate(policy, later, position="position" if "position" in log else None))
+slots = {"position": "position", "first_position": 1} if "position" in log else {}
+print(tfrl.ope.estimate(policy, later, **slots))
 
 with tempfile.TemporaryDirectory() as folder:
     policy.export_model(f"{folder}/model", slate_size=2)
