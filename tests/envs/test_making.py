@@ -81,7 +81,8 @@ def test_a_misspelt_keyword_is_not_taken_for_such_a_dict():
     ids=str,
 )
 def test_the_algorithms_that_a_refusal_names_take_those_actions(name, actions):
-    with pytest.raises(tfrl.UnsupportedSpaceError, match=r"\. Use PPO\.( From data, use BC\.)?$"):
+    ending = r"\. Use PPO\. From data, use BC\.$" if name == "SAC" else r"\. Use PPO\.$"
+    with pytest.raises(tfrl.UnsupportedSpaceError, match=ending):
         getattr(tfrl, name)(Counter(action_space=actions))
     tfrl.PPO(Counter(action_space=actions), model=TINY)
     tfrl.BC(data=tfrl.Dataset.record(None, Counter(action_space=actions), 8), model=TINY)

@@ -100,9 +100,9 @@ class LinearModel(SaveableModule):
         """
         if self.features is not None and self.features.can_learn() and not self.is_refitted:
             raise ConfigError("Only a BanditTFPolicy fits model.features. A model alone takes a frozen Keras model.")
-        has_own_items = isinstance(self.observation_space, CatalogueSpace) and ITEM_KEY in obs  # As a refit's rows do.
-        obs = self._as_tensors(obs) | {ITEM_KEY: float64(obs[ITEM_KEY])} if has_own_items else self._as_tensors(obs)
-        rewards = float64(rewards)
+        given, obs, rewards = obs, self._as_tensors(obs), float64(rewards)
+        if isinstance(self.observation_space, CatalogueSpace) and ITEM_KEY in given:  # A refit's rows bring their own.
+            obs[ITEM_KEY] = float64(given[ITEM_KEY])
         weights = None if weights is None else float64(weights)
         arms = tf.cast(arms, tf.int32)
 
