@@ -1,5 +1,6 @@
 """From columns to transitions: what is kept, what is refused, and what is saved."""
 
+import io
 import json
 import zipfile
 
@@ -66,6 +67,9 @@ def test_episode_ids_part_episodes_that_have_no_end():
     assert pairs(Dataset(rows)) == [(0, 1), (100, 101)]
     with pytest.raises(DataError, match="'b' breaks off in row 0 and comes back"):
         Dataset(rows | {"episode_id": ["b", "a", "b", "a"]})
+    for missing in (None, np.nan, pd.NA):
+        with pytest.raises(DataError, match="episode_id has .* in row 2: every row needs one"):
+            Dataset(rows | {"episode_id": np.array(["b", "b", missing, "a"], object)})
 
 
 def test_the_summary():
@@ -153,6 +157,10 @@ def through_csv(frame, tmp_path, **options):
     return pd.read_csv(tmp_path / "log.csv")
 
 
+def edited(frame, edit):
+    return pd.read_csv(io.StringIO(edit(frame.to_csv(index=False))))
+
+
 FRAMES = {
     "arrays in cells": lambda _: pd.DataFrame(FLAT | {"obs": list(WIDE["obs"])}),
     "lists in cells": lambda _: pd.DataFrame(FLAT | {"obs": WIDE["obs"].tolist()}),
@@ -167,6 +175,12 @@ FRAMES = {
     "csv with its index": lambda folder: through_csv(spread("obs_{}"), folder),
     "csv of lists": lambda folder: through_csv(FRAMES["lists in cells"](folder), folder, index=False),
     "csv of arrays": lambda folder: through_csv(FRAMES["arrays in cells"](folder), folder, index=False),
+    "csv of lists of NumPy's numbers": lambda _: edited(pd.DataFrame(FLAT | {"obs": map(list, WIDE["obs"])}), str),
+    "spaces after commas": lambda _: edited(spread("obs_{}"), lambda text: text.replace(",", ", ")),
+    "blank last rows": lambda _: edited(spread("obs_{}"), lambda text: text + 2 * ("," * 14 + "\n")),
+    "a blank last column": lambda _: edited(spread("obs_{}"), lambda text: text.replace("\n", ",\n")),
+    "minus signs": lambda _: edited(spread("obs_{}"), lambda text: text.replace(",-", ",\N{MINUS SIGN}")),
+    "all as text": lambda _: spread("obs_{}").astype(str),
 }
 
 
@@ -178,6 +192,8 @@ def test_a_frame_reads_as_the_arrays_do(name, tmp_path):
     )
     for column in expected:
         np.testing.assert_allclose(found[column], expected[column], atol=1e-6)
+    guessed = Dataset(FRAMES[name](tmp_path))
+    assert (guessed.observation_space.shape, guessed.action_space) == ((11,), spaces.Discrete(3))
 
 
 def test_a_frame_fills_a_dict_by_name():
@@ -187,11 +203,21 @@ def test_a_frame_fills_a_dict_by_name():
         assert (obs["Speed"][3], obs["place"][3].tolist()) == (3, [1, -1])
 
 
+def test_a_key_may_end_in_a_number():
+    frame = pd.DataFrame(FLAT | {"obs.co2": 1.0, "obs.pm10": 2.0, "obs.pm25": 3.0, "obs.x1": 4.0, "obs.x2": 5.0})
+    obs = Dataset(frame).transitions()["obs"]
+    assert {key: part[0].tolist() for key, part in obs.items()} == {"co2": 1, "pm10": 2, "pm25": 3, "x": [4, 5]}
+
+
 @pytest.mark.parametrize(
     ("frame", "message"),
     [
         (spread("obs_{}").drop(columns="obs_4"), "obs_4 is missing"),
         (spread("obs_{}").assign(obs_2=[0.0] * 6 + [None] * 4), "obs_2 has nan in row 6"),
+        (spread("obs_{}").assign(obs_2=["0.5"] * 6 + ["#DIV/0!"] * 4), "obs_2 has #DIV/0! in row 6"),
+        (spread("obs_{}").assign(rewards=["1"] * 7 + ["1,5"] * 3), "rewards has 1,5 in row 7"),
+        (edited(spread("obs_{}"), lambda text: text.replace(",", ";")), "give read_csv the sep="),
+        (edited(spread("obs_{}"), lambda text: "Title" + "," * 14 + "\n" + text), "skiprows="),
         (spread("obs_{}").assign(**{"obs.2": 0.0}), "twice"),
         (pd.DataFrame(FLAT | {"obs": ["[1 2]"] * 9 + ["[1 ... 2]"]}), r"obs has \[1 ... 2\] in row 9"),
     ],

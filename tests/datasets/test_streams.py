@@ -36,6 +36,16 @@ def test_pieces_add_up_to_the_arrays(small_pieces, batch, has_new_obs, tmp_path)
         assert each.returns.tolist() == whole.returns.tolist()
 
 
+@pytest.mark.parametrize("batch", [None, 4])
+def test_shapes_may_be_unknown(batch):
+    def shapeless(element):
+        return {name: tf.numpy_function(np.copy, [each], each.dtype) for name, each in element.items()}
+
+    rows = counting([3, 4, 2])
+    data = Dataset((sliced(rows).batch(batch) if batch else sliced(rows)).map(shapeless))
+    assert_identical(dict(data.transitions()), dict(Dataset(rows).transitions()))
+
+
 def test_a_fault_has_its_row_in_the_whole_stream(small_pieces):
     rows = counting([10] * 9)
     rows["rewards"][77] = np.nan

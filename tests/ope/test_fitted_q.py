@@ -104,6 +104,17 @@ def test_it_warns_of_values_that_cannot_settle_and_of_few_episodes():
     assert (found.low, found.high) == (-np.inf, np.inf)
 
 
+def test_bounds_that_were_guessed_from_other_logs_may_be_passed_a_little():
+    """One step, which pays the action."""
+    rows = random_rows(box(1), box(1), 500) | {"obs": np.zeros((500, 1)), "terminateds": np.ones(500, bool)}
+    rows["rewards"] = rows["actions"][:, 0]
+    policy = tfrl.IQLPolicy(box(1), box(1, low=-0.7, high=0.9), {"seed": 0, "model": {"fcnet_hiddens": [4]}})
+    action = policy.compute_actions([[0.0]], explore=False)[0].item()
+    assert fitted_q(policy, Dataset(rows), steps=100).value == pytest.approx(action, abs=0.005)
+    with pytest.raises(tfrl.DataError, match="does not fit the policy"):
+        fitted_q(policy, Dataset(rows | {"actions": 2 * rows["actions"]}))
+
+
 def test_refusals(data):
     policy = table_policy(PAY)
     with pytest.raises(tfrl.ConfigError, match="gamma"):

@@ -252,6 +252,20 @@ def test_the_environment_gives_the_spaces_but_may_not_change_an_actions_meaning(
         IQL("MountainCarContinuous-v0", data=Dataset(rows))
 
 
+@pytest.mark.parametrize(
+    ("change", "stated", "message"),
+    [
+        ({"obs": [0, 70, 3]}, {"observation_space": spaces.Discrete(71)}, "obs holds integers.* 71 categories"),
+        ({"actions": [0.0, 2.0, 1.0]}, {"action_space": CHOICES}, "actions holds whole numbers as floats"),
+    ],
+)
+def test_a_doubtful_guess_at_a_space_warns(change, stated, message, recwarn):
+    BC(data=Dataset(counting([3]) | change, **stated), **EAGER)
+    assert not [each for each in recwarn if each.category is UserWarning]
+    with pytest.warns(UserWarning, match=message):
+        BC(data=Dataset(counting([3]) | change), **EAGER)
+
+
 def test_data_in_memory_is_shared_and_asked_for_again(tmp_path):
     data = Dataset(counting([3, 3]))
     bc = BC(data=data, **EAGER)
@@ -276,6 +290,7 @@ def test_data_in_memory_is_shared_and_asked_for_again(tmp_path):
         (lambda data: CQL(data=random_data(box(1), FAR)), "Use IQL or TD3BC"),
         (lambda data: CQL(data=data, model=TINY_LSTM), "BC takes an LSTM"),
         (lambda data: CQL(data=Dataset(counting([1, 1], "CC"))), "no transition"),
+        (lambda data: BC(data=Dataset(counting([2]) | {"obs": [0, 10**6]})), "1,000,001 categories"),
         (lambda data: BC(data=data, gamma=0.9), "gamma"),
         (lambda data: BC(data=data, num_env_runners=2), "num_env_runners"),
         (lambda data: BC(data=data).evaluate(), "needs an environment"),

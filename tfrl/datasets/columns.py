@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces as gym_spaces
 
 from tfrl import nests, spaces
+from tfrl.datasets.cells import is_blank
 from tfrl.datasets.steps import Steps, joined, take
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
@@ -142,7 +143,8 @@ class Reader:
 
 def _changes(ids: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """[N]: whether the next row has another id. An episode that has not ended cannot come back."""
-    refuse(ids != ids, ids, EPISODE_ID, "every row needs one")
+    is_missing = np.array([is_blank(each) for each in ids]) if ids.dtype == object else ids != ids
+    refuse(is_missing, ids, EPISODE_ID, "every row needs one")
     changes = np.append(ids[1:] != ids[:-1], True)
     lasts = np.flatnonzero(changes)
     latest = dict(zip(ids[lasts].tolist(), lasts.tolist(), strict=True))

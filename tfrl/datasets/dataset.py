@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 from gymnasium import Space
+from gymnasium.spaces import Box
 
 from tfrl import spaces
 from tfrl.data.sample_batch import SampleBatch
@@ -176,8 +177,20 @@ class Dataset:
         """Whether a stream gives other rows first from one pass to the next."""
         return self.is_streamed and len({next(self.pieces()).digest() for _ in range(3)}) > 1
 
-    def fitted_to(self, observation_space: Space, action_space: Space, whose: str) -> Self:
-        """The same rows in the spaces of an environment or a policy, which must mean by an action what they do."""
+    def doubts_about_spaces(self) -> list[str]:
+        if not self._guessed:
+            return []
+        stated = Spaces(self.observation_space, self.action_space)
+        return list(guessing.doubts(stated, self._guessed, next(self.pieces()).columns["actions"]))
+
+    def fitted_to(self, observation_space: Space, action_space: Space, whose: str, slack: float = 0.0) -> Self:
+        """The same rows in the spaces of an environment or a policy, which must mean by an action what they do.
+
+        Logs that state no bounds may pass a `Box`'s by the share `slack` of its range.
+        """
+        if slack and "action_space" in self._guessed and isinstance(action_space, Box):
+            low, high = action_space.low.astype(float), action_space.high.astype(float)
+            action_space = Box(low - slack * (high - low), high + slack * (high - low), dtype=np.float64)
         if "action_space" not in self._guessed and not spaces.same_actions(self.action_space, action_space):
             raise DataError(
                 f"The data's action_space is {self.action_space}, but that of {whose} is {action_space}. If the "

@@ -1,6 +1,5 @@
 """From a DataFrame to columns. pandas is never imported: a frame is whatever has `columns`."""
 
-import ast
 import re
 from collections.abc import Iterable
 from typing import Protocol, runtime_checkable
@@ -9,7 +8,9 @@ import numpy as np
 from gymnasium import Space
 
 from tfrl import spaces
-from tfrl.datasets.columns import KNOWN
+from tfrl.datasets import cells
+from tfrl.datasets.columns import EPISODE_ID, KNOWN
+from tfrl.datasets.guessing import choices_as_integers
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces.checks import as_array
@@ -17,11 +18,9 @@ from tfrl.spaces.checks import as_array
 # "obs_3", "obs.3", "obs[3]" and "obs3" are one name. So are "obs.speed", "obs/speed" and "obs_speed".
 _SEPARATORS = re.compile(r"[\s._/\[\]]+")
 _NUMBERED = re.compile(r"(.*?)_?(\d+)")
-_KNOWN_START = re.compile(
-    f"^({'|'.join(KNOWN)})", re.IGNORECASE
-)  # What follows may be a Dict's key, so keeps its case.
-_SAVED_INDEX = "Unnamed:_0"  # As `read_csv` names what `to_csv` adds.
-_GAP = re.compile(r"(?<=[\w.\]])\s+(?=[-\w.\[])")  # NumPy prints no commas.
+# What follows may be a Dict's key, so keeps its case.
+_KNOWN_START = re.compile(f"^({'|'.join(KNOWN)})", re.IGNORECASE)
+_NAMELESS = "Unnamed:_"  # As `read_csv` calls a column with no name, such as the index that `to_csv` adds.
 
 
 @runtime_checkable
@@ -36,42 +35,53 @@ def _plain(label: object) -> str:
     return _KNOWN_START.sub(lambda name: name[0].lower(), _SEPARATORS.sub("_", text).strip("_"))
 
 
-def _parsed(column: np.ndarray, name: str) -> Nest:
-    """A CSV file gives back the arrays in a frame's cells as text."""
-    if not (len(column) and isinstance(column[0], str) and column[0].startswith("[")):
-        return column
-    rows = []
-    for number, text in enumerate(column):
-        try:
-            rows.append(as_array(ast.literal_eval(_GAP.sub(",", text)), name))
-        except (DataError, SyntaxError, TypeError, ValueError):
-            raise DataError(f"{name} has {text} in row {number}: that is no whole array of finite numbers.") from None
-    return rows
+def _table(frame: Frame) -> dict[str, np.ndarray]:
+    """Without what saving adds: an index, and a spreadsheet's blank columns and last rows."""
+    labels, table = list(frame.columns), {}
+    for label in labels:
+        if _plain(label) in table:
+            raise DataError(f"The data has the column {label!r} twice, perhaps under two spellings.")
+        table[_plain(label)] = np.asarray(frame[label])
+    is_nameless = [name.startswith(_NAMELESS) for name in table]
+    if len(labels) == 1 or (any(is_nameless[1:]) and not any(map(_KNOWN_START.match, table))):
+        raise DataError(
+            f"The table's columns are {labels}. If it came from a CSV file, give read_csv the sep= between its "
+            "fields, and skiprows= for any lines above its header."
+        )
+    table.pop(f"{_NAMELESS}0", None)
+    table = {k: v for k, v in table.items() if not (k.startswith(_NAMELESS) and all(map(cells.is_blank, v)))}
+    count = max(map(len, table.values()), default=0)
+    while count and all(cells.is_blank(column[count - 1]) for column in table.values()):
+        count -= 1
+    return {name: column[:count] for name, column in table.items()}
 
 
 def columns_of(frame: Frame, observation_space: Space | None, action_space: Space | None) -> Columns:
     """Observations and actions lie whole in one column, or are spread over several that begin with its name."""
-    left: dict[str, np.ndarray] = {}
-    for label in frame.columns:
-        if _plain(label) in left:
-            raise DataError(f"The data has the column {label!r} twice, perhaps under two spellings.")
-        left[_plain(label)] = np.asarray(frame[label])
-    left.pop(_SAVED_INDEX, None)
-    left |= {name: _parsed(column, name) for name, column in left.items() if _KNOWN_START.match(name)}
+    left = _table(frame)
+    left |= {name: cells.parsed(left[name], name) for name in left if _KNOWN_START.match(name) and name != EPISODE_ID}
     found = {}
     for name, space in (("obs", observation_space), ("new_obs", observation_space), ("actions", action_space)):
         if name not in left and any(re.match(rf"{name}[_\d]", each) for each in left):
             found[name] = _gathered(left, name, space)
-    return left | found
+    columns = left | found
+    if action_space is None and "actions" in columns:  # A table's dtypes are accidents: 2 and 2.0 are one action.
+        columns["actions"] = choices_as_integers(columns["actions"])
+    return columns
 
 
 def _gathered(left: dict[str, np.ndarray], name: str, space: Space | None) -> Nest:
     if space is not None:
         parts = (_leaf(left, _plain((name, *path)), leaf.shape) for path, leaf in spaces.leaves(space))
         return spaces.pack(space, parts)
-    stems = dict.fromkeys(match[1] if (match := _NUMBERED.fullmatch(each)) else each for each in left)
-    if name in stems:
+    numbered = {each: match for each in left if (match := _NUMBERED.fullmatch(each))}
+    # An array's columns count from 0 or 1. So "obs.co2" is a key.
+    arrays = {match[1] for match in numbered.values() if int(match[2]) <= 1 or match[1] == name}
+    if name in arrays:
         return _leaf(left, name, None)
+    stems = dict.fromkeys(
+        numbered[each][1] if each in numbered and numbered[each][1] in arrays else each for each in left
+    )
     return {each.removeprefix(f"{name}_"): _leaf(left, each, None) for each in stems if each.startswith(f"{name}_")}
 
 

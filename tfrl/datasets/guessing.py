@@ -1,6 +1,6 @@
 """Spaces for data that states none."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from gymnasium import Space, spaces as gym_spaces
@@ -13,11 +13,46 @@ from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import as_array
 
 _EXACT_IN_FLOAT32 = 2**24
+_MANY_CATEGORIES, _MOST_CATEGORIES = 64, 100_000
 
 
 def completed(columns: Mapping[str, Nest], observed: Space | None, chosen: Space | None) -> Spaces:
     observed = _observation_space(columns) if observed is None else observed
     return Spaces(observed, _action_space(columns, observed) if chosen is None else chosen)
+
+
+def _are_whole(array: np.ndarray) -> bool:
+    """Whether they are floats that may stand for integers."""
+    return array.dtype.kind == "f" and bool(((array == np.round(array)) & (abs(array) <= _EXACT_IN_FLOAT32)).all())
+
+
+def choices_as_integers(actions: Nest) -> Nest:
+    """For a source that may hold choices as floats, and does not say which they are."""
+    if isinstance(actions, Mapping):
+        return {key: choices_as_integers(part) for key, part in actions.items()}
+    is_choice = isinstance(actions, np.ndarray) and _are_whole(actions) and (actions >= 0).all()
+    return actions.astype(np.int64) if is_choice else actions
+
+
+def doubts(stated: Spaces, guessed: list[str], actions: Nest) -> Iterator[str]:
+    """Where a guess could well have gone the other way. One that would exhaust memory is refused."""
+    for column, name, space in zip(("obs", "actions"), ("observation_space", "action_space"), stated, strict=True):
+        for path, leaf in spaces.leaves(space) if name in guessed else ():
+            if isinstance(leaf, gym_spaces.Discrete) and leaf.n > _MANY_CATEGORIES:
+                doubt = (
+                    f"{spaces.describe(column, path)} holds integers, so it is taken for one of {leaf.n:,} categories. "
+                    f"Give the data set its {name}, with a Box for a quantity."
+                )
+                if leaf.n > _MOST_CATEGORIES:
+                    raise DataError(doubt)
+                yield doubt
+    for path, leaf in spaces.leaves(stated.action_space) if "action_space" in guessed else ():
+        if _are_whole(spaces.pick(actions, path)):
+            yield (
+                f"{spaces.describe('actions', path)} holds whole numbers as floats, so it is taken for {leaf}, and the "
+                "policy will act between them. If they are choices, give them as integers. If not, give the data set "
+                "its action_space."
+            )
 
 
 def _observation_space(columns: Mapping[str, Nest]) -> Space:
@@ -27,7 +62,7 @@ def _observation_space(columns: Mapping[str, Nest]) -> Space:
 
 
 def _action_space(columns: Mapping[str, Nest], observed: Space) -> Space:
-    """Whole numbers are choices. Others are a `Box` that reaches from the least to the greatest."""
+    """Integers are choices. Floats are a `Box` that reaches from the least to the greatest."""
     space = _nested({"actions": columns["actions"]}, (), _chosen)
     mask = observed.get(MASK_KEY) if isinstance(observed, gym_spaces.Dict) else None
     if isinstance(space, gym_spaces.Discrete) and mask is not None and mask.shape:

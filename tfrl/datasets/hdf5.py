@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tfrl.datasets.columns import EPISODE_ID
+from tfrl.datasets.guessing import choices_as_integers
 from tfrl.datasets.steps import joined
 from tfrl.errors import DataError, import_extra
 from tfrl.nests import Columns, Nest
@@ -91,7 +92,5 @@ def _by_episode(content: Mapping[str, Nest], file: Place) -> Columns:
         raise DataError(f"{file} is empty: it has no episodes.")
     columns = joined(episodes)
     actions = columns["actions"]
-    # These files do not say whether actions are choices, and may hold choices as floats.
-    if actions.size == len(actions) and (actions >= 0).all() and (actions == np.round(actions)).all():
-        columns["actions"] = actions.astype(np.int64)
-    return columns
+    is_one_number = isinstance(actions, np.ndarray) and actions.size == len(actions)  # d3rlpy has no other choices.
+    return columns | {"actions": choices_as_integers(actions)} if is_one_number else columns

@@ -26,7 +26,21 @@ def known_columns(source: tf.data.Dataset) -> tf.data.Dataset:
             f"not {source.element_spec}."
         )
     check_names(list(source.element_spec))
-    return source.map(lambda element: {name: element[name] for name in KNOWN if name in element})
+    known = source.map(lambda element: {name: element[name] for name in KNOWN if name in element})
+    return _with_ranks(known) if any(spec.shape.rank is None for spec in nests.flatten(known.element_spec)) else known
+
+
+def _with_ranks(source: tf.data.Dataset) -> tf.data.Dataset:
+    """`tf.numpy_function` and the like leave shapes open. The first element tells a transition from a batch."""
+    try:
+        first = next(iter(source), None)
+    except tf.errors.OpError as error:
+        raise DataError(f"Reading the tf.data.Dataset failed at its start: {error.message}") from error
+    if first is None:
+        raise DataError(_EMPTY)
+    return source.map(
+        lambda element: nests.map_leaves(lambda leaf, like: tf.ensure_shape(leaf, [None] * like.ndim), element, first)
+    )
 
 
 def extremes(source: tf.data.Dataset) -> Columns:

@@ -22,6 +22,7 @@ from tfrl.storage.paths import PathLike
 _MOST_GROUPS, _FEW_EPISODES = 200, 20
 _MOST_BYTES = 2**28  # Of a stream.
 _ROWS_INSPECTED = 20_000
+_SLACK = 0.25  # A policy's bounds may have been guessed from other logs, whose extremes differ.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -90,7 +91,7 @@ def fitted_q(
 def _in_memory(data: Dataset, policy: Policy) -> tuple[Steps, list[str]]:
     pieces: list[Steps] = []
     size, doubts = 0, []
-    for piece in data.fitted_to(policy.observation_space, policy.action_space, "the policy").pieces():
+    for piece in data.fitted_to(policy.observation_space, policy.action_space, "the policy", _SLACK).pieces():
         if size > _MOST_BYTES:
             doubts.append(f"Only the stream's first {sum(map(len, pieces)):,} rows were used.")
             break

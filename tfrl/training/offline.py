@@ -123,6 +123,8 @@ class OfflineAlgorithm(Algorithm):
                     f"The environment's {name} is {getattr(envs, name)}, but the policy has {getattr(saved, name)}."
                 )
         self.data = data if stated is None else data.fitted_to(*stated, whose)
+        for doubt in self.data.doubts_about_spaces():
+            warnings.warn(doubt, stacklevel=3)
         stated = Spaces(self.data.observation_space, self.data.action_space)
         features = features_of(seen_space(stated.observation_space, config.model), config.model)
         if "normalize_observations" not in config.given_fields and not any(each.is_normalizable for each in features):
