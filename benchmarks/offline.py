@@ -23,8 +23,8 @@ import tfrl
 HERE = Path(__file__).resolve().parent
 Rows = Iterator[tuple[str, dict[str, object]]]  # A key in the results file, and figures to merge in there.
 
-# For `values`: the returns in training at which PPO is a poor, a middling and a good policy.
-STAGES = {"cartpole-replay": (22, 40, 400), "pendulum-replay": (-1300, -700, -220)}
+# For `values`: the returns in training at which PPO, as it explores, is a poor, a middling and a good policy.
+STAGES = {"CartPole-v1": (22, 40, 400), "Pendulum-v1": (-1300, -1000, -220)}
 
 
 def jobs(args: argparse.Namespace) -> Iterator[tuple[str, tfrl.Dataset, Job]]:
@@ -81,18 +81,21 @@ def speed(args: argparse.Namespace, launcher: Launcher) -> Rows:
 
 def values(args: argparse.Namespace, launcher: Launcher) -> Rows:
     warnings.simplefilter("ignore", UserWarning)  # The estimates hold them.
-    for name in args.logs or STAGES:
+    for name in args.logs or [name for name, log in logs.LOGS.items() if log.env in STAGES]:
         data, env = logs.load(name, args.files, args.cache), logs.LOGS[name].env
-        for title, target in zip(("poor", "middling", "good"), STAGES[name], strict=True):
+        for title, target in zip(("poor", "middling", "good"), STAGES[env], strict=True):
             policy = logs.stopped_at(env, target, args.cache)
+            for manner, explore in (("greedy", False), ("exploring", True)):
 
-            def act(obs: np.ndarray, policy: tfrl.Policy = policy) -> np.ndarray:
-                return policy.compute_actions(obs, explore=False)[0]
+                def act(obs: np.ndarray, policy: tfrl.Policy = policy, explore: bool = explore) -> np.ndarray:
+                    return policy.compute_actions(obs, explore=explore)[0]
 
-            # The estimate knows no time limit, and 0.99 ** 700 is under 0.001.
-            true, found = from_logs.mean_return(act, env, 0.99, max_episode_steps=700), tfrl.ope.fitted_q(policy, data)
-            figures = {"true": true, "value": found.value, "low": found.low, "high": found.high}
-            yield f"{name}/{title}", {k: round(v, 1) for k, v in figures.items()} | {"warnings": found.warnings}
+                # The estimate knows no time limit, and 0.99 ** 700 is under 0.001.
+                true = from_logs.mean_return(act, env, 0.99, episodes=200, max_episode_steps=700)
+                found = tfrl.ope.fitted_q(policy, data, explore=explore)
+                figures = {"true": true, "value": found.value, "low": found.low, "high": found.high}
+                rounded = {key: round(figure, 1) for key, figure in figures.items()}
+                yield f"{name}/{manner}/{title}", rounded | {"warnings": found.warnings}
 
 
 def main() -> None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from contestants.stopwatch import Job
 
-EPISODES = 30
 _WARM_UP = 100  # Updates, which include compiling.
 
 Act = Callable[[np.ndarray], np.ndarray]  # Greedy actions for a batch of observations.
@@ -29,11 +28,11 @@ def run(job: Job, start: Start) -> dict[str, float | list[float]]:
     return {"returns": returns}
 
 
-def mean_return(act: Act, env: str, gamma: float = 1.0, **env_config: int) -> float:
+def mean_return(act: Act, env: str, gamma: float = 1.0, episodes: int = 30, **env_config: int) -> float:
     """Over the same first states for everybody."""
-    envs = [gymnasium.make(env, **env_config) for _ in range(EPISODES)]
+    envs = [gymnasium.make(env, **env_config) for _ in range(episodes)]
     obs = np.stack([each.reset(seed=1000 + index)[0] for index, each in enumerate(envs)])
-    returns, playing, discount = np.zeros(EPISODES), set(range(EPISODES)), 1.0
+    returns, playing, discount = np.zeros(episodes), set(range(episodes)), 1.0
     while playing:
         actions = act(obs)
         for index in sorted(playing):

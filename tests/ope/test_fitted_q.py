@@ -10,6 +10,7 @@ from probes import assert_identical, box
 import tfrl
 from tfrl import Dataset
 from tfrl.ope import fitted_q
+from tfrl.ope.fixed_point import FixedPoint
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -69,6 +70,35 @@ def test_it_matches_dynamic_programming_and_leaves_the_policy_alone(data, explor
     assert found.value == pytest.approx(true_value(chances, counted_moves(data)), rel=0.01 if explore else 1e-3)
     assert (found.warnings, found.episodes) == ([], 10_000)
     assert_identical(policy.get_state(), before)
+
+
+def test_a_table_is_exact_though_the_policy_stays_where_the_logs_seldom_are():
+    """Action 1 leads to state 1 and stays there, which pays 1 a step. One logged episode in 500 goes that way."""
+    actions = np.repeat(np.arange(2000) % 500 == 0, 2).astype(int)
+    is_last = np.arange(4000) % 2 == 1
+    rows = {"obs": actions * is_last, "actions": actions, "rewards": actions * is_last, "new_obs": actions}
+    data = Dataset(rows | {"terminateds": actions == 0, "truncateds": is_last}, *SPACES)
+    found = fitted_q(table_policy([[0, 1]] * STATES), data, GAMMA, steps=50)
+    assert found.value == pytest.approx(GAMMA / (1 - GAMMA), rel=1e-3)
+
+
+@pytest.mark.parametrize(("least_effect", "noise", "slow_value"), [(0, 5, 1000), (0.05, 5, 3), (0.05, 0, 1000)])
+def test_the_networks_value_stands_where_solving_would_magnify_its_error(least_effect, noise, slow_value):
+    """Two features that each lead to themselves, with the discounts 0.9 and 0.999, and pay 1 on average."""
+    point, features = FixedPoint(np.array([2.0, 3.0]), 1, least_effect), np.tile(np.eye(2), (5000, 1))
+    point.add(np.zeros(10_000, int), features, features * [0.9, 0.999], 1 + np.repeat([noise, -noise], 5000))
+    point.add_firsts(np.zeros(1, int), np.ones((1, 2)))
+    assert point.value() == pytest.approx(10 + slow_value, rel=1e-4)
+
+
+def test_a_policy_that_outlasts_random_logs_gets_a_possible_value():
+    """On CartPole, this rule never lets the pole fall, so it is worth 100. Chance is worth about 20."""
+    data = Dataset.record(None, "CartPole-v1", 20_000, seed=0)
+    policy_class = tfrl.build_tf_policy("Rule", make_model=lambda *_: keras.Sequential([keras.layers.Dense(2)]))
+    policy = policy_class(data.observation_space, data.action_space, {"seed": 0})
+    policy.model.set_weights([np.outer([0.1, 0.3, 3, 1], [0, 1]), np.zeros(2)])
+    found = fitted_q(policy, data)
+    assert 80 < found.value <= found.high <= 100
 
 
 def test_the_interval_is_as_wide_as_estimates_from_other_logs_are_spread():

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tfrl import nests
 from tfrl.config import Option
 from tfrl.datasets.dataset import Dataset, as_dataset
 from tfrl.datasets.preparing import fit_normalizers, rows_at_once, runs_of
@@ -15,7 +16,7 @@ from tfrl.datasets.steps import Steps, take
 from tfrl.errors import DataError
 from tfrl.ope.choices import Choices, choices_of
 from tfrl.ope.fixed_point import FixedPoint
-from tfrl.ope.q_features import BATCH_SIZE, RUN, QFeatures
+from tfrl.ope.q_features import BATCH_SIZE, RUN, WIDTH, QFeatures
 from tfrl.policy.policy import Policy
 from tfrl.storage.paths import PathLike
 
@@ -74,7 +75,9 @@ def fitted_q(
     value, shrinks = solved.value(), solved.contraction() < 1 - 1e-6
     low, high = np.quantile(solved.resampled_values(fit.rng), [(1 - confidence) / 2, (1 + confidence) / 2]).tolist()
     if not shrinks:
-        value, low, high = solved.prior_value, -math.inf, math.inf
+        below, above = (value - low, high - value) if gamma < 1 else (math.inf, math.inf)
+        value = solved.prior_value
+        low, high = value - below, value + above
         cause = (
             "With gamma=1, every episode of the policy must terminate" if gamma == 1 else "Raise steps, or lower gamma"
         )
@@ -82,7 +85,13 @@ def fitted_q(
     elif abs(value - earlier) > max((high - low) / 2, 0.05 * max(abs(value), fit.typical_value)):
         doubts.append(f"The estimate has not settled: it was {earlier:.4g} after two thirds of the steps. Raise steps.")
     doubts += fit.doubts_about_support(solved)
-    doubts += _doubts_about_rows(rows, value, gamma)
+    least, most = fit.limits.tolist()
+    if not least - 0.05 * (most - least) <= value <= most + 0.05 * (most - least):
+        doubts.append(f"The fit gave {value:.4g}, but these rewards allow only {least:.4g} to {most:.4g}.")
+    doubts += _doubts_about_rows(rows)
+    if shrinks or gamma < 1:
+        low, high = np.clip([low, high], least, most).tolist()
+    value = min(max(value, least), most)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
     return ValueEstimate(value, min(low, value), max(high, value), doubts, len(rows.starts), confidence)
@@ -103,16 +112,38 @@ def _in_memory(data: Dataset, policy: Policy) -> tuple[Steps, list[str]]:
     return rows, doubts
 
 
+def _limits(rows: Steps, gamma: float) -> np.ndarray:
+    """[2]: the least and the greatest value that these rewards allow."""
+    rewards, ends = rows.columns["rewards"].astype(np.float64), rows.columns["terminateds"]
+    with np.errstate(divide="ignore"):
+        for_ever = rewards[~ends & (rewards != 0)] / (1 - gamma)
+    values = np.concatenate([for_ever, rewards[ends], [0]])
+    return np.array([values.min(), values.max()])
+
+
 class _Fit:
     def __init__(self, policy: Policy, rows: Steps, choices: Choices, gamma: float, steps: int, seed: int) -> None:
         self._rows, self._choices, self._gamma = rows, choices, gamma
         self._usable = np.flatnonzero(rows.is_usable)
         self.rng = np.random.default_rng(seed)
-        self._network = QFeatures(policy, choices.logged.shape[1], gamma, steps, seed)
+        self.limits = _limits(rows, gamma)
+        self._network = QFeatures(policy, choices.logged.shape[1], gamma, self.limits, steps, seed)
         fit_normalizers(self._network.codec, [rows])
         # Beyond `_MOST_GROUPS`, episodes are resampled in random groups, which have the same law.
         self._groups = self.rng.permutation(len(rows.starts)) % _MOST_GROUPS  # [E]
         self.typical_value = 0.0  # The mean size of the logged actions' values.
+        # Raising all values moves the TD errors by 1 - gamma of it. Far less than that is, outside a table, a flaw of
+        # the features.
+        self._least_effect = 0.0 if self._is_table() else (1 - gamma) / 2
+
+    def _is_table(self) -> bool:
+        """Whether there are so few pairs of observation and action that the features give each a value of its own."""
+        leaves, seen = [*nests.flatten(self._rows.observations), self._choices.logged], set()
+        for row in self._usable[:: len(self._usable) // _ROWS_INSPECTED + 1]:
+            seen.add(b"".join(leaf[row].tobytes() for leaf in leaves))
+            if len(seen) > WIDTH:
+                return False
+        return True
 
     def learn(self, runs: int) -> None:
         for _ in range(runs):
@@ -139,7 +170,7 @@ class _Fit:
 
     def solved(self) -> FixedPoint:
         weights, groups = self._network.weights, np.repeat(self._groups, self._rows.lengths)
-        point, total = FixedPoint(weights, self._groups.max() + 1), 0.0
+        point, total = FixedPoint(weights, self._groups.max() + 1, self._least_effect), 0.0
         for index in self._runs(self._usable[np.argsort(groups[self._usable], kind="stable")]):
             features, ahead, discounts = self._features(index)
             point.add(groups[index], features, discounts[:, None] * ahead.mean(0), self._rows.columns["rewards"][index])
@@ -170,7 +201,7 @@ class _Fit:
         return []
 
 
-def _doubts_about_rows(rows: Steps, value: float, gamma: float) -> Iterator[str]:
+def _doubts_about_rows(rows: Steps) -> Iterator[str]:
     if len(rows.starts) < _FEW_EPISODES:
         yield f"The data has only {len(rows.starts)} episodes, too few for the interval to be trusted."
     if rows.num_breaks > len(rows) // 100:
@@ -178,8 +209,3 @@ def _doubts_about_rows(rows: Steps, value: float, gamma: float) -> Iterator[str]
             f"In {rows.num_breaks:,} rows new_obs is not the next row's obs. If they are out of order, the first "
             "states, whose value this is, are not the true ones."
         )
-    rewards = rows.columns["rewards"].astype(np.float64)
-    if gamma < 1:
-        limits = np.append(rewards / (1 - gamma * ~rows.columns["terminateds"]), 0)
-        if not limits.min() - 0.02 * np.ptp(limits) <= value <= limits.max() + 0.02 * np.ptp(limits):
-            yield f"The estimate is impossible: these rewards allow only {limits.min():.4g} to {limits.max():.4g}."

@@ -1,5 +1,6 @@
 """A network that is fitted to a fixed policy's action values, for the features that it learns on the way."""
 
+import functools
 from collections.abc import Mapping
 
 import keras
@@ -53,21 +54,28 @@ class _Values(RLModule):
         return {"action_dist_inputs": self.value(batch["obs"], choices)[:, None]}
 
 
-def _loss(policy: TargetNetwork, model: _Values, dist_class: type[ActionDistribution], batch: SampleBatch) -> tf.Tensor:
-    targets = losses.td_targets(batch, policy.target_model.value(batch["new_obs"], batch["new_choices"]), 0.0)
+def _loss(
+    limits: np.ndarray, policy: TargetNetwork, model: _Values, dist_class: type[ActionDistribution], batch: SampleBatch
+) -> tf.Tensor:
+    ahead = policy.target_model.value(batch["new_obs"], batch["new_choices"])
+    # An error beyond what the rewards allow would be fed back some 1 / (1 - gamma) times.
+    least, most = tf.unstack(tf.constant(limits, tf.float32) / losses.reward_scale(policy))
+    targets = losses.td_targets(batch, tf.clip_by_value(ahead, least, most), 0.0)
     return tf.reduce_mean(tf.square(model.value(batch["obs"], batch["choices"]) - targets))
 
 
 class QFeatures:
     """A policy of one action does the learning, so that observations are read as any policy reads them."""
 
-    def __init__(self, judged: Policy, choice_size: int, gamma: float, steps: int, seed: int) -> None:
+    def __init__(
+        self, judged: Policy, choice_size: int, gamma: float, limits: np.ndarray, steps: int, seed: int
+    ) -> None:
         settings = {key: judged.config.model[key] for key in _WHAT_A_MODEL_SEES if key in judged.config.model}
         made = build_tf_policy(
             "QFeatures",
             get_default_config=_ValueConfig,
             make_model=lambda policy, space, actions, config: _Values(space, settings, choice_size),
-            loss_fn=_loss,
+            loss_fn=functools.partial(_loss, limits),
             mixins=[TargetNetwork],
         )
         fields = {"model": settings, "seed": seed, "gamma": gamma, "tau": 0.1, "normalize_rewards": True}
