@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+import gymnasium
 import tensorflow as tf
 
+from tfrl import spaces
 from tfrl.data.returns import advantages, masked_mean, masked_variance, returns_to_go, standardized, td_targets
+from tfrl.nests import Nest
+from tfrl.spaces import masks
 
 __all__ = [
     "advantages",
@@ -18,6 +22,7 @@ __all__ = [
     "reward_scale",
     "standardized",
     "td_targets",
+    "value_of",
 ]
 
 
@@ -26,6 +31,22 @@ def huber(errors: tf.Tensor, threshold: float | None) -> tf.Tensor:
     size = tf.abs(errors)
     inner = size if threshold is None else tf.minimum(size, threshold)
     return inner * (size - 0.5 * inner)
+
+
+def value_of(q_values: tf.Tensor, actions: Nest, action_space: gymnasium.Space | None = None) -> tf.Tensor:
+    """The value [...] of discrete `actions`, from that of each choice [..., K]. By default they are one `Discrete`.
+
+    An action of several parts has a head for each, side by side, and is worth their mean. So the best action is the
+    best choice of each head (Seyde et al. 2023, arXiv:2210.12566).
+    """
+    marks: list[tf.Tensor] = []
+    space = gymnasium.spaces.Discrete(q_values.shape[-1]) if action_space is None else action_space
+    for path, leaf in spaces.leaves(space):
+        chosen, sizes = spaces.pick(actions, path), masks.choices(leaf)
+        parts = [chosen] if isinstance(leaf, gymnasium.spaces.Discrete) else tf.unstack(chosen, len(sizes), axis=-1)
+        marks += map(tf.one_hot, parts, sizes)
+    weights = marks[0] if len(marks) == 1 else tf.concat(marks, -1) / len(marks)
+    return tf.reduce_sum(tf.cast(q_values, tf.float32) * weights, -1)
 
 
 def expectile(errors: tf.Tensor, level: float) -> tf.Tensor:
@@ -59,10 +80,13 @@ def critic_errors(
     """Fits critics' `q_values` [critics, B] to `targets` [B] (Fujimoto et al. 2018, arXiv:1802.09477).
 
     Gives the arguments of a `tfrl.Loss`: the sum of each critic's mean squared error under the batch's `weights`,
-    statistics, and each row's mean absolute error [B].
+    statistics, and each row's mean absolute error [B]. Sequences have a further axis, and padding does not count.
     """
     q_values = tf.cast(tf.convert_to_tensor(q_values), tf.float32)
     errors = q_values - targets
-    loss = tf.reduce_sum(tf.reduce_mean(batch.get("weights", 1.0) * tf.square(errors), 1))
-    sizes = tf.reduce_mean(tf.abs(errors), 0)
-    return loss, {"q_mean": tf.reduce_mean(q_values), "td_error_mean": tf.reduce_mean(sizes)}, sizes
+    squares, sizes = batch.get("weights", 1.0) * tf.square(errors), tf.reduce_mean(tf.abs(errors), 0)
+    if "loss_mask" in batch:
+        loss, q_values = masked_mean(tf.reduce_sum(squares, 0), batch), tf.reduce_mean(q_values, 0)
+    else:
+        loss = tf.reduce_sum(tf.reduce_mean(squares, 1))
+    return loss, {"q_mean": masked_mean(q_values, batch), "td_error_mean": masked_mean(sizes, batch)}, sizes

@@ -10,11 +10,14 @@ import numpy as np
 
 from tfrl import nests
 from tfrl.config import Config
+from tfrl.config.base import newer_field
 from tfrl.config.settings import noting_reads
 from tfrl.errors import CheckpointError, warn_idle
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy, parts_of
+from tfrl.replay.runs import STEPS_LEFT
 from tfrl.replay.saved import SavedReplay
+from tfrl.runners.replay_plan import burn_in_of
 from tfrl.storage.state import Arrays, Json, prefixed, under
 from tfrl.training.off_policy import LONGEST_SUM, stored_columns
 
@@ -142,6 +145,14 @@ def _check_rows(
         "gamma": f"sums of up to {longest_sum} discounted rewards (n_step)" if longest_sum > 1 else None,
         "clip_rewards": "rewards as they were clipped then",
     }
+    if bool(newer_field(changes.old, "hindsight")) != bool(newer_field(changes.new, "hindsight")):
+        obstacles["hindsight"] = "whole episodes" if STEPS_LEFT in row else "no whole episodes"
+    if STEPS_LEFT in row:
+        obstacles["num_replay_buffer_shards"] = "runs of steps that must stay together"
+    if before.is_recurrent:
+        obstacles["model.max_seq_len"] = "sequences as they were cut then"
+        if burn_in_of(changes.old) != burn_in_of(changes.new):
+            obstacles["burn_in"] = "the states from which burn-in started then"
     if changes.has_new_encoder and "obs_embeds" in row:
         obstacles["exploration_config"] = "the embeddings of the earlier encoder"
     elif after is not None and (others := columns ^ _recorded(after, row, set())):

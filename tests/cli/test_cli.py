@@ -152,6 +152,11 @@ def test_a_flag_sets_its_field_before_or_after_the_names(config_of, flags, field
         assert got == value
 
 
+def test_a_switch_that_also_takes_words(config_of):
+    assert config_of("--hindsight dqn CartPole-v1")["hindsight"] is True
+    assert config_of("--hindsight final dqn CartPole-v1")["hindsight"] == "final"
+
+
 def test_flags_beat_the_file_which_beats_the_preset(config_of):
     text = "env: CartPole-v1\nlr: 1e-2\nnum-epochs: 3\nmodel.use_lstm: true\nenv_config:\n  a: 1\n  b: 2\n"
     Path("c.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")

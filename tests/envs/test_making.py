@@ -82,6 +82,13 @@ def test_a_misspelt_keyword_is_not_taken_for_such_a_dict():
 )
 def test_the_algorithms_that_a_refusal_names_take_those_actions(name, actions):
     ending = r"\. Use PPO\. From data, use BC\.$" if name == "SAC" else r"\. Use PPO\.$"
+    if isinstance(actions, spaces.Dict) and name != "LinUCB":
+        ending = r"\. Use DQN or PPO\. From data, use BC\.$"
+        tfrl.DQN(Counter(action_space=actions), model=TINY)
+        if name == "DQN":
+            return
+    elif name == "DQN" and isinstance(actions, spaces.MultiBinary):
+        ending = r"\. Declare it as a MultiDiscrete of 2s, or use PPO\.$"
     with pytest.raises(tfrl.UnsupportedSpaceError, match=ending):
         getattr(tfrl, name)(Counter(action_space=actions))
     tfrl.PPO(Counter(action_space=actions), model=TINY)

@@ -173,12 +173,10 @@ def test_images_and_nests(name, nested):
     ("name", "action_space", "settings", "error", "message"),
     [
         ("DQN", box(1), {}, tfrl.UnsupportedSpaceError, "SAC"),
-        ("DQN", spaces.MultiDiscrete([2, 2]), {}, tfrl.UnsupportedSpaceError, "PPO"),
+        ("SAC", spaces.MultiDiscrete([2, 2]), {}, tfrl.UnsupportedSpaceError, "DQN"),
         ("TD3", box(1, low=-np.inf, high=np.inf), {}, tfrl.UnsupportedSpaceError, "bounds"),
         ("SAC", box(1, low=0, high=np.inf), {}, tfrl.UnsupportedSpaceError, "bounds"),
         ("DDPG", spaces.Discrete(2), {}, tfrl.UnsupportedSpaceError, "DQN"),
-        ("DQN", spaces.Discrete(2), {"model": {"use_lstm": True}}, tfrl.ConfigError, "LSTM"),
-        ("SAC", box(1), {"model": {"use_lstm": True}}, tfrl.ConfigError, "LSTM"),
         ("DQN", spaces.Discrete(2), {"replay_capacity": 10**13}, tfrl.ConfigError, "GB|GiB|TB|TiB"),
     ],
 )

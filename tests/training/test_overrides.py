@@ -90,6 +90,7 @@ DECISIONS = {
         "normalize_observations": True,
         "normalize_rewards": True,
         "dueling": False,
+        "hindsight": True,
         "twin_q": False,
         "critic_layer_norm": True,
         "clip_rewards": 0.5,
@@ -109,6 +110,8 @@ DECISIONS = {
     },
     WARNED: {
         "env_config": {"lengths": [2]},
+        "hindsight_share": 0.5,  # These two have no use in these runs. See test_goals.py and test_recurrent_replay.py.
+        "burn_in": 2,
         "model.log_std_init": -1.0,
         "model.post_fcnet_hiddens": [3],
         "model.refit_every": 7,

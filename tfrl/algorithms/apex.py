@@ -19,7 +19,7 @@ class ApexDDPGConfig(tfrl.ApexConfig, tfrl.DDPGConfig, soft_defaults=True):
 
 
 class ApexDQN(tfrl.ApexAlgorithm):
-    """Distributed Q-learning, for `Discrete` actions."""
+    """Distributed Q-learning, for the actions that DQN takes."""
 
     config_class = ApexDQNConfig
     policy_class = tfrl.DQNPolicy

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import tfrl
 from tfrl import losses
-from tfrl.models import ActorQCritics, need_bounded_box, training_pass
+from tfrl.models import ActorQCritics, history, need_bounded_box, training_pass
 
 
 class DDPGConfig(tfrl.OffPolicyConfig, soft_defaults=True):
@@ -49,21 +49,23 @@ def critic_loss(
     policy: DDPGLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
     config, target = policy.config, policy.target_model
-    actions = tf.cast(target(batch["new_obs"]), tf.float32)  # [B, d]
+    new_obs = history(batch, "new_obs", target=True)
+    actions = tf.cast(target(new_obs), tf.float32)  # [B, d], or for sequences [B, T, d]
     if config.smooth_target_policy:
         noise = config.target_noise * tf.random.stateless_normal(tf.shape(actions), policy.next_seed(), alg="philox")
         noise = tf.clip_by_value(noise, -config.target_noise_clip, config.target_noise_clip)
         actions = tf.clip_by_value(actions + noise, -1.0, 1.0)
-    targets = losses.td_targets(batch, tf.reduce_min(target.q_values(batch["new_obs"], actions), 0), config.gamma)
-    q_values = training_pass(model, model.q_values, batch["obs"], batch["actions"])
+    targets = losses.td_targets(batch, tf.reduce_min(target.q_values(new_obs, actions), 0), config.gamma)
+    q_values = training_pass(model, model.q_values, history(batch, "obs"), batch["actions"])
     return tfrl.Loss(*losses.critic_errors(q_values, targets, batch))
 
 
 def actor_loss(
     policy: DDPGLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tf.Tensor:
-    actions = tf.cast(model(batch["obs"], training=True), tf.float32)
-    return -tf.reduce_mean(tf.cast(model.q_values(batch["obs"], actions)[0], tf.float32))
+    obs = history(batch, "obs")
+    actions = tf.cast(model(obs, training=True), tf.float32)
+    return -losses.masked_mean(tf.cast(model.q_values(obs, actions)[0], tf.float32), batch)
 
 
 DDPGPolicy = tfrl.build_tf_policy(

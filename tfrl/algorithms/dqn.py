@@ -4,11 +4,12 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from gymnasium import spaces
+from gymnasium import Space
 
 import tfrl
 from tfrl import losses
-from tfrl.models import QNetwork
+from tfrl.losses import value_of
+from tfrl.models import QNetwork, history, need_discrete
 
 
 class DQNConfig(tfrl.OffPolicyConfig, soft_defaults=True):
@@ -32,49 +33,39 @@ class DQNLike(tfrl.TargetNetwork[DQNConfig], tfrl.Scores[DQNConfig]):
     """The type of a policy with this config and those mixins."""
 
 
-def need_discrete(policy: DQNLike, obs_space: spaces.Space, action_space: spaces.Space, config: DQNConfig) -> None:
-    if not isinstance(action_space, spaces.Discrete):
-        advice = "Use PPO, or SAC or TD3 if it has bounds." if isinstance(action_space, spaces.Box) else "Use PPO."
-        if isinstance(action_space, spaces.MultiDiscrete):
-            advice = "Wrap the environment in tfrl.envs.MultiDiscreteToDiscreteActionWrapper, or use PPO."
-        raise tfrl.UnsupportedSpaceError(f"DQN needs a Discrete action space, not {action_space}. {advice}")
+def make_model(policy: DQNLike, obs_space: Space, action_space: Space, config: DQNConfig) -> QNetwork:
+    has_goals = bool(config.get("hindsight")) and config.options["hindsight"].gives_way
+    return QNetwork(obs_space, action_space, config.model, dueling=config.dueling, joins_leaves=has_goals)
 
 
 def dqn_loss(
     policy: DQNLike, model: keras.Model, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
-    """The Huber loss between Q(s, a) and r + discount x Q_target(s', best allowed a'). Rows are [B]."""
-    config = policy.config
-    next_q = policy.target_model(batch["new_obs"])  # [B, K]
-    chooser = model(batch["new_obs"]) if config.double_q else next_q
+    """The Huber loss between Q(s, a) and r + discount x Q_target(s', best allowed a'). Rows are [B], or [B, T]."""
+    config, space = policy.config, policy.action_space
+    next_q = policy.target_model(history(batch, "new_obs", target=True))  # [B, K]
+    chooser = model(history(batch, "new_obs")) if config.double_q else next_q
     best = policy.distribution(tf.stop_gradient(chooser), batch.get("new_action_mask")).mode()
     # The training pass comes last, since a plain Keras model keeps only that one's `add_loss`.
-    q_taken = value_of(model(batch["obs"], training=True), batch["actions"])
-    errors = q_taken - losses.td_targets(batch, value_of(next_q, best), config.gamma)
-    loss = tf.reduce_mean(batch.get("weights", 1.0) * losses.huber(errors, config.huber_threshold))
-    stats = {"q_mean": tf.reduce_mean(q_taken), "td_error_mean": tf.reduce_mean(tf.abs(errors))}
+    q_taken = value_of(model(history(batch, "obs"), training=True), batch["actions"], space)
+    errors = q_taken - losses.td_targets(batch, value_of(next_q, best, space), config.gamma)
+    loss = losses.masked_mean(batch.get("weights", 1.0) * losses.huber(errors, config.huber_threshold), batch)
+    stats = {"q_mean": losses.masked_mean(q_taken, batch), "td_error_mean": losses.masked_mean(tf.abs(errors), batch)}
     return tfrl.Loss(loss, stats, errors)
-
-
-def value_of(q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
-    """[B, K] and [B] -> [B]."""
-    return tf.reduce_sum(tf.cast(q_values, tf.float32) * tf.one_hot(actions, q_values.shape[-1]), -1)
 
 
 DQNPolicy = tfrl.build_tf_policy(
     "DQNPolicy",
     get_default_config=DQNConfig,
     validate_spaces=need_discrete,
-    make_model=lambda policy, obs_space, action_space, config: QNetwork(
-        obs_space, action_space, config.model, dueling=config.dueling
-    ),
+    make_model=make_model,
     loss_fn=dqn_loss,
     mixins=[tfrl.TargetNetwork, tfrl.Scores],
 )
 
 
 class DQN(tfrl.OffPolicyAlgorithm):
-    """Q-learning from replay, for `Discrete` actions."""
+    """Q-learning from replay, for `Discrete` and `MultiDiscrete` actions and nests of them."""
 
     config_class = DQNConfig
     policy_class = DQNPolicy

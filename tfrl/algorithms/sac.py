@@ -1,15 +1,20 @@
-"""Soft actor-critic with a tuned temperature (Haarnoja et al. 2018, arXiv:1812.05905)."""
+"""Soft actor-critic with a tuned temperature (Haarnoja et al. 2018, arXiv:1812.05905).
+
+For `Discrete` actions, means over all of them take the place of draws (Christodoulou 2019, arXiv:1910.07207).
+"""
 
 import math
 from typing import Any, Literal
 
 import keras
 import tensorflow as tf
-from gymnasium import Space
+from gymnasium.spaces import Discrete, Space
 
 import tfrl
 from tfrl import losses
-from tfrl.models import ActorQCritics, need_bounded_box, training_pass
+from tfrl.models import ActorQCritics, history, need_bounded_box, training_pass
+
+ENTROPY_SHARE = 0.4  # Of the largest possible. The paper's 0.98 leaves a policy all but uniform.
 
 
 class SACConfig(tfrl.OffPolicyConfig, soft_defaults=True):
@@ -22,7 +27,8 @@ class SACConfig(tfrl.OffPolicyConfig, soft_defaults=True):
     initial_alpha: float = tfrl.option(1.0, "The first temperature.", above=0)
     alpha_lr: tfrl.Schedule | None = tfrl.option(None, "The temperature's learning rate. None: lr. 0: fixed.", low=0)
     target_entropy: Literal["auto"] | float = tfrl.option(
-        "auto", "The entropy that the temperature keeps. auto: minus the number of action elements."
+        "auto",
+        "The entropy that the temperature keeps. auto: minus the size of a Box, or 0.4 log of the actions allowed.",
     )
 
 
@@ -33,10 +39,19 @@ class SACLike(tfrl.TargetNetwork[SACConfig]):
     target_entropy: float
 
 
+def check_actions(policy: SACLike, obs_space: Space, action_space: Space, config: SACConfig) -> None:
+    if not isinstance(action_space, Discrete):
+        need_bounded_box(policy, obs_space, action_space, config)
+    elif config.target_entropy != "auto" and not 0 <= config.target_entropy <= math.log(action_space.n):
+        most = math.log(action_space.n)
+        raise tfrl.ConfigError(f"target_entropy must be from 0 to {most:.3f}, as the entropy of {action_space} is.")
+
+
 def add_temperature(policy: SACLike, obs_space: Space, action_space: Space, config: SACConfig) -> None:
     policy.log_alpha = keras.Variable(math.log(config.initial_alpha), dtype="float32")
     policy.add_variable("log_alpha", policy.log_alpha, "learner")
-    auto = -math.prod(action_space.shape or ())
+    size = math.prod(action_space.shape or ())
+    auto = ENTROPY_SHARE * math.log(action_space.n) if isinstance(action_space, Discrete) else -size
     policy.target_entropy = auto if config.target_entropy == "auto" else config.target_entropy
 
 
@@ -45,37 +60,54 @@ def float32(outputs: tf.Tensor | list[tf.Tensor]) -> tf.Tensor:
     return tf.cast(outputs, tf.float32)
 
 
+def value_and_logp(
+    policy: SACLike, dist: tfrl.ActionDistribution, critics: ActorQCritics, obs: object
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The lower critic's value and the log-probability, [B] each: of one draw, or their means over discrete actions."""
+    if isinstance(policy.action_space, Discrete):
+        q_values = tf.reduce_min(float32(critics.q_values(obs, None)), 0)  # [B, K]
+        logits = dist.inputs if dist.mask is None else tf.where(dist.mask, dist.inputs, -1e9)
+        return tf.reduce_sum(tf.nn.softmax(logits) * q_values, -1), -dist.entropy()
+    actions, logp = dist.sample_and_logp()  # [B, d], [B]
+    return tf.reduce_min(float32(critics.q_values(obs, actions)), 0), logp
+
+
 def critic_loss(
     policy: SACLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
-    actions, logp = dist_class.from_logits(float32(model(batch["new_obs"]))).sample_and_logp()  # [B, d], [B]
-    next_q = tf.reduce_min(float32(policy.target_model.q_values(batch["new_obs"], actions)), 0)
+    dist = policy.distribution(float32(model(history(batch, "new_obs"))), batch.get("new_action_mask"))
+    next_q, logp = value_and_logp(policy, dist, policy.target_model, history(batch, "new_obs", target=True))
     targets = losses.td_targets(batch, next_q - tf.exp(policy.log_alpha) * logp, policy.config.gamma)
-    q_values = training_pass(model, model.q_values, batch["obs"], batch["actions"])
+    q_values = training_pass(model, model.q_values, history(batch, "obs"), batch["actions"])
     return tfrl.Loss(*losses.critic_errors(q_values, targets, batch))
 
 
 def actor_loss(
     policy: SACLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
-    actions, logp = dist_class.from_logits(float32(model(batch["obs"], training=True))).sample_and_logp()
-    q_values = tf.reduce_min(float32(model.q_values(batch["obs"], actions)), 0)
-    loss = tf.reduce_mean(tf.exp(policy.log_alpha) * logp - q_values)
-    return tfrl.Loss(loss, {"entropy": -tf.reduce_mean(logp)})
+    obs = history(batch, "obs")
+    q_values, logp = value_and_logp(policy, dist_class.from_logits(float32(model(obs, training=True))), model, obs)
+    loss = losses.masked_mean(tf.exp(policy.log_alpha) * logp - q_values, batch)
+    return tfrl.Loss(loss, {"entropy": -losses.masked_mean(logp, batch)})
 
 
 def alpha_loss(
     policy: SACLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
     """Raises the temperature while the entropy is below its target, and lowers it while above."""
-    entropy = tf.stop_gradient(tf.reduce_mean(dist_class.from_logits(float32(model(batch["obs"]))).entropy()))
-    return tfrl.Loss(policy.log_alpha * (entropy - policy.target_entropy), {"alpha": tf.exp(policy.log_alpha)})
+    entropy, target = dist_class.from_logits(float32(model(history(batch, "obs")))).entropy(), policy.target_entropy
+    if "action_mask" in batch:  # Fewer actions allow less entropy.
+        most = tf.math.log(tf.reduce_sum(float32(batch["action_mask"]), -1))
+        is_auto = policy.config.target_entropy == "auto"
+        target = losses.masked_mean(ENTROPY_SHARE * most if is_auto else tf.minimum(most, target), batch)
+    excess = tf.stop_gradient(losses.masked_mean(entropy, batch)) - target
+    return tfrl.Loss(policy.log_alpha * excess, {"alpha": tf.exp(policy.log_alpha)})
 
 
 SACPolicy = tfrl.build_tf_policy(
     "SACPolicy",
     get_default_config=SACConfig,
-    validate_spaces=need_bounded_box,
+    validate_spaces=check_actions,
     make_model=lambda policy, obs_space, action_space, config: ActorQCritics(
         obs_space, action_space, config.model, num_critics=2 if config.twin_q else 1, stochastic=True
     ),
@@ -92,7 +124,7 @@ SACPolicy = tfrl.build_tf_policy(
 
 
 class SAC(tfrl.OffPolicyAlgorithm):
-    """A stochastic actor that seeks reward and entropy, for bounded `Box` actions."""
+    """A stochastic actor that seeks reward and entropy, for bounded `Box` or `Discrete` actions."""
 
     config_class = SACConfig
     policy_class = SACPolicy

@@ -63,7 +63,7 @@ class Answering(Scores[ConfigT]):
             columns["actions"] = self.codec.names_of(columns["actions"])
             return columns
 
-    def scores(self, obs: Nest) -> np.ndarray:
+    def scores(self, obs: Nest) -> np.ndarray:  # type: ignore[override]  # It has no state to take.
         """Each arm's expected reward, [B, K]. Masks do not change it."""
         return _check_scores(self._serve("scores", lambda obs: self._scores(obs, []), obs))
 

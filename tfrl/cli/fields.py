@@ -52,6 +52,12 @@ def _kinds(option: Option | None) -> list[Any]:
     return [typing.get_origin(kind) or kind for kind in (typing.get_args(option.kind) if is_union else [option.kind])]
 
 
+def _choices(option: Option | None) -> list[str]:
+    """The words that an option takes beside other types."""
+    kinds = () if option is None else typing.get_args(option.kind)
+    return [word for kind in kinds if typing.get_origin(kind) is Literal for word in typing.get_args(kind)]
+
+
 def _placeholder(option: Option) -> str:
     if typing.get_origin(option.kind) is Literal:
         return "|".join(map(str, typing.get_args(option.kind)))
@@ -83,7 +89,7 @@ def take(
         option = known.get(name) or known.get(aliases.ALIASES.get(name, ""))
         if option is None:
             _point_to_nearer_flag(name, known, other_flags)
-        texts = [text] if equals else _take_texts(waiting, _kinds(option))
+        texts = [text] if equals else _take_texts(waiting, _kinds(option), _choices(option))
         if not texts and option is not None and bool not in _kinds(option):
             raise ConfigError(f"{flag} needs a value. {option.help}")
         fields[name] = _value(" ".join(texts), option, flag) if texts else True
@@ -103,11 +109,11 @@ def _point_to_nearer_flag(name: str, known: Mapping[str, Option], other_flags: S
         raise ConfigError(f"There is no flag --{name.replace('_', '-')}. Did you mean {beyond[close[0]]}?")
 
 
-def _take_texts(waiting: list[str], kinds: list[Any]) -> list[str]:
+def _take_texts(waiting: list[str], kinds: list[Any], choices: Sequence[str]) -> list[str]:
     """Removes and returns the words that are a flag's value."""
     if not waiting or waiting[0].startswith("--"):
         return []
-    if bool in kinds and waiting[0].lower() not in _BOOLEANS and not _NUMBERS.fullmatch(waiting[0]):
+    if bool in kinds and waiting[0].lower() not in (*_BOOLEANS, *choices) and not _NUMBERS.fullmatch(waiting[0]):
         return []
     texts = [waiting.pop(0)]
     # A shell splits `[64, 64]` at the space, and a list may also be written `64 64`.

@@ -27,6 +27,7 @@ class ObservationNormalizer:
         self.moments: dict[spaces.Path, Moments] = {}
         self._waiting: dict[spaces.Path, Moments] = {}
         self._features = {feature.path: feature for feature in features}
+        self._twins: dict[spaces.Path, spaces.Path] = {}
         for index, feature in enumerate(features):
             if feature.is_normalizable:
                 path, shape = feature.path, feature.leaf.shape or ()
@@ -40,12 +41,21 @@ class ObservationNormalizer:
         scaled = (tf.cast(values, dtype) - tf.cast(moments.mean, dtype)) / tf.cast(moments.std(), dtype)
         return tf.clip_by_value(tf.cast(scaled, tf.float32), -CLIP, CLIP)
 
+    def pool(self, first: str, second: str) -> None:
+        """Makes two keys of the observation count each other's values too, for one may come to stand for the other."""
+        for path in self.moments:
+            twin = (second if path[:1] == (first,) else first, *path[1:])
+            if path[:1] in ((first,), (second,)) and twin in self.moments:
+                self._twins[path] = twin
+
     def observe(self, fragment: Mapping[str, tf.Tensor]) -> None:
         for path, waiting in self._waiting.items():
             is_real = fragment["loss_mask"]
             if (home := self._features[path].list_path) is not None:  # The items of a list share their statistics.
                 is_real = is_real[..., None] & (tf.cast(spaces.pick(fragment["obs"], home)[PRESENT], tf.int32) > 0)
             waiting.update(spaces.pick(fragment["obs"], path), is_real)
+            if path in self._twins:
+                self._waiting[self._twins[path]].update(spaces.pick(fragment["obs"], path), is_real)
 
     def commit(self) -> None:
         for path, waiting in self._waiting.items():

@@ -165,6 +165,11 @@ class Config(Settings, soft_defaults=True):
         return twin
 
 
+def newer_field(config: Config, name: str, default: Any = None) -> Any:
+    """The value of a field that gives way; `default` if it is not set, or if a user's own has taken its name."""
+    return config[name] if name in config and config.options[name].gives_way else default
+
+
 def _lacking(config: Config, other: Config) -> dict[str, Option]:
     """The fields that only `other` has, with its values as their defaults."""
     names = [name for name in other.options if name not in config and name not in config.unused]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tfrl import nests
 from tfrl.datasets import preparing
 from tfrl.datasets.dataset import as_dataset
 from tfrl.datasets.recording import acting_seeded
@@ -19,10 +20,13 @@ _CERTAIN = {"action_logp": 0.0, "action_prob": 1.0}
 
 
 class Preload:
-    """Puts the config's `data` into replay, once over all resumes. `add` stores rows."""
+    """Puts the config's `data` into replay, once over all resumes.
 
-    def __init__(self, policy: Policy, data: object, add: Callable[[Columns], None]) -> None:
-        self._policy, self._add = policy, add
+    `add` stores n-step rows; or, `in_order`, whole episodes of single steps.
+    """
+
+    def __init__(self, policy: Policy, data: object, add: Callable[[Columns], None], in_order: bool = False) -> None:
+        self._policy, self._add, self._in_order = policy, add, in_order
         self._added: list[str] = []  # The digests of the data sets that replay has had.
         self._data = None
         if data is not None:
@@ -35,11 +39,13 @@ class Preload:
         policy, config, count = self._policy, self._policy.config, 0
         preparing.fit_normalizers(policy.codec, self._data.pieces(), config.clip_rewards)
         for steps in self._data.pieces():
-            if config["n_step"] > 1 and not count:
-                warn_of_breaks(steps, "n_step")
+            if (config["n_step"] > 1 or self._in_order) and not count:
+                warn_of_breaks(steps, "An LSTM" if policy.is_recurrent else "hindsight" if self._in_order else "n_step")
             steps = preparing.postprocessed(policy, self._with_acting_columns(steps))
             usable = np.flatnonzero(steps.is_usable)
-            for run in preparing.runs_of(len(usable), preparing.rows_at_once(steps)):
+            if self._in_order:
+                self._add_episodes(steps, usable)
+            for run in () if self._in_order else preparing.runs_of(len(usable), preparing.rows_at_once(steps)):
                 self._add(steps.transitions(usable[run], config["n_step"], config.gamma)[0])
             count += len(usable)
         if not count:
@@ -48,6 +54,16 @@ class Preload:
             message = f"The data has {count:,} transitions, but replay_capacity is {config['replay_capacity']:,}."
             warnings.warn(f"{message} Only the last ones are kept.", stacklevel=2)
         self._added.append(digest)
+
+    def _add_episodes(self, steps: Steps, usable: np.ndarray) -> None:
+        is_last = ~(steps.leads_on & np.append(steps.is_usable[1:], False))[usable]
+        ends, start = np.flatnonzero(is_last) + 1, 0
+        while start < len(usable):
+            stop = ends[min(int(ends.searchsorted(start + preparing.rows_at_once(steps))), len(ends) - 1)]
+            rows = steps.transitions(usable[start:stop], 1, 1.0)[0]
+            del rows["discounts"]
+            self._add(rows | {"truncateds": rows["truncateds"] | (is_last[start:stop] & ~rows["terminateds"])})
+            start = stop
 
     def _with_acting_columns(self, steps: Steps) -> Steps:
         """Replay needs the same columns in all rows. A logged action counts as certain, since its odds are unknown."""
@@ -67,3 +83,13 @@ class Preload:
         """Once replay holds the saved rows. Data that the saved run did not have joins them."""
         self._added = list(counters.get("data_digests", ()))
         self._fill()
+
+
+def as_fragment(policy: Policy, rows: Columns) -> Columns:
+    """Whole episodes as one environment's steps [T, 1, ...], with the states that the policy would have had."""
+    if policy.is_recurrent:
+        ends = np.flatnonzero(rows["terminateds"] | rows["truncateds"]) + 1
+        lengths = np.diff(ends, prepend=0)
+        states = preparing.states_before(policy, rows["obs"], ends - lengths, lengths)
+        rows = rows | {"state_out": [np.roll(part, -1, 0) for part in states]}  # Nothing reads an episode's last.
+    return nests.map_leaves(lambda leaf: leaf[:, None], rows)

@@ -13,6 +13,11 @@ def has_member(env: object, name: str) -> bool:
     return isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", name))
 
 
+def find_member(env: object, name: str) -> object | None:
+    """The outermost attribute of that name, if there is one."""
+    return getattr(_holder(env, name), name, None)
+
+
 def call_member(env: object, name: str, *args: object, **kwargs: object) -> object:
     """The result of a method, or without arguments the value of an attribute."""
     if (holder := _holder(env, name)) is None:

@@ -17,6 +17,7 @@ TENSOR_ENVS: dict[str, str] = {
 }
 
 NO_VELOCITY = "tfrl/CartPoleNoVelocity-v1"
+BIT_FLIPPING = "tfrl/BitFlipping-v0"
 
 _BANDITS = {
     "tfrl/SimpleContextualBandit-v0": "SimpleContextualBandit",
@@ -30,6 +31,8 @@ def register() -> None:
     """Makes the ids known to `gymnasium.make`. Calling it again changes nothing."""
     if NO_VELOCITY not in gymnasium.registry:
         gymnasium.register(NO_VELOCITY, entry_point="tfrl.envs.wrappers:cartpole_without_velocity")
+    if BIT_FLIPPING not in gymnasium.registry:
+        gymnasium.register(BIT_FLIPPING, entry_point="tfrl.envs.bit_flipping:BitFlipping")
     for env_id, name in _BANDITS.items():
         if env_id not in gymnasium.registry:
             gymnasium.register(env_id, entry_point=f"tfrl.bandits.envs:{name}")

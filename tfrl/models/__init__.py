@@ -7,8 +7,9 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     "tfrl",
     submod_attrs={
         "models.actor_critic": ["ActorCritic"],
+        "models.histories": ["history"],
         "models.passes": ["training_pass"],
-        "models.q_networks": ["ActorQCritics", "QNetwork", "need_bounded_box"],
+        "models.q_networks": ["ActorQCritics", "QNetwork", "need_bounded_box", "need_discrete"],
         "models.values": ["fragment_values"],
         "bandits.linear": [
             "DiscreteLinearModel",

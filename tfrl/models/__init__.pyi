@@ -7,8 +7,14 @@ from ..bandits.linear import (
     ParametricLinearModelUCB as ParametricLinearModelUCB,
 )
 from .actor_critic import ActorCritic as ActorCritic
+from .histories import history as history
 from .passes import training_pass as training_pass
-from .q_networks import ActorQCritics as ActorQCritics, QNetwork as QNetwork, need_bounded_box as need_bounded_box
+from .q_networks import (
+    ActorQCritics as ActorQCritics,
+    QNetwork as QNetwork,
+    need_bounded_box as need_bounded_box,
+    need_discrete as need_discrete,
+)
 from .values import fragment_values as fragment_values
 
 __all__: list[str]

@@ -11,7 +11,7 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.models.encoders import Encoder, blank_obs, features_in, orthogonal
-from tfrl.models.lstm import run_sequences
+from tfrl.models.lstm import run_cell
 from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, overrides, warn_of_idle
 from tfrl.spaces import masks
 
@@ -27,13 +27,7 @@ class Tower(keras.Layer):
     def features(self, obs: Any, state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """([B, F] or [B, T, F], the state after the last step). An empty `state` is the initial one."""
         features = self.encoder.encode(obs)
-        if self.cell is None:
-            return features, []
-        features, *state = (tf.cast(part, tf.float32) for part in (features, *state))
-        state = state or [tf.zeros([tf.shape(features)[0], self.cell.units])] * 2
-        if features.shape.rank == 2:
-            return self.cell(features, state)
-        return run_sequences(self.cell, features, state)
+        return (features, []) if self.cell is None else run_cell(self.cell, features, state)
 
 
 class ActionHead(keras.Layer):

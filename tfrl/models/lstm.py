@@ -6,6 +6,15 @@ import tensorflow as tf
 from tfrl.graph.compilation import tracing_for_xla
 
 
+def run_cell(
+    cell: keras.layers.LSTMCell, inputs: tf.Tensor, state: list[tf.Tensor]
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """(outputs, the last [h, c]) for steps [B, F] or sequences [B, T, F]. An empty `state` is the initial one."""
+    inputs, *state = (tf.cast(part, tf.float32) for part in (inputs, *state))
+    state = state or [tf.zeros([tf.shape(inputs)[0], cell.units])] * 2
+    return cell(inputs, state) if inputs.shape.rank == 2 else run_sequences(cell, inputs, state)
+
+
 def run_sequences(
     cell: keras.layers.LSTMCell, inputs: tf.Tensor, state: list[tf.Tensor]
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:

@@ -4,26 +4,73 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import keras
+import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import spaces
-from tfrl.errors import UnsupportedSpaceError
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.errors import ConfigError, UnsupportedSpaceError
+from tfrl.losses import value_of
 from tfrl.models.distributions import ActionDistribution, Deterministic, SquashedGaussian
-from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform, features_in
+from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform, features_in, orthogonal
+from tfrl.models.histories import History
+from tfrl.models.lstm import run_cell
 from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, warn_of_idle
 from tfrl.nests import Nest
+from tfrl.spaces import masks
 
 
 def _linear(width: int) -> keras.Layer:
     return keras.layers.Dense(width, kernel_initializer=fan_in_uniform(), dtype="float32")
 
 
+def _trainable(layers: list[keras.Layer]) -> list[keras.Variable]:
+    return [variable for layer in layers for variable in layer.trainable_variables]
+
+
+def _side_by_side(space: gym_spaces.Space, config: Mapping[str, Nest]) -> Encoder:
+    """All the leaves as one vector, images after their convolutions."""
+    return Encoder(features_in(space, config), {**config, "fcnet_hiddens": []}, fan_in_uniform)
+
+
+def _hidden(config: Mapping[str, Nest]) -> list[keras.Layer]:
+    """The layers of `fcnet_hiddens`; with an LSTM, those that follow it."""
+    widths = config["fcnet_hiddens"]
+    widths = widths[1:] or widths if config["use_lstm"] else widths
+    return dense_layers(widths, config["fcnet_activation"], fan_in_uniform)
+
+
+def _idle_settings(encoder: Encoder) -> dict[str, str]:
+    """For an encoder that dense layers follow."""
+    return {name: reason for name, reason in encoder.idle_settings().items() if not name.startswith("fcnet")}
+
+
+class Memory(keras.Layer):
+    """The first layer of `fcnet_hiddens` and an LSTM on it. It gives both, so the present need not pass the gates."""
+
+    def __init__(self, space: gym_spaces.Space, config: Mapping[str, Nest]) -> None:
+        super().__init__()
+        self.encoder = _side_by_side(space, config)
+        self.dense = Stack(dense_layers(config["fcnet_hiddens"][:1], config["fcnet_activation"], orthogonal))
+        self.cell = keras.layers.LSTMCell(config["lstm_cell_size"], dtype="float32")
+
+    def features(self, obs: Nest, state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """([B, F] or [B, T, F], [h, c] after the last step)."""
+        present = tf.cast(self.dense(self.encoder.encode(obs)), tf.float32)
+        past, state = run_cell(self.cell, present, state)
+        return tf.concat([present, past], -1), list(state)
+
+    def initial_state(self) -> list[np.ndarray]:
+        return [np.zeros(self.cell.units, np.float32) for _ in "hc"]
+
+
 @keras.saving.register_keras_serializable("tfrl")
 class QNetwork(TrainPassModule):
-    """Gives each discrete action's Q-value as its distribution input.
+    """Gives each discrete action's Q-value as its distribution input, with a head for each part of an action.
 
-    With `dueling`, as a state's value plus centred advantages (Wang et al. 2016, arXiv:1511.06581).
+    With `dueling`, as a state's value plus centred advantages (Wang et al. 2016, arXiv:1511.06581). With
+    `joins_leaves`, the first layer already sees all leaves of an observation, as it must to compare two goals.
     """
 
     def __init__(
@@ -33,39 +80,65 @@ class QNetwork(TrainPassModule):
         model_config: Mapping[str, Any] | None = None,
         *,
         dueling: bool = False,
+        joins_leaves: bool = False,
     ) -> None:
         config = full_model_config(model_config)
-        super().__init__(observation_space, action_space, config, arguments={"dueling": dueling})
-        self.encoder = Encoder(features_in(observation_space, config), config, fan_in_uniform)
-        self.action_head = _linear(int(cast(gym_spaces.Discrete, action_space).n))
+        arguments = {"dueling": dueling, "joins_leaves": joins_leaves}
+        super().__init__(observation_space, action_space, config, arguments=arguments)
+        self._tfrl_sizes = tuple(size for _, leaf in spaces.leaves(action_space) for size in masks.choices(leaf))
+        self._tfrl_memory = Memory(observation_space, config) if config["use_lstm"] else None
+        self._tfrl_dense = Stack(_hidden(config)) if joins_leaves or config["use_lstm"] else None
+        if self._tfrl_memory is not None:
+            idle = _idle_settings(self._tfrl_memory.encoder)
+        elif joins_leaves:
+            self.encoder = _side_by_side(observation_space, config)
+            idle = _idle_settings(self.encoder)
+        else:
+            self.encoder = Encoder(features_in(observation_space, config), config, fan_in_uniform)
+            idle = self.encoder.idle_settings()
+        self.action_head = _linear(sum(self._tfrl_sizes))
         self.value_head = _linear(1) if dueling else None
-        warn_of_idle(model_config, self.encoder.idle_settings())
+        warn_of_idle(model_config, idle)
         QNetwork.forward_train(self, {"obs": blank_obs(observation_space, config)})
         mark_built(self)
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        features = self.encoder.encode(batch["obs"])
+        out = {}
+        if self._tfrl_memory is None:
+            features = self.encoder.encode(batch["obs"])
+        else:
+            features, out["state_out"] = self._tfrl_memory.features(batch["obs"], list(batch.get("state_in", [])))
+        features = features if self._tfrl_dense is None else self._tfrl_dense(features)
         q_values = self.action_head(features)
         if self.value_head is not None:
-            q_values += self.value_head(features) - tf.reduce_mean(q_values, -1, keepdims=True)
-        return {"action_dist_inputs": q_values}
+            values, is_one = self.value_head(features), len(self._tfrl_sizes) == 1
+            heads = [q_values] if is_one else tf.split(q_values, list(self._tfrl_sizes), -1)
+            heads = [head + (values - tf.reduce_mean(head, -1, keepdims=True)) for head in heads]
+            q_values = heads[0] if is_one else tf.concat(heads, -1)
+        return out | {"action_dist_inputs": q_values}
+
+    def get_initial_state(self) -> list[np.ndarray]:
+        return [] if self._tfrl_memory is None else self._tfrl_memory.initial_state()
 
 
 class Network(keras.Layer):
-    """Dense layers over all the leaves of an observation, images after convolutions, and perhaps an action."""
+    """Dense layers over all the leaves of an observation, images after convolutions, and perhaps an action.
+
+    With an LSTM it gets the features of a `Memory` in place of the observation.
+    """
 
     def __init__(
         self, space: gym_spaces.Space, config: Mapping[str, Any], outputs: int, layer_norm: bool = False
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(features_in(space, config), {**config, "fcnet_hiddens": []}, fan_in_uniform)
-        hidden = dense_layers(config["fcnet_hiddens"], config["fcnet_activation"], fan_in_uniform)
+        self.encoder = None if config["use_lstm"] else _side_by_side(space, config)
+        hidden = _hidden(config)
         if layer_norm:
             hidden = [each for layer in hidden for each in (layer, keras.layers.LayerNormalization(epsilon=1e-6))]
         self.dense = Stack([*hidden, _linear(outputs)])
 
     def outputs(self, obs: Any, *actions: tf.Tensor) -> tf.Tensor:
-        features = self.encoder.encode(obs)
+        features = obs if self.encoder is None else self.encoder.encode(obs)
         return self.dense(tf.concat([features, *(tf.cast(each, features.dtype) for each in actions)], -1))
 
 
@@ -73,7 +146,9 @@ class Network(keras.Layer):
 class ActorQCritics(TrainPassModule):
     """An actor for actions in [-1, 1], deterministic or a squashed Gaussian, and critics of its actions.
 
-    `layer_norm` follows each hidden layer of the critics. `state_values` adds a network of observations' values.
+    For `Discrete` actions the actor gives logits, and a critic every action's value. `layer_norm` follows each hidden
+    layer of the critics. `state_values` adds a network of observations' values. With an LSTM the actor has one and
+    the critics share another (Ni et al. 2022, arXiv:2110.05038), and the state is [h, c] of each.
     """
 
     def __init__(
@@ -93,28 +168,52 @@ class ActorQCritics(TrainPassModule):
         super().__init__(observation_space, action_space, config, arguments=arguments)
         self.stochastic = stochastic
         self.actor = Network(observation_space, config, self.get_train_action_dist_cls().input_size())
-        self.critics = [Network(observation_space, config, 1, layer_norm) for _ in range(num_critics)]
+        self._choices = int(action_space.n) if isinstance(action_space, gym_spaces.Discrete) else 0
+        self.critics = [Network(observation_space, config, self._choices or 1, layer_norm) for _ in range(num_critics)]
         self.value_network = Network(observation_space, config, 1, layer_norm) if state_values else None
-        idle = self.actor.encoder.idle_settings()
-        warn_of_idle(model_config, {name: idle[name] for name in idle if not name.startswith("fcnet")})
+        self._memories = [Memory(observation_space, config) for _ in range(2 * config["use_lstm"])]
+        warn_of_idle(model_config, _idle_settings(self.actor.encoder or self._memories[0].encoder))
         obs = blank_obs(observation_space, config)
         ActorQCritics.forward_train(self, {"obs": obs})
-        self.q_values(obs, tf.zeros([1, spaces.zeros(action_space).size]))
+        obs = History(SampleBatch(obs=obs, state_in=[])) if self._memories else obs
+        self.q_values(obs, None if self._choices else tf.zeros([1, spaces.zeros(action_space).size]))
         if self.value_network is not None:
             self.state_values(obs)
         mark_built(self)
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        outputs = self.actor.outputs(batch["obs"])
-        return {"action_dist_inputs": outputs if self.stochastic else tf.tanh(outputs)}
+        seen, out = batch["obs"], {}
+        if self._memories:  # Acting moves the critics' memory too, so that replay can store it.
+            state = list(batch.get("state_in", []))
+            seen, own = self._memories[0].features(batch["obs"], state[:2])
+            out["state_out"] = own + self._memories[1].features(batch["obs"], state[2:])[1]
+        outputs = self.actor.outputs(seen)
+        return out | {"action_dist_inputs": outputs if self.stochastic or self._choices else tf.tanh(outputs)}
 
-    def q_values(self, obs: Any, actions: tf.Tensor) -> list[tf.Tensor]:
-        """Each critic's value [B] of `actions` [B, d]."""
-        return [tf.squeeze(critic.outputs(obs, actions), -1) for critic in self.critics]
+    def q_values(self, obs: Any, actions: tf.Tensor | None) -> list[tf.Tensor]:
+        """Each critic's value [B] of `actions` [B, d]. Of `Discrete` ones [B]; or, for None, of all: [B, K].
+
+        With an LSTM, `obs` comes from `tfrl.models.history`, and all have a second axis, of time.
+        """
+        seen = self._for_critics(obs)
+        if not self._choices:
+            return [tf.squeeze(critic.outputs(seen, actions), -1) for critic in self.critics]
+        values = [critic.outputs(seen) for critic in self.critics]
+        return values if actions is None else [value_of(each, actions) for each in values]
+
+    def _for_critics(self, obs: Nest) -> Nest:
+        if not self._memories:
+            return obs
+        if not isinstance(obs, History):
+            raise ConfigError('Recurrent critics need more than observations: pass tfrl.models.history(batch, "obs").')
+        return obs.pick(self._memories[1].features(obs.batch["obs"], list(obs.batch["state_in"])[2:])[0])
+
+    def get_initial_state(self) -> list[np.ndarray]:
+        return [part for memory in self._memories for part in memory.initial_state()]
 
     def state_values(self, obs: Nest) -> tf.Tensor:
         """[B], from a model that was made with `state_values`."""
-        return tf.squeeze(cast(Network, self.value_network).outputs(obs), -1)
+        return tf.squeeze(cast(Network, self.value_network).outputs(self._for_critics(obs)), -1)
 
     @property
     def value_variables(self) -> list[keras.Variable]:
@@ -122,23 +221,43 @@ class ActorQCritics(TrainPassModule):
 
     @property
     def actor_variables(self) -> list[keras.Variable]:
-        return self.actor.trainable_variables
+        return _trainable([self.actor, *self._memories[:1]])
 
     @property
     def critic_variables(self) -> list[keras.Variable]:
-        return [variable for critic in self.critics for variable in critic.trainable_variables]
+        return _trainable([*self.critics, *self._memories[1:]])
 
     def get_train_action_dist_cls(self) -> type[ActionDistribution]:
         assert self.action_space is not None
+        if isinstance(self.action_space, gym_spaces.Discrete):
+            return super().get_train_action_dist_cls()
         return (SquashedGaussian if self.stochastic else Deterministic).for_space(self.action_space)
+
+
+def are_choices(space: gym_spaces.Space) -> bool:
+    return all(isinstance(leaf, gym_spaces.Discrete | gym_spaces.MultiDiscrete) for _, leaf in spaces.leaves(space))
+
+
+def need_discrete(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
+    """A `validate_spaces` for policies that value each choice of each part of an action."""
+    if not are_choices(action_space):
+        advice = "Use PPO, or SAC or TD3 if it has bounds." if isinstance(action_space, gym_spaces.Box) else "Use PPO."
+        if isinstance(action_space, gym_spaces.MultiBinary):
+            advice = "Declare it as a MultiDiscrete of 2s, or use PPO."
+        raise UnsupportedSpaceError(
+            f"DQN needs a Discrete action space, a MultiDiscrete or a nest of those, not {action_space}. {advice}"
+        )
 
 
 def need_bounded_box(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
     """A `validate_spaces` for policies whose actor gives actions in [-1, 1]."""
     if not isinstance(action_space, gym_spaces.Box):
-        is_discrete = isinstance(action_space, gym_spaces.Discrete)
-        advice = "Use DQN or PPO. From data, use CQL or BC." if is_discrete else "Use PPO. From data, use BC."
-        raise UnsupportedSpaceError(f"DDPG, TD3, SAC, IQL and TD3BC need Box actions, not {action_space}. {advice}")
+        advice = f"Use {'DQN or ' if are_choices(action_space) else ''}PPO. From data, use BC."
+        if isinstance(action_space, gym_spaces.Discrete):
+            advice = "Use DQN, SAC or PPO. From data, use CQL or BC."
+        raise UnsupportedSpaceError(
+            f"DDPG, TD3, IQL and TD3BC need Box actions, and SAC Box or Discrete ones, not {action_space}. {advice}"
+        )
     if not spaces.is_bounded(action_space).all():
         raise UnsupportedSpaceError(
             f"DDPG, TD3, SAC, IQL and TD3BC need finite action bounds, and {action_space} is unbounded. "

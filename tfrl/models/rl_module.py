@@ -19,6 +19,7 @@ from tfrl.errors import ConfigError, warn_idle
 from tfrl.graph import control_flow
 from tfrl.models import passes
 from tfrl.models.distributions import ActionDistribution, distribution_class
+from tfrl.models.histories import History
 from tfrl.nests import Columns, Nest
 from tfrl.spaces.lists import with_padding
 
@@ -68,6 +69,8 @@ class RLModule(keras.Model):
         _wrap_passes(cls)
 
     def __call__(self, *args: Nest, **kwargs: Nest) -> Nest:
+        if args and isinstance(args[0], History):
+            return _unrolled(self, *args, **kwargs)
         fitting = passes.present_fitting()
         if fitting is not None and kwargs.get("training") and not fitting.is_training:
             kwargs["training"] = False
@@ -131,10 +134,20 @@ class RLModule(keras.Model):
         if len(self.get_initial_state()):
             raise ConfigError(
                 "A recurrent model needs its state as well as observations. "
-                'Use model.forward_train(train_batch)["action_dist_inputs"].'
+                'Use model.forward_train(train_batch)["action_dist_inputs"], or in a loss that learns from replay, '
+                'model(tfrl.models.history(train_batch, "obs")).'
             )
         forward = self.forward_train if training else self.forward_inference
         return control_flow.call(forward, {"obs": obs})["action_dist_inputs"]
+
+
+def _unrolled(model: RLModule, seen: History, training: bool = False) -> tf.Tensor:
+    if training:
+        out = passes.training_pass(model, model.forward_train, seen.batch.copy())
+    else:
+        with passes.within(None):
+            out = control_flow.call(model.forward_train, seen.batch.copy())
+    return seen.pick(out["action_dist_inputs"])
 
 
 def _wrap_passes(cls: type[RLModule]) -> None:

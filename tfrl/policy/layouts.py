@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 
 import numpy as np
+import tensorflow as tf
 
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.data.sample_batch import SampleBatch, to_rows
-from tfrl.errors import DataError
+from tfrl.errors import DataError, warn_idle
 from tfrl.nests import Columns, Nest
 from tfrl.policy.minibatches import RowMinibatches, SequenceMinibatches
+from tfrl.replay.sequences import BRIDGE_OBS, BURN_IN_OBS, BURN_IN_STEPS, STEPS_SUMMED
 from tfrl.spaces.checks import as_array, check_state
+
+_SHARE_OF_LARGEST = 0.9
 
 
 class Rows:
@@ -29,6 +33,13 @@ class Rows:
     def minibatches(self, rows: Columns, size: int | None) -> RowMinibatches | SequenceMinibatches:
         return RowMinibatches(rows, size)
 
+    def num_steps(self, rows: Columns) -> int:
+        return len(nests.flatten(rows)[0])
+
+    def errors_to_report(self, errors: tf.Tensor, batch: SampleBatch) -> tf.Tensor:
+        """From a loss's `td_error`, one for each of the learner's rows."""
+        return errors
+
     def _unpadded(self, batch: SampleBatch, lead: int) -> SampleBatch:
         columns = nests.map_leaves(np.asarray, {name: column for name, column in batch.items() if name != "infos"})
         shape = np.shape(columns.get("loss_mask", columns.get("terminateds")))
@@ -43,23 +54,61 @@ class Rows:
 
 
 class Sequences(Rows):
-    """A loss gets [B, `length`, ...], with the state before each sequence. Callers may bring such sequences too."""
+    """A loss gets [B, `length`, ...], with the state before each sequence. Callers may bring such sequences too.
+
+    Replay's draws come cut already, and stay as they are: each of the learner's rows is then a whole sequence.
+    """
 
     is_sequential = True
 
-    def __init__(self, codec: Codec, initial_state: list[np.ndarray], length: int, fixed_shapes: bool) -> None:
+    def __init__(
+        self, codec: Codec, initial_state: list[np.ndarray], length: int, fixed_shapes: bool, burns_in: bool
+    ) -> None:
         super().__init__(codec)
+        self._burns_in = burns_in
         self._initial_state, self._length, self._fixed_shapes = initial_state, length, fixed_shapes
 
     def checked(self, batch: Mapping[str, Nest]) -> Columns:
+        if leading_axes(batch) == 2 and STEPS_SUMMED in batch:
+            return self._checked_draw(SampleBatch(batch))
+        if "row_ids" in batch:
+            raise DataError(
+                "A recurrent model learns from consecutive steps, and a ReplayBuffer draws single rows. Give it "
+                "trajectories, or train it in a tfrl.OffPolicyAlgorithm, whose replay draws sequences."
+            )
+        if self._burns_in:
+            warn_idle("burn_in", "it applies to sequences from an algorithm's replay, and this batch is not one")
         if leading_axes(batch) == 2 and np.ndim(SampleBatch(batch)["state_in"][0]) == self._initial_state[0].ndim + 1:
             batch = self._as_fragment(SampleBatch(batch))
         rows = SampleBatch(super().checked(batch))
         check_state(rows["state_in"], self._initial_state, "state_in", rows.count)
         return dict(rows)
 
-    def minibatches(self, rows: Columns, size: int | None) -> SequenceMinibatches:
+    def minibatches(self, rows: Columns, size: int | None) -> RowMinibatches | SequenceMinibatches:
+        if STEPS_SUMMED in rows:
+            return RowMinibatches(rows, size and max(size // self._length, 1))
         return SequenceMinibatches(rows, size, self._length, self._fixed_shapes)
+
+    def num_steps(self, rows: Columns) -> int:
+        return int(np.count_nonzero(rows["loss_mask"])) if STEPS_SUMMED in rows else super().num_steps(rows)
+
+    def errors_to_report(self, errors: tf.Tensor, batch: SampleBatch) -> tf.Tensor:
+        """A sequence's is mostly its largest, since a mean would wash that out (Kapturowski et al. 2019)."""
+        if errors.shape.rank != 2 or STEPS_SUMMED not in batch:
+            return errors
+        sizes = tf.where(batch["loss_mask"], tf.abs(tf.cast(errors, tf.float32)), 0.0)
+        mean = tf.reduce_sum(sizes, 1) / tf.reduce_sum(tf.cast(batch["loss_mask"], tf.float32), 1)
+        return _SHARE_OF_LARGEST * tf.reduce_max(sizes, 1) + (1 - _SHARE_OF_LARGEST) * mean
+
+    def _checked_draw(self, batch: SampleBatch) -> Columns:
+        apart = {
+            name: batch.pop(name) for name in ("state_in", BURN_IN_STEPS, BURN_IN_OBS, BRIDGE_OBS) if name in batch
+        }
+        rows = self._codec.check_batch(batch, 2)
+        apart["state_in"] = check_state(apart["state_in"], self._initial_state, "state_in", batch.count)
+        for name in apart.keys() & {BURN_IN_OBS, BRIDGE_OBS}:
+            apart[name] = self._codec.check_batch({"new_obs": apart[name]}, 2)["new_obs"]
+        return rows | apart
 
     def _as_fragment(self, batch: SampleBatch) -> SampleBatch:
         columns = {name: column for name, column in batch.items() if name not in ("state_in", "state_out", "infos")}

@@ -7,7 +7,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrl import nests
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError, NonFiniteError
@@ -98,6 +97,8 @@ class Learner:
         def update(rows: Columns, picked: Nest) -> Columns:
             batch = steps.prepare(minibatches.gather(rows, picked), True)
             stats = self._hook_stats(batch) | as_stats(steps.update(batch) or {})
+            if "td_error" in stats:
+                stats["td_error"] = self.layout.errors_to_report(stats["td_error"], batch)
             if self._clock.counts_updates:
                 self._clock.advance(1 - stats.get(SKIPPED, 0.0))
             return {"stats": stats, "stop": tf.convert_to_tensor(steps.should_stop(dict(stats)))}
@@ -119,7 +120,9 @@ class Learner:
         for descent in self.descents:
             if (errors := descent.loss(batch)[0].td_error) is not None:
                 self._stream.assign(position)
-                return errors
+                errors = self.layout.errors_to_report(errors, batch)
+                # Sequences that were cut from rows: in order, their real steps are those rows.
+                return errors[batch["loss_mask"]] if self.layout.is_sequential and errors.shape.rank == 2 else errors
         raise ConfigError(f"No loss of {self._name} returns a tfrl.Loss with a td_error.")
 
     def _gradients(self, rows: Columns) -> tuple[Nest, Stats]:
@@ -153,7 +156,7 @@ class Learner:
             return self.run_updates(rows, epochs or 1, size, shuffle)
 
         key = ("learn", num_epochs, minibatch_size, shuffle, self.trace_key, *rows)
-        return report(self._compiler.run(key, run, rows, free_axes=0 if is_usual else 1), len(nests.flatten(rows)[0]))
+        return report(self._compiler.run(key, run, rows, free_axes=0 if is_usual else 1), self.layout.num_steps(rows))
 
     def count_and_learn(
         self, steps: int, rows: Columns, minibatch_size: int, key: Hashable, then: Callable[[], Columns]

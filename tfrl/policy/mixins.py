@@ -1,6 +1,7 @@
 """Mixins for `build_tf_policy`. `config_defaults` lists the fields that a mixin reads."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import keras
@@ -133,10 +134,10 @@ class TargetNetwork(Mixin[ConfigT]):
 class Scores(Mixin[ConfigT]):
     """`policy.scores` and the SavedModel's `scores`, for a policy whose distribution inputs are values."""
 
-    def scores(self, obs: Nest) -> np.ndarray:
+    def scores(self, obs: Nest, state_batches: Sequence[Nest] | None = None) -> np.ndarray:
         """Each action's expected value, [B, K], for a batch of raw observations. Masks do not change it."""
         parts = parts_of(self)
-        return parts.compiler.run("scores", self._scores, *parts.actor.checked(obs, None), free_axes=1)
+        return parts.compiler.run("scores", self._scores, *parts.actor.checked(obs, state_batches), free_axes=1)
 
     def _scores(self, obs: Nest, state: list[tf.Tensor]) -> tf.Tensor:
         return parts_of(self).actor.distribution(obs, state, explore=False).inputs

@@ -25,6 +25,7 @@ class Network:
 
     model: keras.Model
     dist_class: type[ActionDistribution]
+    target_model: keras.Model | None = None
 
     def __init__(self, codec: Codec, next_seed: Callable[[], tf.Tensor], distribution_fn: Function | None) -> None:
         self._codec, self._next_seed, self._distribution_fn = codec, next_seed, distribution_fn

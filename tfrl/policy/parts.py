@@ -11,16 +11,19 @@ from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.codec.normalizers import ObservationNormalizer, RewardNormalizer
 from tfrl.config import Config
+from tfrl.config.base import newer_field
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, warn_idle
 from tfrl.exploration.base import Exploration
 from tfrl.graph import control_flow, seeds
 from tfrl.graph.compilation import Compiler
 from tfrl.graph.variables import LOSS_SCALE, Variables, as_tf
+from tfrl.models.histories import TARGET_STATE
 from tfrl.models.layers import layers_in
 from tfrl.models.values import values_of
 from tfrl.nests import Columns
 from tfrl.policy.actor import Actor
+from tfrl.policy.burn_in import prepared_columns
 from tfrl.policy.clock import Clock
 from tfrl.policy.descent import Descent
 from tfrl.policy.hooks import Function, Hooks
@@ -28,6 +31,8 @@ from tfrl.policy.ingestor import Ingestor
 from tfrl.policy.layouts import Rows, Sequences
 from tfrl.policy.learner import Learner, Steps
 from tfrl.policy.network import Network
+from tfrl.replay.goals import ACHIEVED, DESIRED
+from tfrl.replay.sequences import STEPS_SUMMED
 
 
 class Parts:
@@ -78,6 +83,8 @@ class Parts:
         codec, config = self.codec, self.config
         if config.get("normalize_observations"):
             codec.obs_normalizer = ObservationNormalizer(codec.features, self.variables.add)
+            if newer_field(config, "hindsight"):  # Real goals may hardly vary, and relabelled ones do.
+                codec.obs_normalizer.pool(ACHIEVED, DESIRED)
             if not codec.obs_normalizer.moments:
                 warn_idle(
                     "normalize_observations", "it applies to Box observations, and bytes of images are only scaled"
@@ -89,8 +96,9 @@ class Parts:
         model = self.network.make(make_model, may_turn_images=not self._settings.get("legacy_images"))
         self.variables.add_all("model", model.variables, "shared")
         if state := self.network.initial_state:
+            burns_in = bool(newer_field(self.config, "burn_in"))
             self.learner.layout = Sequences(
-                self.codec, state, self._settings["max_seq_len"], self.compiler.mode == "xla"
+                self.codec, state, self._settings["max_seq_len"], self.compiler.mode == "xla", burns_in
             )
         elif self._settings.get("use_lstm"):
             raise ConfigError(f"model.use_lstm is set, but the model of {self._name} is not recurrent.")
@@ -170,5 +178,8 @@ class Parts:
 
     def _prepare(self, raw: Columns, is_update: bool) -> SampleBatch:
         batch, exploration = self.codec.encode(raw), self.actor.exploration
+        if STEPS_SUMMED in raw:
+            models = {"state_in": self.network.model, TARGET_STATE: self.network.target_model}
+            batch.update(prepared_columns(raw, self.codec, {k: v for k, v in models.items() if v is not None}))
         batch.update((exploration.prepare_for_update if is_update else exploration.before_loss)(batch.copy()))
         return batch

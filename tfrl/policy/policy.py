@@ -45,6 +45,7 @@ ConfigT = TypeVar("ConfigT", bound=Config, default=Config, covariant=True)
 _HELD_BY: dict[str, Callable[[Parts], object]] = {
     "config": lambda parts: parts,
     "model": lambda parts: parts.network,
+    "target_model": lambda parts: parts.network,
     "dist_class": lambda parts: parts.network,
     "exploration": lambda parts: parts.actor,
 }
@@ -116,6 +117,7 @@ class Policy(Generic[ConfigT]):
         parts.add_strays(vars(self))
         if self.runner_index is None:
             unheeded.warn_of_unread(config, read, hooks.optimizer_fn is not None)
+            unheeded.warn_of_memory_settings(config, self.is_recurrent)
             unheeded.warn_of_model(parts.network, self.codec, hooks.loss_fn is not None and hooks.optimizer_fn is None)
 
     def _tfrl_run_hook(self, hook: Function | None) -> object:

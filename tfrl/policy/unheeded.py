@@ -9,6 +9,7 @@ import numpy as np
 from tfrl.codec.codec import Codec
 from tfrl.codec.features import warn_of_doubts
 from tfrl.config import Config
+from tfrl.config.base import newer_field
 from tfrl.errors import warn_idle
 from tfrl.models.layers import layers_in
 from tfrl.policy.network import Network
@@ -54,6 +55,16 @@ def warn_of_unread(config: Config, read: Container[str], has_optimizer_fn: bool)
         for key in sorted(config.model.keys() - _FOR_ANY_MODEL):
             if config.was_chosen("model", key):
                 warn_idle(f"model.{key}", "make_model does not read config.model")
+
+
+def warn_of_memory_settings(config: Config, is_recurrent: bool) -> None:
+    """For a policy that learns from replay. Only its model can tell whether these have a use."""
+    if config.replays and not is_recurrent:
+        for key in ("lstm_cell_size", "max_seq_len"):
+            if config.model[key] != config.options["model"].default[key]:
+                warn_idle(f"model.{key}", "use_lstm is off")
+        if newer_field(config, "burn_in"):
+            warn_idle("burn_in", "the model is not recurrent (model.use_lstm)")
 
 
 def warn_of_model(network: Network, codec: Codec, has_default_optimizer: bool) -> None:

@@ -102,19 +102,35 @@ class ReplayBuffer:
 
         Sets the column `row_ids` and, if prioritised, `weights`, whose largest possible value is 1.
         """
-        size = len(self)
-        if self._table is None or not size:
-            raise DataError("The replay buffer is empty, so there is nothing to sample.")
-        if self._tree is None:
-            slots = (self._rng.random(num_rows) * size).astype(np.int64)  # Faster than `integers`.
-        else:
-            slots = self._tree.draw(num_rows, self._rng)
+        slots = self._draw_slots(num_rows)
+        assert self._table is not None
         rows = SampleBatch(self._table.read(slots))
-        oldest = self._num_added - size
-        rows["row_ids"] = (slots + (self._origin - oldest)) % self.capacity + oldest
+        rows["row_ids"] = self._ids(slots)
         if self._tree is not None:
             rows["weights"] = self._tree.weights(slots, beta)
         return rows
+
+    def _draw_slots(self, count: int) -> np.ndarray:
+        if not len(self):
+            raise DataError("The replay buffer is empty, so there is nothing to sample.")
+        if self._tree is None:
+            return (self._rng.random(count) * len(self)).astype(np.int64)  # Faster than `integers`.
+        return self._tree.draw(count, self._rng)
+
+    @property
+    def _oldest(self) -> int:
+        return self._num_added - len(self)
+
+    def _ids(self, slots: np.ndarray) -> np.ndarray:
+        oldest = self._oldest
+        return (slots + (self._origin - oldest)) % self.capacity + oldest
+
+    def _slots(self, ids: np.ndarray) -> np.ndarray:
+        return (ids - self._origin) % self.capacity
+
+    def _read(self, ids: np.ndarray, *keys: str) -> Nest:
+        assert self._table is not None
+        return self._table.read_part(self._slots(ids), keys)
 
     def update_priorities(self, row_ids: np.ndarray, td_errors: np.ndarray) -> None:
         """Sets priorities to `|td_errors| + epsilon`, skipping overwritten rows and non-finite errors."""
@@ -126,7 +142,7 @@ class ReplayBuffer:
         ids, priorities = ids[keep], priorities[keep]
         if len(ids):
             self._max_priority = max(self._max_priority, float(priorities.max()))
-            self._tree.set((ids - self._origin) % self.capacity, priorities)
+            self._tree.set(self._slots(ids), priorities)
 
     def probabilities(self) -> np.ndarray:
         """The chance that one draw gives each stored row, oldest first."""
@@ -134,12 +150,12 @@ class ReplayBuffer:
         if self._tree is None:
             return np.ones(size) / size
         ids = np.arange(self._num_added - size, self._num_added)
-        return self._tree.probabilities((ids - self._origin) % self.capacity)
+        return self._tree.probabilities(self._slots(ids))
 
     def rows(self, index: slice | np.ndarray = slice(None)) -> SampleBatch:
         """A copy of the stored rows, oldest first, or of those at `index` in that order."""
         ids = np.arange(self._num_added - len(self), self._num_added)[index]
-        return SampleBatch({} if self._table is None else self._table.read((ids - self._origin) % self.capacity))
+        return SampleBatch({} if self._table is None else self._table.read(self._slots(ids)))
 
     def get_state(self) -> dict[str, np.ndarray]:
         """Everything, as plain arrays. Most are views: write them out before the buffer next changes."""

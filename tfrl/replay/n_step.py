@@ -38,7 +38,7 @@ class NStep:
         Steps that lack their `n` successors wait for the next push, which must continue the same
         environments. With `n == 1` the rows may be views of the fragment.
         """
-        steps, live = _read(fragment)
+        steps, live = read_steps(fragment)
         if self.n == 1:
             return self._single_steps(steps, live)
         if self._tail is not None:
@@ -103,7 +103,14 @@ class NStep:
         return rows
 
 
-def _read(fragment: Mapping[str, Any]) -> tuple[Columns, np.ndarray]:
+def window_sums(rewards: np.ndarray, is_summed: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(returns, discounts, steps summed) [...], from rewards [..., n] of which the first few are summed."""
+    powers, counts = float(gamma) ** np.arange(rewards.shape[-1] + 1), is_summed.sum(-1)
+    returns = (np.where(is_summed, rewards, 0) * powers[:-1]).sum(-1)
+    return returns.astype(rewards.dtype), powers.astype(np.float32)[counts], counts
+
+
+def read_steps(fragment: Mapping[str, Any]) -> tuple[Columns, np.ndarray]:
     """A fragment's columns as checked arrays, and its mask [T, N] of real steps."""
     if missing := _REQUIRED.difference(fragment):
         raise DataError(f"n-step returns need the columns {sorted(missing)}.")

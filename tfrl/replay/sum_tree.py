@@ -35,6 +35,7 @@ class SumTree:
         self._top = np.zeros(top)
         self._stale: list[np.ndarray] = []
         self._num_stale = 0
+        self._has_gaps = False
 
     @property
     def priorities(self) -> np.ndarray:
@@ -48,6 +49,14 @@ class SumTree:
     def set(self, slots: np.ndarray, priorities: np.ndarray | float) -> None:
         """Gives `slots` [B] finite priorities. The caller must not change `slots` afterwards."""
         self._minima[0][slots] = np.minimum(np.maximum(priorities, self._floor), self._ceiling)
+        self._note(slots)
+
+    def clear(self, slots: np.ndarray) -> None:
+        """Makes `slots` as they were before any `set`: they are never drawn."""
+        self._minima[0][slots], self._has_gaps = np.inf, True
+        self._note(slots)
+
+    def _note(self, slots: np.ndarray) -> None:
         # Ancestors wait until they are read, so that several adds and an update share one pass.
         self._stale.append(slots)
         self._num_stale += len(slots)
@@ -82,7 +91,8 @@ class SumTree:
             return
         nodes = np.concatenate(self._stale)
         self._stale, self._num_stale = [], 0
-        self._sums[0][nodes] = self.priorities.take(nodes) ** self._alpha
+        powers = self.priorities.take(nodes) ** self._alpha
+        self._sums[0][nodes] = np.where(powers < np.inf, powers, 0.0) if self._has_gaps else powers
         for level, stored in enumerate(self._running):
             # Repeated parents are cheaper to recompute than to find, until they outnumber the level.
             nodes = nodes // _FANOUT if len(nodes) < len(stored) else np.arange(len(stored))

@@ -1,5 +1,7 @@
 """`Table`: where the rows of a replay buffer lie, and how they are saved."""
 
+import functools
+import operator
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -55,6 +57,23 @@ class Table:
         for path, (layout, pool) in self._images.items():
             leaves[path] = layout.join(pool.read(leaves[path]))
         return self._as_columns(list(leaves.values()))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._skeleton)
+
+    def read_part(self, slots: np.ndarray, keys: Path) -> Nest:
+        """The nest under a column's name and any further keys, at `slots` of any shape."""
+        paths = list(self._arrays)
+
+        def read(place: int) -> np.ndarray:
+            leaf = self._arrays[paths[place]].take(slots, axis=0)
+            if paths[place] not in self._images:
+                return leaf
+            layout, pool = self._images[paths[place]]
+            return layout.join(pool.read(leaf)).reshape(*slots.shape, *layout.shape)
+
+        return nests.map_leaves(read, functools.reduce(operator.getitem, keys, self._skeleton))
 
     def get_state(self, num_filled: int) -> tuple[Json, dict[str, np.ndarray]]:
         """A description fit for JSON, and views of the filled part."""

@@ -1,5 +1,6 @@
 """The loop that Ape-X DQN and Ape-X DDPG share (Horgan et al. 2018, arXiv:1803.00933)."""
 
+import functools
 import math
 import os
 from fractions import Fraction
@@ -8,20 +9,12 @@ from typing import TYPE_CHECKING, ClassVar
 from tfrl.config import Config, Option, option
 from tfrl.envs.making import TensorEnvs
 from tfrl.envs.stepping import Envs
-from tfrl.errors import ConfigError
+from tfrl.errors import ConfigError, warn_idle
 from tfrl.replay.buffer import check_fits
 from tfrl.schedules import Schedule
 from tfrl.storage.state import Arrays, Json, State, prefixed, under
 from tfrl.training.divergence import ValueWatch
-from tfrl.training.off_policy import (
-    LONGEST_SUM,
-    OffPolicyConfig,
-    ReplayAlgorithm,
-    example_rows,
-    log_totals,
-    refuse_recurrence,
-    stored_columns,
-)
+from tfrl.training.off_policy import LONGEST_SUM, OffPolicyConfig, ReplayAlgorithm, log_totals, stored_columns
 from tfrl.training.pacer import Pacer
 from tfrl.training.replay_learner import as_priorities, learn_through_policy
 
@@ -92,11 +85,17 @@ class ApexAlgorithm(ReplayAlgorithm):
     _calls_itself = ("postprocess_trajectory",)
 
     def _setup(self) -> None:
-        config = self.config
-        refuse_recurrence(self.policy)
+        config, plan = self.config, self._tfrl_make_plan()
+        if self.policy.is_recurrent:
+            if config.num_replay_buffer_shards > config.num_env_runners:
+                raise ConfigError(
+                    "With a recurrent model each runner writes to one shard, so num_replay_buffer_shards cannot "
+                    "exceed num_env_runners."
+                )
+            if config.worker_side_prioritization and config.was_chosen("worker_side_prioritization"):
+                warn_idle("worker_side_prioritization", "a new sequence gets the largest priority so far")
         if config.replay_buffer_shards_colocated_with_driver:  # Elsewhere, each shard checks its own node.
-            check_fits(config.replay_capacity, example_rows(self.policy))
-        self._longest_sum = config.n_step
+            check_fits(config.replay_capacity, plan.example_rows())
         self._value_watch = ValueWatch(config.gamma, self.policy.codec.reward_normalizer)
         self._is_paced = config.training_intensity is not None
         self._pacer = Pacer(config.updates_per_step, config.learning_starts)
@@ -109,9 +108,10 @@ class ApexAlgorithm(ReplayAlgorithm):
         from tfrl.runners.remote.async_group import AsyncGroup  # Only now is Ray needed.
 
         envs.close()
-        group = AsyncGroup(self.policy, self.metrics, lambda *actors: self.on_worker_failures(*actors), stored_columns)
+        storage = stored_columns, self._tfrl_plan.buffer_class(is_remote=True)
+        group = AsyncGroup(self.policy, self.metrics, lambda *actors: self.on_worker_failures(*actors), *storage)
         self._resources.callback(group.close)
-        self._tfrl_preload(group.replay.add)
+        self._tfrl_preload(functools.partial(group.replay.add, keeps_order=self._tfrl_plan.keeps_order))
         return group
 
     def training_step(self) -> None:
@@ -136,15 +136,16 @@ class ApexAlgorithm(ReplayAlgorithm):
         replay.poll(config.timeout_s_replay_manager)
         if self.env_steps < config.learning_starts:
             return False
-        size, length = config.train_batch_size, self._run_length
+        size, length = self._tfrl_plan.rows_in(config.train_batch_size), self._run_length
         replay.prefetch(config.learner_queue_size // length, length * size, config.beta_at(self.env_steps))
         self.metrics.log_value(("replay", "learner_queue_max"), replay.num_draws * length, reduce="max")
         if not replay.ready or (self._is_paced and self._pacer.owed < length):
             return False
         draw = replay.ready.popleft()
-        self._value_watch.note(draw.rows)
         with self.metrics.log_time(("timers", "learn")):
-            td_errors = learn_through_policy(self.policy, self.metrics, draw.rows, size)
+            rows = self._tfrl_plan.finished(draw.rows)
+            self._value_watch.note(rows)
+            td_errors = learn_through_policy(self.policy, self.metrics, rows, size)
             if config.prioritized_replay:
                 draw.shard.add_priorities(draw.rows["row_ids"], as_priorities(td_errors))
         self._pacer.pay(length)

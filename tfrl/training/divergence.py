@@ -26,7 +26,7 @@ class ValueWatch:
         self._is_watching = gamma < 1
 
     def note(self, rows: Columns) -> None:
-        """Takes in rows [B] that are learned from."""
+        """Takes in rows [B], or sequences [B, T], that are learned from."""
         if self._is_watching and "discounts" in rows:
             self._unread.append((rows["rewards"], rows["discounts"], rows["terminateds"]))
             if len(self._unread) >= _DRAWS_AT_ONCE:
@@ -34,7 +34,7 @@ class ValueWatch:
 
     def _read(self) -> None:
         if self._unread:
-            rewards, discounts, terminateds = map(np.concatenate, zip(*self._unread, strict=True))
+            rewards, discounts, terminateds = (np.concatenate(each, None) for each in zip(*self._unread, strict=True))
             # A discount that float32 rounds to 1 must not give infinity.
             limits = rewards / np.maximum(1 - discounts * np.logical_not(terminateds), 1e-8)
             self._low, self._high = min(self._low, limits.min()), max(self._high, limits.max())

@@ -4,14 +4,13 @@ import math
 import os
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, ClassVar
-
-import numpy as np
+from typing import Any, ClassVar, Literal
 
 from tfrl import schedules, spaces
 from tfrl.config import Config, option
+from tfrl.config.base import newer_field
 from tfrl.datasets.dataset import Dataset, parse_data
-from tfrl.datasets.replaying import Preload
+from tfrl.datasets.replaying import Preload, as_fragment
 from tfrl.envs.making import TensorEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError, warn_idle
@@ -20,7 +19,8 @@ from tfrl.metrics import Metrics
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy, parts_of
 from tfrl.replay.buffer import ReplayBuffer, check_fits
-from tfrl.replay.n_step import NStep
+from tfrl.replay.sequences import can_sample
+from tfrl.runners.replay_plan import ReplayPlan
 from tfrl.schedules import Schedule
 from tfrl.spaces.fitting import HasSpaces
 from tfrl.storage.state import Arrays, Json, State, prefixed, under
@@ -28,13 +28,15 @@ from tfrl.training.algorithm import Algorithm
 from tfrl.training.divergence import ValueWatch
 from tfrl.training.pacer import Pacer
 from tfrl.training.replay_learner import ReplayLearner, as_priorities
+from tfrl.training.suited import suit_defaults
 
 # A run of updates is cut short rather than hold more than this at once, which matters for images.
 _MAX_BYTES_IN_A_RUN = 256 * 2**20
 # The critic judges the action that was taken, not the draw before clipping.
-_NOT_STORED = ("sampled_actions", "infos", "action_dist_inputs")
+_NOT_STORED = ("sampled_actions", "action_dist_inputs")
 # A counter: the largest n_step that the rows in replay may have been summed with, over all resumes.
 LONGEST_SUM = "longest_sum"
+_LOGGED_SERIALS = 2**62  # Where the numbers of logged episodes start, clear of any runner's.
 
 
 class OffPolicyConfig(Config, soft_defaults=True):
@@ -62,15 +64,27 @@ class OffPolicyConfig(Config, soft_defaults=True):
         None, "Exponent on importance weights. None: from 0.4 to 1 over total_steps.", low=0, high=1
     )
     prioritized_replay_eps: float = option(1e-6, "Added to each priority.", above=0)
+    hindsight: bool | Literal["future", "final"] | None = option(
+        None, 'Relabel goals with ones that were reached later ("future", or true), or last ("final").', gives_way=True
+    )
+    hindsight_share: float | None = option(
+        None, "Share of the rows drawn that get a new goal. None: 0.8.", low=0, high=1, gives_way=True
+    )
+    burn_in: int | None = option(
+        None,
+        "Steps before each sequence that only refresh a recurrent model's state. None: model.max_seq_len // 4.",
+        low=0,
+        gives_way=True,
+    )
     min_sample_timesteps_per_reporting: int = option(1000, "Fewest steps in one `train()`.", low=0)
     min_time_s_per_reporting: float = option(0.0, "Fewest seconds in one `train()`.", low=0)
 
     def validate(self) -> None:
         super().validate()
-        if self.model["use_lstm"]:
-            raise ConfigError("model.use_lstm: replay holds single steps, so an LSTM cannot learn from it. Use PPO.")
+        if newer_field(self, "hindsight_share") is not None and not newer_field(self, "hindsight"):
+            warn_idle("hindsight_share", "hindsight is off")
         defaults = self.options["model"].default
-        for name in ("vf_share_layers", "log_std_init", "lstm_cell_size", "max_seq_len"):
+        for name in ("vf_share_layers", "log_std_init"):
             if self.model[name] != defaults[name]:
                 warn_idle(f"model.{name}", "the networks of Q-learning have no use for it")
         for name in ("prioritized_replay_alpha", "prioritized_replay_beta", "prioritized_replay_eps"):
@@ -92,25 +106,16 @@ class OffPolicyConfig(Config, soft_defaults=True):
         return schedules.number_at(schedule, step)
 
     def make_replay(self, capacity: int, seed: int) -> ReplayBuffer:
-        alpha = self.prioritized_replay_alpha if self.prioritized_replay else 0.0
-        return ReplayBuffer(capacity, alpha=alpha, epsilon=self.prioritized_replay_eps, seed=seed)
+        return _new_replay(ReplayBuffer, self, capacity, seed)
 
 
-def example_rows(policy: Policy) -> Columns:
-    """One blank row, to size replay by."""
-    obs = spaces.zeros(policy.observation_space, 1)
-    numbers = {name: np.zeros(1, np.float32) for name in ("rewards", "discounts")}
-    flags = {name: np.zeros(1, bool) for name in ("terminateds", "truncateds")}
-    return {"obs": obs, "new_obs": obs, "actions": spaces.zeros(policy.action_space, 1), **numbers, **flags}
+def _new_replay(kind: Callable[..., ReplayBuffer], config: OffPolicyConfig, capacity: int, seed: int) -> ReplayBuffer:
+    alpha = config.prioritized_replay_alpha if config.prioritized_replay else 0.0
+    return kind(capacity, alpha=alpha, epsilon=config.prioritized_replay_eps, seed=seed)
 
 
 def stored_columns(fragment: Columns) -> Columns:
     return {name: column for name, column in fragment.items() if name not in _NOT_STORED}
-
-
-def refuse_recurrence(policy: Policy) -> None:
-    if policy.is_recurrent:
-        raise ConfigError("Replay holds single steps, so a recurrent model (LSTM) cannot learn from it. Use PPO.")
 
 
 def log_totals(policy: Policy, metrics: Metrics, replay_size: int, watch: ValueWatch) -> None:
@@ -123,15 +128,31 @@ class ReplayAlgorithm(Algorithm):
     """What the loops with a replay share: it may start with the config's `data`."""
 
     _tfrl_has_replay = True
+    _tfrl_local_envs: Envs | TensorEnvs | None = None
 
     def _tfrl_open(self, config: Config) -> tuple[Envs | TensorEnvs | None, HasSpaces]:
-        self._tfrl_data = config["data"] if "data" in config and config.options["data"].gives_way else None
+        self._tfrl_data = newer_field(config, "data")
         if not isinstance(self._tfrl_data, str | None):  # Replay takes its place, in checkpoints and on Ray too.
             config.change_default("data", None)
-        return super()._tfrl_open(config)
+        suit_defaults(config)
+        envs, given = super()._tfrl_open(config)
+        self._tfrl_local_envs = None if config.num_env_runners else envs
+        return envs, given
+
+    def _tfrl_make_plan(self) -> ReplayPlan:
+        self._tfrl_plan = plan = ReplayPlan(self.policy, self._tfrl_local_envs, self._resources)
+        self._longest_sum = 1 if plan.keeps_order else self.config["n_step"]
+        return plan
 
     def _tfrl_preload(self, add: Callable[[Columns], None]) -> None:
-        self._tfrl_preloaded = Preload(self.policy, self._tfrl_data, lambda rows: add(stored_columns(rows)))
+        policy, plan = self.policy, self._tfrl_plan
+
+        def store(rows: Columns) -> None:
+            rows = stored_columns(rows)
+            if ready := plan.adder(_LOGGED_SERIALS).push(as_fragment(policy, rows)) if plan.keeps_order else rows:
+                add(ready)
+
+        self._tfrl_preloaded = Preload(policy, self._tfrl_data, store, plan.keeps_order)
 
 
 class OffPolicyAlgorithm(ReplayAlgorithm):
@@ -142,21 +163,25 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
     replay: ReplayBuffer
 
     def _setup(self) -> None:
-        config, example = self.config, example_rows(self.policy)
-        refuse_recurrence(self.policy)
-        check_fits(config.replay_capacity, example)
-        self.replay = config.make_replay(config.replay_capacity, seeds.derive(config.drawn_seed, 4))
+        config, plan = self.config, self._tfrl_make_plan()
+        check_fits(config.replay_capacity, plan.example_rows())
+        arguments = config.replay_capacity, seeds.derive(config.drawn_seed, 4)
+        if not plan.keeps_order:
+            self.replay = config.make_replay(*arguments)
+        elif type(config).make_replay is OffPolicyConfig.make_replay:
+            self.replay = _new_replay(plan.buffer_class(), config, *arguments)
+        else:
+            raise ConfigError("hindsight and recurrent models bring their own replay, so make_replay cannot be yours.")
         # How many of the rows that this replay has had were checked on their way in. If all, draws need no check.
         self._tfrl_sound = self.replay, 0
         self._tfrl_learner = ReplayLearner(self.policy, self.metrics, config.train_batch_size)
-        self._n_step = NStep(config.n_step, config.gamma)
-        self._longest_sum = config.n_step
+        self._n_step = plan.adder()
         self._value_watch = ValueWatch(config.gamma, self.policy.codec.reward_normalizer)
         self._pacer = Pacer(config.updates_per_step, config.learning_starts)
         # Each length of run is compiled anew, so there are only those that a usual fragment earns, and 1.
         usual = config.updates_per_step * math.prod(config.fragment_shape)
         row_bytes = 2 * sum(spaces.zeros(leaf).nbytes for _, leaf in spaces.leaves(self.policy.observation_space))
-        most = _MAX_BYTES_IN_A_RUN // (row_bytes * config.train_batch_size)
+        most = _MAX_BYTES_IN_A_RUN // (row_bytes * plan.steps_read(config.train_batch_size))
         self._run_lengths = [max(min(n, most), 1) for n in (math.ceil(usual), math.floor(usual), 1)]
         self._tfrl_preload(self._store)
 
@@ -180,7 +205,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
                     self._store(self._n_step.flush(), is_sound)
                 self._store(self._n_step.push(stored_columns(fragment)), is_sound)
             self._pacer.earn(before, self.env_steps)
-            if self._pacer.owed >= 1 and len(self.replay):
+            if self._pacer.owed >= 1 and can_sample(self.replay):
                 with self.metrics.log_time(("timers", "learn")):
                     self._tfrl_pay_updates()
         finally:
@@ -192,7 +217,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         beta = config.beta_at(self.env_steps) if config.prioritized_replay else 0
         is_sound = self._tfrl_sound == (replay, getattr(replay, "num_added", None))
         for length in self._pacer.runs(self._run_lengths):
-            rows = replay.sample(length * config.train_batch_size, beta)
+            rows = replay.sample(length * self._tfrl_plan.rows_in(config.train_batch_size), beta)
             self._value_watch.note(rows)
             td_errors = self._tfrl_learner.learn(rows, is_sound)
             if config.prioritized_replay:
@@ -212,7 +237,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
     def _get_state(self) -> State:
         counters, arrays = super()._get_state()
         arrays |= prefixed("replay", self.replay.get_state())
-        # Rows that still wait for their n steps are saved as they stand: a resumed run starts new episodes.
+        # Rows that still wait for later steps are saved as they stand: a resumed run starts new episodes.
         if (waiting := self._n_step.waiting()) is not None:
             tail = ReplayBuffer(len(waiting["rewards"]))
             tail.add(waiting)

@@ -54,7 +54,7 @@ class ReplayLearner:
         result, found = learner.count_and_learn(group.uncounted or 0, rows, self._size, self._lookahead.trace_key, look)
         group.uncounted = 0
         self._lookahead.keep(found)
-        if (stats := quick_report(result, num_rows := len(nests.flatten(rows)[0]))) is not None:
+        if (stats := quick_report(result, num_rows := learner.layout.num_steps(rows))) is not None:
             self._metrics.gather("learners", *stats)
             return result.get("td_error")
         self._metrics.aggregate([report(result, num_rows)["learner_stats"]], key="learners")

@@ -10,6 +10,7 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.metrics import Metrics
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
+from tfrl.replay.buffer import ReplayBuffer
 from tfrl.runners.episodes import Episode, renumbered
 from tfrl.runners.group import EnvRunnerGroup
 from tfrl.runners.remote.group import OnFailures, RemoteGroup, RunnerMember
@@ -27,14 +28,16 @@ class AsyncGroup(RemoteGroup):
         metrics: Metrics,
         on_worker_failures: OnFailures,
         stored_columns: Callable[[Columns], Columns],
+        buffer_class: Callable[..., ReplayBuffer],
     ) -> None:
+        self._buffer_class = buffer_class
         self._reports: deque[tuple[RunnerMember, Report]] = deque()  # Here, but not yet counted.
         self._turns = itertools.count()
         self._synced_version = 0  # That of the last `sync_weights`, which no runner may lag.
         super().__init__(policy, metrics, on_worker_failures, functools.partial(ReplayWriter, stored_columns))
 
     def _start_others(self) -> None:
-        self.replay = ShardedReplay(self.connection, self.policy.config, self._metrics)
+        self.replay = ShardedReplay(self.connection, self.policy.config, self._metrics, self._buffer_class)
         self._resources.callback(self.replay.close)
         self.replay.start(self.policy.config["num_replay_buffer_shards"])
         self.replay.wait_until_ready()
@@ -61,7 +64,9 @@ class AsyncGroup(RemoteGroup):
                     if not is_fresh:
                         self._snapshot()
                     member.version, is_fresh = -1, True  # Older than any.
-                shard, weights = usable[next(self._turns) % len(usable)], self._shipment(member)
+                # A sequence needs the steps around it, so those of one runner stay in one shard.
+                turn = member.index if self.policy.is_recurrent else next(self._turns)
+                shard, weights = usable[turn % len(usable)], self._shipment(member)
                 handles = None if member.shards == shards else [each.actor for each in shards]
                 arguments = weights, handles, shard.index, self.env_steps, bool(self.listeners)
                 on_reply = functools.partial(self._arrived, member, shard)

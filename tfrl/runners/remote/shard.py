@@ -1,10 +1,13 @@
 """`Shard`: one part of Ape-X's replay. Its process never loads TensorFlow."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tfrl.replay.buffer import ReplayBuffer, Rows
+from tfrl.replay.sequences import can_sample
 from tfrl.storage.state import PIECE_BYTES, Json
 
 _ID_BITS = 40  # A row's id is its shard's serial number, then this many bits of its place in that shard.
@@ -16,20 +19,32 @@ Layout = tuple[tuple[int, ...], np.dtype]
 class Shard:
     """A replay buffer whose row ids no other shard has, or ever had."""
 
-    def __init__(self, serial: int, capacity: int, alpha: float, epsilon: float, seed: int) -> None:
-        self._serial, self._seed = serial, seed
-        self._buffer = ReplayBuffer(capacity, alpha=alpha, epsilon=epsilon, seed=seed)
+    def __init__(
+        self,
+        serial: int,
+        capacity: int,
+        alpha: float,
+        epsilon: float,
+        seed: int,
+        buffer_class: Callable[..., ReplayBuffer] = ReplayBuffer,
+    ) -> None:
+        self._new_buffer = functools.partial(buffer_class, capacity, alpha=alpha, epsilon=epsilon, seed=seed)
+        self.start_over(serial)
+
+    def _size(self) -> int:
+        """The learner asks any shard for a draw whose size is not 0."""
+        return len(self._buffer) if can_sample(self._buffer) else 0
 
     def add(self, rows: Rows, priorities: np.ndarray | None) -> int:
         """Returns how many rows it now holds."""
         self._buffer.add(rows, priorities)
-        return len(self._buffer)
+        return self._size()
 
     def update(self, priorities: Priorities) -> int:
         """Sets priorities, except those of rows that are overwritten or another shard's. Returns its size."""
         for ids, errors in priorities:
             self._buffer.update_priorities(ids - (self._serial << _ID_BITS), errors)
-        return len(self._buffer)
+        return self._size()
 
     def sample(self, priorities: Priorities, num_rows: int, beta: float) -> dict[str, Any]:
         self.update(priorities)
@@ -54,8 +69,8 @@ class Shard:
         return self._buffer.get_state()[name][start:stop] if num_added == self._buffer.num_added else None
 
     def start_over(self, serial: int) -> None:
-        old, self._serial = self._buffer, serial
-        self._buffer = ReplayBuffer(old.capacity, alpha=old.alpha, epsilon=old.epsilon, seed=self._seed)
+        self._serial, self._buffer = serial, self._new_buffer()
 
-    def count_on_from(self, header: Json) -> None:
+    def count_on_from(self, header: Json) -> int:
         self._buffer.count_on_from(header)
+        return self._size()

@@ -5,7 +5,7 @@ import itertools
 import operator
 import warnings
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from tfrl import nests
 from tfrl.errors import CheckpointError
 from tfrl.graph import seeds
 from tfrl.metrics import Metrics
+from tfrl.nests import Columns
+from tfrl.replay.buffer import ReplayBuffer
 from tfrl.replay.saved import SavedReplay
 from tfrl.runners.episodes import shares
 from tfrl.runners.remote.cluster import Connection, ray
@@ -60,9 +62,11 @@ class ShardedReplay(Pool[ShardMember]):
 
     noun, host = "replay shard", ReplayShard
 
-    def __init__(self, connection: Connection, config: Any, metrics: Metrics) -> None:
+    def __init__(
+        self, connection: Connection, config: Any, metrics: Metrics, buffer_class: Callable[..., ReplayBuffer]
+    ) -> None:
         super().__init__(connection, config.sample_timeout_s, config.max_num_env_runner_restarts)
-        self._config, self._metrics = config, metrics
+        self._config, self._metrics, self._buffer_class = config, metrics, buffer_class
         self._next_serial = 0
         self._rng = np.random.default_rng(seeds.derive(config.seed, 4))
         self.ready: deque[Draw] = deque()
@@ -87,7 +91,7 @@ class ShardedReplay(Pool[ShardMember]):
         alpha = config.prioritized_replay_alpha if config.prioritized_replay else 0.0
         seed = seeds.derive(config.seed, 4, member.serial)
         settings = member.serial, self._capacity(member), alpha, config.prioritized_replay_eps, seed
-        member.expect(member.actor.build.remote(Shard, *settings), None, may_fail=True)
+        member.expect(member.actor.build.remote(Shard, *settings, self._buffer_class), None, may_fail=True)
 
     def _capacity(self, member: ShardMember) -> int:
         return int(shares(self._config.replay_capacity, self._config.num_replay_buffer_shards)[member.index])
@@ -178,9 +182,12 @@ class ShardedReplay(Pool[ShardMember]):
         except WriteError as error:
             raise CheckpointError(f"{error} while it was being filled.") from None
 
-    def add(self, rows: Mapping[str, object]) -> None:
-        """Deals rows that no runner sampled out to the shards, a run of them to each."""
+    def add(self, rows: Columns, keeps_order: bool = False) -> None:
+        """Deals rows that no runner sampled out to the shards, a run of them to each; if need be, whole episodes."""
         counts = shares(len(nests.flatten(rows)[0]), len(self.members))
+        if keeps_order:
+            ends = np.flatnonzero(rows["terminateds"] | rows["truncateds"]) + 1
+            counts = np.diff(ends[ends.searchsorted(counts.cumsum())], prepend=0)
         for member, stop, count in zip(self.members, counts.cumsum(), counts, strict=True):
             part = operator.itemgetter(slice(stop - count, stop))
             member.size = self._call(member, "add", nests.map_leaves(part, rows), None)
@@ -189,7 +196,7 @@ class ShardedReplay(Pool[ShardMember]):
         for member, buffer in zip(self.members, saved, strict=True):
             for rows, priorities in buffer.batches(self._capacity(member)):
                 member.size = self._call(member, "add", rows, priorities)
-            self._call(member, "count_on_from", buffer.header)
+            member.size = self._call(member, "count_on_from", buffer.header)
 
     def _deal_out(self, saved: list[SavedReplay]) -> None:
         """In runs, since neighbouring rows share image frames, and in step with each shard's room."""

@@ -1,5 +1,6 @@
 """`ReplayWriter`: a remote runner that turns its own steps into replay rows, as in Ape-X."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,11 +10,11 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.nests import Columns
-from tfrl.replay.n_step import NStep
 from tfrl.runners.episodes import Episode, Rollout
 from tfrl.runners.remote.cluster import ray
 from tfrl.runners.remote.recipe import Recipe
 from tfrl.runners.remote.runner import RemoteRunner, Weights
+from tfrl.runners.replay_plan import ReplayPlan
 
 
 class Report(NamedTuple):
@@ -35,13 +36,24 @@ class ReplayWriter(RemoteRunner):
         super().__init__(index, life)
         self._stored_columns = stored_columns
         self._shards: list[Any] = []
+        self._resources = contextlib.ExitStack()
         self._has_gap = False  # Steps were taken that replay did not get.
 
     def set_up(self, recipe: Recipe) -> list[str]:
-        config = recipe.config
-        self._n_step = NStep(config["n_step"], config.gamma)
-        self._prioritizes = config["prioritized_replay"] and config["worker_side_prioritization"]
-        return super().set_up(recipe)
+        needed = super().set_up(recipe)
+        plan = ReplayPlan(self.policy, self.runner.envs, self._resources)
+        self._n_step = plan.adder((self._index << 44) + (self._life << 32))
+        return needed
+
+    def close(self) -> None:
+        with self._resources:
+            super().close()
+
+    @property
+    def _prioritizes(self) -> bool:
+        """A sequence's error needs the steps around it, which only its shard has."""
+        config = self.policy.config
+        return config["prioritized_replay"] and config["worker_side_prioritization"] and not self.policy.is_recurrent
 
     def sample_steps(self, weights: Weights, steps_per_env: int) -> Rollout:
         self._has_gap = True

@@ -1,0 +1,47 @@
+"""Finding `compute_reward` and `compute_terminated` in this process, wherever the environments are."""
+
+import contextlib
+
+import gymnasium
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from tfrl.config import Config
+from tfrl.envs.making import TensorEnvs, make_envs
+from tfrl.envs.members import find_member
+from tfrl.envs.stepping import EnvList, Envs, Vectorized
+from tfrl.envs.subprocesses import Subprocesses
+from tfrl.errors import ConfigError
+from tfrl.replay.goals import Goals
+
+
+def goals_of(envs: Envs | TensorEnvs | None, config: Config, resources: contextlib.ExitStack) -> Goals:
+    """Those of the first of `envs`. If they live in other processes, or are None, those of one more that is made."""
+    env = _one_here(envs, config, resources)
+    if not callable(compute_reward := find_member(env, "compute_reward")):
+        raise ConfigError(
+            f"hindsight needs the environment's compute_reward(achieved_goal, desired_goal, info), and {env} has none."
+        )
+    compute_terminated = find_member(env, "compute_terminated")
+    return Goals(compute_reward, compute_terminated if callable(compute_terminated) else None, config.clip_rewards)
+
+
+def _one_here(envs: Envs | TensorEnvs | None, config: Config, resources: contextlib.ExitStack) -> object:
+    if envs is None or isinstance(envs, Subprocesses):
+        envs = make_envs(config, 1, False)
+        resources.callback(envs.close)
+        if isinstance(envs, Envs):
+            envs.reset(config.drawn_seed)
+    if isinstance(envs, EnvList):
+        return envs.envs[0]
+    if isinstance(envs, TensorEnvs):
+        return envs.env
+    if not isinstance(envs, Vectorized):
+        return envs
+    inner = envs.env.unwrapped
+    if find_member(envs.env, "compute_reward") is not None or not isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+        return envs.env
+    if isinstance(inner, SyncVectorEnv):
+        return inner.envs[0]
+    spare: gymnasium.Env = resources.enter_context(inner.env_fns[0]())
+    spare.reset(seed=config.drawn_seed)
+    return spare

@@ -1,0 +1,120 @@
+"""`Goals`: what an environment with Gymnasium-Robotics' interface makes of steps under any goal."""
+
+import warnings
+from collections.abc import Callable
+
+import gymnasium
+import numpy as np
+
+from tfrl import nests, spaces
+from tfrl.errors import ConfigError, DataError
+from tfrl.nests import Columns, Nest
+from tfrl.replay.infos import Info, Infos
+
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+GoalFunction = Callable[[Nest, Nest, Info | Infos], Nest]
+
+
+def check_goal_space(space: gymnasium.Space) -> None:
+    if not (isinstance(space, gymnasium.spaces.Dict) and {ACHIEVED, DESIRED} <= space.keys()):
+        raise ConfigError(f"hindsight needs a Dict observation with {ACHIEVED!r} and {DESIRED!r}, not {space}.")
+    first, second = (
+        [(path, leaf.shape if isinstance(leaf, gymnasium.spaces.Box) else leaf) for path, leaf in spaces.leaves(each)]
+        for each in (space[ACHIEVED], space[DESIRED])
+    )
+    if first != second:
+        raise ConfigError(
+            f"hindsight puts an {ACHIEVED} in place of the {DESIRED}, so they must be alike. "
+            f"They are {space[ACHIEVED]} and {space[DESIRED]}."
+        )
+
+
+class _ForRows:
+    """An environment's function of (achieved, desired, info), on rows [B, ...].
+
+    Not all are vectorised: Gymnasium-Robotics' `compute_terminated` gives one bool for a whole batch.
+    """
+
+    def __init__(self, name: str, function: GoalFunction) -> None:
+        self._name, self._function, self._takes_batches = name, function, True
+
+    def __call__(self, achieved: Nest, desired: Nest, infos: Infos) -> np.ndarray:
+        if self._takes_batches and len(infos) > 1:
+            try:
+                results = np.asarray(self._function(achieved, desired, infos))
+                if results.shape in ((len(infos),), (len(infos), 1)):
+                    return results.ravel()
+            except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError):
+                pass  # A fault that is not about batches comes up again below.
+            self._takes_batches = False
+        return self._row_by_row(achieved, desired, infos)
+
+    def _row_by_row(self, achieved: Nest, desired: Nest, infos: Infos) -> np.ndarray:
+        results = np.array(list(map(self._function, _each_row(achieved), _each_row(desired), infos)))
+        if results.size != len(infos) or results.dtype.kind not in "biuf":
+            raise DataError(f"The environment's {self._name} must give one number for each goal, not {results[0]!r}.")
+        return results.ravel()
+
+
+def _each_row(nest: Nest) -> Nest:
+    if isinstance(nest, np.ndarray):
+        return nest
+    return [nests.unflatten_as(nest, list(row)) for row in zip(*nests.flatten(nest), strict=True)]
+
+
+class Goals:
+    """`clip_rewards` is the config's, which recorded rewards have been through."""
+
+    def __init__(
+        self, compute_reward: GoalFunction, compute_terminated: GoalFunction | None, clip_rewards: bool | float | None
+    ) -> None:
+        self._reward, self._clip = _ForRows("compute_reward", compute_reward), clip_rewards
+        self._terminated = compute_terminated and _ForRows("compute_terminated", compute_terminated)
+
+    def rewards(self, achieved: Nest, desired: Nest, infos: Infos) -> np.ndarray:
+        rewards = self._reward(achieved, desired, infos).astype(np.float32)
+        if not np.isfinite(rewards).all():
+            raise DataError("The environment's compute_reward gave NaN or infinity.")
+        if not self._clip:
+            return rewards
+        return np.sign(rewards) if self._clip is True else rewards.clip(-self._clip, self._clip)
+
+    def terminateds(self, achieved: Nest, desired: Nest, infos: Infos) -> np.ndarray | None:
+        """None if the environment does not say."""
+        if self._terminated is not None:
+            try:
+                return self._terminated(achieved, desired, infos).astype(bool)
+            except NotImplementedError:  # As `GoalEnv` leaves it.
+                self._terminated = None
+        return None
+
+    def keys_read(self, rows: Columns, infos: np.ndarray) -> set[str]:
+        """Those that the functions look up in the `infos` of real steps, whether the goal is reached or not."""
+        read: set[str] = set()
+        noting = Infos(len(infos), lambda row: Info(infos[row] or {}, read.add))
+        for goal in (DESIRED, ACHIEVED):
+            try:
+                for function in (self.rewards, self.terminateds):
+                    function(rows["new_obs"][ACHIEVED], rows["new_obs"][goal], noting)
+            except KeyError as error:
+                if not read.intersection(error.args):
+                    raise
+                raise DataError(
+                    f"compute_reward or compute_terminated reads info[{error}], which these steps lack. "
+                    "Logged data has no infos, so hindsight cannot relabel it for this environment."
+                ) from error
+        return read
+
+    def explains(self, rows: Columns, infos: Infos) -> bool:
+        """Whether real steps earned what `compute_reward` says. It warns if not."""
+        found = [self.rewards(rows["new_obs"][ACHIEVED], rows[name][DESIRED], infos) for name in ("new_obs", "obs")]
+        is_off = ~np.isclose(found, rows["rewards"], rtol=1e-3, atol=1e-4).any(0)  # A goal may move on once reached.
+        if is_off.any():
+            row = is_off.argmax()
+            warnings.warn(
+                f"A step earned {rows['rewards'][row]:g}, but the environment's compute_reward gives {found[0][row]:g} "
+                "for it, so hindsight mixes two kinds of reward. A wrapper or postprocess_fn that changes rewards or "
+                "goals needs a compute_reward to match.",
+                stacklevel=2,
+            )
+        return not is_off.any()
