@@ -41,6 +41,12 @@ def test_an_example_learns_cartpole(returns_of, script, steps):
     assert mean > 60  # Acting at random scores 22.
 
 
+def test_self_play_fills_its_pool_and_beats_random_moves(returns_of):
+    first, second = returns_of("self_play.py", 20_000)
+    assert first > 0.6  # Random moves earn 0.3 as the first player, and -0.3 as the second.
+    assert second > 0.1
+
+
 def test_the_tensor_environment_is_learned(returns_of):
     before, after = returns_of("tensor_env.py", 6_000)
     assert after > before + 10

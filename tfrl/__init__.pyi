@@ -60,6 +60,7 @@ from .policy.mixins import (
 )
 from .policy.objectives import Loss as Loss, Objective as Objective
 from .policy.policy import Policy as Policy
+from .policy.random_policy import RandomPolicy as RandomPolicy
 from .policy.template import build_tf_policy as build_tf_policy
 from .replay.buffer import ReplayBuffer as ReplayBuffer
 from .schedules import Schedule as Schedule

@@ -1,7 +1,8 @@
 """From a checkpoint back to a policy or an algorithm. Names in it are looked up, never imported."""
 
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
@@ -11,24 +12,27 @@ from tfrl import registry, resuming, spaces
 from tfrl.bandits.arms import saved_spaces
 from tfrl.bandits.mixin import Bandit
 from tfrl.config import Config
+from tfrl.config.agents import check_id
 from tfrl.datasets.columns import Spaces
-from tfrl.envs.making import fixed_num_envs
-from tfrl.errors import CheckpointError
+from tfrl.envs.making import GAME_PACKAGES, fixed_num_envs, is_id
+from tfrl.errors import CheckpointError, suggest
 from tfrl.policy.policy import Policy
 from tfrl.policy.saving import FEATURES
 from tfrl.storage import checkpoint
 from tfrl.storage.archive import Archive
 from tfrl.storage.paths import PathLike
-from tfrl.storage.state import Arrays, Json, under
+from tfrl.storage.state import Arrays, Json, State, under
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.asynchronous import ApexAlgorithm
+from tfrl.training.lineup import DEFAULT_ID, SPACES, own_settings
 from tfrl.training.off_policy import LONGEST_SUM
 from tfrl.training.offline import keeping_spaces
+from tfrl.training.team import STREAMS, Team
 
 # Release 0.1.0 did not record whether a config class was its own. These were; a later namesake is not meant.
 _FIRST_CONFIGS = {f"{name}Config" for name in "VPG PPO DQN DDPG TD3 SAC ApexDQN ApexDDPG LinUCB LinTS".split()}  # noqa: SIM905
+_VERSIONED, _GAME_MAKERS = re.compile(r"[\w.]+_v\d+"), ("env", "parallel_env", "raw_env")
 _FEATURES = f"model.{FEATURES}"
-_STREAMS = ("acting_seeds", "learning_seeds")
 
 
 def load_policy(
@@ -37,23 +41,38 @@ def load_policy(
     policy_class: type[Policy] | None = None,
     seed: int | None = None,
     features: keras.Layer | None = None,
+    policy_id: str | None = None,
 ) -> Policy:
     """The policy of any checkpoint, with no environment and no Ray. A policy of your own needs its class.
 
     It goes on with the draws of the one that was saved, unless it has a `seed` of its own. A bandit whose
-    `model["features"]` was a Keras model needs that model, or one built like it, as `features`.
+    `model["features"]` was a Keras model needs that model, or one built like it, as `features`. Of several policies,
+    `policy_id` picks one.
     """
     with checkpoint.opened(path) as (manifest, archive):
         _check_form(manifest, path)
+        members = _members(manifest, archive)
+        if policy_id is None and len(members) > 1:
+            raise CheckpointError(f"{path} holds several policies. Pick one of {list(members)} with policy_id=.")
+        if policy_id not in (None, *members):
+            raise CheckpointError(f"{path} holds no policy {policy_id!r}. {suggest(policy_id, members)}")
+        manifest, archive = members[policy_id or next(iter(members))]
         state = _policy_state(archive)
     manifest = _with_features(manifest, features, path)
     if seed is not None:
         manifest["config"] = manifest["config"] | {"seed": seed}
     policy = _saved_policy(manifest, policy_class or _policy_class(manifest, None, path), state)
     if seed is not None:
-        state |= {name: value for name, value in policy.get_state().items() if name in _STREAMS}
+        state |= {name: value for name, value in policy.get_state().items() if name in STREAMS}
     policy.set_state(state)
     return policy
+
+
+def _members(manifest: Json, archive: Archive) -> dict[str, tuple[Json, Archive]]:
+    """Each policy's part of a checkpoint, by its id."""
+    if "policies" not in manifest:
+        return {DEFAULT_ID: (manifest, archive)}
+    return {own["id"]: (own, archive.under(f"policies/{index}")) for index, own in enumerate(manifest["policies"])}
 
 
 def _with_features(manifest: Json, features: object, path: PathLike) -> Json:
@@ -93,43 +112,97 @@ def _resumed(
     fields = _saved_fields(manifest, overrides, path)
     if "data" in config.options and config.options["data"].gives_way:
         fields.pop("data", None)  # Its rows are in the saved replay.
+    config.with_saved_fields(fields)
+    more = {"policies": _first_policies(config, manifest, overrides, path)} if "policies" in manifest else {}
     with keeping_spaces(Spaces(*(spaces.from_json(manifest[name]) for name in Spaces._fields))):
-        algorithm = algorithm_class(config=config.with_saved_fields(fields), **overrides)
+        algorithm = algorithm_class(config=config, **overrides | more)
     try:
-        policy, state = algorithm.policy, _policy_state(archive)
-        if isinstance(policy, Bandit):
-            policy.grow_to(saved_spaces(policy.observation_space, spaces.from_json(manifest["action_space"]), state)[1])
-        for name in ("observation_space", "action_space"):
-            if not spaces.same(saved := spaces.from_json(manifest[name]), getattr(policy, name)):
-                raise CheckpointError(
-                    f"The environment's {name} is {getattr(policy, name)}, but {path} was saved with {saved}."
-                )
-        arrays: Arrays = {
-            name: archive.lazy(name) if name.startswith("replay/") else archive.whole(name)
-            for name in archive.names
-            if not name.startswith("policy/")
-        }
-        counters = {LONGEST_SUM: manifest["config"].get("n_step", 1)} | manifest["counters"]
-        saved_env = manifest["config"].get("env")
-        if overrides.keys() - {"env"} or saved_env not in (None, policy.config.env):
-            before = _saved_policy(manifest, policy_class, state, overrides)
-            changes = resuming.Changes(before.config, policy.config)
-            state = resuming.policy_state(state, before, policy, changes)
-            if changes.names and policy.config.replays:
-                spare = None
-                if "exploration_config" in changes.names:
-                    runner = 0 if isinstance(algorithm, ApexAlgorithm) else None  # Who postprocesses the rows.
-                    before, spare = (
-                        policy_class(policy.observation_space, policy.action_space, each.config, runner_index=runner)
-                        for each in (before, policy)
-                    )
-                arrays = resuming.replay_state(arrays, counters, before, spare, changes)
-        policy.set_state(state)
-        Algorithm.resume_from(algorithm, counters, arrays)
+        team = Algorithm.get_team(algorithm)
+        if team is not None and "policies" not in manifest:
+            raise CheckpointError(f"{path} was saved with one agent, but the environment has several.")
+        if team is None:
+            runner = 0 if isinstance(algorithm, ApexAlgorithm) else None  # Who postprocesses the rows.
+            Algorithm.resume_from(algorithm, *_restore(algorithm.policy, manifest, archive, overrides, path, runner))
+        else:
+            _resume_team(team, manifest, archive, overrides, path)
     except BaseException:
         algorithm.close()
         raise
     return algorithm
+
+
+def _restore(
+    policy: Policy, manifest: Json, archive: Archive, overrides: Json, path: PathLike, runner: int | None = None
+) -> State:
+    """Gives a policy its saved state, and returns that of its loop, both made fit for the policy's config."""
+    state, policy_class = _policy_state(archive), type(policy)
+    if isinstance(policy, Bandit):
+        policy.grow_to(saved_spaces(policy.observation_space, spaces.from_json(manifest["action_space"]), state)[1])
+    for name in SPACES:
+        if not spaces.same(saved := spaces.from_json(manifest[name]), getattr(policy, name)):
+            raise CheckpointError(
+                f"The environment's {name} is {getattr(policy, name)}, but {path} was saved with {saved}."
+            )
+    arrays: Arrays = {
+        name: archive.lazy(name) if name.startswith("replay/") else archive.whole(name)
+        for name in archive.names
+        if not name.startswith("policy/")
+    }
+    counters = {LONGEST_SUM: manifest["config"].get("n_step", 1)} | manifest.get("counters", {})
+    saved_env = manifest["config"].get("env")
+    if overrides.keys() - {"env", "policy_mapping_fn"} or saved_env not in (None, policy.config.env):
+        before = _saved_policy(manifest, policy_class, state, overrides)
+        changes = resuming.Changes(before.config, policy.config)
+        state = resuming.policy_state(state, before, policy, changes)
+        if changes.names and policy.config.replays:
+            spare = None
+            if "exploration_config" in changes.names:
+                before, spare = (
+                    policy_class(policy.observation_space, policy.action_space, each.config, runner_index=runner)
+                    for each in (before, policy)
+                )
+            arrays = resuming.replay_state(arrays, counters, before, spare, changes)
+    policy.set_state(state)
+    return counters, arrays
+
+
+def _first_policies(config: Config, manifest: Json, overrides: Json, path: PathLike) -> Json:
+    """Their own settings. With their spaces in them, no mapping need be asked for an agent."""
+    given = own_settings(config.copy().set_fields({"policies": overrides.get("policies", config["policies"])}))
+    saved = {own["id"]: own for own in manifest["policies"] if own["added"] is None}
+    if given.keys() != saved.keys():
+        raise CheckpointError(f"{path} began with the policies {list(saved)}, not {list(given)}. Use add_policy.")
+    for name, own in saved.items():
+        if own["policy"] != manifest["policy"] and "policy_class" not in given[name]:
+            given[name]["policy_class"] = _own_class(own, [], path)
+    return {name: {key: own[key] for key in SPACES} | given[name] for name, own in saved.items()}
+
+
+def _resume_team(team: Team, manifest: Json, archive: Archive, overrides: Json, path: PathLike) -> None:
+    members = _members(manifest, archive)
+    for name, (own, _) in members.items():
+        if (added := own["added"]) is not None:
+            if lost := set(added["own"]) & set(own["unsaved_fields"]):
+                raise CheckpointError(f"{path} cannot give {name!r} back the Python object that was its {min(lost)}.")
+            settings = {key: own["config"][key] for key in added["own"] if key in own["config"]}
+            settings |= {key: own[key] for key in SPACES} | {
+                "policy_class": _own_class(own, team.policies.values(), path)
+            }
+            team.add(name, added["copy_of"], added["train"], None, settings)
+    states = {name: _restore(team.policies[name], *members[name], overrides, path) for name in members}
+    team.resume(manifest["counters"], {name: states[name] for name, (own, _) in members.items() if "counters" in own})
+
+
+def _own_class(manifest: Json, others: Iterable[Policy], path: PathLike) -> type[Policy]:
+    """That of one among several policies."""
+    name, module = manifest["policy"]["name"], manifest["policy"].get("module")
+    known = (type(policy) for policy in others if not registry.is_built_in(type(policy)))
+    usual = next((each for each in known if each.__name__ == name), registry.users_own(name, Policy, module))
+    if usual is None and not manifest["policy"]["built_in"]:
+        raise CheckpointError(
+            f"{path} holds a policy of your own, {name!r}. Define or import that class before loading."
+        )
+    return _policy_class(manifest, usual, path)
 
 
 def _policy_state(archive: Archive) -> dict[str, np.ndarray]:
@@ -146,6 +219,10 @@ def _check_form(manifest: Json, path: PathLike) -> None:
             names += [manifest[part]["name"], str(manifest[part]["built_in"])]
         if "algorithm" in manifest:
             int(manifest["counters"]["env_steps"])
+        for own in manifest.get("policies", ()):
+            _check_form(own | {"arrays": manifest["arrays"]}, path)
+            check_id(own["id"], "a policy's id")
+            names += [] if own["added"] is None else [*own["added"]["own"], str(own["added"]["train"])]
         if not all(isinstance(name, str) for name in [*names, *manifest["config"].keys()]):
             raise TypeError("a name is not text")
         if manifest.get("config_built_in") and registry.built_in(manifest["config_class"], Config) is None:
@@ -173,11 +250,13 @@ def _saved_fields(manifest: Mapping[str, Any], overrides: Mapping[str, Any], pat
 
 
 def check_saved_env(env_id: str, path: PathLike) -> None:
-    """Gymnasium imports the `module` of an id "module:Name", which a checkpoint must not be able to cause."""
-    module = env_id.rpartition(":")[0]
-    if module not in ("", "ale_py", "minigrid", *sys.modules):
+    """The name "module:Name" imports a module, and may call a function. A checkpoint must be able to do neither."""
+    module, _, name = env_id.rpartition(":")
+    if module.partition(".")[0] in GAME_PACKAGES and _VERSIONED.fullmatch(module) and name in _GAME_MAKERS:
+        return
+    if module not in ("", "ale_py", "minigrid", *sys.modules) or not is_id(env_id):
         raise CheckpointError(
-            f"{path} was trained on {env_id!r}. Loading imports nothing that a checkpoint names: "
+            f"{path} was trained on {env_id!r}. Loading imports nothing that a checkpoint names, and calls nothing: "
             f"if you trust {module!r}, pass env={env_id!r}."
         )
 

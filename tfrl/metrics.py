@@ -64,6 +64,11 @@ class Metrics:
     def __init__(self) -> None:
         self._series: dict[tuple[str, ...], _Series] = {}
         self._gathered: dict[tuple[str, tuple[str, ...]], list[Sequence[float]]] = {}
+        self._branches: dict[tuple[str, ...], Metrics] = {}
+
+    def branch(self, path: tuple[str, ...]) -> "Metrics":
+        """Metrics of their own, with a state of their own, which results show under `path`."""
+        return self._branches.setdefault(path, Metrics())
 
     def log_value(
         self,
@@ -177,13 +182,18 @@ class Metrics:
         prefix = _path(key)
         if prefix in self._series:
             return self._series[prefix].peek()
+        values = {path: series.peek() for path, series in self._series.items() if path[: len(prefix)] == prefix}
+        for root, metrics in self._branches.items():
+            values |= flatten(metrics.peek(), root)
+        if prefix in values:
+            return values[prefix]
         found: dict[str, Any] = {}
-        for path, series in self._series.items():
+        for path, value in values.items():
             if path[: len(prefix)] == prefix:
                 branch = found
                 for name in path[len(prefix) : -1]:
                     branch = branch.setdefault(name, {})
-                branch[path[-1]] = series.peek()
+                branch[path[-1]] = value
         if found or not prefix:
             return found
         if default is _RAISE:
@@ -199,6 +209,8 @@ class Metrics:
         self._settle()
         for series in self._series.values():
             series.stale = series.per_iteration
+        for metrics in self._branches.values():
+            metrics.end_iteration()
 
     def _per_iteration(self, path: tuple[str, ...], reduce: str) -> _Series:
         return self._series.get(path) or self._add(path, _Series(reduce, None, 1.0, per_iteration=True))

@@ -29,21 +29,6 @@ MATCH = "cli_envs:Match-v0"
 SMALL = "--compile graph --seed 0 --num-envs 1 --rollout-fragment-length 16 --num-epochs 1 --model.fcnet-hiddens 4"
 
 
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Runs a command line in a scratch folder, checks its exit status, and gives all that it printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(line, status=0):
-        got = main(shlex.split(line))
-        printed = "".join(capsys.readouterr())
-        assert got == status, printed
-        return printed
-
-    return run
-
-
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained") / "run"

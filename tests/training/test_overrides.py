@@ -91,6 +91,7 @@ DECISIONS = {
         "normalize_rewards": True,
         "dueling": False,
         "hindsight": True,
+        "centralized_critic": True,
         "twin_q": False,
         "critic_layer_norm": True,
         "clip_rewards": 0.5,
@@ -125,6 +126,7 @@ DECISIONS = {
 }
 BY_FIELD = {name: (outcome, value) for outcome, values in DECISIONS.items() for name, value in values.items()}
 OWN_ARGUMENTS = {"env", "policy_class", "data"}  # See test_resume.py, test_loading.py and test_offline.py.
+OWN_ARGUMENTS |= {"policies", "policy_mapping_fn", "policies_to_train", "model.state_space"}  # test_several_agents.py.
 
 REPLAY = {"model": TINY, "learning_starts": 0, "train_batch_size": 4, "training_intensity": 0.5, "num_envs": 2}
 REPLAY |= {"rollout_fragment_length": 2, "min_sample_timesteps_per_reporting": 0, "prioritized_replay": True}

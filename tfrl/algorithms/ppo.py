@@ -1,4 +1,7 @@
-"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347)."""
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347).
+
+With `centralized_critic` it is MAPPO (Yu et al. 2022, arXiv:2103.01955).
+"""
 
 import warnings
 
@@ -29,6 +32,9 @@ class PPOConfig(tfrl.Config, soft_defaults=True):
     kl_target: float = tfrl.option(0.01, "The KL that the penalty's weight adapts to keep.", above=0)
     early_stop_kl: float | None = tfrl.option(
         None, "End the epochs once a minibatch's approx_kl exceeds this.", above=0
+    )
+    centralized_critic: bool | None = tfrl.option(
+        None, "With several agents: the critic also sees env.state(), or else all observations.", gives_way=True
     )
 
     def validate(self) -> None:

@@ -139,6 +139,7 @@ class BanditAlgorithm(Algorithm):
     policy_class = BanditTFPolicy
     config: BanditConfig
     policy: BanditLike
+    _tfrl_plays_several = False
 
     def training_step(self) -> None:
         stats = self.env_runner_group.sample_and_learn()["learner_stats"]

@@ -6,12 +6,16 @@ import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
+import tfrl
 from tfrl.config import Option, files
 from tfrl.errors import ConfigError, suggest
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import Place, SchemeError, locate
+from tfrl.storage.state import Json
+
+T = TypeVar("T", str, str | None)
 
 
 class Parser(argparse.ArgumentParser):
@@ -100,6 +104,20 @@ def policy_class(name: str | None) -> Any:
     if not (isinstance(found, type) and hasattr(found, "get_default_config")):
         raise ConfigError(f"{name} is not a class from build_tf_policy. Write it as MODULE:NAME.")
     return found
+
+
+def policy_ids(manifest: Json) -> list[str]:
+    """Those of a checkpoint of several agents; for any other, one that stands for its only policy."""
+    return [str(own.get("id")) for own in manifest.get("policies", [{}])]
+
+
+def load_policies(path: Place, ids: Sequence[T], class_name: str | None) -> "dict[T, tfrl.Policy]":
+    """`class_name` is that of `--policy-class`. Among several policies, it is for those that are not built in."""
+    members, given = checkpoint.read_manifest(path).get("policies", ()), policy_class(class_name)
+    built_in = [own["id"] for own in members if own["policy"]["built_in"]] if len(members) > 1 else []
+    return {
+        each: tfrl.load_policy(path, policy_class=None if each in built_in else given, policy_id=each) for each in ids
+    }
 
 
 LIMIT_HELP = "Cut evaluation episodes here. (default: 10,000 steps, if the environment has no time limit)"

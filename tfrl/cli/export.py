@@ -1,6 +1,5 @@
 """`tfrl export`: a checkpoint's policy as a SavedModel, or as an ONNX or LiteRT file."""
 
-import tfrl
 from tfrl.cli import arguments, quiet
 from tfrl.cli.arguments import Parser
 from tfrl.storage import checkpoint
@@ -33,17 +32,27 @@ def run(words: list[str]) -> int:
         help="(default: onnx for a name in .onnx, litert for one in .tflite, and otherwise saved_model)",
     )
     parser.flag("--policy-class", metavar="MODULE:NAME", help=arguments.POLICY_CLASS_HELP)
+    parser.flag("--policy-id", metavar="ID", help="One of several policies. (default: each, in OUT/ID)")
     given = parser.read(words)
     if given.target and given.out and given.target != given.out:
         parser.error("OUT is given twice.")
     path, out = arguments.checkpoint_in(given.path), given.target or given.out
-    checkpoint.read_manifest(path)  # A wrong path need not wait for TensorFlow.
-    out = out or _beside(path, _DEFAULT_NAMES[given.format or "saved_model"])
+    ids = arguments.policy_ids(checkpoint.read_manifest(path))  # A wrong path need not wait for TensorFlow.
+    are_several = len(ids) > 1 and given.policy_id is None
+    if out is None:
+        name = _DEFAULT_NAMES[given.format or "saved_model"]
+        out = _beside(path, name if len(ids) == 1 or name == "saved_model" else given.format)
+        if len(ids) > 1 and not are_several:
+            out /= given.policy_id + "".join(name.partition(".")[1:])
     with quiet.tensorflow():
-        from tfrl.export.writing import destination
+        from tfrl.export.writing import destination, write_each
 
-        policy = tfrl.load_policy(path, policy_class=arguments.policy_class(given.policy_class))
-        policy.export_model(out, format=given.format)
+        policies = arguments.load_policies(path, ids if are_several else [given.policy_id], given.policy_class)
+        if are_several:
+            write_each({name: each.export_model for name, each in policies.items()}, out, format=given.format)
+            print(f"Wrote {', '.join(ids)} in {out}, and checked each against its policy.")
+            return 0
+        policies[given.policy_id].export_model(out, format=given.format)
     print(f"Wrote {destination(out, given.format)[0]}, and checked it against the policy.")
     return 0
 

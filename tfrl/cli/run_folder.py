@@ -25,7 +25,13 @@ class RunFolder:
         if (out / checkpoint.MANIFEST).exists() or (out / place.GRAPH).exists():
             raise CheckpointError(f"{out} is part of a run. Give the run's own folder, such as {out.parent}.")
         checkpoint.check_replaceable(self.checkpoint)
-        place.check_replaceable(self.saved_model)
+        # Several policies have a folder each.
+        inner = (
+            [self.saved_model / each.name for each in self.saved_model.iterdir()] if self.saved_model.is_dir() else []
+        )
+        self._exports = [each for each in inner if place.holds_export(each)]
+        if not (self._exports and _holds_several(self.checkpoint)):
+            place.check_replaceable(self.saved_model)
 
     def earlier_run(self) -> dict[Place, Callable[[Place], None]]:
         """The parts of an earlier run, each with what removes it. One that failed before it began has none."""
@@ -38,6 +44,7 @@ class RunFolder:
                 found[folder] = checkpoint.remove
         if place.holds_export(self.saved_model):
             found[self.saved_model] = place.remove
+        found |= dict.fromkeys(self._exports, place.remove)
         metrics = self.logs / METRICS
         if metrics.is_file() and metrics.stat().st_size:
             if not _is_own_log(metrics):
@@ -45,6 +52,10 @@ class RunFolder:
             events = [file for file in self.logs.iterdir() if file.name.startswith(_EVENTS) and _is_own_log(file)]
             found |= dict.fromkeys([metrics, *events], lambda file: file.unlink())
         return found
+
+
+def _holds_several(folder: Place) -> bool:
+    return (folder / checkpoint.MANIFEST).is_file() and "policies" in checkpoint.read_manifest(folder)
 
 
 def _is_own_log(file: Place) -> bool:

@@ -51,7 +51,10 @@ def _parser() -> Parser:
     )
     parser.add_argument("algorithm", metavar="ALGO", nargs="?", help=f"One of {', '.join(_ALGORITHMS)}.")
     parser.add_argument(
-        "env_id", metavar="ENV", nargs="?", help="A Gymnasium id; MODULE:ID imports MODULE first. Optional with data."
+        "env_id",
+        metavar="ENV",
+        nargs="?",
+        help="A Gymnasium id, MODULE:ID, which imports MODULE first, or MODULE:CALLABLE. Optional with data.",
     )
     flag = parser.flag
     flag("-o", "--out", type=arguments.path, metavar="DIR", help="The run's folder. (default: runs/ALGO-ENV)")

@@ -1,10 +1,11 @@
 """Records one episode as a video."""
 
 import contextlib
+import math
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,12 +15,14 @@ import numpy as np
 
 from tfrl.config import Config
 from tfrl.errors import ConfigError, MissingExtraError, import_extra
+from tfrl.nests import Nest
 from tfrl.storage import files
 from tfrl.storage.paths import Place
 
 if TYPE_CHECKING:
     from tfrl.envs.stepping import Envs
     from tfrl.policy.policy import Policy
+    from tfrl.runners.agents.casting import Casting
 
 # Some environments have no time limit.
 MAX_STEPS = 10_000
@@ -52,14 +55,61 @@ def record(policy: "Policy", config: Config, seed: int, file: Place) -> str:
                 return
             obs = step.obs
 
-    with contextlib.closing(envs), tempfile.TemporaryDirectory() as scratch:
-        remaining = frames()
-        first = next(remaining)
-        draft = Path(scratch, file.name)
-        (_write_gif if file.suffix.lower() == ".gif" else _write_movie)(draft, first, remaining, rate)
+    with contextlib.closing(envs):
+        _write(frames(), rate, file)
+    return _described(len(rewards), sum(rewards))
+
+
+def record_several(policies: Mapping[str, "Policy"], casting: "Casting", config: Config, seed: int, file: Place) -> str:
+    """`record`, for several agents."""
+    from tfrl.envs.making import make_games
+    from tfrl.runners.agents.runner import AgentRunner
+
+    try:
+        drawing = config.copy().environment(env_config=config.env_config | {"render_mode": "rgb_array"})
+        envs = make_games(drawing, 1, False)
+    except ConfigError as error:  # The same settings worked without a render mode.
+        raise _cannot_draw(config) from error
+    runner, steps, ended = AgentRunner(policies, envs, seed, explore=False), 0, list[float]()
+
+    def frames() -> Iterator[np.ndarray]:
+        nonlocal steps
+        while not ended and steps < MAX_STEPS:
+            ended.extend(each.total_reward for each in runner.sample_steps(1, casting.casts([0]), ()).episodes)
+            steps += 1
+            yield _picture(envs.envs[0].render, config)
+
+    with contextlib.closing(runner):
+        _write(frames(), getattr(envs.envs[0], "metadata", {}).get("render_fps") or 30, file)
+    return _described(steps, ended[0] if ended else math.nan)
+
+
+def _write(frames: Iterator[np.ndarray], rate: float, file: Place) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        first, draft = next(frames), Path(scratch, file.name)
+        (_write_gif if file.suffix.lower() == ".gif" else _write_movie)(draft, first, frames, rate)
         files.replace_file(file, draft.read_bytes())
-    played = f"the first {MAX_STEPS:,} steps of an episode" if len(rewards) == MAX_STEPS else f"{len(rewards):,} steps"
-    return f"{played} with return {sum(rewards):.1f}"
+
+
+def _described(steps: int, total: float) -> str:
+    played = f"the first {MAX_STEPS:,} steps of an episode" if steps == MAX_STEPS else f"{steps:,} steps"
+    return f"{played} with return {total:.1f}"
+
+
+def _cannot_draw(config: Config) -> ConfigError:
+    return ConfigError(f"{config.env} cannot be recorded: it does not draw in the render mode 'rgb_array'.")
+
+
+def _picture(render: Callable[[], Nest], config: Config) -> np.ndarray:
+    try:
+        frame = render()
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise MissingExtraError(f"{error}. Drawing needs tfrl's 'video' extra: pip install '.[video]'.") from error
+    except NotImplementedError as error:
+        raise _cannot_draw(config) from error
+    if np.ndim(frame) != 3:
+        raise _cannot_draw(config)
+    return np.asarray(frame, np.uint8)
 
 
 def _watched_env(config: Config) -> tuple["Envs", Callable[[Any], np.ndarray], float]:
@@ -74,25 +124,12 @@ def _watched_env(config: Config) -> tuple["Envs", Callable[[Any], np.ndarray], f
         envs = make_envs(config.copy().environment(env_config=whole_game), 1, False)
         assert isinstance(envs, Vectorized)
         return envs, lambda obs: np.atleast_3d(obs[0, -1]) * np.ones(3, np.uint8), _ATARI_STEPS_PER_SECOND
-    cannot_draw = ConfigError(f"{config.env} cannot be recorded: it does not draw in the render mode 'rgb_array'.")
     try:
         with warnings.catch_warnings(action="ignore"):
             env = make_one(config.env, config.env_config | {"render_mode": "rgb_array"}, Adaptations.of(config))
     except ConfigError as error:  # The same settings worked without a render mode.
-        raise cannot_draw from error
-
-    def picture(_: Any) -> np.ndarray:
-        try:
-            frame = env.render()
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise MissingExtraError(f"{error}. Drawing needs tfrl's 'video' extra: pip install '.[video]'.") from error
-        except NotImplementedError as error:
-            raise cannot_draw from error
-        if np.ndim(frame) != 3:
-            raise cannot_draw
-        return np.asarray(frame, np.uint8)
-
-    return EnvList([env], owned=True), picture, env.metadata.get("render_fps") or 30
+        raise _cannot_draw(config) from error
+    return EnvList([env], owned=True), lambda _: _picture(env.render, config), env.metadata.get("render_fps") or 30
 
 
 def _write_gif(file: Path, first: np.ndarray, rest: Iterator[np.ndarray], rate: float) -> None:

@@ -9,9 +9,9 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.codec import leaf_codecs
-from tfrl.codec.features import Feature, features_of, without_mask
+from tfrl.codec.features import Feature, features_of, state_settings, without_mask
 from tfrl.codec.normalizers import ObservationNormalizer, RewardNormalizer
-from tfrl.data.sample_batch import STATE_COLUMNS, SampleBatch
+from tfrl.data.sample_batch import GLOBAL_STATES, STATE_COLUMNS, SampleBatch
 from tfrl.errors import DataError
 from tfrl.nests import Nest
 from tfrl.spaces import MASK_KEY
@@ -38,6 +38,9 @@ class Codec:
         self.reward_normalizer: RewardNormalizer | None = None
         self.tables: list[tf.lookup.StaticHashTable] = []  # Those that an export's signatures use before the model.
         self.use_spaces(observation_space, action_space)
+        self.state_codec: Codec | None = None  # For what a centralised critic sees.
+        if (state_space := settings.get("state_space")) is not None:
+            self.state_codec = Codec(spaces.from_json(state_space), action_space, state_settings(settings))
 
     def use_spaces(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
@@ -86,6 +89,8 @@ class Codec:
     def _check_column(self, name: str, column: Any, lead: int) -> Any:
         if name in ("obs", "new_obs"):
             return self._obs_checker(column, name, lead)
+        if self.state_codec is not None and name in GLOBAL_STATES.values():
+            return self.state_codec.check_obs(column, name, lead)
         if name == "actions":
             return self.check_actions(column, name, lead)
         if name == "sampled_actions":
@@ -176,6 +181,8 @@ class Codec:
                 batch[name] = self.encode_obs(raw[name])
                 if (mask := self.encode_mask(raw[name])) is not None:
                     batch[mask_name] = mask
+            if self.state_codec is not None and GLOBAL_STATES[name] in raw:
+                batch[GLOBAL_STATES[name]] = self.state_codec.encode_obs(raw[GLOBAL_STATES[name]])
         if "sampled_actions" in raw:
             batch["actions"] = batch["sampled_actions"] = self.encode_actions(raw["sampled_actions"])
         elif "actions" in raw:

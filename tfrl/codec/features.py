@@ -71,6 +71,11 @@ def seen_space(space: gym_spaces.Space, settings: Mapping[str, Nest]) -> gym_spa
     return without_mask(lists.with_padding(space, settings.get("max_lengths", {})))
 
 
+def state_settings(settings: Mapping[str, Nest]) -> dict[str, Nest]:
+    """Those of a config's `model` that also hold for the state of the whole environment."""
+    return {"channels": settings.get("channels")}
+
+
 def features_of(space: gym_spaces.Space, settings: Mapping[str, Nest]) -> list[Feature]:
     """One for each leaf of a `seen_space`, in order, under a config's `model`."""
     widths, padded, features = settings.get("embeddings", {}), dict(lists.lists_in(space)), []

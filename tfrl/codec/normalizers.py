@@ -23,7 +23,9 @@ class ObservationNormalizer:
     sampled with.
     """
 
-    def __init__(self, features: list[Feature], add_variable: AddVariable) -> None:
+    def __init__(self, features: list[Feature], add_variable: AddVariable, column: str = "obs") -> None:
+        self._column, prefix = column, "obs" if column == "obs" else f"obs_{column}"
+        self.followers: list[ObservationNormalizer] = []  # Of other columns, which move when this does.
         self.moments: dict[spaces.Path, Moments] = {}
         self._waiting: dict[spaces.Path, Moments] = {}
         self._features = {feature.path: feature for feature in features}
@@ -31,8 +33,12 @@ class ObservationNormalizer:
         for index, feature in enumerate(features):
             if feature.is_normalizable:
                 path, shape = feature.path, feature.leaf.shape or ()
-                self.moments[path] = Moments(add_variable, f"obs_moments/{index}", shape, "shared")
-                self._waiting[path] = Moments(add_variable, f"obs_waiting/{index}", shape, "learner")
+                self.moments[path] = Moments(add_variable, f"{prefix}_moments/{index}", shape, "shared")
+                self._waiting[path] = Moments(add_variable, f"{prefix}_waiting/{index}", shape, "learner")
+
+    @property
+    def columns(self) -> list[str]:
+        return [self._column, *(name for each in self.followers for name in each.columns)]
 
     def __call__(self, path: spaces.Path, values: tf.Tensor) -> tf.Tensor:
         moments = self.moments[path]
@@ -50,16 +56,20 @@ class ObservationNormalizer:
 
     def observe(self, fragment: Mapping[str, tf.Tensor]) -> None:
         for path, waiting in self._waiting.items():
-            is_real = fragment["loss_mask"]
+            seen, is_real = fragment[self._column], fragment["loss_mask"]
             if (home := self._features[path].list_path) is not None:  # The items of a list share their statistics.
-                is_real = is_real[..., None] & (tf.cast(spaces.pick(fragment["obs"], home)[PRESENT], tf.int32) > 0)
-            waiting.update(spaces.pick(fragment["obs"], path), is_real)
+                is_real = is_real[..., None] & (tf.cast(spaces.pick(seen, home)[PRESENT], tf.int32) > 0)
+            waiting.update(spaces.pick(seen, path), is_real)
             if path in self._twins:
-                self._waiting[self._twins[path]].update(spaces.pick(fragment["obs"], path), is_real)
+                self._waiting[self._twins[path]].update(spaces.pick(seen, path), is_real)
+        for each in self.followers:
+            each.observe(fragment)
 
     def commit(self) -> None:
         for path, waiting in self._waiting.items():
             self.moments[path].absorb(waiting)
+        for each in self.followers:
+            each.commit()
 
 
 class RewardNormalizer:
@@ -84,9 +94,11 @@ class RewardNormalizer:
     def observe(self, fragment: Mapping[str, tf.Tensor], running: tf.Tensor) -> tf.Tensor:
         """Counts a fragment [T, N]. `running` [N] carries each environment's return between fragments."""
         valid = fragment["loss_mask"]
-        going_on = tf.cast(valid & ~(fragment["terminateds"] | fragment["truncateds"]), tf.float32)
+        # A return waits through padding, as an agent's does between its turns.
+        going_on = tf.cast(~valid | ~(fragment["terminateds"] | fragment["truncateds"]), tf.float32)
         rewards = tf.concat([running[None], tf.where(valid, fragment["rewards"], 0.0)], 0)
-        carried = np.float32(self._gamma) * tf.concat([tf.ones_like(rewards[:2]), going_on[:-1]], 0)
+        carried = tf.concat([tf.ones_like(rewards[:1]), tf.where(valid, np.float32(self._gamma), 1.0)], 0)
+        carried *= tf.concat([tf.ones_like(rewards[:2]), going_on[:-1]], 0)
         returns = discounted_sums(rewards[::-1], carried[::-1])[::-1][1:]
         self.moments.update(returns, valid)
         return returns[-1] * going_on[-1]

@@ -2,17 +2,20 @@
 
 import dataclasses
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, Literal, Protocol, Self
 
 import tfrl
 from tfrl import registry
+from tfrl.config import agents
 from tfrl.config.options import Option, option
 from tfrl.config.sections import MODEL_OPTIONS, merge_exploration
 from tfrl.config.settings import Settings
 from tfrl.errors import ConfigError
+from tfrl.nests import Columns
 from tfrl.schedules import Schedule
 
+_LEAST_SAMPLE = 64  # Steps. Most numbers of rows are multiples of a smaller one.
 _IDENTITY = ("env", "policy_class")
 _BOOKKEEPING = ("given_fields", "_named", "attached_callbacks")
 
@@ -53,6 +56,19 @@ class Config(Settings, soft_defaults=True):
     )
     max_num_env_runner_restarts: int = option(
         3, "The run stops when a Ray runner fails again after this many restarts in a row.", low=0
+    )
+
+    policies: list[str] | dict[str, Columns] | None = option(
+        None,
+        "With several agents: the policies' ids, or each one's own settings. None: one for all with the same spaces.",
+        parse=agents.parse_policies,
+        gives_way=True,
+    )
+    policy_mapping_fn: Callable[[Hashable, int], str] | dict[Hashable, str] | None = option(
+        None, "(agent id, episode number) -> policy id, or a dict by agent.", parse=agents.parse_mapping, gives_way=True
+    )
+    policies_to_train: list[str] | None = option(
+        None, "The policies that learn. None: all.", parse=agents.parse_ids, gives_way=True
     )
 
     gamma: float = option(0.99, "Discount per step.", low=0, high=1)
@@ -117,7 +133,9 @@ class Config(Settings, soft_defaults=True):
         It rests on the config alone, never on what came before, so a resumed run computes the same bits.
         """
         steps, envs = self.fragment_shape
-        return "rollout_fragment_length" in self and rows == steps * envs
+        # Where agents act together, a step has a row for each.
+        is_multiple = steps * envs >= _LEAST_SAMPLE and rows % (steps * envs) == 0 and newer_field(self, "policies")
+        return "rollout_fragment_length" in self and bool(rows == steps * envs or is_multiple)
 
     @property
     def drawn_seed(self) -> int:

@@ -13,6 +13,7 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("num_gpus_per_worker", "num_gpus_per_env_runner", "num_learners", "num_learner_workers"), (0,)),
     **dict.fromkeys(("evaluation_num_workers", "evaluation_num_env_runners"), (0,)),
     **dict.fromkeys(("num_cpus_per_worker", "num_cpus_per_env_runner"), (1,)),
+    "count_steps_by": ("env_steps",),
     "evaluation_config": (None, {}, {"explore": False}),
     "evaluation_duration_unit": ("episodes",),
     "evaluation_parallel_to_training": (False,),
@@ -21,7 +22,6 @@ _ADVICE = {
     "api_stack": "tfrl has one way of doing things. Remove the call.",
     "checkpointing": "Set checkpoint_every and log_dir.",
     "experimental": "Remove the call.",
-    "multi_agent": "tfrl trains one agent.",
     "offline_data": "Pass data=tfrl.Dataset(...) to BC, IQL, TD3BC, CQL or an off-policy algorithm.",
     "python_environment": "Set environment variables before Python starts.",
 }
@@ -50,7 +50,7 @@ class RLlibCalls:
         """`env_runners`, under its older name."""
         return self._set_unless_so(fields)
 
-    reporting = fault_tolerance = rollouts
+    reporting = fault_tolerance = multi_agent = rollouts
 
     def framework(self, framework: str = "tf2", *, eager_tracing: bool = True) -> Self:
         if framework not in ("tf", "tf2", "tfe"):

@@ -53,6 +53,7 @@ MODEL_OPTIONS = ENCODER_OPTIONS | {
         None, "The critic shares the actor's layers. None: only where there are images.", bool | None
     ),
     "log_std_init": Option(0.0, "Log of the first standard deviation of Box actions.", float),
+    "state_space": Option(None, "What a centralised critic sees, as JSON. The algorithm sets it.", dict | None),
     "custom_model_config": Option({}, "Free settings for your own `make_model`.", dict),
 }
 

@@ -10,6 +10,8 @@ from tfrl.errors import DataError
 
 # Here a list holds one array per state tensor, not one entry per row.
 STATE_COLUMNS = ("state_in", "state_out")
+# For a centralised critic: the column that holds the state of the whole environment, beside each observation.
+GLOBAL_STATES = {"obs": "global_state", "new_obs": "new_global_state"}
 # For the columns that RLlib records and tfrl does not.
 _INSTEAD = {
     "dones": "Use terminateds where a value must not bootstrap, and terminateds | truncateds for an episode's end.",

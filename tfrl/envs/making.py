@@ -17,6 +17,7 @@ from tfrl.config import Config
 from tfrl.config.frozen import copy_plain
 from tfrl.envs.async_vector import AsyncVectorized
 from tfrl.envs.atari import is_atari, make_atari
+from tfrl.envs.games import Games, is_game
 from tfrl.envs.info_mask import ActionMaskFromInfo
 from tfrl.envs.stepping import EnvList, Envs, Vectorized
 from tfrl.envs.subprocesses import Subprocesses
@@ -30,6 +31,10 @@ if TYPE_CHECKING:
 # The least that an environment takes: as a few Python objects, an emulator, or a process with NumPy.
 _OBJECT_BYTES, _ATARI_BYTES, _PROCESS_BYTES = 2000, 10**6, 20 * 10**6
 _MOST_OBJECTS = 10**6  # Making them would take minutes, and each step of them all ten seconds.
+GAME_PACKAGES = ("pettingzoo", "mpe2")
+SEVERAL_AGENTS = (
+    "This is a PettingZoo environment. Only VPG, PPO, DQN, DDPG, TD3, SAC and their kin play several agents."
+)
 _TAKES_A_DICT = re.compile(r"_|\w*(config|conf|cfg|context|ctx)")
 
 
@@ -62,7 +67,31 @@ class Adaptations(NamedTuple):
 
 def fixed_num_envs(env: Any) -> int | None:
     """The number of environments in an object that cannot be made again; None for an id or a callable."""
-    return env.num_envs if isinstance(env, VectorEnv) else 1 if isinstance(env, gymnasium.Env) else None
+    if isinstance(env, VectorEnv):
+        return env.num_envs
+    return 1 if isinstance(env, gymnasium.Env) or is_game(env) else None
+
+
+def is_id(env: object) -> bool:
+    return isinstance(env, str) and named_callable(env) is None
+
+
+def named_callable(env: object) -> Callable[..., object] | None:
+    """What "module:callable" names, unless importing the module registers that id."""
+    if not isinstance(env, str) or is_atari(env):
+        return None
+    module, _, name = env.rpartition(":")
+    if not module or not name.isidentifier():
+        return None
+    package = module.partition(".")[0]
+    if package in GAME_PACKAGES:
+        import_extra(package, "pettingzoo", env)
+    try:
+        found = getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"Unknown environment {env!r}: {error}") from None
+    is_registered = any(spec.name == name and spec.namespace is None for spec in gymnasium.registry.values())
+    return found if callable(found) and not is_registered else None
 
 
 def _check_count(num_envs: int, bytes_each: int) -> None:
@@ -75,7 +104,26 @@ def _check_count(num_envs: int, bytes_each: int) -> None:
 
 
 def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs:
-    env, env_config = config.env, copy_plain(config.env_config)
+    """For whatever plays one agent."""
+    envs = make_envs_or_games(config, num_envs, subprocesses)
+    if isinstance(envs, Games):
+        envs.close()
+        raise ConfigError(SEVERAL_AGENTS)
+    return envs
+
+
+def make_games(config: Config, num_envs: int, with_state: bool) -> Games:
+    """More of the PettingZoo environment that a run has begun with."""
+    envs = make_envs_or_games(config, num_envs, False)
+    if not isinstance(envs, Games):
+        envs.close()
+        raise ConfigError("These policies play several agents, but the environment is not PettingZoo's.")
+    envs.prepare(config.seed, config.get("action_mask_from_info") is True, with_state)
+    return envs
+
+
+def make_envs_or_games(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs | Games:
+    env, env_config = named_callable(config.env) or config.env, copy_plain(config.env_config)
     adapt = Adaptations.of(config)
     is_object = fixed_num_envs(env) is not None or _is_tensor_env(env)
     if is_object and (env_config or subprocesses):
@@ -88,6 +136,12 @@ def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | Tenso
         _check_count(num_envs, _ATARI_BYTES)
         return make_atari(spec_of(env), num_envs, env_config)
     first = _prepared(env, adapt) if is_object else make_one(env, env_config, adapt)
+    if is_game(first):
+        if subprocesses:
+            raise ConfigError('gym_env_vectorize_mode="async" is for Gymnasium. With PettingZoo, set num_env_runners.')
+        _check_count(num_envs, _OBJECT_BYTES)
+        others = [make_one(env, env_config, adapt) for _ in range(num_envs - 1)]
+        return Games([first, *others], not is_object, adapt.max_lengths)
     if subprocesses and not isinstance(first, gymnasium.Env):
         raise ConfigError('gym_env_vectorize_mode="async" needs a callable that returns one gymnasium.Env.')
     if isinstance(first, VectorEnv):
@@ -117,6 +171,7 @@ def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | Tenso
 
 def make_one(env: Any, env_config: Mapping[str, Any], adapt: Adaptations) -> Any:
     """What an id, a spec or a callable makes."""
+    env = named_callable(env) or env
     if isinstance(env, str | EnvSpec):
         spec = spec_of(env) if isinstance(env, str) else env
         try:
@@ -130,16 +185,21 @@ def make_one(env: Any, env_config: Mapping[str, Any], adapt: Adaptations) -> Any
     elif callable(env):
         made = _call_maker(env, env_config)
     else:
+        hint = " Pass its parallel_env or env." if inspect.ismodule(env) and hasattr(env, "env") else ""
         raise ConfigError(
             "An environment is a Gymnasium id, a callable that returns an Env, an Env, a VectorEnv or a "
-            f"tfrl.envs.TensorEnv, not {env!r}."
+            f"tfrl.envs.TensorEnv, not {env!r}.{hint}"
         )
-    if not (isinstance(made, gymnasium.Env | VectorEnv) or _is_tensor_env(made)):
-        raise ConfigError(f"The environment's callable must return a gymnasium.Env, not {made!r}.")
+    if not (isinstance(made, gymnasium.Env | VectorEnv) or _is_tensor_env(made) or is_game(made)):
+        raise ConfigError(
+            f"The environment's callable must return a gymnasium.Env, or one of PettingZoo's, not {made!r}."
+        )
     return _prepared(made, adapt)
 
 
 def _prepared(env: Any, adapt: Adaptations) -> Any:
+    if is_game(env):
+        return env
     if isinstance(env, gymnasium.Env):
         env = without_mission(env)
         return with_padded_lists(ActionMaskFromInfo(env) if adapt.mask_from_info else env, adapt.max_lengths)
@@ -148,6 +208,17 @@ def _prepared(env: Any, adapt: Adaptations) -> Any:
     if adapt.max_lengths:
         raise ConfigError("model.max_lengths pads the lists of single environments. Pass a callable that makes one.")
     return env
+
+
+def takes_settings(env: object, env_config: Mapping[str, object]) -> bool:
+    """Whether an environment that is no id can be made with these."""
+    if fixed_num_envs(env) is not None or not callable(env):
+        return False
+    try:
+        inspect.signature(env).bind(**env_config)
+    except TypeError:
+        return bool(_TAKES_A_DICT.fullmatch(next(iter(inspect.signature(env).parameters), "")))
+    return True
 
 
 def _call_maker(make: Callable[..., object], env_config: Mapping[str, Any]) -> Any:

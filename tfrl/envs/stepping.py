@@ -100,7 +100,7 @@ class EnvList(Envs):
     def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
         results: list[tuple[Any, ...]] = []
         reports, finals = {}, {}
-        for index, (env, action) in enumerate(zip(self.envs, _each_row(actions), strict=True)):
+        for index, (env, action) in enumerate(zip(self.envs, each_row(actions), strict=True)):
             if active is not None and not active[index]:
                 results.append((0.0, False, False, {}))
                 continue
@@ -108,8 +108,8 @@ class EnvList(Envs):
             if len(result) != 5:
                 raise DataError("The environment's step() must return (obs, reward, terminated, truncated, info).")
             obs, reward, terminated, truncated, info = result
-            reward = reward if type(reward) is float else _reward(reward)
-            results.append((reward, bool(terminated), bool(truncated), _copied(info) if info else {}))
+            reward = reward if type(reward) is float else as_reward(reward)
+            results.append((reward, bool(terminated), bool(truncated), copied_info(info) if info else {}))
             self._obs[index] = self._copy(obs)
             if terminated or truncated:
                 finals[index] = self._obs[index]
@@ -142,25 +142,25 @@ def _explain_old_reset(error: TypeError) -> None:
         ) from error
 
 
-def _each_row(actions: Any) -> list[Any]:
+def each_row(actions: Any) -> list[Any]:
     """Each environment's action. Arrays are copies, since some environments change their action in place."""
     if isinstance(actions, dict):
-        return [dict(zip(actions, row, strict=True)) for row in _each_row(tuple(actions.values()))]
+        return [dict(zip(actions, row, strict=True)) for row in each_row(tuple(actions.values()))]
     if isinstance(actions, tuple):
-        return list(zip(*map(_each_row, actions), strict=True))
+        return list(zip(*map(each_row, actions), strict=True))
     if actions.ndim == 1 and actions.dtype.kind != "f":
         return actions.tolist()
     return [actions[index, ...].copy() for index in range(len(actions))]
 
 
-def _reward(reward: Any) -> float:
+def as_reward(reward: Any) -> float:
     try:
         return float(reward.item() if isinstance(reward, np.ndarray) else reward)
     except (TypeError, ValueError):
         raise DataError(f"The environment's reward must be one number, not {reward!r}.") from None
 
 
-def _copied(info: dict[str, Any]) -> dict[str, Any]:
+def copied_info(info: dict[str, Any]) -> dict[str, Any]:
     return {key: value.copy() if isinstance(value, np.ndarray) else value for key, value in info.items()}
 
 
@@ -209,7 +209,7 @@ class Vectorized(Envs):
         terminateds, truncateds = np.array(terminateds, bool), np.array(truncateds, bool)
         ended, valid = terminateds | truncateds, None
         if isinstance(info, list):  # Under `DictInfoToList`.
-            infos = [_copied({key: each[key] for key in each if key not in _FINAL}) for each in info]
+            infos = [copied_info({key: each[key] for key in each if key not in _FINAL}) for each in info]
         else:
             infos = [_unbatched(info, index) for index in range(self.num_envs)]
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -244,7 +244,7 @@ class Vectorized(Envs):
         new_obs = nests.map_leaves(np.array, obs)
         for index in np.flatnonzero(ended).tolist():
             if isinstance(info, list):
-                final, last = info[index]["final_obs"], _copied(info[index].get("final_info", infos[index]))
+                final, last = info[index]["final_obs"], copied_info(info[index].get("final_info", infos[index]))
             else:
                 final = info["final_obs"][index]
                 last = _unbatched(info["final_info"], index) if "final_info" in info else infos[index]
@@ -292,4 +292,4 @@ def _unbatched(info: dict[str, Any], index: int) -> dict[str, Any]:
         own[key] = (
             _unbatched(values, index) if isinstance(values, dict) else values[index] if np.ndim(values) else values
         )
-    return _copied(own)
+    return copied_info(own)

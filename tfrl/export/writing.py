@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import tensorflow as tf
@@ -41,6 +41,19 @@ def destination(path: PathLike, format: str | None) -> tuple[Place, edge.Format 
     if format not in edge.FORMATS:
         raise ConfigError(f"Unknown export format {format!r}. {suggest(format, ['saved_model', *edge.FORMATS])}")
     return target / f"model{edge.FORMATS[format].suffix}" if target.is_dir() else target, edge.FORMATS[format]
+
+
+def write_each(exports: Mapping[str, Callable[..., None]], path: PathLike, *, format: str | None = None) -> None:
+    """Several policies' exports in one folder, each under its id. `exports` are their `export_model`."""
+    folder, file_format = locate(path), destination(path, format)[1]
+    if file_format is not None and (format is None or folder.suffix.lower() == file_format.suffix):
+        raise ConfigError(f"Several policies need a folder, not {folder.name}. Name one, and the format.")
+    if place.holds_export(folder):
+        raise CheckpointError(
+            f"{folder} holds one policy's export, which a server would go on using. Export elsewhere."
+        )
+    for name, export in exports.items():
+        export(folder / (name + ("" if file_format is None else file_format.suffix)), format=format)
 
 
 def _write_saved_model(servable: Servable, folder: Place) -> None:

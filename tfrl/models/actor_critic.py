@@ -10,9 +10,11 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
+from tfrl.models.central import CentralCritic
 from tfrl.models.encoders import Encoder, blank_obs, features_in, orthogonal
 from tfrl.models.lstm import run_cell
 from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, overrides, warn_of_idle
+from tfrl.nests import Nest
 from tfrl.spaces import masks
 
 
@@ -78,13 +80,18 @@ class ActorCritic(TrainPassModule):
         config = full_model_config(model_config)
         super().__init__(observation_space, action_space, config, arguments={"critic": critic})
         self.actor_tower = Tower(observation_space, config)
+        is_central = critic and config["state_space"] is not None
+        self.central_critic = CentralCritic(observation_space, config) if is_central else None
+        critic = critic and not is_central
         shared = self.actor_tower.encoder.has_images if config["vf_share_layers"] is None else config["vf_share_layers"]
         self.action_head = ActionHead(action_space, config["log_std_init"])
         self.critic_tower = Tower(observation_space, config) if critic and not shared else None
         self.value_head = keras.layers.Dense(1, kernel_initializer=orthogonal(1.0), dtype="float32") if critic else None
         idle = {} if config["use_lstm"] else dict.fromkeys(("lstm_cell_size", "max_seq_len"), "use_lstm is off")
         idle |= {} if self.action_head.log_stds else {"log_std_init": "there are no Box actions"}
-        idle |= {} if critic else {"vf_share_layers": "there is no critic"}
+        idle |= (
+            {} if critic else {"vf_share_layers": "the critic is centralised" if is_central else "there is no critic"}
+        )
         warn_of_idle(model_config, idle | self.actor_tower.encoder.idle_settings())
         ActorCritic.forward_train(self, {"obs": blank_obs(observation_space, config)})
         mark_built(self)
@@ -99,6 +106,11 @@ class ActorCritic(TrainPassModule):
         if self.value_head is not None:
             out["vf_preds"] = tf.squeeze(self.value_head(features), -1)
         return out | {"state_out": list(state_out)} if state_out else out
+
+    def compute_values(self, batch: Mapping[str, Nest]) -> tf.Tensor:
+        if self.central_critic is None:
+            return super().compute_values(batch)
+        return self.central_critic.values(batch["obs"], batch["global_state"])
 
     def get_actor_pass(self) -> Callable[[Mapping[str, Any]], dict[str, Any]] | None:
         """Where the critic has layers of its own and no state, and a subclass has changed no pass."""

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.data.returns import continues
-from tfrl.data.sample_batch import SampleBatch
+from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
 from tfrl.graph import control_flow
 from tfrl.models.rl_module import RLModule
 from tfrl.nests import Nest
@@ -32,6 +32,8 @@ def values_of(model: RLModule, fragment: SampleBatch, name: str, steps: slice = 
     batch = SampleBatch(obs=rows(fragment[name]))
     if len(model.get_initial_state()):
         batch["state_in"] = rows(fragment["state_in" if name == "obs" else "state_out"])
+    if GLOBAL_STATES[name] in fragment:
+        batch[GLOBAL_STATES["obs"]] = rows(fragment[GLOBAL_STATES[name]])
     if fragment.raw is not None:
         batch.raw = {**batch, "obs": rows(fragment.raw[name])}
     values = one_value_each(control_flow.call(model.compute_values, batch))

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.codec.codec import Codec
-from tfrl.data.sample_batch import SampleBatch
+from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph.compilation import Compiler
 from tfrl.nests import Columns, Nest
@@ -16,7 +16,7 @@ from tfrl.policy.layouts import leading_axes
 
 # What was recorded stays in the environment's terms, whatever a hook does to its encoded form.
 _KEPT = {"obs", "new_obs", "actions", "sampled_actions", "action_mask", "new_action_mask", "loss_mask"}
-_KEPT |= {"terminateds", "truncateds", "state_in", "state_out"}
+_KEPT |= {"terminateds", "truncateds", "state_in", "state_out", *GLOBAL_STATES.values()}
 _RARE_FROM_STEPS = 64  # Sampling as many takes far longer than XLA could save here.
 
 
@@ -73,8 +73,10 @@ class Ingestor:
             added["rewards"] *= normalizer.scale()  # Back into the environment's terms.
         return rewards | added
 
-    def count_and_add(self, raw: Columns, returns: tf.Tensor) -> tuple[Columns, tf.Tensor]:
-        returns = self.count(raw, returns)
+    def count_and_add(
+        self, raw: Columns, returns: tf.Tensor, steps: tf.Tensor | None = None
+    ) -> tuple[Columns, tf.Tensor]:
+        returns = self.count(raw, returns, steps)
         return self.added_columns(raw), returns
 
     def _clipped(self, raw: Columns) -> Columns:
@@ -86,15 +88,17 @@ class Ingestor:
 
     # From NumPy to NumPy. `returns` get a leading axis of 1, since that is the axis whose size a trace leaves free.
 
-    def ingest(self, raw: Columns, returns: np.ndarray | None, is_usual: bool = False) -> tuple[Columns, np.ndarray]:
+    def ingest(
+        self, raw: Columns, returns: np.ndarray | None, is_usual: bool = False, steps: int | None = None
+    ) -> tuple[Columns, np.ndarray]:
         """`count_and_add`. A fragment of the usual shape is worth a trace of its own."""
 
-        def run(raw: Columns, returns: tf.Tensor) -> tuple[Columns, tf.Tensor]:
-            return self.count_and_add(raw, returns[0])
+        def run(raw: Columns, returns: tf.Tensor, *steps: tf.Tensor) -> tuple[Columns, tf.Tensor]:
+            return self.count_and_add(raw, returns[0], *(each[0] for each in steps))
 
-        returns = carried(returns, raw["loss_mask"].shape[1])[None]
+        args = raw, carried(returns, raw["loss_mask"].shape[1])[None], *([] if steps is None else [np.array([steps])])
         is_rare = raw["loss_mask"].size >= _RARE_FROM_STEPS
-        return self._compiler.run(("ingest", *raw), run, raw, returns, free_axes=0 if is_usual else 1, is_rare=is_rare)
+        return self._compiler.run(("ingest", *raw), run, *args, free_axes=0 if is_usual else 1, is_rare=is_rare)
 
     def ingest_counts(self, counted: Columns, returns: np.ndarray | None, steps: int) -> np.ndarray:
         """`count` alone, for a fragment that is postprocessed elsewhere. It needs only the `counted_columns`."""
@@ -107,7 +111,7 @@ class Ingestor:
 
     def counted_columns(self, raw: Columns) -> Columns:
         """Those that the normalisers read."""
-        names = ["obs", "loss_mask"] if self._codec.obs_normalizer else []
+        names = [*self._codec.obs_normalizer.columns, "loss_mask"] if self._codec.obs_normalizer else []
         names += ["rewards", "terminateds", "truncateds", "loss_mask"] if self._codec.reward_normalizer else []
         return dict(zip(names, map(SampleBatch(raw).__getitem__, names), strict=True))
 

@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from tfrl import nests, spaces
 from tfrl.codec.codec import Codec
-from tfrl.data.sample_batch import SampleBatch
+from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph import control_flow
 from tfrl.models import passes
+from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.distributions import ActionDistribution, distribution_class
 from tfrl.models.laws import tfd
 from tfrl.models.layers import channels_first_convolutions, layers_in
@@ -65,7 +66,9 @@ class Network:
         with keras.StatelessScope():
             if isinstance(model, RLModule):
                 out = model.forward_exploration(batch.copy())
-                if overrides(model, "compute_values"):
+                if codec.state_codec is not None:
+                    batch = _with_global_state(batch, codec.state_codec, model, out)
+                if overrides(model, "compute_values", ActorCritic if isinstance(model, ActorCritic) else RLModule):
                     model.compute_values(batch.copy())
                 if not self.initial_state:
                     actions = nests.map_leaves(tf.constant, spaces.zeros(codec.action_space, 1))
@@ -170,6 +173,24 @@ def model_columns(model_out: Nest) -> Mapping[str, Nest]:
     if isinstance(model_out, Mapping):
         return SampleBatch(model_out)
     return {} if model_out is None else {"action_dist_inputs": model_out}
+
+
+def _with_global_state(batch: SampleBatch, codec: Codec, model: RLModule, acted: Nest) -> SampleBatch:
+    """A blank batch as a centralised critic gets it, unless the model's values would not depend on that."""
+    if (
+        "vf_preds" in acted
+        or not overrides(model, "compute_values")
+        or _try(lambda: model.compute_values(batch.copy()))
+    ):
+        raise ConfigError(
+            f"centralized_critic is set, but the values of {type(model).__name__} do not use the state. Give them in "
+            'compute_values alone, not as vf_preds, and read batch["global_state"] there.'
+        )
+    batch = batch.copy()
+    batch[GLOBAL_STATES["obs"]] = codec.encode_obs(
+        nests.map_leaves(tf.constant, spaces.zeros(codec.observation_space, 1))
+    )
+    return batch
 
 
 def _try(build_layers: Callable[[], object]) -> bool:

@@ -12,7 +12,7 @@ from tfrl.codec.codec import Codec
 from tfrl.codec.normalizers import ObservationNormalizer, RewardNormalizer
 from tfrl.config import Config
 from tfrl.config.base import newer_field
-from tfrl.data.sample_batch import SampleBatch
+from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
 from tfrl.errors import ConfigError, warn_idle
 from tfrl.exploration.base import Exploration
 from tfrl.graph import control_flow, seeds
@@ -85,6 +85,9 @@ class Parts:
             codec.obs_normalizer = ObservationNormalizer(codec.features, self.variables.add)
             if newer_field(config, "hindsight"):  # Real goals may hardly vary, and relabelled ones do.
                 codec.obs_normalizer.pool(ACHIEVED, DESIRED)
+            if (state := codec.state_codec) is not None:
+                state.obs_normalizer = ObservationNormalizer(state.features, self.variables.add, GLOBAL_STATES["obs"])
+                codec.obs_normalizer.followers.append(state.obs_normalizer)
             if not codec.obs_normalizer.moments:
                 warn_idle(
                     "normalize_observations", "it applies to Box observations, and bytes of images are only scaled"

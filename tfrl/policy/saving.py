@@ -28,15 +28,19 @@ class Saveable(Protocol):
 
 
 def contents(policy: Saveable) -> State:
-    """The fields that JSON cannot hold are listed, for `load` to ask for."""
     state = policy.get_state()
     for name, array in state.items():
         is_weight = name.startswith(("model/", "target/", "optimizer/"))  # Elsewhere an infinity may be meant.
         is_data = name.startswith("refit/")  # A bandit's kept rows, in which NaN is a missing value.
         if array.dtype.kind == "f" and not is_data and (np.isnan(array).any() or (is_weight and np.isinf(array).any())):
             raise NonFiniteError(f"The policy's variable {name} is not finite (NaN or infinite), so it is not saved.")
+    return described(type(policy), policy.config, policy), prefixed("policy", state)
+
+
+def described(policy_class: type, settings: Config, policy: Saveable) -> Json:
+    """With the spaces of `policy`. The fields that JSON cannot hold are listed, for `load` to ask for."""
     config, unsaved = {}, []
-    fields = policy.config.to_dict()
+    fields = settings.to_dict()
     if isinstance((fields.get("model") or {}).get(FEATURES), keras.Layer):  # Its weights are among the policy's.
         del fields["model"][FEATURES]
         unsaved.append(f"model.{FEATURES}")
@@ -46,17 +50,16 @@ def contents(policy: Saveable) -> State:
         except TypeError:
             unsaved.append(name)
     config.pop("policy_class", None)
-    manifest = {
+    return {
         "tfrl_version": __version__,
-        "policy": identity(type(policy)),
-        "config_class": type(policy.config).__name__,
-        "config_built_in": registry.is_built_in(type(policy.config)),
+        "policy": identity(policy_class),
+        "config_class": type(settings).__name__,
+        "config_built_in": registry.is_built_in(type(settings)),
         "config": config,
         "unsaved_fields": [name for name in unsaved if name != "policy_class"],
         "observation_space": spaces.to_json(policy.observation_space),
         "action_space": spaces.to_json(policy.action_space),
     }
-    return manifest, prefixed("policy", state)
 
 
 def identity(cls: type) -> Json:

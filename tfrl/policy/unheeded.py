@@ -28,6 +28,7 @@ _BYPASSED = {
 }
 # These say what any model sees, or may be read at any time.
 _FOR_ANY_MODEL = {
+    "state_space",
     "use_lstm",
     "max_seq_len",
     "embeddings",

@@ -20,13 +20,15 @@ class NStep:
     the last step summed, and every other column is the first step's; `infos` is dropped. `discounts` is
     `gamma ** steps`, also at a termination, so a target is
     `rewards + discounts * (1 - terminateds) * value(new_obs)`.
+
+    Padding cuts a sum short, unless it stands for `pauses`, as between an agent's turns.
     """
 
-    def __init__(self, n: int, gamma: float) -> None:
+    def __init__(self, n: int, gamma: float, pauses: bool = False) -> None:
         if n < 1:
             raise ConfigError(f"n_step must be at least 1, not {n}.")
         self.n = n
-        self.gamma = gamma
+        self.gamma, self._pauses = gamma, pauses
         self._powers = float(gamma) ** np.arange(n + 1)
         self._discounts = self._powers.astype(np.float32)
         # The last steps [< n, N, ...], and which of them have yet to start a row.
@@ -43,6 +45,9 @@ class NStep:
             return self._single_steps(steps, live)
         if self._tail is not None:
             steps, live = _join(*self._tail, steps, live)
+        if self._pauses:  # With all padding at the start, each lane's steps are adjacent, and its last ones wait.
+            order = np.argsort(live, 0, kind="stable"), np.arange(live.shape[1])
+            steps, live = nests.map_leaves(lambda leaf: leaf[order], (steps, live))
         returns, lengths, unfinished = self._sum(steps, live)
         self._tail = None
         if np.count_nonzero(unfinished):

@@ -1,6 +1,6 @@
 """Returns and lengths of whole episodes, across fragments."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,10 @@ class Episode(NamedTuple):
     length: int
     terminated: bool = False  # Otherwise it was cut short, as by a time limit.
     env_index: int = 0  # Over all runners, in the order of `call_envs`.
-    info: Mapping[str, Any] = {}  # That of its last step.
+    info: Mapping[Any, Any] = {}  # That of its last step. With several agents, each one's last, by agent.
+    # With several agents: each one's return, whose mean is `total_reward`, and the policy that played it.
+    agent_returns: Mapping[Hashable, float] = {}
+    policy_ids: Mapping[Hashable, str] = {}
 
 
 class Rollout(NamedTuple):

@@ -44,8 +44,12 @@ def make_runner(policy: Policy, envs: Envs | TensorEnvs, seed: int | None, explo
 
 
 def env_seed(policy: Policy, runner_index: int) -> int:
+    return env_seed_at(policy.config.drawn_seed, runner_index, int(policy.timestep))
+
+
+def env_seed_at(seed: int, runner_index: int, step: int) -> int:
     """Differs between runners, and after a resume, so that no start state is played again."""
-    return seeds.derive(policy.config.drawn_seed, 3, runner_index, int(policy.timestep))
+    return seeds.derive(seed, 3, runner_index, step)
 
 
 class EnvRunnerGroup:
@@ -66,8 +70,11 @@ class EnvRunnerGroup:
         self._looks_for_mask = policy.codec.mask is None and policy.config.get("action_mask_from_info", False) is None
         self._returns: np.ndarray | None = None  # [N]: running returns, for the reward normaliser.
         self._window = policy.config.metrics_num_episodes_for_smoothing
+        self._declare_metrics()
+
+    def _declare_metrics(self) -> None:
         for name, (reduce, _) in _EPISODE_METRICS.items():
-            metrics.declare(("env_runners", name), reduce=reduce, window=self._window)
+            self._metrics.declare(("env_runners", name), reduce=reduce, window=self._window)
 
     def sample(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> SampleBatch:
         """Postprocessed rows without padding, each environment's in order. Episode metrics are logged.
@@ -132,9 +139,10 @@ class EnvRunnerGroup:
         """Called after the policy's state is restored."""
         self.env_steps, self._num_episodes = state["env_steps"], state["num_episodes"]
 
-    def _ingest(self, rollout: Rollout, may_be_usual: bool) -> SampleBatch:
+    def _ingest(self, rollout: Rollout, may_be_usual: bool, env_steps: int | None = None) -> SampleBatch:
+        """`env_steps` is for a fragment in which a step is not a row."""
         valid = rollout.fragment["loss_mask"]
-        steps = int(np.count_nonzero(valid))
+        steps = int(np.count_nonzero(valid)) if env_steps is None else env_steps
         self._note_restart(rollout.restarted, valid.shape[1])
         is_heard = self.listeners or (rollout.episodes and self.episode_listeners)
         if self.uncounted is not None and not is_heard and self._parts.ingests_by_counting:
@@ -143,7 +151,7 @@ class EnvRunnerGroup:
         else:
             raw = {name: column for name, column in rollout.fragment.items() if name != "infos"}
             is_usual = may_be_usual and valid.shape == self.policy.config.fragment_shape
-            added, self._returns = self._parts.ingestor.ingest(raw, self._returns, is_usual)
+            added, self._returns = self._parts.ingestor.ingest(raw, self._returns, is_usual, env_steps)
         fragment = SampleBatch(rollout.fragment, **added)
         if "infos" in fragment:
             self._look_for_mask(fragment["infos"][0, 0])

@@ -35,7 +35,10 @@ class ReplayPlan:
         self._policy, self._config = policy, policy.config
         self._goals: Goals | None = None
         self._sequencing: Sequencing | None = None
+        self._has_several_agents = bool(newer_field(self._config, "policies"))
         if newer_field(self._config, "hindsight"):
+            if self._has_several_agents:
+                raise ConfigError("hindsight is for one agent: PettingZoo's environments have no compute_reward.")
             if policy.is_recurrent:
                 raise ConfigError(
                     "hindsight cannot go with a recurrent model (use_lstm): its stored states remember the real goal."
@@ -76,7 +79,7 @@ class ReplayPlan:
             return Episodes(self._goals)
         if self._sequencing is not None:
             return Blocks(self._sequencing, first_serial)
-        return NStep(self._config["n_step"], self._config.gamma)
+        return NStep(self._config["n_step"], self._config.gamma, pauses=self._has_several_agents)
 
     def buffer_class(self, is_remote: bool = False) -> Callable[..., ReplayBuffer]:
         """Takes the arguments of `ReplayBuffer`. The draws of one that `is_remote` go through `finished`."""

@@ -123,6 +123,9 @@ class SpaceChecker:
     def _pick(self, value: Any, path: spaces.Path, name: str) -> Any:
         space: Any = self.space
         for depth, key in enumerate(path):
+            if type(value) is dict and type(key) is str and key in value:  # Spares a step the naming below.
+                value, space = value[key], space.spaces[key]
+                continue
             here = spaces.describe(name, path[:depth])
             if isinstance(key, str):
                 if not isinstance(value, Mapping):

@@ -1,5 +1,6 @@
 """NumPy's .npz format, written and read in pieces, so that no large array is ever held twice."""
 
+import copy
 import functools
 import hashlib
 import io
@@ -50,16 +51,23 @@ class Archive:
     """The arrays in an open file."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._zip = stream, zipfile.ZipFile(stream)
+        self._stream, self._zip, self._prefix = stream, zipfile.ZipFile(stream), ""
         self.names = [name.removesuffix(".npy") for name in self._zip.namelist()]
 
+    def under(self, prefix: str) -> "Archive":
+        """The arrays that were `prefixed` with this."""
+        part = copy.copy(self)
+        names = [name.removeprefix(f"{prefix}/") for name in self.names if name.startswith(f"{prefix}/")]
+        vars(part).update(names=names, _prefix=f"{self._prefix}{prefix}/")
+        return part
+
     def whole(self, name: str) -> np.ndarray:
-        with self._zip.open(f"{name}.npy") as entry:
+        with self._zip.open(f"{self._prefix}{name}.npy") as entry:
             return np.lib.format.read_array(entry, allow_pickle=False)
 
     def lazy(self, name: str) -> Array:
         """An array that is read as it is sliced, for as long as the file is open."""
-        info = self._zip.getinfo(f"{name}.npy")
+        info = self._zip.getinfo(f"{self._prefix}{name}.npy")
         with self._zip.open(info) as entry:
             if info.compress_type != zipfile.ZIP_STORED or np.lib.format.read_magic(entry) != (1, 0):
                 return self.whole(name)

@@ -4,17 +4,21 @@ import contextlib
 import functools
 import math
 import time
+import types
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self, cast
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from tfrl import spaces
 from tfrl.config import Config, Option, sizes
+from tfrl.config.base import newer_field
 from tfrl.config.rllib import RLlibCalls
 from tfrl.envs.atari import is_atari
-from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs
+from tfrl.envs.games import Games
+from tfrl.envs.making import SEVERAL_AGENTS, TensorEnvs, fixed_num_envs, make_envs_or_games, takes_settings
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError, TfrlError
+from tfrl.export.writing import write_each
 from tfrl.metrics import Metrics
 from tfrl.policy import saving
 from tfrl.policy.policy import Policy, parts_of
@@ -26,18 +30,48 @@ from tfrl.storage import checkpoint
 from tfrl.storage.files import WriteError
 from tfrl.storage.paths import PathLike, Place, locate
 from tfrl.storage.state import Arrays, Json, State
+from tfrl.training import lineup
 from tfrl.training.callbacks import Callback, listens, warn_of_unknown_events
 from tfrl.training.evaluation import Evaluation, Evaluator
 from tfrl.training.log_folder import LogFolder
 from tfrl.training.presets import get_preset
+from tfrl.training.team import Loop, Team
+from tfrl.training.team_evaluation import TeamEvaluator
 from tfrl.training.writers import ProgressReport
+
+
+class _NoOnePolicy(ConfigError, AttributeError):
+    pass
+
+
+class _OnlyPolicy:
+    """Answers for `algorithm.policy` while that is not set."""
+
+    def __get__(self, algorithm: "Algorithm | None", owner: type) -> Self:
+        if algorithm is None:
+            return self
+        if (team := Algorithm.get_team(algorithm)) is None:
+            raise AttributeError(f"{owner.__name__} has no policy yet.")
+        raise _NoOnePolicy(f"There are several policies. Pick one of {list(team.policies)} from `policies`.")
+
+
+class _Policies:
+    """Each policy by its id. Unlike a property, it lets a subclass set an attribute of that name."""
+
+    def __get__(self, algorithm: "Algorithm | None", owner: type) -> Mapping[str, Policy] | Self:
+        if algorithm is None:
+            return self
+        team = Algorithm.get_team(algorithm)
+        return types.MappingProxyType({lineup.DEFAULT_ID: algorithm.policy} if team is None else team.policies)
 
 
 class Algorithm:
     """Subclass it with a `config_class`, a `policy_class` and a `training_step`.
 
     It is made from an environment and config fields: `PPO("CartPole-v1", lr=3e-4)`. The environment is a
-    Gymnasium id, a callable that returns an `Env`, an `Env`, a `VectorEnv` or a `TensorEnv`.
+    Gymnasium id, a callable that returns an `Env`, an `Env`, a `VectorEnv` or a `TensorEnv`; or for several agents,
+    PettingZoo's. Then `_setup` and `training_step` run once for each trained policy, with `policy`, `config`,
+    `metrics`, `env_runner_group` and whatever they set bound to it.
     """
 
     config_class: ClassVar[type[Config]] = Config
@@ -45,6 +79,11 @@ class Algorithm:
     # A subclass narrows these by annotating them again, and an editor then completes its own fields.
     config: Config
     policy: Policy
+    policies: Mapping[str, Policy]
+    if not TYPE_CHECKING:
+        policy, policies = _OnlyPolicy(), _Policies()
+    _tfrl_team: Team | None = None
+    _tfrl_plays_several: ClassVar[bool] = True
     _calls_itself: ClassVar[tuple[str, ...]] = ()  # Those of a policy's NumPy methods that the loop goes through.
     _tfrl_has_replay: ClassVar[bool] = False
 
@@ -60,20 +99,15 @@ class Algorithm:
         with contextlib.ExitStack() as self._resources:
             sizes.check_batches(resolved, 1)  # Making the environments may take long.
             envs, given = self._tfrl_open(resolved)
-            self.config = resolved.frozen_copy()
-            leaves = spaces.leaves(given.observation_space)
-            sizes.check_batches(self.config, sum(spaces.zeros(leaf).nbytes for _, leaf in leaves))
-            self.policy = self.config.policy_class(given.observation_space, given.action_space, self.config)
-            warn_of_bypassed(type(self.policy), Policy, self._calls_itself)
-            parts_of(self.policy).clock.is_owned = True
-            self._setup()
-            self.env_runner_group = self._make_group(cast(Envs | TensorEnvs, envs))
+            if isinstance(envs, Games):
+                self._tfrl_form_team(resolved, envs)
+            else:
+                self._tfrl_make_policy(resolved, envs, given)
             self._attached = _checked(
                 [each() if isinstance(each, type) else each for each in self.config.all_callbacks]
             )
             self._tfrl_check_callbacks(self._attached)
             self._use_callbacks([])
-            self._evaluator = Evaluator(self.policy, self.config, getattr(self.env_runner_group, "runner", None))
             self._resources.callback(self._evaluator.close)
             self._log_folder = None if self.config.log_dir is None else LogFolder(self.config.log_dir)
             if self._log_folder is not None:
@@ -82,6 +116,42 @@ class Algorithm:
                 checkpoint.check_replaceable(self._periodic_path)
             self._resources = self._resources.pop_all()
 
+    def _tfrl_make_policy(self, config: Config, envs: Envs | TensorEnvs | None, given: HasSpaces) -> None:
+        for name in (*lineup.FIELDS, "centralized_critic"):
+            if newer_field(config, name):
+                raise ConfigError(f"{name} is for several agents, and needs a PettingZoo environment.")
+        self.config = config.frozen_copy()
+        leaves = spaces.leaves(given.observation_space)
+        sizes.check_batches(self.config, sum(spaces.zeros(leaf).nbytes for _, leaf in leaves))
+        self.policy = self.config.policy_class(given.observation_space, given.action_space, self.config)
+        parts_of(self.policy).clock.is_owned = True
+        self._tfrl_set_up()
+        self.env_runner_group = self._make_group(cast(Envs | TensorEnvs, envs))
+        runner = getattr(self.env_runner_group, "runner", None)
+        self._evaluator: Evaluator | TeamEvaluator = Evaluator(self.policy, self.config, runner)
+
+    def _tfrl_form_team(self, config: Config, envs: Games) -> None:
+        if not self._tfrl_plays_several:
+            raise ConfigError(SEVERAL_AGENTS)
+        methods = self._resolve_config, self._tfrl_set_up, self._get_state, self._set_state
+        loop = Loop(vars(self), *methods, lambda removed, new: self.on_worker_failures(removed, new))
+        self._tfrl_team = team = Team(config, envs, self.metrics, loop, self._resources)
+        self._evaluator = TeamEvaluator(team.policies, team.config, getattr(team.group, "runner", None))
+
+    def _tfrl_set_up(self) -> None:
+        warn_of_bypassed(type(self.policy), Policy, self._calls_itself)
+        self._setup()
+
+    def _tfrl_for_each_policy(self, function: Callable[[], object]) -> None:
+        if self._tfrl_team is None:
+            function()
+        else:
+            self._tfrl_team.for_each(function)
+
+    def get_team(self) -> Team | None:
+        """For `tfrl.load`, which calls it through the class."""
+        return self._tfrl_team
+
     @classmethod
     def get_default_config(cls) -> Config:
         return cls.config_class()
@@ -89,7 +159,10 @@ class Algorithm:
     @classmethod
     def from_preset(cls, name: str, env: object = None, **overrides: Any) -> Self:
         """An algorithm with the settings tuned for a task, `total_steps` included, on that task or on `env`."""
-        config = cls.get_default_config().set_fields(get_preset(cls, name))
+        preset = get_preset(cls, name)
+        if not isinstance(env, str | None) and not takes_settings(env, preset.get("env_config", {})):
+            preset.pop("env_config", None)
+        config = cls.get_default_config().set_fields(preset)
         if fixed_num_envs(env) is not None and "num_envs" in config and "num_envs" not in overrides:
             _spread_over(config, fixed_num_envs(env) or 1)
         return cls(env, config=config, **overrides)
@@ -123,17 +196,18 @@ class Algorithm:
                 raise ConfigError("Remote runners make their own environments: pass an id or a callable.")
             _set_num_envs(config, fixed)
 
-    def _tfrl_open(self, config: Config) -> tuple[Envs | TensorEnvs | None, HasSpaces]:
+    def _tfrl_open(self, config: Config) -> tuple[Envs | TensorEnvs | Games | None, HasSpaces]:
         """(what `_make_group` gets, what gives the spaces). `config` may still be changed."""
         # Remote runners make their own environments; here one only shows the spaces.
         is_local = config.num_env_runners == 0
         count = config.num_envs if is_local else 1
-        envs = make_envs(config, count, is_local and config.gym_env_vectorize_mode == "async")
+        envs = make_envs_or_games(config, count, is_local and config.gym_env_vectorize_mode == "async")
         self._resources.callback(envs.close)
         if envs.num_envs != count:  # The callable gave a VectorEnv.
             _set_num_envs(config, envs.num_envs)
-        warn_of_wrappers(envs)
-        return envs, envs
+        if not isinstance(envs, Games):
+            warn_of_wrappers(envs)
+        return envs, cast(HasSpaces, envs)
 
     def _tfrl_check_callbacks(self, callbacks: list[Callback]) -> None:
         """Says before training which of them could never work."""
@@ -157,7 +231,7 @@ class Algorithm:
     @property
     def env_steps(self) -> int:
         """Environment steps sampled so far, over all runners and resumes."""
-        return self.env_runner_group.env_steps
+        return (self._tfrl_team or self.env_runner_group).env_steps
 
     @property
     def running_callbacks(self) -> list[Callback]:
@@ -176,10 +250,14 @@ class Algorithm:
         """Runs one iteration, and returns the metrics as a nested dict of plain numbers."""
         self._check_open()
         start, before = time.perf_counter(), self.env_steps
-        self.training_step()
+        team = self._tfrl_team
+        step = self.training_step if team is None else functools.partial(team.step, self.training_step)
+        step()
         while self.env_steps < self._stop_at and self._is_too_short(self.env_steps - before, start):
-            self.training_step()
-        self._end_iteration()
+            step()
+        self._tfrl_for_each_policy(self._end_iteration)
+        if team is not None:
+            team.group.end_iteration()
         self.iteration += 1
         seconds = time.perf_counter() - start
         timers = {"iteration": seconds, "env_steps_per_second": (self.env_steps - before) / seconds}
@@ -232,8 +310,7 @@ class Algorithm:
                     raise ConfigError("training_step samples nothing, so learn() would never end. Call train().")
                 if report is not None:
                     report.write(result, self.env_steps)
-            if parts_of(self.policy).learner.use_averages():
-                self.env_runner_group.sync_weights()
+            self._tfrl_for_each_policy(self._tfrl_use_averages)
         finally:
             self._use_callbacks([])
             self._stop_at = math.inf
@@ -243,12 +320,37 @@ class Algorithm:
                 self._log_folder.flush()
         return self
 
+    def _tfrl_use_averages(self) -> None:
+        if parts_of(self.policy).learner.use_averages():
+            self.env_runner_group.sync_weights()
+
     def _use_callbacks(self, callbacks: list[Callback]) -> None:
         def listeners(event: str) -> list[Callable[..., None]]:
             return [functools.partial(getattr(each, event), self) for each in self._callbacks if listens(each, event)]
 
         self._callbacks, group = [*self._attached, *callbacks], self.env_runner_group
-        group.listeners, group.episode_listeners = listeners("on_sample"), listeners("on_episode_end")
+        if self._tfrl_team is None:
+            group.listeners, group.episode_listeners = listeners("on_sample"), listeners("on_episode_end")
+        else:
+            self._tfrl_team.listen(listeners("on_sample"), listeners("on_episode_end"))
+
+    def add_policy(
+        self,
+        policy_id: str,
+        *,
+        copy_of: str | None = None,
+        train: bool = False,
+        policy_mapping_fn: Callable[[Hashable, int], str] | Mapping[Hashable, str] | None = None,
+        **settings: object,
+    ) -> Policy:
+        """A further policy for several agents: new, or as `copy_of` is now. It stays so unless it is to `train`.
+
+        `settings` are its own config fields. A `policy_mapping_fn` takes the place of the present one.
+        """
+        self._check_open()
+        if self._tfrl_team is None:
+            raise ConfigError("add_policy is for several agents, and needs a PettingZoo environment.")
+        return self._tfrl_team.add(policy_id, copy_of, bool(train), policy_mapping_fn, settings)
 
     def stop(self) -> None:
         """Makes `learn` return after this training step. Safe in a callback, a signal handler or another thread."""
@@ -256,25 +358,43 @@ class Algorithm:
             self._stop_at = 0
 
     def evaluate(
-        self, episodes: int = 10, seed: int | None = None, *, max_episode_steps: int | None = None
+        self,
+        episodes: int = 10,
+        seed: int | None = None,
+        *,
+        max_episode_steps: int | None = None,
+        policy_mapping_fn: Callable[[Hashable, int], str] | Mapping[Hashable, str] | None = None,
     ) -> Evaluation:
         """Plays whole episodes without exploration. Without a `seed`, the config's gives one.
 
         `max_episode_steps` cuts them. By default that is at 10,000 steps, with a warning, if there is no time limit.
+        With several agents, a `policy_mapping_fn` chooses other opponents than training's. Episodes count from 0.
         """
         self._check_open()
-        return self._evaluator(episodes, self.config.drawn_seed + 1 if seed is None else seed, max_episode_steps)
+        team, evaluator = self._tfrl_team, self._evaluator
+        seed = (team or self).config.drawn_seed + 1 if seed is None else seed
+        if team is not None and isinstance(evaluator, TeamEvaluator):
+            return evaluator(episodes, seed, max_episode_steps, team.casting_under(policy_mapping_fn))
+        if policy_mapping_fn is not None:
+            raise ConfigError("policy_mapping_fn is for several agents, and needs a PettingZoo environment.")
+        return cast(Evaluator, evaluator)(episodes, seed, max_episode_steps)
 
     def save(self, path: PathLike) -> None:
         """Writes everything that `tfrl.load` needs to resume. An earlier checkpoint is replaced atomically."""
-        manifest, arrays = saving.contents(self.policy)
-        counters, more_arrays = self._get_state()
-        identity = saving.identity(type(self))
-        checkpoint.write(path, manifest | {"algorithm": identity, "counters": counters}, arrays | more_arrays)
+        if self._tfrl_team is None:
+            manifest, arrays = saving.contents(self.policy)
+            manifest["counters"], more_arrays = self._get_state()
+            arrays |= more_arrays
+        else:
+            manifest, arrays = self._tfrl_team.contents()
+        checkpoint.write(path, manifest | {"algorithm": saving.identity(type(self))}, arrays)
 
     def export(self, path: PathLike, **options: Any) -> None:
-        """The same as `policy.export_model`."""
-        self.policy.export_model(path, **options)
+        """The same as `policy.export_model`. Several policies each go to `path/<id>`."""
+        if self._tfrl_team is None or len(self._tfrl_team.policies) == 1:
+            self.policy.export_model(path, **options)
+        else:
+            write_each({name: each.export_model for name, each in self._tfrl_team.policies.items()}, path, **options)
 
     def resume_from(self, counters: Json, arrays: Arrays) -> None:
         """For `tfrl.load`, once the policy has its state. It calls this through the class: a user's may hide it."""
@@ -294,7 +414,8 @@ class Algorithm:
     def close(self) -> None:
         """Stops the environments and runners that it made. The policy stays usable, as one that is alone."""
         self._closed = True
-        parts_of(self.policy).clock.release()
+        for policy in [self.policy] if self._tfrl_team is None else self._tfrl_team.policies.values():
+            parts_of(policy).clock.release()
         self._resources.close()
 
     def _check_open(self) -> None:

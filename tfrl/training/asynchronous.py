@@ -83,6 +83,7 @@ class ApexAlgorithm(ReplayAlgorithm):
     config: ApexConfig
     env_runner_group: "AsyncGroup"
     _calls_itself = ("postprocess_trajectory",)
+    _tfrl_plays_several = False
 
     def _setup(self) -> None:
         config, plan = self.config, self._tfrl_make_plan()

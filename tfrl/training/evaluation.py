@@ -1,13 +1,15 @@
 """Measuring a policy: whole episodes, the environment's own rewards, no exploration."""
 
 import dataclasses
+import functools
 import math
 import statistics
 import warnings
+from collections.abc import Callable, Hashable
 
 from tfrl.config import Config, Option
 from tfrl.envs.atari import is_atari
-from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs
+from tfrl.envs.making import TensorEnvs, fixed_num_envs, is_id, make_envs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
 from tfrl.policy.policy import Policy
@@ -22,20 +24,59 @@ _SIGNS_OF_A_LIMIT = ("_max_episode_steps", "max_episode_steps", "ale")  # `TimeL
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """The return and length of each episode."""
+    """The return and length of each episode. With several agents, a return is their mean."""
 
     returns: list[float]
     lengths: list[int]
+    # With several agents: each episode, which has every agent's return and policy.
+    episodes: list[Episode] = dataclasses.field(default_factory=list, compare=False, repr=False)
+
+    @property
+    def agent_returns(self) -> dict[Hashable, float]:
+        """Each agent's mean return, over the episodes that it was in."""
+        agents = dict.fromkeys(agent for each in self.episodes for agent in each.agent_returns)
+        return {
+            agent: statistics.fmean(each.agent_returns[agent] for each in self.episodes if agent in each.agent_returns)
+            for agent in agents
+        }
 
     @property
     def mean_return(self) -> float:
         return statistics.fmean(self.returns)
 
     def __str__(self) -> str:
+        by_agent = "".join(f"; {agent} {mean:.2f}" for agent, mean in self.agent_returns.items())
         return (
             f"mean return {self.mean_return:.1f} +- {statistics.pstdev(self.returns):.1f} over "
-            f"{len(self.returns)} episodes (mean length {statistics.fmean(self.lengths):.0f})"
+            f"{len(self.returns)} episodes (mean length {statistics.fmean(self.lengths):.0f}){by_agent}"
         )
+
+
+def play(
+    sample: Callable[[int, int, int | None], list[Episode]],
+    episodes: int,
+    seed: int,
+    max_episode_steps: int | None,
+    has_time_limit: bool,
+) -> list[Episode]:
+    """`sample(episodes, seed, longest)` with checked arguments, and with a limit where there would be none."""
+    episodes = Option(None, kind=int, low=1).check(episodes, "episodes")
+    seed = Option(None, kind=int, low=0).check(seed, "seed")
+    longest = Option(None, kind=int | None, low=1).check(max_episode_steps, "max_episode_steps")
+    is_endless = longest is None and not has_time_limit
+    played = sample(episodes, seed, _LONGEST if is_endless else longest)
+    if is_endless and (cut := sum(each.length >= _LONGEST and not each.terminated for each in played)):
+        warnings.warn(
+            f"{cut} of {episodes} evaluation episodes did not end, and were cut at {_LONGEST:,} steps: the "
+            "environment has no TimeLimit. Wrap it in one, or set the evaluation's max_episode_steps.",
+            stacklevel=4,
+        )
+    return played
+
+
+def num_envs_for(config: Config) -> int:
+    """A callable may be costly to call, so it makes no more than training did."""
+    return _WIDTH if is_id(config.env) else min(config.num_envs, _WIDTH)
 
 
 class Evaluator:
@@ -51,18 +92,10 @@ class Evaluator:
         self._runner: Runner | None = None
 
     def __call__(self, episodes: int, seed: int, max_episode_steps: int | None = None) -> Evaluation:
-        episodes = Option(None, kind=int, low=1).check(episodes, "episodes")
-        seed = Option(None, kind=int, low=0).check(seed, "seed")
-        longest = Option(None, kind=int | None, low=1).check(max_episode_steps, "max_episode_steps")
         self._envs = envs = self._envs or self._make_envs()
-        is_endless = longest is None and not self._has_time_limit(envs)
-        played = self._play(envs, episodes, seed, _LONGEST if is_endless else longest)
-        if is_endless and (cut := sum(each.length >= _LONGEST and not each.terminated for each in played)):
-            warnings.warn(
-                f"{cut} of {episodes} evaluation episodes did not end, and were cut at {_LONGEST:,} steps: the "
-                "environment has no TimeLimit. Wrap it in one, or set the evaluation's max_episode_steps.",
-                stacklevel=3,
-            )
+        played = play(
+            functools.partial(self._play, envs), episodes, seed, max_episode_steps, self._has_time_limit(envs)
+        )
         return Evaluation([float(each.total_reward) for each in played], [int(each.length) for each in played])
 
     def _has_time_limit(self, envs: Envs | TensorEnvs) -> bool:
@@ -91,8 +124,7 @@ class Evaluator:
                 "evaluate plays episodes, so it needs an environment. Give one as the algorithm's first argument, or "
                 "to tfrl.load. Without one, tfrl.ope.fitted_q estimates the policy's value from data."
             )
-        # A callable may be costly to call, so it makes no more than training did.
-        return make_envs(config, _WIDTH if isinstance(config.env, str) else min(config.num_envs, _WIDTH), False)
+        return make_envs(config, num_envs_for(config), False)
 
     def close(self) -> None:
         if self._envs is not None:

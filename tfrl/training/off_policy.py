@@ -11,6 +11,7 @@ from tfrl.config import Config, option
 from tfrl.config.base import newer_field
 from tfrl.datasets.dataset import Dataset, parse_data
 from tfrl.datasets.replaying import Preload, as_fragment
+from tfrl.envs.games import Games
 from tfrl.envs.making import TensorEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError, warn_idle
@@ -130,13 +131,13 @@ class ReplayAlgorithm(Algorithm):
     _tfrl_has_replay = True
     _tfrl_local_envs: Envs | TensorEnvs | None = None
 
-    def _tfrl_open(self, config: Config) -> tuple[Envs | TensorEnvs | None, HasSpaces]:
+    def _tfrl_open(self, config: Config) -> tuple[Envs | TensorEnvs | Games | None, HasSpaces]:
         self._tfrl_data = newer_field(config, "data")
         if not isinstance(self._tfrl_data, str | None):  # Replay takes its place, in checkpoints and on Ray too.
             config.change_default("data", None)
         suit_defaults(config)
         envs, given = super()._tfrl_open(config)
-        self._tfrl_local_envs = None if config.num_env_runners else envs
+        self._tfrl_local_envs = None if config.num_env_runners or isinstance(envs, Games) else envs
         return envs, given
 
     def _tfrl_make_plan(self) -> ReplayPlan:

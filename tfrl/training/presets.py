@@ -26,6 +26,9 @@ def find_preset(algorithm: type, name: str) -> dict[str, Any] | None:
     presets = presets_of(algorithm)
     if name in presets:
         return {"env": name} | copy_plain(presets[name])
+    for preset in presets.values():  # One for a PettingZoo environment has a short name, and gives the full one.
+        if preset.get("env") == name and ":" in name and name.rpartition(":")[2].isidentifier():
+            return copy_plain(preset)
     for shared in (name.rpartition(":")[2], name.removeprefix("tfrl/"), "Atari" if is_atari(name) else None):
         if shared in presets:
             return copy_plain(presets[shared]) | {"env": name}

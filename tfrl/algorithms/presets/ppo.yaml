@@ -85,3 +85,36 @@ Atari:
   clip_param: 0.1
   entropy_coeff: 0.01
   lr: [[0, 2.5e-4], [10_000_000, 1e-5]]
+
+simple_spread_v3: &spread
+  env: mpe2.simple_spread_v3:parallel_env
+  env_config: {continuous_actions: true}
+  total_steps: 400_000
+  centralized_critic: true
+  num_envs: 16
+  rollout_fragment_length: 100
+  minibatch_size: 600
+  num_epochs: 8
+  gamma: 0.95
+  lambda_: 0.9
+  lr: [[0, 1.5e-3], [400_000, 1e-4]]
+  normalize_observations: true
+  normalize_rewards: true
+  model: {fcnet_hiddens: [128, 128], fcnet_activation: relu, log_std_init: -0.5}
+
+simple_spread_v4:
+  <<: *spread
+  env: mpe2.simple_spread_v4:parallel_env
+
+# One policy plays both sides. The entropy keeps it meeting the positions that only a poor opponent leads to.
+tictactoe_v3:
+  env: pettingzoo.classic.tictactoe_v3:env
+  total_steps: 400_000
+  num_envs: 64
+  rollout_fragment_length: 64
+  minibatch_size: 512
+  num_epochs: 2
+  lambda_: 0.8
+  entropy_coeff: 0.2
+  lr: [[0, 4e-3], [400_000, 5e-4]]
+  model: {fcnet_hiddens: [128, 128], fcnet_activation: relu}

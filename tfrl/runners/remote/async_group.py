@@ -106,7 +106,7 @@ class AsyncGroup(RemoteGroup):
 
     def get_state(self) -> dict[str, Any]:
         # Replay must stand still. The fragments that are waited out go into it, so a resumed run counts them.
-        if self._can_ask():
+        if self.runners.can_answer:
             self._ask("apply", lambda index: (bool,))
         state = super().get_state()
         return state | {"uncounted": [(each.steps, [one[:4] for one in each.episodes]) for _, each in self._reports]}

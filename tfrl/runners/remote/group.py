@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tfrl import nests
+from tfrl.config import Config
 from tfrl.errors import ConfigError
 from tfrl.exploration.base import Exploration
 from tfrl.metrics import Metrics
@@ -18,7 +19,8 @@ from tfrl.runners.remote.cluster import Connection, cpu_share, ray
 from tfrl.runners.remote.host import EnvRunner
 from tfrl.runners.remote.pool import Member, Pool
 from tfrl.runners.remote.recipe import Recipe
-from tfrl.runners.remote.runner import RemoteRunner, own_variables
+from tfrl.runners.remote.replica import own_variables
+from tfrl.runners.remote.runner import RemoteRunner
 
 T = TypeVar("T")
 OnFailures = Callable[[list[Any], list[Any]], None]
@@ -34,6 +36,7 @@ class RunnerMember(Member):
         super().__init__(index)
         self.version: int | None = None  # Of the weights that it was last sent.
         self.has_all = False  # Those included the shared variables that sampling does not read.
+        self.versions: dict[str, int] = {}  # With several agents: of each policy's weights that it has.
         # For asynchronous sampling:
         self.steps_since_sync = 0
         self.shards: list[Any] = []
@@ -43,18 +46,31 @@ class RunnerMember(Member):
 class RunnerPool(Pool[RunnerMember]):
     noun, host = "environment runner", EnvRunner
 
-    def __init__(self, connection: Connection, policy: Policy, make_runner: Callable[..., RemoteRunner]) -> None:
-        super().__init__(connection, policy.config.sample_timeout_s, policy.config.max_num_env_runner_restarts)
+    def __init__(
+        self,
+        connection: Connection,
+        config: Config,
+        recipe: object,
+        make_runner: Callable[..., object],
+        metrics: Metrics,
+    ) -> None:
+        super().__init__(connection, config.sample_timeout_s, config.max_num_env_runner_restarts)
+        metrics.log_value(_RESTARTS, 0, reduce="sum")
         self.needed: set[str] = set()  # The variables that the runners read.
         self._make_runner = make_runner
-        self._restarts = [0] * policy.config.num_env_runners
+        self._restarts = [0] * config.num_env_runners
         try:
-            self._recipe = ray.put(Recipe(policy))
+            self._recipe = ray.put(recipe)
         except TypeError as error:
             raise ConfigError(
                 "The environment, the policy's hooks and the config go to each runner, and one of them holds "
                 f"an object that cannot be sent, such as a lock or an open file. Make it in the runner. {error}"
             ) from error
+
+    @property
+    def can_answer(self) -> bool:
+        """A run that is closed, or whose runners failed for good, can still be saved."""
+        return self.connection.is_open and not self.has_given_up
 
     def _new_member(self, index: int) -> RunnerMember:
         return RunnerMember(index)
@@ -67,6 +83,20 @@ class RunnerPool(Pool[RunnerMember]):
         built = member.actor.build.remote(self._make_runner, member.index, self._restarts[member.index])
         member.expect(built, None, may_fail=True)
         member.send("set_up", self._recipe, on_reply=self.needed.update, may_fail=True)
+
+
+@contextlib.contextmanager
+def reporting_faults(runners: RunnerPool, metrics: Metrics, on_worker_failures: OnFailures) -> Iterator[None]:
+    """Reports once the block is over, so that `on_worker_failures` may itself call the runners."""
+    try:
+        yield
+    finally:
+        if replaced := runners.take_replacements():
+            metrics.log_value(_RESTARTS, len(replaced))
+            on_worker_failures([r.old.actor for r in replaced], [r.new.actor for r in replaced])
+        for old, _, reason in replaced:
+            message = f"The environment runner {old.index} {reason}, and was replaced."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class RemoteGroup(EnvRunnerGroup):
@@ -85,12 +115,11 @@ class RemoteGroup(EnvRunnerGroup):
         self._weights: dict[str, np.ndarray] = {}
         self._stored: dict[bool, Any] = {}  # This version in Ray's object store, by `has_all`.
         self._was_interrupted = False
-        metrics.log_value(_RESTARTS, 0, reduce="sum")
         with contextlib.ExitStack() as self._resources:
             self.connection = Connection(policy.config.ray_address)
             self._resources.callback(self.connection.close)
             self.connection.check_room(policy.config.num_env_runners)
-            self.runners = RunnerPool(self.connection, policy, make_runner)
+            self.runners = RunnerPool(self.connection, policy.config, Recipe(policy), make_runner, metrics)
             self._resources.callback(self.runners.close, "close")
             self.runners.start(policy.config.num_env_runners)
             self._start_others()
@@ -155,18 +184,8 @@ class RemoteGroup(EnvRunnerGroup):
         with self._reporting_faults():
             return self.runners.gather(send, indices)
 
-    @contextlib.contextmanager
-    def _reporting_faults(self) -> Iterator[None]:
-        """Reports once the block is over, so that `on_worker_failures` may itself call the runners."""
-        try:
-            yield
-        finally:
-            if replaced := self.runners.take_replacements():
-                self._metrics.log_value(_RESTARTS, len(replaced))
-                self._on_worker_failures([r.old.actor for r in replaced], [r.new.actor for r in replaced])
-            for old, _, reason in replaced:
-                message = f"The environment runner {old.index} {reason}, and was replaced."
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+    def _reporting_faults(self) -> contextlib.AbstractContextManager[None]:
+        return reporting_faults(self.runners, self._metrics, self._on_worker_failures)
 
     def _sample_steps(self, steps_per_env: int) -> Rollout:
         return self._sample("sample_steps", [steps_per_env] * self.policy.config.num_env_runners)
@@ -190,19 +209,15 @@ class RemoteGroup(EnvRunnerGroup):
             has_gap or any(part.restarted for part in parts),
         )
 
-    def _can_ask(self) -> bool:
-        """A run that is closed, or whose runners failed for good, can still be saved."""
-        return self.connection.is_open and not self.runners.has_given_up
-
     def end_iteration(self) -> None:
         """An exploration that listens for this hears of it on the runners too."""
-        if type(self.policy.exploration).end_iteration is not Exploration.end_iteration and self._can_ask():
+        if type(self.policy.exploration).end_iteration is not Exploration.end_iteration and self.runners.can_answer:
             for member in self.runners.members:
                 if member.is_ready:
                     member.send("end_iteration")
 
     def get_state(self) -> dict[str, Any]:
-        own = self._ask("get_state", lambda index: ()) if own_variables(self._parts) and self._can_ask() else []
+        own = self._ask("get_state", lambda index: ()) if own_variables(self._parts) and self.runners.can_answer else []
         return super().get_state() | {"runners": own}
 
     def set_state(self, state: dict[str, Any]) -> None:

@@ -9,6 +9,8 @@ import gymnasium
 import keras
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from tfrl.config import Config
+from tfrl.config.base import newer_field
 from tfrl.envs import making
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
@@ -20,11 +22,9 @@ class Recipe:
     """Ray sends importable classes and functions by name, and those of `__main__` whole."""
 
     def __init__(self, policy: Policy) -> None:
-        self.policy_class, self.config = type(policy), policy.config
-        if self.config.attached_callbacks:  # They run on the driver, and need not be fit to send.
-            self.config = self.config.copy().without_callbacks().frozen_copy()
+        self.policy_class, self.config = type(policy), portable(policy.config)
         self._spaces = policy.observation_space, policy.action_space
-        self._env_spec = _portable_spec(self.config.env) if isinstance(self.config.env, str) else None
+        self._env_spec = _portable_spec(self.config.env) if making.is_id(self.config.env) else None
         self._keras = keras.config.floatx(), keras.config.dtype_policy().name, keras.config.image_data_format()
         # A class that the config only names is found there once it has arrived.
         self._explorations = list(_exploration_classes(self.config.exploration_config))
@@ -44,6 +44,16 @@ class Recipe:
         keras.config.set_dtype_policy(dtype_policy)
         keras.config.set_image_data_format(data_format)
         return self.policy_class(*self._spaces, self.config, runner_index=runner_index)
+
+
+def portable(config: Config) -> Config:
+    """Without what runs on the driver alone, and need not be fit to send: callbacks, and a mapping of agents."""
+    has_mapping = newer_field(config, "policy_mapping_fn") is not None
+    if not (config.attached_callbacks or has_mapping):
+        return config
+    return (
+        config.copy().without_callbacks().set_fields({"policy_mapping_fn": None} if has_mapping else {}).frozen_copy()
+    )
 
 
 def _portable_spec(env_id: str) -> EnvSpec:

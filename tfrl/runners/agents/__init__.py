@@ -1,0 +1,1 @@
+"""Sampling from environments with several agents, into ordinary fragments for ordinary policies."""

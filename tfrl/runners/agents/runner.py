@@ -1,0 +1,217 @@
+"""`AgentRunner`: follows each agent from turn to turn, and so turns a game into rows."""
+
+import collections
+import dataclasses
+import itertools
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from tfrl import nests, spaces
+from tfrl.envs.games import Games, News
+from tfrl.envs.views import AgentId, Leaves, View
+from tfrl.errors import ConfigError, UnsupportedSpaceError, suggest
+from tfrl.nests import Columns, Nest
+from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.random_policy import RandomPolicy
+from tfrl.runners.agents.acting import Acting, Trajectory
+from tfrl.runners.agents.casting import Cast
+from tfrl.runners.agents.rows import Part, Rows
+from tfrl.runners.episodes import Episode, shares
+
+
+class Sample(NamedTuple):
+    """What a runner sampled."""
+
+    parts: dict[str, Part]  # Of each recorded policy that completed a row.
+    steps: int
+    episodes: list[Episode]  # Those that ended.
+    restarted: bool  # The environments were reset first, so no trajectory goes on from the last sample.
+    playing: set[str]  # The policies that had an agent.
+    num_begun: int  # Episodes.
+
+
+@dataclasses.dataclass
+class _Play:
+    """An episode in progress."""
+
+    cast: Cast
+    trajectories: dict[AgentId, Trajectory] = dataclasses.field(default_factory=dict)
+    turns: list[Trajectory] = dataclasses.field(default_factory=list)  # Of those that must act now.
+    returns: dict[AgentId, float] = dataclasses.field(default_factory=dict)
+    policy_ids: dict[AgentId, str] = dataclasses.field(default_factory=dict)
+    infos: dict[AgentId, Columns] = dataclasses.field(default_factory=dict)
+    length: int = 0
+    terminated: bool = False  # Of the agent that ended last.
+
+
+@dataclasses.dataclass
+class _Record:
+    """One sample, while it is taken."""
+
+    casts: Iterator[Cast]
+    rows: dict[str, Rows]
+    num_steps: int  # Expected of each environment.
+    longest: float = math.inf
+    actings: dict[str, Acting] = dataclasses.field(default_factory=dict)
+    episodes: list[Episode] = dataclasses.field(default_factory=list)
+    steps: int = 0
+    num_begun: int = 0
+
+
+class AgentRunner:
+    """`policies` may gain entries between samples. An episode begins only when its first step is due."""
+
+    def __init__(self, policies: Mapping[str, Policy], envs: Games, seed: int | None, explore: bool = True) -> None:
+        self.policies, self.envs, self._explore = policies, envs, explore
+        self._plays: list[_Play | None] | None = None  # None: all must begin anew.
+        self._seeds: list[int | None] = []
+        self._first_carries: dict[str, Nest] = {}
+        self._fitting: set[tuple[int, str]] = set()
+        self.restart(seed)
+
+    def restart(self, seed: int | None = None) -> None:
+        """Makes the next sample begin with new episodes."""
+        self._plays = None
+        if seed is not None or not self._seeds:
+            self._seeds = [None if seed is None else seed + index for index in range(self.envs.num_envs)]
+
+    def sample_steps(self, steps_per_env: int, casts: Iterator[Cast], recorded: Iterable[str]) -> Sample:
+        """Only the `recorded` policies get rows."""
+        record, everywhere = (
+            _Record(casts, {each: Rows() for each in recorded}, steps_per_env),
+            range(self.envs.num_envs),
+        )
+        return self._sample(record, itertools.repeat(everywhere, steps_per_env))
+
+    def sample_episodes(
+        self, count: int, casts: Iterator[Cast], recorded: Iterable[str] = (), longest: float = math.inf
+    ) -> Sample:
+        """Exactly `count` whole episodes, cut at `longest` steps."""
+        if any(self._plays or ()):
+            self.restart()
+        record, left = (
+            _Record(casts, {each: Rows() for each in recorded}, 1, longest),
+            shares(count, self.envs.num_envs),
+        )
+
+        def active() -> Iterator[list[int]]:
+            while left.any():
+                known = len(record.episodes)
+                yield left.nonzero()[0].tolist()
+                left[[each.env_index for each in record.episodes[known:]]] -= 1
+
+        return self._sample(record, active())
+
+    def _sample(self, record: _Record, steps: Iterable[Iterable[int]]) -> Sample:
+        restarted = self._plays is None
+        plays: list[_Play | None] = self._plays or [None] * self.envs.num_envs
+        self._plays = None  # If anything below fails, the episodes cannot go on.
+        playing = {each.policy_id for play in plays if play for each in play.trajectories.values()}
+        for active in steps:
+            self._step(plays, active, record)
+        parts = {name: own.as_part(self.policies[name].codec) for name, own in record.rows.items() if own.values}
+        self._plays = plays
+        return Sample(parts, record.steps, record.episodes, restarted, playing | set(record.actings), record.num_begun)
+
+    def _step(self, plays: list[_Play | None], active: Iterable[int], record: _Record) -> None:
+        games, turns = self.envs.games, collections.defaultdict[str, list[Trajectory]](list)
+        actions: dict[int, dict[AgentId, Nest]] = {}
+        for env in active:
+            if plays[env] is None:
+                seed, self._seeds[env] = self._seeds[env], None
+                record.num_begun += 1
+                plays[env] = self._hear(env, _Play(next(record.casts)), games[env].reset(seed), record)
+            if (play := plays[env]) is not None:
+                actions[env] = {}
+                for each in play.turns:
+                    turns[each.policy_id].append(each)
+        for policy_id, own in turns.items():
+            acting = record.actings.get(policy_id) or self._acting(policy_id, record)
+            for each, action in zip(own, acting(own), strict=True):
+                actions[each.env][each.agent] = action
+        for env, chosen in actions.items():
+            play = plays[env]
+            assert play is not None
+            play.length += 1
+            plays[env] = self._hear(env, play, games[env].step(chosen), record)
+        record.steps += len(actions)
+
+    def _hear(self, env: int, play: _Play, news: News, record: _Record) -> _Play | None:
+        """Completes the rows that waited for this news. Gives the episode, unless it is over."""
+        play.turns = []
+        for event in news.events:
+            agent, has_ended = event.agent, event.terminated or event.truncated
+            if agent not in play.returns:
+                play.returns[agent], play.policy_ids[agent] = 0.0, self._policy_of(agent, play.cast)
+            play.returns[agent] += event.reward
+            play.infos[agent] = event.info
+            if (trajectory := play.trajectories.get(agent)) is not None:
+                trajectory.reward += event.reward
+                if event.obs is not None and (rows := record.rows.get(trajectory.policy_id)) is not None:
+                    assert trajectory.move is not None
+                    rows.add(env, trajectory.slot, trajectory.move, trajectory.reward, event, news.state)
+            if has_ended:
+                play.trajectories.pop(agent, None)
+                play.terminated = event.terminated
+            elif event.obs is not None:
+                trajectory = trajectory or self._open(env, play, agent, event.obs)
+                trajectory.obs, trajectory.state = event.obs, news.state
+                play.turns.append(trajectory)
+        if not news.is_over and play.length < record.longest:
+            return play
+        mean, terminated = statistics.fmean(play.returns.values() or [0]), news.is_over and play.terminated
+        record.episodes.append(Episode(mean, play.length, terminated, env, play.infos, play.returns, play.policy_ids))
+        return None
+
+    def _open(self, env: int, play: _Play, agent: AgentId, obs: Leaves) -> Trajectory:
+        policy_id = play.policy_ids[agent]
+        taken = {each.slot for each in play.trajectories.values() if each.policy_id == policy_id}
+        slot = next(each for each in itertools.count() if each not in taken)
+        play.trajectories[agent] = trajectory = Trajectory(agent, policy_id, env, slot, obs, None)
+        return trajectory
+
+    def _policy_of(self, agent: AgentId, cast: Cast) -> str:
+        policy_id, view = cast.policy_of(agent), self.envs.view(agent)
+        if not isinstance(policy_id, str) or policy_id not in self.policies:
+            raise ConfigError(
+                f"policy_mapping_fn gives {policy_id!r} for {agent!r} in episode {cast.number}, and there is no such "
+                f"policy. {suggest(policy_id, self.policies)}"
+            )
+        if (id(view), policy_id) not in self._fitting:
+            check_fit(agent, view, policy_id, self.policies[policy_id])
+            self._fitting |= {(id(view), policy_id)} if self.envs.lists_its_agents else set()
+        return policy_id
+
+    def _acting(self, policy_id: str, record: _Record) -> Acting:
+        policy = self.policies[policy_id]
+        actor, explore = parts_of(policy).actor, self._explore or isinstance(policy, RandomPolicy)
+        if policy_id not in self._first_carries:
+            self._first_carries[policy_id] = nests.map_leaves(lambda leaf: leaf.numpy()[0], actor.initial_carry(1))
+        acting = Acting(actor, explore, self.envs.num_envs, record.num_steps, self._first_carries[policy_id])
+        return record.actings.setdefault(policy_id, acting)
+
+    def call_envs(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        return self.envs.call(name, *args, **kwargs)
+
+    def close(self) -> None:
+        self.envs.close()
+
+
+def check_fit(agent: AgentId, view: View, policy_id: str, policy: Policy) -> None:
+    for name in ("observation_space", "action_space"):
+        if not spaces.same(own := getattr(view, name), theirs := getattr(policy, name)):
+            raise UnsupportedSpaceError(
+                f"The {name} of {agent!r} is {own}, but its policy {policy_id!r} has {theirs}. Agents with "
+                "different spaces need different policies."
+            )
+
+
+class RunnerOf:
+    """A runner as a loop that was written for one agent expects it: with that loop's `policy`."""
+
+    def __init__(self, runner: AgentRunner, policy_id: str | None) -> None:
+        self.policies, self.envs, self.call_envs = runner.policies, runner.envs, runner.call_envs
+        if policy_id is not None:
+            self.policy = runner.policies[policy_id]
