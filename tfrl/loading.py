@@ -24,7 +24,7 @@ from tfrl.storage.paths import PathLike
 from tfrl.storage.state import Arrays, Json, State, under
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.asynchronous import ApexAlgorithm
-from tfrl.training.lineup import DEFAULT_ID, SPACES, own_settings
+from tfrl.training.lineup import DEFAULT_ID, SHARED, SPACES, own_settings
 from tfrl.training.off_policy import LONGEST_SUM
 from tfrl.training.offline import keeping_spaces
 from tfrl.training.team import STREAMS, Team
@@ -175,7 +175,21 @@ def _first_policies(config: Config, manifest: Json, overrides: Json, path: PathL
     for name, own in saved.items():
         if own["policy"] != manifest["policy"] and "policy_class" not in given[name]:
             given[name]["policy_class"] = _own_class(own, [], path)
-    return {name: {key: own[key] for key in SPACES} | given[name] for name, own in saved.items()}
+    chosen = manifest["config"].get("policies", given)
+    return {name: _implied(own, manifest, {*overrides, *chosen[name]}) | given[name] for name, own in saved.items()}
+
+
+def _implied(own: Json, manifest: Json, chosen: set[str]) -> Json:
+    """A policy's spaces, and the defaults that its class or its settings gave it. The run's fields would hide those."""
+    fields, shared = own["config"], manifest["config"]
+    apart = [
+        key for key in fields.keys() - {*chosen, *SHARED, "seed"} if _plain(fields[key]) != _plain(shared.get(key))
+    ]
+    return {key: fields[key] for key in apart} | {key: own[key] for key in SPACES}
+
+
+def _plain(value: object) -> object:
+    return {**value, "state_space": None} if isinstance(value, dict) else value
 
 
 def _resume_team(team: Team, manifest: Json, archive: Archive, overrides: Json, path: PathLike) -> None:
@@ -185,9 +199,8 @@ def _resume_team(team: Team, manifest: Json, archive: Archive, overrides: Json, 
             if lost := set(added["own"]) & set(own["unsaved_fields"]):
                 raise CheckpointError(f"{path} cannot give {name!r} back the Python object that was its {min(lost)}.")
             settings = {key: own["config"][key] for key in added["own"] if key in own["config"]}
-            settings |= {key: own[key] for key in SPACES} | {
-                "policy_class": _own_class(own, team.policies.values(), path)
-            }
+            settings |= _implied(own, manifest, {*overrides, *settings})
+            settings["policy_class"] = _own_class(own, team.policies.values(), path)
             team.add(name, added["copy_of"], added["train"], None, settings)
     states = {name: _restore(team.policies[name], *members[name], overrides, path) for name in members}
     team.resume(manifest["counters"], {name: states[name] for name, (own, _) in members.items() if "counters" in own})

@@ -232,6 +232,17 @@ def test_only_the_policies_to_train_move_and_each_has_its_own_settings(tmp_path)
         assert differ(weights(resumed.policies["b"]), weights(b))
 
 
+def test_a_policy_keeps_the_defaults_of_its_own_class_on_resuming(tmp_path):
+    bold = tfrl.PPOPolicy.with_updates("Bold", get_default_config=lambda: {"clip_param": 0.7, "boldness": 1.0})
+    with tfrl.PPO(Cues, **PPO, **APART | {"policies": {"a": {}, "b": {"policy_class": bold}}}) as ppo:
+        ppo.add_policy("c", policy_class=bold, boldness=2.0)
+        ppo.save(tmp_path / "saved")
+    with tfrl.load(tmp_path / "saved", Cues, gamma=0.5) as resumed:
+        found = [(each.config.clip_param, each.config.get("boldness")) for each in resumed.policies.values()]
+        assert found == [(0.2, None), (0.7, 1.0), (0.7, 2.0)]
+        assert {each.config.gamma for each in resumed.policies.values()} == {0.5}
+
+
 class TestCentralisedCritic:
     @pytest.mark.parametrize("kind", [Turns, Together])
     @pytest.mark.parametrize("with_state", [True, False])

@@ -44,27 +44,6 @@ class _NoOnePolicy(ConfigError, AttributeError):
     pass
 
 
-class _OnlyPolicy:
-    """Answers for `algorithm.policy` while that is not set."""
-
-    def __get__(self, algorithm: "Algorithm | None", owner: type) -> Self:
-        if algorithm is None:
-            return self
-        if (team := Algorithm.get_team(algorithm)) is None:
-            raise AttributeError(f"{owner.__name__} has no policy yet.")
-        raise _NoOnePolicy(f"There are several policies. Pick one of {list(team.policies)} from `policies`.")
-
-
-class _Policies:
-    """Each policy by its id. Unlike a property, it lets a subclass set an attribute of that name."""
-
-    def __get__(self, algorithm: "Algorithm | None", owner: type) -> Mapping[str, Policy] | Self:
-        if algorithm is None:
-            return self
-        team = Algorithm.get_team(algorithm)
-        return types.MappingProxyType({lineup.DEFAULT_ID: algorithm.policy} if team is None else team.policies)
-
-
 class Algorithm:
     """Subclass it with a `config_class`, a `policy_class` and a `training_step`.
 
@@ -79,9 +58,7 @@ class Algorithm:
     # A subclass narrows these by annotating them again, and an editor then completes its own fields.
     config: Config
     policy: Policy
-    policies: Mapping[str, Policy]
-    if not TYPE_CHECKING:
-        policy, policies = _OnlyPolicy(), _Policies()
+    policies: Mapping[str, Policy]  # Each by its id.
     _tfrl_team: Team | None = None
     _tfrl_plays_several: ClassVar[bool] = True
     _calls_itself: ClassVar[tuple[str, ...]] = ()  # Those of a policy's NumPy methods that the loop goes through.
@@ -147,6 +124,16 @@ class Algorithm:
             function()
         else:
             self._tfrl_team.for_each(function)
+
+    if not TYPE_CHECKING:  # Unlike a property, this gives way to whatever a user's class has of that name.
+
+        def __getattr__(self, name):
+            team = self._tfrl_team
+            if name == "policies":
+                return types.MappingProxyType({lineup.DEFAULT_ID: self.policy} if team is None else team.policies)
+            if name == "policy" and team is not None:
+                raise _NoOnePolicy(f"There are several policies. Pick one of {list(team.policies)} from `policies`.")
+            return getattr(super(), "__getattr__", super().__getattribute__)(name)
 
     def get_team(self) -> Team | None:
         """For `tfrl.load`, which calls it through the class."""
