@@ -18,7 +18,6 @@ LOGS = {
     "cartpole-replay": Log("CartPole-v1", "cartpole-replay.h5"),
     "pendulum-replay": Log("Pendulum-v1", "pendulum-replay.h5"),
     "hopper-middling": Log("Hopper-v5", stop_at=800),
-    "lander-middling": Log("LunarLander-v3", stop_at=20),
     "cartpole-random": Log("CartPole-v1"),
     "pendulum-random": Log("Pendulum-v1"),
 }

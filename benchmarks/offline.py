@@ -34,7 +34,7 @@ def jobs(args: argparse.Namespace) -> Iterator[tuple[str, tfrl.Dataset, Job]]:
         np.savez(arrays, **_for_peer(data))
         is_discrete = isinstance(data.action_space, gymnasium.spaces.Discrete)
         for algorithm in ("BC", "CQL") if is_discrete else ("BC", "IQL", "TD3BC"):
-            if algorithm in args.algorithms:
+            if algorithm in args.algorithms and not (algorithm == "BC" and name.endswith("random")):
                 job = {"algorithm": algorithm, "env": env, "arrays": str(arrays), "updates": args.updates}
                 yield f"{name}/{algorithm}", data, job
 
@@ -81,7 +81,7 @@ def speed(args: argparse.Namespace, launcher: Launcher) -> Rows:
 
 def values(args: argparse.Namespace, launcher: Launcher) -> Rows:
     warnings.simplefilter("ignore", UserWarning)  # The estimates hold them.
-    for name in args.logs or [name for name, log in logs.LOGS.items() if log.env in STAGES]:
+    for name in args.logs or [name for name, log in logs.LOGS.items() if log.file]:
         data, env = logs.load(name, args.files, args.cache), logs.LOGS[name].env
         for title, target in zip(("poor", "middling", "good"), STAGES[env], strict=True):
             policy = logs.stopped_at(env, target, args.cache)

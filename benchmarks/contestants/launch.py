@@ -14,7 +14,6 @@ PEERS = {
     "d3rlpy": [
         "torch==2.13.0",
         "d3rlpy==2.8.1",
-        "box2d==2.3.10",
         "mujoco==4.2.0",
         "imageio==2.39.0",
         "pygame-ce==2.5.9",

@@ -309,10 +309,10 @@ def test_iql(standardize):
     value, batch = values_of(policy.model.value_variables), replayed(OBS, policy.action_space)
     obs, actions = batch["obs"], (batch["actions"].astype(float) - 15) / 5
     logged = critics(old_critic, obs, actions).min(0)
-    value[1] += (logged - linear(value, obs)[:, 0]).mean()  # So that some advantages lie on each side of 0.
+    value[1] += np.quantile(logged - linear(value, obs)[:, 0], 0.3)  # Advantages lie unevenly on each side of 0.
     policy.model.value_variables[1].assign(value[1])
     gains = logged - linear(value, obs)[:, 0]
-    shares = np.exp(3 * gains / (np.sqrt((gains**2).mean()) if standardize else 1))
+    shares = np.exp(3 * ((gains - gains.mean()) / gains.std() if standardize else gains))
     assert shares.min() < 1 < 2 < shares.max()
     targets = targets_of(batch, linear(value, batch["new_obs"])[:, 0])
 

@@ -25,9 +25,9 @@ class IQLConfig(tfrl.OfflineConfig, soft_defaults=True):
     tau: float = tfrl.option(0.02, "Share of the way that the target network moves.", above=0, high=1)
     target_network_update_freq: int = tfrl.option(0, "Updates between its moves. 0: each update.", low=0)
     expectile: float = tfrl.option(0.7, "0.5 values the logged policy; nearer 1, its best actions.", above=0, high=1)
-    advantage_coeff: float = tfrl.option(2.0, "An action weighs exp(this x its advantage). 0: cloning.", low=0)
-    standardize_advantages: bool = tfrl.option(True, "Divide each batch's advantages by their root mean square.")
-    max_weight: float = tfrl.option(100.0, "The most that an action weighs.", low=1)
+    advantage_coeff: float = tfrl.option(1.0, "An action weighs exp(this x its advantage). 0: cloning.", low=0)
+    standardize_advantages: bool = tfrl.option(True, "Give each batch's advantages mean 0 and deviation 1.")
+    max_weight: float = tfrl.option(20.0, "The most that an action weighs.", low=1)
     critic_layer_norm: bool = tfrl.option(False, "Normalise the critics' hidden layers, which bounds their values.")
 
 
@@ -50,7 +50,7 @@ def actor_loss(
     config = policy.config
     gains = logged_values(policy, batch) - model.state_values(batch["obs"])  # [B]
     if config.standardize_advantages:  # Then no scale of rewards, nor of actions' effects, needs another coefficient.
-        gains /= tf.sqrt(tf.reduce_mean(tf.square(gains))) + 1e-8
+        gains = losses.standardized(gains, batch)  # The mean goes too: V drifts from Q by more than actions differ.
     weights = tf.stop_gradient(tf.minimum(tf.exp(config.advantage_coeff * gains), config.max_weight))
     actions = tf.cast(model(batch["obs"], training=True), tf.float32)  # [B, d]
     errors = tf.reduce_sum(tf.square(actions - batch["actions"]), -1)
