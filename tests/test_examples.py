@@ -47,6 +47,14 @@ def test_self_play_fills_its_pool_and_beats_random_moves(returns_of):
     assert second > 0.1
 
 
+def test_tuning_prunes_and_finds_a_rate_that_learns(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["tune.py", "7", "4000"])
+    runpy.run_path(str(EXAMPLES / "tune.py"), run_name="__main__")
+    pruned, best = re.search(r"(\d) of 7 trials pruned. Best: mean return (\d+)", capsys.readouterr().out).groups()
+    assert int(pruned) > 0
+    assert int(best) > 60
+
+
 def test_the_tensor_environment_is_learned(returns_of):
     before, after = returns_of("tensor_env.py", 6_000)
     assert after > before + 10

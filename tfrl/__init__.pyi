@@ -13,6 +13,7 @@ from .algorithms.apex import (
     ApexDQN as ApexDQN,
     ApexDQNConfig as ApexDQNConfig,
 )
+from .algorithms.appo import APPO as APPO, APPOConfig as APPOConfig, APPOPolicy as APPOPolicy
 from .algorithms.bc import BC as BC, BCConfig as BCConfig, BCPolicy as BCPolicy
 from .algorithms.cql import CQL as CQL, CQLConfig as CQLConfig, CQLPolicy as CQLPolicy
 from .algorithms.ddpg import (

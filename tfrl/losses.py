@@ -7,7 +7,7 @@ import gymnasium
 import tensorflow as tf
 
 from tfrl import spaces
-from tfrl.data.returns import advantages, masked_mean, masked_variance, returns_to_go, standardized, td_targets
+from tfrl.data.returns import advantages, masked_mean, masked_variance, returns_to_go, standardized, td_targets, vtrace
 from tfrl.nests import Nest
 from tfrl.spaces import masks
 
@@ -23,6 +23,7 @@ __all__ = [
     "standardized",
     "td_targets",
     "value_of",
+    "vtrace",
 ]
 
 

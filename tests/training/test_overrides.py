@@ -75,6 +75,7 @@ DECISIONS = {
         "kl_coeff": 0.5,
         "kl_target": 0.5,
         "early_stop_kl": 1.0,
+        "vtrace_clip_rho_threshold": 2.0,
         "held_out_fraction": 0.0,
         "expectile": 0.9,
         "advantage_coeff": 1.0,
@@ -121,7 +122,8 @@ DECISIONS = {
     RAY: dict.fromkeys(
         "num_env_runners ray_address max_weight_sync_delay num_replay_buffer_shards worker_side_prioritization "  # noqa: SIM905
         "replay_buffer_shards_colocated_with_driver learner_queue_size max_requests_in_flight_per_sampler_worker "
-        "max_requests_in_flight_per_replay_worker timeout_s_sampler_manager timeout_s_replay_manager".split()
+        "max_requests_in_flight_per_replay_worker timeout_s_sampler_manager timeout_s_replay_manager "
+        "max_policy_lag".split()
     ),
 }
 BY_FIELD = {name: (outcome, value) for outcome, values in DECISIONS.items() for name, value in values.items()}
@@ -146,6 +148,7 @@ RUNS = {
     "TD3": (BOXED, REPLAY),
     "SAC": (BOXED, REPLAY),
     "PPO": (BOXED, {"model": LSTM, "num_envs": 1, "rollout_fragment_length": 4, "num_epochs": 1, "kl_coeff": 0.1}),
+    "APPO": (Counter, {"model": TINY, "num_env_runners": 0, "num_envs": 1, "rollout_fragment_length": 4}),
     "VPG": (Counter, {"model": TINY, "num_episodes_per_train_batch": 1}),
     "LinUCB": (functools.partial(Counter, [1]), {"min_sample_timesteps_per_reporting": 4}),
     "IQL": (BOXED, OFFLINE | {"data": logs_of(BOXED)}),

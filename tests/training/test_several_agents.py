@@ -308,6 +308,7 @@ class TestCentralisedCritic:
         ("PPO", "CartPole-v1", {"centralized_critic": True}, "centralized_critic is for several agents"),
         ("DQN", Cues, {"centralized_critic": True}, "no field 'centralized_critic'"),
         ("DQN", Cues, {"hindsight": True}, "hindsight is for one agent"),
+        ("APPO", Cues, {}, "not sampled asynchronously"),
         ("LinUCB", Cues, {}, "PettingZoo environment"),
         ("ApexDQN", Cues, {}, "PettingZoo environment"),
         ("PPO", Cues, {"policies": ["a", "b"]}, "Say in policy_mapping_fn"),

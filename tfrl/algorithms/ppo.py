@@ -65,15 +65,17 @@ def ppo_loss(
     values = tf.reshape(tf.cast(values, tf.float32), tf.shape(targets))
 
     log_ratio = dist.logp(batch["actions"]) - batch["action_logp"]
-    ratio, clip = tf.exp(log_ratio), scheduled["clip_param"]
+    ratio = tf.exp(log_ratio)
     gains = losses.standardized(batch["advantages"], batch) if config.standardize_advantages else batch["advantages"]
     terms = {
-        "policy_loss": -tf.minimum(ratio * gains, tf.clip_by_value(ratio, 1 - clip, 1 + clip) * gains),
+        "policy_loss": -log_ratio * gains,  # The plain policy gradient, for a config whose clip_param may be None.
         "vf_loss": tf.square(values - targets),
         "entropy": dist.entropy(),
         "approx_kl": ratio - 1 - log_ratio,  # Unbiased, and never negative.
-        "clip_fraction": tf.cast(tf.abs(ratio - 1) > clip, tf.float32),
     }
+    if (clip := scheduled.get("clip_param")) is not None:
+        terms["policy_loss"] = -tf.minimum(ratio * gains, tf.clip_by_value(ratio, 1 - clip, 1 + clip) * gains)
+        terms["clip_fraction"] = tf.cast(tf.abs(ratio - 1) > clip, tf.float32)
     if config.vf_clip_param is not None:
         moved = tf.clip_by_value(values - batch["vf_preds"], -config.vf_clip_param, config.vf_clip_param)
         terms["vf_loss"] = tf.maximum(terms["vf_loss"], tf.square(batch["vf_preds"] + moved - targets))
@@ -88,7 +90,9 @@ def ppo_loss(
         loss += policy.kl_coeff * stats["kl"]
     spread = losses.masked_variance(targets, batch)
     stats["vf_explained_var"] = tf.math.divide_no_nan(spread - losses.masked_variance(targets - values, batch), spread)
-    return tfrl.Loss(loss, stats | {name: scheduled[name] for name in ("clip_param", "entropy_coeff")})
+    return tfrl.Loss(
+        loss, stats | {name: scheduled[name] for name in ("clip_param", "entropy_coeff") if name in scheduled}
+    )
 
 
 class EarlyStopOnKL:
@@ -106,7 +110,7 @@ def check_model(policy: PPOLike, *_: object) -> None:
         raise tfrl.ConfigError(f"PPO needs each action's probability, which {type(chooser).__name__} does not give.")
 
 
-PPOPolicy = tfrl.build_tf_policy(
+PPOPolicy: type[PPOLike] = tfrl.build_tf_policy(
     "PPOPolicy",
     get_default_config=PPOConfig,
     postprocess_fn=add_advantages,

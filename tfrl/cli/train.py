@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import tfrl
 from tfrl import registry
 from tfrl.callbacks import Callback, EarlyStopping, Evaluate
-from tfrl.cli import arguments, fields, keeping, quiet, startup
+from tfrl.cli import arguments, fields, keeping, quiet, seeds, startup
 from tfrl.cli.arguments import Parser, number
 from tfrl.cli.interruption import Interruption
 from tfrl.cli.keeping import Keeper, say
@@ -63,6 +63,7 @@ def _parser() -> Parser:
     flag("--preset", metavar="NAME", help="Start from this task's preset. (default: that of ENV, if it has one)")
     flag("--no-preset", action="store_true", help="Start from the algorithm's defaults.")
     flag("--policy-class", metavar="MODULE:NAME", help=arguments.POLICY_CLASS_HELP)
+    flag("--seeds", type=number(int, 0), nargs="+", metavar="N", help="Train these side by side, each in DIR/seed-N.")
     flag("--resume", action="store_true", help="Go on from DIR/checkpoint, with its settings, up to total_steps.")
     flag("--overwrite", action="store_true", help="Replace an earlier run in DIR.")
     flag(
@@ -113,6 +114,8 @@ def run(words: list[str]) -> int:
         given = parser.read(rest)
         _check_flags(parser, given, name)
         layers = [fields.nested(files.read(given.config)) if given.config else {}, flags]
+        if given.seeds:
+            return _train_seeds(parser, words, layers, given)
         with Interruption() as interruption:
             start = _resumed if given.resume else _started
             algorithm, folder, callbacks = start(algorithm_class, config, layers, given)
@@ -136,6 +139,17 @@ def run(words: list[str]) -> int:
                 played = algorithm.evaluate(given.eval_episodes, max_episode_steps=given.eval_max_episode_steps)
                 say(f"Final evaluation: {played}")
     return 0
+
+
+def _train_seeds(parser: Parser, words: list[str], layers: list[dict[str, Any]], given: argparse.Namespace) -> int:
+    if "seed" in layers[-1]:
+        parser.error("give --seed or --seeds, not both.")
+    if len(set(given.seeds)) < len(given.seeds):
+        parser.error("--seeds has a seed twice.")
+    log_dir = next((str(layer["log_dir"]) for layer in reversed(layers) if layer.get("log_dir")), None)
+    task = _named_env(layers, given) or given.preset or locate(str(_named_data(layers))).name
+    folder = _folder(log_dir, given, task)
+    return seeds.SideBySide(seeds.without_flag(words, len(given.seeds)), folder.out, folder.logs).run(given.seeds)
 
 
 def _resuming_command(algorithm: "Algorithm", folder: RunFolder, given: argparse.Namespace) -> list[str]:

@@ -50,6 +50,29 @@ def advantages(
     return discounted_sums(errors, gamma * lambda_ * tf.cast(continues(fragment), errors.dtype))
 
 
+def vtrace(
+    fragment: Mapping[str, tf.Tensor],
+    log_ratios: tf.Tensor,
+    values: tf.Tensor,
+    next_values: tf.Tensor,
+    gamma: float,
+    lambda_: float = 1.0,
+    rho_clip: float = 1.0,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """(value targets, advantages) by V-trace (Espeholt et al. 2018, arXiv:1802.01561). All are [T, N].
+
+    `log_ratios` are log p(action) under the learner's policy, less that under the one which acted. Where they are 0,
+    the advantages are those of `advantages`, and with `lambda_` 1 the targets are n-step returns.
+    """
+    ratios = tf.exp(tf.where(fragment["loss_mask"], log_ratios, 0.0))
+    weights, traces = tf.minimum(ratios, rho_clip), tf.minimum(ratios, min(rho_clip, 1.0))
+    errors = fragment["rewards"] + gamma * tf.where(fragment["terminateds"], 0.0, next_values) - values
+    errors = tf.where(fragment["loss_mask"], errors, 0.0)
+    reach = gamma * lambda_ * tf.cast(continues(fragment), errors.dtype)
+    corrections = discounted_sums(weights * errors, reach * traces)
+    return values + corrections, weights * (errors + reach * _shifted(corrections, 1))
+
+
 def masked_mean(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
     """The mean of `values` [B] or [B, T] over the steps that are not padding."""
     if "loss_mask" not in batch:

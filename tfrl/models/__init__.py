@@ -10,7 +10,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "models.histories": ["history"],
         "models.passes": ["training_pass"],
         "models.q_networks": ["ActorQCritics", "QNetwork", "need_bounded_box", "need_discrete"],
-        "models.values": ["fragment_values"],
+        "models.values": ["fragment_outputs", "fragment_values"],
         "bandits.linear": [
             "DiscreteLinearModel",
             "DiscreteLinearModelThompsonSampling",

@@ -15,6 +15,6 @@ from .q_networks import (
     need_bounded_box as need_bounded_box,
     need_discrete as need_discrete,
 )
-from .values import fragment_values as fragment_values
+from .values import fragment_outputs as fragment_outputs, fragment_values as fragment_values
 
 __all__: list[str]

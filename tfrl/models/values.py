@@ -1,4 +1,4 @@
-"""A critic's values for a whole fragment."""
+"""A model's values and other outputs for a whole fragment."""
 
 import tensorflow as tf
 
@@ -7,7 +7,7 @@ from tfrl.data.returns import continues
 from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
 from tfrl.graph import control_flow
 from tfrl.models.rl_module import RLModule
-from tfrl.nests import Nest
+from tfrl.nests import Columns, Nest
 
 
 def fragment_values(model: RLModule, fragment: SampleBatch) -> tuple[tf.Tensor, tf.Tensor]:
@@ -23,8 +23,21 @@ def fragment_values(model: RLModule, fragment: SampleBatch) -> tuple[tf.Tensor, 
     )
 
 
+def fragment_outputs(model: RLModule, fragment: SampleBatch) -> Columns:
+    """What the model, as it is now, would give while sampling each step of that fragment: [T, N, ...]."""
+    shape = tf.shape(fragment["loss_mask"])
+    out = control_flow.call(model.forward_exploration, _steps_as_rows(model, fragment, "obs", slice(None)))
+    return nests.map_leaves(lambda leaf: tf.reshape(leaf, [shape[0], shape[1], *leaf.shape[1:]]), dict(out))
+
+
 def values_of(model: RLModule, fragment: SampleBatch, name: str, steps: slice = slice(None)) -> tf.Tensor:
     """The values of some steps of the column `name`, which is "obs" or "new_obs"."""
+    values = one_value_each(control_flow.call(model.compute_values, _steps_as_rows(model, fragment, name, steps)))
+    return tf.reshape(values, tf.shape(fragment["loss_mask"][steps]))
+
+
+def _steps_as_rows(model: RLModule, fragment: SampleBatch, name: str, steps: slice) -> SampleBatch:
+    """A recurrent model takes each step from its recorded state."""
 
     def rows(column: Nest) -> Nest:
         return nests.map_leaves(lambda leaf: tf.reshape(leaf[steps], [-1, *leaf.shape[2:]]), column)
@@ -36,8 +49,7 @@ def values_of(model: RLModule, fragment: SampleBatch, name: str, steps: slice = 
         batch[GLOBAL_STATES["obs"]] = rows(fragment[GLOBAL_STATES[name]])
     if fragment.raw is not None:
         batch.raw = {**batch, "obs": rows(fragment.raw[name])}
-    values = one_value_each(control_flow.call(model.compute_values, batch))
-    return tf.reshape(values, tf.shape(fragment["loss_mask"][steps]))
+    return batch
 
 
 def one_value_each(values: tf.Tensor) -> tf.Tensor:

@@ -69,6 +69,7 @@ class EnvRunnerGroup:
         self.episode_listeners: list[Callable[[Episode], None]] = []
         self._looks_for_mask = policy.codec.mask is None and policy.config.get("action_mask_from_info", False) is None
         self._returns: np.ndarray | None = None  # [N]: running returns, for the reward normaliser.
+        self._usual_shape = policy.config.fragment_shape  # Of what is ingested at once.
         self._window = policy.config.metrics_num_episodes_for_smoothing
         self._declare_metrics()
 
@@ -89,14 +90,15 @@ class EnvRunnerGroup:
 
     def sample_fragment(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> SampleBatch:
         """Like `sample`, but time-major, [T, N, ...], with a `loss_mask` that is false on padding."""
-        steps_per_env, num_envs = self.policy.config.fragment_shape
         if num_episodes is not None:
             if num_steps is not None:
                 raise ConfigError("sample takes num_steps or num_episodes, not both.")
             return self._ingest(self._sample_episodes(_POSITIVE.check(num_episodes, "num_episodes")), False)
-        if num_steps is not None:
-            steps_per_env = math.ceil(_POSITIVE.check(num_steps, "num_steps") / num_envs)
-        return self._ingest(self._sample_steps(steps_per_env), True)
+        return self._ingest(self._sample_steps(self._steps_per_env(num_steps)), True)
+
+    def _steps_per_env(self, num_steps: int | None) -> int:
+        usual, num_envs = self.policy.config.fragment_shape
+        return usual if num_steps is None else math.ceil(_POSITIVE.check(num_steps, "num_steps") / num_envs)
 
     def sample_and_learn(self, *, num_epochs: int = 1, minibatch_size: int | None = None) -> LearnResult:
         """`policy.learn_on_batch(sample(), ...)`, timed. On a tensor environment it is one compiled call."""
@@ -150,7 +152,7 @@ class EnvRunnerGroup:
             added, self._returns = dict[str, Any](), carried(self._returns, valid.shape[1])
         else:
             raw = {name: column for name, column in rollout.fragment.items() if name != "infos"}
-            is_usual = may_be_usual and valid.shape == self.policy.config.fragment_shape
+            is_usual = may_be_usual and valid.shape == self._usual_shape
             added, self._returns = self._parts.ingestor.ingest(raw, self._returns, is_usual, env_steps)
         fragment = SampleBatch(rollout.fragment, **added)
         if "infos" in fragment:

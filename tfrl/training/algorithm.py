@@ -110,6 +110,8 @@ class Algorithm:
     def _tfrl_form_team(self, config: Config, envs: Games) -> None:
         if not self._tfrl_plays_several:
             raise ConfigError(SEVERAL_AGENTS)
+        if config.num_env_runners and newer_field(config, "max_policy_lag"):
+            raise ConfigError("Several agents are not sampled asynchronously. Use PPO, or set num_env_runners=0.")
         methods = self._resolve_config, self._tfrl_set_up, self._get_state, self._set_state
         loop = Loop(vars(self), *methods, lambda removed, new: self.on_worker_failures(removed, new))
         self._tfrl_team = team = Team(config, envs, self.metrics, loop, self._resources)
@@ -206,9 +208,11 @@ class Algorithm:
         if self.config.num_env_runners == 0:
             return (FusedGroup if isinstance(envs, TensorEnvs) else LocalGroup)(self.policy, self.metrics, envs)
         from tfrl.runners.remote.group import RemoteGroup  # Only now is Ray needed.
+        from tfrl.runners.remote.streaming import StreamingGroup
 
         envs.close()
-        group = RemoteGroup(self.policy, self.metrics, lambda removed, new: self.on_worker_failures(removed, new))
+        kind = StreamingGroup if newer_field(self.config, "max_policy_lag") else RemoteGroup
+        group = kind(self.policy, self.metrics, lambda removed, new: self.on_worker_failures(removed, new))
         self._resources.callback(group.close)
         return group
 

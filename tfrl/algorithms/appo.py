@@ -1,0 +1,79 @@
+"""Asynchronous PPO, and IMPALA (Espeholt et al. 2018, arXiv:1802.01561).
+
+Runners act on weights that are a few batches old. V-trace corrects for that up to the learner's present policy, and
+PPO's loss then keeps the updates near that one (Hilton et al. 2022, arXiv:2110.00641).
+"""
+
+import warnings
+
+import tensorflow as tf
+
+import tfrl
+from tfrl import losses
+from tfrl.models import fragment_outputs, fragment_values
+
+
+class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
+    """The fields of PPO, of V-trace and of asynchronous sampling."""
+
+    num_env_runners: int = 2
+    rollout_fragment_length: int = 64
+    lr: tfrl.Schedule = 1e-3
+    minibatch_size: int | None = 128
+    num_epochs: int | None = tfrl.option(  # type: ignore[assignment]
+        None, "Passes over each batch. None: 5, or 1 if clip_param is None.", low=1
+    )
+    clip_param: tfrl.Schedule | None = tfrl.option(  # type: ignore[assignment]
+        0.2, "How far the probability ratio may leave 1. None: IMPALA's plain policy gradient.", low=0
+    )
+    vtrace_clip_rho_threshold: float = tfrl.option(1.0, "Largest importance weight of a step's own error.", above=0)
+    max_policy_lag: int = tfrl.option(
+        8, "Most batches learned since the weights that a fragment was sampled with.", low=1, gives_way=True
+    )
+    max_requests_in_flight_per_sampler_worker: int = tfrl.option(2, "Most fragments asked of one runner.", low=1)
+
+    def validate(self) -> None:
+        super().validate()
+        for name in () if self.num_env_runners else ("max_policy_lag", "max_requests_in_flight_per_sampler_worker"):
+            if self[name] != self.options[name].default:
+                warnings.warn(f"{name} has no effect: num_env_runners is 0.", stacklevel=2)
+
+
+def add_vtrace(policy: tfrl.Policy[APPOConfig], fragment: tfrl.SampleBatch) -> tfrl.SampleBatch:
+    """Gives PPO's columns as the present weights would have recorded them. All are [T, N, ...]."""
+    config, behaviour_logp = policy.config, fragment.get("behaviour_logp", fragment["action_logp"])
+    inputs = tf.cast(fragment_outputs(policy.model, fragment)["action_dist_inputs"], tf.float32)
+    logp = policy.distribution(inputs, fragment.get("action_mask")).logp(fragment["actions"])
+    fragment.pop("vf_preds", None)  # Any that a runner recorded are as old as its weights.
+    values, next_values = fragment_values(policy.model, fragment)
+    targets, advantages = losses.vtrace(
+        fragment,
+        logp - behaviour_logp,
+        values,
+        next_values,
+        config.gamma,
+        config.lambda_,
+        config.vtrace_clip_rho_threshold,
+    )
+    present = {"action_logp": logp, "action_dist_inputs": inputs, "vf_preds": values}
+    return tfrl.SampleBatch(
+        fragment, **present, behaviour_logp=behaviour_logp, advantages=advantages, value_targets=targets
+    )
+
+
+APPOPolicy = tfrl.PPOPolicy.with_updates("APPOPolicy", get_default_config=APPOConfig, postprocess_fn=add_vtrace)
+
+
+class APPO(tfrl.Algorithm):
+    """Learns from whichever runners' fragments come first, while the runners go on sampling."""
+
+    config_class = APPOConfig
+    policy_class = APPOPolicy
+    config: APPOConfig
+
+    def training_step(self) -> None:
+        config = self.config
+        num_epochs = config.num_epochs or (1 if config.clip_param is None else 5)
+        result = self.env_runner_group.sample_and_learn(num_epochs=num_epochs, minibatch_size=config.minibatch_size)
+        self.metrics.aggregate([result["learner_stats"]], key="learners")
+        self.env_runner_group.sync_weights()

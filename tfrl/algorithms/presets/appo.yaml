@@ -1,0 +1,8 @@
+CartPole-v1:
+  total_steps: 120_000
+  rollout_fragment_length: 32
+  minibatch_size: 256
+  num_epochs: 10
+  gamma: 0.98
+  lambda_: 0.8
+  lr: [[0, 1.5e-3], [120_000, 2e-5]]

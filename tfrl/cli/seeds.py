@@ -1,0 +1,75 @@
+"""`tfrl train --seeds`: one process for each seed, as many at once as there are cores."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
+
+from tfrl.cli.keeping import say
+from tfrl.cli.quiet import ENDING_SIGNALS
+from tfrl.storage.paths import Place
+
+
+def without_flag(words: list[str], count: int) -> list[str]:
+    """A command line less `--seeds` and its `count` values."""
+    place = next(index for index, word in enumerate(words) if word.partition("=")[0] == "--seeds")
+    return words[:place] + words[place + 1 + (0 if "=" in words[place] else count) :]
+
+
+class SideBySide:
+    """Each seed is the run that `words` would be, in `seed-N` under `out`, and under `logs`."""
+
+    def __init__(self, words: list[str], out: Place, logs: Place) -> None:
+        self._words, self._out, self._logs = words, out, logs
+        self._running: set[subprocess.Popen[str]] = set()
+        self._signal: int | None = None
+
+    def run(self, seeds: list[int]) -> int:
+        """Gives the exit status: 0 only if every seed's is."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        width = min(len(seeds), cores)
+        threads = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"), str(cores // width))
+        self._environment = threads | dict(os.environ) | {"PYTHONUNBUFFERED": "1"}
+        with contextlib.ExitStack() as stack:
+            for number in ENDING_SIGNALS:
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    stack.callback(signal.signal, number, signal.signal(number, self._pass_on))
+            statuses = list(stack.enter_context(ThreadPoolExecutor(width)).map(self._train, seeds))
+        if self._signal is not None:
+            say("Stopped. Each seed that had begun is saved, and has said above how to resume it.")
+            return 128 + self._signal
+        if failed := [str(seed) for seed, status in zip(seeds, statuses, strict=True) if status]:
+            say(f"tfrl: error: these seeds failed: {', '.join(failed)}.", is_result=False)
+            return 1
+        say(f"To draw their spread: tfrl plot {self._logs}")
+        return 0
+
+    def _train(self, seed: int) -> int | None:
+        if self._signal is not None:
+            return None
+        own = ["--seed", seed, "--out", self._out / f"seed-{seed}", "--log-dir", self._logs / f"seed-{seed}"]
+        command = [sys.executable, "-m", "tfrl", "train", *self._words, *map(str, own)]
+        # In a session of its own, so that a terminal's Ctrl-C reaches it once, by way of this process.
+        with subprocess.Popen(
+            command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=self._environment,
+            errors="replace",
+            start_new_session=True,
+        ) as process:
+            self._running.add(process)
+            if self._signal is not None:
+                process.send_signal(self._signal)
+            for line in process.stdout or ():
+                say(f"[seed {seed}] {line.rstrip()}")
+        self._running.discard(process)
+        return process.returncode
+
+    def _pass_on(self, number: int, frame: FrameType | None) -> None:
+        self._signal = self._signal or number
+        for process in list(self._running):
+            process.send_signal(number)
