@@ -24,7 +24,7 @@ from tfrl.storage.paths import PathLike
 from tfrl.storage.state import Arrays, Json, State, under
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.asynchronous import ApexAlgorithm
-from tfrl.training.lineup import DEFAULT_ID, SHARED, SPACES, own_settings
+from tfrl.training.lineup import DEFAULT_ID, SAVED_DEFAULTS, SHARED, SPACES, own_settings
 from tfrl.training.off_policy import LONGEST_SUM
 from tfrl.training.offline import keeping_spaces
 from tfrl.training.team import STREAMS, Team
@@ -185,7 +185,7 @@ def _implied(own: Json, manifest: Json, chosen: set[str]) -> Json:
     apart = [
         key for key in fields.keys() - {*chosen, *SHARED, "seed"} if _plain(fields[key]) != _plain(shared.get(key))
     ]
-    return {key: fields[key] for key in apart} | {key: own[key] for key in SPACES}
+    return {SAVED_DEFAULTS: {key: fields[key] for key in apart}} | {key: own[key] for key in SPACES}
 
 
 def _plain(value: object) -> object:

@@ -18,7 +18,7 @@ class Scripted:
     ("action", agent, action) and ("reset",).
     """
 
-    metadata = {"render_modes": []}
+    metadata, render_mode = {"render_modes": []}, None
 
     def __init__(self, script=None, masks="observation", action_space=None, with_state=False):
         self.possible_agents, self.script, self.masks, self.with_state = list(NAMES), script, masks, with_state
@@ -230,7 +230,7 @@ class Cues(ParallelEnv):
     def reset(self, seed=None, options=None):
         self.rng = self.rng if seed is None else np.random.default_rng(seed)
         *cues, self.secret = self.rng.choice([-1, 1], 3) if self.is_random else (1, -1, 1)
-        self.agents, self.steps = list(self.possible_agents), 0
+        self.agents, self.steps = list(self.widths), 0
         self.cues = dict(zip(self.agents, cues, strict=True))
         return self.observe(1), {agent: {} for agent in self.agents}
 
@@ -240,7 +240,7 @@ class Cues(ParallelEnv):
     def step(self, actions):
         self.steps += 1
         ended, rewards = self.steps > self.delay, {}
-        for agent, side in zip(self.possible_agents, (1, -1), strict=True):
+        for agent, side in zip(self.widths, (1, -1), strict=True):
             assert actions[agent] in self.actions, actions
             is_right = (np.sum(actions[agent]) > 0) == (side * self.cues[agent] > 0)
             rewards[agent] = ended * (is_right + self.hidden * self.secret)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from games import NAMES, Cues, Together, Turns, rows_of, taking_turns
+from pettingzoo import ParallelEnv
 from probes import TINY, TINY_LSTM, assert_identical, box, differ
 
 import tfrl
@@ -227,7 +228,8 @@ def test_only_the_policies_to_train_move_and_each_has_its_own_settings(tmp_path)
         ppo.save(tmp_path / "saved")
     with tfrl.load(tmp_path / "saved", Cues, policies_to_train=["b"]) as resumed:
         assert isinstance(resumed.policies["c"], tfrl.RandomPolicy)
-        resumed.train()
+        assert "learners" not in resumed.metrics.peek()
+        assert resumed.train()["training_iteration"] == 2
         assert_identical(resumed.policies["a"].get_weights(), a.get_weights())
         assert differ(weights(resumed.policies["b"]), weights(b))
 
@@ -241,6 +243,63 @@ def test_a_policy_keeps_the_defaults_of_its_own_class_on_resuming(tmp_path):
         found = [(each.config.clip_param, each.config.get("boldness")) for each in resumed.policies.values()]
         assert found == [(0.2, None), (0.7, 1.0), (0.7, 2.0)]
         assert {each.config.gamma for each in resumed.policies.values()} == {0.5}
+        resumed.save(tmp_path / "again")
+    with tfrl.load(tmp_path / "again", Cues, clip_param=0.3) as again:  # Nobody chose 0.7, so it gives way.
+        assert {each.config.clip_param for each in again.policies.values()} == {0.3}
+
+
+def test_a_frozen_policy_may_not_share_what_another_learns():
+    model = keras.Sequential([keras.layers.Dense(2)])
+    with tfrl.VPG(Cues, policy_class=tfrl.VPGPolicy.with_updates(make_model=lambda *_: model)) as vpg:
+        for settings in ({"copy_of": "default_policy"}, {}):
+            with pytest.raises(tfrl.ConfigError, match="'frozen' would change with 'default_policy'"):
+                vpg.add_policy("frozen", **settings)
+        with pytest.raises(tfrl.ConfigError, match="'lft', which is no agent"):
+            vpg.evaluate(policy_mapping_fn={"lft": "default_policy"})
+
+
+def test_policies_that_ask_for_different_samples_are_refused():
+    class Own(tfrl.PPO):
+        def training_step(self):
+            self.env_runner_group.sample(num_episodes=self.config.num_epochs)
+
+    with (
+        Own(Cues, **PPO | EAGER, **APART | {"policies": {"a": {}, "b": {"num_epochs": 3}}}) as own,
+        pytest.raises(tfrl.ConfigError, match="'b' asks for 3 episodes where another asked for 1"),
+    ):
+        own.train()
+
+
+@pytest.mark.parametrize(("ids", "names"), [(["red/0", "car 1"], ["red", "car"]), ([0, 1], ["0", "1"])])
+def test_any_ids_name_policies_and_are_saved_in_a_mapping(ids, names, tmp_path):
+    env = functools.partial(type("Renamed", (Cues,), {"possible_agents": ids}), wide=True)
+    with tfrl.PPO(env, **PPO | EAGER) as ppo:
+        ppo.add_policy("copy", copy_of=names[1], policy_mapping_fn=dict(zip(ids, (names[0], "copy"), strict=True)))
+        ppo.save(tmp_path / "saved")
+    with tfrl.load(tmp_path / "saved", env) as resumed:
+        assert resumed.evaluate(1).episodes[0].policy_ids == {ids[0]: names[0], ids[1]: "copy"}
+
+
+def test_generated_agents_get_the_policy_that_has_their_spaces():
+    class Generated(ParallelEnv):
+        observation_space, action_space, observe, step = (
+            Cues.observation_space,
+            Cues.action_space,
+            Cues.observe,
+            Cues.step,
+        )
+
+        def __init__(self):
+            vars(self).update(vars(Cues()), count=0)
+
+        def reset(self, seed=None, options=None):
+            self.count += 1
+            self.widths = {f"left_{self.count}": 1, f"right_{self.count}": 2}
+            return Cues.reset(self, seed)
+
+    with tfrl.PPO(Generated, **PPO | EAGER) as ppo:
+        result = ppo.train()
+    assert [result["policies"][name]["learners"]["count"] for name in ("left", "right")] == [8, 8]
 
 
 class TestCentralisedCritic:
@@ -322,7 +381,6 @@ class TestCentralisedCritic:
         ("PPO", Cues, {"policies": {"a": {"lr_": 2}}}, "no field 'lr_'"),
         ("PPO", Cues, {"policies": {"a": {"action_space": box(5)}}}, "which no agent has"),
         ("PPO", Cues, {"gym_env_vectorize_mode": "async"}, "set num_env_runners"),
-        ("PPO", Cues, {"action_mask_from_info": True}, "no agent's first info"),
         ("PPO", Cues(), {"num_envs": 2}, "holds 1"),
         ("PPO", "games:wide_cues", {"policies": ["a"]}, "observation_space of 'right_0'.*different policies"),
     ],

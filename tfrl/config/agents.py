@@ -47,6 +47,8 @@ def _own_settings(given: object, name: str) -> Columns:
 def parse_mapping(
     given: object, current: object, name: str
 ) -> Callable[[Hashable, int], str] | dict[Hashable, str] | None:
+    if isinstance(given, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in given):
+        given = dict(given)  # As a checkpoint has it, since an agent's id may be a number.
     if isinstance(given, Mapping):
         return {agent: check_id(each, name) for agent, each in given.items()}
     if given is None:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +20,8 @@ from tfrl.spaces.checks import SpaceChecker
 if TYPE_CHECKING:
     from pettingzoo import AECEnv, ParallelEnv
 
+_ALL = "__all__"  # As in RLlib, the key of a flag that holds for every agent.
+_MOVES_AUDITED = 100
 _MOST_VIEWS = 10_000  # Where an environment makes up new ids for ever.
 
 
@@ -49,8 +52,11 @@ def is_game(env: object) -> bool:
 class Game:
     """One environment. An agent whose mask allows nothing waits: it is not asked, and the environment gets a filler."""
 
+    _is_parallel = False
+
     def __init__(self, env: "AECEnv | ParallelEnv", view: Callable[[AgentId], View]) -> None:
         self.env, self._view = env, view
+        self._possible = set(getattr(env, "possible_agents", ()))
         self.read_state: Callable[[Game], Leaves] | None = None
         self._unplayed: int | None = None  # The seed of the last reset, until its news is taken.
         self._live: dict[AgentId, Leaves] = {}  # Each one's latest observation.
@@ -98,7 +104,8 @@ class Game:
         if seen is not None:
             self._ended.discard(agent)
             self._live[agent] = seen
-            if view.must_wait(seen):
+            # PettingZoo's `turn_based_aec_to_parallel` names the one agent whose action counts.
+            if view.must_wait(seen) or (info and self._is_parallel and info.get("active_agent", agent) != agent):
                 self._idle.append(agent)
                 seen = None
         return Event(agent, _reward(agent, reward), seen, info)
@@ -108,6 +115,8 @@ class Game:
 
 
 class ParallelGame(Game):
+    _is_parallel = True
+
     def _reset(self, seed: int | None) -> Mapping[AgentId, Columns]:
         result = self.env.reset() if seed is None else self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(each, Mapping) for each in result)):
@@ -129,8 +138,12 @@ class ParallelGame(Game):
 
     def _news(self, obs: Nest, rewards: Nest, terminations: Nest, truncations: Nest, infos: Nest) -> News:
         present, events, self._idle = dict.fromkeys(self.env.agents), [], []
+        self._check_keys(obs, rewards, present, terminations)
+        everybody = terminations.get(_ALL, False), truncations.get(_ALL, False)
         for agent in {**self._live, **present, **rewards}:
             terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
+            if not (terminated or truncated):
+                terminated, truncated = everybody
             is_here, reward = agent in present, rewards.get(agent, 0.0)
             if agent in self._live or (is_here and not (agent in self._ended and (terminated or truncated))):
                 truncated = truncated or not (is_here or terminated)  # It left, and nothing says that its value is 0.
@@ -142,6 +155,17 @@ class ParallelGame(Game):
         self._just_ended = {each.agent: each.obs for each in events if each.obs and each.agent in self._ended}
         return News(events, self._ended.issuperset(present), self._state())
 
+    def _check_keys(self, obs: Nest, rewards: Nest, present: Nest, flagged: Nest) -> None:
+        """What stands under a key that is no agent would reach no policy."""
+        unknown = [key for key in rewards if key not in present and rewards[key]]
+        if not present.keys() <= obs.keys():
+            unknown += obs.keys() - present.keys() - {"common"}
+        for key in unknown:
+            is_known = key in self._possible if self._possible else key in flagged and key != _ALL
+            if not (is_known or key in self._live or key in self._ended):
+                agents = [*{**self._live, **present}]
+                raise DataError(f"The environment has a reward or an observation for {key!r}. Its agents are {agents}.")
+
     def observations(self) -> Mapping[AgentId, Leaves]:
         return self._just_ended | self._live
 
@@ -149,13 +173,36 @@ class ParallelGame(Game):
 class TurnGame(Game):
     """A step is a live agent's move. The empty moves with which ended agents leave are made here."""
 
+    _moves_to_audit = _MOVES_AUDITED
+
     def _reset(self, seed: int | None) -> Mapping[AgentId, Columns]:
         self.env.reset() if seed is None else self.env.reset(seed=seed)
+        self._due = dict(self.env.rewards)
         return self.env.infos
 
     def _step(self, actions: dict[AgentId, Nest]) -> News:
         self.env.step(actions[self._mover])
-        return self._first_news()
+        if not self._moves_to_audit:
+            return self._first_news()
+        self._due[self._mover] = 0
+        for agent, reward in self.env.rewards.items():
+            self._due[agent] = self._due.get(agent, 0) + reward
+        return self._audited(self._first_news())
+
+    def _audited(self, news: News) -> News:
+        """In the first moves, `last` is compared with `rewards`: it is easy to keep up only one of them."""
+        self._moves_to_audit -= 1
+        for event in news.events:
+            due = as_reward(self._due.pop(event.agent, 0))
+            if self._moves_to_audit and not math.isclose(event.reward, due, rel_tol=1e-4, abs_tol=1e-6):
+                self._moves_to_audit = 0
+                warnings.warn(
+                    f"env.last() gives {event.agent!r} a reward of {event.reward:g}, which is learned from, but its "
+                    f"env.rewards since its move add up to {due:g}. Each step must zero the mover's "
+                    "_cumulative_rewards, set all rewards anew, and call _accumulate_rewards().",
+                    stacklevel=2,
+                )
+        return news
 
     def _first_news(self) -> News:
         env, events, state, self._idle = self.env, [], self._state(), []
@@ -179,7 +226,8 @@ class TurnGame(Game):
             env.step(None)
         for agent in [each for each in self._live if each not in present]:  # Removed with no last turn.
             terminated = env.terminations.get(agent, False)
-            events.append(self._event(agent, None, env.rewards.get(agent, 0.0), terminated, not terminated, None))
+            reward = env._cumulative_rewards.get(agent, 0.0)  # noqa: SLF001  Despite its name, part of the API.
+            events.append(self._event(agent, None, reward, terminated, not terminated, None))
         self._ended.intersection_update(present)
         return News(events, not present, state)
 
@@ -205,6 +253,11 @@ class Games:
     def prepare(self, seed: int | None, mask_from_info: bool | None, with_state: bool) -> None:
         """Looks at the first environment's first episode, for what only that shows: masks in `info`, and the state."""
         env, infos = self.envs[0], self.games[0].peek(seed)
+        for name in ("observation_space", "action_space", *["state"] * with_state):
+            if not callable(getattr(env, name)):
+                raise ConfigError(
+                    f"The environment's {name} must be a method, as in PettingZoo. Rename that attribute."
+                )
         self.lists_its_agents = hasattr(env, "possible_agents")
         self.agents: list[AgentId] = list(env.possible_agents if self.lists_its_agents else env.agents)
         if not self.agents:
@@ -213,7 +266,8 @@ class Games:
         is_needed = not all(has_mask(env.observation_space(agent)) for agent in self.agents)
         self.has_masks_in_info = is_needed and (is_shown if mask_from_info is None else mask_from_info)
         if self.has_masks_in_info and not is_shown:
-            raise DataError(f"action_mask_from_info is set, but no agent's first info has an {MASK_KEY!r}.")
+            message = f"action_mask_from_info is set, but no agent's first info has an {MASK_KEY!r}."
+            warnings.warn(f"{message} Wherever there is none, all actions are allowed.", stacklevel=2)
         if with_state:
             self.state_space, read = self._state_reader()
             for game in self.games:

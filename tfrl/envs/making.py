@@ -198,8 +198,9 @@ def make_one(env: Any, env_config: Mapping[str, Any], adapt: Adaptations) -> Any
 
 
 def _prepared(env: Any, adapt: Adaptations) -> Any:
-    if is_game(env):
-        return env
+    if is_game(env):  # This wrapper's reset does not say whose turn it is, so its game is played directly.
+        wrapper = importlib.import_module("pettingzoo.utils.conversions").turn_based_aec_to_parallel_wrapper
+        return env.aec_env if isinstance(env, wrapper) else env
     if isinstance(env, gymnasium.Env):
         env = without_mission(env)
         return with_padded_lists(ActionMaskFromInfo(env) if adapt.mask_from_info else env, adapt.max_lengths)

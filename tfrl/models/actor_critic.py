@@ -92,7 +92,8 @@ class ActorCritic(TrainPassModule):
         idle |= (
             {} if critic else {"vf_share_layers": "the critic is centralised" if is_central else "there is no critic"}
         )
-        warn_of_idle(model_config, idle | self.actor_tower.encoder.idle_settings())
+        idle |= {} if is_central else self.actor_tower.encoder.idle_settings()
+        warn_of_idle(model_config, idle)
         ActorCritic.forward_train(self, {"obs": blank_obs(observation_space, config)})
         mark_built(self)
 

@@ -189,7 +189,7 @@ class EnvRunnerGroup:
             self._looks_for_mask = False
             warnings.warn(
                 "The environment's info has an action_mask, which the policy does not see, so it takes masked actions. "
-                "Set action_mask_from_info=True, or wrap the environment in tfrl.envs.ActionMaskFromInfo.",
+                "Set action_mask_from_info=True, or wrap a Gymnasium environment in tfrl.envs.ActionMaskFromInfo.",
                 stacklevel=2,
             )
 

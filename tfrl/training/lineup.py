@@ -1,7 +1,7 @@
 """From a config and an environment's agents to the policies: their ids, their spaces, and who plays whom."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import gymnasium
@@ -19,6 +19,7 @@ from tfrl.runners.agents.casting import Casting
 DEFAULT_ID = "default_policy"
 FIELDS = ("policies", "policy_mapping_fn", "policies_to_train")
 SPACES = ("observation_space", "action_space")
+SAVED_DEFAULTS = "saved_defaults"  # Among a policy's settings: what its class gave it, in the run that is resumed.
 # There is one sample and one loop, so these cannot differ between policies.
 SHARED = (
     *FIELDS,
@@ -48,15 +49,17 @@ def refuse_shared(policy_id: str, own: Columns, config: Config) -> None:
 
 def line_up(config: Config, envs: Games) -> Lineup:
     settings, rule = own_settings(config), newer_field(config, "policy_mapping_fn")
-    if isinstance(rule, Mapping) and envs.lists_its_agents:
-        for agent in rule.keys() - set(envs.agents):
-            raise ConfigError(f"policy_mapping_fn names {agent!r}, which is no agent. The agents are {envs.agents}.")
-    if rule is None:
-        rule = _usual_rule(list(settings), envs)
-    casting = Casting(rule)
+    casting = Casting(_usual_rule(list(settings), envs), True) if rule is None else checked_casting(rule, envs)
     if not settings:
         settings = {check_id(casting.policy_of(agent, 0), "policy_mapping_fn"): {} for agent in envs.agents}
     return Lineup(settings, casting)
+
+
+def checked_casting(rule: Callable[[AgentId, int], str] | Mapping[AgentId, str], envs: Games) -> Casting:
+    if isinstance(rule, Mapping) and envs.lists_its_agents:
+        for agent in rule.keys() - set(envs.agents):
+            raise ConfigError(f"policy_mapping_fn names {agent!r}, which is no agent. The agents are {envs.agents}.")
+    return Casting(rule)
 
 
 def _usual_rule(ids: list[str], envs: Games) -> str | dict[AgentId, str]:
@@ -66,8 +69,9 @@ def _usual_rule(ids: list[str], envs: Games) -> str | dict[AgentId, str]:
         return {agent: str(agent) for agent in envs.agents}
     kinds = _kinds(envs)
     # Each kind is named after its first agent: "adversary" for "adversary_0", if that tells them apart.
-    names = [re.sub(r"_?\d+$", "", str(agents[0])) for agents in kinds]
-    names = names if all(names) and len(set(names)) == len(names) else [str(agents[0]) for agents in kinds]
+    full = [re.sub(r"\W+", "_", str(agents[0])).strip("_") for agents in kinds]
+    choices = [re.sub(r"_?\d+$", "", name) for name in full], full, [f"policy_{index}" for index in range(len(kinds))]
+    names = next(each for each in choices if all(each) and len({name.lower() for name in each}) == len(each))
     if ids and set(ids) != set(names):
         raise ConfigError(f"Say in policy_mapping_fn which of the policies {ids} plays each of {envs.agents}.")
     if len(kinds) == 1:

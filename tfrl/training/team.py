@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tfrl import spaces
@@ -49,7 +49,7 @@ class Team:
         self._seats = Seats(loop.namespace)
         self.policies: dict[str, Policy] = {}
         self._added: dict[str, Json] = {}  # How `add` was called.
-        self._has_new_mapping = False
+        self._new_mapping: object = None
 
         for name in lineup.FIELDS:
             if not (name in config.options and config.options[name].gives_way):
@@ -74,6 +74,7 @@ class Team:
         lineup.check_known(trained, self.policies, "policies_to_train")
         if not trained:
             raise ConfigError("All the policies are RandomPolicy, so there is none to train.")
+        _refuse_sharing(self.policies, trained)
         self.group = self._make_group(casting)
         resources.callback(self.group.close)
         self._seats.lobby = {"config": self.config, "metrics": metrics}
@@ -93,7 +94,8 @@ class Team:
         view = lineup.view_for(name, own, casting, self._envs)
         # The first policy is seeded as it would be if it were alone.
         seed = seeds.derive(self.config.drawn_seed, 5, len(self.policies)) if self.policies else self.config.seed
-        fields = {"seed": seed} | {key: value for key, value in own.items() if key not in lineup.SPACES}
+        chosen = {key: value for key, value in own.items() if key not in (*lineup.SPACES, lineup.SAVED_DEFAULTS)}
+        fields = {"seed": seed} | own.get(lineup.SAVED_DEFAULTS, {}) | chosen
         if isinstance(kind := fields.get("policy_class"), type) and issubclass(kind, RandomPolicy):
             config = kind.get_default_config().set_fields(fields)
         else:
@@ -146,6 +148,7 @@ class Team:
             original = self.policies[copy_of]
             like = {key: getattr(original, key) for key in lineup.SPACES} | {"policy_class": type(original)}
             policy = self._make(name, like | own, original.config, casting)
+            _refuse_sharing({copy_of: original, name: policy}, [copy_of])
             if train:
                 streams = {key: value for key, value in policy.get_state().items() if key in STREAMS}
                 policy.set_state(original.get_state() | streams)
@@ -153,16 +156,21 @@ class Team:
                 policy.set_weights(original.get_weights())
         if train and isinstance(policy, RandomPolicy):
             raise ConfigError(f"{name!r} is a RandomPolicy, which cannot be trained.")
+        _refuse_sharing(self.policies | {name: policy}, [*self.group.groups, *[name] * train])
         self.policies[name] = policy
-        self._added[name] = {"copy_of": copy_of, "train": train, "own": list(own)}
+        self._added[name] = {
+            "copy_of": copy_of,
+            "train": train,
+            "own": [key for key in own if key != lineup.SAVED_DEFAULTS],
+        }
         self._join(name, train, is_alone=False)
-        self.group.casting, self._has_new_mapping = casting, self._has_new_mapping or mapping is not None
+        self.group.casting, self._new_mapping = casting, self._new_mapping if mapping is None else casting.rule
         return policy
 
     def casting_under(self, mapping: object) -> Casting:
         """By default, the present one."""
         rule = parse_mapping(mapping, None, "policy_mapping_fn")
-        return self.group.casting if rule is None else Casting(rule)
+        return self.group.casting if rule is None else lineup.checked_casting(rule, self._envs)
 
     @property
     def env_steps(self) -> int:
@@ -204,19 +212,20 @@ class Team:
     def contents(self) -> State:
         """For a checkpoint. Each policy has a manifest of its own in it, as if it had been trained alone."""
         first = next(iter(self.policies.values()))
-        config, kept_apart = self.config.copy(), ("policy_class", *lineup.SPACES)  # In each policy's own manifest.
+        config = self.config.copy()
+        apart = ("policy_class", lineup.SAVED_DEFAULTS, *lineup.SPACES)  # Each policy's own manifest shows these.
         config.policies = {
-            name: {key: value for key, value in own.items() if key not in kept_apart}
+            name: {key: value for key, value in own.items() if key not in apart}
             for name, own in lineup.own_settings(config).items()
         }
+        rule = config.policy_mapping_fn if self._new_mapping is None else self._new_mapping
+        is_plain = isinstance(rule, Mapping) and all(isinstance(agent, str | int) for agent in rule)
+        config.set_fields({"policy_mapping_fn": None if is_plain else rule})
         manifest = saving.described(config.policy_class, config, first)
-        if self._has_new_mapping:
-            rule = self.group.casting.rule
-            is_plain = isinstance(rule, Mapping) and all(isinstance(agent, str) for agent in rule)
-            unsaved = [name for name in manifest["unsaved_fields"] if name != "policy_mapping_fn"]
-            manifest["config"]["policy_mapping_fn"] = rule if is_plain else None
-            manifest["unsaved_fields"] = unsaved + ["policy_mapping_fn"] * (not is_plain)
-        manifest |= {"counters": self.group.get_state() | {"metrics": self._metrics.get_state()}, "policies": []}
+        if is_plain and isinstance(rule, Mapping):
+            manifest["config"]["policy_mapping_fn"] = [[agent, name] for agent, name in rule.items()]
+        own_counters = {"metrics": self._metrics.get_state(), "iteration": self._loop.namespace["iteration"]}
+        manifest |= {"counters": self.group.get_state() | own_counters, "policies": []}
         arrays: Arrays = {}
         for index, (name, policy) in enumerate(self.policies.items()):
             own, own_arrays = saving.contents(policy)
@@ -230,10 +239,25 @@ class Team:
 
     def resume(self, counters: Json, by_policy: Mapping[str, State]) -> None:
         """Once the policies have their states."""
-        self._metrics.set_state(counters["metrics"])
+        saved, is_same = counters["metrics"], by_policy.keys() == self.group.groups.keys()
+        # Where a policy's metrics stand depends on which others are trained.
+        self._metrics.set_state([each for each in saved if is_same or each["key"][0] not in ("learners", "replay")])
         self._metrics.end_iteration()
         self._seats.adopt_replays()
         for name in by_policy.keys() & self.group.groups.keys():
             with self._seats.seating(name):
-                self._loop.set_state(*by_policy[name])
+                own, arrays = by_policy[name]
+                self._loop.set_state(own if is_same else own | {"metrics": []}, arrays)
+        self._loop.namespace["iteration"] = counters["iteration"]
         self.group.set_state(counters)
+
+
+def _refuse_sharing(policies: Mapping[str, Policy], trained: Sequence[str]) -> None:
+    """Policies that all learn may share layers. One that must stay as it is may share only frozen ones."""
+    moving = {id(each): name for name in trained for each in policies[name].model.trainable_variables}
+    for name in policies.keys() - set(trained):
+        for shared in moving.keys() & map(id, policies[name].model.trainable_variables):
+            raise ConfigError(
+                f"{name!r} would change with {moving[shared]!r}, since their models share trainable layers. Make new "
+                "ones in make_model."
+            )

@@ -6,10 +6,13 @@ import gymnasium
 import numpy as np
 import pytest
 from games import NAMES, Alone, Cues, Together, Turns, returns_of, rows_of, taking_turns
+from pettingzoo.utils import turn_based_aec_to_parallel
 from probes import TINY, TINY_LSTM, Counter, assert_identical
 
 import tfrl
 from tfrl.policy.policy import parts_of
+
+pytestmark = pytest.mark.filterwarnings("error:env.last")
 
 KINDS = pytest.mark.parametrize("kind", [Turns, Together])
 SMALL = {"model": TINY, "seed": 0, "num_envs": 1, "compile": "eager"}
@@ -238,6 +241,8 @@ class DropsItsAgents(Turns):
 def test_environments_that_bend_the_rules(kind):
     script = [{"joins": ["a", "b"], "turn": ["a"]}, {"terminated": ["a"], "rewards": {"a": 2}, "turn": ["b"]}]
     script += [{"turn": ["b"]}, {"terminated": ["b"], "rewards": {"b": 3}}]
+    if kind is DropsItsAgents:
+        assert played(kind, taking_turns({}, {"b": 10}, {"b": -1}))[-1][:3] == ("b", 1, 9)
     ends = [(agent, reward, end) for agent, _, reward, _, end in played(kind, script)]
     assert ends == [("a", 2, "terminated"), ("b", 0, ""), ("b", 3, "terminated")]
 
@@ -248,6 +253,8 @@ def test_environments_that_bend_the_rules(kind):
         (lambda result: result[1].update(right_0=np.nan), "reward of 'right_0' is nan"),
         (lambda result: result[0].update(right_0=np.float32([np.inf])), "observation of 'right_0' has inf"),
         (lambda result: result[0].update(right_0=np.zeros(3)), "observation of 'right_0' has shape"),
+        (lambda result: result[1].update(team=1.0), "for 'team'. Its agents are"),
+        (lambda result: result[0].update(rihgt=result[0].pop("right_0")), "for 'rihgt'"),
         (lambda result: result.pop(), r"must return \(observations, rewards"),
     ],
 )
@@ -266,3 +273,51 @@ def test_bad_data_names_its_agent_and_the_next_sample_starts_anew(change, messag
             sampler.train()
         Faulty.is_faulty = False
         assert [row[4] for row in sampler.rows()["default_policy"]] == [False, False, True] * 2
+
+
+def test_rllibs_flag_for_all_ends_every_agent():
+    class Flagged(Together):
+        def follow(self, line):
+            obs, rewards, _, truncations, infos = super().follow(line | {"terminated": []})
+            self.agents = ["a", "b"]
+            return obs, rewards, {"__all__": bool(line["terminated"])}, truncations, infos
+
+    assert played(Flagged, taking_turns({}, {"a": 1})) == played(Together, taking_turns({}, {"a": 1}))
+
+
+def test_a_turn_based_game_in_parallel_form_has_rows_only_for_moves():
+    script = taking_turns({}, {}, {}, {})
+    converted = played(lambda script: turn_based_aec_to_parallel(Turns(script, masks=None)), script)
+    assert converted == played(Turns, script)
+
+    class Announcing(Together):
+        def info(self, agent):
+            return {"active_agent": (self.turn or [agent])[0]}
+
+        def follow(self, line):
+            _, *rest = super().follow(line)
+            return {agent: self.observe(agent) for agent in "ab"}, *rest
+
+    assert played(functools.partial(Announcing, masks=None), script) == converted
+
+
+def test_rewards_that_last_does_not_show_are_warned_of():
+    class Forgetful(Turns):
+        def _accumulate_rewards(self):
+            pass
+
+    with pytest.warns(UserWarning, match="gives 'a' a reward of 0.*add up to 3"):
+        played(Forgetful, taking_turns({"a": 1}, {"a": 2}, {}))
+
+
+def test_masks_that_come_only_after_the_reset_are_obeyed_on_request():
+    class Late(Together):
+        def mask(self, agent):
+            return super().mask(agent) if self.time else np.ones(3, np.int8)
+
+        def info(self, agent):
+            return super().info(agent) if self.time else {}
+
+    script = [{"joins": ["a"], "turn": ["a"]}, *[{"turn": ["a"]}] * 30, {"terminated": ["a"]}]
+    with pytest.warns(UserWarning, match="no agent's first info"):
+        assert len(played(functools.partial(Late, masks="info"), script, action_mask_from_info=True)) == 31

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from tfrl.envs.views import AgentId
 from tfrl.errors import ConfigError
 
+BY_SPACES = "(the first policy with its spaces)"
+
 
 class Cast(NamedTuple):
     """An episode that has yet to begin."""
@@ -22,12 +24,15 @@ class Casting:
     """`rule` is a function of the agent and the episode's number, a dict by agent, or the one policy of all."""
 
     rule: Callable[[AgentId, int], str] | Mapping[AgentId, str | Exception] | str
+    goes_by_spaces: bool = False  # An agent that a dict lacks gets `BY_SPACES`.
 
     def policy_of(self, agent: AgentId, episode: int) -> str:
         if isinstance(self.rule, str):
             return self.rule
         if callable(self.rule):
             return self.rule(agent, episode)
+        if agent not in self.rule and self.goes_by_spaces:
+            return BY_SPACES
         if agent not in self.rule:
             raise ConfigError(f"policy_mapping_fn names no policy for {agent!r}. It knows {list(self.rule)}.")
         if isinstance(found := self.rule[agent], Exception):

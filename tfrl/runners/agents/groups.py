@@ -70,7 +70,7 @@ class AgentsGroup(EnvRunnerGroup):
             for agent in filter(episode.agent_returns.__contains__, self._agents):
                 self._metrics.log_values(("agents", str(agent), "episode_return_mean"), [episode.agent_returns[agent]])
         for group in self.groups.values():
-            group.waiting.append(sample)
+            group.waiting.append((f"{amount} {unit}", sample))
 
     def tell_of_episodes(self) -> None:
         """Apart from sampling, so that a callback sees the whole algorithm, not one policy's side of it."""
@@ -129,7 +129,7 @@ class PolicyGroup(EnvRunnerGroup):
 
     def __init__(self, source: AgentsGroup, policy_id: str, metrics: Metrics) -> None:
         super().__init__(source.policies[policy_id], metrics)
-        self.waiting: collections.deque[Sample] = collections.deque()
+        self.waiting: collections.deque[tuple[str, Sample]] = collections.deque()  # With what was asked for.
         self.is_in_step = False  # Otherwise a user's own code is sampling, and must get rows.
         self._source, self._id = source, policy_id
         self._wild = WildValues(self.policy.observation_space, self.policy.config)
@@ -151,7 +151,12 @@ class PolicyGroup(EnvRunnerGroup):
         for _ in range(_PATIENCE):
             if not self.waiting:
                 self._source.collect(unit, amount)
-            sample = self.waiting.popleft()
+            if self.waiting[0][0] != f"{amount} {unit}":
+                raise ConfigError(
+                    f"All policies share each sample, but {self._id!r} asks for {amount} {unit} where another asked "
+                    f"for {self.waiting[0][0]}. Give them the same settings for sampling."
+                )
+            _, sample = self.waiting.popleft()
             self._has_gap |= sample.restarted
             if not self.is_in_step:
                 self._source.tell_of_episodes()

@@ -16,7 +16,7 @@ from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy, parts_of
 from tfrl.policy.random_policy import RandomPolicy
 from tfrl.runners.agents.acting import Acting, Trajectory
-from tfrl.runners.agents.casting import Cast
+from tfrl.runners.agents.casting import BY_SPACES, Cast
 from tfrl.runners.agents.rows import Part, Rows
 from tfrl.runners.episodes import Episode, shares
 
@@ -174,6 +174,8 @@ class AgentRunner:
 
     def _policy_of(self, agent: AgentId, cast: Cast) -> str:
         policy_id, view = cast.policy_of(agent), self.envs.view(agent)
+        if policy_id == BY_SPACES:  # If none has them, the check below says so.
+            policy_id = min(self.policies, key=lambda name: _misfit(view, self.policies[name]) is not None)
         if not isinstance(policy_id, str) or policy_id not in self.policies:
             raise ConfigError(
                 f"policy_mapping_fn gives {policy_id!r} for {agent!r} in episode {cast.number}, and there is no such "
@@ -200,12 +202,16 @@ class AgentRunner:
 
 
 def check_fit(agent: AgentId, view: View, policy_id: str, policy: Policy) -> None:
-    for name in ("observation_space", "action_space"):
-        if not spaces.same(own := getattr(view, name), theirs := getattr(policy, name)):
-            raise UnsupportedSpaceError(
-                f"The {name} of {agent!r} is {own}, but its policy {policy_id!r} has {theirs}. Agents with "
-                "different spaces need different policies."
-            )
+    if name := _misfit(view, policy):
+        raise UnsupportedSpaceError(
+            f"The {name} of {agent!r} is {getattr(view, name)}, but its policy {policy_id!r} has "
+            f"{getattr(policy, name)}. Agents with different spaces need different policies."
+        )
+
+
+def _misfit(view: View, policy: Policy) -> str | None:
+    names = ("observation_space", "action_space")
+    return next((name for name in names if not spaces.same(getattr(view, name), getattr(policy, name))), None)
 
 
 class RunnerOf:
