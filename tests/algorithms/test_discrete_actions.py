@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from probes import TINY, AnySpaces, box, transitions
+from probes import TINY, AnySpaces, Counter, box, transitions
 from scipy.special import log_softmax
 
 import tfrl
@@ -75,6 +75,15 @@ def test_sacs_losses_are_means_over_the_allowed_actions(target_entropy):
     assert (stats["actor_loss"], stats["entropy"]) == pytest.approx((-values.mean(), entropy.mean()), rel=1e-4)
     assert gradients["alpha"][0] == pytest.approx(entropy.mean() - wanted.mean(), abs=1e-5)
     assert all(np.isfinite(each).all() for each in nests.flatten(gradients))
+
+
+@pytest.mark.medium
+def test_a_discrete_actor_is_cloned_by_its_likelihood():
+    sac = tfrl.SAC(Counter, **EAGER)
+    rows = transitions(sac.policy.observation_space, sac.policy.action_space)
+    clone = tfrl.BC.into(sac, tfrl.Dataset.record(None, Counter, 9), compile="eager").policy
+    expected = -sac.policy.compute_log_likelihoods(rows["actions"], rows["obs"]).mean()
+    assert clone.learn_on_batch(rows)["learner_stats"]["total_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_an_entropy_that_no_policy_can_have_is_refused():

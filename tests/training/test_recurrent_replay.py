@@ -18,6 +18,7 @@ pytestmark = pytest.mark.medium
 
 SMALL = {"model": TINY_LSTM, "seed": 0, "compile": "eager", "min_sample_timesteps_per_reporting": 0, "gamma": 0.9}
 SMALL |= {"replay_capacity": 200, "rollout_fragment_length": 11, "train_batch_size": 16, "training_intensity": 2}
+SMALL |= {"n_step": 1}
 MASKED = spaces.Dict({"x": box(2), "action_mask": spaces.MultiBinary(3)})
 
 
@@ -115,7 +116,7 @@ def test_burn_in_gives_a_fresh_state_and_no_gradient_and_spares_the_first_steps(
 
 @pytest.mark.parametrize(("name", "action_space"), [("TD3", box(2)), ("SAC", spaces.Discrete(3))])
 def test_burnt_in_actors_and_critics_see_what_they_would_from_the_episodes_start(name, action_space):
-    algorithm = getattr(tfrl, name)(Counter([11], action_space=action_space), **SMALL, n_step=2, burn_in=3)
+    algorithm = getattr(tfrl, name)(Counter([11], action_space=action_space), **SMALL | {"n_step": 2, "burn_in": 3})
     model, parts = algorithm.policy.model, parts_of(algorithm.policy)
     shake(model, 0)
     drawn = algorithm.learn(11, progress=False).replay.sample(40)
@@ -186,14 +187,46 @@ def test_resuming_keeps_sequences_and_refuses_another_cut(tmp_path):
             tfrl.load(tmp_path, env, **change)
 
 
+def test_steps_that_replay_missed_are_not_bridged():
+    dqn = tfrl.DQN(Counter([40]), **SMALL).learn(11, progress=False)
+    dqn.env_runner_group.sample(num_steps=2)
+    batch = dqn.learn(11, progress=False).replay.sample(400)
+    # Steps 13 to 16 have no stored state, and only serve those after them.
+    assert set(batch["obs"][:, 0, 0]) == {0, 4, 8, 17}
+    np.testing.assert_array_equal(batch["new_obs"], batch["obs"] + 1)
+    np.testing.assert_array_equal(batch["state_in"][0].any(1), batch["obs"][:, 0, 0] > 0)
+
+
+def test_an_lstm_changes_only_the_defaults_that_nobody_chose():
+    class MineConfig(tfrl.DQNConfig):
+        n_step: int = 1
+
+    def settled(kind=tfrl.DQNConfig, **fields):
+        config = kind(**{"model": {"use_lstm": True}} | fields).frozen_copy()
+        return config.train_batch_size, config.training_intensity, config.n_step
+
+    assert (settled(), settled(model={})) == ((512, 64, 5), (64, 16, 1))
+    assert settled(train_batch_size=64, n_step=1) == (64, 16, 1) and settled(MineConfig) == (512, 64, 1)
+
+
+def test_a_sequence_gives_what_its_steps_give_and_the_first_step_sees_no_change():
+    policy = tfrl.DQNPolicy(box(2), spaces.Discrete(3), {"model": TINY_LSTM, "seed": 0})
+    model, obs = policy.model, np.random.default_rng(0).normal(size=(5, 2)).astype(np.float32)
+    shake(model, 0)
+    whole = model.forward_train({"obs": tf.constant(obs[None])})["action_dist_inputs"][0]
+    np.testing.assert_allclose(whole, stepwise(model, policy.codec, obs), atol=1e-5)
+    state = [*model.get_initial_state()[:2], np.append(obs[0], np.float32(1))]  # As if it had seen the same before.
+    np.testing.assert_allclose(whole[:1], stepwise(model, policy.codec, obs[:1], state), atol=1e-5)
+
+
 def test_logged_episodes_get_the_states_that_acting_would_have_had():
     env = functools.partial(Counter, [11])
     live = tfrl.DQN(env, **SMALL).learn(22, progress=False)
     logged = tfrl.DQN(env, data=tfrl.Dataset.record(live.policy, env, steps=22), **SMALL)
     first, second = live.replay.sample(40), logged.replay.sample(40)
     assert_identical(first["obs"], second["obs"])
-    np.testing.assert_allclose(first["state_in"], second["state_in"], atol=1e-6)
-    assert np.any(first["state_in"]) and len(logged.learn(11, progress=False).replay) == 33
+    np.testing.assert_allclose(np.hstack(first["state_in"]), np.hstack(second["state_in"]), atol=1e-6)
+    assert first["state_in"][0].any() and len(logged.learn(11, progress=False).replay) == 33
 
 
 def test_a_policy_alone_learns_from_trajectories_and_not_from_drawn_rows():
@@ -206,7 +239,13 @@ def test_a_policy_alone_learns_from_trajectories_and_not_from_drawn_rows():
     replay = tfrl.ReplayBuffer(9)
     replay.add(rows)
     with pytest.raises(tfrl.DataError, match="consecutive steps"):
-        policy.learn_on_batch(replay.sample(4))
+        policy.learn_on_batch(replay.sample(20))
+
+
+@pytest.mark.parametrize("settings", [{"burn_in": 10**12}, {"model": TINY_LSTM | {"max_seq_len": 10**12}}], ids=str)
+def test_sequences_that_cannot_fit_are_refused(settings):
+    with pytest.raises(tfrl.ConfigError, match="max_seq_len=.* with burn_in="):
+        tfrl.DQN(Counter, **SMALL | settings)
 
 
 @pytest.mark.parametrize("settings", [{"burn_in": 2}, {"model": TINY | {"max_seq_len": 3}}], ids=str)
@@ -231,7 +270,7 @@ def test_an_export_and_a_keras_file_carry_the_state(name, action_space, tmp_path
         out = served.signatures["serving_default"](obs=obs, **carried)
         carried = {f"state_in_{index}": out[f"state_out_{index}"] for index in range(len(state))}
         np.testing.assert_allclose(out["actions"], actions, atol=1e-5)
-        np.testing.assert_allclose(list(carried.values()), state, atol=1e-5)
+        np.testing.assert_allclose(np.hstack(list(carried.values())), np.hstack(state), atol=1e-5)
     policy.model.save(tmp_path / "model.keras")
     models = policy.model, keras.models.load_model(tmp_path / "model.keras")
     assert_identical(*(stepwise(model, policy.codec, [obs[0]] * 2) for model in models))

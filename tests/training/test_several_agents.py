@@ -64,7 +64,7 @@ def test_each_algorithm_resumes_exactly_and_exports(name, settings, tmp_path):
         algorithm.policies["right"],
         np.float32([[1, 1], [-1, 0]]),
     )
-    state = {key: tf.zeros([2, 4]) for key in serve.structured_input_signature[1] if key.startswith("state")}
+    state = served.signatures["initial_state"](batch_size=tf.constant(2)) if policy.is_recurrent else {}
     assert serve(obs=obs, **state)["actions"].numpy() == pytest.approx(policy.compute_actions(obs, explore=False)[0])
 
 

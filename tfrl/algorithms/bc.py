@@ -35,12 +35,12 @@ def bc_loss(
         else model(batch["obs"], training=True)
     )
     dist, actions = dist_class.from_logits(tf.cast(inputs, tf.float32)), batch["actions"]
-    if not isinstance(model, ActorQCritics):
+    if not isinstance(model, ActorQCritics) or policy.codec.is_discrete:
         loss = -losses.masked_mean(dist.logp(actions), batch)
         return tfrl.Loss(loss, {"entropy": losses.masked_mean(dist.entropy(), batch)})
     if model.stochastic:
-        return tfrl.Loss(-tf.reduce_mean(dist.logp(tf.clip_by_value(actions, -_INSIDE, _INSIDE))))
-    return tfrl.Loss(tf.reduce_mean(tf.reduce_sum(tf.square(dist.mode() - actions), -1)))
+        return tfrl.Loss(-losses.masked_mean(dist.logp(tf.clip_by_value(actions, -_INSIDE, _INSIDE)), batch))
+    return tfrl.Loss(losses.masked_mean(tf.reduce_sum(tf.square(dist.mode() - actions), -1), batch))
 
 
 BCPolicy = tfrl.build_tf_policy(

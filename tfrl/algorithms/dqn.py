@@ -15,6 +15,11 @@ from tfrl.models import QNetwork, history, need_discrete
 class DQNConfig(tfrl.OffPolicyConfig, soft_defaults=True):
     """The fields of DQN."""
 
+    defaults_with = {
+        "use_lstm": {"training_intensity": 64.0, "n_step": 5, "huber_threshold": None}
+        | {"tau": 1.0, "target_network_update_freq": 200}
+    }
+
     lr: tfrl.Schedule = 5e-4
     grad_clip: float | None = 10.0
     rollout_fragment_length: int = 4

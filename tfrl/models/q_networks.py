@@ -10,12 +10,12 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import spaces
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.errors import ConfigError, UnsupportedSpaceError
+from tfrl.errors import ConfigError
 from tfrl.losses import value_of
 from tfrl.models.distributions import ActionDistribution, Deterministic, SquashedGaussian
-from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform, features_in, orthogonal
+from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform, features_in
 from tfrl.models.histories import History
-from tfrl.models.lstm import run_cell
+from tfrl.models.memory import Memory, Recall
 from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, warn_of_idle
 from tfrl.nests import Nest
 from tfrl.spaces import masks
@@ -34,6 +34,10 @@ def _side_by_side(space: gym_spaces.Space, config: Mapping[str, Nest]) -> Encode
     return Encoder(features_in(space, config), {**config, "fcnet_hiddens": []}, fan_in_uniform)
 
 
+def _memory(space: gym_spaces.Space, config: Mapping[str, Nest]) -> Memory:
+    return Memory(_side_by_side(space, config), config, blank_obs(space, config))
+
+
 def _hidden(config: Mapping[str, Nest]) -> list[keras.Layer]:
     """The layers of `fcnet_hiddens`; with an LSTM, those that follow it."""
     widths = config["fcnet_hiddens"]
@@ -44,25 +48,6 @@ def _hidden(config: Mapping[str, Nest]) -> list[keras.Layer]:
 def _idle_settings(encoder: Encoder) -> dict[str, str]:
     """For an encoder that dense layers follow."""
     return {name: reason for name, reason in encoder.idle_settings().items() if not name.startswith("fcnet")}
-
-
-class Memory(keras.Layer):
-    """The first layer of `fcnet_hiddens` and an LSTM on it. It gives both, so the present need not pass the gates."""
-
-    def __init__(self, space: gym_spaces.Space, config: Mapping[str, Nest]) -> None:
-        super().__init__()
-        self.encoder = _side_by_side(space, config)
-        self.dense = Stack(dense_layers(config["fcnet_hiddens"][:1], config["fcnet_activation"], orthogonal))
-        self.cell = keras.layers.LSTMCell(config["lstm_cell_size"], dtype="float32")
-
-    def features(self, obs: Nest, state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """([B, F] or [B, T, F], [h, c] after the last step)."""
-        present = tf.cast(self.dense(self.encoder.encode(obs)), tf.float32)
-        past, state = run_cell(self.cell, present, state)
-        return tf.concat([present, past], -1), list(state)
-
-    def initial_state(self) -> list[np.ndarray]:
-        return [np.zeros(self.cell.units, np.float32) for _ in "hc"]
 
 
 @keras.saving.register_keras_serializable("tfrl")
@@ -86,7 +71,7 @@ class QNetwork(TrainPassModule):
         arguments = {"dueling": dueling, "joins_leaves": joins_leaves}
         super().__init__(observation_space, action_space, config, arguments=arguments)
         self._tfrl_sizes = tuple(size for _, leaf in spaces.leaves(action_space) for size in masks.choices(leaf))
-        self._tfrl_memory = Memory(observation_space, config) if config["use_lstm"] else None
+        self._tfrl_memory = _memory(observation_space, config) if config["use_lstm"] else None
         self._tfrl_dense = Stack(_hidden(config)) if joins_leaves or config["use_lstm"] else None
         if self._tfrl_memory is not None:
             idle = _idle_settings(self._tfrl_memory.encoder)
@@ -107,7 +92,8 @@ class QNetwork(TrainPassModule):
         if self._tfrl_memory is None:
             features = self.encoder.encode(batch["obs"])
         else:
-            features, out["state_out"] = self._tfrl_memory.features(batch["obs"], list(batch.get("state_in", [])))
+            recall, out["state_out"] = self._tfrl_memory.features(batch["obs"], list(batch.get("state_in", [])))
+            features = tf.concat([recall.present, recall.past], -1)
         features = features if self._tfrl_dense is None else self._tfrl_dense(features)
         q_values = self.action_head(features)
         if self.value_head is not None:
@@ -124,7 +110,8 @@ class QNetwork(TrainPassModule):
 class Network(keras.Layer):
     """Dense layers over all the leaves of an observation, images after convolutions, and perhaps an action.
 
-    With an LSTM it gets the features of a `Memory` in place of the observation.
+    With an LSTM it gets a `Recall`. The action still joins in a first layer of its own, where it is not one input
+    among hundreds, and the LSTM's output joins after that.
     """
 
     def __init__(
@@ -132,14 +119,19 @@ class Network(keras.Layer):
     ) -> None:
         super().__init__()
         self.encoder = None if config["use_lstm"] else _side_by_side(space, config)
+        if config["use_lstm"]:
+            self.first = Stack(dense_layers(config["fcnet_hiddens"][:1], config["fcnet_activation"], fan_in_uniform))
         hidden = _hidden(config)
         if layer_norm:
             hidden = [each for layer in hidden for each in (layer, keras.layers.LayerNormalization(epsilon=1e-6))]
         self.dense = Stack([*hidden, _linear(outputs)])
 
     def outputs(self, obs: Any, *actions: tf.Tensor) -> tf.Tensor:
-        features = obs if self.encoder is None else self.encoder.encode(obs)
-        return self.dense(tf.concat([features, *(tf.cast(each, features.dtype) for each in actions)], -1))
+        features = obs.inputs if self.encoder is None else self.encoder.encode(obs)
+        features = tf.concat([features, *(tf.cast(each, features.dtype) for each in actions)], -1)
+        if self.encoder is None:
+            features = tf.concat([tf.cast(self.first(features), tf.float32), obs.past], -1)
+        return self.dense(features)
 
 
 @keras.saving.register_keras_serializable("tfrl")
@@ -148,7 +140,7 @@ class ActorQCritics(TrainPassModule):
 
     For `Discrete` actions the actor gives logits, and a critic every action's value. `layer_norm` follows each hidden
     layer of the critics. `state_values` adds a network of observations' values. With an LSTM the actor has one and
-    the critics share another (Ni et al. 2022, arXiv:2110.05038), and the state is [h, c] of each.
+    the critics share another (Ni et al. 2022, arXiv:2110.05038), and each has half of the state.
     """
 
     def __init__(
@@ -168,52 +160,55 @@ class ActorQCritics(TrainPassModule):
         super().__init__(observation_space, action_space, config, arguments=arguments)
         self.stochastic = stochastic
         self.actor = Network(observation_space, config, self.get_train_action_dist_cls().input_size())
-        self._choices = int(action_space.n) if isinstance(action_space, gym_spaces.Discrete) else 0
-        self.critics = [Network(observation_space, config, self._choices or 1, layer_norm) for _ in range(num_critics)]
+        self._tfrl_choices = int(action_space.n) if isinstance(action_space, gym_spaces.Discrete) else 0
+        self.critics = [
+            Network(observation_space, config, self._tfrl_choices or 1, layer_norm) for _ in range(num_critics)
+        ]
         self.value_network = Network(observation_space, config, 1, layer_norm) if state_values else None
-        self._memories = [Memory(observation_space, config) for _ in range(2 * config["use_lstm"])]
-        warn_of_idle(model_config, _idle_settings(self.actor.encoder or self._memories[0].encoder))
+        self._tfrl_memories = [_memory(observation_space, config) for _ in range(2 * config["use_lstm"])]
+        warn_of_idle(model_config, _idle_settings(self.actor.encoder or self._tfrl_memories[0].encoder))
         obs = blank_obs(observation_space, config)
         ActorQCritics.forward_train(self, {"obs": obs})
-        obs = History(SampleBatch(obs=obs, state_in=[])) if self._memories else obs
-        self.q_values(obs, None if self._choices else tf.zeros([1, spaces.zeros(action_space).size]))
+        obs = History(SampleBatch(obs=obs, state_in=[])) if self._tfrl_memories else obs
+        self.q_values(obs, None if self._tfrl_choices else tf.zeros([1, spaces.zeros(action_space).size]))
         if self.value_network is not None:
             self.state_values(obs)
         mark_built(self)
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         seen, out = batch["obs"], {}
-        if self._memories:  # Acting moves the critics' memory too, so that replay can store it.
+        if self._tfrl_memories:  # Acting moves the critics' memory too, so that replay can store it.
             state = list(batch.get("state_in", []))
-            seen, own = self._memories[0].features(batch["obs"], state[:2])
-            out["state_out"] = own + self._memories[1].features(batch["obs"], state[2:])[1]
+            seen, own = self._tfrl_memories[0].features(batch["obs"], state[: len(state) // 2])
+            out["state_out"] = own + self._tfrl_memories[1].features(batch["obs"], state[len(state) // 2 :])[1]
         outputs = self.actor.outputs(seen)
-        return out | {"action_dist_inputs": outputs if self.stochastic or self._choices else tf.tanh(outputs)}
+        return out | {"action_dist_inputs": outputs if self.stochastic or self._tfrl_choices else tf.tanh(outputs)}
 
     def q_values(self, obs: Any, actions: tf.Tensor | None) -> list[tf.Tensor]:
         """Each critic's value [B] of `actions` [B, d]. Of `Discrete` ones [B]; or, for None, of all: [B, K].
 
         With an LSTM, `obs` comes from `tfrl.models.history`, and all have a second axis, of time.
         """
-        seen = self._for_critics(obs)
-        if not self._choices:
+        seen = self._tfrl_for_critics(obs)
+        if not self._tfrl_choices:
             return [tf.squeeze(critic.outputs(seen, actions), -1) for critic in self.critics]
         values = [critic.outputs(seen) for critic in self.critics]
         return values if actions is None else [value_of(each, actions) for each in values]
 
-    def _for_critics(self, obs: Nest) -> Nest:
-        if not self._memories:
+    def _tfrl_for_critics(self, obs: Nest) -> Nest:
+        if not self._tfrl_memories:
             return obs
         if not isinstance(obs, History):
             raise ConfigError('Recurrent critics need more than observations: pass tfrl.models.history(batch, "obs").')
-        return obs.pick(self._memories[1].features(obs.batch["obs"], list(obs.batch["state_in"])[2:])[0])
+        state = list(obs.batch["state_in"])
+        return Recall(*map(obs.pick, self._tfrl_memories[1].features(obs.batch["obs"], state[len(state) // 2 :])[0]))
 
     def get_initial_state(self) -> list[np.ndarray]:
-        return [part for memory in self._memories for part in memory.initial_state()]
+        return [part for memory in self._tfrl_memories for part in memory.initial_state()]
 
     def state_values(self, obs: Nest) -> tf.Tensor:
         """[B], from a model that was made with `state_values`."""
-        return tf.squeeze(cast(Network, self.value_network).outputs(self._for_critics(obs)), -1)
+        return tf.squeeze(cast(Network, self.value_network).outputs(self._tfrl_for_critics(obs)), -1)
 
     @property
     def value_variables(self) -> list[keras.Variable]:
@@ -221,45 +216,14 @@ class ActorQCritics(TrainPassModule):
 
     @property
     def actor_variables(self) -> list[keras.Variable]:
-        return _trainable([self.actor, *self._memories[:1]])
+        return _trainable([self.actor, *self._tfrl_memories[:1]])
 
     @property
     def critic_variables(self) -> list[keras.Variable]:
-        return _trainable([*self.critics, *self._memories[1:]])
+        return _trainable([*self.critics, *self._tfrl_memories[1:]])
 
     def get_train_action_dist_cls(self) -> type[ActionDistribution]:
         assert self.action_space is not None
         if isinstance(self.action_space, gym_spaces.Discrete):
             return super().get_train_action_dist_cls()
         return (SquashedGaussian if self.stochastic else Deterministic).for_space(self.action_space)
-
-
-def are_choices(space: gym_spaces.Space) -> bool:
-    return all(isinstance(leaf, gym_spaces.Discrete | gym_spaces.MultiDiscrete) for _, leaf in spaces.leaves(space))
-
-
-def need_discrete(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
-    """A `validate_spaces` for policies that value each choice of each part of an action."""
-    if not are_choices(action_space):
-        advice = "Use PPO, or SAC or TD3 if it has bounds." if isinstance(action_space, gym_spaces.Box) else "Use PPO."
-        if isinstance(action_space, gym_spaces.MultiBinary):
-            advice = "Declare it as a MultiDiscrete of 2s, or use PPO."
-        raise UnsupportedSpaceError(
-            f"DQN needs a Discrete action space, a MultiDiscrete or a nest of those, not {action_space}. {advice}"
-        )
-
-
-def need_bounded_box(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
-    """A `validate_spaces` for policies whose actor gives actions in [-1, 1]."""
-    if not isinstance(action_space, gym_spaces.Box):
-        advice = f"Use {'DQN or ' if are_choices(action_space) else ''}PPO. From data, use BC."
-        if isinstance(action_space, gym_spaces.Discrete):
-            advice = "Use DQN, SAC or PPO. From data, use CQL or BC."
-        raise UnsupportedSpaceError(
-            f"DDPG, TD3, IQL and TD3BC need Box actions, and SAC Box or Discrete ones, not {action_space}. {advice}"
-        )
-    if not spaces.is_bounded(action_space).all():
-        raise UnsupportedSpaceError(
-            f"DDPG, TD3, SAC, IQL and TD3BC need finite action bounds, and {action_space} is unbounded. "
-            "Give the space bounds in a wrapper, or use PPO."
-        )

@@ -71,7 +71,7 @@ class Sequences(Rows):
     def checked(self, batch: Mapping[str, Nest]) -> Columns:
         if leading_axes(batch) == 2 and STEPS_SUMMED in batch:
             return self._checked_draw(SampleBatch(batch))
-        if "row_ids" in batch:
+        if "row_ids" in batch and (np.diff(batch["row_ids"]) < 0).any():
             raise DataError(
                 "A recurrent model learns from consecutive steps, and a ReplayBuffer draws single rows. Give it "
                 "trajectories, or train it in a tfrl.OffPolicyAlgorithm, whose replay draws sequences."

@@ -10,6 +10,7 @@ from tfrl.codec.codec import Codec
 from tfrl.codec.features import warn_of_doubts
 from tfrl.config import Config
 from tfrl.config.base import newer_field
+from tfrl.config.sections import MODEL_OPTIONS
 from tfrl.errors import warn_idle
 from tfrl.models.layers import layers_in
 from tfrl.policy.network import Network
@@ -62,7 +63,7 @@ def warn_of_memory_settings(config: Config, is_recurrent: bool) -> None:
     """For a policy that learns from replay. Only its model can tell whether these have a use."""
     if config.replays and not is_recurrent:
         for key in ("lstm_cell_size", "max_seq_len"):
-            if config.model[key] != config.options["model"].default[key]:
+            if config.model[key] not in (config.options["model"].default[key], MODEL_OPTIONS[key].default):
                 warn_idle(f"model.{key}", "use_lstm is off")
         if newer_field(config, "burn_in"):
             warn_idle("burn_in", "the model is not recurrent (model.use_lstm)")

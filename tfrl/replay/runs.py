@@ -29,7 +29,7 @@ class Runs:
     def push(self, fragment: Mapping[str, Nest]) -> Columns | None:
         """The runs that a fragment [T, N, ...] completes. It goes on from the last one, or follows a `flush`."""
         steps, live = read_steps(fragment)
-        num_envs = live.shape[1]
+        num_envs, has_past = live.shape[1], self._has_past(steps)
         if not len(self._steps):
             self._serials, self._steps = self._new_serials(num_envs), np.zeros(num_envs, np.int64)
         elif len(self._steps) != num_envs:
@@ -37,6 +37,8 @@ class Runs:
         ends = live & np.logical_or(steps["terminateds"], steps["truncateds"])
         serials, places = np.empty((2, *live.shape), np.int64)
         for time, ended in enumerate(ends):
+            if has_past is not None:
+                self._steps[(self._steps == 0) & has_past[time] & live[time]] = self._length
             serials[time], places[time] = self._serials, self._steps
             self._steps += live[time]
             if count := int(np.count_nonzero(ended)):
@@ -58,6 +60,10 @@ class Runs:
         """Gives `waiting()` and forgets it, for when the environments are reset."""
         rows, self._held, self._steps = self.waiting(), [], self._steps[:0]
         return rows
+
+    def _has_past(self, steps: Columns) -> np.ndarray | None:
+        """For subclasses: which steps [T, N] start no episode. If one is the first seen, it counts as a later run's."""
+        return None
 
     def _finished(self, rows: Columns) -> Columns:
         """For subclasses: runs in the form that their replay takes."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError
-from tfrl.nests import Columns, Nest
+from tfrl.nests import Columns
 from tfrl.replay.buffer import ReplayBuffer, Rows
 from tfrl.replay.n_step import window_sums
 from tfrl.replay.runs import EPISODE, STEP, STEPS_LEFT, Runs, need_runs
@@ -59,8 +59,12 @@ class Blocks(Runs):
         super().__init__(sequencing.length, first_serial)
         self._sequencing = sequencing
 
-    def push(self, fragment: Mapping[str, Nest]) -> Columns | None:
-        return super().push({name: column for name, column in fragment.items() if name != "state_in"})
+    def _has_past(self, steps: Columns) -> np.ndarray | None:
+        """After a gap an episode may go on, and its next steps must not be learned from the initial state."""
+        if "state_in" not in steps:
+            return None
+        pairs = zip(steps.pop("state_in"), self._sequencing.initial_state, strict=True)
+        return np.any([(part != first).reshape(*part.shape[:2], -1).any(-1) for part, first in pairs], 0)
 
     def _finished(self, rows: Columns) -> Columns:
         length, size = self._length, self._sequencing.share_size

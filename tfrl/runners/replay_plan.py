@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tfrl import spaces
+from tfrl import nests, spaces
 from tfrl.config.base import Config, newer_field
 from tfrl.envs.goal_functions import goals_of
 from tfrl.envs.making import TensorEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
+from tfrl.memory import refuse_beyond_memory
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
 from tfrl.replay.buffer import ReplayBuffer
@@ -48,6 +49,10 @@ class ReplayPlan:
         elif policy.is_recurrent:
             lengths = self._config.model["max_seq_len"], burn_in_of(self._config), self._config["n_step"]
             self._sequencing = Sequencing(*lengths, self._config.gamma, policy.get_initial_state())
+            steps = self.steps_read(self._config["train_batch_size"])
+            size = steps * sum(leaf.nbytes for leaf in nests.flatten(spaces.zeros(policy.observation_space)))
+            named = "model.max_seq_len={:,} with burn_in={:,}".format(*lengths)
+            refuse_beyond_memory(2 * size + 32 * steps, f"A batch of {steps:,} steps", named)  # With their indices.
 
     @property
     def keeps_order(self) -> bool:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from tfrl import schedules, spaces
 from tfrl.config import Config, option
@@ -29,7 +29,7 @@ from tfrl.training.algorithm import Algorithm
 from tfrl.training.divergence import ValueWatch
 from tfrl.training.pacer import Pacer
 from tfrl.training.replay_learner import ReplayLearner, as_priorities
-from tfrl.training.suited import suit_defaults
+from tfrl.training.suited import suited
 
 # A run of updates is cut short rather than hold more than this at once, which matters for images.
 _MAX_BYTES_IN_A_RUN = 256 * 2**20
@@ -44,9 +44,13 @@ class OffPolicyConfig(Config, soft_defaults=True):
     """The fields of learning from replay."""
 
     replays: ClassVar[bool] = True
+    # Other defaults for when `model.use_lstm` or `hindsight` is on. Those of subclasses merge into these.
+    defaults_with: ClassVar[dict[str, dict[str, object]]] = {
+        "use_lstm": {"train_batch_size": 512, "training_intensity": 128.0, "lr": 1e-3, "n_step": 3, "tau": 0.02}
+    }
 
     rollout_fragment_length: int = 1
-    model: dict[str, Any] = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu"}
+    model: dict[str, Any] = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu", "max_seq_len": 32}
     data: Dataset | os.PathLike[str] | str | None = option(
         None, "A `tfrl.Dataset`, or its path, for replay to start with.", parse=parse_data, gives_way=True
     )
@@ -92,6 +96,9 @@ class OffPolicyConfig(Config, soft_defaults=True):
             if not self.prioritized_replay and self[name] != self.options[name].default:
                 warn_idle(name, "prioritized_replay is off")
 
+    def frozen_copy(self) -> Self:
+        return self if self.is_frozen_copy else super(OffPolicyConfig, suited(self)).frozen_copy()
+
     def is_usual_batch(self, rows: int) -> bool:
         return rows % self.train_batch_size == 0
 
@@ -135,7 +142,6 @@ class ReplayAlgorithm(Algorithm):
         self._tfrl_data = newer_field(config, "data")
         if not isinstance(self._tfrl_data, str | None):  # Replay takes its place, in checkpoints and on Ray too.
             config.change_default("data", None)
-        suit_defaults(config)
         envs, given = super()._tfrl_open(config)
         self._tfrl_local_envs = None if config.num_env_runners or isinstance(envs, Games) else envs
         return envs, given
@@ -176,7 +182,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         # How many of the rows that this replay has had were checked on their way in. If all, draws need no check.
         self._tfrl_sound = self.replay, 0
         self._tfrl_learner = ReplayLearner(self.policy, self.metrics, config.train_batch_size)
-        self._n_step = plan.adder()
+        self._n_step, self._tfrl_stored_to = plan.adder(), 0
         self._value_watch = ValueWatch(config.gamma, self.policy.codec.reward_normalizer)
         self._pacer = Pacer(config.updates_per_step, config.learning_starts)
         # Each length of run is compiled anew, so there are only those that a usual fragment earns, and 1.
@@ -202,9 +208,10 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
                 fragment = group.sample_fragment()
                 # A callback or a hook may have put anything in it.
                 is_sound = not group.listeners and not parts_of(self.policy).has_own_postprocessing
-                if group.restarted:
+                if group.restarted or before != self._tfrl_stored_to:  # Somebody else may have sampled.
                     self._store(self._n_step.flush(), is_sound)
                 self._store(self._n_step.push(stored_columns(fragment)), is_sound)
+                self._tfrl_stored_to = self.env_steps
             self._pacer.earn(before, self.env_steps)
             if self._pacer.owed >= 1 and can_sample(self.replay):
                 with self.metrics.log_time(("timers", "learn")):

@@ -16,3 +16,15 @@ HalfCheetah-v5:
   rollout_fragment_length: 4
   learning_starts: 5_000
   exploration_config: {random_timesteps: 5_000}
+
+FetchReach-v4:
+  env: gymnasium_robotics:FetchReach-v4
+  total_steps: 10_000
+  hindsight: true
+  rollout_fragment_length: 10
+  replay_capacity: 100_000
+  training_intensity: 256
+  gamma: 0.95
+  lr: 1.0e-3
+  normalize_observations: true
+  model: {fcnet_hiddens: [64, 64], fcnet_activation: relu}
