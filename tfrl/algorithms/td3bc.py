@@ -63,20 +63,22 @@ def actor_loss(
 ) -> tfrl.Loss:
     """The squared error to the logged actions, less a weight x Q."""
     actions = tf.cast(model(batch["obs"], training=True), tf.float32)  # [B, d]
-    error, chosen = tf.reduce_mean(tf.square(actions - batch["actions"])), tf.stop_gradient(actions)
+    error, chosen = losses.masked_mean(tf.square(actions - batch["actions"]), batch), tf.stop_gradient(actions)
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(chosen)
         q_values = tf.cast(model.q_values(batch["obs"], chosen)[0], tf.float32)  # [B]
     slopes = tf.stop_gradient(tape.gradient(q_values, chosen))  # [B, d]
     if policy.config.alpha is not None:
-        weight = policy.config.alpha / (tf.reduce_mean(tf.abs(q_values)) + 1e-8)
+        weight = policy.config.alpha / (losses.masked_mean(tf.abs(q_values), batch) + 1e-8)
     else:
         # The loss is least where an action has moved by weight x slope x d / 2. This makes that a share of the error,
         # whatever the size of Q. The share shrinks as the actor explains more of the logged actions, since cloning
         # then has more to lose: it goes far on random play, and hardly at all on an expert's logs.
-        variance = tf.reduce_mean(tf.math.reduce_variance(batch["actions"], 0))
+        variance = tf.reduce_mean(
+            [losses.masked_variance(each, batch) for each in tf.unstack(batch["actions"], axis=1)]
+        )
         share = policy.config.reach * tf.square(tf.minimum(error / (variance + 1e-12), 1.0))
-        steepness = tf.sqrt(tf.reduce_mean(tf.square(slopes))) * actions.shape[-1] / 2
+        steepness = tf.sqrt(losses.masked_mean(tf.square(slopes), batch)) * actions.shape[-1] / 2
         weight = share * tf.sqrt(error) / (steepness + 1e-12)
     # Q in value and in gradient, with no second pass back through the critic.
     gains = tf.stop_gradient(q_values) + tf.reduce_sum(slopes * (actions - chosen), -1)

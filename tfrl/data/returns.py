@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
+from tfrl.data import shares
+
 
 def discounted_sums(values: tf.Tensor, discounts: tf.Tensor) -> tf.Tensor:
     """y[t] = values[t] + discounts[t] y[t + 1], with nothing after the end. All are [T, N]."""
@@ -74,7 +76,12 @@ def vtrace(
 
 
 def masked_mean(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
-    """The mean of `values` [B] or [B, T] over the steps that are not padding."""
+    """The mean of `values` [B] or [B, T] over the steps that are not padding, on all replicas."""
+    if shares.is_shared():
+        is_real = tf.broadcast_to(batch.get("loss_mask", True), tf.shape(values))
+        own = [tf.reduce_sum(tf.where(is_real, values, 0.0)), tf.reduce_sum(tf.cast(is_real, values.dtype))]
+        total, count = tf.unstack(shares.over_replicas(tf.stack(own)), 2)
+        return total / tf.maximum(count, 1.0)
     if "loss_mask" not in batch:
         return tf.reduce_mean(values)
     total = tf.reduce_sum(tf.where(batch["loss_mask"], values, 0.0))

@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tensorflow as tf
@@ -18,6 +19,9 @@ from tfrl.storage.paths import PathLike, Place, locate, read_bytes
 
 def write(servable: Servable, path: PathLike, format: str | None) -> None:
     """Exports in place of an earlier export or of nothing."""
+    if tf.distribute.has_strategy():  # A scope holds for its thread alone, and an export must owe nothing to it.
+        with ThreadPoolExecutor(1) as outside:
+            return outside.submit(write, servable, path, format).result()
     target, edge_format = destination(path, format)
     try:
         if edge_format is None:

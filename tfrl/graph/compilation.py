@@ -26,7 +26,7 @@ _NOT_FOR_XLA = {
     *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "RandomShuffle", "Multinomial"),
     *("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput"),
     *("Cholesky", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve", "Qr", "Svd", "SelfAdjointEigV2"),
-    *("TopKV2", "BlockLSTM"),
+    *("TopKV2", "BlockLSTM", "CollectiveReduceV2", "CollectiveGatherV2"),
     *("TensorListPushBack", "OptionalFromValue"),  # Gradients through a loop or a branch, as in a Keras RNN.
 }
 _CUDA_TOOLS = ("libdevice", "ptxas", "nvlink", "ptx compilation")
@@ -41,6 +41,8 @@ def nodes_of(function: Concrete) -> list[tf.compat.v1.NodeDef]:
 
 def suits_xla(function: Concrete) -> bool:
     """Whether a concrete function, with all that it calls, is free of ops that are better off outside XLA."""
+    if len({each.device for each in function.variables}) > 1:  # XLA compiles for one device.
+        return False
     return not any(node.op in _NOT_FOR_XLA and f"{_SORT_SCOPE}/" not in node.name for node in nodes_of(function))
 
 

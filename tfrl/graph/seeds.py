@@ -20,9 +20,9 @@ def derive(seed: int, *path: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1)[0] >> 1)
 
 
-def fold(seed: tf.Tensor, branch: int) -> tf.Tensor:
+def fold(seed: tf.Tensor, branch: tf.Tensor | int) -> tf.Tensor:
     """Another int32[2] seed for each branch. The random op hashes it, so it need only be distinct."""
-    return seed * tf.constant([1_000_003, 1]) + tf.constant([branch + 1, 0])
+    return seed * tf.constant([1_000_003, 1]) + tf.convert_to_tensor([branch + 1, 0])
 
 
 def new_stream(seed: int, *path: int) -> np.ndarray:

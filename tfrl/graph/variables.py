@@ -21,6 +21,11 @@ def as_tf(variable: object) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
+def first_copy(variable: tf.Variable) -> tf.Variable:
+    """Of a mirrored variable, its plain one on the first device."""
+    return variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable
+
+
 class Part:
     """Some consecutive numbers of a vector, which are saved as if they were a variable of this shape."""
 
@@ -48,7 +53,8 @@ class Variables:
         self.by_name: dict[str, tf.Variable | Part] = {}
         self._scopes: dict[str, str] = {}
 
-    def add(self, name: str, value: object, scope: str) -> tf.Variable:
+    def add(self, name: str, value: object, scope: str, may_be_trained: bool = False) -> tf.Variable:
+        """Under a strategy, a new variable is a plain one on the first device, unless an optimizer may move it."""
         if scope not in SCOPES:
             raise ConfigError(f"The variable {name!r} cannot have the scope {scope!r}. {suggest(scope, SCOPES)}")
         if name in self.by_name:
@@ -58,6 +64,8 @@ class Variables:
             # int64, because TensorFlow keeps int32 variables off accelerators.
             with tf.init_scope():
                 variable = tf.Variable(value, dtype=tf.int64 if type(value) is int else None)
+            if not (may_be_trained and variable.dtype.is_floating):
+                variable = first_copy(variable)
         self.by_name[name], self._scopes[name] = variable, scope
         return variable
 

@@ -10,11 +10,12 @@ import tensorflow as tf
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph.adam import JoinedAdam
+from tfrl.graph.replicas import Replicas, Share
 from tfrl.graph.variables import as_tf
 from tfrl.models.layers import statistics_of
 from tfrl.models.passes import Fitting
 from tfrl.policy.objectives import Loss, Objective
-from tfrl.policy.penalties import Penalties
+from tfrl.policy.penalties import Penalties, missing_from, with_own_added_losses
 from tfrl.policy.reports import SKIPPED, Stats
 
 T = TypeVar("T")
@@ -29,7 +30,13 @@ class Descent:
     """`name` is empty where a policy has only one. An objective with no variables of its own moves the `model`'s."""
 
     def __init__(
-        self, name: str, loss_fn: LossFn, objective: object, model: keras.Model, grad_clip: Callable[[], float | None]
+        self,
+        name: str,
+        loss_fn: LossFn,
+        objective: object,
+        model: keras.Model,
+        grad_clip: Callable[[], float | None],
+        replicas: Replicas | None = None,
     ) -> None:
         if isinstance(objective, keras.Optimizer):
             objective = Objective(objective)
@@ -38,18 +45,22 @@ class Descent:
         if not isinstance(objective.period, int) or objective.period < 1:
             raise ConfigError(f"An Objective's period must be 1 or more, not {objective.period!r}.")
         self.name, self.given_optimizer, self.period = name, objective.optimizer, objective.period
-        self._loss_fn, self._grad_clip = loss_fn, grad_clip
+        self._loss_fn, self._grad_clip, self._replicas, self._model = loss_fn, grad_clip, replicas, model
         self._title = f"The {name} loss" if name else "The loss"
         self.variables = list(model.trainable_variables if objective.variables is None else objective.variables)
         if not self.variables:
             raise ConfigError(f"{self._title} has no trainable variables. Build the model's layers in make_model.")
+        for each in self.variables if replicas is not None else ():
+            if not replicas.strategy.extended.variable_created_in_scope(as_tf(each)):
+                raise ConfigError(f"{each.name} was made outside the strategy's scope. Make the whole model inside it.")
         self._were_trainable = [each.trainable for each in self.variables]
         self._statistics = [as_tf(each) for each in statistics_of(model)]
         self.optimizer = objective.optimizer
         if model.dtype_policy.name == "mixed_float16" and not self._scales_dynamically:  # As in `Model.compile`.
             self.optimizer = keras.optimizers.LossScaleOptimizer(self.optimizer)
         given = self.given_optimizer
-        joined = given.join(self.variables) if isinstance(given, JoinedAdam) and not given.built else None
+        can_join = isinstance(given, JoinedAdam) and not given.built and replicas is None
+        joined = given.join(self.variables) if can_join else None
         if not self.optimizer.built:
             self.optimizer.build(self.variables)
         self.saved_variables = joined or given.variables
@@ -80,27 +91,59 @@ class Descent:
         moving = [each for each, is_free in zip(self.variables, self._unfrozen(), strict=True) if is_free]
         if not moving and not self.name:
             raise ConfigError("Every variable of the model is frozen, so nothing would be learned.")
-        sources, fitting, penalties = list(map(as_tf, moving)), Fitting(moving, is_training=True), Penalties(moving)
-        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-            tape.watch(sources)
-            with penalties.watching():
-                loss, added = self.loss(batch, fitting)
-            penalties.add(fitting.added, added)
-        terms = [loss.value, *penalties.missing_from(loss.value, tape, sources if self.name else None)]
-        scale = self._loss_scale()
-        weights = None if scale is None else [tf.cast(scale, term.dtype) for term in terms]
-        found = dict(zip(map(id, moving), tape.gradient(terms, sources, weights), strict=True))
-        if moving and all(gradient is None for gradient in found.values()):
+        penalties = Penalties(moving)
+        with penalties.watching():
+            if self._replicas is None:
+                found, stats = self._of_batch(batch, moving, penalties)
+            else:
+                found, stats = self._replicas.sum_over_shares(
+                    lambda share: self._of_share(share, moving, penalties), batch
+                )
+        if moving and all(gradient is None for gradient in found):
             raise ConfigError(
                 f"{self._title} reaches none of its variables, so nothing would be learned. "
                 "Compute it from the model's outputs, with differentiable TensorFlow ops."
             )
-        gradients = [_tidied(found.get(id(variable)), variable) for variable in self.variables]
+        by_variable, scale = dict(zip(map(id, moving), found, strict=True)), self._loss_scale()
+        gradients = [_tidied(by_variable.get(id(variable)), variable) for variable in self.variables]
+        return gradients if scale is None else _times(gradients, 1 / scale), stats
+
+    def _of_batch(
+        self, batch: SampleBatch, moving: list[keras.Variable], penalties: Penalties, share: Share | None = None
+    ) -> tuple[list[Gradient], Stats]:
+        """The gradients are of the scaled loss; and of a share's, by its part of all rows."""
+        sources, fitting = list(map(as_tf, moving)), Fitting(moving, is_training=True)
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            if share is None:
+                loss, added = self.loss(batch, fitting)
+            else:
+                loss, added = with_own_added_losses(self._model, share.summed, lambda: self.loss(batch, fitting))
+            candidates = penalties.candidates(fitting.added, added)
+        terms = [loss.value, *missing_from(loss.value, candidates, tape, sources if self.name else None)]
+        scale = self._loss_scale()
+        if share is not None:
+            scale = share.weight if scale is None else share.weight * scale
+        weights = None if scale is None else [tf.cast(scale, term.dtype) for term in terms]
+        gradients = tape.gradient(terms, sources, weights)
         stats = {f"{self.name or 'total'}_loss": tf.add_n([tf.cast(term, tf.float32) for term in terms])}
         if len(terms) > 1:
             stats[f"{self.name}_regularization_loss".lstrip("_")] = tf.add_n(terms[1:])
-        stats |= dict(loss.stats or {}) | ({} if loss.td_error is None else {"td_error": loss.td_error})
-        return gradients if scale is None else _times(gradients, 1 / scale), stats
+        return gradients, stats | dict(loss.stats or {}) | (
+            {} if loss.td_error is None else {"td_error": loss.td_error}
+        )
+
+    def _of_share(
+        self, share: Share, moving: list[keras.Variable], penalties: Penalties
+    ) -> tuple[list[Gradient], Stats]:
+        """What sums over the replicas to `_of_batch` of the whole, for a loss and stats that are means."""
+        gradients, stats = self._of_batch(share.batch, moving, penalties, share)
+        errors = {"td_error": share.in_place(stats.pop("td_error"))} if "td_error" in stats else {}
+        is_real = tf.cast(share.size > 0, tf.float32)
+        return gradients, errors | {
+            name: tf.cast(value, tf.float32) * (is_real if name.startswith("num_") else share.weight)
+            for name, value in stats.items()
+        }
 
     def apply(self, gradients: Sequence[Gradient], loss: tf.Tensor | float = 0.0) -> Stats:
         """Clips the gradients and takes a step, unless one of them is not finite."""
@@ -118,7 +161,13 @@ class Descent:
 
         def step() -> None:
             clipped = gradients if limit is None else _times(gradients, limit / tf.maximum(norm, limit))
-            self.optimizer.apply(clipped if scale is None else _times(clipped, scale), variables)
+            scaled = clipped if scale is None else _times(clipped, scale)
+            if self._replicas is None:
+                self.optimizer.apply(scaled, variables)
+            else:  # Keras clips on each replica and then sums, so one replica has the whole gradient.
+                self._replicas.on_each(
+                    lambda is_first: self.optimizer.apply(_times(scaled, tf.constant(float(is_first))), variables)
+                )
 
         tf.cond(is_sound, step, lambda: None)
         # An infinite norm would spoil the mean of the others, and NaN stands for absent.

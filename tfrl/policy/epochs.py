@@ -50,7 +50,8 @@ def run_epochs(
             return totals
         picked = minibatches.remainder(order)
         last = staged(picked)
-        return tf.cond(totals["stop"], lambda: totals, lambda: tally(totals, last, picked))
+        # A loop of one turn, since `tf.cond` loses inputs of a function that has mirrored variables.
+        return _repeat(tf.constant(1), lambda _, so_far: tally(so_far, last, picked), totals)
 
     # [2, 1 + names]: the sums of the values, and how many there were. The first column counts the updates.
     totals = {"stop": tf.constant(False), "sums": tf.zeros([2, 1 + len(names)])}

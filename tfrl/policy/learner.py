@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.config import Option
+from tfrl.data import shares
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError, NonFiniteError
 from tfrl.graph import packing, seeds
@@ -72,7 +73,9 @@ class Learner:
     # Tensor functions.
 
     def next_seed(self) -> tf.Tensor:
-        return seeds.advance(self._stream)
+        seed, context = seeds.advance(self._stream), tf.distribute.get_replica_context()
+        # Each worker has a stream of its own, which would give the same seeds.
+        return seeds.fold(seed, context.replica_id_in_sync_group) if shares.is_shared() else seed
 
     def descend(self, batch: SampleBatch) -> Stats:
         """A step of each objective that is due, in order, so that each sees the steps before it."""

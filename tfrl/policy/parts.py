@@ -17,6 +17,7 @@ from tfrl.errors import ConfigError, warn_idle
 from tfrl.exploration.base import Exploration
 from tfrl.graph import control_flow, seeds
 from tfrl.graph.compilation import Compiler
+from tfrl.graph.replicas import Replicas
 from tfrl.graph.variables import LOSS_SCALE, Variables, as_tf
 from tfrl.models.histories import TARGET_STATE
 from tfrl.models.layers import layers_in
@@ -53,6 +54,9 @@ class Parts:
         runner_index: int | None,
     ) -> None:
         self.codec, self.variables, self.clock = codec, variables, clock
+        self.replicas = Replicas.in_scope()
+        if self.replicas is not None:
+            _check_distributable(name, config, hooks)
         self.compiler = compiler = Compiler(config.compile)
         self._name, self.config, self._loss_fn = name, config, hooks.loss_fn
         self._settings, self._has_postprocess_fn = config.model, hooks.postprocess_fn is not None
@@ -118,7 +122,7 @@ class Parts:
         for name, (loss_fn, objective) in pairs.items():
             assert loss_fn is not None
             loss, model = functools.partial(self.network.loss, loss_fn), self.network.model
-            descent = Descent(name, loss, objective, model, lambda: self.config.get("grad_clip"))
+            descent = Descent(name, loss, objective, model, lambda: self.config.get("grad_clip"), self.replicas)
             if any(each.given_optimizer is descent.given_optimizer for each in self.learner.descents):
                 raise ConfigError(f"The {name} loss shares its optimizer with another. Give each one of its own.")
             self.learner.descents.append(descent)
@@ -128,6 +132,13 @@ class Parts:
             self.variables.add_all(f"{LOSS_SCALE}{name or 'loss'}", of_scale, "learner")
         held = {id(each) for descent in self.learner.descents for each in descent.variables}
         self.learner.frozen = [each for each in self.network.model.non_trainable_weights if id(each) not in held]
+
+    def check_driven(self) -> None:
+        if self.replicas is not None and self.replicas.num_workers > 1 and not self.clock.is_owned:
+            raise ConfigError(
+                "Under a MultiWorkerMirroredStrategy a policy learns only in an algorithm, which gives every worker "
+                "the same batches. A policy alone takes a MirroredStrategy."
+            )
 
     def write(self, values: Mapping[str, np.ndarray], *scopes: str) -> None:
         """Assigns all variables of these scopes, and lets the layers know that keep constants made from theirs."""
@@ -186,3 +197,11 @@ class Parts:
             batch.update(prepared_columns(raw, self.codec, {k: v for k, v in models.items() if v is not None}))
         batch.update((exploration.prepare_for_update if is_update else exploration.before_loss)(batch.copy()))
         return batch
+
+
+def _check_distributable(name: str, config: Config, hooks: Hooks) -> None:
+    strategy = type(tf.distribute.get_strategy()).__name__
+    if hooks.loss_fn is None and hooks.mixins:  # It learns in a way of its own.
+        raise ConfigError(f"{name} has no loss_fn for a {strategy} to spread. Make it outside the strategy's scope.")
+    if config.compile == "xla":
+        raise ConfigError(f'compile="xla" compiles for one device, so it cannot go with a {strategy}.')

@@ -235,6 +235,7 @@ class Policy(Generic[ConfigT]):
         Returns {"learner_stats": means over the updates}, and "td_error" [B] if the loss gives one.
         """
         learner = self._tfrl_parts.learner
+        self._tfrl_parts.check_driven()
         self.__clock.look_for_driver()
         rows = learner.layout.checked(batch)
         is_usual = self.config.is_usual_batch(len(nests.flatten(rows)[0]))
@@ -290,11 +291,11 @@ class Policy(Generic[ConfigT]):
 
         The scope is "shared" (synced to runners), "runner" (each has its own) or "learner".
         """
-        return self.__variables.add(name, value, scope)
+        return self.__variables.add(name, value, scope, may_be_trained=True)
 
     def add_schedule(self, name: str, schedule: Schedule, scope: str = "learner") -> tf.Variable:
         """Registers a variable that follows a schedule, or holds a number, as steps are counted."""
-        variable = self.add_variable(name, 0.0, scope)
+        variable = self.__variables.add(name, 0.0, scope)
         self.__clock.follow(variable, schedules.parse(schedule, name))
         return variable
 

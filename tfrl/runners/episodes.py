@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfrl import nests
 from tfrl.envs.stepping import Report
 from tfrl.spaces.checks import refuse
+
+_BLANK_IN_PADDING = ("loss_mask", "rewards", "terminateds", "truncateds")
 
 
 class Episode(NamedTuple):
@@ -75,3 +78,25 @@ def renumbered(episodes: list[Episode], first_env: int) -> list[Episode]:
 def shares(total: int, parts: int) -> np.ndarray:
     """`total` split as evenly as it goes. Fixed shares keep quick episodes from crowding out long ones."""
     return total // parts + (np.arange(parts) < total % parts)
+
+
+def join(fragments: list[Mapping[str, Any]]) -> dict[str, Any]:
+    """Fragments [T_i, N_i, ...] as one [max T_i, sum N_i, ...], with `loss_mask` false on the padding."""
+    steps = max(len(fragment["loss_mask"]) for fragment in fragments)
+    if any("infos" in fragment for fragment in fragments):
+        fragments = [{"infos": np.full(each["loss_mask"].shape, {}), **each} for each in fragments]
+
+    def column(name: str) -> Any:
+        def padded(leaf: np.ndarray) -> np.ndarray:
+            if len(leaf) == steps:
+                return leaf
+            # Repeating the last step keeps padding a legal input: an all-zero action mask would not be.
+            filler = np.zeros_like(leaf[-1:]) if name in _BLANK_IN_PADDING else leaf[-1:]
+            return np.concatenate([leaf, filler.repeat(steps - len(leaf), 0)])
+
+        return nests.map_leaves(
+            lambda *leaves: np.concatenate([padded(leaf) for leaf in leaves], 1),
+            *(fragment[name] for fragment in fragments),
+        )
+
+    return {name: column(name) for name in fragments[0]}

@@ -25,12 +25,13 @@ from tfrl.policy.policy import Policy, parts_of
 from tfrl.policy.unheeded import warn_of_bypassed
 from tfrl.runners.fused_group import FusedGroup
 from tfrl.runners.group import EnvRunnerGroup, LocalGroup
+from tfrl.runners.worker_group import WorkerGroup
 from tfrl.spaces.fitting import HasSpaces
 from tfrl.storage import checkpoint
 from tfrl.storage.files import WriteError
 from tfrl.storage.paths import PathLike, Place, locate
 from tfrl.storage.state import Arrays, Json, State
-from tfrl.training import lineup
+from tfrl.training import lineup, workers
 from tfrl.training.callbacks import Callback, listens, warn_of_unknown_events
 from tfrl.training.evaluation import Evaluation, Evaluator
 from tfrl.training.log_folder import LogFolder
@@ -68,6 +69,7 @@ class Algorithm:
         if isinstance(env, Config) and config is None:
             env, config = None, env
         resolved = self._resolve_config(config, fields if env is None else {"env": env, **fields})
+        self._tfrl_workers = workers.joined(resolved)
         self.metrics = Metrics()
         self.iteration = 0
         self._callbacks: list[Callback] = []
@@ -86,7 +88,8 @@ class Algorithm:
             self._tfrl_check_callbacks(self._attached)
             self._use_callbacks([])
             self._resources.callback(self._evaluator.close)
-            self._log_folder = None if self.config.log_dir is None else LogFolder(self.config.log_dir)
+            is_logging = self.config.log_dir is not None and self._tfrl_writes
+            self._log_folder = LogFolder(self.config.log_dir or "") if is_logging else None
             if self._log_folder is not None:
                 self._resources.callback(self._log_folder.close)
             if self.config.checkpoint_every is not None:
@@ -110,12 +113,19 @@ class Algorithm:
     def _tfrl_form_team(self, config: Config, envs: Games) -> None:
         if not self._tfrl_plays_several:
             raise ConfigError(SEVERAL_AGENTS)
+        if self._tfrl_workers is not None:
+            raise ConfigError("A MultiWorkerMirroredStrategy takes environments with one agent. Use MirroredStrategy.")
         if config.num_env_runners and newer_field(config, "max_policy_lag"):
             raise ConfigError("Several agents are not sampled asynchronously. Use PPO, or set num_env_runners=0.")
         methods = self._resolve_config, self._tfrl_set_up, self._get_state, self._set_state
         loop = Loop(vars(self), *methods, lambda removed, new: self.on_worker_failures(removed, new))
         self._tfrl_team = team = Team(config, envs, self.metrics, loop, self._resources)
         self._evaluator = TeamEvaluator(team.policies, team.config, getattr(team.group, "runner", None))
+
+    @property
+    def _tfrl_writes(self) -> bool:
+        """Of several workers, which all hold the same, only the first does."""
+        return self._tfrl_workers is None or self._tfrl_workers.worker == 0
 
     def _tfrl_set_up(self) -> None:
         warn_of_bypassed(type(self.policy), Policy, self._calls_itself)
@@ -205,6 +215,8 @@ class Algorithm:
         """For subclasses: runs once the policy exists, before any runner starts."""
 
     def _make_group(self, envs: Envs | TensorEnvs) -> EnvRunnerGroup:
+        if self._tfrl_workers is not None:
+            return WorkerGroup(self.policy, self.metrics, envs, self._tfrl_workers)
         if self.config.num_env_runners == 0:
             return (FusedGroup if isinstance(envs, TensorEnvs) else LocalGroup)(self.policy, self.metrics, envs)
         from tfrl.runners.remote.group import RemoteGroup  # Only now is Ray needed.
@@ -372,6 +384,8 @@ class Algorithm:
 
     def save(self, path: PathLike) -> None:
         """Writes everything that `tfrl.load` needs to resume. An earlier checkpoint is replaced atomically."""
+        if not self._tfrl_writes:
+            return
         if self._tfrl_team is None:
             manifest, arrays = saving.contents(self.policy)
             manifest["counters"], more_arrays = self._get_state()
@@ -382,6 +396,8 @@ class Algorithm:
 
     def export(self, path: PathLike, **options: Any) -> None:
         """The same as `policy.export_model`. Several policies each go to `path/<id>`."""
+        if not self._tfrl_writes:
+            return
         if self._tfrl_team is None or len(self._tfrl_team.policies) == 1:
             self.policy.export_model(path, **options)
         else:

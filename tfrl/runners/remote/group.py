@@ -2,18 +2,17 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tfrl import nests
 from tfrl.config import Config
 from tfrl.errors import ConfigError
 from tfrl.exploration.base import Exploration
 from tfrl.metrics import Metrics
 from tfrl.policy.policy import Policy
-from tfrl.runners.episodes import Rollout, renumbered, shares
+from tfrl.runners.episodes import Rollout, join, renumbered, shares
 from tfrl.runners.group import EnvRunnerGroup, Runner
 from tfrl.runners.remote.cluster import Connection, cpu_share, ray
 from tfrl.runners.remote.host import EnvRunner
@@ -26,7 +25,6 @@ T = TypeVar("T")
 OnFailures = Callable[[list[Any], list[Any]], None]
 
 _RESTARTS = ("env_runners", "num_restarts_lifetime")
-_BLANK_IN_PADDING = ("loss_mask", "rewards", "terminateds", "truncateds")
 
 
 class RunnerMember(Member):
@@ -227,25 +225,3 @@ class RemoteGroup(EnvRunnerGroup):
         for member in self.runners.members:
             member.version = None
         self._ask("resume", lambda index: (own.get(index, {}),))
-
-
-def join(fragments: list[Mapping[str, Any]]) -> dict[str, Any]:
-    """Fragments [T_i, N_i, ...] as one [max T_i, sum N_i, ...], with `loss_mask` false on the padding."""
-    steps = max(len(fragment["loss_mask"]) for fragment in fragments)
-    if any("infos" in fragment for fragment in fragments):
-        fragments = [{"infos": np.full(each["loss_mask"].shape, {}), **each} for each in fragments]
-
-    def column(name: str) -> Any:
-        def padded(leaf: np.ndarray) -> np.ndarray:
-            if len(leaf) == steps:
-                return leaf
-            # Repeating the last step keeps padding a legal input: an all-zero action mask would not be.
-            filler = np.zeros_like(leaf[-1:]) if name in _BLANK_IN_PADDING else leaf[-1:]
-            return np.concatenate([leaf, filler.repeat(steps - len(leaf), 0)])
-
-        return nests.map_leaves(
-            lambda *leaves: np.concatenate([padded(leaf) for leaf in leaves], 1),
-            *(fragment[name] for fragment in fragments),
-        )
-
-    return {name: column(name) for name in fragments[0]}

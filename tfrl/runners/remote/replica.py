@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfrl import nests, spaces
 from tfrl.graph import seeds
 from tfrl.graph.compilation import ops_in_use
+from tfrl.graph.variables import first_copy
 from tfrl.nests import Nest
 from tfrl.policy.parts import Parts
 from tfrl.storage.state import Json
@@ -43,7 +44,8 @@ def needed_variables(parts: Parts, rehearse: Callable[[Nest], Nest]) -> list[str
             return [
                 name
                 for name in variables.names("shared", "learner")
-                if id(variables.by_name[name].handle) in captured or (name in shared and not name.startswith("model/"))
+                if id(first_copy(variables.by_name[name]).handle) in captured
+                or (name in shared and not name.startswith("model/"))
             ]
     # No trace shows what Python code reads.
     return shared + [name for name in variables.names("learner") if name.startswith("target/")]

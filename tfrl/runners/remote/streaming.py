@@ -7,8 +7,8 @@ import statistics
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.metrics import Metrics
 from tfrl.policy.policy import Policy
-from tfrl.runners.episodes import Rollout, renumbered
-from tfrl.runners.remote.group import OnFailures, RemoteGroup, RunnerMember, join
+from tfrl.runners.episodes import Rollout, join, renumbered
+from tfrl.runners.remote.group import OnFailures, RemoteGroup, RunnerMember
 from tfrl.runners.remote.pool import wait_for_any
 
 

@@ -1,0 +1,118 @@
+"""`Replicas`: the devices of a `tf.distribute` strategy, and a batch's shares among them."""
+
+import pickle
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl import nests
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.errors import ConfigError
+from tfrl.graph.chunks import size_of
+from tfrl.nests import Nest
+
+T = TypeVar("T")
+
+_SUM = tf.distribute.ReduceOp.SUM
+
+
+class Share(NamedTuple):
+    """One replica's consecutive rows of a batch."""
+
+    batch: SampleBatch
+    start: tf.Tensor | int
+    size: tf.Tensor | int  # If this is 0, `batch` has one row all the same, since a mean of none is NaN.
+    total: tf.Tensor | int
+
+    @property
+    def weight(self) -> tf.Tensor:
+        return tf.cast(self.size, tf.float32) / tf.cast(self.total, tf.float32)
+
+    def summed(self, values: tf.Tensor) -> tf.Tensor:
+        own = values * tf.cast(self.size > 0, values.dtype)
+        return tf.distribute.get_replica_context().all_reduce(_SUM, own)
+
+    def in_place(self, values: tf.Tensor) -> tf.Tensor:
+        """[size, ...] -> [total, ...], with zeros for the other replicas' rows."""
+        margins = [[self.start, self.total - self.start - self.size]] + [[0, 0]] * (values.shape.rank - 1)
+        return tf.pad(values[: self.size], margins)
+
+
+class Replicas:
+    """Everything but a loss runs outside the replicas: once, on the first device."""
+
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self.strategy, self.count = strategy, strategy.num_replicas_in_sync
+        self._local_ids: list[int] = []
+        strategy.experimental_distribute_values_from_function(
+            lambda context: self._local_ids.append(context.replica_id_in_sync_group)
+        )
+        self.worker, self.num_workers = self._local_ids[0] // len(self._local_ids), self.count // len(self._local_ids)
+
+    @classmethod
+    def in_scope(cls) -> Self | None:
+        """Those of the strategy whose scope this is."""
+        if not tf.distribute.has_strategy():
+            return None
+        strategy, kinds = tf.distribute.get_strategy(), tf.distribute
+        if not isinstance(
+            strategy, kinds.MirroredStrategy | kinds.MultiWorkerMirroredStrategy | kinds.OneDeviceStrategy
+        ):
+            raise ConfigError(
+                f"tfrl cannot learn under a {type(strategy).__name__}. It takes MirroredStrategy, "
+                "MultiWorkerMirroredStrategy and OneDeviceStrategy."
+            )
+        if not tf.distribute.in_cross_replica_context():
+            raise ConfigError("Make policies under strategy.scope(), not in strategy.run: they run the replicas.")
+        return cls(strategy)
+
+    def sum_over_shares(self, function: Callable[[Share], Nest], batch: SampleBatch) -> Nest:
+        """Each replica runs `function` on its share. Its results are a nest of tensors and None, and are summed."""
+        shares = {index: self._share(batch, index) for index in self._local_ids}
+        ids = self.strategy.experimental_distribute_values_from_function(lambda each: each.replica_id_in_sync_group)
+        layouts: list[Nest] = []
+
+        def run(index: int) -> list[tf.Tensor]:
+            layouts.append(function(shares[index]))
+            return [tf.convert_to_tensor(leaf) for leaf in nests.flatten(layouts[-1]) if leaf is not None]
+
+        sums = (self.strategy.reduce(_SUM, each, None) for each in self._run(run, ids))
+        return nests.unflatten_as(
+            layouts[0], [leaf if leaf is None else next(sums) for leaf in nests.flatten(layouts[0])]
+        )
+
+    def on_each(self, function: Callable[[bool], object]) -> None:
+        """Runs `function(whether this is the first replica)`."""
+        self._run(
+            function,
+            self.strategy.experimental_distribute_values_from_function(lambda each: not each.replica_id_in_sync_group),
+        )
+
+    def _run(self, function: Callable[[Nest], Nest], argument: Nest) -> Nest:
+        # `run` would convert all that it calls with AutoGraph, which a trace otherwise does only where it must.
+        return self.strategy.run(tf.autograph.experimental.do_not_convert(function), (argument,))
+
+    def _share(self, batch: SampleBatch, index: int) -> Share:
+        total = size_of(nests.flatten(dict(batch))[0], 0)
+        start, end = (-(-total * each // self.count) for each in (index, index + 1))
+        least, most = (min, max) if isinstance(total, int) else (tf.minimum, tf.maximum)
+        rows = slice(least(start, total - 1), most(end, least(start + 1, total)))
+        part = batch.rows(rows)
+        part.raw = None if batch.raw is None else dict(SampleBatch(batch.raw).rows(rows))
+        return Share(part, start, end - start, total)
+
+    def from_each_worker(self, value: T) -> list[T]:
+        """Every worker must call this at once. They are one program, and trust each other's pickles."""
+        data = pickle.dumps(value)
+        words = np.frombuffer(len(data).to_bytes(8, "little") + data + bytes(-len(data) % 8), "<i8")
+        given = self.strategy.experimental_distribute_values_from_function(
+            lambda each: tf.constant(words if each.replica_id_in_sync_group == self._local_ids[0] else words[:0])
+        )
+        rest, values = self.strategy.gather(given, 0).numpy().astype("<i8"), []
+        while len(rest):
+            end = 1 + -(-int(rest[0]) // 8)
+            values.append(pickle.loads(rest[1:end].tobytes()))
+            rest = rest[end:]
+        return values
