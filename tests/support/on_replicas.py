@@ -29,6 +29,7 @@ LOGS |= {"n_step": 1, "model": TINY, "seed": 0, "train_batch_size": 5, "min_samp
 RUNS = {
     "PPO": ("PPO", DISCRETE, ON_POLICY | {"normalize_observations": True, "normalize_rewards": True, "kl_coeff": 0.2}),
     "PPO with an LSTM": ("PPO", BOXED, ON_POLICY | {"model": TINY_LSTM, "minibatch_size": 12}),
+    "PPO on tensors": ("PPO", "tfrl/CartPole-v1", ON_POLICY | {"lr": [[0, 0.01], [100, 0]], "minibatch_size": 7}),
     "MAPPO": ("PPO", Cues, ON_POLICY | {"centralized_critic": True}),
     "DQN": ("DQN", DISCRETE, REPLAY | {"prioritized_replay": True, "target_network_update_freq": 4}),
     "TD3": ("TD3", BOXED, REPLAY | {"smooth_target_policy": False}),
@@ -78,12 +79,12 @@ def checkpoints_and_exports(strategy, folder):
     assert b"CPU:1" not in (folder / "served" / "saved_model.pb").read_bytes()
 
 
-def lone_policy(loss_fn, layer=None, **hooks):
+def lone_policy(loss_fn, layer=None, mode="graph", **hooks):
     def make_model(*_):
         return keras.Sequential([layer() if layer else keras.layers.Dense(2)])
 
     policy_class = tfrl.build_tf_policy("Lone", make_model=make_model, loss_fn=loss_fn, **hooks)
-    return policy_class(box(1, low=-np.inf, high=np.inf), spaces.Discrete(2), {"seed": 0, "compile": "graph"})
+    return policy_class(box(1, low=-np.inf, high=np.inf), spaces.Discrete(2), {"seed": 0, "compile": mode})
 
 
 def shares_and_draws(strategy, folder):
@@ -136,6 +137,21 @@ def penalties_and_the_optimizers_clipping(strategy, folder):
     assert_close(*found)
 
 
+def batch_statistics_and_eager_mode(strategy, folder):
+    def loss_fn(policy, model, dist_class, batch):
+        return tf.reduce_mean(tf.square(model(batch["obs"], training=True)))
+
+    def layers():
+        return keras.Sequential([keras.layers.BatchNormalization(momentum=0.5), keras.layers.Dense(2)])
+
+    for mode in ("auto", "eager"):
+        with strategy.scope():
+            policy = lone_policy(loss_fn, layers, mode)
+            policy.learn_on_batch({"obs": [[1.0], [3.0], [5.0], [7.0]]})
+        mean = policy.model.layers[0].layers[0].moving_mean.value
+        assert np.mean(strategy.experimental_local_results(mean)) == 2  # Halfway from 0 to the mean of all rows.
+
+
 def refusals(strategy, folder):
     outside = keras.layers.Dense(2)
     outside.build((None, 1))
@@ -160,6 +176,7 @@ CHECKS = {title: functools.partial(same_as_one_device, title=title) for title in
         shares_and_draws,
         one_replicas_nan,
         penalties_and_the_optimizers_clipping,
+        batch_statistics_and_eager_mode,
         refusals,
     )
 }

@@ -1,10 +1,10 @@
 """Learning under `tf.distribute`. Devices and clusters are fixed when TensorFlow starts, so these run in processes."""
 
 import json
-import os
-import socket
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import on_replicas
@@ -17,17 +17,15 @@ from tfrl.storage.state import under
 pytestmark = pytest.mark.slow
 
 
-def start(*arguments, **variables):
-    command = [sys.executable, on_replicas.__file__, *map(str, arguments)]
-    return subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, text=True)
+def run(command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.fixture(scope="module")
 def faults(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mirrored")
-    with start("mirrored", folder) as process:
-        errors = process.communicate()[1]
-    assert process.returncode == 0, errors
+    run([sys.executable, on_replicas.__file__, "mirrored", folder])
     return json.loads((folder / "faults.json").read_text())
 
 
@@ -37,19 +35,11 @@ def test_on_two_virtual_devices(faults, check):
 
 
 def test_two_workers_sample_apart_learn_alike_and_one_writes(tmp_path):
-    with socket.socket() as first, socket.socket() as second:
-        for each in (first, second):
-            each.bind(("127.0.0.1", 0))
-        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (first, second)]}
-    tasks = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in range(2)]
-    workers = [start("worker", tmp_path, index, TF_CONFIG=json.dumps(task)) for index, task in enumerate(tasks)]
-    try:
-        for each in workers:
-            errors = each.communicate(timeout=400)[1]
-            assert each.returncode == 0, errors
-    finally:
-        for each in workers:
-            each.kill()
+    # TensorFlow's server listens on every interface, so the workers get a network that has only loopback.
+    apart = ["unshare", "--map-root-user", "--net"]
+    if not shutil.which("unshare") or subprocess.run([*apart, "true"], capture_output=True).returncode:
+        pytest.skip("this system cannot make a network namespace")
+    run([*apart, sys.executable, Path(on_replicas.__file__).with_name("two_workers.py"), tmp_path])
     found = [dict(np.load(tmp_path / f"worker-{index}.npz")) for index in range(2)]
     assert sorted(each.name for each in tmp_path.iterdir() if each.is_dir()) == [
         f"{name}-{part}-0" for name in ("DQN", "PPO") for part in ("logs", "saved")

@@ -26,7 +26,7 @@ _NOT_FOR_XLA = {
     *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "RandomShuffle", "Multinomial"),
     *("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput"),
     *("Cholesky", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve", "Qr", "Svd", "SelfAdjointEigV2"),
-    *("TopKV2", "BlockLSTM", "CollectiveReduceV2", "CollectiveGatherV2"),
+    *("TopKV2", "BlockLSTM"),
     *("TensorListPushBack", "OptionalFromValue"),  # Gradients through a loop or a branch, as in a Keras RNN.
 }
 _CUDA_TOOLS = ("libdevice", "ptxas", "nvlink", "ptx compilation")
@@ -41,9 +41,13 @@ def nodes_of(function: Concrete) -> list[tf.compat.v1.NodeDef]:
 
 def suits_xla(function: Concrete) -> bool:
     """Whether a concrete function, with all that it calls, is free of ops that are better off outside XLA."""
-    if len({each.device for each in function.variables}) > 1:  # XLA compiles for one device.
-        return False
     return not any(node.op in _NOT_FOR_XLA and f"{_SORT_SCOPE}/" not in node.name for node in nodes_of(function))
+
+
+def _spans_devices(function: Concrete) -> bool:
+    """XLA compiles for one."""
+    has_several = len({each.device for each in function.variables}) > 1
+    return has_several or any(node.op.startswith("Collective") for node in nodes_of(function))
 
 
 def shuffled_order(keys: tf.Tensor) -> tf.Tensor:
@@ -64,6 +68,7 @@ class Stage:
 
     call: Callable[..., Nest]
     outputs: Nest  # Shows what it returns. None when running eagerly.
+    missed_xla: bool = False  # Only because it spans the devices of a strategy.
 
 
 class Compiler:
@@ -75,6 +80,7 @@ class Compiler:
 
     def __init__(self, mode: str) -> None:
         self.mode = mode
+        self.is_distributed = tf.distribute.has_strategy()
         self._autograph = False
         self._xla_failed = False
         self._functions: dict[Hashable, Compiled] = {}
@@ -202,6 +208,8 @@ class Compiler:
     def _as_stage(self, concrete: Concrete, examples: Nest) -> Stage:
         fixed = all(leaf.shape.is_fully_defined() for leaf in nests.flatten(examples))
         if self.mode == "auto" and fixed and not self._xla_failed and suits_xla(concrete):
+            if self.is_distributed and _spans_devices(concrete):
+                return Stage(concrete, concrete.structured_outputs, missed_xla=True)
             jitted = tf.function(lambda *args: concrete(*args), jit_compile=True, autograph=False)
             return Stage(jitted, concrete.structured_outputs)
         return Stage(concrete, concrete.structured_outputs)

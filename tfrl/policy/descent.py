@@ -50,8 +50,8 @@ class Descent:
         self.variables = list(model.trainable_variables if objective.variables is None else objective.variables)
         if not self.variables:
             raise ConfigError(f"{self._title} has no trainable variables. Build the model's layers in make_model.")
-        for each in self.variables if replicas is not None else ():
-            if not replicas.strategy.extended.variable_created_in_scope(as_tf(each)):
+        for each in self.variables:
+            if replicas is not None and not replicas.strategy.extended.variable_created_in_scope(as_tf(each)):
                 raise ConfigError(f"{each.name} was made outside the strategy's scope. Make the whole model inside it.")
         self._were_trainable = [each.trainable for each in self.variables]
         self._statistics = [as_tf(each) for each in statistics_of(model)]

@@ -43,8 +43,13 @@ def run_epochs(
         absent = tf.math.is_nan(values)
         return totals | {"sums": totals["sums"] + tf.where(absent, 0.0, tf.stack([values, tf.ones_like(values)]))}
 
+    # XLA draws other numbers from a seed, and replicas must get the minibatches that one device would.
+    shuffled = (
+        tf.function(minibatches.order, jit_compile=True, autograph=False) if stage.missed_xla else minibatches.order
+    )
+
     def epoch(totals: Columns) -> Columns:
-        order = minibatches.order(None if next_seed is None else next_seed())
+        order = minibatches.order(None) if next_seed is None else shuffled(next_seed())
         totals = _repeat(minibatches.count, lambda i, so_far: tally(so_far, stage, minibatches.pick(order, i)), totals)
         if not minibatches.has_remainder:
             return totals

@@ -73,10 +73,8 @@ class Ingestor:
             added["rewards"] *= normalizer.scale()  # Back into the environment's terms.
         return rewards | added
 
-    def count_and_add(
-        self, raw: Columns, returns: tf.Tensor, steps: tf.Tensor | None = None
-    ) -> tuple[Columns, tf.Tensor]:
-        returns = self.count(raw, returns, steps)
+    def count_and_add(self, raw: Columns, returns: tf.Tensor) -> tuple[Columns, tf.Tensor]:
+        returns = self.count(raw, returns)
         return self.added_columns(raw), returns
 
     def _clipped(self, raw: Columns) -> Columns:
@@ -91,10 +89,11 @@ class Ingestor:
     def ingest(
         self, raw: Columns, returns: np.ndarray | None, is_usual: bool = False, steps: int | None = None
     ) -> tuple[Columns, np.ndarray]:
-        """`count_and_add`. A fragment of the usual shape is worth a trace of its own."""
+        """`count_and_add`, with `steps` as in `count`. A fragment of the usual shape is worth a trace of its own."""
 
         def run(raw: Columns, returns: tf.Tensor, *steps: tf.Tensor) -> tuple[Columns, tf.Tensor]:
-            return self.count_and_add(raw, returns[0], *(each[0] for each in steps))
+            returns = self.count(raw, returns[0], *(each[0] for each in steps))
+            return self.added_columns(raw), returns
 
         args = raw, carried(returns, raw["loss_mask"].shape[1])[None], *([] if steps is None else [np.array([steps])])
         is_rare = raw["loss_mask"].size >= _RARE_FROM_STEPS
