@@ -1,6 +1,6 @@
 """Trains the presets for hindsight and for recurrent replay, and writes results/goals_and_memory.json.
 
-python benchmarks/goals_and_memory.py bits memory       # about 10 minutes
+python benchmarks/goals_and_memory.py bits memory       # about 5 minutes
 python benchmarks/goals_and_memory.py fetch --sb3 DIR   # DIR: a virtual environment with Stable-Baselines3
 
 For `fetch`, both environments need gymnasium-robotics and a MuJoCo that suits it. The two libraries run at the same

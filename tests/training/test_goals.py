@@ -128,6 +128,11 @@ def test_refusals(env, settings, message):
         tfrl.DQN(env, **SMALL | settings)
 
 
+def test_hindsight_raises_the_learning_rate_that_nobody_chose():
+    given = ({"hindsight": True}, {"hindsight": False}, {"hindsight": True, "lr": 3e-4})
+    assert [tfrl.SACConfig(**fields).frozen_copy().lr for fields in given] == [1e-3, 3e-4, 3e-4]
+
+
 def test_a_share_without_hindsight_warns():
     with pytest.warns(UserWarning, match="hindsight_share has no effect"):
         tfrl.DQNConfig(hindsight_share=0.5).validate()

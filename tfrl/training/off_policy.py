@@ -46,7 +46,8 @@ class OffPolicyConfig(Config, soft_defaults=True):
     replays: ClassVar[bool] = True
     # Other defaults for when `model.use_lstm` or `hindsight` is on. Those of subclasses merge into these.
     defaults_with: ClassVar[dict[str, dict[str, object]]] = {
-        "use_lstm": {"train_batch_size": 512, "training_intensity": 128.0, "lr": 1e-3, "n_step": 3, "tau": 0.02}
+        "use_lstm": {"train_batch_size": 512, "training_intensity": 128.0, "lr": 1e-3, "n_step": 3, "tau": 0.02},
+        "hindsight": {"lr": 1e-3},
     }
 
     rollout_fragment_length: int = 1
