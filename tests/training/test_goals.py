@@ -162,3 +162,56 @@ def test_flipping_bits_is_learned_with_hindsight_alone():
         for is_on in (True, False)
     ]
     assert returns[0] > -3.6 and returns[1] < -6  # Perfect play averages -3.
+
+
+def sparse(achieved_goal, desired_goal):
+    return -1.0 * (achieved_goal != desired_goal).any(-1)
+
+
+def drawn(env, steps=20, **settings):
+    settings |= {"learning_starts": 10**6, "min_sample_timesteps_per_reporting": 0, "rollout_fragment_length": steps}
+    with tfrl.DQN(env, hindsight=True, model=TINY, seed=0, compile="eager", **settings) as dqn:
+        return dqn.learn(steps, progress=False).replay.sample(200), dqn
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda achieved, desired, info: -float(np.linalg.norm(achieved - desired) > 0) - info.get("cost", 0),
+        lambda achieved, desired, info: sparse(achieved, desired) - 0.5 * ("cost" in info),
+    ],
+)
+def test_a_function_that_only_seems_to_take_batches_is_called_row_by_row(reward):
+    rows, _ = drawn(type("Own", (Trail,), {"compute_reward": staticmethod(reward), "info": lambda _: {"cost": 0.5}}))
+    assert (
+        rows["rewards"].tolist()
+        == (sparse(*map(rows["new_obs"].get, ("achieved_goal", "desired_goal"))) - 0.5).tolist()
+    )
+
+
+def test_drawing_does_not_move_the_environments_goal():
+    class Restless(Trail):
+        def compute_terminated(self, achieved_goal, desired_goal, info):
+            self.reached_at += 1
+            return super().compute_terminated(achieved_goal, desired_goal, info)
+
+    assert drawn(Restless)[1].env_runner_group.call_envs("reached_at") == [99]
+
+
+def test_n_steps_are_refused_where_a_goal_ends_an_episode_unannounced():
+    silent = type("Silent", (Trail,), {"compute_terminated": None})
+    drawn(functools.partial(silent, end="terminated"), n_step=3)  # A fall owes nothing to the goal.
+    with pytest.raises(tfrl.ConfigError, match="no compute_terminated.*n_step=1"):
+        drawn(functools.partial(silent, reached_at=3), n_step=3)
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ({"compute_terminated": lambda self, goal, *_: goal[..., 1] == 2}, "did not end its episode"),
+        ({"compute_reward": lambda self, goal, *_: 0 * goal[..., 1] - 1}, "the same for every goal"),
+    ],
+)
+def test_goal_functions_that_do_not_follow_the_goal_are_warned_of(method, message):
+    with pytest.warns(UserWarning, match=message):
+        drawn(type("Own", (Trail,), method), 1000 if "compute_reward" in method else 20)

@@ -11,7 +11,8 @@ from tfrl.envs.members import find_member
 from tfrl.envs.stepping import EnvList, Envs, Vectorized
 from tfrl.envs.subprocesses import Subprocesses
 from tfrl.errors import ConfigError
-from tfrl.replay.goals import Goals
+from tfrl.nests import Nest
+from tfrl.replay.goals import GoalFunction, Goals
 
 
 def goals_of(envs: Envs | TensorEnvs | None, config: Config, resources: contextlib.ExitStack) -> Goals:
@@ -22,7 +23,22 @@ def goals_of(envs: Envs | TensorEnvs | None, config: Config, resources: contextl
             f"hindsight needs the environment's compute_reward(achieved_goal, desired_goal, info), and {env} has none."
         )
     compute_terminated = find_member(env, "compute_terminated")
-    return Goals(compute_reward, compute_terminated if callable(compute_terminated) else None, config.clip_rewards)
+    compute_terminated = _leaving_no_trace(compute_terminated, env) if callable(compute_terminated) else None
+    return Goals(_leaving_no_trace(compute_reward, env), compute_terminated, config.clip_rewards)
+
+
+def _leaving_no_trace(function: GoalFunction, env: object) -> GoalFunction:
+    """Some set attributes: the mazes of Gymnasium-Robotics pick their next goal on hearing that one was reached."""
+    attributes = getattr(getattr(env, "unwrapped", env), "__dict__", {})
+
+    def call(achieved: Nest, desired: Nest, info: Nest) -> Nest:
+        before = dict(attributes)
+        try:
+            return function(achieved, desired, info)
+        finally:
+            attributes.update(before)
+
+    return call
 
 
 def _one_here(envs: Envs | TensorEnvs | None, config: Config, resources: contextlib.ExitStack) -> object:

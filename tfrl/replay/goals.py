@@ -12,6 +12,8 @@ from tfrl.nests import Columns, Nest
 from tfrl.replay.infos import Info, Infos
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+_FAULTS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+_ROWS_PROBED = 8
 GoalFunction = Callable[[Nest, Nest, Info | Infos], Nest]
 
 
@@ -37,17 +39,34 @@ class _ForRows:
 
     def __init__(self, name: str, function: GoalFunction) -> None:
         self._name, self._function, self._takes_batches = name, function, True
+        self._is_probed = False
 
     def __call__(self, achieved: Nest, desired: Nest, infos: Infos) -> np.ndarray:
         if self._takes_batches and len(infos) > 1:
             try:
                 results = np.asarray(self._function(achieved, desired, infos))
-                if results.shape in ((len(infos),), (len(infos), 1)):
+                if results.shape in ((len(infos),), (len(infos), 1)) and self._keeps_rows_apart(
+                    achieved, desired, infos
+                ):
                     return results.ravel()
-            except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError):
+            except _FAULTS:
                 pass  # A fault that is not about batches comes up again below.
             self._takes_batches = False
         return self._row_by_row(achieved, desired, infos)
+
+    def _keeps_rows_apart(self, achieved: Nest, desired: Nest, infos: Infos) -> bool:
+        """A norm over the whole batch, plus an array from `info`, has the right shape too. So it is tried once."""
+        if self._is_probed:
+            return True
+        self._is_probed, count = True, min(len(infos), _ROWS_PROBED)
+        twice = nests.map_leaves(lambda leaf: np.concatenate([leaf[:count]] * 2), achieved)
+        mixed = nests.map_leaves(lambda *leaves: np.concatenate([each[:count] for each in leaves]), achieved, desired)
+        probe = twice, mixed, Infos(2 * count, lambda row: infos[row % count])
+        together = np.ravel(self._function(*probe))
+        try:
+            return np.allclose(together, self._row_by_row(*probe), rtol=1e-4, atol=1e-5, equal_nan=True)
+        except _FAULTS:  # It takes batches alone.
+            return True
 
     def _row_by_row(self, achieved: Nest, desired: Nest, infos: Infos) -> np.ndarray:
         results = np.array(list(map(self._function, _each_row(achieved), _each_row(desired), infos)))
@@ -70,6 +89,7 @@ class Goals:
     ) -> None:
         self._reward, self._clip = _ForRows("compute_reward", compute_reward), clip_rewards
         self._terminated = compute_terminated and _ForRows("compute_terminated", compute_terminated)
+        self._has_told_goals_apart = False
 
     def rewards(self, achieved: Nest, desired: Nest, infos: Infos) -> np.ndarray:
         rewards = self._reward(achieved, desired, infos).astype(np.float32)
@@ -114,7 +134,38 @@ class Goals:
             warnings.warn(
                 f"A step earned {rows['rewards'][row]:g}, but the environment's compute_reward gives {found[0][row]:g} "
                 "for it, so hindsight mixes two kinds of reward. A wrapper or postprocess_fn that changes rewards or "
-                "goals needs a compute_reward to match.",
+                "goals needs a compute_reward to match, and logged steps have no info for it to read.",
                 stacklevel=2,
             )
-        return not is_off.any()
+            return False
+        achieved = rows["new_obs"][ACHIEVED]
+        self._has_told_goals_apart |= not np.allclose(self.rewards(achieved, achieved, infos), found[0])
+        ends = self.terminateds(achieved, rows["new_obs"][DESIRED], infos)
+        if ends is not None and (ends & ~rows["terminateds"] & ~rows["truncateds"]).any():
+            warnings.warn(
+                "The environment's compute_terminated is true for a step that did not end its episode, so hindsight "
+                "ends episodes where the environment would not. It must go by its arguments, as step does.",
+                stacklevel=2,
+            )
+            return False
+        return True
+
+    def warn_if_blind(self) -> None:
+        """After `explains` has seen enough steps."""
+        if not self._has_told_goals_apart:
+            warnings.warn(
+                "The environment's compute_reward has given the same for every goal that it reached as for the real "
+                "one, so hindsight teaches nothing. It must go by its arguments, not by self or info['is_success'].",
+                stacklevel=2,
+            )
+
+    def refuse_unknown_ends(self, rows: Columns, infos: Infos) -> None:
+        """For n-step sums, which would run on past a new goal. `rows` are real steps that terminated."""
+        achieved, desired = rows["new_obs"][ACHIEVED], rows["new_obs"][DESIRED]
+        if self.terminateds(achieved, desired, infos) is not None or not self._has_told_goals_apart:
+            return
+        if np.isclose(self.rewards(achieved, achieved, infos), self.rewards(achieved, desired, infos)).any():
+            raise ConfigError(
+                "An episode ended on reaching its goal, and the environment has no compute_terminated to say where a "
+                "new goal would end one. With hindsight, add that method, or set n_step=1."
+            )

@@ -27,9 +27,9 @@ _OUTCOME = ("new_obs", "rewards", "terminateds", "truncateds", _INFO)
 class Episodes(Runs):
     """Whole episodes of single steps, with as much of their `infos` as the environment's goal functions read."""
 
-    def __init__(self, goals: Goals) -> None:
+    def __init__(self, goals: Goals, n_step: int = 1) -> None:
         super().__init__(LONGEST_EPISODE)
-        self._goals, self._unchecked = goals, _STEPS_CHECKED
+        self._goals, self._n_step, self._unchecked = goals, n_step, _STEPS_CHECKED
         self._shapes: dict[str, tuple[int, ...]] | None = None
 
     def push(self, fragment: Mapping[str, Nest]) -> Columns | None:
@@ -48,7 +48,13 @@ class Episodes(Runs):
     def _finished(self, rows: Columns) -> Columns:
         if self._unchecked > 0:
             infos = from_columns(rows.get(_INFO, {}), len(rows[STEP]))
-            self._unchecked = self._unchecked - len(infos) if self._goals.explains(rows, infos) else 0
+            is_explained = self._goals.explains(rows, infos)
+            self._unchecked = self._unchecked - len(infos) if is_explained else 0
+            if is_explained and self._unchecked <= 0:
+                self._goals.warn_if_blind()
+        if self._n_step > 1 and rows["terminateds"].any():
+            ends = _at(rows, rows["terminateds"])
+            self._goals.refuse_unknown_ends(ends, from_columns(ends.get(_INFO, {}), len(ends[STEP])))
         return {name: column for name, column in rows.items() if name not in (EPISODE, STEP)}
 
 

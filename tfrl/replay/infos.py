@@ -47,6 +47,9 @@ class Infos(Sequence[Info]):
         places = self._places[key]
         return list(map(self._info_at, places)) if isinstance(places, range) else self._info_at(places)
 
+    def __contains__(self, key: object) -> bool:
+        raise TypeError("A batch has no one answer. The function is now called row by row.")
+
     def get(self, key: str, default: Nest = None) -> np.ndarray:
         return np.array([info.get(key, default) for info in self])
 

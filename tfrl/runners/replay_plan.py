@@ -81,7 +81,7 @@ class ReplayPlan:
     def adder(self, first_serial: int = 0) -> NStep | Runs:
         """What turns fragments into rows. Two that feed one buffer at once need serials that lie far apart."""
         if self._goals is not None:
-            return Episodes(self._goals)
+            return Episodes(self._goals, self._config["n_step"])
         if self._sequencing is not None:
             return Blocks(self._sequencing, first_serial)
         return NStep(self._config["n_step"], self._config.gamma, pauses=self._has_several_agents)
