@@ -15,7 +15,7 @@ SETTINGS = {"num_env_runners": RUNNERS, "num_envs": 1, "rollout_fragment_length"
 SETTINGS |= {"num_epochs": 5, "minibatch_size": 128, "lr": 1e-3}
 TASKS = {
     "CartPole-v1, preset": lambda seed: tfrl.APPO.from_preset("CartPole-v1", seed=seed),
-    "CartPole-v1, IMPALA": lambda seed: tfrl.APPO("CartPole-v1", clip_param=None, total_steps=200_000, seed=seed),
+    "CartPole-v1, IMPALA": lambda seed: tfrl.APPO("CartPole-v1", clip_param=None, total_steps=150_000, seed=seed),
     "Acrobot-v1, defaults": lambda seed: tfrl.APPO("Acrobot-v1", seed=seed),
 }
 

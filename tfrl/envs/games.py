@@ -1,5 +1,6 @@
 """PettingZoo's parallel and turn-based environments (Terry et al. 2021, arXiv:2009.14471), stepped alike."""
 
+import itertools
 import math
 import sys
 import warnings
@@ -224,7 +225,7 @@ class TurnGame(Game):
             else:
                 left_again.add(agent)
             env.step(None)
-        for agent in [each for each in self._live if each not in present]:  # Removed with no last turn.
+        for agent in list(itertools.filterfalse(present.__contains__, self._live)):  # Removed with no last turn.
             terminated = env.terminations.get(agent, False)
             reward = env._cumulative_rewards.get(agent, 0.0)  # noqa: SLF001  Despite its name, part of the API.
             events.append(self._event(agent, None, reward, terminated, not terminated, None))

@@ -38,6 +38,9 @@ class View:
         self.observation_space = lists.with_padding(space, max_lengths)
         self._lists = list(lists.lists_in(self.observation_space))
         self._checker = SpaceChecker(self.observation_space, f"observation space of {agent!r}")
+        paths = [path for path, _ in self._checker.leaves]
+        is_flat_dict = all(len(path) == 1 and isinstance(path[0], str) for path in paths)
+        self._keys = dict.fromkeys(path[0] for path in paths if is_flat_dict).keys()
         self._is_mask = [path[:1] == (MASK_KEY,) for path, _ in self._checker.leaves]
         self._mask_places = np.flatnonzero(self._is_mask).tolist()
         self._idle = spaces.pack(self.action_space, map(_first_action, action_leaves))
@@ -47,6 +50,8 @@ class View:
             obs = self._info_mask.joined(obs, info, may_lack=True)
         if self._lists:
             obs = lists.pad(self._lists, obs, self._name, 0)
+        if self._keys and type(obs) is dict and self._keys <= obs.keys():  # As in board games, whose moves are quick.
+            return tuple(map(np.array, map(obs.__getitem__, self._keys)))
         return tuple(self._checker.parts(obs, self._name))
 
     def must_wait(self, seen: Leaves) -> bool:

@@ -1,3 +1,4 @@
+# Each batch comes from weights that are two batches old, so steps that PPO could take overshoot here.
 CartPole-v1:
   total_steps: 120_000
   rollout_fragment_length: 32
@@ -5,4 +6,5 @@ CartPole-v1:
   num_epochs: 10
   gamma: 0.98
   lambda_: 0.8
-  lr: [[0, 1.5e-3], [120_000, 2e-5]]
+  lr: [[0, 1e-3], [120_000, 5e-5]]
+  clip_param: [[0, 0.1], [120_000, 0.02]]
