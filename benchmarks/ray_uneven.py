@@ -16,6 +16,7 @@ SETTINGS |= {"num_epochs": 5, "minibatch_size": 128, "lr": 1e-3}
 TASKS = {
     "CartPole-v1, preset": lambda seed: tfrl.APPO.from_preset("CartPole-v1", seed=seed),
     "CartPole-v1, IMPALA": lambda seed: tfrl.APPO("CartPole-v1", clip_param=None, total_steps=150_000, seed=seed),
+    "CartPole-v1, defaults": lambda seed: tfrl.APPO("CartPole-v1", seed=seed),
     "Acrobot-v1, defaults": lambda seed: tfrl.APPO("Acrobot-v1", seed=seed),
 }
 
@@ -49,20 +50,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=["speed", "returns"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), help="for returns")
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "appo.json")
     args = parser.parse_args()
     found: dict[str, object] = {}
     if args.experiment == "speed":
         found = {name: rate(name, 20) for name in ("PPO", "APPO")}
-    for title, make in TASKS.items() if args.experiment == "returns" else ():
+    for title in args.tasks if args.experiment == "returns" else ():
         found[title] = returns = []
         for seed in args.seeds:
-            with make(seed) as appo:
+            with TASKS[title](seed) as appo:
                 returns.append(round(appo.learn(progress=False).evaluate(20).mean_return, 1))
             print(title, returns, flush=True)
     print(found)
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
-    args.results.write_text(json.dumps(results | {args.experiment: found}, indent=1) + "\n")
+    results.setdefault(args.experiment, {}).update(found)
+    args.results.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

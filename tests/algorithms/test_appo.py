@@ -97,7 +97,13 @@ def test_an_old_fragment_is_judged_by_the_present_weights(model):
 
 @pytest.mark.parametrize("clip_param", [None, 0.2])
 def test_without_clipping_it_is_impalas_policy_gradient_in_one_pass(clip_param):
-    settings = {"clip_param": clip_param, "standardize_advantages": False, "vf_loss_coeff": 0, "compile": "eager"}
+    settings = {
+        "clip_param": clip_param,
+        "standardize_advantages": False,
+        "vf_loss_coeff": 0,
+        "entropy_coeff": 0,
+        "compile": "eager",
+    }
     settings |= {"num_env_runners": 0, "num_envs": 1, "rollout_fragment_length": 8, "model": TINY, "seed": 0}
     with tfrl.APPO(Counter, **settings) as appo:
         model, batch = appo.policy.model, appo.env_runner_group.sample()

@@ -78,7 +78,7 @@ DECISIONS = {
         "vtrace_clip_rho_threshold": 2.0,
         "held_out_fraction": 0.0,
         "expectile": 0.9,
-        "advantage_coeff": 1.0,
+        "advantage_coeff": 2.0,
         "max_weight": 5.0,
         "reach": 0.3,
         "alpha": 1.5,

@@ -122,7 +122,7 @@ def test_closing_closes_what_it_made_and_only_that():
 def test_a_failed_construction_closes_its_environments():
     made = []
     with pytest.raises(tfrl.UnsupportedSpaceError):
-        tfrl.SAC(lambda: made.append(Counter()) or made[-1])
+        tfrl.TD3(lambda: made.append(Counter()) or made[-1])
     assert made and all(env.closed for env in made)
 
 

@@ -5,12 +5,17 @@ PPO's loss then keeps the updates near that one (Hilton et al. 2022, arXiv:2110.
 """
 
 import warnings
+from typing import Self
 
 import tensorflow as tf
 
 import tfrl
 from tfrl import losses
 from tfrl.models import fragment_outputs, fragment_values
+
+# The defaults without clipping. Centring would give a weight to old actions that V-trace has set aside, and nothing
+# would stop their probabilities from falling for ever.
+_IMPALA = {"num_epochs": 1, "standardize_advantages": False, "entropy_coeff": 0.01}
 
 
 class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
@@ -20,9 +25,7 @@ class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
     rollout_fragment_length: int = 64
     lr: tfrl.Schedule = 1e-3
     minibatch_size: int | None = 128
-    num_epochs: int | None = tfrl.option(  # type: ignore[assignment]
-        None, "Passes over each batch. None: 5, or 1 if clip_param is None.", low=1
-    )
+    num_epochs: int = 5
     clip_param: tfrl.Schedule | None = tfrl.option(  # type: ignore[assignment]
         0.2, "How far the probability ratio may leave 1. None: IMPALA's plain policy gradient.", low=0
     )
@@ -37,6 +40,12 @@ class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
         for name in () if self.num_env_runners else ("max_policy_lag", "max_requests_in_flight_per_sampler_worker"):
             if self[name] != self.options[name].default:
                 warnings.warn(f"{name} has no effect: num_env_runners is 0.", stacklevel=2)
+
+    def frozen_copy(self) -> Self:
+        config = self if self.is_frozen_copy else self.copy()
+        for name in _IMPALA.keys() - config.given_fields if config.clip_param is None and config is not self else ():
+            config.change_default(name, _IMPALA[name])
+        return super(APPOConfig, config).frozen_copy()
 
 
 def add_vtrace(policy: tfrl.Policy[APPOConfig], fragment: tfrl.SampleBatch) -> tfrl.SampleBatch:
@@ -64,16 +73,9 @@ def add_vtrace(policy: tfrl.Policy[APPOConfig], fragment: tfrl.SampleBatch) -> t
 APPOPolicy = tfrl.PPOPolicy.with_updates("APPOPolicy", get_default_config=APPOConfig, postprocess_fn=add_vtrace)
 
 
-class APPO(tfrl.Algorithm):
+class APPO(tfrl.PPO):
     """Learns from whichever runners' fragments come first, while the runners go on sampling."""
 
     config_class = APPOConfig
     policy_class = APPOPolicy
     config: APPOConfig
-
-    def training_step(self) -> None:
-        config = self.config
-        num_epochs = config.num_epochs or (1 if config.clip_param is None else 5)
-        result = self.env_runner_group.sample_and_learn(num_epochs=num_epochs, minibatch_size=config.minibatch_size)
-        self.metrics.aggregate([result["learner_stats"]], key="learners")
-        self.env_runner_group.sync_weights()
