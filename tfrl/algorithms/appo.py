@@ -13,9 +13,7 @@ import tfrl
 from tfrl import losses
 from tfrl.models import fragment_outputs, fragment_values
 
-# The defaults without clipping. Centring would give a weight to old actions that V-trace has set aside, and nothing
-# would stop their probabilities from falling for ever.
-_IMPALA = {"num_epochs": 1, "standardize_advantages": False, "entropy_coeff": 0.01}
+_IMPALA = {"num_epochs": 1, "entropy_coeff": 0.01}  # The defaults without clipping.
 
 
 class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
@@ -26,6 +24,8 @@ class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
     lr: tfrl.Schedule = 1e-3
     minibatch_size: int | None = 128
     num_epochs: int = 5
+    # Centring would give a weight to the old actions that V-trace has set aside, and so undo its correction.
+    standardize_advantages: bool = False
     clip_param: tfrl.Schedule | None = tfrl.option(  # type: ignore[assignment]
         0.2, "How far the probability ratio may leave 1. None: IMPALA's plain policy gradient.", low=0
     )

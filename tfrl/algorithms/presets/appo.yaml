@@ -1,4 +1,3 @@
-# Each batch comes from weights that are two batches old, so steps that PPO could take overshoot here.
 CartPole-v1:
   total_steps: 120_000
   rollout_fragment_length: 32
