@@ -1,4 +1,4 @@
-"""How much memory this process may use, so that what cannot fit is refused before it is allocated."""
+"""How much memory and how many cores this process may use. What cannot fit is refused before it is allocated."""
 
 import contextlib
 import math
@@ -58,3 +58,8 @@ def _read(file: Path) -> str:
         return file.read_text()
     except OSError:
         return ""
+
+
+def num_cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,28 +1,14 @@
 """`tfrl record`, and `tfrl train` on data."""
 
-import shlex
 from pathlib import Path
 
 import pytest
 
 import tfrl
-from tfrl.cli import main
 
 pytestmark = pytest.mark.slow
 
 SMALL = "--compile graph --seed 0 --model.fcnet-hiddens 4 --train-batch-size 8"
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, status=0):
-        got, printed = main(shlex.split(line)), "".join(capsys.readouterr())
-        assert got == status, printed
-        return printed
-
-    return run
 
 
 def test_from_chance_to_a_policy_to_its_own_recording(cli):

@@ -10,6 +10,7 @@ from types import FrameType
 
 from tfrl.cli.keeping import say
 from tfrl.cli.quiet import ENDING_SIGNALS
+from tfrl.memory import num_cores
 from tfrl.storage.paths import Place
 
 
@@ -29,7 +30,7 @@ class SideBySide:
 
     def run(self, seeds: list[int]) -> int:
         """Gives the exit status: 0 only if every seed's is."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = num_cores()
         width = min(len(seeds), cores)
         threads = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"), str(cores // width))
         self._environment = threads | dict(os.environ) | {"PYTHONUNBUFFERED": "1"}

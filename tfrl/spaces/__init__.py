@@ -11,6 +11,7 @@ from tfrl.spaces.structure import (
     is_channels_first as is_channels_first,
     is_image as is_image,
     leaves as leaves,
+    nbytes as nbytes,
     pack as pack,
     pick as pick,
     zeros as zeros,

@@ -73,6 +73,11 @@ def zeros(space: spaces.Space, *lead: int) -> Any:
     return pack(space, iter(arrays))
 
 
+def nbytes(space: spaces.Space) -> int:
+    """Of one value."""
+    return sum(zeros(leaf).nbytes for _, leaf in leaves(space))
+
+
 def is_image(leaf: spaces.Space, channels: str | None = None) -> bool:
     """Whether a leaf is a picture: [H, W, C] or [C, H, W] from 5x5 up, or uint8 [H, W] from 16x16 up."""
     if not isinstance(leaf, spaces.Box):

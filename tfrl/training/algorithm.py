@@ -101,8 +101,7 @@ class Algorithm:
             if newer_field(config, name):
                 raise ConfigError(f"{name} is for several agents, and needs a PettingZoo environment.")
         self.config = config.frozen_copy()
-        leaves = spaces.leaves(given.observation_space)
-        sizes.check_batches(self.config, sum(spaces.zeros(leaf).nbytes for _, leaf in leaves))
+        sizes.check_batches(self.config, spaces.nbytes(given.observation_space))
         self.policy = self.config.policy_class(given.observation_space, given.action_space, self.config)
         parts_of(self.policy).clock.is_owned = True
         self._tfrl_set_up()

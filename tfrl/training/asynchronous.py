@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from fractions import Fraction
 from typing import TYPE_CHECKING, ClassVar
 
@@ -10,6 +9,7 @@ from tfrl.config import Config, Option, option
 from tfrl.envs.making import TensorEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError, warn_idle
+from tfrl.memory import num_cores
 from tfrl.replay.buffer import check_fits
 from tfrl.schedules import Schedule
 from tfrl.storage.state import Arrays, Json, State, prefixed, under
@@ -21,7 +21,6 @@ from tfrl.training.replay_learner import as_priorities, learn_through_policy
 if TYPE_CHECKING:
     from tfrl.runners.remote.async_group import AsyncGroup
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _DRAWS_IN_QUEUE = 4  # The queue is cut into this many runs of updates, so some arrive while one is learned.
 
 
@@ -35,7 +34,7 @@ class ApexConfig(OffPolicyConfig, soft_defaults=True):
     """The fields of the asynchronous loop. The defaults suit this machine; see the preset "cluster"."""
 
     num_env_runners: int = option(
-        min(max(_CORES // 2, 2), 8), "Ray actors that sample. By default half the cores, from 2 to 8.", low=1
+        min(max(num_cores() // 2, 2), 8), "Ray actors that sample. By default half the cores, from 2 to 8.", low=1
     )
     rollout_fragment_length: int = 50
     n_step: int = 3

@@ -188,7 +188,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         self._pacer = Pacer(config.updates_per_step, config.learning_starts)
         # Each length of run is compiled anew, so there are only those that a usual fragment earns, and 1.
         usual = config.updates_per_step * math.prod(config.fragment_shape)
-        row_bytes = 2 * sum(spaces.zeros(leaf).nbytes for _, leaf in spaces.leaves(self.policy.observation_space))
+        row_bytes = 2 * spaces.nbytes(self.policy.observation_space)
         most = _MAX_BYTES_IN_A_RUN // (row_bytes * plan.steps_read(config.train_batch_size))
         self._run_lengths = [max(min(n, most), 1) for n in (math.ceil(usual), math.floor(usual), 1)]
         self._tfrl_preload(self._store)

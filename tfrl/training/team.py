@@ -74,7 +74,7 @@ class Team:
         lineup.check_known(trained, self.policies, "policies_to_train")
         if not trained:
             raise ConfigError("All the policies are RandomPolicy, so there is none to train.")
-        _refuse_sharing(self.policies, trained)
+        _check_trained(self.policies, trained)
         self.group = self._make_group(casting)
         resources.callback(self.group.close)
         self._seats.lobby = {"config": self.config, "metrics": metrics}
@@ -105,7 +105,7 @@ class Team:
             config.change_default(field, self.config[field])
         # That there are several is all that a policy need know, and a mapping may not be fit to save or send.
         config.set_fields(dict.fromkeys(lineup.FIELDS) | {"policies": list(self.config["policies"])})
-        sizes.check_batches(config, sum(spaces.zeros(leaf).nbytes for _, leaf in spaces.leaves(view.observation_space)))
+        sizes.check_batches(config, spaces.nbytes(view.observation_space))
         policy = config.policy_class(view.observation_space, view.action_space, config.frozen_copy())
         parts_of(policy).clock.is_owned = True
         return policy
@@ -119,8 +119,6 @@ class Team:
 
     def _join(self, name: str, is_trained: bool, is_alone: bool) -> None:
         policy, seats = self.policies[name], self._seats
-        if is_trained and isinstance(policy, RandomPolicy):
-            raise ConfigError(f"{name!r} is a RandomPolicy, which cannot be trained.")
         # A lone learner reports as in any other run.
         metrics = None if not is_trained else self._metrics if is_alone else self._metrics.branch(("policies", name))
         self.group.add(name, metrics)
@@ -154,9 +152,7 @@ class Team:
                 policy.set_state(original.get_state() | streams)
             else:
                 policy.set_weights(original.get_weights())
-        if train and isinstance(policy, RandomPolicy):
-            raise ConfigError(f"{name!r} is a RandomPolicy, which cannot be trained.")
-        _refuse_sharing(self.policies | {name: policy}, [*self.group.groups, *[name] * train])
+        _check_trained(self.policies | {name: policy}, [*self.group.groups, *[name] * train])
         self.policies[name] = policy
         self._added[name] = {
             "copy_of": copy_of,
@@ -250,6 +246,13 @@ class Team:
                 self._loop.set_state(own if is_same else own | {"metrics": []}, arrays)
         self._loop.namespace["iteration"] = counters["iteration"]
         self.group.set_state(counters)
+
+
+def _check_trained(policies: Mapping[str, Policy], trained: Sequence[str]) -> None:
+    for name in trained:
+        if isinstance(policies[name], RandomPolicy):
+            raise ConfigError(f"{name!r} is a RandomPolicy, which cannot be trained.")
+    _refuse_sharing(policies, trained)
 
 
 def _refuse_sharing(policies: Mapping[str, Policy], trained: Sequence[str]) -> None:

@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
 
 class Rows:
-    """Rows lie end to end in one list. With an object for each, Python's collector took a tenth of a sample's time."""
+    """Rows lie end to end in one list, which leaves Python's collector fewer objects to walk."""
 
     def __init__(self) -> None:
         self.values: list[Nest] = []
