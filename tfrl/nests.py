@@ -35,6 +35,13 @@ def map_leaves(function: Callable[..., object], nest: Nest, *more: Nest) -> Nest
     return tree.map_structure(function, nest, *more, check_types=False)
 
 
+def stack(steps: Sequence[Nest]) -> Nest:
+    """Nests of arrays as one, with a new first axis."""
+    if type(steps[0]) is np.ndarray:
+        return np.array(steps)
+    return map_leaves(lambda *leaves: np.array(leaves), *steps)
+
+
 def picker(places: Nest) -> Callable[[Sequence[Nest]], Nest]:
     """From a nest of indices, a function that gives such a nest of a list's items. It does not walk the nest anew."""
     if type(places) is int:
@@ -44,6 +51,9 @@ def picker(places: Nest) -> Callable[[Sequence[Nest]], Nest]:
         return lambda items: {key: pick(items) for key, pick in named} if named else {}
     if type(places) is tuple or type(places) is list:
         kind, picks = type(places), [picker(part) for part in places]
+        if len(picks) == 2:  # An acting step's nests are pairs, and a comprehension is a call of its own.
+            first, second = picks
+            return lambda items: kind((first(items), second(items)))
         return lambda items: kind([pick(items) for pick in picks]) if picks else kind()
     return lambda items: map_leaves(items.__getitem__, places)
 

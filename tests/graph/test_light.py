@@ -62,11 +62,12 @@ def quarters(rng):
 
 
 def lightened(function, *examples):
-    return light.Light(Compiler("auto"), "key", function, *examples)
+    return light.Light(Compiler("auto"), "key", lambda *args: (function(*args), {}), *examples)
 
 
 def bound(made, stream=None):
-    return made.bound(made.read(), itertools.repeat((0, 0)) if stream is None else stream)
+    split = made.bound(made.read(), itertools.repeat((0, 0)) if stream is None else stream)
+    return lambda *args: split.call(*args)[0]
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -78,6 +79,34 @@ def test_kernels_agree_with_tensorflow_on_other_inputs_than_they_were_checked_on
         for place, (ours, theirs) in enumerate(zip(call(*given), case(*map(tf.constant, given)), strict=True)):
             assert (ours.dtype, ours.shape) == (theirs.numpy().dtype, theirs.shape), place
             np.testing.assert_allclose(np.float64(ours), np.float64(theirs), 1e-5, 1e-6, err_msg=str(place))
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_outputs_that_wait_are_those_of_each_call_to_the_bit(case):
+    rng = np.random.default_rng(0)
+    at_once = bound(lightened(lambda seed, x, y: case(x, y), *quarters(rng)))
+    made = light.Light(Compiler("auto"), "key", lambda seed, x, y: (x + 1, case(x, y)), *quarters(rng))
+    split, calls = made.bound(made.read(), itertools.repeat((0, 0))), [quarters(rng) for _ in range(5)]
+    for count in (1, 3, 4, 5):  # As many calls as an axis is long would hide a wrong broadcast.
+        found = split.finish([split.call(*given)[1] for given in calls[:count]])
+        for ours, each in zip(found, zip(*(at_once(*given) for given in calls[:count]), strict=True), strict=True):
+            np.testing.assert_array_equal(ours, np.array(each), strict=True)
+
+
+def test_only_what_the_first_outputs_need_is_computed_at_each_call(monkeypatch):
+    shapes, scale, x = [], tf.Variable([1.0, 2.0]), np.zeros(2, np.float32)
+    monkeypatch.setitem(kernels._PLAIN, "Exp", lambda x: shapes.append(x.shape) or np.exp(x))
+
+    def function(seed, x):
+        return tf.exp(x), {"late": tf.exp(x + scale), "drawn": seeds.uniform([], seed), "fixed": tf.ones([1])}
+
+    made = light.Light(Compiler("auto"), "key", function, x)
+    split = made.bound(made.read(), zip(itertools.repeat(7), itertools.count()))
+    shapes.clear()
+    later = split.finish([split.call(x + step)[1] for step in range(3)])
+    assert shapes == [(2,), (2,), (2,), (3, 2)]
+    np.testing.assert_allclose(later["late"], np.exp([[1, 2], [2, 3], [3, 4]]), 1e-6)
+    assert (later["fixed"].tolist(), len(set(later["drawn"]))) == ([[1.0]] * 3, 3)
 
 
 def test_those_cases_reach_every_kernel():

@@ -1,6 +1,7 @@
 """Runners act in NumPy where they can, and take the steps that the traced function would."""
 
 import logging
+import operator
 
 import keras
 import numpy as np
@@ -13,7 +14,6 @@ from probes import TINY, TINY_LSTM, Counter, box, samples
 from strategies import any_space, seeds
 
 import tfrl
-from tfrl.graph import packing
 from tfrl.policy.policy import parts_of
 
 
@@ -24,14 +24,18 @@ def assert_acts_as_traced(policy, seed, explore=True, obs_of=samples):
     parts_of(policy).compiler._xla_failed = True  # XLA makes other draws of a seed than the eager step below.
     carry = tree.map_structure(np.asarray, actor.initial_carry(3))
     key, count = actor.stream.numpy().tolist()
-    act = actor.stepper(explore, obs_of(policy.observation_space, 3, seed), carry, 2)
+    stepper = actor.stepper(explore, obs_of(policy.observation_space, 3, seed), carry, 2, waits=seed % 3 != 1)
     assert all(parts_of(policy).compiler._derived.values()), "it fell back on TensorFlow"
+    steps = []
     for step in range(1, 4):
         obs, starts = obs_of(policy.observation_space, 3, seed + step), rng.random(3) < 0.4
         tensors = tree.map_structure(tf.constant, (obs, carry, starts))
         wanted = tree.map_structure(np.asarray, actor.step(*tensors, explore, tf.constant([key, count + step])))
-        actions, carry, packed = act(obs, carry, starts)
-        found = packing.unpack(packed) | {"actions": actions}, carry
+        (actions, carry), note = stepper.call(obs, carry, starts)
+        steps.append((wanted, actions, carry, note))
+    columns = stepper.finish([note for *_, note in steps])
+    for step, (wanted, actions, carry, _) in enumerate(steps):
+        found = tree.map_structure(operator.itemgetter(step), columns) | {"actions": actions}, carry
         tree.assert_same_structure(found, wanted, check_types=False)
         for (path, ours), theirs in zip(tree.flatten_with_path(found), tree.flatten(wanted), strict=True):
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), path

@@ -35,6 +35,11 @@ class Node:
             raise Unsupported(f"input {index} of {self.op.type} is no constant")
         return value.tolist()
 
+    def from_end(self, axis: int, rank: int | None = None) -> int:
+        """An axis of the first input, or of so many, as a negative number, which holds under further leading axes."""
+        rank = self.op.inputs[0].shape.rank if rank is None else rank
+        return axis % rank - rank
+
     def only(self, index: int) -> None:
         """The other inputs say no more than the output's shape does."""
         self.passed = {index: self.passed[index]}
@@ -49,6 +54,21 @@ def kernel_for(node: Node) -> Kernel:
     if node.op.type in _PLAIN:
         return _PLAIN[node.op.type]
     return _MADE[node.op.type](node)
+
+
+def over_calls(node: Node, kernel: Callable[..., np.ndarray]) -> Callable[..., np.ndarray] | None:
+    """A kernel for the inputs of many calls at once, [calls, ...] each. None if this op has no such form."""
+    if node.op.type in _RESHAPES:
+        return lambda x: x.reshape(len(x), *node.shape)
+    if node.op.type in _COUNT_FROM_THE_END:
+        return kernel
+    if node.op.type not in (*_PLAIN, "BiasAdd", "Cast", "Relu", "LeakyRelu"):
+        return None
+    missing = [len(node.shape) - each.shape.rank for each in node.passed.values()]
+    if not any(missing):
+        return kernel
+    places = [(slice(None), *[None] * count) for count in missing]
+    return lambda *inputs: kernel(*map(operator.getitem, inputs, places))
 
 
 def has_kernel(op: tf.Operation) -> bool:
@@ -84,7 +104,7 @@ def _product(first: str, second: str) -> Callable[[Node], Kernel]:
     def make(node: Node) -> Kernel:
         turns_a, turns_b = node.attr(first), node.attr(second)
         if not (turns_a or turns_b):
-            return np.dot if node.op.type == "MatMul" else np.matmul
+            return np.ndarray.dot if node.op.type == "MatMul" else np.matmul
         return lambda a, b: (a.swapaxes(-1, -2) if turns_a else a) @ (b.swapaxes(-1, -2) if turns_b else b)
 
     return make
@@ -110,7 +130,7 @@ def _bias(node: Node) -> Kernel:
 
 def _reduction(function: np.ufunc) -> Callable[[Node], Kernel]:
     def make(node: Node) -> Kernel:
-        axes = tuple(np.ravel(node.fixed(1)).tolist())
+        axes = tuple(map(node.from_end, np.ravel(node.fixed(1)).tolist()))
         total = functools.partial(function.reduce, axis=axes, dtype=node.dtype, keepdims=node.attr("keep_dims"))
         if node.op.type != "Mean":
             return total
@@ -122,7 +142,7 @@ def _reduction(function: np.ufunc) -> Callable[[Node], Kernel]:
 
 def _position(method: str) -> Callable[[Node], Kernel]:
     def make(node: Node) -> Kernel:
-        find, dtype = operator.methodcaller(method, node.fixed(1)), node.dtype
+        find, dtype = operator.methodcaller(method, node.from_end(node.fixed(1))), node.dtype
         return lambda x: find(x).astype(dtype)
 
     return make
@@ -142,7 +162,8 @@ def _piece(node: Node) -> Kernel:
         start = sum(each.shape[axis] for each in node.op.outputs[: node.index])
         place = slice(start, start + node.shape[axis])
     node.only(source := int(node.op.type == "Split"))
-    return operator.itemgetter((*[slice(None)] * (axis % node.op.inputs[source].shape.rank), place))
+    axes_after = -1 - node.from_end(axis, node.passed[source].shape.rank)
+    return operator.itemgetter((..., place, *[slice(None)] * axes_after))
 
 
 def _strided_slice(node: Node) -> Kernel:
@@ -173,6 +194,7 @@ def _gather(node: Node) -> Kernel:
 
 def _join(node: Node) -> Kernel:
     join, axis = (np.stack, node.attr("axis")) if node.op.type == "Pack" else (np.concatenate, node.fixed(-1))
+    axis = node.from_end(axis, len(node.shape))
     return lambda *parts: join(parts, axis)
 
 
@@ -249,9 +271,14 @@ _PLAIN: dict[str, Kernel] = {
     "LogSoftmax": _log_softmax,
     "Softmax": lambda x: np.exp(_log_softmax(x)),
 }
+_RESHAPES = ("Reshape", "Squeeze", "ExpandDims")
+_COUNT_FROM_THE_END = (
+    *("Sum", "Mean", "Prod", "Max", "Min", "All", "Any", "ArgMax", "ArgMin"),
+    *("Split", "SplitV", "Unpack", "Pack", "ConcatV2", "OneHot"),
+)
 _MADE: dict[str, Callable[[Node], Kernel]] = {
     **dict.fromkeys(("Identity", "IdentityN", "StopGradient", "EnsureShape"), _same),
-    **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims"), _reshape),
+    **dict.fromkeys(_RESHAPES, _reshape),
     **dict.fromkeys(("Split", "SplitV", "Unpack"), _piece),
     "BroadcastTo": _broadcast,
     "Fill": _broadcast,

@@ -2,12 +2,13 @@
 
 Each tensor is computed as seldom as what it depends on allows. Constants come from TensorFlow once, and random draws
 for a block of seeds at a time, so neither needs a kernel here and the draws are those of the traced function. What
-follows from variables alone is computed when they are read. Only the rest is computed at each call.
+follows from variables alone is computed when they are read. What a caller can wait for is computed for many calls at
+once. Only the rest is computed at each call.
 """
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ import threadpoolctl
 
 from tfrl import nests
 from tfrl.graph.compilation import Compiler, Concrete
-from tfrl.graph.kernels import Node, Unsupported, has_kernel, kernel_for, multiplications
+from tfrl.graph.kernels import Node, Unsupported, has_kernel, kernel_for, multiplications, over_calls
 from tfrl.nests import Nest
 
 _SEED, _VARIABLES, _ARGUMENTS = 1, 2, 4  # What a tensor depends on, as bits. With none, it is a constant.
@@ -26,6 +27,7 @@ _DTYPES = {tf.float32, tf.float64, tf.bool, tf.int8, tf.int16, tf.int32, tf.int6
 _MOST_WORK = 300_000
 _WORK_OF_AN_OP, _MULTIPLICATIONS_AS_ONE = 1_000, 32
 _MOST_WEIGHTS = 2**21  # Reading may copy them, and a sample may be one step.
+_MOST_TO_WAIT = 1024  # Numbers in a tensor. A larger one is kept at more cost than an op's own.
 _THREADED_FROM = 2**16  # Multiplications in one product.
 _MOST_STEPS_DRAWN, _MOST_NUMBERS_DRAWN = 1024, 2**18
 
@@ -37,6 +39,27 @@ class _Step(NamedTuple):
     arguments: Callable[[list[np.ndarray]], tuple[np.ndarray, ...]] | None
     first: int
     output: int
+
+
+class _Op(NamedTuple):
+    kernel: Callable[..., np.ndarray]
+    over_calls: Callable[..., np.ndarray] | None
+    inputs: list[int]
+    output: int
+
+    def as_step(self, kernel: Callable[..., np.ndarray]) -> _Step:
+        arguments = operator.itemgetter(*self.inputs) if len(self.inputs) > 1 else None
+        return _Step(kernel, arguments, self.inputs[0], self.output)
+
+
+class Split(NamedTuple):
+    """A function whose later outputs wait. `call(*arguments)` gives (the first outputs, a note).
+
+    `finish(notes)` gives the later outputs of those calls, [calls, ...].
+    """
+
+    call: Callable[..., tuple[Nest, Nest]]
+    finish: Callable[[Sequence[Nest]], Nest]
 
 
 class _Plan:
@@ -88,7 +111,7 @@ class _Plan:
 
 
 class Light:
-    """`function(seed, *arguments)`, from nests of tensors to a nest of tensors, for arrays like `examples`.
+    """`function(seed, *arguments)`, from nests of tensors to (first outputs, later ones), for arrays like `examples`.
 
     It raises `Unsupported` if the function has effects, is large, or has an op that has no kernel, or whose kernel
     does not give what TensorFlow gives for the examples. `key` is as for `Compiler.run`.
@@ -111,15 +134,20 @@ class Light:
         self._constants = [None if plan.depends[each.name] else found[slot] for slot, each in enumerate(plan.tensors)]
         self._drawn = [slot for slot, each in enumerate(plan.tensors) if plan.depends[each.name] == _SEED]
         self._reads: dict[str, tuple[int, tf.Tensor, tf.DType]] = {}  # By the slot, as text.
-        self._once: list[_Step] = []
-        self._each_call: list[_Step] = []
-        self._add_steps(found, handles)
+        ops, (first, later) = self._ops(found, handles)
+        self._once = [op.as_step(op.kernel) for op in ops if self._depends(op.output) == _VARIABLES]
+        self._divide([op for op in ops if self._depends(op.output) != _VARIABLES], first, later)
+        self._paths = list(zip(plan.arguments, (path for path, _ in nests.with_paths(examples)), strict=True))
         numbers = sum(found[slot].size for slot in self._drawn)
         self._block_size = max(min(_MOST_NUMBERS_DRAWN // max(numbers, 1), _MOST_STEPS_DRAWN), 1)
         self._block: tuple[tuple[int, int], list[np.ndarray]] | None = None
 
-    def _add_steps(self, found: list[np.ndarray], handles: dict[str, tf.Tensor]) -> None:
-        plan, slots, read = self._plan, dict(self._plan.slots), dict[str, int]()
+    def _depends(self, slot: int) -> int:
+        return self._plan.depends[self._plan.tensors[slot].name]
+
+    def _ops(self, found: list[np.ndarray], handles: dict[str, tf.Tensor]) -> tuple[list[_Op], Nest]:
+        """(the ops, checked; the outputs' slots)."""
+        plan, slots, read, ops = self._plan, dict(self._plan.slots), dict[str, int](), []
         for slot, tensor in enumerate(plan.tensors):
             if tensor.op.type == "ReadVariableOp":
                 if (name := tensor.op.inputs[0].name) not in handles:
@@ -133,40 +161,64 @@ class Light:
                 if kernel is None:
                     slots[tensor.name] = inputs[0]
                     continue
-                # Each op is given TensorFlow's own inputs, so that rounding cannot add up, or tip a close choice.
-                with np.errstate(all="ignore"):
-                    if not _agree(kernel(*(found[each] for each in inputs)), found[slot]):
-                        raise Unsupported(f"the kernel for {tensor.op.type} gives another result")
-                step = _Step(kernel, operator.itemgetter(*inputs) if len(inputs) > 1 else None, inputs[0], slot)
-                (self._once if plan.depends[tensor.name] == _VARIABLES else self._each_call).append(step)
-        self._results = nests.picker(nests.map_leaves(lambda slot: slots[plan.tensors[slot].name], self._layout))
+                is_small = all(found[each].size <= _MOST_TO_WAIT for each in (*inputs, slot))
+                ops.append(_Op(kernel, over_calls(node, kernel) if is_small else None, inputs, slot))
+                if not _gives(ops[-1], found):
+                    raise Unsupported(f"the kernel for {tensor.op.type} gives another result")
+        return ops, nests.map_leaves(lambda slot: slots[plan.tensors[slot].name], self._layout)
+
+    def _divide(self, ops: list[_Op], first: Nest, later: Nest) -> None:
+        """Into those of each call, and those that can wait, with the values that these read."""
+        needed, kept = set(nests.flatten(first)), set(nests.flatten(later))
+        self._each_call: list[_Step] = []
+        self._waiting: list[_Step] = []
+        for op in reversed(ops):
+            if op.output in needed or op.over_calls is None:
+                needed.update(op.inputs)
+                self._each_call.insert(0, op.as_step(op.kernel))
+            else:
+                kept = (kept - {op.output}) | set(op.inputs)
+                self._waiting.insert(0, op.as_step(op.over_calls))
+        self._noted = sorted(slot for slot in kept if self._depends(slot) & (_SEED | _ARGUMENTS))
+        self._steady = sorted(kept - set(self._noted))
+        self._first, self._later = nests.picker(first), nests.picker(later)
 
     def read(self) -> dict[str, tf.Tensor]:
         """The variables that it needs. A tensor function, which also works eagerly."""
         read = tf.raw_ops.ReadVariableOp
         return {name: read(resource=handle, dtype=dtype) for name, (_, handle, dtype) in self._reads.items()}
 
-    def bound(self, variables: Mapping[str, Nest], seeds: Iterator[tuple[int, int]]) -> Callable[..., Nest]:
+    def bound(self, variables: Mapping[str, Nest], seeds: Iterator[tuple[int, int]]) -> Split:
         """The function of its arguments alone, given what `read` gave. Each call takes the next of `seeds`."""
         values: list[Nest] = list(self._constants)
         for name, (slot, _, _) in self._reads.items():
             values[slot] = np.asarray(variables[name])
         run = _run_on_one_thread if self._plan.has_large_product else _run
-        run(self._once, values)
-        places, drawn = self._plan.arguments, self._drawn
+        if self._once:
+            run(self._once, values)
+        paths, drawn, noted = self._paths, self._drawn, self._noted
 
-        def call(*arguments: Nest) -> Nest:
-            for slot, leaf in zip(places, nests.flatten(arguments), strict=True):
-                values[slot] = leaf
+        def call(*arguments: Nest) -> tuple[Nest, list[np.ndarray]]:
+            for slot, path in paths:
+                values[slot] = functools.reduce(operator.getitem, path, arguments)
             key, count = next(seeds)
             if drawn:
                 block, row = divmod(count, self._block_size)
                 for slot, draws in zip(drawn, self._draws(key, block), strict=True):
                     values[slot] = draws[row]
             run(self._each_call, values)
-            return self._results(values)
+            return self._first(values), [values[slot] for slot in noted]
 
-        return call
+        def finish(notes: Sequence[list[np.ndarray]]) -> Nest:
+            stacked = list(values)
+            for slot, each in zip(noted, zip(*notes, strict=True), strict=True):
+                stacked[slot] = np.array(each)
+            for slot in self._steady:
+                stacked[slot] = values[slot][None].repeat(len(notes), 0)
+            _run(self._waiting, stacked)
+            return self._later(stacked)
+
+        return Split(call, finish)
 
     def _draws(self, key: int, block: int) -> list[np.ndarray]:
         """For each tensor that depends on the seed alone, its values [block size, ...] under that block's seeds."""
@@ -209,6 +261,15 @@ def _run_on_one_thread(steps: list[_Step], values: list[np.ndarray]) -> None:
 @functools.cache
 def _blas_libraries() -> list[threadpoolctl.LibController]:
     return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def _gives(op: _Op, found: list[np.ndarray]) -> bool:
+    """Each op is given TensorFlow's own inputs, so that rounding cannot add up, or tip a close choice."""
+    inputs, wanted = [found[slot] for slot in op.inputs], found[op.output]
+    with np.errstate(all="ignore"):
+        return _agree(op.kernel(*inputs), wanted) and (
+            op.over_calls is None or _agree(op.over_calls(*(each[None] for each in inputs)), wanted[None])
+        )
 
 
 def _agree(ours: np.ndarray, theirs: np.ndarray) -> bool:

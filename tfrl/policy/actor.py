@@ -16,7 +16,7 @@ from tfrl.exploration.base import Draw, Exploration, choose, num_rows
 from tfrl.graph import packing, seeds
 from tfrl.graph.compilation import Compiler
 from tfrl.graph.kernels import Unsupported
-from tfrl.graph.light import Light
+from tfrl.graph.light import Light, Split
 from tfrl.models.distributions import ActionDistribution
 from tfrl.models.values import one_value_each
 from tfrl.nests import Columns, Nest
@@ -27,8 +27,6 @@ from tfrl.spaces.checks import check_state
 
 # [the model's state, the exploration's], each a list of [N, ...]: what a runner carries through an episode.
 Carry: TypeAlias = list[list[Nest]]
-# (obs, carry, starts) -> (actions, the next carry, the other columns as `packing.pack` gives them), in NumPy.
-Stepper: TypeAlias = Callable[[Nest, Carry, np.ndarray], tuple[Nest, Carry, Columns]]
 
 
 class Actor:
@@ -121,31 +119,39 @@ class Actor:
 
     # From NumPy to NumPy.
 
-    def stepper(self, explore: bool, obs: Nest, carry: Carry, num_steps: int = 1) -> Stepper:
-        """`step` for one sample of at least `num_steps`, with arguments like these.
+    def stepper(self, explore: bool, obs: Nest, carry: Carry, num_steps: int = 1, waits: bool = True) -> Split:
+        """`step` for one sample of at least `num_steps`, with arguments like these. It may keep the present variables.
 
-        It may go on with the variables as they are now.
+        `call(obs, carry, starts)` gives ((actions, the next carry), a note), and `finish` the other columns. Unless it
+        `waits` with them, the note is those columns, as `packing.pack` gives them.
         """
 
-        def step(seed: tf.Tensor | None, obs: Nest, carry: Carry, starts: tf.Tensor) -> tuple[Nest, Carry, Columns]:
+        def step(seed: tf.Tensor | None, obs: Nest, carry: Carry, starts: tf.Tensor) -> tuple[Nest, Columns]:
             columns, carry = self.step(obs, carry, starts, explore, seed)
-            return columns.pop("actions"), carry, packing.pack(columns, 1)
+            return (columns.pop("actions"), carry), columns
+
+        def at_once(*args: Nest) -> tuple[Nest, Columns]:
+            first, columns = step(*args)
+            return first, packing.pack(columns, 1)
 
         def lighten() -> Light | None:
+            function = step if waits else lambda *args: (at_once(*args), {})
             try:
-                return Light(compiler, key, step, obs, carry, np.ones(num_envs, bool))
+                return Light(compiler, key, function, obs, carry, np.ones(num_envs, bool))
             except Unsupported as reason:
                 logging.getLogger("tfrl").debug("Acting calls TensorFlow at each step, since %s.", reason)
                 return None
 
         compiler, num_envs = self._compiler, len(nests.flatten(obs)[0])
-        key = ("step", explore, *[leaf.shape for leaf in nests.flatten(obs)])
-        if compiler.mode == "auto" and not compiler.is_eager and (light := compiler.derived(key, lighten)):
-            if not explore:
-                return light.bound(light.read(), itertools.repeat((0, 0)))
-            return self.lookahead.stepper(light, num_steps)
-        self.lookahead.expect(None)
-        return compiler.repeated(key, functools.partial(step, None))
+        key = ("step", explore, waits, *[leaf.shape for leaf in nests.flatten(obs)])
+        if compiler.mode != "auto" or compiler.is_eager or not (light := compiler.derived(key, lighten)):
+            self.lookahead.expect(None)
+            return Split(compiler.repeated(("step", explore), functools.partial(at_once, None)), _unpacked)
+        if explore:
+            split = self.lookahead.stepper(light, num_steps)
+        else:
+            split = light.bound(light.read(), itertools.repeat((0, 0)))
+        return split if waits else Split(lambda *args: split.call(*args)[0], _unpacked)
 
     def checked(self, obs: Nest, state: Sequence[Nest] | None) -> tuple[Nest, list[np.ndarray]]:
         """A caller's (obs, state) as arrays with one leading axis. No state means the start of an episode."""
@@ -167,3 +173,7 @@ class Actor:
         obs, state = self.checked(obs, state)
         actions = self.codec.check_batch({"sampled_actions": actions, "obs": obs})["sampled_actions"]
         return self._compiler.run("logp", logp, actions, obs, state, free_axes=1)
+
+
+def _unpacked(steps: Sequence[Columns]) -> Columns:
+    return packing.unpack(nests.stack(steps))

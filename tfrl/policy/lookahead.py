@@ -1,12 +1,10 @@
 """`Lookahead`: the call that learns brings back what the next sample needs, so that acting makes no call at all."""
 
-from collections.abc import Callable
-
 import tensorflow as tf
 
 from tfrl.graph import packing, seeds
-from tfrl.graph.light import Light
-from tfrl.nests import Columns, Nest
+from tfrl.graph.light import Light, Split
+from tfrl.nests import Columns
 
 _MOST_JOINED = 4096  # Numbers. To copy a larger variable into one vector costs more than an output of its own.
 
@@ -24,7 +22,7 @@ class Lookahead:
             self.drop()
             self.trace_key = sample
 
-    def stepper(self, light: Light, num_steps: int) -> Callable[..., Nest]:
+    def stepper(self, light: Light, num_steps: int) -> Split:
         self.expect((light, num_steps))
         kept, self._kept = self._kept, None
         if kept is None:

@@ -8,9 +8,7 @@ import numpy as np
 from tfrl import nests
 from tfrl.envs.faults import EnvError
 from tfrl.envs.stepping import Envs, Report, Step
-from tfrl.graph import packing
-from tfrl.nests import Nest
-from tfrl.policy.actor import Stepper
+from tfrl.graph.light import Split
 from tfrl.policy.policy import Policy, parts_of
 from tfrl.runners.episodes import EpisodeTracker, Rollout, shares
 from tfrl.runners.wild import WildValues
@@ -23,7 +21,7 @@ class GymnasiumRunner:
     def __init__(self, policy: Policy, envs: Envs, seed: int | None, explore: bool = True) -> None:
         self.policy, self.envs = policy, envs
         self._actor, self._explore = parts_of(policy).actor, explore
-        self._seed = seed
+        self._seed, self._waits = seed, policy.config.fragment_shape[0] > 1
         self._wild = WildValues(envs.observation_space, policy.config)
         self._obs: Any = None  # None: the environments must be reset first.
 
@@ -44,7 +42,7 @@ class GymnasiumRunner:
     def sample_steps(self, steps_per_env: int) -> Rollout:
         """At least this many real steps for each environment, on average. Dummy reset steps do not count."""
         restarted = self._begin()
-        record = _Record(self._actor.stepper(self._explore, self._obs, self._carry, steps_per_env))
+        record = _Record(self._actor.stepper(self._explore, self._obs, self._carry, steps_per_env, self._waits))
         wanted = steps_per_env * self.envs.num_envs
         while wanted > 0:
             step = self._step(record, None)
@@ -89,7 +87,7 @@ class GymnasiumRunner:
 
     def _step(self, record: "_Record", active: np.ndarray | None) -> Step:
         obs, self._obs = self._obs, None  # If anything below fails, the episodes cannot go on.
-        actions, self._carry, packed = record.act(obs, self._carry, self._starts)
+        (actions, self._carry), note = record.act(obs, self._carry, self._starts)
         step = self.envs.step(actions, active)
         self._starts = np.logical_or(step.terminateds, step.truncateds)
         if step.valid is not None:
@@ -98,7 +96,7 @@ class GymnasiumRunner:
         self._check_mask(self._starts if step.new_obs is step.obs else None)
         if active is not None:
             step = step._replace(valid=active if step.valid is None else step.valid & active)
-        record.add(obs, actions, packed, step)
+        record.add(obs, actions, note, step)
         return step
 
     def _check_mask(self, final: np.ndarray | None) -> None:
@@ -119,18 +117,18 @@ class GymnasiumRunner:
 class _Record:
     """The steps of one sample, kept as lists until it is complete."""
 
-    def __init__(self, act: Stepper, keep_steps: bool = True) -> None:
-        self.act, self._keep_steps = act, keep_steps
+    def __init__(self, stepper: Split, keep_steps: bool = True) -> None:
+        self.act, self._other_columns, self._keep_steps = stepper.call, stepper.finish, keep_steps
         self._outcomes: list[tuple[Any, ...]] = []
         self._data: list[tuple[Any, ...]] = []
         self._reports: dict[tuple[int, int], Report] = {}
 
-    def add(self, obs: Any, actions: Any, packed: Any, step: Step) -> None:
+    def add(self, obs: Any, actions: Any, note: Any, step: Step) -> None:
         for env, report in step.reports.items():
             self._reports[len(self._outcomes), env] = report
         self._outcomes.append((step.rewards, step.terminateds, step.truncateds, step.valid))
         if self._keep_steps:
-            self._data.append((obs, step.new_obs, actions, packed, step.infos))
+            self._data.append((obs, step.new_obs, actions, note, step.infos))
 
     def cut(self, envs: np.ndarray) -> None:
         """Marks the last step as truncated, where `envs` [N] is true."""
@@ -150,18 +148,14 @@ class _Record:
         episodes = tracker.update(rewards, terminateds, truncateds, valid, self._reports, infos)
         if not self._keep_steps:
             return Rollout({}, episodes, restarted)
-        obs, new_obs, actions, packed, _ = zip(*self._data, strict=True)
-        fragment = packing.unpack(_stack(packed)) | {
-            "obs": _stack(obs),
-            "new_obs": _stack(new_obs),
-            "actions": _stack(actions),
+        obs, new_obs, actions, notes, _ = zip(*self._data, strict=True)
+        fragment = self._other_columns(notes) | {
+            "obs": nests.stack(obs),
+            "new_obs": nests.stack(new_obs),
+            "actions": nests.stack(actions),
         }
         fragment["rewards"] = np.where(valid, rewards, 0).astype(reward_dtype)
         fragment |= {"terminateds": terminateds & valid, "truncateds": truncateds & valid, "loss_mask": valid}
         if any(map(any, infos)):
             fragment["infos"] = np.array(infos, object)
         return Rollout(fragment, episodes, restarted)
-
-
-def _stack(steps: tuple[Nest, ...]) -> Nest:
-    return nests.map_leaves(lambda *leaves: np.array(leaves), *steps)

@@ -8,8 +8,9 @@ from tfrl import nests
 from tfrl.envs.stepping import each_row
 from tfrl.envs.views import AgentId, Leaves, stacked
 from tfrl.errors import DataError
+from tfrl.graph.light import Split
 from tfrl.nests import Nest
-from tfrl.policy.actor import Actor, Stepper
+from tfrl.policy.actor import Actor
 from tfrl.runners.agents.rows import Move
 
 
@@ -34,7 +35,7 @@ class Acting:
     def __init__(self, actor: Actor, explore: bool, num_envs: int, num_steps: int, first_carry: Nest) -> None:
         self._actor, self._explore, self._num_envs, self._num_steps = actor, explore, num_envs, num_steps
         self._carry_nest, self._first_carry = first_carry, nests.flatten(first_carry)
-        self._steppers: dict[int, Stepper] = {}
+        self._steppers: dict[int, Split] = {}
 
     def __call__(self, turns: list[Trajectory]) -> list[Nest]:
         """Each one's action, from one call."""
@@ -46,8 +47,9 @@ class Acting:
             parts = zip(*(each.carry or self._first_carry for each in filled), strict=True)
             carry = nests.unflatten_as(carry, [np.array(part) for part in parts])
         if size not in self._steppers:
-            self._steppers[size] = self._actor.stepper(self._explore, obs, carry, self._num_steps)
-        actions, carry, packed = self._steppers[size](obs, carry, np.array([each.carry is None for each in filled]))
+            self._steppers[size] = self._actor.stepper(self._explore, obs, carry, self._num_steps, waits=False)
+        starts = np.array([each.carry is None for each in filled])
+        (actions, carry), packed = self._steppers[size].call(obs, carry, starts)
         call, carried = {"actions": actions, "packed": packed}, nests.flatten(carry)
         for place, each in enumerate(turns):
             each.move, each.reward = (each.obs, each.state, call, place), 0.0
