@@ -13,7 +13,7 @@ import tfrl
 pytestmark = pytest.mark.slow
 
 SNAPSHOT = """
-import logging, os, random, signal, sys, warnings
+import gc, logging, os, random, signal, sys, warnings
 import numpy as np
 
 def snapshot():
@@ -23,6 +23,7 @@ def snapshot():
         "random": (random.getstate(), repr(np.random.get_state())),
         "numpy": (np.geterr(), np.get_printoptions()),
         "logging": (root.level, list(root.handlers), list(warnings.filters)),
+        "collector": (gc.isenabled(), gc.get_freeze_count(), gc.get_threshold()),
         "signals": [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)],
     }
 """
@@ -82,11 +83,14 @@ def test_every_public_name_resolves_and_no_other(module):
 
 def test_training_on_the_usual_spaces_does_not_load_tensorflow_probability():
     result = run("""
-import tfrl
+import gymnasium, tfrl
 small = {"compile": "eager", "rollout_fragment_length": 2, "train_batch_size": 2, "learning_starts": 0}
 tfrl.PPO("CartPole-v1", compile="eager", rollout_fragment_length=2, num_epochs=1).learn(2, progress=False)
 for kind in (tfrl.SAC, tfrl.TD3):
     kind("Pendulum-v1", **small).learn(2, progress=False)
+spaces = gymnasium.spaces.Box(0, 1, (2,)), gymnasium.spaces.Discrete(2)
+for kind in ("UpperConfidenceBound", "ThompsonSampling"):
+    tfrl.BanditTFPolicy(*spaces, {"compile": "eager", "exploration_config": {"type": kind}}).compute_actions([[0.5, 1]])
 print("tensorflow_probability" in sys.modules)
 """)
     assert result.stdout == "False\n", result.stderr

@@ -5,14 +5,14 @@ Names load on first use, so importing tfrl does not load TensorFlow.
 
 import lazy_loader
 
-from tfrl.backend import explaining_imports as _explaining_imports
+from tfrl.backend import explaining_imports as _explaining_imports, pausing_collection as _pausing_collection
 from tfrl.envs.registration import register as _register_envs
 from tfrl.models.registration import register as _register_models
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__getattr__ = _explaining_imports()(_load)
+__getattr__ = _explaining_imports()(_pausing_collection()(_load))
 
 _register_envs()
 _register_models()

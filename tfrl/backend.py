@@ -1,6 +1,7 @@
-"""tfrl traces Keras models with TensorFlow, so Keras must be on that backend."""
+"""Loading Keras and TensorFlow. tfrl traces Keras models with TensorFlow, so Keras must be on that backend."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterator
 
@@ -12,6 +13,18 @@ def require_tensorflow() -> None:
 
     if keras.backend.backend() != "tensorflow":
         raise _refusal(keras.backend.backend())
+
+
+@contextlib.contextmanager
+def pausing_collection() -> Iterator[None]:
+    """A tenth of TensorFlow's import goes to searching its objects for garbage, again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextlib.contextmanager

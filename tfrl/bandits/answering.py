@@ -95,7 +95,7 @@ class Answering(Scores[ConfigT]):
 
         def allowed_scores(obs: Nest) -> tuple[tf.Tensor, tf.Tensor]:
             dist = parts_of(self).actor.distribution(obs, [], explore=False)
-            return dist.inputs, dist.distribution.logits
+            return dist.inputs, dist.logits
 
         scores, allowed = self._serve("top_k", allowed_scores, obs)
         _check_scores(scores)

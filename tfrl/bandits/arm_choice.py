@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.graph.chunks import in_chunks, size_of
-from tfrl.models.distributions import Categorical, tfd
+from tfrl.models.distributions import Categorical
+from tfrl.models.laws import CategoricalLaw
 
 TIE = 1e-14  # Equal arms may be rounded differently, by their places in a product.
 _NODES = 64
@@ -25,17 +26,18 @@ class ArmDistribution(Categorical):
 
     @classmethod
     def from_logits(cls, inputs: Any) -> Self:
-        dist = cls(tfd.Categorical(without_masked(inputs, cls.mask)))
+        dist = cls(CategoricalLaw(without_masked(inputs, cls.mask)))
         dist.inputs = inputs
         return dist
 
-    def mode(self) -> tf.Tensor:
-        """The best allowed arm; of equals, the first."""
-        return tf.argmax(self.distribution.logits, -1, tf.int32)
+    @property
+    def logits(self) -> tf.Tensor:
+        """The inputs, with -inf for each arm that is not allowed."""
+        return self._law.logits
 
     def greedy(self) -> tf.Tensor:
         """Probabilities [B, K] that the best allowed arms share equally."""
-        scores = self.distribution.logits
+        scores = self.logits
         best = tf.reduce_max(scores, 1, keepdims=True)
         is_best = tf.cast(scores >= best - TIE * tf.abs(best), tf.float64)
         return is_best / tf.reduce_sum(is_best, 1, keepdims=True)

@@ -77,7 +77,7 @@ class ThompsonSampling(_ByUncertainty):
     """
 
     def preferences(self, dist: Any) -> tf.Tensor:
-        return tf.nn.softmax(dist.distribution.logits)
+        return tf.nn.softmax(dist.logits)
 
 
 class _EpsilonGreedyArms(ArmExploration):

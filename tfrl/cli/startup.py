@@ -6,6 +6,8 @@ import os
 import platform
 import sys
 
+from tfrl.backend import pausing_collection
+
 
 def load_tensorflow() -> None:
     """Imports it as suits training. If it is loaded already, the process belongs to another program."""
@@ -13,9 +15,6 @@ def load_tensorflow() -> None:
         return
     if platform.machine() in ("x86_64", "AMD64"):  # TensorFlow itself turns it on only for some of Intel's CPUs.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    gc.disable()  # A tenth of the import goes to searching its objects for garbage, again and again.
-    try:
+    with pausing_collection():
         importlib.import_module("tensorflow")
-    finally:
         gc.freeze()
-        gc.enable()
