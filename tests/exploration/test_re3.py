@@ -239,6 +239,52 @@ def test_every_part_of_a_nest_counts_except_the_mask():
 # Settings.
 
 
+def auto_beta(seen):
+    largest = np.abs(seen).max()
+    return max(abs(np.mean(seen)) - np.std(seen), 0.005 * largest) if largest else 0.005
+
+
+@pytest.mark.parametrize("replays", [False, True])
+@pytest.mark.parametrize("unit", [1e-3, 1, 100])
+@pytest.mark.parametrize(
+    ("batches", "last"),
+    [
+        ([[-1, -1, -1, -1], [-1, -1, -1, -1]], 1),  # A cost at each step.
+        ([[0, 0, 0, 0], [0, 0, 0.5, 0], [0, 0, 0, 0], [0, 1, 0, 0]], 0.005),  # A rare prize.
+        ([[-1, -1, -1, -1], [-1, -1, 100, -1]], 0.5),
+        ([[0, 0, -1, 0]], 0.005),  # A rare loss is no steady cost.
+    ],
+)
+def test_an_automatic_beta_follows_the_rewards_in_any_unit(batches, last, unit, replays):
+    policy, seen, distances = make_policy(replays, beta="auto", memory_size=0), [], []
+    for rewards in unit * np.array(batches):
+        batch, seen = on_a_line(0, 1, 3, 7), [*seen, *rewards]
+        batch["rewards"] = rewards
+        found = policy.learn_on_batch(batch)["td_error"] if replays else policy.postprocess_trajectory(batch)["rewards"]
+        np.testing.assert_allclose(found - rewards, formula([1, 1, 2, 4], distances, auto_beta(seen)), rtol=1e-3)
+        distances += [1, 1, 2, 4]
+    assert float(policy.exploration.stats()["re3_beta"]) == pytest.approx(last * unit, 1e-4)
+
+
+def test_an_automatic_beta_decays_skips_padding_and_is_in_the_units_of_normalised_rewards():
+    policy = make_policy(config={"normalize_rewards": True}, beta="auto", beta_schedule="linear_decay", rho=0.5)
+    for padded in (1000, -7):
+        real = np.arange(4) < 3
+        steps = on_a_line(0, 1, 3, 7, loss_mask=real, terminateds=~real, truncateds=~real, new_obs=np.zeros((4, 2)))
+        policy.observe(steps | {"rewards": np.where(real, -3.0, padded)})
+    policy.exploration.end_iteration()
+    scale = float(tfrl.losses.reward_scale(policy))
+    assert scale > 2
+    assert float(policy.exploration.stats()["re3_beta"]) == pytest.approx(0.5 * 3 / scale, 1e-4)
+
+
+def test_asking_for_errors_does_not_move_an_automatic_beta():
+    policy = make_policy(True, beta="auto")
+    before = re3_state(policy)
+    np.testing.assert_allclose(policy.compute_td_error(on_a_line(0, 1, 3)), 1 + formula([1, 1, 2], beta=1), rtol=1e-5)
+    np.testing.assert_equal(re3_state(policy), before)
+
+
 def test_update_beta():
     assert update_beta("constant", 0.2, 0.1, 7) == 0.2
     assert update_beta("linear_decay", 0.2, 0.1, 0) == 0.2
@@ -257,6 +303,7 @@ def test_update_beta():
         ({"beta_schedule": [[0, 1], [5, -1]]}, "beta_schedule must be at least 0"),
         ({"k_nn": 0}, "k_nn must be at least 1"),
         ({"beta": -0.1}, "beta must be at least 0"),
+        ({"beta": "Auto"}, "a number, a schedule or \"auto\", not 'Auto'"),
         ({"rho": 2}, "rho must be at most 1"),
         ({"embeds_dim": 0}, "embeds_dim must be at least 1"),
         ({"memory_size": -1}, "memory_size must be at least 0"),

@@ -1,17 +1,18 @@
 """RE3: a reward for novel states, from a random encoder (Seo et al. 2021, arXiv:2102.09430)."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
 
-from tfrl import schedules
+from tfrl import losses, schedules
 from tfrl.codec.moments import Moments
 from tfrl.config.options import Option, check_keys
 from tfrl.config.sections import ENCODER_OPTIONS, merge_exploration
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError, suggest, warn_idle
+from tfrl.exploration.auto_weight import AutoWeight
 from tfrl.exploration.base import Draw, Exploration, Explorer, setting
 from tfrl.exploration.embedding_memory import EmbeddingMemory
 from tfrl.exploration.factory import exploration_class, make_exploration
@@ -60,7 +61,8 @@ class RE3(Exploration):
 
     Actions come from `sub_exploration`, by default the algorithm's own, after `random_timesteps` uniform ones,
     by default as many as that takes. `encoder_net_config` changes, for the encoder alone, the settings of
-    `model` that describe one. `update_beta` explains `beta_schedule` and `rho`.
+    `model` that describe one. `beta="auto"` follows the scale of the rewards. `update_beta` explains `beta_schedule`
+    and `rho`.
     """
 
     wraps_another = True
@@ -73,7 +75,7 @@ class RE3(Exploration):
         encoder_net_config: Mapping[str, Any] | None = None,
         k_nn: int = 5,
         memory_size: int = 10_000,
-        beta: Schedule = _BETA,
+        beta: Schedule | Literal["auto"] = _BETA,
         beta_schedule: str | Schedule = "constant",
         rho: float = _RHO,
         random_timesteps: int | None = None,
@@ -86,6 +88,9 @@ class RE3(Exploration):
         self._width = setting("embeds_dim", embeds_dim, int, low=1)
         self._k = setting("k_nn", k_nn, int, low=1)
         memory_size = setting("memory_size", memory_size, int, low=0)
+        if (is_auto := isinstance(beta, str)) and beta != "auto":
+            raise ConfigError(f'exploration_config.beta must be a number, a schedule or "auto", not {beta!r}.')
+        beta = 1.0 if is_auto else beta  # A factor on the automatic weight.
         weight, self._decay = _parse_weight(beta_schedule, beta, rho, "exploration_config.")
         layers = check_keys(
             ENCODER_OPTIONS,
@@ -108,6 +113,9 @@ class RE3(Exploration):
         self._memory = EmbeddingMemory(policy.add_variable, "re3/memory", memory_size, self._width)
         self._moments = Moments(policy.add_variable, "re3/distances", (), "learner")
         self._weight = policy.add_schedule("re3/beta", weight)
+        self._auto = None
+        if is_auto and isinstance(beta_schedule, str):
+            self._auto = AutoWeight(policy.add_variable, "re3/rewards", lambda: losses.reward_scale(policy))
         self._iterations = policy.add_variable("re3/iterations", 0)
         self._next_id = policy.add_variable("re3/next_id", 0)
         self._last_bonus = policy.add_variable("re3/last_bonus", 0.0)
@@ -201,8 +209,11 @@ class RE3(Exploration):
         distances, is_measured = self._memory.distances(embeds, is_real, ids, self._k)
         # The batch counts in its own standard deviation, or the first would have none.
         moments = self._moments
-        before = [(each, each.read_value()) for each in (moments.count, moments.mean, moments.variance)]
+        moved = [moments.count, moments.mean, moments.variance, *(self._auto.variables if self._auto else [])]
+        before = [(each, each.read_value()) for each in moved]
         moments.update(distances, is_measured)
+        if self._auto is not None:
+            self._auto.observe(tf.reshape(rewards, [-1]), is_real)
         bonus = self._beta() * tf.math.log1p(tf.math.divide_no_nan(distances, self._spread()))
         if record:
             count = tf.reduce_sum(tf.cast(is_real, tf.float32))
@@ -215,7 +226,7 @@ class RE3(Exploration):
 
     def _beta(self) -> tf.Tensor:
         decay = tf.constant(self._decay, tf.float64) ** tf.cast(self._iterations, tf.float64)
-        return self._weight * tf.cast(decay, tf.float32)
+        return self._weight * tf.cast(decay, tf.float32) * (1.0 if self._auto is None else self._auto.value())
 
     def _spread(self) -> tf.Tensor:
         """The standard deviation of d. Its floor, for distances that are all alike, has no unit of its own."""
