@@ -17,7 +17,7 @@ from probes import TINY, TINY_LSTM, AnySpaces, assert_identical, box, differ, tr
 
 import tfrl
 
-MASKED = spaces.Dict(seen=box(2), action_mask=spaces.MultiBinary(3))
+MASKED = spaces.Dict(seen=box(2), user=spaces.Discrete(5), action_mask=spaces.MultiBinary(3))
 DISCRETE = functools.partial(AnySpaces, MASKED, spaces.Discrete(3))
 BOXED = functools.partial(AnySpaces, box(2), box(1))
 SMALL = {"model": TINY, "seed": 0, "lr": 0.01, "grad_clip": 0.1}
@@ -26,12 +26,14 @@ REPLAY = SMALL | {"learning_starts": 8, "train_batch_size": 5, "min_sample_times
 REPLAY |= {"training_intensity": 5.0}
 LOGS = {"data": tfrl.Dataset(transitions(box(2), box(1), 40), box(2), box(1))}
 LOGS |= {"n_step": 1, "model": TINY, "seed": 0, "train_batch_size": 5, "min_sample_timesteps_per_reporting": 4}
+NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
+RE3 = {"exploration_config": {"type": "RE3", "beta": "auto", "embeds_dim": 4, "memory_size": 16}}
 RUNS = {
-    "PPO": ("PPO", DISCRETE, ON_POLICY | {"normalize_observations": True, "normalize_rewards": True, "kl_coeff": 0.2}),
+    "PPO": ("PPO", DISCRETE, ON_POLICY | NORMALISED | {"kl_coeff": 0.2, "model": TINY | {"embeddings": {"user": 2}}}),
     "PPO with an LSTM": ("PPO", BOXED, ON_POLICY | {"model": TINY_LSTM, "minibatch_size": 12}),
     "PPO on tensors": ("PPO", "tfrl/CartPole-v1", ON_POLICY | {"lr": [[0, 0.01], [100, 0]], "minibatch_size": 7}),
     "MAPPO": ("PPO", Cues, ON_POLICY | {"centralized_critic": True}),
-    "DQN": ("DQN", DISCRETE, REPLAY | {"prioritized_replay": True, "target_network_update_freq": 4}),
+    "DQN": ("DQN", DISCRETE, REPLAY | RE3 | {"prioritized_replay": True, "target_network_update_freq": 4}),
     "TD3": ("TD3", BOXED, REPLAY | {"smooth_target_policy": False}),
     "TD3BC": ("TD3BC", None, LOGS | {"target_noise": 0.0}),
 }

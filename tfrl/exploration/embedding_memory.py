@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from tfrl.exploration.neighbours import at_most, kth_distances, true_indices
 from tfrl.graph.chunks import size_of
-from tfrl.graph.variables import AddVariable
+from tfrl.graph.variables import AddVariable, first_copy
 
 _EMPTY = np.iinfo(np.int64).min
 # One observation gives embeddings this far apart, as a share of their norm, in batches of different sizes.
@@ -22,7 +22,8 @@ class EmbeddingMemory:
     def __init__(self, add_variable: AddVariable, name: str, size: int, width: int) -> None:
         self.size = size
         if size:
-            self._embeds = add_variable(f"{name}/embeds", np.zeros((size, width), np.float32), "learner")
+            # A mirrored variable takes no scatter of this kind, and only the first device ever searches.
+            self._embeds = first_copy(add_variable(f"{name}/embeds", np.zeros((size, width), np.float32), "learner"))
             self._ids = add_variable(f"{name}/ids", np.full(size, _EMPTY), "learner")
             self._num_added = add_variable(f"{name}/num_added", 0, "learner")
 

@@ -21,6 +21,7 @@ from tfrl.graph import seeds
 from tfrl.models.distributions import ActionDistribution
 from tfrl.schedules import Schedule
 
+LEARNER_COLUMNS = ("obs_embeds", "embed_ids")  # Only the learner's postprocessing adds these.
 _NAMED_SCHEDULES = ("constant", "linear_decay")
 _BETA, _RHO = 0.005, 0.01
 _WEIGHT = Option(None, kind=Schedule, low=0)

@@ -101,8 +101,7 @@ class Compiler:
         seldom for XLA to earn back the time that it takes to compile.
         """
         if self.is_eager:
-            outputs = function(*nests.map_leaves(tf.convert_to_tensor, args))
-            return nests.map_leaves(lambda leaf: tf.convert_to_tensor(leaf).numpy(), outputs)
+            return _arrays(function(*nests.map_leaves(tf.convert_to_tensor, args)))
         free_axes = 0 if self.mode == "xla" else free_axes
         flat = nests.flatten(args)
         key = self._key(key, free_axes, flat)
@@ -172,6 +171,9 @@ class Compiler:
 
         # The call below goes by a function's name, and XLA takes effect only on one that is called from a graph.
         concrete = self.trace(outer, *(specs[index] for index in used))
+        if self.is_distributed:
+            # That call is an op of one device, and would claim for it each op that a replica has left unplaced.
+            return Compiled(lambda flat: _arrays(concrete(*(flat[index] for index in used))), concrete.variables)
         twin = reuse.registered(concrete)
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
         as_nest = nests.picker(nests.unflatten_as(concrete.structured_outputs, list(range(len(dtypes)))))
@@ -218,6 +220,10 @@ class Compiler:
         """Forgets all traces, after the shape of a variable or a space has changed."""
         self._functions.clear()
         self._derived.clear()
+
+
+def _arrays(outputs: Nest) -> Nest:
+    return nests.map_leaves(lambda leaf: tf.convert_to_tensor(leaf).numpy(), outputs)
 
 
 def _is_xlas_fault(error: tf.errors.OpError) -> bool:

@@ -1,6 +1,5 @@
 """The loop that Ape-X DQN and Ape-X DDPG share (Horgan et al. 2018, arXiv:1803.00933)."""
 
-import functools
 import math
 from fractions import Fraction
 from typing import TYPE_CHECKING, ClassVar
@@ -9,7 +8,9 @@ from tfrl.config import Config, Option, option
 from tfrl.envs.making import TensorEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError, warn_idle
+from tfrl.exploration.re3 import LEARNER_COLUMNS
 from tfrl.memory import num_cores
+from tfrl.nests import Columns
 from tfrl.replay.buffer import check_fits
 from tfrl.schedules import Schedule
 from tfrl.storage.state import Arrays, Json, State, prefixed, under
@@ -31,7 +32,7 @@ def _parse_limit(given: object, current: object, name: str) -> int | None:
 
 
 class ApexConfig(OffPolicyConfig, soft_defaults=True):
-    """The fields of the asynchronous loop. The defaults suit this machine; see the preset "cluster"."""
+    """The fields of the asynchronous loop. The defaults suit one machine; see the preset "cluster"."""
 
     num_env_runners: int = option(
         min(max(num_cores() // 2, 2), 8), "Ray actors that sample. By default half the cores, from 2 to 8.", low=1
@@ -111,7 +112,12 @@ class ApexAlgorithm(ReplayAlgorithm):
         storage = stored_columns, self._tfrl_plan.buffer_class(is_remote=True)
         group = AsyncGroup(self.policy, self.metrics, lambda *actors: self.on_worker_failures(*actors), *storage)
         self._resources.callback(group.close)
-        self._tfrl_preload(functools.partial(group.replay.add, keeps_order=self._tfrl_plan.keeps_order))
+
+        def add(rows: Columns) -> None:  # Replay needs the columns that runners write, and they embed nothing.
+            kept = {name: column for name, column in rows.items() if name not in LEARNER_COLUMNS}
+            group.replay.add(kept, keeps_order=self._tfrl_plan.keeps_order)
+
+        self._tfrl_preload(add)
         return group
 
     def training_step(self) -> None:
