@@ -13,7 +13,8 @@ import tfrl
 from tfrl import losses
 from tfrl.models import fragment_outputs, fragment_values
 
-_IMPALA = {"num_epochs": 1, "entropy_coeff": 0.01}  # The defaults without clipping.
+# The defaults without clipping. Nothing then bounds a step, and large ones on old data swing a policy to one action.
+_IMPALA = {"num_epochs": 1, "lr": 3e-4, "entropy_coeff": 0.01}
 
 
 class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
