@@ -1,4 +1,4 @@
-"""Trains PPO with and without RE3 on sparse-reward tasks, at otherwise equal settings.
+"""Trains on sparse-reward tasks without RE3, with a tuned beta and with "auto", at otherwise equal settings.
 
 A run stops when the mean return of its last 20 training episodes reaches the task's target. Each run is merged
 into results/re3_learning.json as it ends, and docs/img/re3_learning.png is drawn from that file.
@@ -6,6 +6,7 @@ into results/re3_learning.json as it ends, and docs/img/re3_learning.png is draw
 
 import argparse
 import dataclasses
+import itertools
 import json
 import math
 import statistics
@@ -21,7 +22,8 @@ import tfrl
 HERE = Path(__file__).resolve().parent
 RESULTS, CHART = HERE / "results/re3_learning.json", HERE.parent / "docs/img/re3_learning.png"
 WINDOW = 20
-COLOURS = {"plain": "tab:gray", "re3": "tab:blue"}
+COLOURS = {"plain": "tab:gray", "re3": "tab:blue", "auto": "tab:orange"}
+LABELS = {"plain": "plain", "re3": "RE3, tuned beta", "auto": 'RE3, beta="auto"'}
 PPO = {"num_epochs": 4, "minibatch_size": 256, "lr": 1e-3}
 
 
@@ -33,12 +35,24 @@ class Task:
     re3: dict[str, Any]
 
 
+DQN = {
+    "num_envs": 8,
+    "rollout_fragment_length": 4,
+    "train_batch_size": 64,
+    "training_intensity": 16,
+    "lr": 1e-3,
+    "n_step": 3,
+    "total_steps": 100_000,
+    "normalize_observations": True,
+    "model": {"fcnet_hiddens": [64, 64]},
+}
 GRID = PPO | {"entropy_coeff": 0.01, "model": {"conv_filters": []}}
 TASKS = {
     "MiniGrid-DoorKey-6x6-v0": Task(0.5, 200_000, GRID, {"embeds_dim": 32, "beta": 0.005}),
     "MiniGrid-DoorKey-8x8-v0": Task(0.5, 600_000, GRID, {"embeds_dim": 32, "beta": 0.005}),
     "MiniGrid-Empty-16x16-v0": Task(0.5, 100_000, GRID, {"embeds_dim": 32, "beta": 0.005}),
     "tfrl/MountainCar-v0": Task(-160, 150_000, PPO | {"normalize_observations": True}, {"embeds_dim": 32, "beta": 1.0}),
+    "DQN on MountainCar-v0": Task(-160, 100_000, DQN, {"embeds_dim": 32, "memory_size": 2000, "beta": 1.0}),
 }
 
 
@@ -66,22 +80,23 @@ def with_cached_views(env_id: str) -> gymnasium.Env:
     return env
 
 
-def run(env_id: str, arm: str, seed: int) -> dict[str, Any]:
-    task = TASKS[env_id]
+def run(name: str, arm: str, seed: int) -> dict[str, Any]:
+    task, (kind, _, env_id) = TASKS[name], name.rpartition(" on ")
     env = (lambda: with_cached_views(env_id)) if env_id.startswith("MiniGrid") else env_id
-    fields = task.fields | ({"exploration_config": {"type": "RE3", **task.re3}} if arm == "re3" else {})
+    re3 = {"type": "RE3", **task.re3} | ({"beta": "auto"} if arm == "auto" else {})
+    fields = task.fields | ({} if arm == "plain" else {"exploration_config": re3})
     curve, reached = [], None
-    with tfrl.PPO(env, seed=seed, metrics_num_episodes_for_smoothing=WINDOW, **fields) as ppo:
-        while reached is None and ppo.env_steps < task.max_steps:
-            sampled = ppo.train()["env_runners"]
+    with getattr(tfrl, kind or "PPO")(env, seed=seed, metrics_num_episodes_for_smoothing=WINDOW, **fields) as algorithm:
+        while reached is None and algorithm.env_steps < task.max_steps:
+            sampled = algorithm.train()["env_runners"]
             mean = sampled["episode_return_mean"]
             if sampled["num_episodes_lifetime"] >= WINDOW and mean >= task.target:
-                reached = ppo.env_steps
+                reached = algorithm.env_steps
             if not math.isnan(mean):
-                curve.append([ppo.env_steps, round(mean, 3)])
+                curve.append([algorithm.env_steps, round(mean, 3)])
     found = {"steps_to_target": reached, "curve": curve[:: -math.ceil(len(curve) / 50)][::-1]}
     if env_id.startswith("tfrl/"):
-        found["gymnasium_return"] = greedy_return(ppo.policy, env_id.removeprefix("tfrl/"))
+        found["gymnasium_return"] = greedy_return(algorithm.policy, env_id.removeprefix("tfrl/"))
     return found
 
 
@@ -98,14 +113,14 @@ def greedy_return(policy: tfrl.Policy, env_id: str, episodes: int = 20) -> float
 
 
 def report(results: dict[str, Any]) -> None:
-    figure = Figure(figsize=(4.8 * len(results), 3.4), layout="constrained")
+    figure = Figure(figsize=(3.8 * len(results), 3.4), layout="constrained")
     panels = figure.subplots(1, len(results), squeeze=False)[0]
     for panel, (env_id, entry) in zip(panels, results.items(), strict=True):
         for arm, colour in COLOURS.items():
             runs = entry.get(arm, {}).values()
             for index, each in enumerate(runs):
                 steps, returns = zip(*each["curve"], strict=True)
-                label = None if index else {"plain": "PPO", "re3": "PPO with RE3"}[arm]
+                label = None if index else LABELS[arm]
                 panel.plot([step / 1000 for step in steps], returns, color=colour, alpha=0.8, label=label)
             if needed := [each["steps_to_target"] or math.inf for each in runs]:
                 print(f"{env_id} {arm}: steps to the target {needed}, median {statistics.median(needed)}")
@@ -116,23 +131,25 @@ def report(results: dict[str, Any]) -> None:
     figure.savefig(CHART)
 
 
+def saved_results() -> dict[str, Any]:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--arms", nargs="+", choices=COLOURS, default=list(COLOURS))
     parser.add_argument("--seeds", nargs="*", type=int, default=range(5), help="with none, it only reports")
     args = parser.parse_args()
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    for env_id in args.tasks:
-        settings = dataclasses.asdict(TASKS[env_id])
-        for seed in args.seeds:
-            if results.get(env_id, {}).get("task") != settings:  # Runs under other settings do not compare.
-                results[env_id] = {"task": settings}
-            for arm in args.arms:
-                found = results[env_id].setdefault(arm, {})[str(seed)] = run(env_id, arm, seed)
-                print(env_id, arm, seed, found["steps_to_target"], found["curve"][-1], flush=True)
-                RESULTS.write_text(json.dumps(results, separators=(",", ":")) + "\n")
-    report(results)
+    for name, seed, arm in itertools.product(args.tasks, args.seeds, args.arms):
+        found, settings = run(name, arm, seed), dataclasses.asdict(TASKS[name])
+        print(name, arm, seed, found["steps_to_target"], found["curve"][-1], flush=True)
+        results = saved_results()
+        if results.get(name, {}).get("task") != settings:  # Runs under other settings do not compare.
+            results[name] = {"task": settings}
+        results[name].setdefault(arm, {})[str(seed)] = found
+        RESULTS.write_text(json.dumps(results, separators=(",", ":")) + "\n")
+    report(saved_results())
 
 
 if __name__ == "__main__":
