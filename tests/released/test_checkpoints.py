@@ -1,11 +1,12 @@
 """Checkpoints in a released format open for good. Never regenerate those in `checkpoints/`; only add to them.
 
-Beside each lies a JSON file with observations, the greedy actions and model outputs that they gave when it was saved,
-and its step count.
+Beside each of release 0.1.0 lies a JSON file with observations, the greedy actions and model outputs that they gave
+when it was saved, and its step count. `families` has the later ones.
 """
 
 import json
 
+import families
 import numpy as np
 import pytest
 from next_updates import CHECKPOINTS as FOLDER, RECORDS, observed
@@ -55,3 +56,12 @@ def test_the_next_updates_are_those_of_the_release(name):
     with np.load(RECORDS / f"{name}.npz") as released:
         for key in released.files:
             np.testing.assert_allclose(found[key], released[key], rtol=1e-3, atol=1e-4, err_msg=key)
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("name", [*families.RUNS, *families.BANDITS])
+def test_a_family_of_the_second_release_answers_and_learns_as_it_did(name):
+    found = families.observed(name)
+    with np.load(RECORDS / f"{name}.npz") as released:
+        for key, wanted in released.items():
+            assert found[key] == (wanted if wanted.dtype.kind == "U" else pytest.approx(wanted, 1e-3, 1e-4)), key
