@@ -7,18 +7,16 @@ import gymnasium
 import tensorflow as tf
 
 from tfrl import spaces
-from tfrl.data.returns import advantages, masked_mean, masked_variance, returns_to_go, standardized, td_targets, vtrace
+from tfrl.data.returns import advantages, masked_mean, masked_variance, standardized, td_targets, vtrace
 from tfrl.nests import Nest
 from tfrl.spaces import masks
 
 __all__ = [
     "advantages",
     "critic_errors",
-    "expectile",
     "huber",
     "masked_mean",
     "masked_variance",
-    "returns_to_go",
     "reward_scale",
     "standardized",
     "td_targets",
@@ -48,11 +46,6 @@ def value_of(q_values: tf.Tensor, actions: Nest, action_space: gymnasium.Space |
         marks += map(tf.one_hot, parts, sizes)
     weights = marks[0] if len(marks) == 1 else tf.concat(marks, -1) / len(marks)
     return tf.reduce_sum(tf.cast(q_values, tf.float32) * weights, -1)
-
-
-def expectile(errors: tf.Tensor, level: float) -> tf.Tensor:
-    """Each error's square, times `level` if it is positive and otherwise 1 - `level` (Newey and Powell 1987)."""
-    return tf.where(errors > 0, level, 1 - level) * tf.square(errors)
 
 
 class _Scaler(Protocol):

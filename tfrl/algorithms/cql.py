@@ -21,7 +21,7 @@ class CQLConfig(tfrl.OfflineConfig, soft_defaults=True):
     n_step: int = 3
     exploration_config: dict[str, Any] = {"type": "EpsilonGreedy", "epsilon": 0.05}
     tau: float = tfrl.option(0.02, "Share of the way that the target network moves.", above=0, high=1)
-    target_network_update_freq: int = tfrl.option(0, "Updates between its moves. 0: each update.", low=0)
+    target_network_update_freq: int = tfrl.option(0, "Updates between target moves. 0: each update.", low=0)
     dueling: bool = tfrl.option(True, "Model a state's value and the actions' advantages apart.")
     alpha: float = tfrl.option(1.0, "Weight of the penalty. 0: plain Q-learning. Large: cloning.", low=0)
     temperature: float = tfrl.option(

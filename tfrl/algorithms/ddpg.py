@@ -23,8 +23,8 @@ class DDPGConfig(tfrl.OffPolicyConfig, soft_defaults=True):
     exploration_config: dict[str, Any] = {"type": "OrnsteinUhlenbeckNoise", "random_timesteps": 1000}
     policy_delay: int = tfrl.option(1, "Critic updates for each update of the actor and the targets.", low=1)
     smooth_target_policy: bool = tfrl.option(False, "Add clipped noise to the target's action.")
-    target_noise: float = tfrl.option(0.2, "Its standard deviation, where actions span [-1, 1].", low=0)
-    target_noise_clip: float = tfrl.option(0.5, "Its bound.", low=0)
+    target_noise: float = tfrl.option(0.2, "The target noise's deviation, where actions span [-1, 1].", low=0)
+    target_noise_clip: float = tfrl.option(0.5, "The bound of the target's noise.", low=0)
 
     def validate(self) -> None:
         super().validate()

@@ -23,7 +23,7 @@ class IQLConfig(tfrl.OfflineConfig, soft_defaults=True):
     actor_lr: tfrl.Schedule | None = tfrl.option(None, "The actor's learning rate. None: lr.", low=0)
     critic_lr: tfrl.Schedule | None = tfrl.option(None, "The critics' learning rate. None: lr.", low=0)
     tau: float = tfrl.option(0.02, "Share of the way that the target network moves.", above=0, high=1)
-    target_network_update_freq: int = tfrl.option(0, "Updates between its moves. 0: each update.", low=0)
+    target_network_update_freq: int = tfrl.option(0, "Updates between target moves. 0: each update.", low=0)
     expectile: float = tfrl.option(0.7, "0.5 values the logged policy; nearer 1, its best actions.", above=0, high=1)
     advantage_coeff: float = tfrl.option(1.0, "An action weighs exp(this x its advantage). 0: cloning.", low=0)
     standardize_advantages: bool = tfrl.option(True, "Give each batch's advantages mean 0 and deviation 1.")
@@ -63,7 +63,8 @@ def value_loss(
 ) -> tfrl.Loss:
     values = training_pass(model, model.state_values, batch["obs"])
     errors = tf.stop_gradient(logged_values(policy, batch)) - values
-    loss = tf.reduce_mean(losses.expectile(errors, policy.config.expectile))
+    level = policy.config.expectile  # Newey and Powell 1987.
+    loss = tf.reduce_mean(tf.where(errors > 0, level, 1 - level) * tf.square(errors))
     return tfrl.Loss(loss, {"v_mean": tf.reduce_mean(values)})
 
 

@@ -21,10 +21,10 @@ class TD3BCConfig(tfrl.OfflineConfig, soft_defaults=True):
     actor_lr: tfrl.Schedule | None = tfrl.option(None, "The actor's learning rate. None: lr.", low=0)
     critic_lr: tfrl.Schedule | None = tfrl.option(None, "The critics' learning rate. None: lr.", low=0)
     tau: float = tfrl.option(0.04, "Share of the way that the target network moves.", above=0, high=1)
-    target_network_update_freq: int = tfrl.option(0, "Updates between its moves. 0: each update.", low=0)
+    target_network_update_freq: int = tfrl.option(0, "Updates between target moves. 0: each update.", low=0)
     policy_delay: int = tfrl.option(2, "Critic updates for each update of the actor and the targets.", low=1)
     target_noise: float = tfrl.option(0.2, "Noise on the target's action, where actions span [-1, 1].", low=0)
-    target_noise_clip: float = tfrl.option(0.5, "Its bound.", low=0)
+    target_noise_clip: float = tfrl.option(0.5, "The bound of the target's noise.", low=0)
     reach: float = tfrl.option(
         0.6, "The most of the actor's distance from the logged actions that the critic may cause.", low=0, high=0.99
     )

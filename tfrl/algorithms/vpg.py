@@ -25,7 +25,7 @@ class VPGConfig(tfrl.Config, soft_defaults=True):
 
 
 def add_returns(policy: tfrl.Policy[VPGConfig], fragment: tfrl.SampleBatch) -> tfrl.SampleBatch:
-    fragment["returns"] = losses.returns_to_go(fragment, policy.config.gamma)  # [T, N]
+    fragment["returns"] = tfrl.returns_to_go(fragment, policy.config.gamma)  # [T, N]
     return fragment
 
 

@@ -1,12 +1,14 @@
 """The first layer of the `Bandit` mixin: its answers to requests, in Python and in an export."""
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests
+from tfrl.bandits.arm_choice import ArmDistribution
 from tfrl.bandits.calls import Calls, FairLock
 from tfrl.bandits.candidates import has_items, refuse_unknown_items
 from tfrl.bandits.codec import BanditCodec, CandidateCodec
@@ -94,7 +96,7 @@ class Answering(Scores[ConfigT]):
         k = _POSITIVE.check(k, "k")
 
         def allowed_scores(obs: Nest) -> tuple[tf.Tensor, tf.Tensor]:
-            dist = parts_of(self).actor.distribution(obs, [], explore=False)
+            dist = cast(ArmDistribution, parts_of(self).actor.distribution(obs, [], explore=False))
             return dist.inputs, dist.logits
 
         scores, allowed = self._serve("top_k", allowed_scores, obs)

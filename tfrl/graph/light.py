@@ -200,7 +200,10 @@ class Light:
 
         def call(*arguments: Nest) -> tuple[Nest, list[np.ndarray]]:
             for slot, path in paths:
-                values[slot] = functools.reduce(operator.getitem, path, arguments)
+                leaf: Nest = arguments
+                for part in path:
+                    leaf = leaf[part]
+                values[slot] = leaf
             key, count = next(seeds)
             if drawn:
                 block, row = divmod(count, self._block_size)

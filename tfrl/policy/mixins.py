@@ -79,7 +79,7 @@ class TargetNetwork(Mixin[ConfigT]):
 
     config_defaults = {
         "tau": Option(0.005, "Share of the way that the target moves.", float, above=0, high=1),
-        "target_network_update_freq": Option(0, "Steps sampled between its moves. 0: each update.", int, low=0),
+        "target_network_update_freq": Option(0, "Steps between the target's moves. 0: each update.", int, low=0),
     }
 
     def setup(self) -> None:

@@ -63,7 +63,7 @@ class OffPolicyConfig(Config, soft_defaults=True):
     )
     n_step: int = option(1, "Rewards summed before a target bootstraps.", low=1)
     tau: float = option(0.005, "Share of the way that the target network moves.", above=0, high=1)
-    target_network_update_freq: int = option(0, "Steps sampled between its moves. 0: each update.", low=0)
+    target_network_update_freq: int = option(0, "Steps between the target's moves. 0: each update.", low=0)
     prioritized_replay: bool = option(False, "Draw rows by the size of their TD error.")
     prioritized_replay_alpha: float = option(0.6, "Exponent on priorities.", low=0)
     prioritized_replay_beta: Schedule | None = option(
