@@ -158,6 +158,9 @@ def test_a_slow_runner_lags_within_the_bound_and_a_lost_one_is_replaced(tmp_path
         ahead = group.foreach_env_runner(lambda runner: runner.envs.envs[0]._steps)[0]
         assert ahead == 4 * (len(own[quick]) + 2) % 7  # It has stopped two fragments ahead of the learner.
 
+        assert all(group.sample().count >= 8 for _ in range(6))  # With nothing learned, no weights grow old.
+        assert group.sample_fragment(num_steps=18)["rewards"].shape == (9, 2)
+
         os.kill(slow, signal.SIGKILL)
         seen.clear()
         watch = tfrl.callbacks.Callback()

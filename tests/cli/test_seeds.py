@@ -28,9 +28,14 @@ def test_each_seed_is_the_run_that_it_would_be_alone_and_plot_draws_their_spread
     assert differ(weights("runs/seed-3"), weights("alone"))
     assert "VPG (2 runs): ends at" in cli("plot runs")
     assert "these seeds failed: 3" in cli(f"{TRAIN} --seeds=3 --out runs", 1)  # It holds a run.
+    cli(f"{TRAIN} --seeds 3 4 --total-steps 600 --out runs --resume")  # One goes on, and the other begins.
+    assert min(int(weights(f"runs/seed-{seed}")["timestep"]) for seed in (3, 4)) >= 600
 
 
-@pytest.mark.parametrize(("flags", "message"), [("--seeds 1 1", "twice"), ("--seeds 1 --seed 2", "not both")])
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--seeds 1 1", "twice"), ("--seeds 1 --seeds 2", "once"), ("--seeds 1 --seed 2", "not both")],
+)
 def test_doubtful_seeds_are_refused(cli, flags, message):
     assert message in cli(f"{TRAIN} {flags}", 2)
 

@@ -141,3 +141,19 @@ def test_a_mask_that_does_not_fit_the_actions_is_refused():
     for action_space in (spaces.Discrete(3), box(2)):
         with pytest.raises(tfrl.UnsupportedSpaceError, match="action_mask"):
             tfrl.VPGPolicy(MASKED, action_space)
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("mode", ["auto", "graph"])
+def test_extra_columns_are_recorded_row_by_row_or_named(mode):
+    def sample(columns):
+        policy_class = tfrl.VPGPolicy.with_updates(extra_action_out_fn=lambda _, batch, __: columns(batch["obs"][:, 0]))
+        vpg = tfrl.VPG(lambda: Counter([9]), policy_class=policy_class, num_envs=2, model=TINY, compile=mode)
+        return vpg.env_runner_group.sample(num_steps=4)
+
+    with pytest.warns(UserWarning, match="'rewards' of extra_action_out_fn has no effect"):
+        batch = sample(lambda step: {"pair": [step, {"inner": [step + 10]}], "rewards": step})
+    assert_identical(batch["pair"], (np.array([0, 1, 0, 1]), {"inner": (np.array([10, 11, 10, 11]),)}))
+    for value in (0.5, [1.0, 2.0, 3.0]):
+        with pytest.raises(tfrl.ConfigError, match="'odd' a row for each of 2"):
+            sample(lambda step, value=value: {"odd": np.float32(value)})

@@ -154,7 +154,53 @@ def batch_statistics_and_eager_mode(strategy, folder):
         assert np.mean(strategy.experimental_local_results(mean)) == 2  # Halfway from 0 to the mean of all rows.
 
 
+def dropout_differs_by_replica(strategy, folder):
+    masks = []
+
+    def loss_fn(policy, model, dist_class, batch):
+        kept = model.layers[0].layers[0](tf.ones([1, 64]), training=True)
+        tf.numpy_function(lambda mask: masks.append(mask.tobytes()) or 0, [kept], tf.int64)
+        return tf.reduce_mean(model(batch["obs"]))
+
+    with strategy.scope():
+        policy = lone_policy(loss_fn, lambda: keras.Sequential([keras.layers.Dropout(0.5), keras.layers.Dense(2)]))
+    for _ in range(2):
+        policy.learn_on_batch({"obs": [[1.0], [2.0]]})
+    assert len(set(masks)) == len(masks) == 4
+    for variable in policy.model.variables:
+        assert_identical(*strategy.experimental_local_results(variable.value))
+
+
+def what_is_made_later_follows_the_strategy(strategy, folder):
+    with strategy.scope():
+        team, student = tfrl.PPO(Cues, **ON_POLICY), tfrl.PPO(BOXED, **ON_POLICY)
+    added = team.add_policy("new", train=True)
+    assert len(strategy.experimental_local_results(added.model.weights[0].value)) == 2
+    before = student.policy.get_weights()
+    tfrl.BC.into(student, LOGS["data"], train_batch_size=5, min_sample_timesteps_per_reporting=1).train()
+    assert differ(before, student.policy.get_weights())
+
+
+def a_device_that_is_not_the_default(strategy, folder):
+    with tf.distribute.OneDeviceStrategy("CPU:1").scope():
+        ppo = tfrl.PPO("tfrl/CartPole-v1", **ON_POLICY | {"minibatch_size": None, "num_epochs": 1})
+    assert ppo.train()["learners"]["num_updates"] == 1
+    assert ppo.policy.model.weights[0].value.device.endswith("CPU:1")
+
+
 def refusals(strategy, folder):
+    def loss_fn(policy, model, dist_class, batch):
+        return tf.reduce_mean(model(batch["obs"]))
+
+    plain = lone_policy(loss_fn)
+    with strategy.scope():
+        (inside := keras.layers.Dense(2)).build((None, 1))
+        with pytest.raises(tfrl.ConfigError, match="policy was made outside"):
+            plain.learn_on_batch({"obs": [[1.0]]})
+        with pytest.raises(tfrl.ConfigError, match="gradient_accumulation_steps"):
+            lone_policy(loss_fn, optimizer_fn=lambda policy, _: policy.adam(gradient_accumulation_steps=2))
+    with pytest.raises(tfrl.ConfigError, match="Make the policy inside"):
+        lone_policy(loss_fn, lambda: inside)
     outside = keras.layers.Dense(2)
     outside.build((None, 1))
     with strategy.scope():
@@ -179,6 +225,9 @@ CHECKS = {title: functools.partial(same_as_one_device, title=title) for title in
         one_replicas_nan,
         penalties_and_the_optimizers_clipping,
         batch_statistics_and_eager_mode,
+        dropout_differs_by_replica,
+        what_is_made_later_follows_the_strategy,
+        a_device_that_is_not_the_default,
         refusals,
     )
 }

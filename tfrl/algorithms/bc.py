@@ -73,7 +73,8 @@ class BC(tfrl.OfflineAlgorithm):
         if clash := sorted(fields.keys() & shared.keys()):
             raise tfrl.ConfigError(f"BC.into takes {clash[0]} from the {type(student).__name__}. Set it there.")
         config = cls.get_default_config().callbacks(HandOver(student))
-        return cls(config=config, data=data, **{"seed": own.seed} | shared | fields)
+        with student.policy.model.distribute_strategy.scope():
+            return cls(config=config, data=data, **{"seed": own.seed} | shared | fields)
 
 
 class HandOver(tfrl.callbacks.Callback):

@@ -11,6 +11,7 @@ from types import FrameType
 from tfrl.cli.keeping import say
 from tfrl.cli.quiet import ENDING_SIGNALS
 from tfrl.memory import num_cores
+from tfrl.storage.checkpoint import MANIFEST
 from tfrl.storage.paths import Place
 
 
@@ -30,6 +31,9 @@ class SideBySide:
 
     def run(self, seeds: list[int]) -> int:
         """Gives the exit status: 0 only if every seed's is."""
+        # A stop may have come before some seeds' turn. If none has a checkpoint, each says so.
+        begun = {seed for seed in seeds if (self._out / f"seed-{seed}" / "checkpoint" / MANIFEST).exists()}
+        self._not_begun = set(seeds) - begun if begun else set()
         cores = num_cores()
         width = min(len(seeds), cores)
         threads = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"), str(cores // width))
@@ -40,7 +44,7 @@ class SideBySide:
                     stack.callback(signal.signal, number, signal.signal(number, self._pass_on))
             statuses = list(stack.enter_context(ThreadPoolExecutor(width)).map(self._train, seeds))
         if self._signal is not None:
-            say("Stopped. Each seed that had begun is saved, and has said above how to resume it.")
+            say("Stopped. Each seed that had begun is saved. To go on with all, repeat the command with --resume.")
             return 128 + self._signal
         if failed := [str(seed) for seed, status in zip(seeds, statuses, strict=True) if status]:
             say(f"tfrl: error: these seeds failed: {', '.join(failed)}.", is_result=False)
@@ -52,7 +56,8 @@ class SideBySide:
         if self._signal is not None:
             return None
         own = ["--seed", seed, "--out", self._out / f"seed-{seed}", "--log-dir", self._logs / f"seed-{seed}"]
-        command = [sys.executable, "-m", "tfrl", "train", *self._words, *map(str, own)]
+        words = [word for word in self._words if word != "--resume" or seed not in self._not_begun]
+        command = [sys.executable, "-m", "tfrl", "train", *words, *map(str, own)]
         # In a session of its own, so that a terminal's Ctrl-C reaches it once, by way of this process.
         with subprocess.Popen(
             command,

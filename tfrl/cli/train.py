@@ -146,6 +146,8 @@ def _train_seeds(parser: Parser, words: list[str], layers: list[dict[str, Any]],
         parser.error("give --seed or --seeds, not both.")
     if len(set(given.seeds)) < len(given.seeds):
         parser.error("--seeds has a seed twice.")
+    if sum(word.partition("=")[0] == "--seeds" for word in words) > 1:
+        parser.error("give --seeds once, with all the seeds.")
     log_dir = next((str(layer["log_dir"]) for layer in reversed(layers) if layer.get("log_dir")), None)
     task = _named_env(layers, given) or given.preset or locate(str(_named_data(layers))).name
     folder = _folder(log_dir, given, task)

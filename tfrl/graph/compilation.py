@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias, TypeVar, cast
@@ -213,6 +214,8 @@ class Compiler:
             if self.is_distributed and _spans_devices(concrete):
                 return Stage(concrete, concrete.structured_outputs, missed_xla=True)
             jitted = tf.function(lambda *args: concrete(*args), jit_compile=True, autograph=False)
+            if self.is_distributed and concrete.variables:  # A strategy's first device need not be the default one.
+                jitted = functools.partial(_call_on, concrete.variables[0].device, jitted)
             return Stage(jitted, concrete.structured_outputs)
         return Stage(concrete, concrete.structured_outputs)
 
@@ -220,6 +223,11 @@ class Compiler:
         """Forgets all traces, after the shape of a variable or a space has changed."""
         self._functions.clear()
         self._derived.clear()
+
+
+def _call_on(device: str, function: Callable[..., Nest], *args: Nest) -> Nest:
+    with tf.device(device):
+        return function(*args)
 
 
 def _arrays(outputs: Nest) -> Nest:

@@ -1,9 +1,11 @@
 """`Replicas`: the devices of a `tf.distribute` strategy, and a batch's shares among them."""
 
+import contextlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self, TypeVar
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -11,6 +13,7 @@ from tfrl import nests
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph.chunks import size_of
+from tfrl.graph.variables import as_tf
 from tfrl.nests import Nest
 
 T = TypeVar("T")
@@ -116,3 +119,28 @@ class Replicas:
             values.append(pickle.loads(rest[1:end].tobytes()))
             rest = rest[end:]
         return values
+
+
+def check_placement(replicas: Replicas | None, variables: Sequence[keras.Variable], optimizer: keras.Optimizer) -> None:
+    """Refuses variables and an optimizer that these replicas, or a lone device, cannot train."""
+    for each in variables:
+        if replicas is None and isinstance(as_tf(each), tf.distribute.DistributedValues):
+            raise ConfigError(f"{each.name} was made in a strategy's scope. Make the policy inside it too.")
+        if replicas is not None and not replicas.strategy.extended.variable_created_in_scope(as_tf(each)):
+            raise ConfigError(f"{each.name} was made outside the strategy's scope. Make the whole model inside it.")
+    is_mirrored = replicas is not None and not isinstance(replicas.strategy, tf.distribute.OneDeviceStrategy)
+    if is_mirrored and getattr(optimizer, "inner_optimizer", optimizer).gradient_accumulation_steps:
+        raise ConfigError("Keras's gradient_accumulation_steps fails on mirrored variables. Use larger batches.")
+
+
+@contextlib.contextmanager
+def own_draws(model: keras.Model) -> Iterator[None]:
+    """Inside, the model's Dropout and the like draw other numbers on each replica. Keras mirrors their seeds."""
+    weights, replica = set(map(id, model.weights)), tf.distribute.get_replica_context().replica_id_in_sync_group
+    seeds = [as_tf(each) for each in model.variables if id(each) not in weights and each.shape == (2,)]
+    seeds = [each for each in seeds if each.dtype.is_integer and each.aggregation == tf.VariableAggregation.NONE]
+    for each in seeds:
+        each.assign_add(tf.cast([replica, 0], each.dtype))
+    yield
+    for each in seeds:  # So the copies are equal again, as a checkpoint has them.
+        each.assign_sub(tf.cast([replica, 0], each.dtype))

@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.codec.codec import Codec
-from tfrl.errors import ConfigError
+from tfrl.data.sample_batch import STATE_COLUMNS
+from tfrl.errors import ConfigError, warn_idle
 from tfrl.exploration.base import Draw, Exploration, choose, num_rows
 from tfrl.graph import packing, seeds
 from tfrl.graph.compilation import Compiler
@@ -27,6 +28,8 @@ from tfrl.spaces.checks import check_state
 
 # [the model's state, the exploration's], each a list of [N, ...]: what a runner carries through an episode.
 Carry: TypeAlias = list[list[Nest]]
+
+_OF_THE_ENVIRONMENT = {"obs", "new_obs", "rewards", "terminateds", "truncateds", "loss_mask"}
 
 
 class Actor:
@@ -113,6 +116,8 @@ class Actor:
         """`act` as a runner needs it: `carry` restarts where `starts` [N] is true. Gives (columns, the next carry)."""
         state, noise = choose(starts, self.initial_carry(starts.shape[0]), carry)
         columns, noise = self.act(obs, state, explore, noise, True, seed)
+        if self._extra_columns is not None:
+            columns = _recordable(columns, starts.shape[0])
         if state:
             columns["state_in"] = state
         return columns, [columns.get("state_out", []), noise]
@@ -173,6 +178,21 @@ class Actor:
         obs, state = self.checked(obs, state)
         actions = self.codec.check_batch({"sampled_actions": actions, "obs": obs})["sampled_actions"]
         return self._compiler.run("logp", logp, actions, obs, state, free_axes=1)
+
+
+def _recordable(columns: Columns, rows: int) -> Columns:
+    """The columns of a step with `extra_action_out_fn`, as a fragment can hold them."""
+    for name in _OF_THE_ENVIRONMENT & columns.keys():
+        warn_idle(f"The column {name!r} of extra_action_out_fn", "the environment's takes its place")
+    for (name, *_), leaf in nests.with_paths(columns):
+        if not leaf.shape[:1].is_compatible_with([rows]):
+            raise ConfigError(f"extra_action_out_fn must give {name!r} a row for each of {rows}, not {leaf.shape}.")
+    return {name: each if name in STATE_COLUMNS else _with_tuples(each) for name, each in columns.items()}
+
+
+def _with_tuples(nest: Nest) -> Nest:
+    """A batch would take a list for the rows of one column."""
+    return nests.traverse(lambda part: tuple(map(_with_tuples, part)) if isinstance(part, list) else None, nest)
 
 
 def _unpacked(steps: Sequence[Columns]) -> Columns:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph.adam import JoinedAdam
-from tfrl.graph.replicas import Replicas, Share
+from tfrl.graph.replicas import Replicas, Share, check_placement, own_draws
 from tfrl.graph.variables import as_tf
 from tfrl.models.layers import statistics_of
 from tfrl.models.passes import Fitting
@@ -50,9 +50,7 @@ class Descent:
         self.variables = list(model.trainable_variables if objective.variables is None else objective.variables)
         if not self.variables:
             raise ConfigError(f"{self._title} has no trainable variables. Build the model's layers in make_model.")
-        for each in self.variables:
-            if replicas is not None and not replicas.strategy.extended.variable_created_in_scope(as_tf(each)):
-                raise ConfigError(f"{each.name} was made outside the strategy's scope. Make the whole model inside it.")
+        check_placement(replicas, self.variables, objective.optimizer)
         self._were_trainable = [each.trainable for each in self.variables]
         self._statistics = [as_tf(each) for each in statistics_of(model)]
         self.optimizer = objective.optimizer
@@ -137,7 +135,8 @@ class Descent:
         self, share: Share, moving: list[keras.Variable], penalties: Penalties
     ) -> tuple[list[Gradient], Stats]:
         """What sums over the replicas to `_of_batch` of the whole, for a loss and stats that are means."""
-        gradients, stats = self._of_batch(share.batch, moving, penalties, share)
+        with own_draws(self._model):
+            gradients, stats = self._of_batch(share.batch, moving, penalties, share)
         errors = {"td_error": share.in_place(stats.pop("td_error"))} if "td_error" in stats else {}
         is_real = tf.cast(share.size > 0, tf.float32)
         return gradients, errors | {
@@ -147,6 +146,8 @@ class Descent:
 
     def apply(self, gradients: Sequence[Gradient], loss: tf.Tensor | float = 0.0) -> Stats:
         """Clips the gradients and takes a step, unless one of them is not finite."""
+        if self._replicas is None and tf.distribute.has_strategy():
+            raise ConfigError("This policy was made outside the strategy's scope. Make it inside, or train it outside.")
         chosen = [i for i, is_free in enumerate(self._unfrozen()) if is_free and gradients[i] is not None]
         if not chosen:
             return {SKIPPED: tf.constant(0.0)}

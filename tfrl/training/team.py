@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import tensorflow as tf
+
 from tfrl import spaces
 from tfrl.config import Config, sizes
 from tfrl.config.agents import check_id, parse_ids, parse_mapping
@@ -50,6 +52,8 @@ class Team:
         self.policies: dict[str, Policy] = {}
         self._added: dict[str, Json] = {}  # How `add` was called.
         self._new_mapping: object = None
+        # A policy that is added later learns where the first ones do.
+        self._scope = tf.distribute.get_strategy().scope if tf.distribute.has_strategy() else contextlib.nullcontext
 
         for name in lineup.FIELDS:
             if not (name in config.options and config.options[name].gives_way):
@@ -106,7 +110,8 @@ class Team:
         # That there are several is all that a policy need know, and a mapping may not be fit to save or send.
         config.set_fields(dict.fromkeys(lineup.FIELDS) | {"policies": list(self.config["policies"])})
         sizes.check_batches(config, spaces.nbytes(view.observation_space))
-        policy = config.policy_class(view.observation_space, view.action_space, config.frozen_copy())
+        with self._scope():
+            policy = config.policy_class(view.observation_space, view.action_space, config.frozen_copy())
         parts_of(policy).clock.is_owned = True
         return policy
 

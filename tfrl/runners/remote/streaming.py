@@ -30,23 +30,24 @@ class StreamingGroup(RemoteGroup):
 
     def __init__(self, policy: Policy, metrics: Metrics, on_worker_failures: OnFailures) -> None:
         self._orders: list[_Order] = []  # Oldest first.
-        self._num_batches = self._weights_born = 0
+        self._num_batches = 0  # Those that were learned from, as `sync_weights` tells.
+        self._has_sampled = False
         super().__init__(policy, metrics, on_worker_failures)
         self._usual_shape = policy.config.fragment_shape[0], policy.config.num_envs
 
-    def _snapshot(self) -> None:
-        super()._snapshot()
-        self._weights_born = self._num_batches
+    def sync_weights(self) -> None:
+        super().sync_weights()
+        self._num_batches, self._has_sampled = self._num_batches + self._has_sampled, False
 
     def sample_fragment(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> SampleBatch:
-        if num_episodes is not None:
-            return super().sample_fragment(num_steps=num_steps, num_episodes=num_episodes)
         steps_per_env = self._steps_per_env(num_steps)
+        if num_episodes is not None or steps_per_env != self._steps_per_env(None):  # No such fragment is on its way.
+            return super().sample_fragment(num_steps=num_steps, num_episodes=num_episodes)
         taken = self._next_batch(steps_per_env)
         lags = [self._num_batches - order.born for order in taken]
         lag = {"policy_lag_mean": statistics.fmean(lags), "policy_lag_max": max(lags)}
         self._metrics.aggregate([lag], key="env_runners")
-        self._num_batches += 1
+        self._has_sampled = True
         self._order_more(steps_per_env)  # The runners work on these while the learner does.
         fragment = SampleBatch(join([self._ingested(order) for order in taken]))
         self.restarted = True  # A lane is another environment's in each batch.
@@ -83,7 +84,7 @@ class StreamingGroup(RemoteGroup):
         for member in self.runners.members:
             for _ in range(limit - sum(each.member is member for each in self._orders) if member.is_ready else 0):
                 weights = self._shipment(member)
-                order = _Order(member, self._weights_born)
+                order = _Order(member, self._num_batches)
                 on_reply = functools.partial(self._arrived, order)
                 member.send("sample_steps", weights, steps_per_env, on_reply=on_reply, may_fail=True)
                 self._orders.append(order)
