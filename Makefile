@@ -6,13 +6,20 @@ INSTALL ?= $(BIN)/python -m pip install --quiet
 DEMO := runs/demo
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-quick test-oldest lint
+.PHONY: demo test test-quick test-slow test-all test-oldest lint
 
 demo: .venv/installed-base
 	$(BIN)/tfrl train ppo CartPole-v1 --seed 0 --out $(DEMO) --overwrite
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python examples/serve.py $(DEMO)/saved_model
 
 test: .venv/installed-test
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+# Ray, several devices, the manual's code, and runs that must learn.
+test-slow: .venv/installed-test
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+test-all: .venv/installed-test
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-quick: .venv/installed-test
