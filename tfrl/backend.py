@@ -18,8 +18,8 @@ def require_tensorflow() -> None:
 @contextlib.contextmanager
 def pausing_collection() -> Iterator[None]:
     """A tenth of TensorFlow's import goes to searching its objects for garbage, again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
+    if was_on := gc.isenabled():  # Otherwise another thread may be about to turn it on, and must have the last word.
+        gc.disable()
     try:
         yield
     finally:
