@@ -76,7 +76,11 @@ def save(name):
 
 def next_of_bandit(name):
     policy = tfrl.load_policy(FOLDER / name, features=network() if name == "bandit-keras" else None)
-    found = {"ids": list(policy.arm_ids()), "scores": policy.scores(log(1)), "odds": policy.action_probabilities(log(1))}
+    found = {
+        "ids": list(policy.arm_ids()),
+        "scores": policy.scores(log(1)),
+        "odds": policy.action_probabilities(log(1)),
+    }
     policy.learn_on_batch(log(2, "xy"))
     return found | {"next scores": policy.scores(log(1))}
 
