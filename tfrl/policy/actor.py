@@ -184,9 +184,9 @@ def _recordable(columns: Columns, rows: int) -> Columns:
     """The columns of a step with `extra_action_out_fn`, as a fragment can hold them."""
     for name in _OF_THE_ENVIRONMENT & columns.keys():
         warn_idle(f"The column {name!r} of extra_action_out_fn", "the environment's takes its place")
-    for (name, *_), leaf in nests.with_paths(columns):
+    for (key, *_), leaf in nests.with_paths(columns):
         if not leaf.shape[:1].is_compatible_with([rows]):
-            raise ConfigError(f"extra_action_out_fn must give {name!r} a row for each of {rows}, not {leaf.shape}.")
+            raise ConfigError(f"extra_action_out_fn must give {key!r} a row for each of {rows}, not {leaf.shape}.")
     return {name: each if name in STATE_COLUMNS else _with_tuples(each) for name, each in columns.items()}
 
 
