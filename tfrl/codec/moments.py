@@ -16,6 +16,7 @@ class Moments:
         self.count = add_variable(f"{name}/count", np.float64(0), scope)
         self.mean = add_variable(f"{name}/mean", np.zeros(shape), scope)
         self.variance = add_variable(f"{name}/variance", np.ones(shape), scope)
+        self.variables = [self.count, self.mean, self.variance]
 
     def update(self, values: tf.Tensor, mask: tf.Tensor | None = None) -> None:
         """Adds `values` [..., *shape], where `mask` [...] is true."""

@@ -21,7 +21,7 @@ class AutoWeight:
     def __init__(self, add_variable: AddVariable, name: str, scale: Callable[[], tf.Tensor]) -> None:
         self._moments = Moments(add_variable, name, (), "learner")
         self._largest, self._scale = add_variable(f"{name}/largest", 0.0, "learner"), scale
-        self.variables = [self._moments.count, self._moments.mean, self._moments.variance, self._largest]
+        self.variables = [*self._moments.variables, self._largest]
 
     def observe(self, rewards: tf.Tensor, is_real: tf.Tensor) -> None:
         """Both are [rows]."""

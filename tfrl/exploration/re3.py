@@ -209,10 +209,9 @@ class RE3(Exploration):
     ) -> dict[str, tf.Tensor]:
         distances, is_measured = self._memory.distances(embeds, is_real, ids, self._k)
         # The batch counts in its own standard deviation, or the first would have none.
-        moments = self._moments
-        moved = [moments.count, moments.mean, moments.variance, *(self._auto.variables if self._auto else [])]
+        moved = self._moments.variables + (self._auto.variables if self._auto else [])
         before = [(each, each.read_value()) for each in moved]
-        moments.update(distances, is_measured)
+        self._moments.update(distances, is_measured)
         if self._auto is not None:
             self._auto.observe(tf.reshape(rewards, [-1]), is_real)
         bonus = self._beta() * tf.math.log1p(tf.math.divide_no_nan(distances, self._spread()))

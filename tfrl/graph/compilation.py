@@ -173,7 +173,7 @@ class Compiler:
         # The call below goes by a function's name, and XLA takes effect only on one that is called from a graph.
         concrete = self.trace(outer, *(specs[index] for index in used))
         if self.is_distributed:
-            # That call is an op of one device, and would claim for it each op that a replica has left unplaced.
+            # A call by name is an op of one device, and would claim for it each op that a replica has left unplaced.
             return Compiled(lambda flat: _arrays(concrete(*(flat[index] for index in used))), concrete.variables)
         twin = reuse.registered(concrete)
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]

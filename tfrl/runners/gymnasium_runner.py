@@ -21,7 +21,8 @@ class GymnasiumRunner:
     def __init__(self, policy: Policy, envs: Envs, seed: int | None, explore: bool = True) -> None:
         self.policy, self.envs = policy, envs
         self._actor, self._explore = parts_of(policy).actor, explore
-        self._seed, self._waits = seed, policy.config.fragment_shape[0] > 1
+        self._seed = seed
+        self._waits = policy.config.fragment_shape[0] > 1  # For a single step, waiting only adds work.
         self._wild = WildValues(envs.observation_space, policy.config)
         self._obs: Any = None  # None: the environments must be reset first.
 
@@ -123,7 +124,7 @@ class _Record:
         self._data: list[tuple[Any, ...]] = []
         self._reports: dict[tuple[int, int], Report] = {}
 
-    def add(self, obs: Any, actions: Any, note: Any, step: Step) -> None:
+    def add(self, obs: Any, actions: Any, note: nests.Nest, step: Step) -> None:
         for env, report in step.reports.items():
             self._reports[len(self._outcomes), env] = report
         self._outcomes.append((step.rewards, step.terminateds, step.truncateds, step.valid))
