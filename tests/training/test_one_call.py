@@ -1,7 +1,8 @@
-"""An off-policy step makes one call into TensorFlow, and nothing else about it shows that."""
+"""An off-policy step makes one call into TensorFlow, or shares one with the next steps, and nothing else about it shows that."""
 
 import collections
 
+import gymnasium
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,6 +10,7 @@ from probes import TINY, Counter, Cue, assert_identical, box
 
 import tfrl
 from tfrl.callbacks import Callback
+from tfrl.policy.policy import parts_of
 
 pytestmark = pytest.mark.slow
 
@@ -36,15 +38,30 @@ def outcome(algorithm):
     return algorithm.policy.get_state(), dict(algorithm.replay.rows()), counts
 
 
-def test_a_step_makes_one_call(monkeypatch):
-    sac, calls = tfrl.SAC(continuous, **SAC), collections.Counter()
-    sac.train()
+def counting_calls(monkeypatch):
+    calls = collections.Counter()
     for name in ("StatefulPartitionedCall", "ReadVariableOp", "AssignAddVariableOp"):
         op = getattr(tf.raw_ops, name)
         monkeypatch.setattr(tf.raw_ops, name, lambda op=op, name=name, **given: calls.update([name]) or op(**given))
+    return calls
+
+
+def test_a_step_makes_one_call(monkeypatch):
+    sac = tfrl.SAC(continuous, **SAC, prioritized_replay=True)
+    sac.train()
+    calls = counting_calls(monkeypatch)
     sac.train()
     assert calls.pop("StatefulPartitionedCall") == 20
     assert calls.total() < 15  # At the start and the end of the iteration.
+
+
+def test_steps_whose_draws_can_be_foreseen_share_calls(monkeypatch):
+    sac = tfrl.SAC(continuous, **SAC | {"min_sample_timesteps_per_reporting": 100})
+    sac.train()
+    calls = counting_calls(monkeypatch)
+    assert sac.train()["learners"]["num_updates"] == 100
+    assert 100 / 16 <= calls.pop("StatefulPartitionedCall") < 25
+    assert calls.total() < 15
 
 
 class Listening(Callback):
@@ -59,7 +76,19 @@ class ListeningToAll(Listening):
     on_sample = Listening.on_episode_end
 
 
-@pytest.mark.parametrize(("kind", "env", "settings"), [("SAC", continuous, SAC), ("DQN", lambda: Cue(2), DQN)])
+# Each sample of four steps earns two updates.
+STEADY_DQN = DQN | {"prioritized_replay": False, "num_envs": 2, "rollout_fragment_length": 2}
+STEADY_DQN |= {"train_batch_size": 1, "training_intensity": 0.5}
+RUNS = {
+    "SAC": ("SAC", continuous, SAC),
+    "TD3 in a replay that wraps": ("TD3", continuous, SAC | {"replay_capacity": 23}),
+    "DDPG, whose noise has a state": ("DDPG", continuous, SAC | {"train_batch_size": 1}),
+    "DQN": ("DQN", lambda: Cue(2), DQN),
+    "DQN at a steady rate": ("DQN", lambda: Cue(2), STEADY_DQN),
+}
+
+
+@pytest.mark.parametrize(("kind", "env", "settings"), RUNS.values(), ids=RUNS)
 def test_a_run_is_the_same_however_it_is_driven_or_watched(kind, env, settings):
     def make():
         return getattr(tfrl, kind)(env, **settings)
@@ -76,6 +105,15 @@ def test_a_run_is_the_same_however_it_is_driven_or_watched(kind, env, settings):
         assert callback.times and all(clock == steps for clock, steps in callback.times)
     for other in others:
         assert_identical(outcome(other), outcome(plain))
+
+
+def test_a_vector_environment_whose_resets_take_a_step_is_not_foreseen():
+    envs = [gymnasium.vector.SyncVectorEnv([lambda: Cue(2), lambda: Cue(4)]) for _ in range(2)]
+    plain, by_hand = (tfrl.DQN(env, **STEADY_DQN) for env in envs)
+    plain.learn(100, progress=False)
+    while by_hand.env_steps < 100:
+        by_hand.training_step()
+    assert_identical(outcome(by_hand), outcome(plain))
 
 
 def test_it_learns_and_reports_as_learn_on_batch_does():
@@ -112,6 +150,51 @@ def test_a_step_that_fails_leaves_the_clock_and_the_seeds_where_they_belong(monk
     with pytest.raises(ZeroDivisionError):
         sac.train()
     assert int(sac.policy.timestep) == sac.policy.get_state()["acting_seeds"][1] == sac.env_steps == 25
+
+
+class Failing(gymnasium.Wrapper):
+    """Its step of that number raises."""
+
+    def __init__(self, number):
+        super().__init__(continuous())
+        self.left = number
+
+    def step(self, action):
+        self.left -= 1
+        if self.left == 0:
+            raise KeyboardInterrupt
+        return super().step(action)
+
+
+def test_updates_that_were_made_for_steps_that_never_came_are_paid_for_by_later_ones(tmp_path):
+    env, surpluses = Failing(50), []
+    sac = tfrl.SAC(env, **SAC | {"train_batch_size": 1})
+    for _ in range(4):
+        with pytest.raises(KeyboardInterrupt):
+            sac.learn(100, progress=False)
+        assert int(sac.policy.timestep) == sac.env_steps == len(sac.replay)
+        surpluses.append(int(parts_of(sac.policy).learner.num_updates) - (sac.env_steps - 6))
+        env.left = 27
+    assert min(surpluses) >= 0 < max(surpluses) < 16
+    sac.save(tmp_path / "saved")
+    env.left = -1
+    for each in (sac, tfrl.load(tmp_path / "saved", env=continuous())):
+        each.learn(20, progress=False)
+        assert each.metrics.peek(("learners", "num_updates_lifetime")) == int(each.policy.timestep) - 6
+        assert int(each.policy.timestep) == each.env_steps
+
+
+def test_an_update_that_fails_early_is_reported_once_its_step_has_come():
+    def loss(policy, model, dist_class, batch):
+        return tf.reduce_mean(model(batch["obs"])) / tf.cast(policy.timestep != 50, tf.float32)
+
+    settings = SETTINGS | {"rollout_fragment_length": 1, "train_batch_size": 1, "training_intensity": 1}
+    dqn = tfrl.DQN(Counter(), policy_class=tfrl.DQNPolicy.with_updates(loss_fn=loss), **settings)
+    with pytest.raises(tfrl.NonFiniteError):
+        dqn.learn(100, progress=False)
+    assert 50 <= dqn.env_steps == int(dqn.policy.timestep) <= 60
+    dqn.learn(20, progress=False)
+    assert dqn.metrics.peek(("learners", "num_updates_lifetime")) == dqn.env_steps - 6
 
 
 class Spoiling(Callback):

@@ -36,6 +36,8 @@ class Step(NamedTuple):
 class Envs:
     """The interface. Observations come back checked against the space."""
 
+    has_dummy_steps = False  # Those that only reset, and are not `valid`.
+
     def __init__(self, num_envs: int, observation_space: Any, action_space: Any, owned: bool) -> None:
         self.num_envs, self.observation_space, self.action_space = num_envs, observation_space, action_space
         self.owned = owned  # False for an object of the user's, which is theirs to close and cannot be copied.
@@ -182,6 +184,7 @@ class Vectorized(Envs):
         # Sync and Async write their mode into a dict that all environments of a class share, so ask them first.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
         self._mode = AutoresetMode(mode)
+        self.has_dummy_steps = self._mode is AutoresetMode.NEXT_STEP
         self._ended = np.zeros(env.num_envs, bool)
         self._end_at_life_loss = end_at_life_loss
         self._lives: Any = None

@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import functools
+import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias, TypeVar, cast
@@ -93,13 +94,20 @@ class Compiler:
         return self.mode == "eager" or tf.config.functions_run_eagerly()
 
     def run(
-        self, key: Hashable, function: Callable[..., Nest], *args: Nest, free_axes: int = 0, is_rare: bool = False
+        self,
+        key: Hashable,
+        function: Callable[..., Nest],
+        *args: Nest,
+        free_axes: int = 0,
+        is_rare: bool = False,
+        as_views: bool = False,
     ) -> Nest:
         """`function(*args)`, from nests of arrays to a nest of arrays.
 
         One trace serves each `key` and set of shapes, and any sizes of the first `free_axes` axes. The key
         must tell apart whatever else the trace depends on, such as the names of columns. What `is_rare` runs too
-        seldom for XLA to earn back the time that it takes to compile.
+        seldom for XLA to earn back the time that it takes to compile. Outputs `as_views` are not copied, and must
+        not be written to.
         """
         if self.is_eager:
             return _arrays(function(*nests.map_leaves(tf.convert_to_tensor, args)))
@@ -115,7 +123,7 @@ class Compiler:
             def of_flat(*leaves: tf.Tensor) -> Nest:
                 return function(*nests.unflatten_as(args, list(leaves)))
 
-            compiled = self._functions.get(key) or self.compile(of_flat, specs, is_rare)
+            compiled = self._functions.get(key) or self.compile(of_flat, specs, is_rare, as_views)
             # XLA compiles each stage as the run reaches it, so one may fail after others have moved variables.
             before = [(each, each.read_value()) for each in compiled.variables] if self.mode == "auto" else []
             try:
@@ -126,7 +134,7 @@ class Compiler:
                 self._xla_failed = True
                 for variable, value in before:
                     variable.assign(value)
-                compiled = self.compile(of_flat, specs)
+                compiled = self.compile(of_flat, specs, as_views=as_views)
                 outputs = compiled.call(flat)
             self._functions[key] = compiled
             return outputs
@@ -156,7 +164,9 @@ class Compiler:
     def _key(key: Hashable, free_axes: int, flat: list[Nest]) -> Hashable:
         return (key, free_axes, *[(leaf.shape[free_axes:], leaf.dtype) for leaf in flat])
 
-    def compile(self, function: Callable[..., Nest], specs: list[tf.TensorSpec], is_rare: bool = False) -> Compiled:
+    def compile(
+        self, function: Callable[..., Nest], specs: list[tf.TensorSpec], is_rare: bool = False, as_views: bool = False
+    ) -> Compiled:
         """`function(*tensors)`, ready to be called on arrays."""
         inner = self.trace(function, *specs, jit=self.mode == "xla")
         # Each argument costs some 10 us a call, so those that nothing reads are not passed.
@@ -178,12 +188,13 @@ class Compiler:
         twin = reuse.registered(concrete)
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
         as_nest = nests.picker(nests.unflatten_as(concrete.structured_outputs, list(range(len(dtypes)))))
+        as_array: Callable[[tf.Tensor], Nest] = np.asarray if as_views else operator.methodcaller("numpy")
 
         def call(flat: list[Nest]) -> Nest:
             # Calling the concrete function itself spends some 60 us on matching arguments to its signature.
             args = [flat[index] for index in used] + captured
             outputs = tf.raw_ops.StatefulPartitionedCall(args=args, Tout=dtypes, f=twin)
-            return as_nest([output.numpy() for output in outputs] if dtypes else [])
+            return as_nest(list(map(as_array, outputs)) if dtypes else [])
 
         return Compiled(call, concrete.variables)
 

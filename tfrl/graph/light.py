@@ -7,6 +7,7 @@ once. Only the rest is computed at each call.
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -138,6 +139,7 @@ class Light:
         self._once = [op.as_step(op.kernel) for op in ops if self._depends(op.output) == _VARIABLES]
         self._divide([op for op in ops if self._depends(op.output) != _VARIABLES], first, later)
         self._paths = list(zip(plan.arguments, (path for path, _ in nests.with_paths(examples)), strict=True))
+        self.nbytes = sum(found[slot].nbytes for slot, _, _ in self._reads.values())  # Of what `read` gives.
         numbers = sum(found[slot].size for slot in self._drawn)
         self._block_size = max(min(_MOST_NUMBERS_DRAWN // max(numbers, 1), _MOST_STEPS_DRAWN), 1)
         self._block: tuple[tuple[int, int], list[np.ndarray]] | None = None
@@ -188,17 +190,18 @@ class Light:
         read = tf.raw_ops.ReadVariableOp
         return {name: read(resource=handle, dtype=dtype) for name, (_, handle, dtype) in self._reads.items()}
 
-    def bound(self, variables: Mapping[str, Nest], seeds: Iterator[tuple[int, int]]) -> Split:
-        """The function of its arguments alone, given what `read` gave. Each call takes the next of `seeds`."""
-        values: list[Nest] = list(self._constants)
-        for name, (slot, _, _) in self._reads.items():
-            values[slot] = np.asarray(variables[name])
+    def bound(self, versions: Sequence[Mapping[str, Nest]], seeds: Iterator[tuple[int, int]], calls: int = 1) -> Split:
+        """The function of its arguments alone, given what `read` gave. Each call takes the next of `seeds`.
+
+        Each of the variables' `versions` serves so many `calls`, and the last one all that remain.
+        """
         run = _run_on_one_thread if self._plan.has_large_product else _run
-        if self._once:
-            run(self._once, values)
+        *earlier, last = filled = [self._filled(variables, run) for variables in versions]
+        in_turn = itertools.chain(*[itertools.repeat(each, calls) for each in earlier], itertools.repeat(last))
         paths, drawn, noted = self._paths, self._drawn, self._noted
 
         def call(*arguments: Nest) -> tuple[Nest, list[np.ndarray]]:
+            values = next(in_turn)
             for slot, path in paths:
                 leaf: Nest = arguments
                 for part in path:
@@ -213,15 +216,24 @@ class Light:
             return self._first(values), [values[slot] for slot in noted]
 
         def finish(notes: Sequence[list[np.ndarray]]) -> Nest:
-            stacked = list(values)
+            stacked, served = list(last), [calls] * len(earlier) + [len(notes) - calls * len(earlier)]
             for slot, each in zip(noted, zip(*notes, strict=True), strict=True):
                 stacked[slot] = np.array(each)
             for slot in self._steady:
-                stacked[slot] = values[slot][None].repeat(len(notes), 0)
+                stacked[slot] = np.array([each[slot] for each in filled]).repeat(served, 0)
             _run(self._waiting, stacked)
             return self._later(stacked)
 
         return Split(call, finish)
+
+    def _filled(self, variables: Mapping[str, Nest], run: Callable[[list[_Step], list[Nest]], None]) -> list[Nest]:
+        """The values that follow from constants and variables alone, by slot."""
+        values: list[Nest] = list(self._constants)
+        for name, (slot, _, _) in self._reads.items():
+            values[slot] = np.asarray(variables[name])
+        if self._once:
+            run(self._once, values)
+        return values
 
     def _draws(self, key: int, block: int) -> list[np.ndarray]:
         """For each tensor that depends on the seed alone, its values [block size, ...] under that block's seeds."""

@@ -155,7 +155,7 @@ class Actor:
         if explore:
             split = self.lookahead.stepper(light, num_steps)
         else:
-            split = light.bound(light.read(), itertools.repeat((0, 0)))
+            split = light.bound([light.read()], itertools.repeat((0, 0)))
         return split if waits else Split(lambda *args: split.call(*args)[0], _unpacked)
 
     def checked(self, obs: Nest, state: Sequence[Nest] | None) -> tuple[Nest, list[np.ndarray]]:

@@ -10,12 +10,16 @@ _MOST_JOINED = 4096  # Numbers. To copy a larger variable into one vector costs 
 
 
 class Lookahead:
-    """Expects each exploring sample to be like the last. With or without it, a sample computes the same bits."""
+    """Expects each exploring sample to be like the last. With or without it, a sample computes the same bits.
+
+    If it has looked several times, the next sample may stand for as many: each part acts with its own variables.
+    """
 
     def __init__(self, stream: tf.Variable) -> None:
         self._stream = stream
         self.trace_key: tuple[Light, int] | None = None  # The last sample's evaluator, and its number of steps.
-        self._kept: Columns | None = None
+        self.num_kept = 0
+        self._kept: Columns = {}
 
     def expect(self, sample: tuple[Light, int] | None) -> None:
         if self.trace_key != sample:
@@ -23,11 +27,15 @@ class Lookahead:
             self.trace_key = sample
 
     def stepper(self, light: Light, num_steps: int) -> Split:
-        self.expect((light, num_steps))
-        kept, self._kept = self._kept, None
-        if kept is None:
-            return light.bound(light.read(), seeds.taken(self._stream, num_steps))
-        return light.bound(packing.unpack(kept["variables"]), seeds.taken(self._stream, num_steps, kept["seeds"]))
+        count = self.num_kept
+        if not count or self.trace_key != (light, num_steps / count):
+            self.drop()
+            self.expect((light, num_steps))
+            return light.bound([light.read()], seeds.taken(self._stream, num_steps))
+        kept, self._kept, self.num_kept = self._kept, {}, 0
+        variables = packing.unpack(kept["variables"]).items()
+        versions = [{name: values[index] for name, values in variables} for index in range(count)]
+        return light.bound(versions, seeds.taken(self._stream, num_steps, kept["seeds"][count - 1]), num_steps // count)
 
     def look(self) -> Columns:
         """Reads the variables, and takes the seeds. A tensor function, whose arrays must then be given to `keep`."""
@@ -37,11 +45,12 @@ class Lookahead:
         variables = packing.pack(light.read(), 0, _MOST_JOINED)
         return {"variables": variables, "seeds": seeds.reserve(self._stream, num_steps)}
 
-    def keep(self, found: Columns) -> None:
-        self._kept = found or None
+    def keep(self, found: Columns, count: int) -> None:
+        """What so many calls of `look` gave, stacked."""
+        self._kept, self.num_kept = found, count if found else 0
 
     def drop(self) -> None:
         """Gives the seeds back. It must come before any code that may change a variable, act or save."""
-        if self._kept is not None and self.trace_key is not None:
-            self._kept = None
-            seeds.reserve(self._stream, -self.trace_key[1])
+        if (count := self.num_kept) and self.trace_key is not None:
+            self._kept, self.num_kept = {}, 0
+            seeds.reserve(self._stream, -count * self.trace_key[1])

@@ -102,7 +102,22 @@ class ReplayBuffer:
 
         Sets the column `row_ids` and, if prioritised, `weights`, whose largest possible value is 1.
         """
-        slots = self._draw_slots(num_rows)
+        return self._drawn_rows(self._draw_slots(num_rows), beta)
+
+    def sample_ahead(self, num_rows: int, growth: int, most: int) -> SampleBatch:
+        """A uniform `sample`, joined to up to `most` of those that would follow it, each after `growth` more rows.
+
+        They end before the first that would draw a row which has yet to come. It is drawn when its time comes.
+        """
+        first, before = self._draw_slots(num_rows), self._rng.bit_generator.state
+        end, coming = self._num_added - self._origin, growth * np.arange(1, most + 1)[:, None]
+        slots = (self._rng.random((most, num_rows)) * np.minimum(end + coming, self.capacity)).astype(np.int64)
+        count = [*((slots - end) % self.capacity < coming).any(1).tolist(), True].index(True)
+        self._rng.bit_generator.state = before
+        self._rng.random(count * num_rows)
+        return self._drawn_rows(np.concatenate([first, slots[:count]], None), 0.0)
+
+    def _drawn_rows(self, slots: np.ndarray, beta: float) -> SampleBatch:
         assert self._table is not None
         rows = SampleBatch(self._table.read(slots))
         rows["row_ids"] = self._ids(slots)

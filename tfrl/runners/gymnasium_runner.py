@@ -22,7 +22,6 @@ class GymnasiumRunner:
         self.policy, self.envs = policy, envs
         self._actor, self._explore = parts_of(policy).actor, explore
         self._seed = seed
-        self._waits = policy.config.fragment_shape[0] > 1  # For a single step, waiting only adds work.
         self._wild = WildValues(envs.observation_space, policy.config)
         self._obs: Any = None  # None: the environments must be reset first.
 
@@ -43,7 +42,7 @@ class GymnasiumRunner:
     def sample_steps(self, steps_per_env: int) -> Rollout:
         """At least this many real steps for each environment, on average. Dummy reset steps do not count."""
         restarted = self._begin()
-        record = _Record(self._actor.stepper(self._explore, self._obs, self._carry, steps_per_env, self._waits))
+        record = _Record(self._actor.stepper(self._explore, self._obs, self._carry, steps_per_env))
         wanted = steps_per_env * self.envs.num_envs
         while wanted > 0:
             step = self._step(record, None)

@@ -13,6 +13,7 @@ from tfrl.envs.members import call_member
 from tfrl.errors import DataError
 from tfrl.exploration.base import choose
 from tfrl.graph import control_flow, seeds
+from tfrl.graph.loops import scan
 from tfrl.policy.policy import Policy, parts_of
 from tfrl.runners.episodes import Episode, EpisodeTracker, Rollout, shares
 from tfrl.runners.wild import WildValues
@@ -87,30 +88,7 @@ class TensorRunner:
 
     def unroll(self, carry: dict[str, Any], steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """(a fragment [T, N, ...], the next carry), as a tensor function."""
-        advance = self._compiler.stage(self._advance, carry)
-        if advance.outputs is None:
-            rows = []
-            for _ in range(steps):
-                columns, carry = advance.call(carry)
-                rows.append(columns)
-            fragment = nests.map_leaves(lambda *leaves: tf.stack(leaves), *rows)
-        else:
-
-            def body(step: tf.Tensor, arrays: Any, carry: Any) -> Any:
-                columns, carry = advance.call(carry)
-                return (
-                    step + 1,
-                    nests.map_leaves(lambda a, leaf: a.write(step, leaf), arrays, columns),
-                    carry,
-                )
-
-            arrays = nests.map_leaves(
-                lambda leaf: tf.TensorArray(leaf.dtype, steps, element_shape=leaf.shape), advance.outputs[0]
-            )
-            _, arrays, carry = tf.while_loop(
-                lambda step, *_: step < steps, body, (0, arrays, carry), parallel_iterations=1
-            )
-            fragment = nests.map_leaves(lambda array: array.stack(), arrays)
+        fragment, carry = scan(self._compiler.stage(self._advance, carry), carry, steps, steps)
         return fragment | {"loss_mask": tf.ones([steps, self.envs.num_envs], tf.bool)}, carry
 
     def _sample(self, steps: int) -> dict[str, Any]:

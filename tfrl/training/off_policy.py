@@ -28,7 +28,7 @@ from tfrl.storage.state import Arrays, Json, State, prefixed, under
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.divergence import ValueWatch
 from tfrl.training.pacer import Pacer
-from tfrl.training.replay_learner import ReplayLearner, as_priorities
+from tfrl.training.replay_learner import ReplayLearner, Routine, as_priorities
 from tfrl.training.suited import suited
 
 # A run of updates is cut short rather than hold more than this at once, which matters for images.
@@ -182,7 +182,6 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
             raise ConfigError("hindsight and recurrent models bring their own replay, so make_replay cannot be yours.")
         # How many of the rows that this replay has had were checked on their way in. If all, draws need no check.
         self._tfrl_sound = self.replay, 0
-        self._tfrl_learner = ReplayLearner(self.policy, self.metrics, config.train_batch_size)
         self._n_step, self._tfrl_stored_to = plan.adder(), 0
         self._value_watch = ValueWatch(config.gamma, self.policy.codec.reward_normalizer)
         self._pacer = Pacer(config.updates_per_step, config.learning_starts)
@@ -191,11 +190,25 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         row_bytes = 2 * spaces.nbytes(self.policy.observation_space)
         most = _MAX_BYTES_IN_A_RUN // (row_bytes * plan.steps_read(config.train_batch_size))
         self._run_lengths = [max(min(n, most), 1) for n in (math.ceil(usual), math.floor(usual), 1)]
+        routine = None
+        if self._tfrl_is_foreseeable() and usual == self._run_lengths[0]:
+            nbytes = int(usual) * config.train_batch_size * row_bytes
+            routine = Routine(math.prod(config.fragment_shape), int(usual), nbytes)
+        self._tfrl_learner = ReplayLearner(self.policy, self.metrics, config.train_batch_size, self._pacer, routine)
+        self._tfrl_ends_at = 0  # The iteration goes on at least until this many steps.
         self._tfrl_preload(self._store)
+
+    def _tfrl_is_foreseeable(self) -> bool:
+        """Whether the places that later draws will pick are known now: they are uniform, and each step adds a row."""
+        config, envs = self.config, self._tfrl_local_envs
+        if config.prioritized_replay or config.n_step > 1 or self._tfrl_plan.keeps_order:
+            return False
+        return isinstance(envs, Envs) and not envs.has_dummy_steps and not parts_of(self.policy).compiler.is_distributed
 
     def train(self) -> dict[str, Any]:
         is_built_in = getattr(self.training_step, "__func__", None) is OffPolicyAlgorithm.training_step
         self._tfrl_learner.go_back_to_back(is_built_in)
+        self._tfrl_ends_at = self.env_steps + self.config.min_sample_timesteps_per_reporting
         try:
             return super().train()
         finally:
@@ -203,10 +216,10 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
 
     def training_step(self) -> None:
         group, before = self.env_runner_group, self.env_steps
-        self._tfrl_learner.begin(group)
+        num_steps = self._tfrl_learner.begin(group)
         try:
             with self.metrics.log_time(("timers", "sample")):
-                fragment = group.sample_fragment()
+                fragment = group.sample_fragment(num_steps=num_steps)
                 # A callback or a hook may have put anything in it.
                 is_sound = not group.listeners and not parts_of(self.policy).has_own_postprocessing
                 if group.restarted or before != self._tfrl_stored_to:  # Somebody else may have sampled.
@@ -222,15 +235,26 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         group.sync_weights()
 
     def _tfrl_pay_updates(self) -> None:
-        config, replay = self.config, self.replay
-        beta = config.beta_at(self.env_steps) if config.prioritized_replay else 0
-        is_sound = self._tfrl_sound == (replay, getattr(replay, "num_added", None))
+        config, replay, learner = self.config, self.replay, self._tfrl_learner
         for length in self._pacer.runs(self._run_lengths):
-            rows = replay.sample(length * self._tfrl_plan.rows_in(config.train_batch_size), beta)
-            self._value_watch.note(rows)
-            td_errors = self._tfrl_learner.learn(rows, is_sound)
-            if config.prioritized_replay:
-                replay.update_priorities(rows["row_ids"], as_priorities(td_errors))
+            if not learner.has_learned_early():
+                is_sound = self._tfrl_sound == (replay, getattr(replay, "num_added", None))
+                rows = self._tfrl_draw(length, is_sound)
+                self._value_watch.note(rows)
+                td_errors = learner.learn(rows, length, is_sound)
+                if config.prioritized_replay:
+                    replay.update_priorities(rows["row_ids"], as_priorities(td_errors))
+
+    def _tfrl_draw(self, length: int, is_sound: bool) -> Columns:
+        """The rows for a run of updates, and for those of the next steps if they can be made early."""
+        config, replay = self.config, self.replay
+        num_rows = length * self._tfrl_plan.rows_in(config.train_batch_size)
+        is_plain = type(replay) is ReplayBuffer and not replay.alpha and not {"add", "sample"} & vars(replay).keys()
+        if is_plain and is_sound and length == self._run_lengths[0] and self._pacer.owed < 1:
+            left = min(self._tfrl_ends_at, self._stop_at) - self.env_steps
+            if most := self._tfrl_learner.steps_ahead(left):
+                return replay.sample_ahead(num_rows, math.prod(config.fragment_shape), most)
+        return replay.sample(num_rows, config.beta_at(self.env_steps) if config.prioritized_replay else 0)
 
     def _store(self, rows: Columns | None, is_sound: bool = True) -> None:
         if rows is not None:

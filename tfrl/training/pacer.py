@@ -20,6 +20,10 @@ class Pacer:
     def pay(self, updates: int) -> None:
         self.owed = max(self.owed - updates, 0)
 
+    def lend(self, updates: int) -> None:
+        """Counts updates that no step has earned yet."""
+        self.owed -= updates
+
     def runs(self, lengths: Sequence[int]) -> Iterator[int]:
         """Pays what is owed in runs of these lengths, longest first, and yields each."""
         for length in sorted(lengths, reverse=True):
