@@ -50,6 +50,8 @@ def picker(places: Nest) -> Callable[[Sequence[Nest]], Nest]:
         named = [(key, picker(part)) for key, part in places.items()]
         return lambda items: {key: pick(items) for key, pick in named} if named else {}
     if type(places) is tuple or type(places) is list:
+        if type(places) is tuple and len(places) > 1 and all(type(part) is int for part in places):
+            return operator.itemgetter(*places)
         kind, picks = type(places), [picker(part) for part in places]
         if len(picks) == 2:  # An acting step's nests are pairs, and a comprehension is a call of its own.
             first, second = picks

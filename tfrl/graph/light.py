@@ -199,8 +199,9 @@ class Light:
         *earlier, last = filled = [self._filled(variables, run) for variables in versions]
         in_turn = itertools.chain(*[itertools.repeat(each, calls) for each in earlier], itertools.repeat(last))
         paths, drawn, noted = self._paths, self._drawn, self._noted
+        note = nests.picker(tuple(noted))
 
-        def call(*arguments: Nest) -> tuple[Nest, list[np.ndarray]]:
+        def call(*arguments: Nest) -> tuple[Nest, tuple[np.ndarray, ...]]:
             values = next(in_turn)
             for slot, path in paths:
                 leaf: Nest = arguments
@@ -213,9 +214,9 @@ class Light:
                 for slot, draws in zip(drawn, self._draws(key, block), strict=True):
                     values[slot] = draws[row]
             run(self._each_call, values)
-            return self._first(values), [values[slot] for slot in noted]
+            return self._first(values), note(values)
 
-        def finish(notes: Sequence[list[np.ndarray]]) -> Nest:
+        def finish(notes: Sequence[tuple[np.ndarray, ...]]) -> Nest:
             stacked, served = list(last), [calls] * len(earlier) + [len(notes) - calls * len(earlier)]
             for slot, each in zip(noted, zip(*notes, strict=True), strict=True):
                 stacked[slot] = np.array(each)

@@ -21,7 +21,7 @@ class GymnasiumRunner:
     def __init__(self, policy: Policy, envs: Envs, seed: int | None, explore: bool = True) -> None:
         self.policy, self.envs = policy, envs
         self._actor, self._explore = parts_of(policy).actor, explore
-        self._seed = seed
+        self._seed, self._no_starts = seed, np.zeros(envs.num_envs, bool)
         self._wild = WildValues(envs.observation_space, policy.config)
         self._obs: Any = None  # None: the environments must be reset first.
 
@@ -89,9 +89,10 @@ class GymnasiumRunner:
         obs, self._obs = self._obs, None  # If anything below fails, the episodes cannot go on.
         (actions, self._carry), note = record.act(obs, self._carry, self._starts)
         step = self.envs.step(actions, active)
-        self._starts = np.logical_or(step.terminateds, step.truncateds)
+        has_ends = any(step.terminateds) or any(step.truncateds)
+        self._starts = np.logical_or(step.terminateds, step.truncateds) if has_ends else self._no_starts
         if step.valid is not None:
-            self._starts |= ~step.valid
+            self._starts = self._starts | ~step.valid
         self._obs = step.obs
         self._check_mask(self._starts if step.new_obs is step.obs else None)
         if active is not None:
@@ -115,20 +116,27 @@ class GymnasiumRunner:
 
 
 class _Record:
-    """The steps of one sample, kept as lists until it is complete."""
+    """The steps of one sample, until it is complete.
+
+    Each is tuples of arrays and numbers, which Python's collector leaves alone. Enough lists or dicts would have it
+    search all of TensorFlow's objects.
+    """
 
     def __init__(self, stepper: Split, keep_steps: bool = True) -> None:
         self.act, self._other_columns, self._keep_steps = stepper.call, stepper.finish, keep_steps
         self._outcomes: list[tuple[Any, ...]] = []
         self._data: list[tuple[Any, ...]] = []
         self._reports: dict[tuple[int, int], Report] = {}
+        self._infos: dict[int, list[dict[str, object]]] = {}  # Of the steps that had any.
 
     def add(self, obs: Any, actions: Any, note: nests.Nest, step: Step) -> None:
         for env, report in step.reports.items():
             self._reports[len(self._outcomes), env] = report
         self._outcomes.append((step.rewards, step.terminateds, step.truncateds, step.valid))
         if self._keep_steps:
-            self._data.append((obs, step.new_obs, actions, note, step.infos))
+            if any(step.infos):
+                self._infos[len(self._data)] = step.infos
+            self._data.append((obs, step.new_obs, actions, note))
 
     def cut(self, envs: np.ndarray) -> None:
         """Marks the last step as truncated, where `envs` [N] is true."""
@@ -144,11 +152,12 @@ class _Record:
         for step, mask in enumerate(masks):
             if mask is not None:
                 valid[step] = mask
-        infos = [each[-1] for each in self._data]
+        steps = range(len(valid)) if self._infos else ()
+        infos = [self._infos.get(step) or [{} for _ in valid[step]] for step in steps]
         episodes = tracker.update(rewards, terminateds, truncateds, valid, self._reports, infos)
         if not self._keep_steps:
             return Rollout({}, episodes, restarted)
-        obs, new_obs, actions, notes, _ = zip(*self._data, strict=True)
+        obs, new_obs, actions, notes = zip(*self._data, strict=True)
         fragment = self._other_columns(notes) | {
             "obs": nests.stack(obs),
             "new_obs": nests.stack(new_obs),
@@ -156,6 +165,6 @@ class _Record:
         }
         fragment["rewards"] = np.where(valid, rewards, 0).astype(reward_dtype)
         fragment |= {"terminateds": terminateds & valid, "truncateds": truncateds & valid, "loss_mask": valid}
-        if any(map(any, infos)):
+        if infos:
             fragment["infos"] = np.array(infos, object)
         return Rollout(fragment, episodes, restarted)

@@ -33,6 +33,7 @@ from tfrl.training.suited import suited
 
 # A run of updates is cut short rather than hold more than this at once, which matters for images.
 _MAX_BYTES_IN_A_RUN = 256 * 2**20
+_MOST_UPDATES_TO_SHARE = 8  # A longer run is worth a call of its own.
 # The critic judges the action that was taken, not the draw before clipping.
 _NOT_STORED = ("sampled_actions", "action_dist_inputs")
 # A counter: the largest n_step that the rows in replay may have been summed with, over all resumes.
@@ -191,7 +192,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         most = _MAX_BYTES_IN_A_RUN // (row_bytes * plan.steps_read(config.train_batch_size))
         self._run_lengths = [max(min(n, most), 1) for n in (math.ceil(usual), math.floor(usual), 1)]
         routine = None
-        if self._tfrl_is_foreseeable() and usual == self._run_lengths[0]:
+        if self._tfrl_is_foreseeable() and usual == self._run_lengths[0] <= _MOST_UPDATES_TO_SHARE:
             nbytes = int(usual) * config.train_batch_size * row_bytes
             routine = Routine(math.prod(config.fragment_shape), int(usual), nbytes)
         self._tfrl_learner = ReplayLearner(self.policy, self.metrics, config.train_batch_size, self._pacer, routine)
