@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 import keras
 import tensorflow as tf
 
+from tfrl.graph.packing import SMALL
 from tfrl.graph.variables import Part, as_tf
-
-_SMALL = 2**14  # Numbers. To copy a larger gradient into the vector costs more than it saves.
 
 
 class JoinedAdam(keras.optimizers.Adam):
@@ -63,7 +62,7 @@ class _Joint:
     def __init__(self, variables: list[tf.Variable], add_variable: Callable[..., keras.Variable]) -> None:
         together: dict[object, list[tf.Variable]] = {}
         for each in variables:
-            together.setdefault(each.dtype if each.shape.num_elements() <= _SMALL else id(each), []).append(each)
+            together.setdefault(each.dtype if each.shape.num_elements() <= SMALL else id(each), []).append(each)
         self.groups = [_Group(members, add_variable) for members in together.values()]
         self.parts = {id(each): parts for group in self.groups for each, parts in group.parts()}
         self.expected, self.waiting = 1, dict[int, tf.Tensor]()

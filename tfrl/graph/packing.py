@@ -1,13 +1,35 @@
-"""Many small outputs of a compiled call as one tensor, since each output costs time."""
+"""Many small tensors as one, since each output of a compiled call costs time, and so does each op."""
 
 import functools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from tfrl.nests import Columns, Nest
+
+SMALL = 2**14  # Numbers. To copy a larger gradient into a vector costs more than it saves.
+
+
+def side_by_side(tensors: Sequence[Nest]) -> tuple[list[Nest], Callable[[Sequence[Nest]], list[Nest]]]:
+    """(one vector of those that are small, dense and float32, and then the others; what undoes that)."""
+    sizes = {
+        index: size
+        for index, each in enumerate(tensors)
+        if isinstance(each, tf.Tensor)
+        and each.dtype == tf.float32
+        and 0 < (size := each.shape.num_elements() or 0) <= SMALL
+    }
+    if len(sizes) < 2:
+        return list(tensors), list
+
+    def apart(joined: Sequence[Nest]) -> list[Nest]:
+        small, others = iter(tf.split(joined[0], list(sizes.values()))), iter(joined[1:])
+        return [tf.reshape(next(small), each.shape) if i in sizes else next(others) for i, each in enumerate(tensors)]
+
+    vector = tf.concat([tf.reshape(tensors[index], [-1]) for index in sizes], 0)
+    return [vector, *(each for index, each in enumerate(tensors) if index not in sizes)], apart
 
 
 def pack(columns: Mapping[str, Nest], lead: int, most: float = math.inf) -> Columns:

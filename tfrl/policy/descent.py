@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph.adam import JoinedAdam
+from tfrl.graph.packing import side_by_side
 from tfrl.graph.replicas import Replicas, Share, check_placement, own_draws
 from tfrl.graph.variables import as_tf
 from tfrl.models.layers import statistics_of
@@ -151,7 +152,10 @@ class Descent:
         chosen = [i for i, is_free in enumerate(self._unfrozen()) if is_free and gradients[i] is not None]
         if not chosen:
             return {SKIPPED: tf.constant(0.0)}
-        gradients, variables = [gradients[i] for i in chosen], [self.variables[i] for i in chosen]
+        (gradients, apart), variables = (
+            side_by_side([gradients[i] for i in chosen]),
+            [self.variables[i] for i in chosen],
+        )
         values = [each.values if isinstance(each, tf.IndexedSlices) else each for each in gradients]
         norm = tf.sqrt(tf.add_n([tf.cast(tf.reduce_sum(tf.square(each)), tf.float32) for each in values]))
         is_sound, scale, limit = tf.math.is_finite(norm), self._loss_scale(), self._grad_clip()
@@ -162,7 +166,7 @@ class Descent:
 
         def step() -> None:
             clipped = gradients if limit is None else _times(gradients, limit / tf.maximum(norm, limit))
-            scaled = clipped if scale is None else _times(clipped, scale)
+            scaled = apart(clipped if scale is None else _times(clipped, scale))
             if self._replicas is None:
                 self.optimizer.apply(scaled, variables)
             else:  # Keras clips on each replica and then sums, so one replica has the whole gradient.
