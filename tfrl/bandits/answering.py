@@ -8,7 +8,7 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests
-from tfrl.bandits.arm_choice import ArmDistribution
+from tfrl.bandits.arm_choice import NODES, ArmDistribution
 from tfrl.bandits.calls import Calls, FairLock
 from tfrl.bandits.candidates import has_items, refuse_unknown_items
 from tfrl.bandits.codec import BanditCodec, CandidateCodec
@@ -44,7 +44,7 @@ class Answering(Scores[ConfigT]):
 
     def setup(self) -> None:
         self._turn = FairLock()
-        self._calls, self._tfrl_traced_for = Calls(parts_of(self).compiler, self.codec), self.codec.roster.kind
+        self._tfrl_make_calls()
         self._tfrl_slates = Slates(parts_of(self).actor, parts_of(self).network)
         self._tfrl_slate_size: int | None = None
 
@@ -156,7 +156,11 @@ class Answering(Scores[ConfigT]):
 
     def _tfrl_retrace(self) -> None:
         parts_of(self).compiler.clear()
-        self._calls, self._tfrl_traced_for = Calls(parts_of(self).compiler, self.codec), self.codec.roster.kind
+        self._tfrl_make_calls()
+
+    def _tfrl_make_calls(self) -> None:
+        numbers = int(self.action_space.n) * max(self.model.ridge.size, NODES)
+        self._calls, self._tfrl_traced_for = Calls(parts_of(self).compiler, self.codec, numbers), self.codec.roster.kind
 
     def export_model(self, path: PathLike, *, slate_size: int | None = None, **options: str | None) -> None:
         """`slate_size` is the length of what the signature `slate` gives: by default 10, or all arms if fewer."""

@@ -12,7 +12,7 @@ from tfrl.models.distributions import Categorical
 from tfrl.models.laws import CategoricalLaw
 
 TIE = 1e-14  # Equal arms may be rounded differently, by their places in a product.
-_NODES = 64
+NODES = 64
 _REACH = 5.5  # Standard deviations beyond which a normal density counts as 0.
 
 
@@ -50,7 +50,7 @@ class ArmDistribution(Categorical):
 def odds_of_largest(mean: tf.Tensor, std: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     """The probability that each of K independent normal scores is the largest. All are [B, K]."""
     mask = tf.ones_like(mean, tf.bool) if mask is None else mask
-    return in_chunks(_integrate, size_of(mean, 1) * _NODES, mean, std, mask)
+    return in_chunks(_integrate, size_of(mean, 1) * NODES, mean, std, mask)
 
 
 def _integrate(mean: tf.Tensor, std: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
@@ -68,7 +68,7 @@ def _integrate(mean: tf.Tensor, std: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     span = mean + _REACH * std - low
     matters = span > 0
     finest = _REACH * tf.reduce_min(tf.where(matters, std, 1.0), 1, keepdims=True)
-    stretch = tf.math.log1p(tf.reduce_max(span, 1, keepdims=True) / finest) * ((np.arange(_NODES) + 0.5) / _NODES)
+    stretch = tf.math.log1p(tf.reduce_max(span, 1, keepdims=True) / finest) * ((np.arange(NODES) + 0.5) / NODES)
     # From here on all numbers are moderate, and float32 is several times as fast.
     start, slope = (tf.cast(tf.where(matters, part / std, 40.0), tf.float32) for part in (low - mean, finest))
     growth = tf.exp(tf.cast(stretch, tf.float32))[:, None]  # [B, 1, nodes]

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.bandits.codec import BanditCodec, CandidateCodec
+from tfrl.graph.chunks import BUDGET
 from tfrl.graph.compilation import Compiled, Compiler
 from tfrl.nests import Columns, Nest
 
@@ -38,9 +39,10 @@ class FairLock:
 class Calls:
     """The usual batch sizes have traces of their own, free of loops and shape arithmetic. The rest share one."""
 
-    def __init__(self, compiler: Compiler, codec: BanditCodec) -> None:
-        self._compiler, self._codec = compiler, codec
-        # For many rows: scoring gains nothing from XLA, and fitting has shapes that depend on the data.
+    def __init__(self, compiler: Compiler, codec: BanditCodec, numbers_in_a_row: int) -> None:
+        """`numbers_in_a_row` is about how many it takes to score one."""
+        self._compiler, self._codec, self._most_for_xla = compiler, codec, max(BUDGET // numbers_in_a_row, 1)
+        # For many rows: XLA is slow to compile scoring in chunks, and fitting has shapes that depend on the data.
         self._graph = Compiler("graph")
         self._functions: dict[Hashable, Compiled] = {}
 
@@ -52,7 +54,7 @@ class Calls:
             return compiler.run(key, function, columns)
         is_usual = rows in _USUAL_ROWS or (compiler.mode == "xla" and not learns)
         if is_usual and not isinstance(self._codec, CandidateCodec):
-            is_graph = rows > 1 and (learns or compiler.mode == "auto")
+            is_graph = rows > 1 if learns else rows > self._most_for_xla and compiler.mode == "auto"
             return (self._graph if is_graph else compiler).run(key, function, columns)
         layouts = []
         for (name, *path), leaf in nests.with_paths(columns):
