@@ -4,8 +4,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium import spaces
 
-from tfrl.graph.compilation import Compiler
+import tfrl
+from tfrl.graph.compilation import Compiler, nodes_of
+from tfrl.graph.packing import SMALL, side_by_side
 from tfrl.models.lstm import run_sequences
 from tfrl.policy.minibatches import permutation
 
@@ -69,3 +72,78 @@ def test_an_argument_that_only_feeds_a_side_effect_is_still_passed(mode):
         result = compiler.run("key", function, ones, ones, 5 * ones)
     assert total.numpy() == 6
     np.testing.assert_array_equal(result["out"][0], [10, 10, 10])
+
+
+def test_small_tensors_go_side_by_side_and_come_apart_again():
+    rng = np.random.default_rng(0)
+    small = [tf.constant(rng.normal(size=shape), tf.float32) for shape in ((2, 3), (), (4,))]
+    others = [tf.ones([SMALL + 1]), tf.ones([2], tf.float16), tf.IndexedSlices(tf.ones([1, 2]), [0]), tf.ones([0])]
+    mixed = [others[0], small[0], *others[1:3], *small[1:], others[3]]
+    (vector, *rest), apart = side_by_side(mixed)
+    assert vector.shape == [11] and list(map(id, rest)) == list(map(id, others))
+    for found, given in zip(apart([2 * vector, *rest]), mixed, strict=True):
+        if found is not given:
+            np.testing.assert_array_equal(found, 2 * given, strict=True)
+
+
+@pytest.fixture
+def ops_under_xla(monkeypatch):
+    """Gives the kinds of op that the last compiled call ran under XLA."""
+    called, call = [], tf.raw_ops.StatefulPartitionedCall
+    monkeypatch.setattr(tf.raw_ops, "StatefulPartitionedCall", lambda **k: called.append(k["f"]) or call(**k))
+
+    def found():
+        library = {each.signature.name: each for each in called[-1].graph.as_graph_def().library.function}
+        jitted = [node for node in nodes_of(called[-1]) if "_XlaMustCompile" in node.attr]
+        nodes = [node for node in jitted if node.attr["_XlaMustCompile"].b]
+        for node in nodes:
+            for name in (value.func.name for value in node.attr.values() if value.HasField("func")):
+                nodes.extend(library[name].node_def)
+        return {node.op for node in nodes}
+
+    return found
+
+
+def policies(kind, observed, **config):
+    return [kind(observed, spaces.Discrete(3), config | {"seed": 0, "compile": mode}) for mode in ("graph", "auto")]
+
+
+PICTURES = spaces.Box(0, 255, (4, 36, 36), np.uint8)
+FILTERS = {"conv_filters": [[2, 8, 4], [2, 4, 2]], "post_fcnet_hiddens": [4]}
+
+
+def test_one_image_is_convolved_by_xla_and_several_are_not(ops_under_xla):
+    plain, quick = policies(tfrl.DQNPolicy, PICTURES, model=FILTERS)
+    images = np.random.default_rng(0).integers(256, size=(2, *PICTURES.shape), dtype=np.uint8)
+    for rows in (1, 2):
+        wanted = plain.scores(images[:rows])
+        np.testing.assert_allclose(quick.scores(images[:rows]), wanted, atol=1e-5)
+        assert ("Conv2D" in ops_under_xla()) == (rows == 1)
+
+
+def test_around_convolutions_xla_still_encodes_images_and_takes_the_step(ops_under_xla):
+    rng, count = np.random.default_rng(0), 128
+    rows = {name: rng.integers(256, size=(count, *PICTURES.shape), dtype=np.uint8) for name in ("obs", "new_obs")}
+    rows |= {"actions": rng.integers(3, size=count), "rewards": rng.normal(size=count)}
+    rows |= {name: np.zeros(count, bool) for name in ("terminateds", "truncateds")}
+    plain, quick = policies(tfrl.DQNPolicy, PICTURES, model=FILTERS, train_batch_size=count, grad_clip=0.01)
+    for _ in range(2):
+        wanted, found = (each.learn_on_batch(rows)["learner_stats"] for each in (plain, quick))
+        assert found == pytest.approx(wanted, rel=1e-3, abs=1e-6)
+    assert {"Transpose", "AssignSubVariableOp"} <= ops_under_xla() and "Conv2D" not in ops_under_xla()
+    for name, value in plain.get_state().items():
+        np.testing.assert_allclose(quick.get_state()[name], value, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.filterwarnings("ignore:.*regret")
+@pytest.mark.parametrize("exploration", ["UpperConfidenceBound", "ThompsonSampling"])
+def test_a_bandit_chooses_alike_under_xla(exploration, ops_under_xla):
+    rng, observed = np.random.default_rng(0), spaces.Box(-9, 9, (5,), np.float64)
+    plain, quick = policies(tfrl.BanditTFPolicy, observed, exploration_config={"type": exploration})
+    obs, actions = rng.normal(size=(256, 5)), rng.integers(3, size=256)
+    for policy in (plain, quick):
+        policy.learn_on_batch({"obs": obs, "actions": actions, "rewards": np.sin(obs[np.arange(256), actions])})
+    wanted = plain.action_probabilities(obs)
+    drawn, _, extra = quick.compute_actions(obs)
+    assert "Cumsum" in ops_under_xla()
+    np.testing.assert_allclose(extra["action_prob"], wanted[np.arange(256), drawn], rtol=1e-4)

@@ -1,4 +1,4 @@
-"""An off-policy step makes one call into TensorFlow, or shares one with the next steps, and nothing else about it shows that."""
+"""An off-policy step makes one call into TensorFlow or shares one, and nothing else about it shows that."""
 
 import collections
 

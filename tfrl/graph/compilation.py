@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import functools
+import math
 import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -20,17 +21,20 @@ Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
 
 # True while a trace is bound for XLA whatever its ops, as under compile="xla".
 tracing_for_xla = contextvars.ContextVar("tracing_for_xla", default=False)
+_tracing = contextvars.ContextVar["Compiler | None"]("tracing", default=None)
 
+_CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative"}
 # Ops that XLA cannot compile or whose seeds it ignores, and ops that it makes much slower on a CPU.
 _NOT_FOR_XLA = {
     *("EagerPyFunc", "PyFunc", "PyFuncStateless", "PrintV2", "StringFormat", "WriteSummary", "CheckNumerics"),
     *("Where", "Unique", "UniqueV2", "DynamicPartition", "Timestamp", "LookupTableFindV2"),
     *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "RandomShuffle", "Multinomial"),
-    *("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput"),
+    *(*_CONVOLUTIONS, "Conv2DBackpropInput"),
     *("Cholesky", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve", "Qr", "Svd", "SelfAdjointEigV2"),
     *("TopKV2", "BlockLSTM"),
     *("TensorListPushBack", "OptionalFromValue"),  # Gradients through a loop or a branch, as in a Keras RNN.
 }
+_PICTURE = 1024  # The fewest numbers in one.
 _CUDA_TOOLS = ("libdevice", "ptxas", "nvlink", "ptx compilation")
 _SORT_SCOPE = "shuffle"  # Sorting one vector for a shuffle is cheap enough.
 
@@ -41,15 +45,43 @@ def nodes_of(function: Concrete) -> list[tf.compat.v1.NodeDef]:
     return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
 
 
-def suits_xla(function: Concrete) -> bool:
+def suits_xla(function: Concrete, is_one_image: bool = False) -> bool:
     """Whether a concrete function, with all that it calls, is free of ops that are better off outside XLA."""
-    return not any(node.op in _NOT_FOR_XLA and f"{_SORT_SCOPE}/" not in node.name for node in nodes_of(function))
+    allowed = _CONVOLUTIONS if is_one_image else ()
+    return not any(_is_unsuited(node.op, node.name) and node.op not in allowed for node in nodes_of(function))
+
+
+def _is_one_image(leaves: Sequence[Nest]) -> bool:
+    """Whether arrays or specs are one row, with a picture. oneDNN convolves that some 70 times as slowly as two."""
+    has_picture = any(len(leaf.shape) > 2 and math.prod(leaf.shape[1:]) >= _PICTURE for leaf in leaves)
+    return has_picture and all(leaf.shape[:1] == (1,) for leaf in leaves)
+
+
+def _is_unsuited(op: str, name: str) -> bool:
+    return op in _NOT_FOR_XLA and f"{_SORT_SCOPE}/" not in name
 
 
 def _spans_devices(function: Concrete) -> bool:
     """XLA compiles for one."""
     has_several = len({each.device for each in function.variables}) > 1
     return has_several or any(node.op.startswith("Collective") for node in nodes_of(function))
+
+
+def fused(function: Callable[..., Nest], *args: Nest) -> Nest:
+    """`function(*args)`, under XLA by itself where "auto" is tracing and finds that it suits.
+
+    It is for many passes over large tensors, in a trace that a convolution may keep out of XLA as a whole.
+    """
+    compiler = _tracing.get()
+    if compiler is None or compiler.mode != "auto" or compiler.is_distributed:
+        return function(*args)
+    return compiler.stage(function, *args).call(*args)
+
+
+def is_kept_from_xla() -> bool:
+    """Whether the function that is being traced has an op that is better off outside XLA."""
+    ops = () if tf.executing_eagerly() else tf.compat.v1.get_default_graph().get_operations()
+    return any(_is_unsuited(op.type, op.name) for op in ops)
 
 
 def shuffled_order(keys: tf.Tensor) -> tf.Tensor:
@@ -111,8 +143,9 @@ class Compiler:
         """
         if self.is_eager:
             return _arrays(function(*nests.map_leaves(tf.convert_to_tensor, args)))
-        free_axes = 0 if self.mode == "xla" else free_axes
         flat = nests.flatten(args)
+        if self.mode == "xla" or (self.mode == "auto" and free_axes == 1 and _is_one_image(flat)):
+            free_axes = 0
         key = self._key(key, free_axes, flat)
         compiled = self._functions.get(key)
         if compiled is not None:
@@ -202,6 +235,7 @@ class Compiler:
         """The concrete function for nests of tensors or their specs."""
         specs = nests.map_leaves(_spec, args)
         xla_token, flow_token = tracing_for_xla.set(jit), control_flow.converting.set(self._autograph)
+        own_token = _tracing.set(self)
         try:
             return tf.function(function, autograph=False, jit_compile=jit or None).get_concrete_function(*specs)
         except tf.errors.OperatorNotAllowedInGraphError:
@@ -210,6 +244,7 @@ class Compiler:
             self._autograph = True
             return self.trace(function, *args, jit=jit)
         finally:
+            _tracing.reset(own_token)
             tracing_for_xla.reset(xla_token)
             control_flow.converting.reset(flow_token)
 
@@ -220,8 +255,9 @@ class Compiler:
         return self._as_stage(self.trace(function, *examples, jit=self.mode == "xla"), examples)
 
     def _as_stage(self, concrete: Concrete, examples: Nest) -> Stage:
-        fixed = all(leaf.shape.is_fully_defined() for leaf in nests.flatten(examples))
-        if self.mode == "auto" and fixed and not self._xla_failed and suits_xla(concrete):
+        leaves = nests.flatten(examples)
+        fixed = all(leaf.shape.is_fully_defined() for leaf in leaves)
+        if self.mode == "auto" and fixed and not self._xla_failed and suits_xla(concrete, _is_one_image(leaves)):
             if self.is_distributed and _spans_devices(concrete):
                 return Stage(concrete, concrete.structured_outputs, missed_xla=True)
             jitted = tf.function(lambda *args: concrete(*args), jit_compile=True, autograph=False)

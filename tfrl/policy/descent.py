@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph.adam import JoinedAdam
+from tfrl.graph.compilation import fused, is_kept_from_xla
 from tfrl.graph.packing import side_by_side
 from tfrl.graph.replicas import Replicas, Share, check_placement, own_draws
 from tfrl.graph.variables import as_tf
@@ -179,6 +180,13 @@ class Descent:
         shown = tf.where(tf.math.is_finite(norm), norm, math.nan) if self._scales_dynamically else norm
         return {f"{self.name}_grad_norm".lstrip("_"): shown, SKIPPED: 1.0 - tf.cast(is_sound, tf.float32)}
 
+    def _apply_fused(self, gradients: Sequence[Gradient], loss: tf.Tensor) -> Stats:
+        """An optimizer's step suits XLA even where the loss does not."""
+        given = {place: each for place, each in enumerate(gradients) if each is not None}
+        if not is_kept_from_xla() or any(isinstance(each, tf.IndexedSlices) for each in given.values()):
+            return self.apply(gradients, loss)
+        return fused(lambda given, loss: self.apply(list(map(given.get, range(len(gradients)))), loss), given, loss)
+
     def step(self, batch: SampleBatch, update_number: tf.Tensor) -> Stats:
         """Takes a step if one is due. Otherwise its stats are NaN, which stands for absent."""
         found: Stats = {}
@@ -186,7 +194,7 @@ class Descent:
         def descend() -> Stats:
             before = [each.read_value() for each in self._statistics]
             gradients, stats = self.gradients(batch)
-            stats |= self.apply(gradients, stats[f"{self.name or 'total'}_loss"])
+            stats |= self._apply_fused(gradients, stats[f"{self.name or 'total'}_loss"])
 
             def put_back() -> None:  # The pass that failed may have left NaN in them.
                 for variable, value in zip(self._statistics, before, strict=True):

@@ -112,7 +112,8 @@ class ReplayBuffer:
         first, before = self._draw_slots(num_rows), self._rng.bit_generator.state
         end, coming = self._num_added - self._origin, growth * np.arange(1, most + 1)[:, None]
         slots = (self._rng.random((most, num_rows)) * np.minimum(end + coming, self.capacity)).astype(np.int64)
-        count = [*((slots - end) % self.capacity < coming).any(1).tolist(), True].index(True)
+        must_wait = ((slots - end) % self.capacity < coming).any(1)  # [most]
+        count = int(np.argmax(np.append(must_wait, True)))
         self._rng.bit_generator.state = before
         self._rng.random(count * num_rows)
         return self._drawn_rows(np.concatenate([first, slots[:count]], None), 0.0)
