@@ -77,24 +77,42 @@ def test_an_argument_that_only_feeds_a_side_effect_is_still_passed(mode):
 def test_small_tensors_go_side_by_side_and_come_apart_again():
     rng = np.random.default_rng(0)
     small = [tf.constant(rng.normal(size=shape), tf.float32) for shape in ((2, 3), (), (4,))]
-    others = [tf.ones([SMALL + 1]), tf.ones([2], tf.float16), tf.IndexedSlices(tf.ones([1, 2]), [0]), tf.ones([0])]
+    others = [
+        tf.ones([SMALL + 1]),
+        tf.ones([2], tf.float16),
+        tf.IndexedSlices(tf.ones([1, 2]), tf.range(1)),
+        tf.ones([0]),
+    ]
     mixed = [others[0], small[0], *others[1:3], *small[1:], others[3]]
     (vector, *rest), apart = side_by_side(mixed)
     assert vector.shape == [11] and list(map(id, rest)) == list(map(id, others))
     for found, given in zip(apart([2 * vector, *rest]), mixed, strict=True):
-        if found is not given:
-            np.testing.assert_array_equal(found, 2 * given, strict=True)
+        assert type(found) is type(given)
+        wanted = 2 * given if id(given) in map(id, small) else given
+        np.testing.assert_array_equal(*(getattr(each, "values", each) for each in (found, wanted)), strict=True)
+
+
+def test_large_and_small_gradients_that_are_not_clipped_take_one_step():
+    rows = {"obs": np.ones((4, 1)), "new_obs": np.ones((4, 1)), "actions": [0] * 4, "rewards": np.ones(4)}
+    rows |= {name: np.zeros(4, bool) for name in ("terminateds", "truncateds")}
+    settings = {"model": {"fcnet_hiddens": [129, 128]}, "grad_clip": None, "compile": "graph", "seed": 0}
+    policy = tfrl.DQNPolicy(spaces.Box(-1, 1, (1,)), spaces.Discrete(2), settings)
+    before = policy.model.get_weights()
+    policy.learn_on_batch(rows)
+    for old, new in zip(before, policy.model.get_weights(), strict=True):  # Adam's first step is as long as its rate.
+        assert np.abs(new - old).max() == pytest.approx(policy.config.lr, rel=0.01)
 
 
 @pytest.fixture
-def ops_under_xla(monkeypatch):
+def ops_under_xla(monkeypatch, functions_by_name):
     """Gives the kinds of op that the last compiled call ran under XLA."""
     called, call = [], tf.raw_ops.StatefulPartitionedCall
     monkeypatch.setattr(tf.raw_ops, "StatefulPartitionedCall", lambda **k: called.append(k["f"]) or call(**k))
 
     def found():
-        library = {each.signature.name: each for each in called[-1].graph.as_graph_def().library.function}
-        jitted = [node for node in nodes_of(called[-1]) if "_XlaMustCompile" in node.attr]
+        function = functions_by_name[called[-1]]
+        library = {each.signature.name: each for each in function.graph.as_graph_def().library.function}
+        jitted = [node for node in nodes_of(function) if "_XlaMustCompile" in node.attr]
         nodes = [node for node in jitted if node.attr["_XlaMustCompile"].b]
         for node in nodes:
             for name in (value.func.name for value in node.attr.values() if value.HasField("func")):

@@ -9,15 +9,19 @@ from tfrl.graph.compilation import Compiler, nodes_of
 NO_LIBDEVICE = "libdevice not found at ./libdevice.10.bc"
 
 
+def has_xla(function):
+    return any("_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b for node in nodes_of(function))
+
+
 @pytest.fixture
-def run(monkeypatch):
+def run(monkeypatch, functions_by_name):
     """Counts once under a compile mode, where any call with XLA in it fails half-way with the given message."""
 
     def run(mode, message):
         count, call = tf.Variable(0.0), tf.raw_ops.StatefulPartitionedCall
 
         def failing(*, args, Tout, f):
-            if any("_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b for node in nodes_of(f)):
+            if has_xla(functions_by_name[f]):
                 count.assign_add(1)
                 raise tf.errors.InternalError(None, None, message)
             return call(args=args, Tout=Tout, f=f)
@@ -36,3 +40,11 @@ def test_without_libdevice_it_runs_as_a_graph(run):
 def test_other_failures_are_not_hidden(run, mode, message):
     with pytest.raises(tf.errors.InternalError, match=message):
         run(mode, message)
+
+
+def test_an_op_that_xla_lacks_keeps_no_other_function_from_it(functions_by_name):
+    compiler = Compiler("auto")
+    assert compiler.run("text", lambda x: tf.strings.to_number(tf.strings.as_string(x)), np.float32(2)) == 2
+    functions_by_name.clear()
+    assert compiler.run("plain", tf.square, np.float32(3)) == 9
+    assert list(map(has_xla, functions_by_name.values())) == [True]

@@ -184,6 +184,37 @@ def test_updates_that_were_made_for_steps_that_never_came_are_paid_for_by_later_
         assert int(each.policy.timestep) == each.env_steps
 
 
+def after_a_shared_call(monkeypatch, algorithm, act):
+    """Has `act` run once, just as a call for several steps returns."""
+    learner = parts_of(algorithm.policy).learner
+    learn, waiting = learner.count_and_learn_in_turns, [act]
+
+    def watched(steps, *others):
+        found = learn(steps, *others)
+        if len(steps) > 3 and waiting:
+            waiting.pop()()
+        return found
+
+    monkeypatch.setattr(learner, "count_and_learn_in_turns", watched)
+
+
+def test_a_run_that_is_stopped_during_a_shared_call_goes_on_as_if_it_had_not_been(monkeypatch):
+    plain, stopped = (tfrl.SAC(continuous, **SAC | {"train_batch_size": 1}) for _ in range(2))
+    after_a_shared_call(monkeypatch, stopped, stopped.stop)
+    steps = stopped.learn(60, progress=False).env_steps
+    assert stopped.metrics.peek(("learners", "num_updates_lifetime")) == steps - 6 < 50
+    assert_identical(outcome(stopped.learn(60 - steps, progress=False)), outcome(plain.learn(60, progress=False)))
+
+
+def test_ctrl_c_during_a_shared_call_leaves_the_counts_right(monkeypatch):
+    sac = tfrl.SAC(continuous, **SAC | {"train_batch_size": 1})
+    after_a_shared_call(monkeypatch, sac, lambda: Failing(1).step(None))
+    with pytest.raises(KeyboardInterrupt):
+        sac.learn(60, progress=False)
+    assert int(sac.policy.timestep) == sac.env_steps
+    assert sac.learn(20, progress=False).metrics.peek(("learners", "num_updates_lifetime")) == sac.env_steps - 6
+
+
 def test_an_update_that_fails_early_is_reported_once_its_step_has_come():
     def loss(policy, model, dist_class, batch):
         return tf.reduce_mean(model(batch["obs"])) / tf.cast(policy.timestep != 50, tf.float32)

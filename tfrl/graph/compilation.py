@@ -34,7 +34,7 @@ _NOT_FOR_XLA = {
     *("TopKV2", "BlockLSTM"),
     *("TensorListPushBack", "OptionalFromValue"),  # Gradients through a loop or a branch, as in a Keras RNN.
 }
-_PICTURE = 1024  # The fewest numbers in one.
+_PICTURE = 1024  # A row of two axes or more counts as a picture from so many numbers.
 _CUDA_TOOLS = ("libdevice", "ptxas", "nvlink", "ptx compilation")
 _SORT_SCOPE = "shuffle"  # Sorting one vector for a shuffle is cheap enough.
 
@@ -94,6 +94,7 @@ def shuffled_order(keys: tf.Tensor) -> tf.Tensor:
 class Compiled:
     call: Callable[[list[np.ndarray]], Nest]  # From the leaves of the arguments to a nest of arrays.
     variables: Sequence[tf.Variable]  # All that it reads or moves.
+    function: Concrete  # Its name means nothing to TensorFlow once this is gone.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,7 +168,10 @@ class Compiler:
                 self._xla_failed = True
                 for variable, value in before:
                     variable.assign(value)
-                compiled = self.compile(of_flat, specs, as_views=as_views)
+                try:
+                    compiled = self.compile(of_flat, specs, as_views=as_views)
+                finally:  # An op that it lacks says nothing of other functions.
+                    self._xla_failed = _lacks_cuda_tools(error)
                 outputs = compiled.call(flat)
             self._functions[key] = compiled
             return outputs
@@ -217,8 +221,11 @@ class Compiler:
         concrete = self.trace(outer, *(specs[index] for index in used))
         if self.is_distributed:
             # A call by name is an op of one device, and would claim for it each op that a replica has left unplaced.
-            return Compiled(lambda flat: _arrays(concrete(*(flat[index] for index in used))), concrete.variables)
+            return Compiled(
+                lambda flat: _arrays(concrete(*(flat[index] for index in used))), concrete.variables, concrete
+            )
         twin = reuse.registered(concrete)
+        name = twin.name  # Were the op to look it up, it would swallow a Ctrl-C that came just then.
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
         as_nest = nests.picker(nests.unflatten_as(concrete.structured_outputs, list(range(len(dtypes)))))
         as_array: Callable[[tf.Tensor], Nest] = np.asarray if as_views else operator.methodcaller("numpy")
@@ -226,10 +233,10 @@ class Compiler:
         def call(flat: list[Nest]) -> Nest:
             # Calling the concrete function itself spends some 60 us on matching arguments to its signature.
             args = [flat[index] for index in used] + captured
-            outputs = tf.raw_ops.StatefulPartitionedCall(args=args, Tout=dtypes, f=twin)
+            outputs = tf.raw_ops.StatefulPartitionedCall(args=args, Tout=dtypes, f=name)
             return as_nest(list(map(as_array, outputs)) if dtypes else [])
 
-        return Compiled(call, concrete.variables)
+        return Compiled(call, concrete.variables, twin)
 
     def trace(self, function: Callable[..., Nest], *args: Nest, jit: bool = False) -> Concrete:
         """The concrete function for nests of tensors or their specs."""
@@ -285,6 +292,10 @@ def _is_xlas_fault(error: tf.errors.OpError) -> bool:
     """Whether XLA lacks an op, or on a GPU the parts of CUDA that it compiles with."""
     if isinstance(error, tf.errors.InvalidArgumentError | tf.errors.UnimplementedError) and "XLA" in error.message:
         return True
+    return _lacks_cuda_tools(error)
+
+
+def _lacks_cuda_tools(error: tf.errors.OpError) -> bool:
     return any(tool in error.message.lower() for tool in _CUDA_TOOLS)
 
 

@@ -25,7 +25,8 @@ def side_by_side(tensors: Sequence[Nest]) -> tuple[list[Nest], Callable[[Sequenc
         return list(tensors), list
 
     def apart(joined: Sequence[Nest]) -> list[Nest]:
-        small, others = iter(tf.split(joined[0], list(sizes.values()))), iter(joined[1:])
+        # Keras refuses gradients of which some belong to a branch's graph, and some to the one around it.
+        small, others = iter(tf.split(joined[0], list(sizes.values()))), map(tf.identity, joined[1:])
         return [tf.reshape(next(small), each.shape) if i in sizes else next(others) for i, each in enumerate(tensors)]
 
     vector = tf.concat([tf.reshape(tensors[index], [-1]) for index in sizes], 0)

@@ -107,7 +107,7 @@ class ReplayBuffer:
     def sample_ahead(self, num_rows: int, growth: int, most: int) -> SampleBatch:
         """A uniform `sample`, joined to up to `most` of those that would follow it, each after `growth` more rows.
 
-        They end before the first that would draw a row which has yet to come. It is drawn when its time comes.
+        They end before the first sample that needs a row which has yet to come. The next call draws that sample.
         """
         first, before = self._draw_slots(num_rows), self._rng.bit_generator.state
         end, coming = self._num_added - self._origin, growth * np.arange(1, most + 1)[:, None]

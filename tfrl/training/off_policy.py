@@ -1,5 +1,6 @@
 """The loop that DQN, DDPG, TD3 and SAC share: sample, store, and learn from replay."""
 
+import contextlib
 import math
 import os
 from collections.abc import Callable
@@ -208,12 +209,9 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
 
     def train(self) -> dict[str, Any]:
         is_built_in = getattr(self.training_step, "__func__", None) is OffPolicyAlgorithm.training_step
-        self._tfrl_learner.go_back_to_back(is_built_in)
         self._tfrl_ends_at = self.env_steps + self.config.min_sample_timesteps_per_reporting
-        try:
+        with self._tfrl_learner.back_to_back(self.env_runner_group) if is_built_in else contextlib.nullcontext():
             return super().train()
-        finally:
-            self._tfrl_learner.go_back_to_back(False)
 
     def training_step(self) -> None:
         group, before = self.env_runner_group, self.env_steps
@@ -264,7 +262,9 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
             self._tfrl_sound = replay, count + is_sound * len(rows["rewards"])
 
     def _end_iteration(self) -> None:
-        self._tfrl_learner.go_back_to_back(False)
+        while self._tfrl_learner.is_ahead:  # `stop` came after updates were made for the next steps.
+            self.training_step()
+        self._tfrl_learner.settle()
         super()._end_iteration()
         log_totals(self.policy, self.metrics, len(self.replay), self._value_watch)
 

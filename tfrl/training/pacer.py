@@ -12,6 +12,7 @@ class Pacer:
     def __init__(self, rate: Fraction, free_steps: int) -> None:
         self._rate, self._free_steps = _plain(rate), free_steps
         self.owed: Fraction | int = 0
+        self.paid = 0  # In `runs`, since it was made.
 
     def earn(self, before: int, now: int) -> None:
         """Counts the steps between two readings of a counter."""
@@ -28,7 +29,7 @@ class Pacer:
         """Pays what is owed in runs of these lengths, longest first, and yields each."""
         for length in sorted(lengths, reverse=True):
             while self.owed >= length:
-                self.owed -= length
+                self.owed, self.paid = self.owed - length, self.paid + length
                 yield length
 
     def get_state(self) -> Json:

@@ -1,7 +1,9 @@
 """`ReplayLearner`: the call into TensorFlow that an off-policy step makes, or that several steps share."""
 
 import collections
+import contextlib
 import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -39,19 +41,41 @@ class ReplayLearner:
     ) -> None:
         self._policy, self._parts, self._metrics, self._size = policy, parts_of(policy), metrics, minibatch_size
         self._lookahead, self._pacer, self._routine = self._parts.actor.lookahead, pacer, routine
-        self._is_back_to_back = False
+        self._is_back_to_back = self._may_go_ahead = False
         self._needs_casts: bool | None = None
         self._early = collections.deque[Columns]()  # The results for the steps to come.
 
-    def go_back_to_back(self, is_on: bool) -> None:
-        """While it is on, no code of a user's runs between one step and the next."""
-        self._is_back_to_back = is_on
+    @contextlib.contextmanager
+    def back_to_back(self, group: EnvRunnerGroup) -> Iterator[None]:
+        """Until `settle`, no code of a user's runs between one step and the next."""
         self._lookahead.drop()
-        if self._early and self._routine is not None:  # Those steps never came. Later ones pay for their updates.
-            count = len(self._early)
-            self._early.clear()
-            self._pacer.lend(count * self._routine.updates)
-            self._parts.ingestor.ingest_counts({}, None, -count * self._routine.env_steps)
+        # No listener may see updates before their time.
+        self._may_go_ahead = self._routine is not None and not (group.listeners or group.episode_listeners)
+        before, self._is_back_to_back = self._leads(group) if self._may_go_ahead else None, True
+        try:
+            yield
+        finally:
+            was_cut_short = self._is_back_to_back
+            self.settle()
+            if was_cut_short and before is not None:
+                # Ctrl-C may have come at any point, so only the variables tell how far the calls got.
+                steps, updates = (self._leads(group) - before).tolist()
+                self._pacer.lend(max(updates, 0))
+                self._parts.ingestor.ingest_counts({}, None, -steps)
+
+    def _leads(self, group: EnvRunnerGroup) -> np.ndarray:
+        """How far the clock is ahead of sampling, and the updates ahead of the pacer."""
+        made = int(self._policy.timestep), int(self._parts.learner.num_updates)
+        return np.subtract(made, (group.env_steps, self._pacer.paid))
+
+    def settle(self) -> None:
+        self._is_back_to_back = self._may_go_ahead = False
+        self._lookahead.drop()
+        self._early.clear()
+
+    @property
+    def is_ahead(self) -> bool:
+        return bool(self._early)
 
     def begin(self, group: EnvRunnerGroup) -> int | None:
         """Gives the number of steps to sample, if it is not the usual one."""
@@ -65,8 +89,8 @@ class ReplayLearner:
             self._lookahead.drop()
 
     def steps_ahead(self, env_steps_left: float) -> int:
-        """For how many more steps `learn` may be given rows. No listener may see updates before their time."""
-        if self._routine is None or not self._is_back_to_back or self._group.listeners or self._group.episode_listeners:
+        """For how many more steps `learn` may be given rows."""
+        if self._routine is None or not self._may_go_ahead:
             return 0
         # The next sample is of those steps and one more.
         return max(min(self._room(self._routine), int(env_steps_left) // self._routine.env_steps) - 1, 0)
