@@ -60,7 +60,7 @@ class Curriculum(tfrl.callbacks.Callback):
 
 
 if __name__ == "__main__":
-    with tfrl.PPO(Corridor, lr=3e-3, rollout_fragment_length=32, seed=0) as ppo:
+    with tfrl.PPO(Corridor, lr=1e-3, rollout_fragment_length=32, seed=0) as ppo:
         ppo.env_runner_group.call_envs("set_length", 1)
         ppo.learn(int(sys.argv[1]) if len(sys.argv) > 1 else 10_000, callbacks=Curriculum())
         # Evaluation has environments of its own, which keep their full length.

@@ -11,6 +11,7 @@ from probes import TINY, Counter, Cue, assert_identical, box
 import tfrl
 from tfrl.callbacks import Callback
 from tfrl.policy.policy import parts_of
+from tfrl.replay.buffer import ReplayBuffer
 
 pytestmark = pytest.mark.slow
 
@@ -129,6 +130,17 @@ def test_it_learns_and_reports_as_learn_on_batch_does():
             assert all(type(each) is type(theirs[key][name]) for name, each in ours[key].items())
     for name, value in slow.policy.get_state().items():
         np.testing.assert_allclose(quick.policy.get_state()[name], value, atol=1e-4, err_msg=name)
+
+
+def test_a_replay_of_ones_own_may_give_more_rows_than_were_asked_for():
+    class Doubling(ReplayBuffer):
+        def sample(self, num_rows, beta=0.0):
+            return super().sample(2 * num_rows, beta)
+
+    sac = tfrl.SAC(continuous, **SAC)
+    sac.replay = Doubling(200, seed=0)
+    assert sac.train()["learners"]["num_updates"] == 2 * (20 - 6)
+    assert int(sac.policy.timestep) == sac.env_steps == 20
 
 
 def test_weights_that_a_subclass_sets_between_steps_are_acted_with():

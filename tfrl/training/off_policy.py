@@ -238,22 +238,23 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         for length in self._pacer.runs(self._run_lengths):
             if not learner.has_learned_early():
                 is_sound = self._tfrl_sound == (replay, getattr(replay, "num_added", None))
-                rows = self._tfrl_draw(length, is_sound)
+                rows, steps_ahead = self._tfrl_draw(length, is_sound)
                 self._value_watch.note(rows)
-                td_errors = learner.learn(rows, length, is_sound)
+                td_errors = learner.learn(rows, length, is_sound, steps_ahead)
                 if config.prioritized_replay:
                     replay.update_priorities(rows["row_ids"], as_priorities(td_errors))
 
-    def _tfrl_draw(self, length: int, is_sound: bool) -> Columns:
-        """The rows for a run of updates, and for those of the next steps if they can be made early."""
+    def _tfrl_draw(self, length: int, is_sound: bool) -> tuple[Columns, int]:
+        """(the rows for a run of updates, and for the next steps' if those can be made early; how many steps)."""
         config, replay = self.config, self.replay
         num_rows = length * self._tfrl_plan.rows_in(config.train_batch_size)
         is_plain = type(replay) is ReplayBuffer and not replay.alpha and not {"add", "sample"} & vars(replay).keys()
         if is_plain and is_sound and length == self._run_lengths[0] and self._pacer.owed < 1:
             left = min(self._tfrl_ends_at, self._stop_at) - self.env_steps
             if most := self._tfrl_learner.steps_ahead(left):
-                return replay.sample_ahead(num_rows, math.prod(config.fragment_shape), most)
-        return replay.sample(num_rows, config.beta_at(self.env_steps) if config.prioritized_replay else 0)
+                rows = replay.sample_ahead(num_rows, math.prod(config.fragment_shape), most)
+                return rows, len(rows["rewards"]) // num_rows - 1
+        return replay.sample(num_rows, config.beta_at(self.env_steps) if config.prioritized_replay else 0), 0
 
     def _store(self, rows: Columns | None, is_sound: bool = True) -> None:
         if rows is not None:

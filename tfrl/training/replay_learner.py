@@ -112,8 +112,11 @@ class ReplayLearner:
         self._report(self._early.popleft(), self._routine.updates * self._size)
         return True
 
-    def learn(self, rows: Columns, updates: int, is_sound: bool) -> np.ndarray | None:
-        """A run of updates; gives the rows' TD errors, if any. `is_sound`: the rows were checked on their way in."""
+    def learn(self, rows: Columns, updates: int, is_sound: bool, steps_ahead: int) -> np.ndarray | None:
+        """A run of updates, and one for each step ahead; gives the rows' TD errors, if any.
+
+        `is_sound`: the rows were checked on their way in.
+        """
         self._lookahead.drop()
         if self._learns_by_itself:
             self._count()
@@ -126,7 +129,7 @@ class ReplayLearner:
         then = lookahead.trace_key, dict if self._parts.codec.obs_normalizer else lookahead.look
         steps, num_rows = [self._group.uncounted or 0], learner.layout.num_steps(rows)
         if routine is not None and updates == routine.updates and (room := self._room(routine)) > 1:
-            steps += [routine.env_steps] * (num_rows // (updates * self._size) - 1)
+            steps += [routine.env_steps] * steps_ahead
             results, found = learner.count_and_learn_in_turns(steps, rows, self._size, room, *then)
             result, *early = (nests.map_leaves(operator.itemgetter(index), results) for index in range(len(steps)))
             self._early.extend(early)
