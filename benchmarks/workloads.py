@@ -1,6 +1,6 @@
 """What the speed benchmark runs. Settings carry tfrl's names; each contestant translates them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -86,4 +86,9 @@ WORKLOADS = {
     "td3": Workload("TD3", "Pendulum-v1", _off_policy([400, 300], lr=1e-3), ("sbx",)),
     "ppo-tensor": Workload("PPO", "tfrl/CartPole-v1", _ppo(8, 128, 256, 4, _DENSE), ("rejax",)),
     "ppo-tensor-wide": Workload("PPO", "tfrl/CartPole-v1", _ppo(64, 128, 2048, 4, _DENSE), ("rejax",)),
+}
+# Steps share calls more as replay grows, and a run spends nearly all its time with more rows than these.
+WORKLOADS |= {
+    f"{name}-later": replace(WORKLOADS[name], settings=WORKLOADS[name].settings | {"learning_starts": 10_000})
+    for name in ("sac-small", "td3")
 }

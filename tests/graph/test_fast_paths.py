@@ -139,20 +139,6 @@ def test_one_image_is_convolved_by_xla_and_several_are_not(ops_under_xla):
         assert ("Conv2D" in ops_under_xla()) == (rows == 1)
 
 
-def test_around_convolutions_xla_still_encodes_images_and_takes_the_step(ops_under_xla):
-    rng, count = np.random.default_rng(0), 128
-    rows = {name: rng.integers(256, size=(count, *PICTURES.shape), dtype=np.uint8) for name in ("obs", "new_obs")}
-    rows |= {"actions": rng.integers(3, size=count), "rewards": rng.normal(size=count)}
-    rows |= {name: np.zeros(count, bool) for name in ("terminateds", "truncateds")}
-    plain, quick = policies(tfrl.DQNPolicy, PICTURES, model=FILTERS, train_batch_size=count, grad_clip=0.01)
-    for _ in range(2):
-        wanted, found = (each.learn_on_batch(rows)["learner_stats"] for each in (plain, quick))
-        assert found == pytest.approx(wanted, rel=1e-3, abs=1e-6)
-    assert {"Transpose", "AssignSubVariableOp"} <= ops_under_xla() and "Conv2D" not in ops_under_xla()
-    for name, value in plain.get_state().items():
-        np.testing.assert_allclose(quick.get_state()[name], value, atol=1e-5, err_msg=name)
-
-
 @pytest.mark.filterwarnings("ignore:.*regret")
 @pytest.mark.parametrize("exploration", ["UpperConfidenceBound", "ThompsonSampling"])
 def test_a_bandit_chooses_alike_under_xla(exploration, ops_under_xla):

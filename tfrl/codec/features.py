@@ -1,7 +1,6 @@
 """How each leaf of an observation is read: as numbers, categories, an image, ids, or the items of a list."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Mapping
 
@@ -12,14 +11,11 @@ from gymnasium import spaces as gym_spaces
 from tfrl import spaces
 from tfrl.codec import leaf_codecs
 from tfrl.errors import ConfigError, UnsupportedSpaceError, suggest, warn_idle
-from tfrl.graph.compilation import fused
 from tfrl.nests import Nest
 from tfrl.spaces import MASK_KEY, lists
 
 _MANY_CATEGORIES = 5_000
 _EXACT_IN_FLOAT32 = 2**24
-
-_FUSED_FROM = 2**19  # Bytes. To move their axes, cast and scale them in one pass is then worth compiling.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,10 +55,7 @@ class Feature:
         """What a model sees of raw values, unless they are normalised."""
         if self.embedding is not None:
             return tf.cast(values, tf.int64)
-        values = tf.convert_to_tensor(values)
-        encode = functools.partial(leaf_codecs.encode_observation, self.leaf, channels=self.channels)
-        is_large = values.dtype == tf.uint8 and (values.shape.num_elements() or 0) >= _FUSED_FROM
-        return fused(encode, values) if is_large else encode(values)
+        return leaf_codecs.encode_observation(self.leaf, tf.convert_to_tensor(values), self.channels)
 
 
 def without_mask(space: gym_spaces.Space) -> gym_spaces.Space:

@@ -21,7 +21,6 @@ Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
 
 # True while a trace is bound for XLA whatever its ops, as under compile="xla".
 tracing_for_xla = contextvars.ContextVar("tracing_for_xla", default=False)
-_tracing = contextvars.ContextVar["Compiler | None"]("tracing", default=None)
 
 _CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative"}
 # Ops that XLA cannot compile or whose seeds it ignores, and ops that it makes much slower on a CPU.
@@ -47,8 +46,8 @@ def nodes_of(function: Concrete) -> list[tf.compat.v1.NodeDef]:
 
 def suits_xla(function: Concrete, is_one_image: bool = False) -> bool:
     """Whether a concrete function, with all that it calls, is free of ops that are better off outside XLA."""
-    allowed = _CONVOLUTIONS if is_one_image else ()
-    return not any(_is_unsuited(node.op, node.name) and node.op not in allowed for node in nodes_of(function))
+    unsuited = _NOT_FOR_XLA - _CONVOLUTIONS if is_one_image else _NOT_FOR_XLA
+    return not any(node.op in unsuited and f"{_SORT_SCOPE}/" not in node.name for node in nodes_of(function))
 
 
 def _is_one_image(leaves: Sequence[Nest]) -> bool:
@@ -57,31 +56,10 @@ def _is_one_image(leaves: Sequence[Nest]) -> bool:
     return has_picture and all(leaf.shape[:1] == (1,) for leaf in leaves)
 
 
-def _is_unsuited(op: str, name: str) -> bool:
-    return op in _NOT_FOR_XLA and f"{_SORT_SCOPE}/" not in name
-
-
 def _spans_devices(function: Concrete) -> bool:
     """XLA compiles for one."""
     has_several = len({each.device for each in function.variables}) > 1
     return has_several or any(node.op.startswith("Collective") for node in nodes_of(function))
-
-
-def fused(function: Callable[..., Nest], *args: Nest) -> Nest:
-    """`function(*args)`, under XLA by itself where "auto" is tracing and finds that it suits.
-
-    It is for many passes over large tensors, in a trace that a convolution may keep out of XLA as a whole.
-    """
-    compiler = _tracing.get()
-    if compiler is None or compiler.mode != "auto" or compiler.is_distributed:
-        return function(*args)
-    return compiler.stage(function, *args).call(*args)
-
-
-def is_kept_from_xla() -> bool:
-    """Whether the function that is being traced has an op that is better off outside XLA."""
-    ops = () if tf.executing_eagerly() else tf.compat.v1.get_default_graph().get_operations()
-    return any(_is_unsuited(op.type, op.name) for op in ops)
 
 
 def shuffled_order(keys: tf.Tensor) -> tf.Tensor:
@@ -242,7 +220,6 @@ class Compiler:
         """The concrete function for nests of tensors or their specs."""
         specs = nests.map_leaves(_spec, args)
         xla_token, flow_token = tracing_for_xla.set(jit), control_flow.converting.set(self._autograph)
-        own_token = _tracing.set(self)
         try:
             return tf.function(function, autograph=False, jit_compile=jit or None).get_concrete_function(*specs)
         except tf.errors.OperatorNotAllowedInGraphError:
@@ -251,7 +228,6 @@ class Compiler:
             self._autograph = True
             return self.trace(function, *args, jit=jit)
         finally:
-            _tracing.reset(own_token)
             tracing_for_xla.reset(xla_token)
             control_flow.converting.reset(flow_token)
 

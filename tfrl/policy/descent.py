@@ -10,7 +10,6 @@ import tensorflow as tf
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph.adam import JoinedAdam
-from tfrl.graph.compilation import fused, is_kept_from_xla
 from tfrl.graph.packing import side_by_side
 from tfrl.graph.replicas import Replicas, Share, check_placement, own_draws
 from tfrl.graph.variables import as_tf
@@ -153,10 +152,8 @@ class Descent:
         chosen = [i for i, is_free in enumerate(self._unfrozen()) if is_free and gradients[i] is not None]
         if not chosen:
             return {SKIPPED: tf.constant(0.0)}
-        (gradients, apart), variables = (
-            side_by_side([gradients[i] for i in chosen]),
-            [self.variables[i] for i in chosen],
-        )
+        gradients, apart = side_by_side([gradients[i] for i in chosen])
+        variables = [self.variables[i] for i in chosen]
         values = [each.values if isinstance(each, tf.IndexedSlices) else each for each in gradients]
         norm = tf.sqrt(tf.add_n([tf.cast(tf.reduce_sum(tf.square(each)), tf.float32) for each in values]))
         is_sound, scale, limit = tf.math.is_finite(norm), self._loss_scale(), self._grad_clip()
@@ -180,13 +177,6 @@ class Descent:
         shown = tf.where(tf.math.is_finite(norm), norm, math.nan) if self._scales_dynamically else norm
         return {f"{self.name}_grad_norm".lstrip("_"): shown, SKIPPED: 1.0 - tf.cast(is_sound, tf.float32)}
 
-    def _apply_fused(self, gradients: Sequence[Gradient], loss: tf.Tensor) -> Stats:
-        """An optimizer's step suits XLA even where the loss does not."""
-        given = {place: each for place, each in enumerate(gradients) if each is not None}
-        if not is_kept_from_xla() or any(isinstance(each, tf.IndexedSlices) for each in given.values()):
-            return self.apply(gradients, loss)
-        return fused(lambda given, loss: self.apply(list(map(given.get, range(len(gradients)))), loss), given, loss)
-
     def step(self, batch: SampleBatch, update_number: tf.Tensor) -> Stats:
         """Takes a step if one is due. Otherwise its stats are NaN, which stands for absent."""
         found: Stats = {}
@@ -194,7 +184,7 @@ class Descent:
         def descend() -> Stats:
             before = [each.read_value() for each in self._statistics]
             gradients, stats = self.gradients(batch)
-            stats |= self._apply_fused(gradients, stats[f"{self.name or 'total'}_loss"])
+            stats |= self.apply(gradients, stats[f"{self.name or 'total'}_loss"])
 
             def put_back() -> None:  # The pass that failed may have left NaN in them.
                 for variable, value in zip(self._statistics, before, strict=True):
