@@ -54,8 +54,8 @@ class Calls:
             return compiler.run(key, function, columns)
         is_usual = rows in _USUAL_ROWS or (compiler.mode == "xla" and not learns)
         if is_usual and not isinstance(self._codec, CandidateCodec):
-            is_graph = rows > 1 if learns else rows > self._most_for_xla and compiler.mode == "auto"
-            return (self._graph if is_graph else compiler).run(key, function, columns)
+            may_use_xla = rows == 1 if learns else (rows <= self._most_for_xla or compiler.mode != "auto")
+            return (compiler if may_use_xla else self._graph).run(key, function, columns)
         layouts = []
         for (name, *path), leaf in nests.with_paths(columns):
             free = self._codec.free_axes(tuple(path)) if name == "obs" else 1

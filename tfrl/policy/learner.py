@@ -184,8 +184,8 @@ class Learner:
     ) -> tuple[Columns, Columns]:
         """`count_and_learn` for each of `steps`, on equal parts of `rows`, all in one call. It gives no TD errors.
 
-        Its arrays are [room, ...]. One program serves any number of turns up to that, so
-        how they fall into calls changes no bit.
+        Its arrays are [room, ...]. One program serves any number of turns up to that, so how they fall into calls
+        changes no bit.
         """
 
         def run(counts: tf.Tensor, rows: Columns) -> Nest:

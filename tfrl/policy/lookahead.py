@@ -18,7 +18,7 @@ class Lookahead:
     def __init__(self, stream: tf.Variable) -> None:
         self._stream = stream
         self.trace_key: tuple[Light, int] | None = None  # The last sample's evaluator, and its number of steps.
-        self.num_kept = 0
+        self._num_kept = 0
         self._kept: Columns = {}
 
     def expect(self, sample: tuple[Light, int] | None) -> None:
@@ -27,12 +27,12 @@ class Lookahead:
             self.trace_key = sample
 
     def stepper(self, light: Light, num_steps: int) -> Split:
-        count = self.num_kept
+        count = self._num_kept
         if not count or self.trace_key != (light, num_steps / count):
             self.drop()
-            self.expect((light, num_steps))
+            self.trace_key = light, num_steps
             return light.bound([light.read()], seeds.taken(self._stream, num_steps))
-        kept, self._kept, self.num_kept = self._kept, {}, 0
+        kept, self._kept, self._num_kept = self._kept, {}, 0
         variables = packing.unpack(kept["variables"]).items()
         versions = [{name: values[index] for name, values in variables} for index in range(count)]
         return light.bound(versions, seeds.taken(self._stream, num_steps, kept["seeds"][count - 1]), num_steps // count)
@@ -47,10 +47,10 @@ class Lookahead:
 
     def keep(self, found: Columns, count: int) -> None:
         """What so many calls of `look` gave, stacked."""
-        self._kept, self.num_kept = found, count if found else 0
+        self._kept, self._num_kept = found, count if found else 0
 
     def drop(self) -> None:
         """Gives the seeds back. It must come before any code that may change a variable, act or save."""
-        if (count := self.num_kept) and self.trace_key is not None:
-            self._kept, self.num_kept = {}, 0
+        if (count := self._num_kept) and self.trace_key is not None:
+            self._kept, self._num_kept = {}, 0
             seeds.reserve(self._stream, -count * self.trace_key[1])
