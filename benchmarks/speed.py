@@ -183,7 +183,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=3, help="runs of each contestant (default: %(default)s)")
     add("--seconds", type=float, default=3, help="length of each timing (default: %(default)s)")
     add("--timeout", type=float, default=180, help="seconds allowed for one process (default: %(default)s)")
-    add("--peers", type=Path, default=HERE.parent / ".peers", help="folder of the peers' environments")
+    add("--peers", type=Path, default=HERE.parent / ".peers", help="folder of the libraries' environments")
     add("--results", type=Path, default=HERE / "results" / "speed.json", help="file to merge results into")
     add("--modes", action="store_true", help=f"instead, time tfrl alone with compile={'/'.join(MODES)}")
     add("--against", type=Path, metavar="DIR", help="instead, time tfrl beside another checkout; nothing is saved")

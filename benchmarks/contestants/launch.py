@@ -1,4 +1,4 @@
-"""The harness's side of a run: installs the peers and starts each contestant in a fresh process."""
+"""The harness's side of a run: installs the contestants and starts each in a fresh process."""
 
 import json
 import os
@@ -36,6 +36,8 @@ PEERS = {
     ],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", "jax==0.10.2", "flax==0.12.8", "gymnasium==1.4.0"],
 }
+# As a user gets it. Beside the tools of development, Keras would also load SciPy and Matplotlib.
+_TFRL = ["--editable", f"{Path(__file__).resolve().parents[2]}[atari]"]
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 _LIST_INSTALLED = (
@@ -56,7 +58,7 @@ class TimedOut(RunFailed):
 class Launcher:
     peers: Path
     timeout: float
-    _pythons: dict[str, Path] = field(default_factory=lambda: {"tfrl": Path(sys.executable)})
+    _pythons: dict[str, Path] = field(default_factory=dict)
 
     def run(self, contestant: str, job: dict[str, Any]) -> dict[str, Any]:
         """One job in one process. The result is what the contestant passed to `stopwatch.report`."""
@@ -95,7 +97,8 @@ class Launcher:
             venv.create(folder, with_pip=True, symlinks=True)
         # Asking the interpreter also catches an interrupted installation and a changed pin.
         installed = subprocess.check_output([python, "-c", _LIST_INSTALLED], text=True).split()
-        install = [str(python), "-m", "pip", "install", *PEERS[peer]]
-        if not set(PEERS[peer]) <= set(installed) and subprocess.call(install, stdout=sys.stderr):
+        wanted = _TFRL if peer == "tfrl" else PEERS[peer]
+        install = [str(python), "-m", "pip", "install", *wanted]
+        if not set(wanted) <= set(installed) and subprocess.call(install, stdout=sys.stderr):
             raise RunFailed(f"Could not install {peer} in {folder}")
         return python
