@@ -15,11 +15,9 @@ SMALL = 2**14  # Numbers. To copy a larger gradient into a vector costs more tha
 def side_by_side(tensors: Sequence[Nest]) -> tuple[list[Nest], Callable[[Sequence[Nest]], list[Nest]]]:
     """(one vector of those that are small, dense and float32, and then the others; what undoes that)."""
     sizes = {
-        index: size
+        index: each.shape.num_elements()
         for index, each in enumerate(tensors)
-        if isinstance(each, tf.Tensor)
-        and each.dtype == tf.float32
-        and 0 < (size := each.shape.num_elements() or 0) <= SMALL
+        if isinstance(each, tf.Tensor) and each.dtype == tf.float32 and 0 < (each.shape.num_elements() or 0) <= SMALL
     }
     if len(sizes) < 2:
         return list(tensors), list
