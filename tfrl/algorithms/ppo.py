@@ -73,7 +73,8 @@ def ppo_loss(
         "entropy": dist.entropy(),
         "approx_kl": ratio - 1 - log_ratio,  # Unbiased, and never negative.
     }
-    if (clip := scheduled.get("clip_param")) is not None:
+    if "clip_param" in scheduled:
+        clip = scheduled["clip_param"]
         terms["policy_loss"] = -tf.minimum(ratio * gains, tf.clip_by_value(ratio, 1 - clip, 1 + clip) * gains)
         terms["clip_fraction"] = tf.cast(tf.abs(ratio - 1) > clip, tf.float32)
     if config.vf_clip_param is not None:

@@ -25,7 +25,8 @@ class ArmExploration(Exploration):
         """[B, K]: how likely each arm is to be drawn."""
         probs, allowed = self.preferences(dist), dist.allowed()
         count = tf.reduce_sum(allowed, 1, keepdims=True)
-        if self.tries_new_arms and (on_trial := self.policy.model.on_trial()) is not None:
+        on_trial = self.policy.model.on_trial() if self.tries_new_arms else None
+        if on_trial is not None:
             shares = allowed * on_trial / count
             probs = shares + probs * (1 - tf.reduce_sum(shares, 1, keepdims=True))
         if self.random_timesteps:

@@ -178,8 +178,8 @@ class Codec:
         batch.raw = raw
         for name, mask_name in (("obs", MASK_KEY), ("new_obs", "new_action_mask")):
             if name in raw:
-                batch[name] = self.encode_obs(raw[name])
-                if (mask := self.encode_mask(raw[name])) is not None:
+                batch[name], mask = self.encode_obs(raw[name]), self.encode_mask(raw[name])
+                if mask is not None:
                     batch[mask_name] = mask
             if self.state_codec is not None and GLOBAL_STATES[name] in raw:
                 batch[GLOBAL_STATES[name]] = self.state_codec.encode_obs(raw[GLOBAL_STATES[name]])

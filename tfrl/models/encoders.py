@@ -136,7 +136,8 @@ class LeafEncoder(keras.Layer):
     def _arranged(self, features: tf.Tensor) -> tf.Tensor:
         if self.embedding is not None:
             return self.embedding(features)
-        if (frame := self.feature.frame) is None:
+        frame = self.feature.frame
+        if frame is None:
             return features
         if spaces.is_channels_first(frame, self.feature.channels):
             features = leaf_codecs.move_axis(features, -3, -1)

@@ -152,7 +152,8 @@ def _unrolled(model: RLModule, seen: History, training: bool = False) -> tf.Tens
 
 def _wrap_passes(cls: type[RLModule]) -> None:
     for name in (*_FORWARDS, "compute_values"):
-        if not hasattr(method := getattr(cls, name), "is_pass"):
+        method = getattr(cls, name)
+        if not hasattr(method, "is_pass"):
             setattr(cls, name, _as_pass(method, name == "forward_train"))
 
 
