@@ -178,8 +178,10 @@ def test_pooling_minds_neither_order_nor_padding_and_the_normaliser_counts_real_
 
 @pytest.mark.slow
 def test_a_policy_learns_what_is_in_a_list():
+    # Once every reward is 1, standardised advantages are only the critic's noise, and large steps on them unlearn.
+    steady = {"lr": 0.003, "standardize_advantages": False}
     ppo = tfrl.PPO(
-        Basket, model=LISTS, lr=0.01, num_envs=8, rollout_fragment_length=16, normalize_observations=True, seed=0
+        Basket, model=LISTS, num_envs=8, rollout_fragment_length=16, normalize_observations=True, seed=0, **steady
     )
     assert ppo.learn(3_000, progress=False).evaluate(100).mean_return > 0.95
 
