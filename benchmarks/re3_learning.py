@@ -24,7 +24,8 @@ RESULTS, CHART = HERE / "results/re3_learning.json", HERE.parent / "docs/img/re3
 WINDOW = 20
 COLOURS = {"plain": "tab:gray", "re3": "tab:blue", "auto": "tab:orange"}
 LABELS = {"plain": "plain", "re3": "RE3, tuned beta", "auto": 'RE3, beta="auto"'}
-PPO = {"num_epochs": 4, "minibatch_size": 256, "lr": 1e-3}
+RAW = {"normalize_observations": False, "normalize_rewards": False}  # The fixed values of beta suit raw rewards.
+PPO = RAW | {"num_epochs": 4, "minibatch_size": 256, "lr": 1e-3, "separate_critic_clip": False}
 
 
 @dataclasses.dataclass
@@ -35,13 +36,15 @@ class Task:
     re3: dict[str, Any]
 
 
-DQN = {
+DQN = RAW | {
     "num_envs": 8,
     "rollout_fragment_length": 4,
     "train_batch_size": 64,
     "training_intensity": 16,
     "lr": 1e-3,
     "n_step": 3,
+    "huber_threshold": 1.0,
+    "target_network_update_freq": 500,
     "total_steps": 100_000,
     "normalize_observations": True,
     "model": {"fcnet_hiddens": [64, 64]},

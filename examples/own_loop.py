@@ -19,7 +19,6 @@ config = {
     "seed": SEED,
     "lr": [[0, 2e-3], [100_000, 1e-4]],
     "model": {"fcnet_hiddens": [64, 64]},
-    "normalize_observations": True,
     "huber_threshold": None,
     "train_batch_size": BATCH,
     "target_network_update_freq": CHUNK,

@@ -25,9 +25,10 @@ class QRDQNConfig(tfrl.OffPolicyConfig):
     target_network_update_freq: int = 250
     exploration_config: dict = {"type": "EpsilonGreedy"}
     num_quantiles: int = tfrl.option(32, "Points that stand for the distribution of each action's return.", low=2)
-    kappa: float = tfrl.option(1.0, "The loss is linear beyond this error.", above=0)
+    kappa: float = tfrl.option(0.1, "The loss is linear beyond this error.", above=0)
 
 
+@tfrl.normalized
 class QuantileNetwork(tfrl.RLModule):
     """Gives Q quantiles of the return for each of K actions, and acts on their means."""
 
@@ -54,6 +55,7 @@ def of_actions(quantiles, actions):
     return tf.reduce_sum(quantiles * tf.one_hot(actions, quantiles.shape[1])[:, :, None], 1)
 
 
+@tfrl.normalized
 def quantile_loss(policy, model, dist_class, batch):
     """Each quantile is pulled toward each of the target's, harder from the side that its level is nearer."""
     config = policy.config

@@ -30,7 +30,7 @@ def count_visits(exploration: dict, steps: int) -> np.ndarray:
     with tfrl.PPO(
         "MountainCar-v0",
         exploration_config=exploration,
-        normalize_observations=True,
+        normalize_rewards=False,
         num_epochs=4,
         minibatch_size=256,
         lr=1e-3,

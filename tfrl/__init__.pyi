@@ -51,6 +51,7 @@ from .errors import (
     UnsupportedSpaceError as UnsupportedSpaceError,
 )
 from .loading import load as load, load_policy as load_policy
+from .marker import normalized as normalized
 from .models.distributions import ActionDistribution as ActionDistribution
 from .models.rl_module import RLModule as RLModule
 from .policy.mixins import (

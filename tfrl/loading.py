@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfrl import registry, resuming, spaces
+from tfrl import migrations, registry, resuming, spaces
 from tfrl.bandits.arms import saved_spaces
 from tfrl.bandits.mixin import Bandit
 from tfrl.config import Config
@@ -51,6 +51,7 @@ def load_policy(
     """
     with checkpoint.opened(path) as (manifest, archive):
         _check_form(manifest, path)
+        manifest = migrations.migrated(manifest)
         members = _members(manifest, archive)
         if policy_id is None and len(members) > 1:
             raise CheckpointError(f"{path} holds several policies. Pick one of {list(members)} with policy_id=.")
@@ -96,6 +97,7 @@ def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None =
         overrides["env"] = env
     with checkpoint.opened(path) as (manifest, archive):
         _check_form(manifest, path)
+        manifest = migrations.migrated(manifest)
         if _FEATURES in manifest["unsaved_fields"]:
             manifest = _with_features(manifest, overrides.pop(FEATURES, overrides.get("model", {}).get(FEATURES)), path)
         return _resumed(manifest, archive, policy_class, overrides, path)
@@ -230,6 +232,7 @@ def _check_form(manifest: Json, path: PathLike) -> None:
         names = [manifest["arrays"]["file"], manifest["arrays"]["sha256"], *manifest["unsaved_fields"]]
         for part in ("policy", "algorithm") if "algorithm" in manifest else ("policy",):
             names += [manifest[part]["name"], str(manifest[part]["built_in"])]
+        range(manifest.get("revision", 0))
         if "algorithm" in manifest:
             int(manifest["counters"]["env_steps"])
         for own in manifest.get("policies", ()):

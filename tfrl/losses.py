@@ -15,14 +15,18 @@ __all__ = [
     "advantages",
     "critic_errors",
     "huber",
+    "informative",
     "masked_mean",
     "masked_variance",
+    "reward_offset",
     "reward_scale",
     "standardized",
     "td_targets",
     "value_of",
     "vtrace",
 ]
+
+_SILENT = 1e-5  # A centred reward below this is rounding.
 
 
 def huber(errors: tf.Tensor, threshold: float | None) -> tf.Tensor:
@@ -51,6 +55,10 @@ def value_of(q_values: tf.Tensor, actions: Nest, action_space: gymnasium.Space |
 class _Scaler(Protocol):
     def scale(self) -> tf.Tensor: ...
 
+    def offset(self) -> tf.Tensor: ...
+
+    def is_flat(self) -> tf.Tensor: ...
+
 
 class _Codec(Protocol):
     @property
@@ -66,6 +74,28 @@ def reward_scale(policy: _Policy) -> tf.Tensor:
     """What `normalize_rewards` divides a policy's rewards by, and so its values: 1 if that is off."""
     normalizer = policy.codec.reward_normalizer
     return tf.constant(1.0) if normalizer is None else normalizer.scale()
+
+
+def reward_offset(policy: _Policy) -> tf.Tensor:
+    """What centring takes from a policy's values: 0 if that is off.
+
+    A loss's value `v` is worth `v * reward_scale(policy) + reward_offset(policy)` in the environment's rewards.
+    """
+    normalizer = policy.codec.reward_normalizer
+    return tf.constant(0.0) if normalizer is None else normalizer.offset()
+
+
+def informative(advantages: tf.Tensor, fragment: Mapping[str, tf.Tensor], policy: _Policy) -> tf.Tensor:
+    """A fragment's `advantages`, or zeros for as long as centring has met no reward that stands out.
+
+    Until then they are only the errors of a new critic. A policy that followed those would stop exploring before it had
+    found a rare reward. An exploration bonus in the `fragment` counts as a reward of `policy`.
+    """
+    normalizer = policy.codec.reward_normalizer
+    if normalizer is None:
+        return advantages
+    is_silent = tf.reduce_all((tf.abs(fragment["rewards"]) < _SILENT) | ~fragment["loss_mask"])
+    return tf.where(normalizer.is_flat() & is_silent, tf.zeros_like(advantages), advantages)
 
 
 def critic_errors(

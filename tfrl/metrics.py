@@ -19,6 +19,11 @@ _RAISE = object()
 _MOST_GATHERED = 1024
 
 
+def readable(number: float) -> str:
+    """A figure in the user's units: to one decimal, or to three digits where that would show too few."""
+    return f"{number:.3g}" if 0 < abs(number) < 10 and round(number, 1) != number else f"{number:.1f}"
+
+
 class _Series:
     """One key's values. With a window it keeps the latest ones; without, only their reduction."""
 

@@ -22,7 +22,7 @@ from tfrl.storage.state import Arrays, Json, prefixed, under
 from tfrl.training.off_policy import LONGEST_SUM, stored_columns
 
 # What these variables mean is fixed by the model's weights, so no override may add, drop or reshape one.
-_BOUND_TO_WEIGHTS = ("model/", "target/", "obs_", "return_")
+_BOUND_TO_WEIGHTS = ("model/", "target/", "obs_", "return_", "reward_")
 # Any change that these keys of `model` make to the network shows in its variables, or they make none. Any other key
 # may give the same weights another meaning, as an activation or a stride does.
 _PLAIN_MODEL_KEYS = {
@@ -86,6 +86,7 @@ def policy_state(
     stale: tuple[str, ...] = ("re3/encoder/", "re3/memory/", "re3/distances/") if changes.has_new_encoder else ()
     # Rewards are scaled by the spread of their discounted sum, which the next fragment measures anew.
     stale += ("return_",) if changes.names & {"gamma", "clip_rewards"} else ()
+    stale += ("reward_",) if "clip_rewards" in changes.names else ()
     merged = dict(saved)
     for name in old.keys() | new.keys():
         if name not in new:

@@ -12,6 +12,14 @@ _PPO_FIELDS = (
     "vf_loss_coeff grad_clip total_steps"
 )
 _MODEL_FIELDS = "fcnet_hiddens fcnet_activation vf_share_layers"
+# What the peers do, and have no setting for.
+_AS_THE_PEERS = {"normalize_observations": False, "normalize_rewards": False}
+_AS_THEIR: dict[str, dict[str, object]] = {
+    "PPO": {"separate_critic_clip": False},
+    "DQN": {"huber_threshold": 1.0},
+    "TD3": {"saturation_penalty": 0.0, "target_noise": 0.2},
+    "SAC": {},
+}
 
 
 def _settings(config: Any) -> dict[str, Any]:
@@ -30,7 +38,7 @@ def main() -> None:
     if job["task"] == "solve":
         algorithm = kind.from_preset("CartPole-v1", env=job["env"], seed=job["seed"])
     else:
-        algorithm = kind(job["env"], seed=job["seed"], **job["settings"])
+        algorithm = kind(job["env"], seed=job["seed"], **_AS_THE_PEERS | _AS_THEIR[job["algorithm"]] | job["settings"])
 
     def learn(steps: int) -> int:
         algorithm.learn(steps, progress=False)

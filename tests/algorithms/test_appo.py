@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from probes import TINY, TINY_LSTM, AnySpaces, assert_identical, box, differ
+from probes import RAW, TINY, TINY_LSTM, AnySpaces, assert_identical, box, differ
 from ray_support import Counter, runner_pids, until
 
 import tfrl
@@ -73,7 +73,7 @@ def test_on_policy_it_is_the_n_step_return_which_bootstraps_unless_terminated(en
 def test_an_old_fragment_is_judged_by_the_present_weights(model):
     env = functools.partial(AnySpaces, MASKED, spaces.Discrete(3))
     settings = {"num_env_runners": 0, "num_envs": 2, "rollout_fragment_length": 6, "compile": "eager", "seed": 0}
-    with tfrl.APPO(env, model=model, **settings) as appo:
+    with tfrl.APPO(env, model=model, **settings | RAW) as appo:
         policy, old = appo.policy, appo.env_runner_group.sample_fragment()
     assert old["action_logp"] == pytest.approx(old["behaviour_logp"], abs=1e-6)
     rng = np.random.default_rng(0)
@@ -105,7 +105,7 @@ def test_without_clipping_it_is_impalas_policy_gradient_in_one_pass(clip_param):
         "compile": "eager",
     }
     settings |= {"num_env_runners": 0, "num_envs": 1, "rollout_fragment_length": 8, "model": TINY, "seed": 0}
-    with tfrl.APPO(Counter, **settings) as appo:
+    with tfrl.APPO(Counter, **settings | RAW) as appo:
         model, batch = appo.policy.model, appo.env_runner_group.sample()
         batch["action_logp"] = batch["action_logp"] - 1  # Far beyond the clip.
         batch["advantages"] = np.abs(batch["advantages"])

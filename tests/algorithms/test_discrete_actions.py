@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from probes import TINY, AnySpaces, Counter, box, transitions
+from probes import RAW, TINY, AnySpaces, Counter, box, transitions
 from scipy.special import log_softmax
 
 import tfrl
 from tfrl import nests
 
-EAGER = {"model": TINY, "compile": "eager", "seed": 0, "gamma": 0.9}
+EAGER = RAW | {"model": TINY, "compile": "eager", "seed": 0, "gamma": 0.9}
 PARTS = spaces.MultiDiscrete([2, 3, 4], start=[0, -1, 5])
 NEST = spaces.Dict({"a": spaces.Discrete(2), "b": spaces.Tuple([spaces.MultiDiscrete([[3], [4]], start=[[-1], [5]])])})
 HEADS = [slice(0, 2), slice(2, 5), slice(5, 9)]

@@ -4,14 +4,14 @@ import keras
 import numpy as np
 import pytest
 from gymnasium import spaces
-from probes import box, samples, transitions
+from probes import RAW, box, samples, transitions
 from scipy import special, stats
 
 import tfrl
 
 OBS, CHOICES, BOX = box(3), spaces.Discrete(3), box(2)
 ROWS, GAMMA = 12, 0.9
-LINEAR = {"compile": "eager", "seed": 0, "gamma": GAMMA, "model": {"fcnet_hiddens": []}}
+LINEAR = RAW | {"compile": "eager", "seed": 0, "gamma": GAMMA, "model": {"fcnet_hiddens": []}}
 
 
 def randomize(model, seed):
@@ -284,8 +284,6 @@ def test_the_default_critic_keeps_rising_to_a_huge_target():
 
 # Learning from data.
 
-RAW = {"normalize_observations": False, "normalize_rewards": False}
-
 
 @pytest.mark.parametrize("space", [CHOICES, BOX], ids=["discrete", "box"])
 def test_bc(space):
@@ -383,7 +381,7 @@ def test_td3bc_smooths_its_target_within_the_clip():
 def test_cql(huber, temperature):
     space, rows = spaces.Dict(x=OBS, action_mask=spaces.MultiBinary(3)), np.arange(ROWS)
     settings = {"dueling": False, "alpha": 0.7, "huber_threshold": huber, "temperature": temperature}
-    policy = tfrl.CQLPolicy(space, CHOICES, LINEAR | RAW | settings)
+    policy = tfrl.CQLPolicy(space, CHOICES, LINEAR | settings)
     randomize(policy.model, 1)
     randomize(policy.target_model, 2)
     batch, weights = replayed(space, CHOICES), values_of(policy.model.trainable_variables)

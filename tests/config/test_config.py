@@ -23,7 +23,7 @@ def test_each_algorithm_has_a_config_that_builds_it(name):
     assert algorithm_class.get_default_config() == config
     assert config.lr == config["lr"] == config.get("lr")
     assert config.get("nothing", 5) == 5
-    assert not config.normalize_observations and not config.normalize_rewards
+    assert config.normalize_observations == config.normalize_rewards == "auto"
     env = Counter(action_space=box(1) if name in ("DDPG", "TD3", "SAC") else None)
     assert type(config.environment(env).training(model=TINY, grad_clip=None).build()) is algorithm_class
 

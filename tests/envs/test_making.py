@@ -20,15 +20,6 @@ def masked_actions(batch):
     return sum(not game.action_mask(state)[action] for state, action in zip(states, batch["actions"], strict=True))
 
 
-def test_a_mask_in_info_is_warned_of_once_unless_that_is_turned_down():
-    group = tfrl.PPO(TAXI, **QUICK).env_runner_group
-    with pytest.warns(UserWarning, match="action_mask_from_info=True.*tfrl.envs.ActionMaskFromInfo"):
-        assert masked_actions(group.sample()) > 0
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        group.sample()
-        tfrl.PPO(TAXI, action_mask_from_info=False, **QUICK).env_runner_group.sample()
-
-
 def test_the_setting_and_the_wrapper_each_use_it_also_after_resuming(tmp_path):
     tfrl.DQN(TAXI, action_mask_from_info=True, **QUICK).save(tmp_path)
     by_wrapper = tfrl.PPO(lambda: tfrl.envs.ActionMaskFromInfo(gymnasium.make(TAXI)), **QUICK)

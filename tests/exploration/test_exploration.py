@@ -96,7 +96,7 @@ def test_schedules_count_the_steps_of_all_environments(schedule, expected):
 
 def test_the_scale_of_noise_follows_its_schedule():
     exploration = {"initial_scale": 1.0, "final_scale": 0.0, "scale_timesteps": 2000, "random_timesteps": 0}
-    group = sampler("TD3", exploration, num_envs=1000).env_runner_group
+    group = sampler("TD3", exploration | {"stddev": 0.1}, num_envs=1000).env_runner_group
     assert [group.sample()["actions"].std() for _ in range(3)] == pytest.approx([0.1, 0.05, 0], rel=0.1)
 
 

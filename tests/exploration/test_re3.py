@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
+from probes import RAW
 
 import tfrl
 from tfrl.errors import ConfigError, DataError
@@ -120,7 +121,7 @@ def test_postprocessing_twice_pays_once():
 
 
 def test_the_bonus_joins_the_reward_before_advantages():
-    config = {"compile": "eager", "gamma": 0.9, "lambda_": 1.0, "exploration_config": SMALL}
+    config = RAW | {"compile": "eager", "gamma": 0.9, "lambda_": 1.0, "exploration_config": SMALL}
     policy = tfrl.PPOPolicy(PLANE, spaces.Discrete(2), config)
     batch = on_a_line(0, 1, 3, new_obs=np.zeros((3, 2)), terminateds=[False, False, True])
     first, second, third = 1 + formula([1, 1, 2])

@@ -40,6 +40,7 @@ def test_autograph_can_read_the_assignment_expressions_that_a_hook_may_reach():
 def test_a_converted_loss_that_calls_ours_learns_the_same(monkeypatch):
     monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")  # A function that is not converted raises.
 
+    @tfrl.normalized
     def loss(policy, model, dist_class, batch):
         if not tf.reduce_any(policy.codec.encode(batch.raw)["action_mask"]):
             tf.print("No action is allowed.")

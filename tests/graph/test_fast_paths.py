@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
+from probes import RAW
 
 import tfrl
 from tfrl.graph.compilation import Compiler, nodes_of
@@ -96,7 +97,7 @@ def test_large_and_small_gradients_that_are_not_clipped_take_one_step():
     rows = {"obs": np.ones((4, 1)), "new_obs": np.ones((4, 1)), "actions": [0] * 4, "rewards": np.ones(4)}
     rows |= {name: np.zeros(4, bool) for name in ("terminateds", "truncateds")}
     settings = {"model": {"fcnet_hiddens": [129, 128]}, "grad_clip": None, "compile": "graph", "seed": 0}
-    policy = tfrl.DQNPolicy(spaces.Box(-1, 1, (1,)), spaces.Discrete(2), settings)
+    policy = tfrl.DQNPolicy(spaces.Box(-1, 1, (1,)), spaces.Discrete(2), settings | RAW)
     before = policy.model.get_weights()
     policy.learn_on_batch(rows)
     for old, new in zip(before, policy.model.get_weights(), strict=True):  # Adam's first step is as long as its rate.

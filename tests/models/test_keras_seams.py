@@ -11,7 +11,7 @@ import tensorflow as tf
 from gymnasium import spaces
 from keras import layers, optimizers, regularizers
 from keras_support import SETTINGS, actions_of, keras_settings, policy_class, rows_for
-from probes import TINY, TINY_LSTM, Counter, assert_identical, box, differ, samples, transitions
+from probes import RAW, TINY, TINY_LSTM, Counter, assert_identical, box, differ, samples, transitions
 
 import tfrl
 
@@ -76,7 +76,7 @@ def test_loss_scaling_takes_the_same_steps_and_gives_the_same_gradients(compile)
 
 def test_an_overflow_lowers_the_scale_and_is_no_error_but_a_nan_loss_is():
     with keras_settings("mixed_float16"):
-        policy = dqn(ones(), "graph", {"huber_threshold": None})
+        policy = dqn(ones(), "graph", RAW)
     optimizer, first = policy.optimizers["loss"], policy.model.get_weights()
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         policy.learn_on_batch(ROWS | {"rewards": np.full(8, 1000.0)})
@@ -225,7 +225,7 @@ def test_learn_ends_on_the_moving_averages_as_fit_does():
 )
 def test_an_optimizers_arguments_act_as_in_keras_also_across_a_checkpoint(make, tmp_path):
     policy, plain, optimizer = (
-        dqn(ones(), "auto", {"train_batch_size": 8}, optimizer_fn=lambda *_: make()),
+        dqn(ones(), "auto", RAW | {"train_batch_size": 8, "huber_threshold": 1.0}, optimizer_fn=lambda *_: make()),
         ones()(),
         make(),
     )
@@ -316,6 +316,7 @@ def test_the_value_bootstrap_sees_the_raw_observation():
 
     cls = tfrl.PPOPolicy.with_updates(make_model=lambda policy, obs, actions, config: FromRaw(obs, actions))
     settings = {"num_envs": 1, "rollout_fragment_length": 2, "gamma": 0.5, "lambda_": 0, "compile": "graph"}
+    settings["normalize_rewards"] = False
     group = tfrl.PPO(
         lambda: Counter(lengths=[99]), policy_class=cls, normalize_observations=True, **settings
     ).env_runner_group

@@ -23,7 +23,7 @@ class NinetyThenOneTen(Counter):
 
 @pytest.mark.medium
 def test_every_path_normalises_and_only_training_moves_the_statistics(tmp_path):
-    vpg = tfrl.VPG(NinetyThenOneTen([2]), policy_class=SpyPolicy, normalize_observations=True, model=TINY)
+    vpg = tfrl.VPG(NinetyThenOneTen([2]), policy_class=SpyPolicy, normalize_rewards=False, model=TINY)
     vpg.train()
     before = vpg.policy.get_weights()
     vpg.save(tmp_path)

@@ -1,13 +1,11 @@
 """A policy in a loop of the user's: its clock, `observe`, and gradients that are applied apart."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from probes import TINY, Counter, assert_identical, box, differ, transitions
+from probes import RAW, TINY, Counter, assert_identical, box, differ, transitions
 
 import tfrl
 from tfrl.algorithms.ddpg import critic_loss
@@ -33,7 +31,7 @@ def test_a_bare_loop_learns_the_value_of_a_reward_for_ever():
 @pytest.mark.medium
 @pytest.mark.parametrize("compile", ["eager", "auto"])
 def test_each_minibatch_is_a_step_whether_or_not_they_share_a_call(compile):
-    config = {"lr": [[0, 0.1], [8, 0.02]], "target_network_update_freq": 3, "compile": compile}
+    config = RAW | {"lr": [[0, 0.1], [8, 0.02]], "target_network_update_freq": 3, "compile": compile}
     together, apart = (dqn(exploration_config={"epsilon": [[0, 1], [8, 0]]}, **config) for _ in range(2))
     stats = together.learn_on_batch(ROWS, minibatch_size=2, shuffle=False)["learner_stats"]
     for start in range(0, 8, 2):
@@ -58,7 +56,7 @@ def test_once_it_has_observed_only_experience_counts_until_it_is_loaded(tmp_path
 
 
 def test_an_algorithms_policy_counts_no_updates_until_that_is_closed():
-    with tfrl.DQN(Counter, model=TINY, compile="graph") as algorithm:
+    with tfrl.DQN(Counter, model=TINY, compile="graph", rollout_fragment_length=4) as algorithm:
         policy, rows = algorithm.policy, algorithm.env_runner_group.sample()
         policy.learn_on_batch(rows)
         assert int(policy.timestep) == algorithm.env_steps == 4
@@ -66,14 +64,13 @@ def test_an_algorithms_policy_counts_no_updates_until_that_is_closed():
     assert int(policy.timestep) == 5
 
 
-def test_observations_change_the_normaliser_after_the_next_update():
-    policy = dqn(normalize_observations=True, lr=0)
+def test_observe_counts_real_rows_and_a_draw_does_not_count_them_again():
+    policy = dqn(lr=0)
     fragment = {name: column.reshape(4, 2, *column.shape[1:]) for name, column in ROWS.items()}
     fragment["loss_mask"] = np.arange(8).reshape(4, 2) != 7
     before, replay = policy.scores(ROWS["obs"]), tfrl.ReplayBuffer(100)
     replay.add(policy.observe(fragment))
     assert (int(policy.timestep), len(replay)) == (7, 7)
-    assert_identical(policy.scores(ROWS["obs"]), before)
     policy.learn_on_batch(replay.sample(4))
     state = policy.get_state()
     np.testing.assert_allclose(state["obs_moments/0/mean"], ROWS["obs"][:7].mean(0), atol=1e-6)
@@ -114,17 +111,6 @@ def test_a_refused_trajectory_counts_for_nothing():
         with pytest.raises(tfrl.DataError):
             policy.observe(bad)
     assert_identical(policy.get_state(), before)
-
-
-@pytest.mark.medium
-@pytest.mark.parametrize("field", ["normalize_observations", "normalize_rewards"])
-def test_statistics_that_nothing_feeds_are_warned_of_once(field):
-    unfed, fed = dqn(**{field: True}), dqn(**{field: True})
-    with pytest.warns(UserWarning, match=f"{field}.*observe"):
-        unfed.learn_on_batch(ROWS)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        unfed.learn_on_batch(ROWS)
-        fed.learn_on_batch(fed.observe(ROWS))
 
 
 @pytest.mark.medium
@@ -178,7 +164,12 @@ def test_a_users_names_win_over_those_of_the_parts():
             return "mine"
 
     policy_class = tfrl.DQNPolicy.with_updates(mixins=[Mine, tfrl.TargetNetwork])
-    settings = {"learning_starts": 0, "min_sample_timesteps_per_reporting": 8, "compile": "graph"}
+    settings = {
+        "learning_starts": 0,
+        "min_sample_timesteps_per_reporting": 8,
+        "compile": "graph",
+        "rollout_fragment_length": 8,
+    }
     algorithm = tfrl.DQN(Counter, policy_class=policy_class, model=TINY, **settings)
     assert algorithm.train()["learners"]["num_updates"] == 2
     assert algorithm.policy.observe() == "mine"

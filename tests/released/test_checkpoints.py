@@ -7,11 +7,13 @@ when it was saved, and its step count. `families` has the later ones.
 import json
 
 import families
+import gymnasium
 import numpy as np
 import pytest
 from next_updates import CHECKPOINTS as FOLDER, RECORDS, observed
 
 import tfrl
+from tfrl import migrations
 
 FAMILIES = ["vpg", "ppo", "ppo-lstm", "ppo-re3", "dqn", "td3", "sac", "linucb", "lints", "apex-dqn"]
 FAMILIES += ["ddpg", "dqn-normalised"]
@@ -65,3 +67,29 @@ def test_a_family_of_the_second_release_answers_and_learns_as_it_did(name):
     with np.load(RECORDS / f"{name}.npz") as released:
         for key, wanted in released.items():
             assert found[key] == (wanted if wanted.dtype.kind == "U" else pytest.approx(wanted, 1e-3, 1e-4)), key
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn", "td3", "sac", "dqn-normalised"])
+def test_a_changed_default_changes_no_saved_run_also_when_it_is_saved_again(name, tmp_path):
+    saved = json.loads((FOLDER / name / "manifest.json").read_text())["config"]
+    tfrl.load_policy(FOLDER / name).save(tmp_path)
+    for path in (FOLDER / name, tmp_path):
+        config = tfrl.load_policy(path).config
+        now = json.loads(json.dumps(config.to_dict() | {"policy_class": None}))
+        assert saved.pop("model", {}).items() <= now["model"].items()
+        assert saved.pop("exploration_config", {}).items() <= now["exploration_config"].items()
+        assert {key: now[key] for key in saved} == saved
+        assert not (config.separate_critic_clip or config.get("saturation_penalty"))
+        assert config.legacy_normalizers == (config.normalize_observations or config.normalize_rewards)
+        assert config.exploration_config.get("stddev", 0.1) == 0.1
+
+
+def test_a_run_that_ignored_a_mask_in_info_keeps_its_spaces(tmp_path):
+    taxi = next(name for name in gymnasium.registry if name.startswith("Taxi"))
+    tfrl.PPO(taxi, action_mask_from_info=False, model={"fcnet_hiddens": [2]}, num_envs=1).save(tmp_path)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    del manifest["revision"]
+    manifest["config"]["action_mask_from_info"] = None  # The default of release 0.2.0, which only warned.
+    fields = migrations.migrated(manifest)["config"]
+    with tfrl.PPO(**fields) as resumed:
+        assert resumed.policy.observation_space == gymnasium.spaces.Discrete(500)

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import ClipReward, RecordEpisodeStatistics
-from probes import TINY, AnySpaces, Counter, assert_identical, box
+from probes import RAW, TINY, AnySpaces, Counter, assert_identical, box
 
 import tfrl
 
@@ -65,7 +65,7 @@ def test_episodes_of_unequal_length_carry_over_between_samples(mode):
 )
 def test_truncation_bootstraps_from_the_final_observation(mode, end, targets):
     env = in_mode(mode, lambda: Counter([2], end=end))
-    ppo = tfrl.PPO(env, policy_class=TablePolicy, gamma=0.9, lambda_=1.0, compile="eager")
+    ppo = tfrl.PPO(env, policy_class=TablePolicy, gamma=0.9, lambda_=1.0, compile="eager", **RAW)
     batch = ppo.env_runner_group.sample(num_steps=5)
     # The fifth step is cut off by the end of the sample, and bootstraps too.
     np.testing.assert_allclose(batch["value_targets"], [*targets, *targets, 1 + 0.9 * 7], atol=1e-4)
@@ -85,7 +85,7 @@ def test_a_trajectory_made_by_hand_is_postprocessed_alike():
 @pytest.mark.parametrize("count", [10, 2])
 def test_exactly_so_many_whole_episodes(mode, count):
     maker = functools.partial(Counter, [2, 5, 3])
-    vpg = tfrl.VPG(maker if mode is None else in_mode(mode, *[maker] * 3), num_envs=3, gamma=1.0, **QUICK)
+    vpg = tfrl.VPG(maker if mode is None else in_mode(mode, *[maker] * 3), num_envs=3, gamma=1.0, **QUICK | RAW)
     vpg.env_runner_group.sample(num_steps=3)  # This leaves episodes half done.
     for _ in range(2):
         before = vpg.env_steps
@@ -175,7 +175,7 @@ def test_an_environment_may_reuse_its_arrays(mode):
 
 def test_box_actions_are_recorded_before_and_after_clipping():
     env = Counter(action_space=box(2, low=10, high=20))
-    ppo = tfrl.PPO(env, **QUICK)
+    ppo = tfrl.PPO(env, **QUICK | {"model": TINY | {"log_std_init": 0.0}})
     batch = ppo.env_runner_group.sample(num_steps=30)
     draws = batch["sampled_actions"]
     assert draws.min() < 10 < 20 < draws.max()

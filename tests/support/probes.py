@@ -8,6 +8,7 @@ import tree
 from gymnasium import spaces
 
 TINY = {"fcnet_hiddens": [8]}
+RAW = {"normalize_observations": False, "normalize_rewards": False}  # For values that are worked out by hand.
 TINY_LSTM = TINY | {"use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 4}
 
 

@@ -23,7 +23,7 @@ from tfrl.training.log_folder import LogFolder
 SMALL = {"model": TINY, "compile": "eager", "seed": 0}
 PPO = SMALL | {"num_epochs": 1, "rollout_fragment_length": 4}
 DQN = SMALL | {"learning_starts": 0, "train_batch_size": 4, "training_intensity": 1.0}
-DQN |= {"min_sample_timesteps_per_reporting": 0}
+DQN |= {"min_sample_timesteps_per_reporting": 0, "rollout_fragment_length": 4, "n_step": 1}
 
 
 @pytest.mark.parametrize(
@@ -74,12 +74,12 @@ class Wild(Counter):
     ],
 )
 def test_a_wild_value_is_named_and_never_kept(wild, settings, message):
-    dqn = tfrl.DQN(Wild(**wild), **DQN, **settings)
+    dqn = tfrl.DQN(Wild(**wild), **DQN | settings)
     with pytest.raises(tfrl.DataError, match=message):
         dqn.learn(8, progress=False)
     rows = dqn.learn(8, progress=False).replay.rows()
     assert dqn.env_steps == 12 and max(np.abs(rows[name]).max() for name in ("obs", "new_obs", "rewards")) <= 3
-    assert dqn.policy.get_state().get("obs_moments/0/mean", 0) == 0
+    assert dqn.policy.get_state()["obs_moments/0/mean"] == 0
 
 
 def test_a_value_that_only_strays_trains_on():
@@ -122,7 +122,7 @@ def test_an_algorithm_warns_of_diverging_values():
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         dqn.train()
     dqn.policy.model.set_weights([np.full_like(each, 30) for each in dqn.policy.model.get_weights()])
-    with pytest.warns(RuntimeWarning, match=r"diverging.*range 0.0 to 10.0"):
+    with pytest.warns(RuntimeWarning, match=r"diverging.*range 0.0 to 10\. "):
         dqn.train()
 
 

@@ -118,7 +118,7 @@ def test_normalisers_come_from_the_data_and_stay():
 def test_a_rare_reward_is_not_clipped():
     rows = counting([500] * 4) | {"rewards": np.arange(2000) == 1999}
     cql = CQL(data=Dataset(rows), **EAGER)
-    assert float(cql.policy.codec.reward_normalizer(tf.constant(1.0)) * tfrl.losses.reward_scale(cql.policy)) == (
+    assert float(cql.policy.codec.reward_normalizer(tf.constant(1.0), {}) * tfrl.losses.reward_scale(cql.policy)) == (
         pytest.approx(1)
     )
 

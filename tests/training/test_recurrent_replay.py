@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from probes import TINY, TINY_LSTM, AnySpaces, Counter, Cue, assert_identical, box, differ
+from probes import RAW, TINY, TINY_LSTM, AnySpaces, Counter, Cue, assert_identical, box, differ
 
 import tfrl
 from tfrl import nests
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.medium
 
 SMALL = {"model": TINY_LSTM, "seed": 0, "compile": "eager", "min_sample_timesteps_per_reporting": 0, "gamma": 0.9}
 SMALL |= {"replay_capacity": 200, "rollout_fragment_length": 11, "train_batch_size": 16, "training_intensity": 2}
-SMALL |= {"n_step": 1}
+SMALL |= {"n_step": 1} | RAW
 MASKED = spaces.Dict({"x": box(2), "action_mask": spaces.MultiBinary(3)})
 
 
@@ -205,8 +205,8 @@ def test_an_lstm_changes_only_the_defaults_that_nobody_chose():
         config = kind(**{"model": {"use_lstm": True}} | fields).frozen_copy()
         return config.train_batch_size, config.training_intensity, config.n_step
 
-    assert (settled(), settled(model={})) == ((512, 64, 5), (64, 16, 1))
-    assert settled(train_batch_size=64, n_step=1) == (64, 16, 1) and settled(MineConfig) == (512, 64, 1)
+    assert (settled(), settled(model={})) == ((512, 64, 5), (128, 32, 3))
+    assert settled(train_batch_size=64, n_step=1) == (64, 32, 1) and settled(MineConfig) == (512, 64, 1)
 
 
 def test_a_sequence_gives_what_its_steps_give_and_the_first_step_sees_no_change():

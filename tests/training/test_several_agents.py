@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from games import NAMES, Cues, Together, Turns, rows_of, taking_turns
 from pettingzoo import ParallelEnv
-from probes import TINY, TINY_LSTM, assert_identical, box, differ
+from probes import RAW, TINY, TINY_LSTM, assert_identical, box, differ
 
 import tfrl
 
@@ -308,7 +308,7 @@ class TestCentralisedCritic:
     def test_advantages_come_from_the_state_at_each_turn(self, kind, with_state):
         script = taking_turns({"a": 1}, {"a": 2}, {}, {"a": 4})
         script[-1] |= {"terminated": ["b"], "truncated": ["a"]}
-        settings = PPO | EAGER | {"num_envs": 1, "gamma": 0.5, "lambda_": 0.5, "centralized_critic": True}
+        settings = PPO | EAGER | RAW | {"num_envs": 1, "gamma": 0.5, "lambda_": 0.5, "centralized_critic": True}
         with tfrl.PPO(lambda: kind(script, with_state=with_state), **settings) as ppo:
             rows = ppo.env_runner_group.sample().rows(slice(2))  # Those of a, which acts at steps 0 and 2.
         values = []

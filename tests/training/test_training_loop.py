@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tree
-from probes import TINY, Counter, assert_identical, differ
+from probes import RAW, TINY, Counter, assert_identical, differ
 
 import tfrl
 from tfrl.callbacks import Callback, EarlyStopping, Evaluate, InfoMetrics
@@ -67,7 +67,7 @@ def test_ppo_reports_plain_numbers_and_follows_its_schedules():
 @pytest.mark.parametrize("compile", ["eager", "auto"])
 def test_ppo_stops_its_epochs_early_on_kl(compile):
     sizes = {"num_envs": 2, "rollout_fragment_length": 8, "num_epochs": 10, "minibatch_size": 8}
-    ppo = tfrl.PPO("CartPole-v1", model=TINY, lr=0.1, early_stop_kl=1e-5, compile=compile, seed=0, **sizes)
+    ppo = tfrl.PPO("CartPole-v1", model=TINY, lr=0.1, early_stop_kl=1e-5, compile=compile, seed=0, **sizes | RAW)
     assert ppo.train()["learners"]["num_updates"] == 2
 
 

@@ -49,6 +49,7 @@ class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
         return super(APPOConfig, config).frozen_copy()
 
 
+@tfrl.normalized
 def add_vtrace(policy: tfrl.Policy[APPOConfig], fragment: tfrl.SampleBatch) -> tfrl.SampleBatch:
     """Gives PPO's columns as the present weights would have recorded them. All are [T, N, ...]."""
     config, behaviour_logp = policy.config, fragment.get("behaviour_logp", fragment["action_logp"])
@@ -65,6 +66,7 @@ def add_vtrace(policy: tfrl.Policy[APPOConfig], fragment: tfrl.SampleBatch) -> t
         config.lambda_,
         config.vtrace_clip_rho_threshold,
     )
+    advantages = losses.informative(advantages, fragment, policy)
     present = {"action_logp": logp, "action_dist_inputs": inputs, "vf_preds": values}
     return tfrl.SampleBatch(
         fragment, **present, behaviour_logp=behaviour_logp, advantages=advantages, value_targets=targets

@@ -11,6 +11,7 @@ from tfrl.models import ActorCritic, ActorQCritics
 
 # No Gaussian that tanh squashes reaches a bound, so an action on one is moved this far in.
 _INSIDE = 0.99
+_SHARED = ("env", "env_config", "action_mask_from_info", "normalize_observations", "legacy_normalizers")
 _WHAT_A_MODEL_SEES = ("use_lstm", "max_seq_len", "embeddings", "max_lengths", "channels", "legacy_images")
 
 
@@ -67,7 +68,7 @@ class BC(tfrl.OfflineAlgorithm):
         if not isinstance(student, tfrl.Algorithm) or "normalize_observations" not in student.config:
             raise tfrl.ConfigError(f"BC.into takes an algorithm with a network, such as PPO or SAC, not {student!r}.")
         own = student.config
-        shared = {name: own[name] for name in ("env", "env_config", "action_mask_from_info", "normalize_observations")}
+        shared = {name: own[name] for name in _SHARED}
         shared["model"] = {key: own.model[key] for key in _WHAT_A_MODEL_SEES}
         shared["policy_class"] = BCPolicy.with_updates(make_model=lambda *_: student.policy.model)
         if clash := sorted(fields.keys() & shared.keys()):

@@ -12,19 +12,25 @@ import tfrl
 from tfrl import losses
 from tfrl.models import ActorQCritics, history, need_bounded_box, training_pass
 
+# Here tanh is 0.995. An actor that a new critic pushes far beyond gets no gradient, and never comes back.
+FLAT_FROM = 3.0
+
 
 class DDPGConfig(tfrl.OffPolicyConfig, soft_defaults=True):
     """The fields of DDPG."""
 
     lr: tfrl.Schedule = 1e-3
+    model: dict[str, object] = {"fcnet_hiddens": [128, 128]}
+    train_batch_size: int = 128
     actor_lr: tfrl.Schedule | None = tfrl.option(None, "The actor's learning rate. None: lr.", low=0)
     critic_lr: tfrl.Schedule | None = tfrl.option(None, "The critics' learning rate. None: lr.", low=0)
     twin_q: bool = tfrl.option(False, "Two critics, of which the target takes the lower.")
     exploration_config: dict[str, Any] = {"type": "OrnsteinUhlenbeckNoise", "random_timesteps": 1000}
     policy_delay: int = tfrl.option(1, "Critic updates for each update of the actor and the targets.", low=1)
     smooth_target_policy: bool = tfrl.option(False, "Add clipped noise to the target's action.")
-    target_noise: float = tfrl.option(0.2, "The target noise's deviation, where actions span [-1, 1].", low=0)
+    target_noise: float = tfrl.option(0.1, "The target noise's deviation, where actions span [-1, 1].", low=0)
     target_noise_clip: float = tfrl.option(0.5, "The bound of the target's noise.", low=0)
+    saturation_penalty: float = tfrl.option(1.0, "Weight of what keeps the actor's tanh off its flat ends.", low=0)
 
     def validate(self) -> None:
         super().validate()
@@ -36,15 +42,18 @@ class DDPGConfig(tfrl.OffPolicyConfig, soft_defaults=True):
 class TD3Config(DDPGConfig, soft_defaults=True):
     """The fields of TD3."""
 
+    lr: tfrl.Schedule = 5e-4
+    tau: float = 0.02
     twin_q: bool = True
     policy_delay: int = 2
     smooth_target_policy: bool = True
-    exploration_config: dict[str, Any] = {"type": "GaussianNoise", "random_timesteps": 1000}
+    exploration_config: dict[str, Any] = {"type": "GaussianNoise", "stddev": 0.3, "random_timesteps": 1000}
 
 
 DDPGLike = tfrl.TargetNetwork[DDPGConfig]  # The type of a policy with this config and that mixin.
 
 
+@tfrl.normalized
 def critic_loss(
     policy: DDPGLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
@@ -60,12 +69,17 @@ def critic_loss(
     return tfrl.Loss(*losses.critic_errors(q_values, targets, batch))
 
 
+@tfrl.normalized
 def actor_loss(
     policy: DDPGLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tf.Tensor:
     obs = history(batch, "obs")
     actions = tf.cast(model(obs, training=True), tf.float32)
-    return -losses.masked_mean(tf.cast(model.q_values(obs, actions)[0], tf.float32), batch)
+    terms = -tf.cast(model.q_values(obs, actions)[0], tf.float32)
+    if weight := policy.config.get("saturation_penalty"):
+        excess = tf.nn.relu(tf.atanh(tf.minimum(tf.abs(actions), 1 - 1e-7)) - FLAT_FROM)
+        terms += weight * tf.reduce_sum(tf.square(excess), -1)
+    return losses.masked_mean(terms, batch)
 
 
 DDPGPolicy = tfrl.build_tf_policy(

@@ -16,22 +16,25 @@ class DQNConfig(tfrl.OffPolicyConfig, soft_defaults=True):
     """The fields of DQN."""
 
     defaults_with = {
-        "use_lstm": {"training_intensity": 64.0, "n_step": 5, "huber_threshold": None}
-        | {"tau": 1.0, "target_network_update_freq": 200}
+        "use_lstm": {"training_intensity": 64.0, "n_step": 5, "tau": 1.0, "target_network_update_freq": 200},
+        "hindsight": {"n_step": 1},  # The later steps of a sum were taken toward another goal.
+        "unmarked_loss": {"n_step": 1},  # It may not read the batch's `discounts`.
     }
 
     lr: tfrl.Schedule = 5e-4
     grad_clip: float | None = 10.0
-    rollout_fragment_length: int = 4
+    model: dict[str, object] = {"fcnet_hiddens": [128, 128]}
     replay_capacity: int = 100_000
-    train_batch_size: int = 64
-    training_intensity: float | None = 16.0
+    train_batch_size: int = 128
+    training_intensity: float | None = 32.0
+    n_step: int = 3
     tau: float = 1.0
-    target_network_update_freq: int = 500
+    target_network_update_freq: int = 256
     exploration_config: dict[str, Any] = {"type": "EpsilonGreedy"}
     double_q: bool = tfrl.option(True, "The online network picks the next action, and the target network values it.")
     dueling: bool = tfrl.option(True, "Model a state's value and the actions' advantages apart.")
-    huber_threshold: float | None = tfrl.option(1.0, "The loss is linear beyond this error. None: squared.", above=0)
+    # Huber's loss treats a rare outcome, such as a fall, as an outlier, and the values then drift away.
+    huber_threshold: float | None = tfrl.option(None, "The loss is linear beyond this error. None: squared.", above=0)
 
 
 class DQNLike(tfrl.TargetNetwork[DQNConfig], tfrl.Scores[DQNConfig]):
@@ -43,10 +46,11 @@ def make_model(policy: DQNLike, obs_space: Space, action_space: Space, config: D
     return QNetwork(obs_space, action_space, config.model, dueling=config.dueling, joins_leaves=has_goals)
 
 
+@tfrl.normalized
 def dqn_loss(
     policy: DQNLike, model: keras.Model, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
-    """The Huber loss between Q(s, a) and r + discount x Q_target(s', best allowed a'). Rows are [B], or [B, T]."""
+    """The error between Q(s, a) and r + discount x Q_target(s', best allowed a'). Rows are [B], or [B, T]."""
     config, space = policy.config, policy.action_space
     next_q = policy.target_model(history(batch, "new_obs", target=True))  # [B, K]
     chooser = model(history(batch, "new_obs")) if config.double_q else next_q

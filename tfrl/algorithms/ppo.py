@@ -18,6 +18,8 @@ class PPOConfig(tfrl.Config, soft_defaults=True):
 
     num_envs: int = 8
     grad_clip: float | None = 0.5
+    separate_critic_clip: bool = True
+    model: dict[str, object] = {"log_std_init": -0.5}
     num_epochs: int = tfrl.option(10, "Passes over each batch.", low=1)
     minibatch_size: int | None = tfrl.option(64, "Rows in one update. None: the whole batch.", low=1)
     lambda_: float = tfrl.option(0.95, "GAE's lambda.", low=0, high=1)
@@ -47,12 +49,15 @@ class PPOLike(tfrl.ScheduledValues[PPOConfig], tfrl.AdaptiveKL[PPOConfig]):
     """The type of a policy with this config and those mixins."""
 
 
+@tfrl.normalized
 def add_advantages(policy: PPOLike, fragment: tfrl.SampleBatch) -> tfrl.SampleBatch:
     values, next_values = fragment_values(policy.model, fragment)  # [T, N]
     gae = losses.advantages(fragment, values, next_values, policy.config.gamma, policy.config.lambda_)
-    return tfrl.SampleBatch(fragment, vf_preds=values, advantages=gae, value_targets=gae + values)
+    advantages = losses.informative(gae, fragment, policy)
+    return tfrl.SampleBatch(fragment, vf_preds=values, advantages=advantages, value_targets=gae + values)
 
 
+@tfrl.normalized
 def ppo_loss(
     policy: PPOLike, model: tfrl.RLModule, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:

@@ -20,11 +20,15 @@ ENTROPY_SHARE = 0.4  # Of the largest possible. The paper's 0.98 leaves a policy
 class SACConfig(tfrl.OffPolicyConfig, soft_defaults=True):
     """The fields of SAC."""
 
+    model: dict[str, object] = {"fcnet_hiddens": [128, 128]}
+    train_batch_size: int = 128
     exploration_config: dict[str, Any] = {"type": "StochasticSampling", "random_timesteps": 1000}
     actor_lr: tfrl.Schedule | None = tfrl.option(None, "The actor's learning rate. None: lr.", low=0)
     critic_lr: tfrl.Schedule | None = tfrl.option(None, "The critics' learning rate. None: lr.", low=0)
     twin_q: bool = tfrl.option(True, "Two critics, of which the target takes the lower.")
-    initial_alpha: float = tfrl.option(1.0, "The first temperature.", above=0)
+    initial_alpha: Literal["auto"] | float = tfrl.option(
+        "auto", "The first temperature. auto: 0.01 for normalised rewards, and 1 for raw ones.", above=0
+    )
     alpha_lr: tfrl.Schedule | None = tfrl.option(None, "The temperature's learning rate. None: lr. 0: fixed.", low=0)
     target_entropy: Literal["auto"] | float = tfrl.option(
         "auto",
@@ -48,7 +52,10 @@ def check_actions(policy: SACLike, obs_space: Space, action_space: Space, config
 
 
 def add_temperature(policy: SACLike, obs_space: Space, action_space: Space, config: SACConfig) -> None:
-    policy.log_alpha = keras.Variable(math.log(config.initial_alpha), dtype="float32")
+    # Normalised returns have a spread near 1, so a single step's reward is far smaller.
+    usual = 1.0 if policy.codec.reward_normalizer is None else 0.01
+    first = usual if config.initial_alpha == "auto" else config.initial_alpha
+    policy.log_alpha = keras.Variable(math.log(first), dtype="float32")
     policy.add_variable("log_alpha", policy.log_alpha, "learner")
     size = math.prod(action_space.shape or ())
     auto = ENTROPY_SHARE * math.log(action_space.n) if isinstance(action_space, Discrete) else -size
@@ -72,6 +79,7 @@ def value_and_logp(
     return tf.reduce_min(float32(critics.q_values(obs, actions)), 0), logp
 
 
+@tfrl.normalized
 def critic_loss(
     policy: SACLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
@@ -82,6 +90,7 @@ def critic_loss(
     return tfrl.Loss(*losses.critic_errors(q_values, targets, batch))
 
 
+@tfrl.normalized
 def actor_loss(
     policy: SACLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
@@ -91,6 +100,7 @@ def actor_loss(
     return tfrl.Loss(loss, {"entropy": -losses.masked_mean(logp, batch)})
 
 
+@tfrl.normalized
 def alpha_loss(
     policy: SACLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:

@@ -24,11 +24,13 @@ class VPGConfig(tfrl.Config, soft_defaults=True):
     report_mean_weights: bool = tfrl.option(True, "Report the mean of the runners' weights.")
 
 
+@tfrl.normalized
 def add_returns(policy: tfrl.Policy[VPGConfig], fragment: tfrl.SampleBatch) -> tfrl.SampleBatch:
     fragment["returns"] = tfrl.returns_to_go(fragment, policy.config.gamma)  # [T, N]
     return fragment
 
 
+@tfrl.normalized
 def vpg_loss(
     policy: tfrl.Policy[VPGConfig],
     model: keras.Model,

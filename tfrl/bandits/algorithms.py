@@ -42,6 +42,8 @@ class BanditConfig(Config, soft_defaults=True):
     unused = {
         "lr": _EXACT,
         "grad_clip": _EXACT,
+        "separate_critic_clip": _EXACT,
+        "legacy_normalizers": "A bandit has no normalisers.",
         "gamma": "A bandit's choice affects only its own reward.",
         "normalize_observations": "Rows that are fitted cannot be rescaled later. Standardise the features first.",
         "normalize_rewards": _ANY_SCALE,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tfrl
-from tfrl import registry
+from tfrl import migrations, registry
 from tfrl.callbacks import Callback, EarlyStopping, Evaluate
 from tfrl.cli import arguments, fields, keeping, quiet, seeds, startup
 from tfrl.cli.arguments import Parser, number
@@ -18,6 +18,7 @@ from tfrl.cli.keeping import Keeper, say
 from tfrl.cli.run_folder import RunFolder
 from tfrl.config import Config, Option, files
 from tfrl.errors import CheckpointError, ConfigError, suggest
+from tfrl.metrics import readable
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import locate
 from tfrl.training import presets
@@ -265,7 +266,7 @@ def _resumed(
     folder = _folder(log_dir, given, env or locate(str(data)).name)
     if not (folder.checkpoint / checkpoint.MANIFEST).exists():
         raise CheckpointError(f"There is no checkpoint to resume in {folder.out}. To start a run, leave out --resume.")
-    manifest = checkpoint.read_manifest(folder.checkpoint)
+    manifest = migrations.migrated(checkpoint.read_manifest(folder.checkpoint))
     saved = (manifest.get("algorithm", {}).get("name", "a policy alone"), manifest["config"].get("env"))
     if saved[0] != algorithm_class.__name__ or (None not in (env, saved[1]) and env != saved[1]):
         raise CheckpointError(
@@ -338,8 +339,8 @@ class _ShowEvaluations(Callback):
     def on_train_result(self, algorithm: "Algorithm", result: dict[str, Any]) -> None:
         latest = result.get("evaluation", {})
         if latest.get("env_steps") == algorithm.env_steps:
-            mean, best = latest["episode_return_mean"], latest["best_return_mean"]
-            say(f"Evaluation at step {algorithm.env_steps:,}: {mean:.1f} (best {best:.1f})", is_result=False)
+            mean, best = readable(latest["episode_return_mean"]), readable(latest["best_return_mean"])
+            say(f"Evaluation at step {algorithm.env_steps:,}: {mean} (best {best})", is_result=False)
 
 
 def _train(

@@ -15,6 +15,7 @@ import numpy as np
 
 from tfrl.config import Config
 from tfrl.errors import ConfigError, MissingExtraError, import_extra
+from tfrl.metrics import readable
 from tfrl.nests import Nest
 from tfrl.storage import files
 from tfrl.storage.paths import Place
@@ -93,7 +94,7 @@ def _write(frames: Iterator[np.ndarray], rate: float, file: Place) -> None:
 
 def _described(steps: int, total: float) -> str:
     played = f"the first {MAX_STEPS:,} steps of an episode" if steps == MAX_STEPS else f"{steps:,} steps"
-    return f"{played} with return {total:.1f}"
+    return f"{played} with return {readable(total)}"
 
 
 def _cannot_draw(config: Config) -> ConfigError:

@@ -9,6 +9,7 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.codec import leaf_codecs
+from tfrl.codec.centering import RewardCentering
 from tfrl.codec.features import Feature, features_of, state_settings, without_mask
 from tfrl.codec.normalizers import ObservationNormalizer, RewardNormalizer
 from tfrl.data.sample_batch import GLOBAL_STATES, STATE_COLUMNS, SampleBatch
@@ -21,6 +22,7 @@ from tfrl.spaces.masks import MaskLayout
 _FLAGS = ("terminateds", "truncateds", "loss_mask", "sequence_starts")
 _SCALARS = {"rewards", "discounts", "weights", "action_logp", "action_prob"}
 _SCALARS |= {"vf_preds", "advantages", "value_targets", "intrinsic_rewards"}
+_VALUES = ("q_mean", "v_mean")
 
 
 class Codec:
@@ -35,7 +37,10 @@ class Codec:
         self._settings = settings
         self.gives_channels_first = False  # For a model whose convolutions want that.
         self.obs_normalizer: ObservationNormalizer | None = None
-        self.reward_normalizer: RewardNormalizer | None = None
+        self.reward_normalizer: RewardNormalizer | RewardCentering | None = None
+        self.is_legacy = False  # Whether they work as in release 0.2.0, which left figures in the loss's units.
+        self.statistics: list[tf.Variable] = []  # All that the normalisers hold.
+        self.has_experience: tf.Variable | None = None  # Whether they have counted a sample or a data set.
         self.tables: list[tf.lookup.StaticHashTable] = []  # Those that an export's signatures use before the model.
         self.use_spaces(observation_space, action_space)
         self.state_codec: Codec | None = None  # For what a centralised critic sees.
@@ -56,6 +61,10 @@ class Codec:
         self.mask: MaskLayout | None = None
         if self._seen_space is not observation_space:
             self.mask = MaskLayout(observation_space[MASK_KEY], action_space)  # type: ignore[index]
+
+    @property
+    def centers_rewards(self) -> bool:
+        return isinstance(self.reward_normalizer, RewardCentering)
 
     # Checks, in NumPy.
 
@@ -168,6 +177,23 @@ class Codec:
         legal, draws = (spaces.pack(self.action_space, iter(part)) for part in zip(*pairs, strict=True))
         return legal, draws
 
+    def decode_values(self, values: tf.Tensor) -> tf.Tensor:
+        """A loss's values, in the environment's rewards."""
+        normalizer = self.reward_normalizer
+        return values if normalizer is None else values * normalizer.scale() + normalizer.offset()
+
+    def decode_stats(self, stats: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """A loss's statistics, with those of values in the environment's rewards."""
+        decoded = {name: self.decode_values(each) if name in _VALUES else each for name, each in stats.items()}
+        if self.reward_normalizer is not None and "td_error_mean" in stats:
+            decoded["td_error_mean"] *= self.reward_normalizer.scale()
+        return decoded
+
+    def note_experience(self) -> None:
+        """Says that the normalisers are given samples, so that they need not measure the batches of updates."""
+        if self.has_experience is not None:
+            self.has_experience.assign(True)
+
     def encode_step(self, obs: Nest, state: list[tf.Tensor]) -> SampleBatch:
         """What a model sees while acting."""
         return self.encode({"obs": obs, "state_in": list(state)} if state else {"obs": obs})
@@ -188,5 +214,5 @@ class Codec:
         elif "actions" in raw:
             batch["actions"] = self.encode_actions(raw["actions"])
         if "rewards" in raw and self.reward_normalizer is not None:
-            batch["rewards"] = self.reward_normalizer(raw["rewards"])
+            batch["rewards"] = self.reward_normalizer(raw["rewards"], raw)
         return batch

@@ -51,6 +51,14 @@ class Feature:
         is_bytes_of_image = self.is_image and self.leaf.dtype == np.uint8
         return isinstance(self.leaf, gym_spaces.Box) and self.embedding is None and not is_bytes_of_image
 
+    @property
+    def is_scaled_image(self) -> bool:
+        """Whether it is an image, or a stack of them, whose bounds already bring it to unit scale."""
+        if not (isinstance(self.leaf, gym_spaces.Box) and (self.is_image or self.frame)):
+            return False
+        is_divided = self.leaf.dtype == np.uint8 or (self.is_image and (self.leaf.high == 255).all())
+        return bool(is_divided or ((self.leaf.low >= -1).all() and (self.leaf.high == 1).all()))
+
     def encode(self, values: tf.Tensor) -> tf.Tensor:
         """What a model sees of raw values, unless they are normalised."""
         if self.embedding is not None:

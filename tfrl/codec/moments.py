@@ -48,7 +48,3 @@ class Moments:
         self.variance.assign((1 - share) * self.variance + share * variance + share * (1 - share) * gap**2)
         self.mean.assign_add(share * gap)
         self.count.assign_add(count)
-
-    def std(self) -> tf.Tensor:
-        """The standard deviation, kept off zero."""
-        return tf.sqrt(self.variance + 1e-8)

@@ -47,7 +47,7 @@ class Config(Settings, soft_defaults=True):
         "sync", "Step the environments in this process, or each in a subprocess."
     )
     action_mask_from_info: bool | None = option(
-        None, 'Obey the mask in `info["action_mask"]`, which joins the observation. None: only warn of one.'
+        None, 'Obey the mask in `info["action_mask"]`, which joins the observation. None: if the first has one.'
     )
     num_env_runners: int = option(0, "Ray actors that sample. 0: sample in this process.", low=0)
     ray_address: str | None = option(None, "The Ray cluster to join. None: the current one, or a private one.")
@@ -74,12 +74,20 @@ class Config(Settings, soft_defaults=True):
     gamma: float = option(0.99, "Discount per step.", low=0, high=1)
     lr: Schedule = option(3e-4, "Learning rate.", low=0)
     grad_clip: float | None = option(None, "Largest global norm of a gradient. None: no limit.", above=0)
+    separate_critic_clip: bool = option(
+        False, "grad_clip applies apart to the actor's variables, the critic's, and those that they share."
+    )
     model: dict[str, Any] = option({}, "The default model's settings.", keys=MODEL_OPTIONS)
     exploration_config: dict[str, Any] = option(
         {"type": "StochasticSampling"}, "How to explore: a `type` and its settings.", parse=merge_exploration
     )
-    normalize_observations: bool = option(False, "Standardise Box observations, other than uint8 images.")
-    normalize_rewards: bool = option(False, "Divide rewards by the standard deviation of the running return.")
+    normalize_observations: Literal["auto"] | bool = option(
+        "auto", "Standardise Box observations, other than uint8 images. auto: for a built-in or marked model."
+    )
+    normalize_rewards: Literal["auto"] | bool = option(
+        "auto", "auto: centre and scale them for a built-in or marked loss. True: only scale them, for any loss."
+    )
+    legacy_normalizers: bool = option(False, "Normalise as release 0.2.0 did. Its checkpoints set this.")
     clip_rewards: bool | float | None = option(
         None, "For training: true takes a reward's sign, a number bounds it. None: true for Atari.", above=0
     )
@@ -143,6 +151,11 @@ class Config(Settings, soft_defaults=True):
         assert self.seed is not None
         return self.seed
 
+    def draw_seed(self) -> None:
+        """Gives `seed` a value, if it has none."""
+        if self.seed is None:
+            self.seed = secrets.randbelow(2**31)
+
     def set_fields(self, given: Mapping[str, Any]) -> Self:
         policy_class = given.get("policy_class")
         if policy_class is None or self.is_frozen_copy:
@@ -176,8 +189,7 @@ class Config(Settings, soft_defaults=True):
         if self.is_frozen_copy:
             return self
         twin = self.copy()
-        if twin.seed is None:
-            twin.seed = secrets.randbelow(2**31)
+        twin.draw_seed()
         twin.validate()
         twin.__setstate__(twin.__getstate__() | {"is_frozen_copy": True})
         return twin

@@ -135,9 +135,7 @@ class Settings(RLlibCalls):
     def with_saved_fields(self, saved: Mapping[str, object]) -> Self:
         """Takes a checkpoint's fields, including those of an algorithm whose class is not at hand."""
         self.add_fields({name: Option(None) for name in saved if name not in (*self.options, *self.unused)})
-        named, model = set(self._named), saved.get("model")
-        if isinstance(model, Mapping) and "legacy_images" in self.get("model", {}).keys() - model.keys():
-            saved = {**saved, "model": {**model, "legacy_images": True}}
+        named = set(self._named)
         self.set_fields({name: value for name, value in saved.items() if name in self.options})
         self._named.intersection_update(named)
         return self

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.codec.codec import Codec
-from tfrl.codec.normalizers import CLIP
+from tfrl.codec.normalizers import CLIP, RewardNormalizer
 from tfrl.datasets.steps import Steps, joined, take
 from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy, parts_of
@@ -53,7 +53,8 @@ def fit_normalizers(codec: Codec, pieces: Iterable[Steps], clip_rewards: bool | 
             break
     if observations is not None:
         observations.commit()
-    if rewards is not None:  # Scaled rewards are clipped, and a rare one, such as a goal's, would lose its worth.
+    codec.note_experience()
+    if isinstance(rewards, RewardNormalizer):  # It clips, and a rare reward, such as a goal's, would lose its worth.
         rewards.moments.variance.assign(max(float(rewards.moments.variance), (largest / CLIP) ** 2))
 
 

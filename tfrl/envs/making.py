@@ -1,5 +1,6 @@
 """From whatever names an environment to N of them. Subprocesses import this, so it loads no TensorFlow."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -13,6 +14,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
+from tfrl import spaces
 from tfrl.config import Config
 from tfrl.config.frozen import copy_plain
 from tfrl.envs.async_vector import AsyncVectorized
@@ -24,6 +26,8 @@ from tfrl.envs.subprocesses import Subprocesses
 from tfrl.envs.wrappers import with_padded_lists, without_mission
 from tfrl.errors import ConfigError, MissingExtraError, import_extra
 from tfrl.memory import refuse_beyond_memory
+from tfrl.spaces import MASK_KEY
+from tfrl.spaces.masks import choices
 
 if TYPE_CHECKING:
     from tfrl.envs.tensor_env import TensorEnv
@@ -120,6 +124,27 @@ def make_games(config: Config, num_envs: int, with_state: bool) -> Games:
         raise ConfigError("These policies play several agents, but the environment is not PettingZoo's.")
     envs.prepare(config.seed, config.get("action_mask_from_info") is True, with_state)
     return envs
+
+
+def make_envs_with_any_mask(config: Config, num_envs: int, subprocesses: bool, seed: int) -> Envs | TensorEnvs | Games:
+    """For a new run, whose first reset is under `seed`. If that has a mask in its info, `config` is set to obey it."""
+    envs = make_envs_or_games(config, num_envs, subprocesses)
+    if not (isinstance(envs, Envs) and may_have_info_mask(config, envs.observation_space, envs.action_space)):
+        return envs
+    with contextlib.ExitStack() as unless_kept:
+        unless_kept.callback(envs.close)
+        if MASK_KEY not in envs.first_info(seed):
+            unless_kept.pop_all()
+            return envs
+    config.change_default("action_mask_from_info", True)
+    return make_envs_or_games(config, num_envs, subprocesses)
+
+
+def may_have_info_mask(config: Config, observation_space: gymnasium.Space, action_space: gymnasium.Space) -> bool:
+    """Whether a mask in `info` would apply to these actions, and nobody has said what to do with it."""
+    has_own = isinstance(observation_space, gymnasium.spaces.Dict) and MASK_KEY in observation_space.spaces
+    has_choices = any(choices(leaf) for _, leaf in spaces.leaves(action_space, "action space"))
+    return config.get("action_mask_from_info", False) is None and has_choices and not has_own
 
 
 def make_envs_or_games(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs | Games:

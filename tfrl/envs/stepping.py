@@ -1,6 +1,7 @@
 """N environments behind one way of stepping, whatever their kind and autoreset mode."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 import gymnasium
@@ -11,6 +12,7 @@ from gymnasium.wrappers import vector as vector_wrappers
 from tfrl import nests, spaces
 from tfrl.envs.members import call_each, call_member, has_member
 from tfrl.errors import ConfigError, DataError
+from tfrl.nests import Nest
 from tfrl.spaces.checks import SpaceChecker
 
 # How an episode's end is to be logged, where the rewards and flags do not tell: (return, length) from the
@@ -49,6 +51,10 @@ class Envs:
     def reset(self, seed: int | None) -> Any:
         raise NotImplementedError
 
+    def first_info(self, seed: int) -> Mapping[str, object]:
+        """The info that `reset(seed)` will find in the first environment. Empty where one cannot be asked alone."""
+        return {}
+
     def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
         """Steps, and starts new episodes. Where `active` [N] is false an environment may be left alone."""
         raise NotImplementedError
@@ -75,6 +81,7 @@ class EnvList(Envs):
         self._recorders = [_recorder(env) for env in envs]
         self._nested_obs = isinstance(self.observation_space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple)
         self._obs: list[Any] = []
+        self._begun: dict[int | None, Nest] = {}  # By its seed, the observation of a reset that was made early.
 
     def _copy(self, obs: Any) -> Any:
         return self._checker.parts(obs, "The environment's observation") if self._nested_obs else np.array(obs)
@@ -86,18 +93,17 @@ class EnvList(Envs):
 
     def reset(self, seed: int | None) -> Any:
         seeds = [None if seed is None else seed + index for index in range(self.num_envs)]
-        self._obs = [self._reset(env, each) for env, each in zip(self.envs, seeds, strict=True)]
+        begun, self._begun = [self._begun[seed]] if seed in self._begun else [], {}
+        self._obs = begun + [self._reset(self.envs[index], seeds[index]) for index in range(len(begun), self.num_envs)]
         return self._stack(self._obs)
 
+    def first_info(self, seed: int) -> Mapping[str, object]:
+        obs, info = checked_reset(self.envs[0], seed)
+        self._begun = {seed: self._copy(obs)}  # A simulator's reset may be costly, or count its episodes.
+        return info
+
     def _reset(self, env: gymnasium.Env, seed: int | None) -> Any:
-        try:
-            result = env.reset() if seed is None else env.reset(seed=seed)
-        except TypeError as error:
-            _explain_old_reset(error)
-            raise
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise DataError("The environment's reset() must return (observation, info), as in Gymnasium.")
-        return self._copy(result[0])
+        return self._copy(checked_reset(env, seed)[0])
 
     def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
         results: list[tuple[Any, ...]] = []
@@ -129,11 +135,23 @@ class EnvList(Envs):
         return has_member(self.envs[0], name)
 
     def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        self._begun = {}  # The call may change how an episode starts.
         return [call_member(env, name, *args, **kwargs) for env in self.envs]
 
     def close(self) -> None:
         for env in self.envs if self.owned else ():
             env.close()
+
+
+def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Nest, dict[str, object]]:
+    try:
+        result = env.reset() if seed is None else env.reset(seed=seed)
+    except TypeError as error:
+        _explain_old_reset(error)
+        raise
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise DataError("The environment's reset() must return (observation, info), as in Gymnasium.")
+    return result
 
 
 def _explain_old_reset(error: TypeError) -> None:

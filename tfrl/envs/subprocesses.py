@@ -81,6 +81,9 @@ class Subprocesses(Envs):
         obs, self._are_new = _joined(self._ask("reset", seeds)), False
         return obs
 
+    def first_info(self, seed: int) -> Mapping[str, object]:
+        return self._ask("first_info", {0: (seed,)})[0]
+
     def step(self, actions: Nest, active: np.ndarray | None = None) -> Step:
         requests = {
             index: (_row(actions, index), None if active is None else active[index : index + 1])

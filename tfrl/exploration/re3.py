@@ -103,9 +103,11 @@ class RE3(Exploration):
         if not self._is_learner:
             return
         _warn_if_overruled(beta_schedule, _WEIGHT.check(beta, "beta"), rho)
+        is_normalized = policy.codec.obs_normalizer is not None and not policy.codec.is_legacy
+        add = (lambda name, value, _: policy.add_variable(f"re3/encoder/{name}", value)) if is_normalized else None
         # A seed of its own, so that turning RE3 on changes no other network's first weights.
         with seeds.seeded_layers(seeds.derive(policy.config.drawn_seed, 30)):
-            self._encoder = RandomEncoder(policy.observation_space, {**policy.config.model, **layers}, self._width)
+            self._encoder = RandomEncoder(policy.observation_space, {**policy.config.model, **layers}, self._width, add)
         for name, reason in self._encoder.idle_settings.items():
             if layers[name] != policy.config.model[name]:
                 warn_idle(f"exploration_config.encoder_net_config.{name}", reason)
@@ -116,7 +118,9 @@ class RE3(Exploration):
         self._weight = policy.add_schedule("re3/beta", weight)
         self._auto = None
         if is_auto and isinstance(beta_schedule, str):
-            self._auto = AutoWeight(policy.add_variable, "re3/rewards", lambda: losses.reward_scale(policy))
+            self._auto = AutoWeight(
+                policy.add_variable, "re3/rewards", lambda: (losses.reward_scale(policy), losses.reward_offset(policy))
+            )
         self._iterations = policy.add_variable("re3/iterations", 0)
         self._next_id = policy.add_variable("re3/next_id", 0)
         self._last_bonus = policy.add_variable("re3/last_bonus", 0.0)
@@ -135,6 +139,8 @@ class RE3(Exploration):
         if not self._is_learner:
             return columns
         shape = tf.shape(fragment["loss_mask"])  # [T, N]
+        if "embed_ids" not in fragment:
+            self._encoder.observe(fragment.raw, fragment["loss_mask"])
         embeds, is_real = self._embed(fragment)
         known = tf.reshape(fragment["embed_ids"], [-1]) if "embed_ids" in fragment else None
         ids = self._new_ids(is_real) if known is None else known
@@ -174,6 +180,8 @@ class RE3(Exploration):
         """`columns`, with today's bonus on the rewards of rows from replay. Only `record` moves any state."""
         if not (self._is_learner and self.policy.config.replays):
             return columns
+        if record and "embed_ids" not in batch:
+            self._encoder.observe(batch.raw, batch.get("loss_mask", tf.ones_like(batch["rewards"], tf.bool)))
         embeds, is_real = self._embed(batch)
         ids = None
         if "embed_ids" in batch:
@@ -190,7 +198,8 @@ class RE3(Exploration):
 
     def _embed(self, batch: SampleBatch) -> tuple[tf.Tensor, tf.Tensor]:
         """(embeddings [rows, D], which rows are real [rows]), whatever the batch's leading axes."""
-        embeds = batch["obs_embeds"] if "obs_embeds" in batch else self._encoder(batch.raw["obs"])
+        is_current = "obs_embeds" in batch and self._encoder.is_fixed
+        embeds = batch["obs_embeds"] if is_current else self._encoder(batch.raw["obs"])
         if embeds.shape[-1] != self._width:
             raise DataError(f"obs_embeds has the shape {embeds.shape}, but embeds_dim is {self._width}.")
         embeds = tf.reshape(tf.cast(embeds, tf.float32), [-1, self._width])

@@ -104,7 +104,7 @@ def _draw(servable: Servable, path: spaces.Path, leaf: Any, size: int, rng: np.r
     normalizer, values = servable.codec.obs_normalizer, rng.normal(size=shape)
     if normalizer is not None and path in normalizer.moments:
         moments = normalizer.moments[path]
-        values = moments.mean.numpy() + moments.std().numpy() * values
+        values = moments.mean.numpy() + np.sqrt(moments.variance.numpy()) * values
     else:
         bounded = spaces.is_bounded(leaf) & (leaf.high.astype(float) - leaf.low <= 1000)
         uniform = rng.uniform(np.where(bounded, leaf.low, 0), np.where(bounded, leaf.high, 0), shape)

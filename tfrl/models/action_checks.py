@@ -33,5 +33,5 @@ def need_bounded_box(policy: object, obs_space: object, action_space: gym_spaces
     if not spaces.is_bounded(action_space).all():
         raise UnsupportedSpaceError(
             f"DDPG, TD3, SAC, IQL and TD3BC need finite action bounds, and {action_space} is unbounded. "
-            "Give the space bounds in a wrapper, or use PPO."
+            "Give the space the bounds that a real action has."
         )

@@ -10,6 +10,7 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
+from tfrl.marker import normalized
 from tfrl.models.central import CentralCritic
 from tfrl.models.encoders import Encoder, blank_obs, features_in, orthogonal
 from tfrl.models.lstm import run_cell
@@ -61,6 +62,7 @@ class ActionHead(keras.Layer):
         return tf.concat(pieces, -1)
 
 
+@normalized
 @keras.saving.register_keras_serializable("tfrl")
 class ActorCritic(TrainPassModule):
     """A policy head and a value head, on one tower or two, for any supported spaces.

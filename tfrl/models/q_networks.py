@@ -12,6 +12,7 @@ from tfrl import spaces
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.losses import value_of
+from tfrl.marker import normalized
 from tfrl.models.distributions import ActionDistribution, Deterministic, SquashedGaussian
 from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform, features_in
 from tfrl.models.histories import History
@@ -50,6 +51,7 @@ def _idle_settings(encoder: Encoder) -> dict[str, str]:
     return {name: reason for name, reason in encoder.idle_settings().items() if not name.startswith("fcnet")}
 
 
+@normalized
 @keras.saving.register_keras_serializable("tfrl")
 class QNetwork(TrainPassModule):
     """Gives each discrete action's Q-value as its distribution input, with a head for each part of an action.
@@ -134,6 +136,7 @@ class Network(keras.Layer):
         return self.dense(features)
 
 
+@normalized
 @keras.saving.register_keras_serializable("tfrl")
 class ActorQCritics(TrainPassModule):
     """An actor for actions in [-1, 1], deterministic or a squashed Gaussian, and critics of its actions.

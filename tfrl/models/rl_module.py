@@ -17,6 +17,7 @@ from tfrl.config.options import check_keys, chosen_keys
 from tfrl.config.sections import MODEL_OPTIONS
 from tfrl.errors import ConfigError, warn_idle
 from tfrl.graph import control_flow
+from tfrl.marker import is_marked, unmark
 from tfrl.models import passes
 from tfrl.models.distributions import ActionDistribution, distribution_class
 from tfrl.models.histories import History
@@ -173,6 +174,7 @@ class SaveableModule(RLModule):
         settings = {
             "spaces": [spaces.to_json(seen), spaces.to_json(self.action_space)],
             "policy": self.dtype_policy.name,
+            "normalized": is_marked(self),
         }
         return settings | {
             "model_config": json.loads(json.dumps(self.model_config, default=_refuse_object)),
@@ -185,9 +187,12 @@ class SaveableModule(RLModule):
         keras.config.set_dtype_policy(config["policy"])  # Its layers take theirs from there.
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # They were given when it was made.
-                return cls(*map(spaces.from_json, config["spaces"]), config["model_config"], **config["arguments"])
+                model = cls(*map(spaces.from_json, config["spaces"]), config["model_config"], **config["arguments"])
         finally:
             keras.config.set_dtype_policy(usual)
+        if not config.get("normalized"):
+            unmark(model)
+        return model
 
 
 class TrainPassModule(SaveableModule):

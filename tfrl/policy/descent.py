@@ -1,7 +1,7 @@
 """`Descent`: one loss, its gradients, and one guarded step of its optimizer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 import keras
@@ -52,6 +52,7 @@ class Descent:
         if not self.variables:
             raise ConfigError(f"{self._title} has no trainable variables. Build the model's layers in make_model.")
         check_placement(replicas, self.variables, objective.optimizer)
+        self._clip_groups: list[Hashable] = [None] * len(self.variables)
         self._were_trainable = [each.trainable for each in self.variables]
         self._statistics = [as_tf(each) for each in statistics_of(model)]
         self.optimizer = objective.optimizer
@@ -63,6 +64,10 @@ class Descent:
         if not self.optimizer.built:
             self.optimizer.build(self.variables)
         self.saved_variables = joined or given.variables
+
+    def clip_apart(self, groups: Mapping[int, Hashable]) -> None:
+        """Gives each group of variables a norm of its own to clip. `groups` has a name for each variable's `id`."""
+        self._clip_groups = [groups.get(id(each)) for each in self.variables]
 
     @property
     def _scales_dynamically(self) -> bool:
@@ -152,10 +157,13 @@ class Descent:
         chosen = [i for i, is_free in enumerate(self._unfrozen()) if is_free and gradients[i] is not None]
         if not chosen:
             return {SKIPPED: tf.constant(0.0)}
-        gradients, apart = side_by_side([gradients[i] for i in chosen])
-        variables = [self.variables[i] for i in chosen]
-        values = [each.values if isinstance(each, tf.IndexedSlices) else each for each in gradients]
-        norm = tf.sqrt(tf.add_n([tf.cast(tf.reduce_sum(tf.square(each)), tf.float32) for each in values]))
+        names = dict.fromkeys(self._clip_groups[i] for i in chosen)
+        groups = [[i for i in chosen if self._clip_groups[i] == name] for name in names]
+        joined = [side_by_side([gradients[i] for i in group]) for group in groups]
+        variables = [self.variables[i] for group in groups for i in group]
+        values = [_numbers(each) for part, _ in joined for each in part]
+        squares = [_sum_of_squares(part) for part, _ in joined]
+        norm = tf.sqrt(tf.add_n(squares))
         is_sound, scale, limit = tf.math.is_finite(norm), self._loss_scale(), self._grad_clip()
         if scale is not None and self._scales_dynamically:
             # A scaled gradient overflows now and then. The optimizer skips that step itself, and lowers its scale.
@@ -163,8 +171,10 @@ class Descent:
             is_sound |= has_overflowed & tf.math.is_finite(loss) & (scale > 1)
 
         def step() -> None:
-            clipped = gradients if limit is None else _times(gradients, limit / tf.maximum(norm, limit))
-            scaled = apart(clipped if scale is None else _times(clipped, scale))
+            scaled: list[Gradient] = []
+            for (part, apart), square in zip(joined, squares, strict=True):
+                clipped = part if limit is None else _times(part, limit / tf.maximum(tf.sqrt(square), limit))
+                scaled += apart(clipped if scale is None else _times(clipped, scale))
             if self._replicas is None:
                 self.optimizer.apply(scaled, variables)
             else:  # Keras clips on each replica and then sums, so one replica has the whole gradient.
@@ -230,6 +240,14 @@ def _tidied(gradient: Gradient, variable: keras.Variable) -> Gradient:
     return tf.IndexedSlices(
         tf.ensure_shape(sums, [None, *variable.shape[1:]]), rows, tf.constant(list(variable.shape), rows.dtype)
     )
+
+
+def _numbers(gradient: Gradient) -> tf.Tensor:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _sum_of_squares(gradients: Sequence[Gradient]) -> tf.Tensor:
+    return tf.add_n([tf.cast(tf.reduce_sum(tf.square(_numbers(each))), tf.float32) for each in gradients])
 
 
 def _times(gradients: Sequence[Gradient], factor: tf.Tensor) -> list[Gradient]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from tfrl.graph import control_flow
+from tfrl.marker import is_marked
 from tfrl.nests import Nest
 
 # `build_tf_policy` states what each takes and gives.
@@ -26,6 +27,12 @@ class Hooks:
     optimizer_fn: Function | None = None
     after_init: Function | None = None
     mixins: tuple[type, ...] = ()
+
+    @property
+    def takes_centered_rewards(self) -> bool:
+        """Whether all that read rewards carry the mark of `tfrl.normalized`."""
+        losses = self.loss_fn.values() if isinstance(self.loss_fn, Mapping) else [self.loss_fn]
+        return all(map(is_marked, [*losses, *filter(None, [self.postprocess_fn])]))
 
     def bound_to(self, policy: object) -> "Hooks":
         """These hooks, of which the traced ones have their first argument already."""

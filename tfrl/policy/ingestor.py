@@ -44,6 +44,7 @@ class Ingestor:
     def count(self, raw: Columns, returns: tf.Tensor, steps: tf.Tensor | None = None) -> tf.Tensor:
         """Gives the next `returns`. The clock moves by `steps`, by default the fragment's real rows."""
         codec = self._codec
+        codec.note_experience()
         if raw and codec.obs_normalizer is not None:
             codec.obs_normalizer.observe(SampleBatch(raw))
         if raw and codec.reward_normalizer is not None:
@@ -70,7 +71,7 @@ class Ingestor:
                 if not shape[:2].is_compatible_with(raw["loss_mask"].shape):
                     raise ConfigError(f"postprocess_fn gave {name!r} the shape {shape}; it must start with [T, N].")
         if "rewards" in added and (normalizer := self._codec.reward_normalizer) is not None:
-            added["rewards"] *= normalizer.scale()  # Back into the environment's terms.
+            added["rewards"] = normalizer.restored(added["rewards"], raw)
         return rewards | added
 
     def count_and_add(self, raw: Columns, returns: tf.Tensor) -> tuple[Columns, tf.Tensor]:

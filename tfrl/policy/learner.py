@@ -17,6 +17,7 @@ from tfrl.graph.compilation import Compiler, Stage
 from tfrl.graph.loops import scan
 from tfrl.graph.variables import as_tf
 from tfrl.nests import Columns, Nest
+from tfrl.policy.batch_statistics import BatchStatistics
 from tfrl.policy.clock import Clock
 from tfrl.policy.descent import Descent
 from tfrl.policy.epochs import run_epochs
@@ -39,6 +40,7 @@ class Steps(NamedTuple):
     should_stop: Callable[[Stats], tf.Tensor | bool]
     after_updates: Callable[[Stats], Stats | None]
     more_stats: Callable[[], Stats]
+    decoded: Callable[[Stats], Stats]  # From the loss's units to the user's.
 
 
 class Learner:
@@ -49,12 +51,15 @@ class Learner:
         name: str,
         steps: Steps,
         layout: Rows,
+        statistics: BatchStatistics,
         compiler: Compiler,
         clock: Clock,
         stream: tf.Variable,
         num_updates: tf.Variable,
     ) -> None:
-        self.layout, self.num_updates = layout, num_updates
+        self.layout, self.num_updates, self._statistics = layout, num_updates, statistics
+        self.listener: Callable[[Columns], None] | None = None  # Is shown the rows that are learned from.
+        self._uncounted: Columns | None = None  # The rows behind gradients that have yet to be applied.
         self.descents: list[Descent] = []
         self.frozen: list[keras.Variable] = []  # Those of the model's that no optimizer has been built for.
         self._name, self._steps, self._compiler, self._clock, self._stream = name, steps, compiler, clock, stream
@@ -112,13 +117,14 @@ class Learner:
         def staged(picked: Nest) -> Stage:
             return self._compiler.stage(update, rows, picked)
 
-        if num_epochs == 1 and minibatches.is_whole:
-            stats = update(rows, None)["stats"] | {UPDATES: tf.constant(1.0)}
-        else:
-            stats = run_epochs(staged, rows, minibatches, num_epochs, self.next_seed if shuffle else None)
+        with self._statistics.counting(rows):
+            if num_epochs == 1 and minibatches.is_whole:
+                stats = update(rows, None)["stats"] | {UPDATES: tf.constant(1.0)}
+            else:
+                stats = run_epochs(staged, rows, minibatches, num_epochs, self.next_seed if shuffle else None)
         result = {"td_error": stats.pop("td_error")} if "td_error" in stats else {}
         stats |= as_stats(steps.after_updates(dict(stats)) or {}) | as_stats(steps.more_stats())
-        return result | {"stats": packing.pack(dict(sorted(stats.items())), 0)}
+        return result | {"stats": packing.pack(dict(sorted(steps.decoded(stats).items())), 0)}
 
     def td_error(self, rows: Columns) -> tf.Tensor:
         """Each row's error. The random stream is put back, so that asking does not change later updates."""
@@ -132,15 +138,16 @@ class Learner:
         raise ConfigError(f"No loss of {self._name} returns a tfrl.Loss with a td_error.")
 
     def _gradients(self, rows: Columns) -> tuple[Nest, Stats]:
-        batch, gradients = self._whole_batch(rows), {}
-        stats = self._hook_stats(batch)
-        for descent in self.descents:
-            found, own = descent.gradients(batch)
-            pairs = zip(found, descent.variables, strict=True)
-            gradients[descent.name] = [tf.zeros_like(v) if g is None else tf.convert_to_tensor(g) for g, v in pairs]
-            stats |= own
-        stats.pop("td_error", None)
-        return gradients.get("", gradients), as_stats(stats)
+        with self._statistics.trying(rows):
+            batch, gradients = self._whole_batch(rows), {}
+            stats = self._hook_stats(batch)
+            for descent in self.descents:
+                found, own = descent.gradients(batch)
+                pairs = zip(found, descent.variables, strict=True)
+                gradients[descent.name] = [tf.zeros_like(v) if g is None else tf.convert_to_tensor(g) for g, v in pairs]
+                stats |= own
+            stats.pop("td_error", None)
+            return gradients.get("", gradients), self._steps.decoded(as_stats(stats))
 
     def _whole_batch(self, rows: Columns) -> SampleBatch:
         """All of `rows` as the one batch that a loss would see."""
@@ -152,6 +159,10 @@ class Learner:
 
     # From NumPy to NumPy.
 
+    def show(self, rows: Columns) -> None:
+        if self.listener is not None:
+            self.listener(rows)
+
     def learn(
         self, rows: Columns, num_epochs: int, minibatch_size: int | None, shuffle: bool, is_usual: bool
     ) -> LearnResult:
@@ -161,6 +172,7 @@ class Learner:
             epochs, size = _COUNT.check(num_epochs, "num_epochs"), _COUNT.check(minibatch_size, "minibatch_size")
             return self.run_updates(rows, epochs or 1, size, shuffle)
 
+        self.show(rows)
         key = ("learn", num_epochs, minibatch_size, shuffle, self.trace_key, *rows)
         return report(self._compiler.run(key, run, rows, free_axes=0 if is_usual else 1), self.layout.num_steps(rows))
 
@@ -176,6 +188,7 @@ class Learner:
             self._clock.advance(steps)
             return self.run_updates(rows, 1, minibatch_size, False), then()
 
+        self.show(rows)
         key = ("count_and_learn", minibatch_size, key, self.trace_key, *rows)
         return self._compiler.run(key, run, np.array(steps), rows)
 
@@ -202,16 +215,19 @@ class Learner:
             turns[:count] = leaf.reshape(count, *turns.shape[1:])
             return turns
 
+        self.show(rows)
         count, key = len(steps), ("in_turns", minibatch_size, key, self.trace_key, *rows)
         counts = np.array([*steps, *[0] * (room - count), count], np.int32)
         return self._compiler.run(key, run, counts, nests.map_leaves(padded, dict(rows)), as_views=True)
 
     def compute_gradients(self, batch: Mapping[str, Nest]) -> tuple[Nest, LearnResult]:
-        gradients, stats = self._run_on_rows("gradients", self._gradients, batch)
+        rows = self.layout.checked(batch)
+        gradients, stats = self._run_on_rows("gradients", self._gradients, rows)
+        self._uncounted = nests.map_leaves(np.array, dict(rows)) if self._statistics.is_active else None
         return gradients, {"learner_stats": {name: float(value) for name, value in stats.items()}}
 
     def compute_td_error(self, batch: Mapping[str, Nest]) -> np.ndarray:
-        return self._run_on_rows("td_error", self.td_error, batch)
+        return self._run_on_rows("td_error", self.td_error, self.layout.checked(batch))
 
     def apply_gradients(self, gradients: Gradients, then: Callable[[], None]) -> None:
         """One update from gradients that are given. `then` is a tensor function, which runs before the clock moves."""
@@ -226,15 +242,17 @@ class Learner:
             return ()
 
         self._compiler.run(("apply", self.trace_key), apply, self._checked_gradients(gradients))
+        if (rows := self._uncounted) is not None:
+            self._uncounted = None
+            self._run_on_rows("statistics", self._statistics.count, rows)
 
     def use_averages(self) -> bool:
         """Gives the variables their optimizers' moving averages, as `Model.fit` does at its end; says if any had."""
         return any([descent.use_averages() for descent in self.descents])  # noqa: C419  All of them must.
 
-    def _run_on_rows(self, name: str, function: Callable[[Columns], Nest], batch: Mapping[str, Nest]) -> Nest:
+    def _run_on_rows(self, name: str, function: Callable[[Columns], Nest], rows: Columns) -> Nest:
         if not self.descents:
             raise ConfigError(f"{self._name} has no loss_fn, so it has no {name}.")
-        rows = self.layout.checked(batch)
         return self._compiler.run((name, self.trace_key, *rows), function, rows, free_axes=1)
 
     def _checked_gradients(self, gradients: Gradients) -> Columns:

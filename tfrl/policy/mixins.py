@@ -135,12 +135,15 @@ class Scores(Mixin[ConfigT]):
     """`policy.scores` and the SavedModel's `scores`, for a policy whose distribution inputs are values."""
 
     def scores(self, obs: Nest, state_batches: Sequence[Nest] | None = None) -> np.ndarray:
-        """Each action's expected value, [B, K], for a batch of raw observations. Masks do not change it."""
+        """Each action's value [B, K], in the environment's rewards, for raw observations. Masks do not change it."""
         parts = parts_of(self)
         return parts.compiler.run("scores", self._scores, *parts.actor.checked(obs, state_batches), free_axes=1)
 
     def _scores(self, obs: Nest, state: list[tf.Tensor]) -> tf.Tensor:
-        return parts_of(self).actor.distribution(obs, state, explore=False).inputs
+        values = parts_of(self).actor.distribution(obs, state, explore=False).inputs
+        # Where rewards are only divided, a hook may multiply by `reward_scale` itself, as CQL's does.
+        is_left = self.codec.is_legacy or not (self._hooks.action_distribution_fn is None or self.codec.centers_rewards)
+        return values if is_left else self.codec.decode_values(values)
 
     def _endpoints(self) -> dict[str, Endpoint]:
         return super()._endpoints() | {"scores": lambda obs, state: {"scores": self._scores(obs, state)}}

@@ -1,5 +1,6 @@
 """`Network`: a model of any kind, and the distribution that its outputs describe."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 
 import keras
@@ -11,6 +12,7 @@ from tfrl.codec.codec import Codec
 from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph import control_flow
+from tfrl.graph.variables import as_tf
 from tfrl.models import passes
 from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.distributions import ActionDistribution, distribution_class
@@ -99,6 +101,21 @@ class Network:
         idle = {id(each) for cell in cells for each in cell.variables} - {id(each) for each in model.weights}
         has_moved = any(scope.get_current_value(each) is not None for each in model.variables if id(each) not in idle)
         return not has_run or (outputs[0] == outputs[1] and not has_moved)
+
+    def roles(self) -> dict[int, tuple[bool, bool]]:
+        """For each trainable variable, by its `id`: (whether actions depend on it, whether values do)."""
+        model, batch, variables = self.model, self._blank_batch(), self.model.trainable_variables
+        if not isinstance(model, RLModule):
+            return {}
+        with keras.StatelessScope(), tf.GradientTape(persistent=True) as tape:
+            out = model.forward_exploration(batch.copy())
+            if self._codec.state_codec is not None:
+                batch = _with_global_state(batch, self._codec.state_codec, model, out)
+            outputs = [out.get("action_dist_inputs", []), []]
+            with contextlib.suppress(ConfigError):  # It may have no critic.
+                outputs[1] = model.compute_values(batch)
+        acts, values = (tape.gradient(each, [as_tf(variable) for variable in variables]) for each in outputs)
+        return {id(each): (a is not None, v is not None) for each, a, v in zip(variables, acts, values, strict=True)}
 
     def _blank_batch(self) -> SampleBatch:
         obs = nests.map_leaves(tf.constant, spaces.zeros(self._codec.observation_space, 1))

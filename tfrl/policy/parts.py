@@ -9,11 +9,10 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.codec.codec import Codec
-from tfrl.codec.normalizers import ObservationNormalizer, RewardNormalizer
 from tfrl.config import Config
 from tfrl.config.base import newer_field
-from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
-from tfrl.errors import ConfigError, warn_idle
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.errors import ConfigError
 from tfrl.exploration.base import Exploration
 from tfrl.graph import control_flow, seeds
 from tfrl.graph.compilation import Compiler
@@ -24,6 +23,7 @@ from tfrl.models.layers import layers_in
 from tfrl.models.values import values_of
 from tfrl.nests import Columns
 from tfrl.policy.actor import Actor
+from tfrl.policy.batch_statistics import BatchStatistics
 from tfrl.policy.burn_in import prepared_columns
 from tfrl.policy.clock import Clock
 from tfrl.policy.descent import Descent
@@ -32,7 +32,7 @@ from tfrl.policy.ingestor import Ingestor
 from tfrl.policy.layouts import Rows, Sequences
 from tfrl.policy.learner import Learner, Steps
 from tfrl.policy.network import Network
-from tfrl.replay.goals import ACHIEVED, DESIRED
+from tfrl.policy.reports import Stats
 from tfrl.replay.sequences import STEPS_SUMMED
 
 
@@ -78,26 +78,11 @@ class Parts:
             hooks.postprocess_fn,
         )
         updates = method("update"), method("should_stop"), method("after_updates")
-        steps = Steps(self._prepare, hooks.stats_fn, *updates, lambda: self.actor.exploration.stats())
-        self.learner = Learner(name, steps, Rows(codec), compiler, clock, learning, num_updates)
+        steps = Steps(self._prepare, hooks.stats_fn, *updates, lambda: self.actor.exploration.stats(), self._decoded)
+        statistics = BatchStatistics(codec, clock, config.replays, bool(newer_field(config, "hindsight")))
+        self.learner = Learner(name, steps, Rows(codec), statistics, compiler, clock, learning, num_updates)
 
     # The stages of construction, between which hooks run.
-
-    def add_normalizers(self) -> None:
-        codec, config = self.codec, self.config
-        if config.get("normalize_observations"):
-            codec.obs_normalizer = ObservationNormalizer(codec.features, self.variables.add)
-            if newer_field(config, "hindsight"):  # Real goals may hardly vary, and relabelled ones do.
-                codec.obs_normalizer.pool(ACHIEVED, DESIRED)
-            if (state := codec.state_codec) is not None:
-                state.obs_normalizer = ObservationNormalizer(state.features, self.variables.add, GLOBAL_STATES["obs"])
-                codec.obs_normalizer.followers.append(state.obs_normalizer)
-            if not codec.obs_normalizer.moments:
-                warn_idle(
-                    "normalize_observations", "it applies to Box observations, and bytes of images are only scaled"
-                )
-        if config.get("normalize_rewards"):
-            codec.reward_normalizer = RewardNormalizer(config.gamma, self.variables.add)
 
     def add_model(self, make_model: Callable[[], object]) -> None:
         model = self.network.make(make_model, may_turn_images=not self._settings.get("legacy_images"))
@@ -123,6 +108,8 @@ class Parts:
             assert loss_fn is not None
             loss, model = functools.partial(self.network.loss, loss_fn), self.network.model
             descent = Descent(name, loss, objective, model, lambda: self.config.get("grad_clip"), self.replicas)
+            if self.config.get("separate_critic_clip"):
+                descent.clip_apart(self.network.roles())
             if any(each.given_optimizer is descent.given_optimizer for each in self.learner.descents):
                 raise ConfigError(f"The {name} loss shares its optimizer with another. Give each one of its own.")
             self.learner.descents.append(descent)
@@ -189,6 +176,9 @@ class Parts:
             columns["vf_preds"] = values_of(self.network.model, fragment, "obs")
         fragment.update(columns)
         return columns | dict(control_flow.call(self.actor.exploration.postprocess, fragment))
+
+    def _decoded(self, stats: Stats) -> Stats:
+        return stats if self.codec.is_legacy else self.codec.decode_stats(stats)
 
     def _prepare(self, raw: Columns, is_update: bool) -> SampleBatch:
         batch, exploration = self.codec.encode(raw), self.actor.exploration

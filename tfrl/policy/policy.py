@@ -32,6 +32,7 @@ from tfrl.policy import saving, unheeded
 from tfrl.policy.clock import Clock
 from tfrl.policy.hooks import Function, Hooks, method_of
 from tfrl.policy.learner import Gradients
+from tfrl.policy.normalizing import add_normalizers
 from tfrl.policy.parts import Parts
 from tfrl.policy.reports import LearnResult, Stats
 from tfrl.schedules import Schedule
@@ -103,8 +104,8 @@ class Policy(Generic[ConfigT]):
         self._tfrl_parts = parts = Parts(type(self).__name__, *shared, hooks.bound_to(self), method, self.runner_index)
         with noting_reads(read):
             self._tfrl_run_hook(hooks.before_init)
-            parts.add_normalizers()
             parts.add_model(self._tfrl_make_model)
+            add_normalizers(self.codec, config, parts.network.model, hooks, self.__variables)
             self.model, self.dist_class = parts.network.model, parts.network.dist_class
             self.exploration = make_exploration(self, config.exploration_config)
             for mixin in hooks.mixins:
@@ -118,7 +119,8 @@ class Policy(Generic[ConfigT]):
         if self.runner_index is None:
             unheeded.warn_of_unread(config, read, hooks.optimizer_fn is not None)
             unheeded.warn_of_memory_settings(config, self.is_recurrent)
-            unheeded.warn_of_model(parts.network, self.codec, hooks.loss_fn is not None and hooks.optimizer_fn is None)
+            has_default_optimizer = hooks.loss_fn is not None and hooks.optimizer_fn is None
+            unheeded.warn_of_model(config, parts.network, self.codec, has_default_optimizer)
 
     def _tfrl_run_hook(self, hook: Function | None) -> object:
         return None if hook is None else hook(self, self.observation_space, self.action_space, self.config)
@@ -142,6 +144,11 @@ class Policy(Generic[ConfigT]):
             config.add_fields({k: v for k, v in getattr(mixin, "config_defaults", {}).items() if k not in config})
         config.given_fields.update(config.hard_defaults())
         return config.with_defaults_from(fields)
+
+    @classmethod
+    def has_marked_losses(cls) -> bool:
+        """Whether every hook that reads rewards carries the mark of `tfrl.normalized`."""
+        return cls._hooks.takes_centered_rewards
 
     @classmethod
     def with_updates(cls, name: str | None = None, **hooks: object) -> type[Self]:
@@ -203,7 +210,8 @@ class Policy(Generic[ConfigT]):
     def observe(self, trajectory: Mapping[str, Nest]) -> SampleBatch:
         """Counts new experience, [T, ...] or [T, N, ...], in the clock and the normalisers, and postprocesses it.
 
-        From now on updates no longer count as steps. New observations change the normaliser after the next update.
+        From now on updates no longer count as steps. On-policy, new observations change the normaliser after the next
+        update.
         """
         ingestor = self._tfrl_parts.ingestor
         is_overridden = type(self).postprocess_trajectory is not Policy.postprocess_trajectory
@@ -216,6 +224,8 @@ class Policy(Generic[ConfigT]):
             else:
                 added, self.__returns = ingestor.ingest(raw, self.__returns)
             self.__clock.has_observed = self.__has_news = True
+            if self.config.replays and self.codec.obs_normalizer is not None and not self.codec.is_legacy:
+                ingestor.commit()  # No recorded probability has to hold.
             return added
 
         batch = ingestor.on_trajectory(trajectory, ingest)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from gymnasium import Space
 
-from tfrl import __version__, registry, spaces
+from tfrl import __version__, migrations, registry, spaces
 from tfrl.config import Config
 from tfrl.errors import NonFiniteError
 from tfrl.exploration.factory import saved_name
@@ -52,6 +52,7 @@ def described(policy_class: type, settings: Config, policy: Saveable) -> Json:
     config.pop("policy_class", None)
     return {
         "tfrl_version": __version__,
+        "revision": migrations.REVISION,
         "policy": identity(policy_class),
         "config_class": type(settings).__name__,
         "config_built_in": registry.is_built_in(type(settings)),

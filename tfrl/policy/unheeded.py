@@ -8,6 +8,7 @@ import numpy as np
 
 from tfrl.codec.codec import Codec
 from tfrl.codec.features import warn_of_doubts
+from tfrl.codec.normalizers import RewardNormalizer
 from tfrl.config import Config
 from tfrl.config.base import newer_field
 from tfrl.config.sections import MODEL_OPTIONS
@@ -69,12 +70,14 @@ def warn_of_memory_settings(config: Config, is_recurrent: bool) -> None:
             warn_idle("burn_in", "the model is not recurrent (model.use_lstm)")
 
 
-def warn_of_model(network: Network, codec: Codec, has_default_optimizer: bool) -> None:
+def warn_of_model(config: Config, network: Network, codec: Codec, has_default_optimizer: bool) -> None:
     """For what a model would do under `Model.fit` and does not here, or the other way round."""
     model, layers = network.model, list(layers_in(network.model))
     if codec.float_dtype is np.float32:  # A bandit reads its features in its own way.
         embeds = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
-        warn_of_doubts(codec.features, codec.obs_normalizer is not None, embeds)
+        # Unasked, it is meant for counts as much as for any other number.
+        normalizes = codec.obs_normalizer is not None and (embeds or config.get("normalize_observations") is True)
+        warn_of_doubts(codec.features, normalizes, embeds)
     if has_default_optimizer and getattr(model, "optimizer", None) is not None:
         warn_idle("The optimizer of model.compile", "a policy learns with that of optimizer_fn, by default Adam at lr")
     if type(model).train_step is not keras.Model.train_step:
@@ -88,11 +91,9 @@ def warn_of_model(network: Network, codec: Codec, has_default_optimizer: bool) -
 
 
 def warn_of_blank_statistics(codec: Codec) -> None:
-    """For a policy that learns, but has never been shown experience."""
-    observations, rewards = codec.obs_normalizer, codec.reward_normalizer
-    for name, moments in (
-        ("normalize_observations", list(observations.moments.values()) if observations else []),
-        ("normalize_rewards", [rewards.moments] if rewards else []),
-    ):
-        if any(not each.count.numpy() for each in moments):
-            warn_idle(name, "its statistics stay at 0 and 1 until new experience is passed to policy.observe")
+    """For a policy that learns, but has been shown no observations: it was only given gradients, say."""
+    moments = {"normalize_observations": list(codec.obs_normalizer.moments.values()) if codec.obs_normalizer else []}
+    if isinstance(codec.reward_normalizer, RewardNormalizer) and codec.is_legacy:
+        moments["normalize_rewards"] = [codec.reward_normalizer.moments]
+    for name in (name for name in moments if any(not each.count.numpy() for each in moments[name])):
+        warn_idle(name, "its statistics stay at 0 and 1 until new experience is passed to policy.observe")

@@ -14,6 +14,8 @@ from tfrl.policy.reports import LearnResult, report
 from tfrl.runners.group import LocalGroup
 from tfrl.runners.tensor_runner import TensorRunner
 
+_SHOWN = 64  # Most steps, of the first environment, that leave the call for the learner's listener.
+
 
 class FusedGroup(LocalGroup):
     """Joins the three tensor functions that the other groups call one by one."""
@@ -36,6 +38,7 @@ class FusedGroup(LocalGroup):
         terminateds, truncateds = out["ends"]
         episodes = runner.tracker.update(out["rewards"], terminateds, truncateds, np.ones_like(terminateds))
         runner.carry, self._returns = out["carry"], out["returns"]
+        self._parts.learner.show(out["shown"])
         if "bonus" in out:
             self._log_bonus(out["bonus"])
         self._log(terminateds.size, episodes)
@@ -59,6 +62,9 @@ class FusedGroup(LocalGroup):
         out = {"result": staged(learn, raw | added), "carry": carry, "returns": returns}
         if "intrinsic_rewards" in added:
             out["bonus"] = tf.reduce_mean(added["intrinsic_rewards"])
+        out["shown"] = nests.map_leaves(
+            lambda leaf: leaf[:: steps // _SHOWN + 1, 0], {name: raw[name] for name in ("obs", "actions")}
+        )
         ends = tf.stack([raw["terminateds"], raw["truncateds"]])
         return out | {"rewards": raw["rewards"], "ends": ends, "obs_ok": self._obs_ok(raw)}
 

@@ -1,7 +1,6 @@
 """`EnvRunnerGroup`: what a `training_step` samples from, wherever the runners are."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
@@ -10,7 +9,7 @@ import numpy as np
 
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch, to_rows
-from tfrl.envs.making import TensorEnvs
+from tfrl.envs.making import TensorEnvs, may_have_info_mask
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
@@ -67,7 +66,7 @@ class EnvRunnerGroup:
         self.uncounted: int | None = None
         self.listeners: list[Callable[[SampleBatch], None]] = []
         self.episode_listeners: list[Callable[[Episode], None]] = []
-        self._looks_for_mask = policy.codec.mask is None and policy.config.get("action_mask_from_info", False) is None
+        self._looks_for_mask = may_have_info_mask(policy.config, policy.observation_space, policy.action_space)
         self._returns: np.ndarray | None = None  # [N]: running returns, for the reward normaliser.
         self._usual_shape = policy.config.fragment_shape  # Of what is ingested at once.
         self._window = policy.config.metrics_num_episodes_for_smoothing
@@ -186,11 +185,10 @@ class EnvRunnerGroup:
 
     def _look_for_mask(self, info: Mapping[str, object]) -> None:
         if self._looks_for_mask and MASK_KEY in info:
-            self._looks_for_mask = False
-            warnings.warn(
-                "The environment's info has an action_mask, which the policy does not see, so it takes masked actions. "
-                "Set action_mask_from_info=True, or wrap a Gymnasium environment in tfrl.envs.ActionMaskFromInfo.",
-                stacklevel=2,
+            raise ConfigError(
+                "The environment's info has an action_mask that did not show at the start, so the policy would take "
+                "forbidden actions. Give it from reset() too, and wrap each environment of a VectorEnv in "
+                "tfrl.envs.ActionMaskFromInfo. To ignore it, set action_mask_from_info=False."
             )
 
 

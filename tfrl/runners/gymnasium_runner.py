@@ -22,7 +22,7 @@ class GymnasiumRunner:
         self.policy, self.envs = policy, envs
         self._actor, self._explore = parts_of(policy).actor, explore
         self._seed, self._no_starts = seed, np.zeros(envs.num_envs, bool)
-        self._wild = WildValues(envs.observation_space, policy.config)
+        self._wild = WildValues(envs.observation_space, policy)
         self._obs: Any = None  # None: the environments must be reset first.
 
     def restart(self, seed: int | None = None) -> None:

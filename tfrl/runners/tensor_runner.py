@@ -29,7 +29,7 @@ class TensorRunner:
         self.policy, self.envs = policy, envs
         parts = parts_of(policy)
         self._actor, self._compiler, self._explore = parts.actor, parts.compiler, explore
-        self._wild = WildValues(envs.observation_space, policy.config)
+        self._wild = WildValues(envs.observation_space, policy)
         self._rng = np.random.default_rng(seed)
         self.carry: Any = None  # All that passes from one step to the next. None: reset first.
         self.trace_key = object()  # The policy keeps the traces, and other runners step other environments.

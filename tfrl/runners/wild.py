@@ -1,6 +1,5 @@
 """Stops finite numbers that are too large to learn from, before they reach replay or a normaliser."""
 
-import math
 import warnings
 from collections.abc import Mapping
 
@@ -8,15 +7,16 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from tfrl import spaces
-from tfrl.config import Config
 from tfrl.errors import DataError
 from tfrl.nests import Nest
+from tfrl.policy.policy import Policy
 
 # Many environments stray a little beyond their bounds. These are multiples of a bound, or of 1 if that is larger.
 _SUSPECT = 1e3
 _RUINOUS = 1e9  # A squared error's gradient is squared again by Adam, and float32 ends at 3e38.
 _RUINOUS_TO_STATISTICS = 1e15
 _LARGEST = 1e18  # Where nothing bounds a number. Its square just fits float32.
+_LARGEST_IN_ANY_UNIT = 1e24  # Beyond lies a marker for "none", which would flatten a normaliser for good.
 
 
 def _may_exceed(values: np.ndarray, limit: float) -> bool:
@@ -27,14 +27,15 @@ def _may_exceed(values: np.ndarray, limit: float) -> bool:
 class WildValues:
     """Checks each fragment as it is sampled."""
 
-    def __init__(self, space: gym_spaces.Space, config: Config) -> None:
+    def __init__(self, space: gym_spaces.Space, policy: Policy) -> None:
         self._leaves = [
             (path, leaf)
             for path, leaf in spaces.leaves(space)
             if isinstance(leaf, gym_spaces.Box) and leaf.dtype is not None and leaf.dtype.kind == "f"
         ]
         # Bandits have neither field, and compute in float64.
-        self._is_normalized = config.get("normalize_observations", True)
+        config = policy.config
+        self._is_normalized = policy.codec.obs_normalizer is not None or "normalize_observations" not in config
         self._is_clipped, self._has_warned = bool(config.get("clip_rewards", True)), False
 
     def check(self, fragment: Mapping[str, Nest]) -> None:
@@ -58,7 +59,7 @@ class WildValues:
         bounds = np.maximum(np.maximum(np.abs(leaf.low, dtype=np.float64), np.abs(leaf.high, dtype=np.float64)), 1)
         excess = sizes / bounds
         is_ruinous = excess > (_RUINOUS_TO_STATISTICS if self._is_normalized else _RUINOUS)
-        is_ruinous |= sizes > (math.inf if self._is_normalized else _LARGEST)
+        is_ruinous |= (sizes > _LARGEST_IN_ANY_UNIT) & np.isinf(bounds) if self._is_normalized else sizes > _LARGEST
         if is_ruinous.any():
             raise DataError(
                 f"{name} has {values[is_ruinous][0]:g}, which is too large to learn from; its space is {leaf}. "

@@ -15,7 +15,7 @@ from tfrl.config.base import newer_field
 from tfrl.config.rllib import RLlibCalls
 from tfrl.envs.atari import is_atari
 from tfrl.envs.games import Games
-from tfrl.envs.making import SEVERAL_AGENTS, TensorEnvs, fixed_num_envs, make_envs_or_games, takes_settings
+from tfrl.envs.making import SEVERAL_AGENTS, TensorEnvs, fixed_num_envs, make_envs_with_any_mask, takes_settings
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError, TfrlError
 from tfrl.export.writing import write_each
@@ -24,7 +24,7 @@ from tfrl.policy import saving
 from tfrl.policy.policy import Policy, parts_of
 from tfrl.policy.unheeded import warn_of_bypassed
 from tfrl.runners.fused_group import FusedGroup
-from tfrl.runners.group import EnvRunnerGroup, LocalGroup
+from tfrl.runners.group import EnvRunnerGroup, LocalGroup, env_seed_at
 from tfrl.runners.worker_group import WorkerGroup
 from tfrl.spaces.fitting import HasSpaces
 from tfrl.storage import checkpoint
@@ -36,6 +36,7 @@ from tfrl.training.callbacks import Callback, listens, warn_of_unknown_events
 from tfrl.training.evaluation import Evaluation, Evaluator
 from tfrl.training.log_folder import LogFolder
 from tfrl.training.presets import get_preset
+from tfrl.training.stuck import StuckWatch, warn_of_unbounded_actions
 from tfrl.training.team import Loop, Team
 from tfrl.training.team_evaluation import TeamEvaluator
 from tfrl.training.writers import ProgressReport
@@ -128,7 +129,16 @@ class Algorithm:
 
     def _tfrl_set_up(self) -> None:
         warn_of_bypassed(type(self.policy), Policy, self._calls_itself)
+        self._tfrl_stuck_watch = None
+        if "num_envs" in self.config:  # It samples.
+            warn_of_unbounded_actions(self.policy)
+            self._tfrl_stuck_watch = StuckWatch(self.policy)
         self._setup()
+
+    def _tfrl_check_progress(self) -> None:
+        if self._tfrl_stuck_watch is not None:
+            learners, episodes = (self.metrics.peek(key, default={}) for key in ("learners", "env_runners"))
+            self._tfrl_stuck_watch.check(learners, episodes, self.env_steps)
 
     def _tfrl_for_each_policy(self, function: Callable[[], object]) -> None:
         if self._tfrl_team is None:
@@ -199,7 +209,9 @@ class Algorithm:
         # Remote runners make their own environments; here one only shows the spaces.
         is_local = config.num_env_runners == 0
         count = config.num_envs if is_local else 1
-        envs = make_envs_or_games(config, count, is_local and config.gym_env_vectorize_mode == "async")
+        config.draw_seed()
+        is_async = is_local and config.gym_env_vectorize_mode == "async"
+        envs = make_envs_with_any_mask(config, count, is_async, env_seed_at(config.drawn_seed, 0, 0))
         self._resources.callback(envs.close)
         if envs.num_envs != count:  # The callable gave a VectorEnv.
             _set_num_envs(config, envs.num_envs)
@@ -258,6 +270,7 @@ class Algorithm:
         while self.env_steps < self._stop_at and self._is_too_short(self.env_steps - before, start):
             step()
         self._tfrl_for_each_policy(self._end_iteration)
+        self._tfrl_for_each_policy(self._tfrl_check_progress)
         if team is not None:
             team.group.end_iteration()
         self.iteration += 1

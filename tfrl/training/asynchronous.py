@@ -37,7 +37,8 @@ class ApexConfig(OffPolicyConfig, soft_defaults=True):
     num_env_runners: int = option(
         min(max(num_cores() // 2, 2), 8), "Ray actors that sample. By default half the cores, from 2 to 8.", low=1
     )
-    rollout_fragment_length: int = 50
+    shares_fragment: ClassVar[bool] = False
+    rollout_fragment_length: int = option(50, "Steps of each environment in one sample.", low=1)
     n_step: int = 3
     train_batch_size: int = 128
     prioritized_replay: bool = True

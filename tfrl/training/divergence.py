@@ -6,7 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tfrl.codec.normalizers import CLIP, RewardNormalizer
+from tfrl.codec.centering import RewardCentering
+from tfrl.codec.codec import Codec
+from tfrl.codec.normalizers import RewardNormalizer
+from tfrl.metrics import readable
 from tfrl.nests import Columns
 
 # Sound runs overshoot too, and a new network's values owe nothing to the rewards.
@@ -14,10 +17,16 @@ _MARGIN, _SLACK = 2.0, 5.0
 _DRAWS_AT_ONCE = 64  # On one small draw, NumPy's calls would cost more than their arithmetic.
 
 
+def in_user_rewards(codec: Codec, stats: Mapping[str, float]) -> dict[str, float]:
+    """A learner's statistics. Only under `legacy_normalizers` has it left them in the loss's units."""
+    decoded = codec.decode_stats(stats) if codec.is_legacy else stats
+    return {name: each if each is stats[name] else float(each) for name, each in decoded.items()}
+
+
 class ValueWatch:
     """A value is a discounted sum, so it lies between those of the least and the greatest reward earned for ever."""
 
-    def __init__(self, gamma: float, normalizer: RewardNormalizer | None) -> None:
+    def __init__(self, gamma: float, normalizer: RewardNormalizer | RewardCentering | None) -> None:
         self._gamma, self._normalizer = gamma, normalizer
         self._low = self._high = 0.0  # In the environment's terms.
         self._bonus, self._least_scale = 0.0, math.inf
@@ -45,23 +54,21 @@ class ValueWatch:
         if not self._is_watching:
             return
         self._read()
-        # RE3 and SAC add to each reward.
+        scale = 1.0 if self._normalizer is None else float(self._normalizer.scale())
+        # RE3 and SAC add to each reward, in the loss's units.
         bonus = abs(stats.get("intrinsic_reward_mean", 0)) + abs(stats.get("alpha", 0) * stats.get("entropy", 0))
-        self._bonus = max(self._bonus, bonus / (1 - self._gamma))
-        low, high = self._low, self._high
-        if self._normalizer is not None:
-            self._least_scale = min(self._least_scale, float(self._normalizer.scale()))
-            most = CLIP / (1 - self._gamma) ** 2  # Each of the rewards in a sum may reach the bound.
-            low, high = max(low / self._least_scale, -most), min(high / self._least_scale, most)
-        low, high = low - self._bonus, high + self._bonus
-        margin, value = (_MARGIN - 1) * (high - low) + _SLACK, stats.get("q_mean", 0)
+        self._bonus, self._least_scale = max(self._bonus, bonus / (1 - self._gamma)), min(self._least_scale, scale)
+        low, high = self._low - self._bonus * scale, self._high + self._bonus * scale
+        # Values that were learned under a smaller scale now read as larger.
+        margin = (_MARGIN * scale / self._least_scale - 1) * (high - low) + _SLACK * scale
+        value = stats.get("q_mean", 0)
         # Until as many rows were drawn as replay holds, a rare reward may have been missed.
         if self._rows_seen >= replay_size and (value > high + margin or value < low - margin):
             self._is_watching = False
             warnings.warn(
-                f"The Q values are diverging: their mean is {value:,.1f}, but with these rewards and "
-                f"gamma={self._gamma:g} no true value lies outside the range {low:,.1f} to {high:,.1f}. Move the "
-                "target network more slowly (target_network_update_freq, tau), lower lr or training_intensity, or "
+                f"The Q values are diverging: their mean is {readable(value)}, but with these rewards and "
+                f"gamma={self._gamma:g} no true value lies outside the range {readable(low)} to {readable(high)}. Move "
+                "the target network more slowly (target_network_update_freq, tau), lower lr or training_intensity, or "
                 "scale large observations (normalize_observations).",
                 RuntimeWarning,
                 stacklevel=2,

@@ -12,6 +12,7 @@ from tfrl.envs.atari import is_atari
 from tfrl.envs.making import TensorEnvs, fixed_num_envs, is_id, make_envs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
+from tfrl.metrics import readable
 from tfrl.policy.policy import Policy
 from tfrl.runners.episodes import Episode
 from tfrl.runners.group import Runner, make_runner
@@ -45,9 +46,9 @@ class Evaluation:
         return statistics.fmean(self.returns)
 
     def __str__(self) -> str:
-        by_agent = "".join(f"; {agent} {mean:.2f}" for agent, mean in self.agent_returns.items())
+        by_agent = "".join(f"; {agent} {readable(mean)}" for agent, mean in self.agent_returns.items())
         return (
-            f"mean return {self.mean_return:.1f} +- {statistics.pstdev(self.returns):.1f} over "
+            f"mean return {readable(self.mean_return)} +- {readable(statistics.pstdev(self.returns))} over "
             f"{len(self.returns)} episodes (mean length {statistics.fmean(self.lengths):.0f}){by_agent}"
         )
 

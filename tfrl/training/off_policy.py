@@ -27,7 +27,7 @@ from tfrl.schedules import Schedule
 from tfrl.spaces.fitting import HasSpaces
 from tfrl.storage.state import Arrays, Json, State, prefixed, under
 from tfrl.training.algorithm import Algorithm
-from tfrl.training.divergence import ValueWatch
+from tfrl.training.divergence import ValueWatch, in_user_rewards
 from tfrl.training.pacer import Pacer
 from tfrl.training.replay_learner import ReplayLearner, Routine, as_priorities
 from tfrl.training.suited import suited
@@ -46,13 +46,18 @@ class OffPolicyConfig(Config, soft_defaults=True):
     """The fields of learning from replay."""
 
     replays: ClassVar[bool] = True
-    # Other defaults for when `model.use_lstm` or `hindsight` is on. Those of subclasses merge into these.
+    # Other defaults for when `model.use_lstm` or `hindsight` is on, or a loss is unmarked. Subclasses add to these.
     defaults_with: ClassVar[dict[str, dict[str, object]]] = {
         "use_lstm": {"train_batch_size": 512, "training_intensity": 128.0, "lr": 1e-3, "n_step": 3, "tau": 0.02},
         "hindsight": {"lr": 1e-3},
     }
 
-    rollout_fragment_length: int = 1
+    # Whether the default `rollout_fragment_length` is that of all environments together. Updates wait for a sample.
+    shares_fragment: ClassVar[bool] = True
+
+    rollout_fragment_length: int = option(
+        32, "Steps of each environment in one sample. By default, 32 are shared out among them.", low=1
+    )
     model: dict[str, Any] = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu", "max_seq_len": 32}
     data: Dataset | os.PathLike[str] | str | None = option(
         None, "A `tfrl.Dataset`, or its path, for replay to start with.", parse=parse_data, gives_way=True
@@ -132,7 +137,7 @@ def stored_columns(fragment: Columns) -> Columns:
 def log_totals(policy: Policy, metrics: Metrics, replay_size: int, watch: ValueWatch) -> None:
     updates = int(parts_of(policy).learner.num_updates)
     metrics.aggregate([{"replay": {"size": replay_size}, "learners": {"num_updates_lifetime": updates}}])
-    watch.check(metrics.peek("learners"), replay_size)
+    watch.check(in_user_rewards(policy.codec, metrics.peek("learners")), replay_size)
 
 
 class ReplayAlgorithm(Algorithm):

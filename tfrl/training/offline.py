@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NoReturn, TypeVar
 
-from tfrl import losses, spaces
+from tfrl import spaces
 from tfrl.codec.features import features_of, seen_space
 from tfrl.config import Config, option
 from tfrl.datasets.columns import Spaces
@@ -23,7 +23,7 @@ from tfrl.storage.paths import locate
 from tfrl.storage.state import Arrays, Json, State, prefixed, under
 from tfrl.training.algorithm import Algorithm, warn_of_wrappers
 from tfrl.training.callbacks import Callback, Evaluate, listens
-from tfrl.training.divergence import ValueWatch
+from tfrl.training.divergence import ValueWatch, in_user_rewards
 
 T = TypeVar("T")
 
@@ -31,7 +31,6 @@ _OF_SAMPLING = (
     *("num_envs", "rollout_fragment_length", "gym_env_vectorize_mode", "num_env_runners", "ray_address"),
     *("sample_timeout_s", "max_num_env_runner_restarts", "metrics_num_episodes_for_smoothing"),
 )
-_IN_REWARD_UNITS = ("q_mean", "v_mean", "td_error_mean")
 _saved_spaces: contextvars.ContextVar[Spaces | None] = contextvars.ContextVar("saved_spaces", default=None)
 
 
@@ -136,7 +135,7 @@ class OfflineAlgorithm(Algorithm):
             raise ConfigError(f"{type(self).__name__} learns from single transitions, so it takes no recurrent model.")
         parts_of(self.policy).clock.release()  # It then counts each update, also inside a run of them.
         self._source = DataSource(self.policy, self.data, self.config)
-        self._value_watch = ValueWatch(self.config.gamma, None)
+        self._value_watch = ValueWatch(self.config.gamma, self.policy.codec.reward_normalizer)
         self._iteration_began = 0
 
     def _make_group(self, envs: Envs | TensorEnvs | None) -> EnvRunnerGroup:
@@ -152,8 +151,7 @@ class OfflineAlgorithm(Algorithm):
             result = self.policy.learn_on_batch(rows, minibatch_size=config.train_batch_size, shuffle=False)
         self.env_runner_group.env_steps += count
         self._value_watch.note(rows)
-        stats, scale = result["learner_stats"], float(losses.reward_scale(self.policy))
-        self.metrics.aggregate([stats | {k: stats[k] * scale for k in _IN_REWARD_UNITS if k in stats}], key="learners")
+        self.metrics.aggregate([in_user_rewards(self.policy.codec, result["learner_stats"])], key="learners")
 
     def train(self) -> dict[str, Any]:
         self._iteration_began = self.env_steps

@@ -10,7 +10,11 @@ ConfigT = TypeVar("ConfigT", bound=Config)
 def suited(config: ConfigT) -> ConfigT:
     """A copy with the `defaults_with` of its class and bases, for each field that nobody has chosen."""
     switches = {"use_lstm": config.model["use_lstm"], "hindsight": newer_field(config, "hindsight")}
+    switches["unmarked_loss"] = config.policy_class and not config.policy_class.has_marked_losses()
     defaults: dict[str, object] = {}
+    if getattr(config, "shares_fragment", False):
+        steps, envs = config.fragment_shape
+        defaults["rollout_fragment_length"] = max(steps // envs, 1)
     for base in reversed(type(config).__mro__):
         for switch in filter(switches.get, switches):
             defaults |= vars(base).get("defaults_with", {}).get(switch, {})

@@ -58,7 +58,6 @@ class Team:
         for name in lineup.FIELDS:
             if not (name in config.options and config.options[name].gives_way):
                 raise ConfigError(f"Several agents need the field {name}, which {type(config).__name__} has taken.")
-        config.seed = config.frozen_copy().drawn_seed
         shared = newer_field(config, "centralized_critic")
         with_state = any(own.get("centralized_critic", shared) for own in lineup.own_settings(config).values() or [{}])
         envs.prepare(env_seed_at(config.drawn_seed, 0, 0), config.get("action_mask_from_info"), with_state)

@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
+from tfrl.metrics import readable
+
 _LOGGER = logging.getLogger("tfrl")
 
 
@@ -50,7 +52,7 @@ class ProgressReport:
     def write(self, result: dict[str, Any], step: int) -> None:
         if "env_runners" in result:
             mean = result["env_runners"]["episode_return_mean"]
-            status = f"return {mean:,.1f}" if math.isfinite(mean) else "no episode yet"
+            status = f"return {readable(mean)}" if math.isfinite(mean) else "no episode yet"
         else:
             status = _losses(result)
         status += f"  {result['timers']['env_steps_per_second']:,.0f} steps/s"

@@ -2,15 +2,10 @@ CartPole-v1:
   total_steps: 100_000
   num_envs: 8
   rollout_fragment_length: 16
-  train_batch_size: 128
-  training_intensity: 32
   n_step: 8
   gamma: 0.995
-  # Falls are rare once the pole is held. The Huber loss treats them as outliers, and the values drift upward.
-  huber_threshold: null
   target_network_update_freq: 128
   lr: [[0, 2e-3], [100_000, 1e-5]]
-  normalize_observations: true
   model: {fcnet_hiddens: [64, 64]}
   exploration_config: {epsilon_timesteps: 20_000, final_epsilon: 0.05}
 
@@ -19,14 +14,11 @@ Acrobot-v1:
   num_envs: 2
   rollout_fragment_length: 32
   replay_capacity: 50_000
-  training_intensity: 32
-  n_step: 3
+  train_batch_size: 64
   # Every step costs 1, so untried actions look best, which explores. That went better without dueling.
   dueling: false
-  huber_threshold: null
   target_network_update_freq: 128
   lr: [[0, 1e-3], [100_000, 1e-5]]
-  model: {fcnet_hiddens: [128, 128]}
   exploration_config: {epsilon_timesteps: 8_000, final_epsilon: 0.05}
 
 tfrl/CartPoleNoVelocity-v1:

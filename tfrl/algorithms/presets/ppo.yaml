@@ -20,8 +20,6 @@ tfrl/CartPoleNoVelocity-v1:
   gamma: 0.98
   lambda_: 0.8
   lr: [[0, 2e-3], [200_000, 2e-5]]
-  normalize_observations: true
-  normalize_rewards: true
   model: {fcnet_hiddens: [32], use_lstm: true, lstm_cell_size: 32, max_seq_len: 16}
 
 Pendulum-v1:
@@ -34,7 +32,6 @@ Pendulum-v1:
   lambda_: 0.9
   entropy_coeff: 0.01
   lr: [[0, 2e-3], [200_000, 2e-5]]
-  normalize_rewards: true
 
 LunarLander-v3:
   total_steps: 1_000_000
@@ -46,8 +43,6 @@ LunarLander-v3:
   lambda_: 0.98
   entropy_coeff: 0.01
   lr: [[0, 1e-3], [1_000_000, 2e-5]]
-  normalize_observations: true
-  normalize_rewards: true
 
 Hopper-v5:
   total_steps: 1_000_000
@@ -57,9 +52,6 @@ Hopper-v5:
   num_epochs: 10
   gamma: 0.995
   lr: [[0, 3e-4], [1_000_000, 1e-5]]
-  normalize_observations: true
-  normalize_rewards: true
-  model: {log_std_init: -0.5}
 
 HalfCheetah-v5:
   total_steps: 1_000_000
@@ -70,8 +62,6 @@ HalfCheetah-v5:
   gamma: 0.98
   lambda_: 0.92
   lr: [[0, 3e-4], [1_000_000, 1e-5]]
-  normalize_observations: true
-  normalize_rewards: true
   model: {fcnet_hiddens: [256, 256], fcnet_activation: relu, log_std_init: -1.5}
 
 # For every ALE id. The settings are those of the PPO paper.
@@ -84,6 +74,8 @@ Atari:
   num_epochs: 3
   clip_param: 0.1
   entropy_coeff: 0.01
+  normalize_rewards: false  # They are clipped to their sign.
+  separate_critic_clip: false
   lr: [[0, 2.5e-4], [10_000_000, 1e-5]]
 
 simple_spread_v3: &spread
@@ -98,9 +90,7 @@ simple_spread_v3: &spread
   gamma: 0.95
   lambda_: 0.9
   lr: [[0, 1.5e-3], [400_000, 1e-4]]
-  normalize_observations: true
-  normalize_rewards: true
-  model: {fcnet_hiddens: [128, 128], fcnet_activation: relu, log_std_init: -0.5}
+  model: {fcnet_hiddens: [128, 128], fcnet_activation: relu}
 
 simple_spread_v4:
   <<: *spread
@@ -116,5 +106,8 @@ tictactoe_v3:
   num_epochs: 2
   lambda_: 0.8
   entropy_coeff: 0.2
+  normalize_observations: false  # The board is all zeros and ones, and a game pays -1, 0 or 1.
+  normalize_rewards: false
+  separate_critic_clip: false
   lr: [[0, 4e-3], [400_000, 5e-4]]
   model: {fcnet_hiddens: [128, 128], fcnet_activation: relu}

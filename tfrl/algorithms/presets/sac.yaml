@@ -3,11 +3,9 @@ Pendulum-v1:
   num_envs: 4
   rollout_fragment_length: 4
   replay_capacity: 100_000
-  train_batch_size: 128
   gamma: 0.98
   n_step: 2
   lr: [[0, 1e-3], [10_000, 1e-3], [20_000, 1e-4]]
-  model: {fcnet_hiddens: [128, 128]}
 
 # The settings of the SAC paper, with several environments so that runs of updates share one call.
 HalfCheetah-v5:
@@ -15,6 +13,11 @@ HalfCheetah-v5:
   num_envs: 4
   rollout_fragment_length: 4
   learning_starts: 5_000
+  train_batch_size: 256
+  initial_alpha: 1.0
+  normalize_observations: false
+  normalize_rewards: false
+  model: {fcnet_hiddens: [256, 256]}
   exploration_config: {random_timesteps: 5_000}
 
 FetchReach-v4:
@@ -26,5 +29,5 @@ FetchReach-v4:
   training_intensity: 256
   gamma: 0.95
   lr: 1.0e-3
-  normalize_observations: true
+  train_batch_size: 256
   model: {fcnet_hiddens: [64, 64], fcnet_activation: relu}

@@ -132,7 +132,7 @@ class PolicyGroup(EnvRunnerGroup):
         self.waiting: collections.deque[tuple[str, Sample]] = collections.deque()  # With what was asked for.
         self.is_in_step = False  # Otherwise a user's own code is sampling, and must get rows.
         self._source, self._id = source, policy_id
-        self._wild = WildValues(self.policy.observation_space, self.policy.config)
+        self._wild = WildValues(self.policy.observation_space, self.policy)
         self._width = 1  # The most agents that it has played at once in one environment.
         self._untold_steps = self._sample_size = 0
         self._has_gap = False

@@ -1,0 +1,55 @@
+"""With nothing set, a mask in `info` is obeyed."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.vector import SyncVectorEnv
+from probes import TINY, Counter
+
+import tfrl
+
+TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi"))
+SMALL = {"model": TINY, "seed": 0, "num_envs": 2, "compile": "graph"}
+
+
+def allowed(algorithm):
+    """Whether each action was allowed by the info of the step before."""
+    fragment = algorithm.env_runner_group.sample_fragment(num_steps=200)
+    steps = [each for each in np.ndindex(99, 2) if not (fragment["terminateds"] | fragment["truncateds"])[each]]
+    return [fragment["infos"][t, n]["action_mask"][fragment["actions"][t + 1, n]] == 1 for t, n in steps]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("PPO", "sync"), ("DQN", "sync"), pytest.param("PPO", "async", marks=pytest.mark.medium)]
+)
+def test_taxi_takes_no_forbidden_action_also_after_a_resume(tmp_path, name, mode):
+    with getattr(tfrl, name)(TAXI, gym_env_vectorize_mode=mode, **SMALL) as algorithm:
+        assert all(allowed(algorithm))
+        algorithm.evaluate(1)
+        algorithm.save(tmp_path / "run")
+    with tfrl.load(tmp_path / "run") as resumed:
+        assert all(allowed(resumed))
+
+
+def test_false_ignores_the_mask():
+    with tfrl.PPO(TAXI, action_mask_from_info=False, **SMALL) as ppo:
+        assert not all(allowed(ppo))
+
+
+def test_a_mask_that_cannot_be_obeyed_is_refused():
+    envs = SyncVectorEnv([lambda: gymnasium.make(TAXI)] * 2)
+    with tfrl.PPO(envs, **SMALL) as ppo, pytest.raises(tfrl.ConfigError, match="ActionMaskFromInfo"):
+        ppo.train()
+
+
+def test_looking_for_a_mask_costs_no_reset():
+    class Counting(Counter):
+        resets = 0
+
+        def reset(self, **settings):
+            self.resets += 1
+            return super().reset(**settings)
+
+    with tfrl.PPO(env := Counting(lengths=[9]), model=TINY) as ppo:
+        ppo.env_runner_group.sample(num_steps=2)
+    assert env.resets == 1
