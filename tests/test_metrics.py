@@ -1,6 +1,5 @@
 """The reductions of `algorithm.metrics`."""
 
-import math
 import time
 
 import numpy as np
@@ -83,16 +82,3 @@ def test_mistakes_are_named():
     with pytest.raises(ConfigError, match="'mean'"):
         metrics.log_value("new", 1, reduce="maen")
     assert metrics.peek() == {"loss": 1}
-
-
-def test_what_is_gathered_is_reported_as_if_it_had_been_aggregated():
-    rng, names = np.random.default_rng(0), ("loss", "num_updates", "num_steps_lifetime", "count", "never")
-    gathering, aggregating = Metrics(), Metrics()
-    for step in range(3000):
-        values = (rng.normal() if step % 3 else math.nan, 2, step, int(rng.integers(1, 9)), math.nan)
-        gathering.gather("learners", names, values)
-        aggregating.aggregate([{k: v for k, v in zip(names, values, strict=True) if v == v}], key="learners")
-        if step in (5, 40, 2999):
-            assert gathering.peek("learners") == pytest.approx(aggregating.peek("learners"))
-        if step in (20, 40):
-            gathering.end_iteration(), aggregating.end_iteration()

@@ -64,12 +64,16 @@ from .policy.objectives import Loss as Loss, Objective as Objective
 from .policy.policy import Policy as Policy
 from .policy.random_policy import RandomPolicy as RandomPolicy
 from .policy.template import build_tf_policy as build_tf_policy
+from .replay import Adder as Adder, Replay as Replay
 from .replay.buffer import ReplayBuffer as ReplayBuffer
+from .runners.collector import Collector as Collector, Rollout as Rollout
 from .schedules import Schedule as Schedule
 from .training.algorithm import Algorithm as Algorithm
-from .training.asynchronous import ApexAlgorithm as ApexAlgorithm, ApexConfig as ApexConfig
-from .training.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm, OffPolicyConfig as OffPolicyConfig
+from .training.apex import ApexAlgorithm as ApexAlgorithm, ApexConfig as ApexConfig
+from .training.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm, OffPolicyTrainer as OffPolicyTrainer
+from .training.off_policy_config import OffPolicyConfig as OffPolicyConfig
 from .training.offline import OfflineAlgorithm as OfflineAlgorithm, OfflineConfig as OfflineConfig
+from .training.trainer import Trainer as Trainer
 
 __all__: list[str]
 __version__: str

@@ -1,9 +1,9 @@
 """From a checkpoint back to a policy or an algorithm. Names in it are looked up, never imported."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import keras
 import numpy as np
@@ -12,25 +12,24 @@ from tfrl import migrations, registry, resuming, spaces
 from tfrl.bandits.arms import saved_spaces
 from tfrl.bandits.mixin import Bandit
 from tfrl.config import Config
-from tfrl.config.agents import check_id
+from tfrl.config.agents import DEFAULT_ID, check_id
 from tfrl.datasets.columns import Spaces
 from tfrl.envs.making import GAME_PACKAGES, fixed_num_envs, is_id
 from tfrl.errors import CheckpointError, suggest
+from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
 from tfrl.policy.saving import FEATURES
 from tfrl.storage import checkpoint
 from tfrl.storage.archive import Archive
 from tfrl.storage.paths import PathLike
-from tfrl.storage.state import Arrays, Json, State, under
+from tfrl.storage.state import Json, State, under
 from tfrl.training.algorithm import Algorithm
-from tfrl.training.asynchronous import ApexAlgorithm
-from tfrl.training.lineup import DEFAULT_ID, SAVED_DEFAULTS, SHARED, SPACES, own_settings
-from tfrl.training.off_policy import LONGEST_SUM
+from tfrl.training.apex import ApexAlgorithm
+from tfrl.training.multi_agent import STREAMS
+from tfrl.training.off_policy import ReplayTrainer
 from tfrl.training.offline import keeping_spaces
-from tfrl.training.team import STREAMS, Team
+from tfrl.training.policy_specs import SAVED_DEFAULTS, SHARED, SPACES, own_settings
 
-# Release 0.1.0 did not record whether a config class was its own. These were; a later namesake is not meant.
-_FIRST_CONFIGS = {f"{name}Config" for name in "VPG PPO DQN DDPG TD3 SAC ApexDQN ApexDDPG LinUCB LinTS".split()}  # noqa: SIM905
 _VERSIONED, _GAME_MAKERS = re.compile(r"[\w.]+_v\d+"), ("env", "parallel_env", "raw_env")
 _FEATURES = f"model.{FEATURES}"
 
@@ -91,7 +90,9 @@ def _with_features(manifest: Json, features: object, path: PathLike) -> Json:
     return manifest | {"config": config, "unsaved_fields": [n for n in manifest["unsaved_fields"] if n != _FEATURES]}
 
 
-def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None = None, **overrides: Any) -> Algorithm:
+def load(
+    path: PathLike, env: object = None, *, policy_class: type[Policy] | None = None, **overrides: Nest
+) -> Algorithm:
     """Resumes an algorithm. `overrides` change config fields. `env` is needed unless the run had an id."""
     if env is not None:
         overrides["env"] = env
@@ -104,7 +105,7 @@ def load(path: PathLike, env: Any = None, *, policy_class: type[Policy] | None =
 
 
 def _resumed(
-    manifest: Json, archive: Archive, policy_class: type[Policy] | None, overrides: dict[str, Any], path: PathLike
+    manifest: Json, archive: Archive, policy_class: type[Policy] | None, overrides: Json, path: PathLike
 ) -> Algorithm:
     if "algorithm" not in manifest:
         raise CheckpointError(f"{path} holds only a policy. Read it with tfrl.load_policy.")
@@ -112,60 +113,43 @@ def _resumed(
     policy_class = policy_class or _policy_class(manifest, algorithm_class.policy_class, path)
     config = algorithm_class.get_default_config().training(policy_class=policy_class)
     fields = _saved_fields(manifest, overrides, path)
-    if "data" in config.options and config.options["data"].gives_way:
+    if issubclass(algorithm_class.trainer_class, ReplayTrainer):
         fields.pop("data", None)  # Its rows are in the saved replay.
     config.with_saved_fields(fields)
     more = {"policies": _first_policies(config, manifest, overrides, path)} if "policies" in manifest else {}
     with keeping_spaces(Spaces(*(spaces.from_json(manifest[name]) for name in Spaces._fields))):
         algorithm = algorithm_class(config=config, **overrides | more)
-    try:
-        team = Algorithm.get_team(algorithm)
-        if team is not None and "policies" not in manifest:
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(algorithm.close)
+        if algorithm.config.policies and "policies" not in manifest:
             raise CheckpointError(f"{path} was saved with one agent, but the environment has several.")
-        if team is None:
-            runner = 0 if isinstance(algorithm, ApexAlgorithm) else None  # Who postprocesses the rows.
-            Algorithm.resume_from(algorithm, *_restore(algorithm.policy, manifest, archive, overrides, path, runner))
-        else:
-            _resume_team(team, manifest, archive, overrides, path)
-    except BaseException:
-        algorithm.close()
-        raise
+        _add_later_policies(algorithm, manifest, overrides, path)
+        state = archive.joined(manifest["counters"], manifest["array_places"])
+        runner = 0 if isinstance(algorithm, ApexAlgorithm) else None  # Who postprocesses the rows.
+        by_policy = zip(manifest["policies"], state["policies"], strict=True) if more else [(manifest, state)]
+        for own, own_state in by_policy:
+            _fit_state(own_state, algorithm.policies[own.get("id", DEFAULT_ID)], own, overrides, path, runner)
+        algorithm.set_state(state)
+        on_failure.pop_all()
     return algorithm
 
 
-def _restore(
-    policy: Policy, manifest: Json, archive: Archive, overrides: Json, path: PathLike, runner: int | None = None
-) -> State:
-    """Gives a policy its saved state, and returns that of its loop, both made fit for the policy's config."""
-    state, policy_class = _policy_state(archive), type(policy)
+def _fit_state(
+    state: State, policy: Policy, manifest: Json, overrides: Json, path: PathLike, runner: int | None
+) -> None:
+    """Makes the saved state of a policy and its trainer fit for the policy's config."""
     if isinstance(policy, Bandit):
-        policy.grow_to(saved_spaces(policy.observation_space, spaces.from_json(manifest["action_space"]), state)[1])
+        saved = saved_spaces(policy.observation_space, spaces.from_json(manifest["action_space"]), state["policy"])
+        policy.grow_to(saved[1])
     for name in SPACES:
-        if not spaces.same(saved := spaces.from_json(manifest[name]), getattr(policy, name)):
+        if not spaces.same(saved_space := spaces.from_json(manifest[name]), getattr(policy, name)):
             raise CheckpointError(
-                f"The environment's {name} is {getattr(policy, name)}, but {path} was saved with {saved}."
+                f"The environment's {name} is {getattr(policy, name)}, but {path} was saved with {saved_space}."
             )
-    arrays: Arrays = {
-        name: archive.lazy(name) if name.startswith("replay/") else archive.whole(name)
-        for name in archive.names
-        if not name.startswith("policy/")
-    }
-    counters = {LONGEST_SUM: manifest["config"].get("n_step", 1)} | manifest.get("counters", {})
     saved_env = manifest["config"].get("env")
     if overrides.keys() - {"env", "policy_mapping_fn"} or saved_env not in (None, policy.config.env):
-        before = _saved_policy(manifest, policy_class, state, overrides)
-        changes = resuming.Changes(before.config, policy.config)
-        state = resuming.policy_state(state, before, policy, changes)
-        if changes.names and policy.config.replays:
-            spare = None
-            if "exploration_config" in changes.names:
-                before, spare = (
-                    policy_class(policy.observation_space, policy.action_space, each.config, runner_index=runner)
-                    for each in (before, policy)
-                )
-            arrays = resuming.replay_state(arrays, counters, before, spare, changes)
-    policy.set_state(state)
-    return counters, arrays
+        before = _saved_policy(manifest, type(policy), state["policy"], overrides)
+        resuming.fit_state(state, before, policy, runner)
 
 
 def _first_policies(config: Config, manifest: Json, overrides: Json, path: PathLike) -> Json:
@@ -194,18 +178,18 @@ def _plain(value: object) -> object:
     return {**value, "state_space": None} if isinstance(value, dict) else value
 
 
-def _resume_team(team: Team, manifest: Json, archive: Archive, overrides: Json, path: PathLike) -> None:
-    members = _members(manifest, archive)
-    for name, (own, _) in members.items():
+def _add_later_policies(algorithm: Algorithm, manifest: Json, overrides: Json, path: PathLike) -> None:
+    """Adds those that `add_policy` gave the saved run."""
+    for own in manifest.get("policies", ()):
         if (added := own["added"]) is not None:
             if lost := set(added["own"]) & set(own["unsaved_fields"]):
-                raise CheckpointError(f"{path} cannot give {name!r} back the Python object that was its {min(lost)}.")
+                raise CheckpointError(
+                    f"{path} cannot give {own['id']!r} back the Python object that was its {min(lost)}."
+                )
             settings = {key: own["config"][key] for key in added["own"] if key in own["config"]}
             settings |= _implied(own, manifest, {*overrides, *settings})
-            settings["policy_class"] = _own_class(own, team.policies.values(), path)
-            team.add(name, added["copy_of"], added["train"], None, settings)
-    states = {name: _restore(team.policies[name], *members[name], overrides, path) for name in members}
-    team.resume(manifest["counters"], {name: states[name] for name, (own, _) in members.items() if "counters" in own})
+            settings["policy_class"] = _own_class(own, algorithm.policies.values(), path)
+            Algorithm.add_policy(algorithm, own["id"], copy_of=added["copy_of"], train=added["train"], **settings)
 
 
 def _own_class(manifest: Json, others: Iterable[Policy], path: PathLike) -> type[Policy]:
@@ -233,6 +217,7 @@ def _check_form(manifest: Json, path: PathLike) -> None:
         for part in ("policy", "algorithm") if "algorithm" in manifest else ("policy",):
             names += [manifest[part]["name"], str(manifest[part]["built_in"])]
         range(manifest.get("revision", 0))
+        names += [manifest["config_class"], *(place["kind"] for place in manifest.get("array_places", ()))]
         if "algorithm" in manifest:
             int(manifest["counters"]["env_steps"])
         for own in manifest.get("policies", ()):
@@ -247,7 +232,7 @@ def _check_form(manifest: Json, path: PathLike) -> None:
         raise CheckpointError(f"The checkpoint {path} is damaged: its manifest makes no sense ({error!r}).") from None
 
 
-def _saved_fields(manifest: Mapping[str, Any], overrides: Mapping[str, Any], path: PathLike) -> dict[str, Any]:
+def _saved_fields(manifest: Json, overrides: Json, path: PathLike) -> Json:
     fields = dict(manifest["config"])
     fields.pop("ray_address", None)  # A checkpoint must not choose where this process connects.
     for name in manifest["unsaved_fields"]:
@@ -278,14 +263,14 @@ def check_saved_env(env_id: str, path: PathLike) -> None:
 
 
 def _saved_policy(
-    manifest: Mapping[str, Any],
+    manifest: Json,
     policy_class: type[Policy],
     state: Mapping[str, np.ndarray],
-    given: Mapping[str, Any] = {},
+    given: Mapping[str, object] = {},
 ) -> Policy:
     """A new policy under the saved config. `given` stands in for what the checkpoint could not hold."""
     config, name = policy_class.get_default_config(), manifest["config_class"]
-    if type(config).__name__ != name and manifest.get("config_built_in", name in _FIRST_CONFIGS) and name != "Config":
+    if type(config).__name__ != name and manifest["config_built_in"] and name != "Config":
         config = (registry.built_in(name, Config) or Config)()
     config.training(policy_class=policy_class).with_saved_fields(manifest["config"])
     config.with_saved_fields({name: given[name] for name in manifest["unsaved_fields"] if name in given})
@@ -297,7 +282,7 @@ def _saved_policy(
     return policy_class(observation_space, action_space, config)
 
 
-def _algorithm_class(saved: Mapping[str, Any], path: PathLike) -> type[Algorithm]:
+def _algorithm_class(saved: Json, path: PathLike) -> type[Algorithm]:
     name = saved["name"]
     found = registry.built_in(name, Algorithm) if saved["built_in"] else None
     if found := found or registry.users_own(name, Algorithm, saved.get("module")):
@@ -306,7 +291,7 @@ def _algorithm_class(saved: Mapping[str, Any], path: PathLike) -> type[Algorithm
     raise CheckpointError(f"{path} was saved by {whose}, {name!r}. Define or import that class before loading.")
 
 
-def _policy_class(manifest: Mapping[str, Any], usual: type[Policy] | None, path: PathLike) -> type[Policy]:
+def _policy_class(manifest: Json, usual: type[Policy] | None, path: PathLike) -> type[Policy]:
     """`usual` is that of the checkpoint's algorithm. A built-in class never stands in for a user's namesake."""
     saved = manifest["policy"]
     if saved["built_in"] and (found := registry.built_in(saved["name"], Policy)):

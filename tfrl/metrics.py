@@ -5,18 +5,16 @@ import math
 import numbers
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from tfrl.errors import ConfigError, suggest
 
 Key: TypeAlias = str | tuple[str, ...]
+Results: TypeAlias = dict[str, Any]  # Numbers, in dicts that nest to any depth.
 
 _REDUCTIONS = ("mean", "ema", "sum", "min", "max")
 _RAISE = object()
-_MOST_GATHERED = 1024
 
 
 def readable(number: float) -> str:
@@ -68,7 +66,6 @@ class Metrics:
 
     def __init__(self) -> None:
         self._series: dict[tuple[str, ...], _Series] = {}
-        self._gathered: dict[tuple[str, tuple[str, ...]], list[Sequence[float]]] = {}
         self._branches: dict[tuple[str, ...], Metrics] = {}
 
     def branch(self, path: tuple[str, ...]) -> "Metrics":
@@ -141,7 +138,6 @@ class Metrics:
         A result's count is its entry in `counts`, else its own "count", else 1. Counts and the entries whose
         names start with "num_" are summed instead, and those whose names end in "_lifetime" keep the latest.
         """
-        self._settle()
         results = list(results)
         weights = [result.get("count", 1) for result in results] if counts is None else list(counts)
         weights = [_number(weight, ("count",)) for weight in weights]
@@ -151,30 +147,6 @@ class Metrics:
             for path, value in flatten(result, _path(key)):
                 self._take(path, value, weight)
 
-    def gather(self, key: str, names: tuple[str, ...], values: Sequence[float]) -> None:
-        """`aggregate` for a flat result that comes at every step. The work waits until something is read.
-
-        A value that is not finite is absent.
-        """
-        rows = self._gathered.setdefault((key, names), [])
-        rows.append(values)
-        if len(rows) >= _MOST_GATHERED:
-            self._settle()
-
-    def _settle(self) -> None:
-        gathered, self._gathered = self._gathered, {}
-        for (key, names), rows in gathered.items():
-            columns = dict(zip(names, np.array(rows, float).T, strict=True))
-            weights = columns.get("count", np.ones(len(rows)))
-            for name, column in columns.items():
-                if (there := np.isfinite(column)).any():
-                    found, weight = column[there], float(weights[there].sum())
-                    if name.endswith("_lifetime"):
-                        value: float = int(found[-1])
-                    else:
-                        value = int(found.sum()) if _is_summed(name) else float(found @ weights[there]) / weight
-                    self._take((key, name), value, weight)
-
     def _take(self, path: tuple[str, ...], value: object, weight: float) -> None:
         if path[-1].endswith("_lifetime"):
             self.log_value(path, value, reduce="max", window=1)
@@ -183,7 +155,6 @@ class Metrics:
 
     def peek(self, key: Key = (), default: Any = _RAISE) -> Any:
         """The current value of a key, or the nested dict of those under it."""
-        self._settle()
         prefix = _path(key)
         if prefix in self._series:
             return self._series[prefix].peek()
@@ -210,8 +181,11 @@ class Metrics:
         """Logs many values at once, to a declared key that has a window."""
         self._series[path].values.extend(values)
 
+    def forget(self, *names: str) -> None:
+        """Drops all that is logged under these top-level names."""
+        self._series = {path: series for path, series in self._series.items() if path[0] not in names}
+
     def end_iteration(self) -> None:
-        self._settle()
         for series in self._series.values():
             series.stale = series.per_iteration
         for metrics in self._branches.values():
@@ -227,7 +201,6 @@ class Metrics:
         return self._series.setdefault(path, series)
 
     def get_state(self) -> list[dict[str, Any]]:
-        self._settle()
         # Values go as text, since JSON has no NaN.
         return [
             {"key": path, **vars(series), "values": [repr(value) for value in series.values]}

@@ -10,16 +10,14 @@ import numpy as np
 
 from tfrl import nests
 from tfrl.config import Config
-from tfrl.config.base import newer_field
 from tfrl.config.settings import noting_reads
 from tfrl.errors import CheckpointError, warn_idle
 from tfrl.nests import Columns
-from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.policy import Policy
 from tfrl.replay.runs import STEPS_LEFT
 from tfrl.replay.saved import SavedReplay
-from tfrl.runners.replay_plan import burn_in_of
-from tfrl.storage.state import Arrays, Json, prefixed, under
-from tfrl.training.off_policy import LONGEST_SUM, stored_columns
+from tfrl.runners.replay_kinds import burn_in_of, stored_columns
+from tfrl.storage.state import State, under
 
 # What these variables mean is fixed by the model's weights, so no override may add, drop or reshape one.
 _BOUND_TO_WEIGHTS = ("model/", "target/", "obs_", "return_", "reward_")
@@ -72,7 +70,22 @@ def same_setting(first: object, second: object) -> bool:
     return isinstance(first, bool) == isinstance(second, bool) and bool(np.all(first == second))
 
 
-def policy_state(
+def fit_state(state: State, before: Policy, after: Policy, runner: int | None) -> None:
+    """Changes the saved state of a policy and its trainer, so that it suits another config.
+
+    Args:
+        state: That state.
+        before: A new policy under the saved config.
+        after: One under the new config.
+        runner: The index of a runner, if that is where rows are postprocessed.
+    """
+    changes = Changes(before.config, after.config)
+    state["policy"] = _policy_state(state["policy"], before, after, changes)
+    if changes.names and after.config.replays:
+        _fit_replay(state, before, after, runner, changes)
+
+
+def _policy_state(
     saved: Mapping[str, np.ndarray], before: Policy, after: Policy, changes: Changes
 ) -> dict[str, np.ndarray]:
     """The saved state, except for the variables that a changed field sets, such as a learning rate.
@@ -80,7 +93,7 @@ def policy_state(
     Those are found by comparing two new policies, one under each config, at the saved step.
     """
     for policy in (before, after):
-        parts_of(policy).clock.advance(saved["timestep"])
+        policy.parts.clock.advance(saved["timestep"])
     old, new = before.get_state(), after.get_state()
     _check_network(old, new, changes)
     stale: tuple[str, ...] = ("re3/encoder/", "re3/memory/", "re3/distances/") if changes.has_new_encoder else ()
@@ -120,21 +133,25 @@ def _check_network(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray],
         warn_idle("model.log_std_init", "a resumed run keeps the standard deviation that it has learned")
 
 
-def replay_state(arrays: Arrays, counters: Json, before: Policy, after: Policy | None, changes: Changes) -> Arrays:
-    """`arrays`, with all of replay fit for the new config. `after` is a spare policy, if it may record otherwise."""
-    prefixes = [name.removesuffix("/header") for name in arrays if name.endswith("/header")]
-    buffers = {each: SavedReplay(under(each, arrays)) for each in prefixes if each.startswith(("replay", "waiting"))}
+def _fit_replay(state: State, before: Policy, after: Policy, runner: int | None, changes: Changes) -> None:
+    # With shards, each one's arrays have a prefix of their own.
+    names = [(key, name) for key in ("replay", "waiting") for name in state.get(key, ())]
+    places = [(key, name.removesuffix("header")) for key, name in names if name.endswith("header")]
+    buffers = {
+        (key, prefix): SavedReplay(under(prefix[:-1], state[key]) if prefix else state[key]) for key, prefix in places
+    }
     if filled := [buffer for buffer in buffers.values() if len(buffer)]:
-        row = nests.map_leaves(lambda leaf: leaf[:1], next(filled[0].batches(None))[0])
-        longest_sum = counters[LONGEST_SUM]
-        _check_rows(row, sum(map(len, filled)), longest_sum, before, after, changes)
-    for prefix, buffer in buffers.items():
+        row, spare = nests.map_leaves(lambda leaf: leaf[:1], next(filled[0].batches(None))[0]), None
+        if "exploration_config" in changes.names:  # It may record other columns.
+            given = after.observation_space, after.action_space
+            before, spare = (type(after)(*given, each.config, runner_index=runner) for each in (before, after))
+        _check_rows(row, sum(map(len, filled)), state.get("longest_sum", 1), before, spare, changes)
+    for (key, prefix), buffer in buffers.items():
         if "gamma" in changes.names:
             buffer.set_discounts(changes.new.gamma)
         if "seed" in changes.names:
             buffer.forget_random_state()
-        arrays = arrays | prefixed(prefix, buffer.state)
-    return arrays
+        state[key].update({prefix + name: array for name, array in buffer.state.items()})
 
 
 def _check_rows(
@@ -146,7 +163,7 @@ def _check_rows(
         "gamma": f"sums of up to {longest_sum} discounted rewards (n_step)" if longest_sum > 1 else None,
         "clip_rewards": "rewards as they were clipped then",
     }
-    if bool(newer_field(changes.old, "hindsight")) != bool(newer_field(changes.new, "hindsight")):
+    if bool(changes.old.get("hindsight")) != bool(changes.new.get("hindsight")):
         obstacles["hindsight"] = "whole episodes" if STEPS_LEFT in row else "no whole episodes"
     if STEPS_LEFT in row:
         obstacles["num_replay_buffer_shards"] = "runs of steps that must stay together"

@@ -13,7 +13,6 @@ from ray_support import Counter, runner_pids, shard_pid, until
 
 import tfrl
 from tfrl.algorithms.dqn import dqn_loss
-from tfrl.policy.policy import parts_of
 from tfrl.replay.buffer import ReplayBuffer
 from tfrl.runners.remote.cluster import ray
 from tfrl.storage import checkpoint
@@ -66,7 +65,7 @@ def saved_shards(apex):
     """Each shard's (rows, priorities), once the runners have finished what was asked of them."""
     runner_pids(apex)
     found = []
-    for member in apex.env_runner_group.replay.members:
+    for member in apex.trainer.replay.members:
         state = ray.get(member.actor.call.remote("get_state", []))
         buffer = ReplayBuffer(100_001, alpha=1)
         buffer.set_state(state)
@@ -149,11 +148,11 @@ def test_a_slow_learner_holds_back_the_runners_and_every_queue_is_bounded(apex, 
         return learn(batch, **options)
 
     monkeypatch.setattr(apex.policy, "learn_on_batch", slowly)
-    start, updates = apex.env_steps, int(parts_of(apex.policy).learner.num_updates)
+    start, updates = apex.env_steps, int(apex.policy.parts.learner.num_updates)
     while len(seen) < 40:
         apex.training_step()
         # One round of fragments may be owed, and two more may be on their way.
-        assert apex.env_steps - start - (int(parts_of(apex.policy).learner.num_updates) - updates) * 16 <= 3 * 100 + 16
+        assert apex.env_steps - start - (int(apex.policy.parts.learner.num_updates) - updates) * 16 <= 3 * 100 + 16
     waiting, fragments, draws = np.max(seen, 0)
     assert 2 <= waiting <= QUEUE and fragments <= 2 and draws <= 2
     assert stat(apex, "replay", "learner_queue_max") == QUEUE
@@ -164,7 +163,7 @@ def test_shards_do_not_load_tensorflow(apex):
         return any("tensorflow" in each.path for each in psutil.Process(pid).memory_maps())
 
     assert loads_it(runner_pids(apex)[0])
-    assert not any(loads_it(shard_pid(member)) for member in apex.env_runner_group.replay.members)
+    assert not any(loads_it(shard_pid(member)) for member in apex.trainer.replay.members)
 
 
 def test_training_goes_on_when_a_runner_and_a_shard_are_killed(apex, monkeypatch):
@@ -210,14 +209,17 @@ def test_a_checkpoint_resumes_on_eight_runners_and_three_shards(apex, tmp_path):
             lambda runner: (float(runner.policy.exploration.sub_exploration.epsilon), int(runner.policy.timestep))
         )
         np.testing.assert_allclose(found, [(0.4**power, apex.env_steps) for power in range(1, 9)], rtol=1e-6)
-        assert not any(name.startswith("target/") for name in resumed.env_runner_group.runners.needed)
-        updates = int(parts_of(apex.policy).learner.num_updates)
-        until(lambda: parts_of(resumed.policy).learner.num_updates > updates, resumed.train)
+        assert not any(
+            name.startswith("target/")
+            for name in resumed.env_runner_group.collector.runners.snapshots["default_policy"].needed
+        )
+        updates = int(apex.policy.parts.learner.num_updates)
+        until(lambda: resumed.policy.parts.learner.num_updates > updates, resumed.train)
         assert stat(resumed, "env_runners", "num_restarts_lifetime") == 1
 
 
 def test_a_slow_shard_costs_a_save_and_no_rows(apex, tmp_path, monkeypatch):
-    replay = apex.env_runner_group.replay
+    replay = apex.trainer.replay
     apex.save(tmp_path)
     before, shards = {file: file.read_bytes() for file in tmp_path.iterdir()}, saved_shards(apex)
     slow = psutil.Process(shard_pid(replay.members[1]))
@@ -233,12 +235,12 @@ def test_a_slow_shard_costs_a_save_and_no_rows(apex, tmp_path, monkeypatch):
 
 
 def test_large_shards_are_saved_in_pieces(apex, tmp_path):
-    member = apex.env_runner_group.replay.members[0]
+    member = apex.trainer.replay.members[0]
     runner_pids(apex)
     shrink = "from tfrl.runners.remote import shard; shard.PIECE_BYTES = {}".format
     ray.get(member.actor.__ray_call__.remote(lambda host: exec(shrink(500))))
     try:
-        assert isinstance(apex.env_runner_group.replay.get_state()[1]["0/priorities"], LazyArray)
+        assert isinstance(apex.trainer.replay.get_state()[1]["0/priorities"], LazyArray)
         apex.save(tmp_path)
     finally:
         ray.get(member.actor.__ray_call__.remote(lambda host: exec(shrink(PIECE_BYTES))))
@@ -247,7 +249,7 @@ def test_large_shards_are_saved_in_pieces(apex, tmp_path):
 
 
 def test_shards_restore_in_place_with_their_row_ids(apex):
-    replay = apex.env_runner_group.replay
+    replay = apex.trainer.replay
     runner_pids(apex)
     counters, arrays = replay.get_state()
     before = saved_shards(apex)

@@ -31,7 +31,7 @@ def test_goals_come_from_the_same_episode_in_every_shard():
     with tfrl.ApexDQN(
         Trail, hindsight=True, data=data, model=TINY, num_replay_buffer_shards=2, replay_capacity=46, **SMALL
     ) as apex:
-        assert [shard.size for shard in apex.env_runner_group.replay.members] == [10, 5]
+        assert [shard.size for shard in apex.trainer.replay.members] == [10, 5]
         batches = learned_from(apex, 140)
     for rows in batches:
         assert_relabelled(rows, 3)
@@ -44,7 +44,7 @@ def test_sequences_span_fragments_and_survive_a_resume(tmp_path):
         batches = learned_from(apex, 140)
         apex.save(tmp_path)
     with tfrl.load(tmp_path, env) as resumed:
-        assert len(resumed.env_runner_group.replay) == 90
+        assert len(resumed.trainer.replay) == 90
         batches += learned_from(resumed, 56)
     rows = nests.map_leaves(lambda *leaves: np.concatenate(leaves), *map(dict, batches))
     starts = rows["obs"][:, :1, 0]

@@ -6,6 +6,7 @@ import pytest
 from probes import TINY, Counter
 
 import tfrl
+from tfrl.config import resolve
 
 
 class CountResults(tfrl.callbacks.Callback):
@@ -53,7 +54,7 @@ def test_a_script_for_rllib_runs_as_it_reads(caplog):
         (lambda config: config.debugging(log_level="LOUD"), "log_level"),
         (lambda config: config.callbacks(dict), "tfrl.callbacks.Callback"),
         (lambda config: config.api_stack(enable_rl_module_and_learner=True), "Remove"),
-        (lambda config: config.frozen_copy().callbacks(CountResults), "frozen"),
+        (lambda config: resolve(config).callbacks(CountResults), "frozen"),
     ],
 )
 def test_what_has_no_meaning_gets_advice(call, message):

@@ -74,13 +74,13 @@ def test_a_small_window_reaches_every_row_but_those_held_out(small_pieces):
     rows, seen = counting([4] * 60), set()
     bc = tfrl.BC(data=Dataset(sliced(rows), *SPACES), replay_capacity=40, held_out_fraction=0.1, **QUICK)
     for done in range(0, 600, 50):
-        seen |= set((bc._source.next_run(done, 50)[0]["obs"][:, 0] // 100).tolist())
-        assert len(bc._source) < 70
+        seen |= set((bc.trainer.source.next_run(done, 50)[0]["obs"][:, 0] // 100).tolist())
+        assert len(bc.trainer.source) < 70
     for done in range(600, 1600):
-        seen |= set((bc._source.next_run(done, 1)[0]["obs"][:, 0] // 100).tolist())
+        seen |= set((bc.trainer.source.next_run(done, 1)[0]["obs"][:, 0] // 100).tolist())
     held = set(range(60)) - seen
     assert len(held) == 6
-    assert set(bc._source.draws.held_out()["obs"][:, 0] // 100) <= held
+    assert set(bc.trainer.source.draws.held_out()["obs"][:, 0] // 100) <= held
 
 
 def test_a_stream_that_repeats_or_is_shuffled_holds_nothing_out():

@@ -10,7 +10,7 @@ from probes import RAW
 import tfrl
 from tfrl.errors import ConfigError, DataError
 from tfrl.exploration import EpsilonGreedy, update_beta
-from tfrl.training.off_policy import OffPolicyConfig
+from tfrl.training.off_policy_config import OffPolicyConfig
 
 PLANE = spaces.Box(-np.inf, np.inf, (2,))
 SMALL = {"type": "RE3", "embeds_dim": 4, "k_nn": 1, "beta": 0.5}

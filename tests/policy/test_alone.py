@@ -152,8 +152,15 @@ def test_the_error_of_a_failed_objective_says_which_others_have_moved():
     assert differ(policy.model.critics[0].get_weights(), critic)
 
 
-def test_a_users_names_win_over_those_of_the_parts():
-    names = ["actor", "learner", "clock", "ingestor", "network", "parts", "get_parts", "_parts", "_clock", "_variables"]
+def test_the_one_reserved_name_is_refused_as_an_attribute_or_a_member():
+    with pytest.raises(tfrl.ConfigError, match="name `parts`"):
+        tfrl.DQNPolicy.with_updates(before_init=lambda policy, *_: setattr(policy, "parts", 3))(OBS, ACTIONS)
+    with pytest.raises(tfrl.ConfigError, match="name `parts`"):
+        tfrl.DQNPolicy.with_updates(mixins=[type("Mine", (), {"parts": 3})])
+
+
+def test_hooks_may_set_attributes_of_any_other_name():
+    names = ["actor", "learner", "clock", "ingestor", "network", "_parts", "_clock", "_variables"]
 
     class Mine:
         def setup(self):
@@ -204,12 +211,3 @@ def test_a_mixin_may_declare_the_policys_attributes_and_have_helpers_of_any_name
     policy = tfrl.DQNPolicy.with_updates(mixins=[Declaring, tfrl.TargetNetwork])(OBS, ACTIONS, {"compile": "eager"})
     policy.learn_on_batch(ROWS)
     assert isinstance(policy.model, tfrl.models.QNetwork) and policy.exploration.epsilon.numpy() < 1
-
-
-def test_hooks_may_edit_or_replace_the_config_before_it_is_used():
-    def edit(policy, obs_space, action_space, config):
-        config.model["fcnet_hiddens"] = [7]
-        policy.config = config.copy().training(clip_rewards=0.5)
-
-    policy = tfrl.DQNPolicy.with_updates(before_init=edit)(OBS, ACTIONS, {"compile": "eager"})
-    assert (policy.model.weights[0].shape, np.abs(policy.observe(ROWS)["rewards"]).max()) == ((4, 7), 0.5)

@@ -14,18 +14,17 @@ from probes import TINY, TINY_LSTM, Counter, box, samples
 from strategies import any_space, seeds
 
 import tfrl
-from tfrl.policy.policy import parts_of
 
 
 def assert_acts_as_traced(policy, seed, explore=True, obs_of=samples):
     """Over three steps of three environments, with random weights, in which some episodes start anew."""
-    rng, actor = np.random.default_rng(seed), parts_of(policy).actor
+    rng, actor = np.random.default_rng(seed), policy.parts.actor
     policy.model.set_weights([each + rng.normal(0, 0.2, each.shape) for each in policy.model.get_weights()])
-    parts_of(policy).compiler._xla_failed = True  # XLA makes other draws of a seed than the eager step below.
+    policy.parts.compiler._xla_failed = True  # XLA makes other draws of a seed than the eager step below.
     carry = tree.map_structure(np.asarray, actor.initial_carry(3))
     key, count = actor.stream.numpy().tolist()
     stepper = actor.stepper(explore, obs_of(policy.observation_space, 3, seed), carry, 2, waits=seed % 3 != 1)
-    assert all(parts_of(policy).compiler._derived.values()), "it fell back on TensorFlow"
+    assert all(policy.parts.compiler._derived.values()), "it fell back on TensorFlow"
     steps = []
     for step in range(1, 4):
         obs, starts = obs_of(policy.observation_space, 3, seed + step), rng.random(3) < 0.4

@@ -9,7 +9,6 @@ from probes import TINY, TINY_LSTM, Counter, assert_identical, box, differ
 
 import tfrl
 from tfrl.algorithms.ppo import add_advantages
-from tfrl.policy.policy import parts_of
 
 pytestmark = pytest.mark.slow
 
@@ -66,9 +65,9 @@ def test_an_iteration_is_one_call_that_is_traced_once(monkeypatch):
     env = TensorCounter()
     ppo = tfrl.PPO(env, model=TINY, **SIZES)
     ppo.train()
-    traces, calls, run = env.traces, [], parts_of(ppo.policy).compiler.run
+    traces, calls, run = env.traces, [], ppo.policy.parts.compiler.run
     monkeypatch.setattr(
-        parts_of(ppo.policy).compiler, "run", lambda *args, **more: calls.append(args) or run(*args, **more)
+        ppo.policy.parts.compiler, "run", lambda *args, **more: calls.append(args) or run(*args, **more)
     )
     results = [ppo.train()["env_runners"] for _ in range(3)]
     assert (len(calls), env.traces) == (3, traces)

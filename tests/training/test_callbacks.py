@@ -58,24 +58,20 @@ def test_the_compiled_loop_reports_episodes_and_follows_a_change_of_its_environm
         tfrl.PPO(Tensors(), num_envs=1, **QUICK | {"compile": "graph", "rollout_fragment_length": 4}),
     )
     ppo.learn(4, callbacks=collect, progress=False)
-    key = ppo.env_runner_group.runner.trace_key
+    key = ppo.env_runner_group.collector.trace_key
     assert ppo.env_runner_group.call_envs("pay") == [1.0]
-    assert ppo.env_runner_group.runner.trace_key is key
+    assert ppo.env_runner_group.collector.trace_key is key
     ppo.env_runner_group.call_envs("set_pay", 3.0)
     ppo.learn(4, callbacks=collect, progress=False)
     assert [episode[:3] for episode in collect.episodes] == [(2, 2, False)] * 2 + [(6, 2, False)] * 2
 
 
-@pytest.mark.parametrize(
-    ("methods", "message"),
-    [
-        ({"on_episode_ends": lambda *_: None}, "on_episode_ends is never called.*'on_episode_end'"),
-        ({"on_episode_end": lambda self, *, worker, episode: 1 / 0}, r"must take \(self, algorithm, episode\)"),
-    ],
-)
-def test_a_method_that_would_never_be_called_is_named(methods, message):
-    with pytest.warns(UserWarning, match=message):
-        tfrl.PPO(Counter, num_envs=1, **QUICK).learn(5, callbacks=type("Mine", (Callback,), methods)(), progress=False)
+def test_a_method_that_would_never_be_called_is_named():
+    ppo = tfrl.PPO(Counter, num_envs=1, **QUICK)
+    with pytest.warns(UserWarning, match="on_episode_ends is never called.*'on_episode_end'"):
+        ppo.learn(0, callbacks=type("Mine", (Callback,), {"on_episode_ends": lambda *_: None})())
+    with pytest.raises(tfrl.ConfigError, match=r"must take \(self, algorithm, episode\)"):
+        ppo.learn(0, callbacks=type("Mine", (Callback,), {"on_episode_end": lambda self, *, worker, episode: 0})())
 
 
 def wrapped():

@@ -12,6 +12,7 @@ from probes import TINY, TINY_LSTM, Counter, assert_identical, box
 
 import tfrl
 from tfrl import nests
+from tfrl.config import resolve
 
 pytestmark = pytest.mark.medium
 
@@ -130,7 +131,7 @@ def test_refusals(env, settings, message):
 
 def test_hindsight_raises_the_learning_rate_that_nobody_chose():
     given = ({"hindsight": True}, {"hindsight": False}, {"hindsight": True, "lr": 3e-4})
-    assert [tfrl.SACConfig(**fields).frozen_copy().lr for fields in given] == [1e-3, 3e-4, 3e-4]
+    assert [resolve(tfrl.SACConfig(**fields)).lr for fields in given] == [1e-3, 3e-4, 3e-4]
 
 
 def test_a_share_without_hindsight_warns():

@@ -133,7 +133,7 @@ def test_the_next_logged_action_stays_within_its_episode():
 def test_the_held_out_loss_is_that_of_episodes_that_are_never_drawn():
     rows = counting([3] * 40)
     bc = BC(data=Dataset(rows), held_out_fraction=0.2, **EAGER)
-    drawn = np.concatenate([bc._source.next_run(done, 50)[0]["obs"] for done in range(0, 500, 50)])
+    drawn = np.concatenate([bc.trainer.source.next_run(done, 50)[0]["obs"] for done in range(0, 500, 50)])
     is_held = ~np.isin(rows["obs"][:, 0], drawn)
     assert (is_held.sum(), set(is_held.reshape(40, 3).sum(1))) == (18, {0, 3})  # A fifth, from the tenth on.
     found = learned(bc, 2).metrics.peek(("held_out", "total_loss"))
@@ -173,7 +173,7 @@ def test_bc_with_an_lstm_remembers_and_resumes_exactly(tmp_path):
 def test_a_sequence_starts_from_the_state_that_acting_would_have():
     rows = counting([10, 3, 6])
     bc = BC(data=Dataset(rows), **GRAPH | {"model": TINY_LSTM})
-    drawn = bc._source.next_run(0, 50)[0]
+    drawn = bc.trainer.source.next_run(0, 50)[0]
     begins, obs = drawn["sequence_starts"], drawn["obs"][:, 0]
     assert set(obs[begins]) == {0, 4, 8, 100, 200, 204}
     assert (np.diff(obs)[~begins[1:]] == 1).all()

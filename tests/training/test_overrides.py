@@ -39,6 +39,7 @@ DECISIONS = {
         "train_batch_size": 2,
         "training_intensity": 2.0,
         "n_step": 2,
+        "cut_last_sample": True,
         "separate_critic_clip": True,
         "saturation_penalty": 0.5,
         "tau": 0.5,

@@ -11,8 +11,8 @@ from probes import RAW, TINY, TINY_LSTM, AnySpaces, Counter, Cue, assert_identic
 
 import tfrl
 from tfrl import nests
+from tfrl.config import resolve
 from tfrl.models import history
-from tfrl.policy.policy import parts_of
 
 pytestmark = pytest.mark.medium
 
@@ -117,7 +117,7 @@ def test_burn_in_gives_a_fresh_state_and_no_gradient_and_spares_the_first_steps(
 @pytest.mark.parametrize(("name", "action_space"), [("TD3", box(2)), ("SAC", spaces.Discrete(3))])
 def test_burnt_in_actors_and_critics_see_what_they_would_from_the_episodes_start(name, action_space):
     algorithm = getattr(tfrl, name)(Counter([11], action_space=action_space), **SMALL | {"n_step": 2, "burn_in": 3})
-    model, parts = algorithm.policy.model, parts_of(algorithm.policy)
+    model, parts = algorithm.policy.model, algorithm.policy.parts
     shake(model, 0)
     drawn = algorithm.learn(11, progress=False).replay.sample(40)
     batch = parts.learner._whole_batch(nests.map_leaves(tf.constant, parts.learner.layout.checked(drawn)))
@@ -202,7 +202,7 @@ def test_an_lstm_changes_only_the_defaults_that_nobody_chose():
         n_step: int = 1
 
     def settled(kind=tfrl.DQNConfig, **fields):
-        config = kind(**{"model": {"use_lstm": True}} | fields).frozen_copy()
+        config = resolve(kind(**{"model": {"use_lstm": True}} | fields))
         return config.train_batch_size, config.training_intensity, config.n_step
 
     assert (settled(), settled(model={})) == ((512, 64, 5), (128, 32, 3))

@@ -399,20 +399,6 @@ def test_an_environment_object_is_shared_with_evaluation_and_left_open():
         assert ppo.policies == {"default_policy": ppo.policy}
 
 
-def test_a_users_own_attribute_or_field_named_policies_wins():
-    class Config(tfrl.VPGConfig):
-        policies: int = 3
-
-    class Own(tfrl.VPG):
-        config_class = Config
-
-        def _setup(self):
-            self.policies = self.config.policies
-
-    with Own("CartPole-v1", model=TINY) as own:
-        assert own.policies == 3
-
-
 def test_a_callable_is_named_by_its_module_but_never_by_a_checkpoint(tmp_path, monkeypatch):
     module = types.ModuleType("makers")
     module.game, module.Both = Cues, lambda: pytest.fail("the id wins")

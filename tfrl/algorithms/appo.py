@@ -5,7 +5,6 @@ PPO's loss then keeps the updates near that one (Hilton et al. 2022, arXiv:2110.
 """
 
 import warnings
-from typing import Self
 
 import tensorflow as tf
 
@@ -32,7 +31,7 @@ class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
     )
     vtrace_clip_rho_threshold: float = tfrl.option(1.0, "Largest importance weight of a step's own error.", above=0)
     max_policy_lag: int = tfrl.option(
-        8, "Most batches learned since the weights that a fragment was sampled with.", low=1, gives_way=True
+        8, "Most batches learned since the weights that a fragment was sampled with.", low=1
     )
     max_requests_in_flight_per_sampler_worker: int = tfrl.option(2, "Most fragments asked of one runner.", low=1)
 
@@ -42,11 +41,8 @@ class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
             if self[name] != self.options[name].default:
                 warnings.warn(f"{name} has no effect: num_env_runners is 0.", stacklevel=2)
 
-    def frozen_copy(self) -> Self:
-        config = self if self.is_frozen_copy else self.copy()
-        for name in _IMPALA.keys() - config.given_fields if config.clip_param is None and config is not self else ():
-            config.change_default(name, _IMPALA[name])
-        return super(APPOConfig, config).frozen_copy()
+    def conditional_defaults(self) -> dict[str, object]:
+        return super().conditional_defaults() | (_IMPALA if self.clip_param is None else {})
 
 
 @tfrl.normalized

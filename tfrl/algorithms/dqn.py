@@ -42,7 +42,7 @@ class DQNLike(tfrl.TargetNetwork[DQNConfig], tfrl.Scores[DQNConfig]):
 
 
 def make_model(policy: DQNLike, obs_space: Space, action_space: Space, config: DQNConfig) -> QNetwork:
-    has_goals = bool(config.get("hindsight")) and config.options["hindsight"].gives_way
+    has_goals = bool(config.get("hindsight"))
     return QNetwork(obs_space, action_space, config.model, dueling=config.dueling, joins_leaves=has_goals)
 
 

@@ -36,7 +36,7 @@ class PPOConfig(tfrl.Config, soft_defaults=True):
         None, "End the epochs once a minibatch's approx_kl exceeds this.", above=0
     )
     centralized_critic: bool | None = tfrl.option(
-        None, "With several agents: the critic also sees env.state(), or else all observations.", gives_way=True
+        None, "With several agents: the critic also sees env.state(), or else all observations."
     )
 
     def validate(self) -> None:

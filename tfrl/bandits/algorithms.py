@@ -15,6 +15,7 @@ from tfrl.errors import ConfigError, UnsupportedSpaceError
 from tfrl.exploration.factory import exploration_class
 from tfrl.policy.template import build_tf_policy
 from tfrl.training.algorithm import Algorithm
+from tfrl.training.trainer import Trainer
 
 _EXACT = "A bandit's regression is solved exactly, with no gradients."
 _ANY_SCALE = "The default alpha follows the scale of the rewards."
@@ -58,16 +59,10 @@ class BanditConfig(Config, soft_defaults=True):
         0.0, "The least probability of each allowed arm, which keeps logs fit for evaluation.", low=0, high=0.5
     )
     half_life: float | None = option(
-        None,
-        "A row's weight halves with each so many rows that are learned after it. None: it never does.",
-        low=1,
-        gives_way=True,
+        None, "A row's weight halves with each so many rows that are learned after it. None: it never does.", low=1
     )
     reward_range: tuple[float, float] | None = option(
-        None,
-        "(low, high): rewards are clipped to it, which bounds what one row can do.",
-        parse=_parse_range,
-        gives_way=True,
+        None, "(low, high): rewards are clipped to it, which bounds what one row can do.", parse=_parse_range
     )
     min_sample_timesteps_per_reporting: int = option(100, "The least number of steps in an iteration.", low=0)
 
@@ -135,13 +130,19 @@ BanditTFPolicy = build_tf_policy(
 )
 
 
+class BanditTrainer(Trainer):
+    """Takes one agent."""
+
+    takes_several_agents = False
+
+
 class BanditAlgorithm(Algorithm):
     """Plays `rollout_fragment_length` rounds in each environment, and fits them."""
 
     policy_class = BanditTFPolicy
     config: BanditConfig
     policy: BanditLike
-    _tfrl_plays_several = False
+    trainer_class = BanditTrainer
 
     def training_step(self) -> None:
         stats = self.env_runner_group.sample_and_learn()["learner_stats"]

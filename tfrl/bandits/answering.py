@@ -26,7 +26,7 @@ from tfrl.export.writing import destination
 from tfrl.models.layers import portable_convolutions
 from tfrl.nests import Columns, Nest
 from tfrl.policy.mixins import Scores
-from tfrl.policy.policy import ConfigT, parts_of
+from tfrl.policy.policy import ConfigT
 from tfrl.storage.paths import PathLike
 
 OVERFLOW = "Scale the features and rewards down: their squares must fit float64."
@@ -44,9 +44,9 @@ class Answering(Scores[ConfigT]):
 
     def setup(self) -> None:
         self._turn = FairLock()
-        self._tfrl_make_calls()
-        self._tfrl_slates = Slates(parts_of(self).actor, parts_of(self).network)
-        self._tfrl_slate_size: int | None = None
+        self._make_calls()
+        self._slates = Slates(self.parts.actor, self.parts.network)
+        self._slate_size: int | None = None
 
     def _make_codec(self) -> BanditCodec:
         if isinstance(self.observation_space, TableSpace):
@@ -55,12 +55,10 @@ class Answering(Scores[ConfigT]):
             return CandidateCodec(self.observation_space, self.action_space)
         return BanditCodec(self.observation_space, self.action_space)
 
-    def _tfrl_acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
+    def _acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
         """`action_prob` is the probability with which each arm was drawn."""
         with self._turn:
-            columns = self._serve(
-                ("act", explore), lambda obs: parts_of(self).actor.act(obs, [], explore)[0], obs, state
-            )
+            columns = self._serve(("act", explore), lambda obs: self.parts.actor.act(obs, [], explore)[0], obs, state)
             _check_scores(columns["action_dist_inputs"])
             columns["actions"] = self.codec.names_of(columns["actions"])
             return columns
@@ -73,7 +71,7 @@ class Answering(Scores[ConfigT]):
         """The probabilities [B, K] from which `compute_actions` draws."""
 
         def probabilities(obs: Nest) -> tuple[tf.Tensor, tf.Tensor]:
-            dist = parts_of(self).actor.distribution(obs, [], explore=True)
+            dist = self.parts.actor.distribution(obs, [], explore=True)
             return self.exploration.probabilities(dist), dist.inputs
 
         probs, scores = self._serve("probabilities", probabilities, obs)
@@ -96,7 +94,7 @@ class Answering(Scores[ConfigT]):
         k = _POSITIVE.check(k, "k")
 
         def allowed_scores(obs: Nest) -> tuple[tf.Tensor, tf.Tensor]:
-            dist = cast(ArmDistribution, parts_of(self).actor.distribution(obs, [], explore=False))
+            dist = cast(ArmDistribution, self.parts.actor.distribution(obs, [], explore=False))
             return dist.inputs, dist.logits
 
         scores, allowed = self._serve("top_k", allowed_scores, obs)
@@ -116,9 +114,7 @@ class Answering(Scores[ConfigT]):
         with self._turn:
             obs = self.codec.check_obs(obs, final=np.True_)
             self.codec.warn_of_floor(obs, self.config.get("probability_floor"))
-            drawn, scores = self._tfrl_run(
-                (SLATE, k, explore), lambda obs: self._tfrl_slates.draw(obs, k, explore), obs
-            )
+            drawn, scores = self._run((SLATE, k, explore), lambda obs: self._slates.draw(obs, k, explore), obs)
             _check_scores(scores)
             return self.codec.names_of(drawn["actions"]), drawn["action_prob"]
 
@@ -126,11 +122,11 @@ class Answering(Scores[ConfigT]):
         """For `tfrl.ope`: [B, K], for the slot that follows the zero-based arms `before` [B, j], on checked `obs`."""
 
         def probabilities(obs: Nest, before: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return self._tfrl_slates.probabilities(obs, before, explore)
+            return self._slates.probabilities(obs, before, explore)
 
         with self._turn:
             self.codec.warn_of_floor(obs, self.config.get("probability_floor"))
-            probs, scores = self._tfrl_run(("slot", explore), probabilities, obs, before=before)
+            probs, scores = self._run(("slot", explore), probabilities, obs, before=before)
         _check_scores(scores)
         return probs
 
@@ -138,29 +134,29 @@ class Answering(Scores[ConfigT]):
         self, key: Hashable, function: Callable[[Nest], Nest], obs: Nest, state: Sequence[Nest] | None = None
     ) -> Nest:
         with self._turn:
-            obs, _ = parts_of(self).actor.checked(obs, state)
+            obs, _ = self.parts.actor.checked(obs, state)
             self.codec.warn_of_floor(obs, self.config.get("probability_floor"))
-            return self._tfrl_run(key, function, obs)
+            return self._run(key, function, obs)
 
-    def _tfrl_run(self, key: Hashable, function: Callable[..., Nest], obs: Nest, **more: np.ndarray) -> Nest:
+    def _run(self, key: Hashable, function: Callable[..., Nest], obs: Nest, **more: np.ndarray) -> Nest:
         columns, step = {"obs": obs, **more}, self.codec.rows_at_once
         if step is None or (count := len(nests.flatten(obs)[0])) <= step:
             return self._calls.run(key, lambda columns: function(**columns), columns)
         pieces = (nests.map_leaves(lambda leaf, at=at: leaf[at : at + step], columns) for at in range(0, count, step))
-        results = [self._tfrl_run(key, function, **piece) for piece in pieces]
+        results = [self._run(key, function, **piece) for piece in pieces]
         return nests.map_leaves(lambda *parts: np.concatenate(parts), *results)
 
-    def _tfrl_follow_roster(self) -> None:
-        if self._tfrl_traced_for != self.codec.roster.kind:
-            self._tfrl_retrace()
+    def _follow_roster(self) -> None:
+        if self._traced_for != self.codec.roster.kind:
+            self._retrace()
 
-    def _tfrl_retrace(self) -> None:
-        parts_of(self).compiler.clear()
-        self._tfrl_make_calls()
+    def _retrace(self) -> None:
+        self.parts.compiler.clear()
+        self._make_calls()
 
-    def _tfrl_make_calls(self) -> None:
+    def _make_calls(self) -> None:
         numbers = int(self.action_space.n) * max(self.model.ridge.size, NODES)
-        self._calls, self._tfrl_traced_for = Calls(parts_of(self).compiler, self.codec, numbers), self.codec.roster.kind
+        self._calls, self._traced_for = Calls(self.parts.compiler, self.codec, numbers), self.codec.roster.kind
 
     def export_model(self, path: PathLike, *, slate_size: int | None = None, **options: str | None) -> None:
         """`slate_size` is the length of what the signature `slate` gives: by default 10, or all arms if fewer."""
@@ -172,12 +168,12 @@ class Answering(Scores[ConfigT]):
             self._turn,
             portable_convolutions(features.network() if isinstance(features, NetworkFeatures) else self.model),
         ):
-            self._tfrl_slate_size = None if slate_size is None else _POSITIVE.check(slate_size, "slate_size")
+            self._slate_size = None if slate_size is None else _POSITIVE.check(slate_size, "slate_size")
             super().export_model(path, **options)
 
     def _endpoints(self) -> dict[str, Endpoint]:
-        size = self._tfrl_slate_size or min(_USUAL_SLATE, int(self.action_space.n))
-        slate: dict[str, Endpoint] = {SLATE: lambda obs, _: self._tfrl_slates.draw(obs, size, True)[0]}
+        size = self._slate_size or min(_USUAL_SLATE, int(self.action_space.n))
+        slate: dict[str, Endpoint] = {SLATE: lambda obs, _: self._slates.draw(obs, size, True)[0]}
         endpoints = Guard(self.codec, self._scores).around(super()._endpoints() | slate)
         if not isinstance(self.codec, TableCodec):
             return endpoints

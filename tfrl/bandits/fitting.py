@@ -1,6 +1,5 @@
 """`Fitter`: all that happens to checked rows on their way into a bandit's model, around the compiled update."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
@@ -15,7 +14,7 @@ from tfrl.bandits.refitting import Played, Refitter
 from tfrl.bandits.table_codec import TableCodec
 from tfrl.bandits.watching import OutlierWatch, ScaleWatch
 from tfrl.config import Config
-from tfrl.nests import Columns, Nest
+from tfrl.nests import Columns
 from tfrl.policy.reports import LearnResult
 
 _HASHED_AT_ONCE = 2**15
@@ -30,8 +29,8 @@ class Fitter:
     def __init__(self, codec: BanditCodec, model: LinearModel, config: Config) -> None:
         self._codec, self._range, self._half_life = (
             codec,
-            _setting(config, "reward_range"),
-            _setting(config, "half_life"),
+            config.get("reward_range"),
+            config.get("half_life"),
         )
         self._outliers, self._fingerprints = OutlierWatch(), Fingerprints()
         is_scaled = isinstance(codec, TableCodec) or model.features is not None
@@ -127,18 +126,6 @@ class Fitter:
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         self._outliers.set_state(state)
         self._fingerprints.set_state(state)
-
-
-def _setting(config: Config, name: str) -> Nest:
-    """None if the field is a user's namesake, whose own code sees to it."""
-    if config.get(name) is None or config.options[name].gives_way:
-        return config.get(name)
-    warnings.warn(
-        f"{name} is a field of your own config or policy class, so the bandit leaves it to your code. "
-        f"To use the built-in {name}, do not declare it: pass it as a setting.",
-        stacklevel=2,
-    )
-    return None
 
 
 def _taken(rows: Columns, index: slice | np.ndarray) -> Columns:

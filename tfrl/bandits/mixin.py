@@ -15,11 +15,11 @@ from tfrl.bandits.feature_maps import NetworkFeatures
 from tfrl.bandits.frames import Frame, Name, Value
 from tfrl.bandits.table import find_table
 from tfrl.bandits.table_codec import TableCodec, TableSpace
-from tfrl.config import Config
+from tfrl.config import Config, merge
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, NonFiniteError, warn_idle
 from tfrl.nests import Columns, Nest
-from tfrl.policy.policy import ConfigT, parts_of
+from tfrl.policy.policy import ConfigT
 from tfrl.policy.reports import SKIPPED, LearnResult, Stats, report
 
 # A runner records these, but they say nothing about a one-step decision.
@@ -67,19 +67,19 @@ class Bandit(Changing[ConfigT]):
         if not isinstance(config, Config):
             own = cls.get_default_config()
             if "exploration_config" not in own.given_fields:
-                own.change_default("exploration_config", thompson)
+                own = merge(own, found={"exploration_config": thompson})
             config = own.set_fields(config or {})
         elif type(config) is type(cls.get_default_config()) and not config.was_chosen("exploration_config"):
             config = config.copy().set_fields({"exploration_config": thompson})
         policy = cls(TableSpace(found), gym_spaces.Discrete(len(found.ids)), config)
-        policy._tfrl_is_draft = True
+        policy._is_draft = True
         policy.learn_on_batch(frame)
-        policy._tfrl_is_draft = False
+        policy._is_draft = False
         return policy
 
     def update(self, batch: SampleBatch) -> Stats:
         is_finite = self.model.partial_fit(batch["obs"], batch["rewards"], batch["actions"], batch.get("weights"))
-        parts_of(self).learner.num_updates.assign_add(tf.cast(is_finite, tf.int64))
+        self.parts.learner.num_updates.assign_add(tf.cast(is_finite, tf.int64))
         return {SKIPPED: ~is_finite}
 
     def learn_on_batch(
@@ -94,15 +94,15 @@ class Bandit(Changing[ConfigT]):
         if num_epochs != 1 or minibatch_size is not None:
             raise ConfigError("A bandit fits each row once, exactly, so it takes no num_epochs or minibatch_size.")
         with self._turn:
-            rows, new_ids, regret = self._tfrl_checked(batch)
-            if new_ids or self._tfrl_fitter.has_stages(len(rows["rewards"])):
-                with self._tfrl_all_or_nothing():
+            rows, new_ids, regret = self._checked(batch)
+            if new_ids or self._fitter.has_stages(len(rows["rewards"])):
+                with self._all_or_nothing():
                     if new_ids and isinstance(self.codec, TableCodec):
-                        self._tfrl_add(len(new_ids), self.codec.table.with_ids(new_ids))
-                    result = self._tfrl_fitter.fit(rows, self._tfrl_update)
+                        self._add(len(new_ids), self.codec.table.with_ids(new_ids))
+                    result = self._fitter.fit(rows, self._update)
             else:
-                result = self._tfrl_fitter.fit(rows, self._tfrl_update)
-            self._tfrl_follow_roster()
+                result = self._fitter.fit(rows, self._update)
+            self._follow_roster()
             stats = result["learner_stats"]
             if regret is not None:
                 stats[REGRET] = self._regret = self._regret + regret
@@ -112,7 +112,7 @@ class Bandit(Changing[ConfigT]):
             warnings.warn(f"The batch's infos carry no 'regret', so {REGRET} is not reported.", stacklevel=2)
         return result
 
-    def _tfrl_checked(self, batch: Nest) -> tuple[Columns, list[Value], float | None]:
+    def _checked(self, batch: Nest) -> tuple[Columns, list[Value], float | None]:
         """(a row for each decision, the ids that have no arm yet, the regret)."""
         codec = self.codec
         batch = codec.as_batch(batch)
@@ -124,13 +124,13 @@ class Bandit(Changing[ConfigT]):
         if isinstance(codec, TableCodec):
             rows, new_ids = codec.check_log(read)
         elif "loss_mask" in read:
-            rows = parts_of(self).learner.layout.checked(read)
+            rows = self.parts.learner.layout.checked(read)
         else:
             rows = codec.check_batch(read)
         return rows, new_ids, total_regret(batch, count or len(rows["rewards"]))
 
-    def _tfrl_update(self, rows: Columns, is_last: bool) -> LearnResult:
-        parts = parts_of(self)
+    def _update(self, rows: Columns, is_last: bool) -> LearnResult:
+        parts = self.parts
         outputs = self._calls.run(("learn", parts.clock.counts_updates), self._learn, rows, learns=True)
         try:
             result = report(outputs, len(rows["rewards"]))
@@ -142,12 +142,12 @@ class Bandit(Changing[ConfigT]):
         return result
 
     def _learn(self, rows: Columns) -> Columns:
-        return parts_of(self).learner.run_updates(rows, 1, None, False)
+        return self.parts.learner.run_updates(rows, 1, None, False)
 
     def has_learned_rows(self, rows: Columns) -> bool:
         """For `tfrl.ope`: whether checked rows seem to be ones that were learned."""
         with self._turn:
-            return self._tfrl_fitter.has_learned(rows)
+            return self._fitter.has_learned(rows)
 
     def observe(self, trajectory: Mapping[str, Nest]) -> SampleBatch:
         if isinstance(self.codec, TableCodec):

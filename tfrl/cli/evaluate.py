@@ -54,8 +54,8 @@ def run(words: list[str]) -> int:
 
 def _play_several(given: argparse.Namespace, path: Place, manifest: Json) -> int:
     from tfrl.envs.making import make_games
-    from tfrl.training.lineup import line_up
-    from tfrl.training.team_evaluation import TeamEvaluator
+    from tfrl.training.evaluation import MultiAgentEvaluator
+    from tfrl.training.policy_specs import first_policies
 
     if "policy_mapping_fn" in manifest["unsaved_fields"]:
         raise CheckpointError(
@@ -66,12 +66,12 @@ def _play_several(given: argparse.Namespace, path: Place, manifest: Json) -> int
     config = _with_name(next(iter(policies.values())).config, given.env, path).copy()
     config.set_fields({"policy_mapping_fn": manifest["config"]["policy_mapping_fn"]})
     with contextlib.closing(make_games(config, 1, False)) as envs:
-        casting = line_up(config, envs).casting
+        mapping = first_policies(config, envs)[1]
     seed = manifest["config"]["seed"] + 1 if given.seed is None else given.seed
-    with contextlib.closing(TeamEvaluator(policies, config)) as evaluate:
-        print(f"{config.env}: {evaluate(given.episodes, seed, given.max_episode_steps, casting)}", flush=True)
+    with contextlib.closing(MultiAgentEvaluator(policies, config)) as evaluate:
+        print(f"{config.env}: {evaluate(given.episodes, seed, given.max_episode_steps, mapping)}", flush=True)
     if given.video is not None:
-        print(f"Video of {video.record_several(policies, casting, config, seed, given.video)}: {given.video}")
+        print(f"Video of {video.record_several(policies, mapping, config, seed, given.video)}: {given.video}")
     return 0
 
 

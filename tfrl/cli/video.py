@@ -23,7 +23,7 @@ from tfrl.storage.paths import Place
 if TYPE_CHECKING:
     from tfrl.envs.stepping import Envs
     from tfrl.policy.policy import Policy
-    from tfrl.runners.agents.casting import Casting
+    from tfrl.runners.multi_agent.mapping import PolicyMapping
 
 # Some environments have no time limit.
 MAX_STEPS = 10_000
@@ -61,22 +61,24 @@ def record(policy: "Policy", config: Config, seed: int, file: Place) -> str:
     return _described(len(rewards), sum(rewards))
 
 
-def record_several(policies: Mapping[str, "Policy"], casting: "Casting", config: Config, seed: int, file: Place) -> str:
+def record_several(
+    policies: Mapping[str, "Policy"], mapping: "PolicyMapping", config: Config, seed: int, file: Place
+) -> str:
     """`record`, for several agents."""
     from tfrl.envs.making import make_games
-    from tfrl.runners.agents.runner import AgentRunner
+    from tfrl.runners.multi_agent.collector import MultiAgentCollector
 
     try:
         drawing = config.copy().environment(env_config=config.env_config | {"render_mode": "rgb_array"})
         envs = make_games(drawing, 1, False)
     except ConfigError as error:  # The same settings worked without a render mode.
         raise _cannot_draw(config) from error
-    runner, steps, ended = AgentRunner(policies, envs, seed, explore=False), 0, list[float]()
+    runner, steps, ended = MultiAgentCollector(policies, envs, seed, explore=False), 0, list[float]()
 
     def frames() -> Iterator[np.ndarray]:
         nonlocal steps
         while not ended and steps < MAX_STEPS:
-            ended.extend(each.total_reward for each in runner.sample_steps(1, casting.casts([0]), ()).episodes)
+            ended.extend(each.total_reward for each in runner.play_steps(1, mapping.lazily()).episodes)
             steps += 1
             yield _picture(envs.envs[0].render, config)
 

@@ -8,6 +8,7 @@ from tfrl.config.frozen import copy_plain
 from tfrl.errors import ConfigError
 from tfrl.nests import Columns
 
+DEFAULT_ID = "default_policy"
 _ID = re.compile(r"\w[\w.+=@ -]*(?<![ .])")
 
 

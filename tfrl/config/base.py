@@ -1,14 +1,13 @@
 """`Config`: the settings that every algorithm and policy has."""
 
-import dataclasses
-import secrets
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar, Literal, Protocol, Self
+from typing import Any, ClassVar, Literal, Self
 
 import tfrl
 from tfrl import registry
 from tfrl.config import agents
-from tfrl.config.options import Option, option
+from tfrl.config.options import option
+from tfrl.config.resolution import with_policy_defaults
 from tfrl.config.sections import MODEL_OPTIONS, merge_exploration
 from tfrl.config.settings import Settings
 from tfrl.errors import ConfigError
@@ -16,14 +15,6 @@ from tfrl.nests import Columns
 from tfrl.schedules import Schedule
 
 _LEAST_SAMPLE = 64  # Steps. Most numbers of rows are multiples of a smaller one.
-_IDENTITY = ("env", "policy_class")
-_BOOKKEEPING = ("given_fields", "_named", "attached_callbacks")
-
-
-class DeclaresFields(Protocol):
-    """A policy class."""
-
-    def get_default_config(self) -> "Config": ...
 
 
 class Config(Settings, soft_defaults=True):
@@ -62,14 +53,11 @@ class Config(Settings, soft_defaults=True):
         None,
         "With several agents: the policies' ids, or each one's own settings. None: one for all with the same spaces.",
         parse=agents.parse_policies,
-        gives_way=True,
     )
     policy_mapping_fn: Callable[[Hashable, int], str] | dict[Hashable, str] | None = option(
-        None, "(agent id, episode number) -> policy id, or a dict by agent.", parse=agents.parse_mapping, gives_way=True
+        None, "(agent id, episode number) -> policy id, or a dict by agent.", parse=agents.parse_mapping
     )
-    policies_to_train: list[str] | None = option(
-        None, "The policies that learn. None: all.", parse=agents.parse_ids, gives_way=True
-    )
+    policies_to_train: list[str] | None = option(None, "The policies that learn. None: all.", parse=agents.parse_ids)
 
     gamma: float = option(0.99, "Discount per step.", low=0, high=1)
     lr: Schedule = option(3e-4, "Learning rate.", low=0)
@@ -113,7 +101,7 @@ class Config(Settings, soft_defaults=True):
 
     def build(self, env: object = None, **fields: Any) -> "tfrl.Algorithm":
         """The algorithm whose own config class is nearest to this config's."""
-        config = self if self.policy_class is None else self.fitted_to(self.policy_class)
+        config = self if self.policy_class is None else with_policy_defaults(self, self.policy_class)
         owners: dict[type, type[tfrl.Algorithm]] = {}
         for cls in registry.subclasses(tfrl.Algorithm):
             if {"config_class", "get_default_config"} & vars(cls).keys():
@@ -142,7 +130,7 @@ class Config(Settings, soft_defaults=True):
         """
         steps, envs = self.fragment_shape
         # Where agents act together, a step has a row for each.
-        is_multiple = steps * envs >= _LEAST_SAMPLE and rows % (steps * envs) == 0 and newer_field(self, "policies")
+        is_multiple = steps * envs >= _LEAST_SAMPLE and rows % (steps * envs) == 0 and self.policies
         return "rollout_fragment_length" in self and bool(rows == steps * envs or is_multiple)
 
     @property
@@ -151,65 +139,12 @@ class Config(Settings, soft_defaults=True):
         assert self.seed is not None
         return self.seed
 
-    def draw_seed(self) -> None:
-        """Gives `seed` a value, if it has none."""
-        if self.seed is None:
-            self.seed = secrets.randbelow(2**31)
-
     def set_fields(self, given: Mapping[str, Any]) -> Self:
         policy_class = given.get("policy_class")
-        if policy_class is None or self.is_frozen_copy:
+        if policy_class is None or self.is_frozen:
             return super().set_fields(given)
-        trial = Settings.set_fields(self.fitted_to(policy_class), given)  # A refused value must change nothing.
+        trial = Settings.set_fields(with_policy_defaults(self, policy_class), given)  # A refusal must change nothing.
         own = type(self).options
         added = {name: each for name, each in trial.options.items() if each is not own.get(name)}
         self.__setstate__(trial.__getstate__() | {"added_options": added})
         return self
-
-    def fitted_to(self, policy_class: DeclaresFields) -> "Config":
-        """A copy with the fields that a policy class declares, and its defaults for fields that were not set."""
-        if not (isinstance(policy_class, type) and hasattr(policy_class, "get_default_config")):
-            raise ConfigError(f"policy_class must be a class from build_tf_policy, not {policy_class!r}.")
-        theirs = policy_class.get_default_config()
-        if type(theirs) is not type(self) and isinstance(theirs, type(self)) and theirs.unused == self.unused:
-            # Its config extends this one, so its defaults and its checks take over.
-            theirs.add_fields(_lacking(theirs, self))
-            Settings.set_fields(theirs, {name: _choices(self, name) for name in self.given_fields})
-            own = {name: each for name, each in self.__getstate__().items() if name in _BOOKKEEPING}
-            theirs.__setstate__(theirs.__getstate__() | own)
-            return theirs
-        twin = self.copy()
-        twin.add_fields(_lacking(twin, theirs))
-        for name in theirs.given_fields.intersection(twin.options).difference(twin.given_fields, _IDENTITY):
-            twin.change_default(name, _choices(theirs, name))
-        return twin
-
-    def frozen_copy(self) -> Self:
-        """A checked copy with a seed, in which nothing can change."""
-        if self.is_frozen_copy:
-            return self
-        twin = self.copy()
-        twin.draw_seed()
-        twin.validate()
-        twin.__setstate__(twin.__getstate__() | {"is_frozen_copy": True})
-        return twin
-
-
-def newer_field(config: Config, name: str, default: Any = None) -> Any:
-    """The value of a field that gives way; `default` if it is not set, or if a user's own has taken its name."""
-    return config[name] if name in config and config.options[name].gives_way else default
-
-
-def _lacking(config: Config, other: Config) -> dict[str, Option]:
-    """The fields that only `other` has, with its values as their defaults."""
-    names = [name for name in other.options if name not in config and name not in config.unused]
-    names = [name for name in names if not other.options[name].gives_way]
-    return {name: dataclasses.replace(other.options[name], default=other[name]) for name in names}
-
-
-def _choices(config: Config, name: str) -> object:
-    """A field's value. Of a dict of settings only those that were chosen, so that it can merge into another."""
-    if config.options[name].keys is None:
-        return config[name]
-    own = config.options[name].default
-    return {key: each for key, each in config[name].items() if each != own[key] or config.was_chosen(name, key)}

@@ -1,8 +1,6 @@
 """Dicts and lists that cannot change, so that a frozen config is frozen all the way down. Copies of them can."""
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import NoReturn, TypeVar, cast
 
 import numpy as np
@@ -13,7 +11,6 @@ from tfrl.errors import ConfigError
 T = TypeVar("T")
 
 _LIST_CHANGES = "__setitem__ __delitem__ __iadd__ __imul__ append clear extend insert pop remove reverse sort"
-_editing = contextvars.ContextVar("editing", default=False)
 
 
 class FrozenError(ConfigError, TypeError):
@@ -33,23 +30,9 @@ def copy_plain(value: T) -> T:
     return cast(T, value.copy()) if isinstance(value, np.ndarray) else value
 
 
-@contextlib.contextmanager
-def editing() -> Iterator[None]:
-    """Lets frozen dicts and lists change, for hooks that run before anything is built from them."""
-    token = _editing.set(True)
-    try:
-        yield
-    finally:
-        _editing.reset(token)
-
-
 def _guarded(base: type, names: str) -> type:
     """A subclass whose methods of these names refuse. Calling it, as libraries do to rebuild one, gives a `base`."""
-
-    def guard(method: Callable[..., object]) -> Callable[..., object]:
-        return lambda *args, **kwargs: method(*args, **kwargs) if _editing.get() else refuse_change()
-
-    namespace: dict[str, object] = {name: guard(getattr(base, name)) for name in names.split()}
+    namespace: dict[str, object] = dict.fromkeys(names.split(), refuse_change)
     namespace["__new__"] = lambda _, *args, **kwargs: base(*args, **kwargs)
     namespace["__reduce__"] = lambda self: (base, (copy_plain(self),))
     return type(f"Guarded{base.__name__.title()}", (base,), namespace | {"copy": copy_plain})

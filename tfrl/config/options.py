@@ -27,7 +27,6 @@ class Option:
     above: float | None = None
     keys: Mapping[str, "Option"] | None = None  # For a dict of settings, which merges with its defaults.
     parse: Callable[[Any, Any, str], Any] | None = None  # (given, current, name), in place of `kind`.
-    gives_way: bool = False  # It is newer than release 0.1.0, so whatever a user's class has of that name wins.
 
     @property
     def is_schedule(self) -> bool:

@@ -32,10 +32,10 @@ class NoSuchCall(ConfigError, AttributeError):
 
 
 class RLlibCalls:
-    """A user's field may take any of these names, and then wins."""
+    """The builder calls of a config. They only set fields, or attach callbacks."""
 
     # Those of `callbacks` and `evaluation`. They are no field, since a checkpoint holds no code.
-    attached_callbacks: dict[str, list[object]] = {}
+    attached_callbacks: dict[str, list[object]]
 
     def set_fields(self, given: Mapping[str, object]) -> Self:
         raise NotImplementedError
@@ -100,10 +100,9 @@ class RLlibCalls:
                 raise ConfigError(
                     "evaluation_duration needs evaluation_interval. Or call algorithm.evaluate(episodes)."
                 )
-            return self._attach("evaluation", [])
-        return self._attach(
-            "evaluation", [tfrl.callbacks.Evaluate(evaluation_interval, evaluation_duration, unit="iterations")]
-        )
+            return self.with_callbacks({"evaluation": []})
+        evaluate = tfrl.callbacks.Evaluate(evaluation_interval, evaluation_duration, unit="iterations")
+        return self.with_callbacks({"evaluation": [evaluate]})
 
     def callbacks(self, callbacks_class: object) -> Self:
         """Callbacks for every `train` and `learn`: a `Callback`, its class, or a list of either."""
@@ -111,21 +110,20 @@ class RLlibCalls:
         for each in given:
             if not issubclass(each if isinstance(each, type) else type(each), tfrl.callbacks.Callback):
                 raise ConfigError(f"callbacks must subclass tfrl.callbacks.Callback, and {each!r} does not.")
-        return self._attach("own", given)
+        return self.with_callbacks({"own": given})
 
     @property
     def all_callbacks(self) -> list[object]:
-        return [each for group in self.attached_callbacks.values() for each in group]
+        return [each for _, group in sorted(self.attached_callbacks.items()) for each in group]
+
+    def with_callbacks(self, by_call: Mapping[str, list[object]]) -> Self:
+        """Replaces the callbacks under "evaluation" or "own"."""
+        self.set_fields({})  # A frozen config refuses this too.
+        vars(self)["attached_callbacks"] = {**self.attached_callbacks, **by_call}
+        return self
 
     def without_callbacks(self) -> Self:
-        self._attach("evaluation", [])
-        return self._attach("own", [])
-
-    def _attach(self, slot: str, callbacks: list[object]) -> Self:
-        self.set_fields({})  # A frozen config refuses this too.
-        attached: dict[str, list[object]] = {"evaluation": [], "own": []} | self.attached_callbacks | {slot: callbacks}
-        vars(self)["attached_callbacks"] = attached if any(attached.values()) else {}
-        return self
+        return self.with_callbacks({"evaluation": [], "own": []})
 
     def _set_unless_so(self, fields: Mapping[str, object]) -> Self:
         return self.set_fields({name: each for name, each in fields.items() if each not in _ALREADY_SO.get(name, ())})

@@ -33,7 +33,6 @@ class Settings(RLlibCalls):
 
     A subclass that only gives an inherited field a new default keeps its type, range and help. A class's defaults
     count as its author's choices unless it is declared with `soft_defaults=True`: see `hard_defaults`.
-    Methods have long names, since a user's field must be free to take any short one.
     """
 
     options: dict[str, Option] = {}  # Those of the class, and on an object also its `added_options`.
@@ -46,15 +45,13 @@ class Settings(RLlibCalls):
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field]]
     given_fields: set[str]  # Those that were set, rather than left at their defaults.
     _named: set[str]  # Those of them, and of the keys of `model`, that a caller spelt out and did not just copy.
-    is_frozen_copy = False
+    is_frozen = False
 
     def __init_subclass__(cls, soft_defaults: bool = False) -> None:
         inherited: dict[str, Option] = {}
         for base in reversed(cls.__mro__[1:]):
             inherited |= vars(base).get("_declared", {})
             cls.unused = vars(base).get("unused", {}) | cls.unused
-        displaced = {name for name in inherited if inherited[name].gives_way and _is_taken(cls, name)}
-        inherited = {name: each for name, each in inherited.items() if name not in displaced}
         declared = _declared_options(cls, inherited)
         cls._declared, cls._is_soft = declared, soft_defaults
         cls._all = inherited | declared
@@ -68,8 +65,6 @@ class Settings(RLlibCalls):
 
         as_fields()
         dataclasses.dataclass(cls, init=False, repr=False, eq=False, kw_only=True)
-        for name in displaced - declared.keys():
-            cls.__dataclass_fields__.pop(name, None)
         # A `@dataclass` on the subclass then finds the same fields, and leaves these methods alone.
         as_fields()
         for method in ("__init__", "__repr__", "__eq__"):
@@ -77,7 +72,7 @@ class Settings(RLlibCalls):
 
     def __init__(self, **fields: Any) -> None:
         defaults = {name: copy_plain(each.default) for name, each in self._all.items()}
-        vars(self).update(defaults, given_fields=set(), _named=set(), added_options={})
+        vars(self).update(defaults, given_fields=set(), _named=set(), added_options={}, attached_callbacks={})
         # `dataclasses.replace` passes every field, the added and the unused ones too.
         self.add_fields(fields.pop("added_options", {}))
         self.set_fields({name: value for name, value in fields.items() if not self._is_idle(name, value)})
@@ -86,12 +81,19 @@ class Settings(RLlibCalls):
     def __post_init__(self) -> None:
         """As in any dataclass. Checks that must also hold after later changes belong in `validate`."""
 
+    def validate(self) -> None:
+        """Checks the fields against each other, once they all have their last values."""
+
+    def conditional_defaults(self) -> dict[str, object]:
+        """Other defaults that suit the present values of the fields. They apply where a field is not set."""
+        return {}
+
     def _is_idle(self, name: str, value: Any) -> bool:
         return name in self.unused and name in self._all and value == self._all[name].default
 
     def set_fields(self, given: Mapping[str, object]) -> Self:
         """Sets all of `given`, or none of it."""
-        if self.is_frozen_copy:
+        if self.is_frozen:
             refuse_change()
         owner, checked, named = type(self).__name__, {}, set()
         for name, value in aliases.translate(given, self.options).items():
@@ -140,10 +142,6 @@ class Settings(RLlibCalls):
         self._named.intersection_update(named)
         return self
 
-    def change_default(self, name: str, value: object) -> None:
-        """Sets a field, which does not then count as given."""
-        vars(self)[name] = self.options[name].check(value, name, self[name])
-
     @classmethod
     def hard_defaults(cls) -> set[str]:
         """The fields whose defaults overrule another algorithm's, when a policy with this config runs in it."""
@@ -151,6 +149,10 @@ class Settings(RLlibCalls):
         return {
             name for own in classes if not own.get("_is_soft") for name in own.get("_declared", ())
         } & cls.options.keys()
+
+    def is_set(self, name: str) -> bool:
+        """Whether a field has a value from a caller, a preset, a checkpoint or a hard default."""
+        return name in self.given_fields or name in self.hard_defaults() or self.was_chosen(name)
 
     def was_chosen(self, name: str, key: str | None = None) -> bool:
         """Whether somebody chose a field, or a key of one, so that it must not go unused in silence."""
@@ -179,9 +181,7 @@ class Settings(RLlibCalls):
         return getattr(self, name)
 
     def __contains__(self, name: str) -> bool:
-        """A field that gives way is not there until it is set, so that a policy or a mixin can declare its own."""
-        option = self.options.get(name)
-        return option is not None and not (option.gives_way and getattr(self, name) is None)
+        return name in self.options
 
     def get(self, name: str, default: Any = None) -> Any:
         return getattr(self, name) if name in self else default
@@ -193,7 +193,7 @@ class Settings(RLlibCalls):
     def copy(self) -> Self:
         """A copy that can be changed."""
         twin = object.__new__(type(self))
-        twin.__setstate__(self.__getstate__() | {"is_frozen_copy": False})
+        twin.__setstate__(self.__getstate__() | {"is_frozen": False})
         return twin
 
     __copy__ = copy
@@ -203,12 +203,9 @@ class Settings(RLlibCalls):
         return copy_plain(state) | {"given_fields": set(self.given_fields), "_named": set(self._named)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_given" in state:  # As release 0.1.0 pickled it.
-            bookkeeping = {"given_fields": state.pop("_given"), "is_frozen_copy": state.pop("_frozen", False)}
-            state = type(self)().__getstate__() | state | bookkeeping
         vars(self).update(state)
         self._show_options(self.added_options)
-        for name, option in self.options.items() if self.is_frozen_copy else ():
+        for name, option in self.options.items() if self.is_frozen else ():
             value = vars(self)[name] = freeze(vars(self)[name])
             if option.keys is not None and isinstance(value, FrozenDict):
                 value.chosen = frozenset(key for key in value if self.was_chosen(name, key))
@@ -218,12 +215,6 @@ class Settings(RLlibCalls):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.to_dict().items())})"
-
-
-def _is_taken(cls: type, name: str) -> bool:
-    """Whether a class, or one of its bases, has something of its own under the name of a field that gives way."""
-    bodies = (vars(base) for base in cls.__mro__ if name in vars(base))
-    return any(not getattr(body.get("_declared", {}).get(name), "gives_way", False) for body in bodies)
 
 
 def _declared_options(cls: type, inherited: Mapping[str, Option]) -> dict[str, Option]:

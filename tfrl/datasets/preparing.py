@@ -10,7 +10,7 @@ from tfrl.codec.codec import Codec
 from tfrl.codec.normalizers import CLIP, RewardNormalizer
 from tfrl.datasets.steps import Steps, joined, take
 from tfrl.nests import Columns, Nest
-from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.policy import Policy
 
 _BYTES_AT_ONCE, _ROWS_AT_ONCE = 2**22, 2**14
 _ROWS_FOR_STATISTICS = 1_000_000  # Of a stream, which may take hours to read.
@@ -62,7 +62,7 @@ def postprocessed(policy: Policy, steps: Steps) -> Steps:
     """With the columns of `postprocess_fn`, and rewards as it and `clip_rewards` leave them."""
     added = []
     for _, fragment in _fragments(steps):
-        if not (columns := parts_of(policy).ingestor.postprocess(fragment)):
+        if not (columns := policy.parts.ingestor.postprocess(fragment)):
             return steps
         added.append(nests.map_leaves(lambda leaf: leaf[:, 0], columns))
     return steps.with_columns(joined(added))

@@ -15,9 +15,9 @@ from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.memory import refuse_beyond_memory
 from tfrl.nests import Columns
-from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.policy import Policy
 from tfrl.policy.template import build_tf_policy
-from tfrl.runners.group import make_runner
+from tfrl.runners.local import local_collector
 
 _FRAGMENT = 250  # Steps of each environment in one sample.
 # Several environments share the cost of acting, but each leaves an unfinished episode.
@@ -28,7 +28,7 @@ _CHANCE = {"exploration_config": {"random_timesteps": 2**40}, "model": {"fcnet_h
 @contextlib.contextmanager
 def acting_seeded(policy: Policy, seed: int) -> Iterator[None]:
     """Inside, the policy's exploration draws from `seed`. Afterwards it goes on as if it had not acted."""
-    stream = parts_of(policy).actor.stream
+    stream = policy.parts.actor.stream
     before = stream.read_value()
     stream.assign(seeds.new_stream(seed, 5))
     try:
@@ -58,12 +58,12 @@ def record(policy: Policy | None, env: object, steps: int, explore: bool, seed: 
         size = 2 * steps * sum(leaf.nbytes for leaf in nests.flatten(spaces.zeros(given.observation_space)))
         refuse_beyond_memory(size, "The recording", f"steps={steps:,}")
         if seed is None:  # Each recording is new, and a seeded program still repeats.
-            seed = seeds.derive(*seeds.advance(parts_of(policy).actor.stream).numpy().tolist())
-        runner = make_runner(policy, envs, seeds.derive(seed, 6), explore)
+            seed = seeds.derive(*seeds.advance(policy.parts.actor.stream).numpy().tolist())
+        collector = local_collector(policy, envs, seeds.derive(seed, 6), explore)
         length, fragments, missing = min(_FRAGMENT, math.ceil(steps / envs.num_envs)), [], steps
         with acting_seeded(policy, seed):
             while missing > 0:
-                fragment = runner.sample_steps(length).fragment
+                fragment = collector.collect(length).fragment
                 valid = fragment["loss_mask"] & (fragment["loss_mask"].cumsum().reshape(-1, envs.num_envs) <= missing)
                 fragments.append({name: fragment[name] for name in (*NEEDED, "new_obs")} | {"loss_mask": valid})
                 missing -= int(valid.sum())

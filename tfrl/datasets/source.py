@@ -16,7 +16,7 @@ from tfrl.datasets.window import Window
 from tfrl.errors import ConfigError, warn_idle
 from tfrl.graph import seeds
 from tfrl.nests import Columns
-from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.policy import Policy
 
 _LONGEST_RUN, _MOST_BYTES_IN_A_RUN = 50, 64 * 2**20
 
@@ -93,7 +93,7 @@ class DataSource:
 
     def held_out_losses(self) -> dict[str, float]:
         """Each objective's loss on the held-out episodes, in inference mode. Nothing moves."""
-        parts, rows = parts_of(self._policy), self.draws.held_out()
+        parts, rows = self._policy.parts, self.draws.held_out()
         if rows is None or not parts.learner.descents:
             return {}
         layout, stream = parts.learner.layout, parts.variables.by_name["learning_seeds"]

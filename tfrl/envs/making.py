@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from tfrl import spaces
-from tfrl.config import Config
+from tfrl.config import Config, merge
 from tfrl.config.frozen import copy_plain
 from tfrl.envs.async_vector import AsyncVectorized
 from tfrl.envs.atari import is_atari, make_atari
@@ -126,18 +126,20 @@ def make_games(config: Config, num_envs: int, with_state: bool) -> Games:
     return envs
 
 
-def make_envs_with_any_mask(config: Config, num_envs: int, subprocesses: bool, seed: int) -> Envs | TensorEnvs | Games:
-    """For a new run, whose first reset is under `seed`. If that has a mask in its info, `config` is set to obey it."""
+def make_envs_with_any_mask(
+    config: Config, num_envs: int, subprocesses: bool, seed: int
+) -> tuple[Envs | TensorEnvs | Games, Config]:
+    """For a new run, whose first reset is under `seed`. If that has a mask in its info, the config obeys it."""
     envs = make_envs_or_games(config, num_envs, subprocesses)
     if not (isinstance(envs, Envs) and may_have_info_mask(config, envs.observation_space, envs.action_space)):
-        return envs
+        return envs, config
     with contextlib.ExitStack() as unless_kept:
         unless_kept.callback(envs.close)
         if MASK_KEY not in envs.first_info(seed):
             unless_kept.pop_all()
-            return envs
-    config.change_default("action_mask_from_info", True)
-    return make_envs_or_games(config, num_envs, subprocesses)
+            return envs, config
+    config = merge(config, found={"action_mask_from_info": True})
+    return make_envs_or_games(config, num_envs, subprocesses), config
 
 
 def may_have_info_mask(config: Config, observation_space: gymnasium.Space, action_space: gymnasium.Space) -> bool:

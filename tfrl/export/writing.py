@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import cast
 
 import tensorflow as tf
 
@@ -47,8 +48,12 @@ def destination(path: PathLike, format: str | None) -> tuple[Place, edge.Format 
     return target / f"model{edge.FORMATS[format].suffix}" if target.is_dir() else target, edge.FORMATS[format]
 
 
-def write_each(exports: Mapping[str, Callable[..., None]], path: PathLike, *, format: str | None = None) -> None:
-    """Several policies' exports in one folder, each under its id. `exports` are their `export_model`."""
+def write_each(exports: Mapping[str, Callable[..., None]], path: PathLike, **options: object) -> None:
+    """Several policies' exports in one folder, each under its id; a lone one at `path`. They are `export_model`s."""
+    if len(exports) == 1:
+        next(iter(exports.values()))(path, **options)
+        return
+    format = cast(str | None, options.get("format"))
     folder, file_format = locate(path), destination(path, format)[1]
     if file_format is not None and (format is None or folder.suffix.lower() == file_format.suffix):
         raise ConfigError(f"Several policies need a folder, not {folder.name}. Name one, and the format.")
@@ -57,7 +62,7 @@ def write_each(exports: Mapping[str, Callable[..., None]], path: PathLike, *, fo
             f"{folder} holds one policy's export, which a server would go on using. Export elsewhere."
         )
     for name, export in exports.items():
-        export(folder / (name + ("" if file_format is None else file_format.suffix)), format=format)
+        export(folder / (name + ("" if file_format is None else file_format.suffix)), **options)
 
 
 def _write_saved_model(servable: Servable, folder: Place) -> None:

@@ -7,9 +7,8 @@ once. Only the rest is computed at each call.
 """
 
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -134,12 +133,11 @@ class Light:
         handles = dict(zip((each.name for each in self._concrete.inputs[len(given) :]), captured, strict=True))
         self._constants = [None if plan.depends[each.name] else found[slot] for slot, each in enumerate(plan.tensors)]
         self._drawn = [slot for slot, each in enumerate(plan.tensors) if plan.depends[each.name] == _SEED]
-        self._reads: dict[str, tuple[int, tf.Tensor, tf.DType]] = {}  # By the slot, as text.
+        self._reads: list[tuple[int, tf.Tensor, tf.DType]] = []  # Each variable's slot, handle and dtype.
         ops, (first, later) = self._ops(found, handles)
         self._once = [op.as_step(op.kernel) for op in ops if self._depends(op.output) == _VARIABLES]
         self._divide([op for op in ops if self._depends(op.output) != _VARIABLES], first, later)
         self._paths = list(zip(plan.arguments, (path for path, _ in nests.with_paths(examples)), strict=True))
-        self.nbytes = sum(found[slot].nbytes for slot, _, _ in self._reads.values())  # Of what `read` gives.
         numbers = sum(found[slot].size for slot in self._drawn)
         self._block_size = max(min(_MOST_NUMBERS_DRAWN // max(numbers, 1), _MOST_STEPS_DRAWN), 1)
         self._block: tuple[tuple[int, int], list[np.ndarray]] | None = None
@@ -155,7 +153,7 @@ class Light:
                 if (name := tensor.op.inputs[0].name) not in handles:
                     raise Unsupported("a variable is read by way of another op")
                 if (first := read.setdefault(name, slot)) == slot:
-                    self._reads[str(slot)] = slot, handles[name], tensor.dtype
+                    self._reads.append((slot, handles[name], tensor.dtype))
                 slots[tensor.name] = first
             elif plan.is_computed(tensor):
                 node = Node(tensor, lambda each: self._constants[slots[each.name]])
@@ -185,24 +183,17 @@ class Light:
         self._steady = sorted(kept - set(self._noted))
         self._first, self._later = nests.picker(first), nests.picker(later)
 
-    def read(self) -> dict[str, tf.Tensor]:
-        """The variables that it needs. A tensor function, which also works eagerly."""
-        read = tf.raw_ops.ReadVariableOp
-        return {name: read(resource=handle, dtype=dtype) for name, (_, handle, dtype) in self._reads.items()}
-
-    def bound(self, versions: Sequence[Mapping[str, Nest]], seeds: Iterator[tuple[int, int]], calls: int = 1) -> Split:
-        """The function of its arguments alone, given what `read` gave. Each call takes the next of `seeds`.
-
-        Each of the variables' `versions` serves so many `calls`, and the last one all that remain.
-        """
+    def bound(self, seeds: Iterator[tuple[int, int]]) -> Split:
+        """The function of its arguments alone, with the variables as they are now. Each call takes the next seed."""
         run = _run_on_one_thread if self._plan.has_large_product else _run
-        *earlier, last = filled = [self._filled(variables, run) for variables in versions]
-        in_turn = itertools.chain(*[itertools.repeat(each, calls) for each in earlier], itertools.repeat(last))
+        values: list[Nest] = list(self._constants)  # By slot.
+        for slot, handle, dtype in self._reads:
+            values[slot] = np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+        run(self._once, values)
         paths, drawn, noted = self._paths, self._drawn, self._noted
         note = nests.picker(tuple(noted))
 
         def call(*arguments: Nest) -> tuple[Nest, tuple[np.ndarray, ...]]:
-            values = next(in_turn)
             for slot, path in paths:
                 leaf: Nest = arguments
                 for part in path:
@@ -217,24 +208,15 @@ class Light:
             return self._first(values), note(values)
 
         def finish(notes: Sequence[tuple[np.ndarray, ...]]) -> Nest:
-            stacked, served = list(last), [calls] * len(earlier) + [len(notes) - calls * len(earlier)]
+            stacked = list(values)
             for slot, each in zip(noted, zip(*notes, strict=True), strict=True):
                 stacked[slot] = np.array(each)
             for slot in self._steady:
-                stacked[slot] = np.array([each[slot] for each in filled]).repeat(served, 0)
+                stacked[slot] = np.array([values[slot]]).repeat(len(notes), 0)
             _run(self._waiting, stacked)
             return self._later(stacked)
 
         return Split(call, finish)
-
-    def _filled(self, variables: Mapping[str, Nest], run: Callable[[list[_Step], list[Nest]], None]) -> list[Nest]:
-        """The values that follow from constants and variables alone, by slot."""
-        values: list[Nest] = list(self._constants)
-        for name, (slot, _, _) in self._reads.items():
-            values[slot] = np.asarray(variables[name])
-        if self._once:
-            run(self._once, values)
-        return values
 
     def _draws(self, key: int, block: int) -> list[np.ndarray]:
         """For each tensor that depends on the seed alone, its values [block size, ...] under that block's seeds."""

@@ -31,16 +31,15 @@ def side_by_side(tensors: Sequence[Nest]) -> tuple[list[Nest], Callable[[Sequenc
     return [vector, *(each for index, each in enumerate(tensors) if index not in sizes)], apart
 
 
-def pack(columns: Mapping[str, Nest], lead: int, most: float = math.inf) -> Columns:
+def pack(columns: Mapping[str, Nest], lead: int) -> Columns:
     """Joins the float32 tensors of fixed shape along one last axis, after their `lead` leading ones.
 
-    Those of over `most` numbers stay apart. Names and shapes travel as JSON, in the key of the joined tensor.
+    Names and shapes travel as JSON, in the key of the joined tensor.
     """
     plain = {
         name: column
         for name, column in columns.items()
         if tf.is_tensor(column) and column.dtype == tf.float32 and column.shape.is_fully_defined()
-        if column.shape.num_elements() <= most
     }
     key = json.dumps([(name, column.shape[lead:].as_list()) for name, column in plain.items()])
     parts = [tf.reshape(column, [*column.shape[:lead], -1]) for column in plain.values()]
@@ -56,11 +55,6 @@ def unpack(packed: Columns) -> Columns:
             part = values[..., place]
             columns[name] = part.reshape(*values.shape[:-1], *shape) if len(shape) > 1 else part
     return columns | packed["rest"]
-
-
-def names(key: str) -> list[str]:
-    """Those of the tensors that are joined under this key, in their order."""
-    return [name for name, _, _ in _places(key)]
 
 
 @functools.lru_cache(maxsize=256)

@@ -37,21 +37,12 @@ def advance(stream: tf.Variable) -> tf.Tensor:
     return tf.cast(stream.assign_add([0, 1]), tf.int32)
 
 
-def taken(stream: tf.Variable, count: int, reserved: np.ndarray | None = None) -> Iterator[tuple[int, int]]:
-    """The seeds that `advance` would give, outside any trace. The first `count` leave the stream all at once.
-
-    `reserved` is what `reserve` gave, if they have left it already.
-    """
+def taken(stream: tf.Variable, count: int) -> Iterator[tuple[int, int]]:
+    """The seeds that `advance` would give, outside any trace. The first `count` leave the stream all at once."""
     while True:
-        key, last = np.asarray(reserve(stream, count) if reserved is None else reserved).tolist()
+        key, last = stream.assign_add(np.array([0, count], np.int64)).numpy().tolist()
         yield from zip(itertools.repeat(key), range(last - count + 1, last + 1))
-        count, reserved = 1, None
-
-
-def reserve(stream: tf.Variable, count: int) -> tf.Tensor:
-    """Moves a stream on by `count` seeds, or back, and gives its value. A tensor function, which also works eagerly."""
-    tf.raw_ops.AssignAddVariableOp(resource=stream.handle, value=np.array([0, count], np.int64))
-    return tf.raw_ops.ReadVariableOp(resource=stream.handle, dtype=tf.int64)
+        count = 1
 
 
 def uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:

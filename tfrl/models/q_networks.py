@@ -72,18 +72,18 @@ class QNetwork(TrainPassModule):
         config = full_model_config(model_config)
         arguments = {"dueling": dueling, "joins_leaves": joins_leaves}
         super().__init__(observation_space, action_space, config, arguments=arguments)
-        self._tfrl_sizes = tuple(size for _, leaf in spaces.leaves(action_space) for size in masks.choices(leaf))
-        self._tfrl_memory = _memory(observation_space, config) if config["use_lstm"] else None
-        self._tfrl_dense = Stack(_hidden(config)) if joins_leaves or config["use_lstm"] else None
-        if self._tfrl_memory is not None:
-            idle = _idle_settings(self._tfrl_memory.encoder)
+        self._sizes = tuple(size for _, leaf in spaces.leaves(action_space) for size in masks.choices(leaf))
+        self.recurrent_memory = _memory(observation_space, config) if config["use_lstm"] else None
+        self.hidden_stack = Stack(_hidden(config)) if joins_leaves or config["use_lstm"] else None
+        if self.recurrent_memory is not None:
+            idle = _idle_settings(self.recurrent_memory.encoder)
         elif joins_leaves:
             self.encoder = _side_by_side(observation_space, config)
             idle = _idle_settings(self.encoder)
         else:
             self.encoder = Encoder(features_in(observation_space, config), config, fan_in_uniform)
             idle = self.encoder.idle_settings()
-        self.action_head = _linear(sum(self._tfrl_sizes))
+        self.action_head = _linear(sum(self._sizes))
         self.value_head = _linear(1) if dueling else None
         warn_of_idle(model_config, idle)
         QNetwork.forward_train(self, {"obs": blank_obs(observation_space, config)})
@@ -91,22 +91,22 @@ class QNetwork(TrainPassModule):
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         out = {}
-        if self._tfrl_memory is None:
+        if self.recurrent_memory is None:
             features = self.encoder.encode(batch["obs"])
         else:
-            recall, out["state_out"] = self._tfrl_memory.features(batch["obs"], list(batch.get("state_in", [])))
+            recall, out["state_out"] = self.recurrent_memory.features(batch["obs"], list(batch.get("state_in", [])))
             features = tf.concat([recall.present, recall.past], -1)
-        features = features if self._tfrl_dense is None else self._tfrl_dense(features)
+        features = features if self.hidden_stack is None else self.hidden_stack(features)
         q_values = self.action_head(features)
         if self.value_head is not None:
-            values, is_one = self.value_head(features), len(self._tfrl_sizes) == 1
-            heads = [q_values] if is_one else tf.split(q_values, list(self._tfrl_sizes), -1)
+            values, is_one = self.value_head(features), len(self._sizes) == 1
+            heads = [q_values] if is_one else tf.split(q_values, list(self._sizes), -1)
             heads = [head + (values - tf.reduce_mean(head, -1, keepdims=True)) for head in heads]
             q_values = heads[0] if is_one else tf.concat(heads, -1)
         return out | {"action_dist_inputs": q_values}
 
     def get_initial_state(self) -> list[np.ndarray]:
-        return [] if self._tfrl_memory is None else self._tfrl_memory.initial_state()
+        return [] if self.recurrent_memory is None else self.recurrent_memory.initial_state()
 
 
 class Network(keras.Layer):
@@ -163,55 +163,55 @@ class ActorQCritics(TrainPassModule):
         super().__init__(observation_space, action_space, config, arguments=arguments)
         self.stochastic = stochastic
         self.actor = Network(observation_space, config, self.get_train_action_dist_cls().input_size())
-        self._tfrl_choices = int(action_space.n) if isinstance(action_space, gym_spaces.Discrete) else 0
-        self.critics = [
-            Network(observation_space, config, self._tfrl_choices or 1, layer_norm) for _ in range(num_critics)
-        ]
+        self._choices = int(action_space.n) if isinstance(action_space, gym_spaces.Discrete) else 0
+        self.critics = [Network(observation_space, config, self._choices or 1, layer_norm) for _ in range(num_critics)]
         self.value_network = Network(observation_space, config, 1, layer_norm) if state_values else None
-        self._tfrl_memories = [_memory(observation_space, config) for _ in range(2 * config["use_lstm"])]
-        warn_of_idle(model_config, _idle_settings(self.actor.encoder or self._tfrl_memories[0].encoder))
+        self.recurrent_memories = [_memory(observation_space, config) for _ in range(2 * config["use_lstm"])]
+        warn_of_idle(model_config, _idle_settings(self.actor.encoder or self.recurrent_memories[0].encoder))
         obs = blank_obs(observation_space, config)
         ActorQCritics.forward_train(self, {"obs": obs})
-        obs = History(SampleBatch(obs=obs, state_in=[])) if self._tfrl_memories else obs
-        self.q_values(obs, None if self._tfrl_choices else tf.zeros([1, spaces.zeros(action_space).size]))
+        obs = History(SampleBatch(obs=obs, state_in=[])) if self.recurrent_memories else obs
+        self.q_values(obs, None if self._choices else tf.zeros([1, spaces.zeros(action_space).size]))
         if self.value_network is not None:
             self.state_values(obs)
         mark_built(self)
 
     def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         seen, out = batch["obs"], {}
-        if self._tfrl_memories:  # Acting moves the critics' memory too, so that replay can store it.
+        if self.recurrent_memories:  # Acting moves the critics' memory too, so that replay can store it.
             state = list(batch.get("state_in", []))
-            seen, own = self._tfrl_memories[0].features(batch["obs"], state[: len(state) // 2])
-            out["state_out"] = own + self._tfrl_memories[1].features(batch["obs"], state[len(state) // 2 :])[1]
+            seen, own = self.recurrent_memories[0].features(batch["obs"], state[: len(state) // 2])
+            out["state_out"] = own + self.recurrent_memories[1].features(batch["obs"], state[len(state) // 2 :])[1]
         outputs = self.actor.outputs(seen)
-        return out | {"action_dist_inputs": outputs if self.stochastic or self._tfrl_choices else tf.tanh(outputs)}
+        return out | {"action_dist_inputs": outputs if self.stochastic or self._choices else tf.tanh(outputs)}
 
     def q_values(self, obs: Any, actions: tf.Tensor | None) -> list[tf.Tensor]:
         """Each critic's value [B] of `actions` [B, d]. Of `Discrete` ones [B]; or, for None, of all: [B, K].
 
         With an LSTM, `obs` comes from `tfrl.models.history`, and all have a second axis, of time.
         """
-        seen = self._tfrl_for_critics(obs)
-        if not self._tfrl_choices:
+        seen = self._for_critics(obs)
+        if not self._choices:
             return [tf.squeeze(critic.outputs(seen, actions), -1) for critic in self.critics]
         values = [critic.outputs(seen) for critic in self.critics]
         return values if actions is None else [value_of(each, actions) for each in values]
 
-    def _tfrl_for_critics(self, obs: Nest) -> Nest:
-        if not self._tfrl_memories:
+    def _for_critics(self, obs: Nest) -> Nest:
+        if not self.recurrent_memories:
             return obs
         if not isinstance(obs, History):
             raise ConfigError('Recurrent critics need more than observations: pass tfrl.models.history(batch, "obs").')
         state = list(obs.batch["state_in"])
-        return Recall(*map(obs.pick, self._tfrl_memories[1].features(obs.batch["obs"], state[len(state) // 2 :])[0]))
+        return Recall(
+            *map(obs.pick, self.recurrent_memories[1].features(obs.batch["obs"], state[len(state) // 2 :])[0])
+        )
 
     def get_initial_state(self) -> list[np.ndarray]:
-        return [part for memory in self._tfrl_memories for part in memory.initial_state()]
+        return [part for memory in self.recurrent_memories for part in memory.initial_state()]
 
     def state_values(self, obs: Nest) -> tf.Tensor:
         """[B], from a model that was made with `state_values`."""
-        return tf.squeeze(cast(Network, self.value_network).outputs(self._tfrl_for_critics(obs)), -1)
+        return tf.squeeze(cast(Network, self.value_network).outputs(self._for_critics(obs)), -1)
 
     @property
     def value_variables(self) -> list[keras.Variable]:
@@ -219,11 +219,11 @@ class ActorQCritics(TrainPassModule):
 
     @property
     def actor_variables(self) -> list[keras.Variable]:
-        return _trainable([self.actor, *self._tfrl_memories[:1]])
+        return _trainable([self.actor, *self.recurrent_memories[:1]])
 
     @property
     def critic_variables(self) -> list[keras.Variable]:
-        return _trainable([*self.critics, *self._tfrl_memories[1:]])
+        return _trainable([*self.critics, *self.recurrent_memories[1:]])
 
     def get_train_action_dist_cls(self) -> type[ActionDistribution]:
         assert self.action_space is not None

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl import spaces
+from tfrl import migrations, spaces
 from tfrl.config.frozen import copy_plain
 from tfrl.config.options import check_keys, chosen_keys
 from tfrl.config.sections import MODEL_OPTIONS
@@ -167,6 +167,7 @@ class SaveableModule(RLModule):
     def __init__(self, *args: Nest, arguments: Mapping[str, object], **kwargs: Nest) -> None:
         super().__init__(*args, autocast=False, **kwargs)
         self._arguments = dict(arguments)
+        self._revision = migrations.REVISION  # Of the names that its `.keras` file gives its layers.
 
     def get_config(self) -> dict[str, Nest]:
         assert self.observation_space is not None and self.action_space is not None
@@ -175,6 +176,7 @@ class SaveableModule(RLModule):
             "spaces": [spaces.to_json(seen), spaces.to_json(self.action_space)],
             "policy": self.dtype_policy.name,
             "normalized": is_marked(self),
+            "revision": self._revision,
         }
         return settings | {
             "model_config": json.loads(json.dumps(self.model_config, default=_refuse_object)),
@@ -192,6 +194,7 @@ class SaveableModule(RLModule):
             keras.config.set_dtype_policy(usual)
         if not config.get("normalized"):
             unmark(model)
+        model.__dict__.update(migrations.old_layer_names(vars(model), config), _revision=config.get("revision", 0))
         return model
 
 

@@ -13,7 +13,7 @@ from tfrl.exploration.base import Greedy, StochasticSampling
 from tfrl.exploration.epsilon_greedy import EpsilonGreedy
 from tfrl.models.distributions import ActionDistribution, uniform
 from tfrl.nests import Nest
-from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.policy import Policy
 from tfrl.spaces.masks import choices
 
 _MOST_ACTIONS = 1024
@@ -53,7 +53,7 @@ class JointActions:
 
 def probabilities(policy: Policy, obs: Nest, explore: bool, rng: np.random.Generator) -> np.ndarray:
     """[B, joint actions], for checked observations. The policy's own random state does not move."""
-    actor, joint = parts_of(policy).actor, JointActions(policy)
+    actor, joint = policy.parts.actor, JointActions(policy)
     obs, state = nests.map_leaves(tf.constant, actor.checked(obs, None))
     dist, rows = actor.distribution(obs, state, explore), len(nests.flatten(obs)[0])
 

@@ -17,7 +17,7 @@ from tfrl.models.encoders import Encoder, blank_obs, fan_in_uniform, features_in
 from tfrl.models.rl_module import RLModule, full_model_config
 from tfrl.nests import Columns, Nest
 from tfrl.policy.mixins import TargetNetwork
-from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.policy import Policy
 from tfrl.policy.template import build_tf_policy
 
 BATCH_SIZE, RUN = 256, 50  # Rows in an update, and updates in a call.
@@ -93,7 +93,7 @@ class QFeatures:
         def features(obs: Nest, choices: tf.Tensor) -> tf.Tensor:
             return self._policy.model.features(self.codec.encode_obs(obs), choices)
 
-        found = parts_of(self._policy).compiler.run("features", features, obs, choices, free_axes=1)
+        found = self._policy.parts.compiler.run("features", features, obs, choices, free_axes=1)
         return np.concatenate([found, np.ones((len(found), 1))], 1)
 
     @property

@@ -22,7 +22,6 @@ from tfrl.models.distributions import ActionDistribution
 from tfrl.models.values import one_value_each
 from tfrl.nests import Columns, Nest
 from tfrl.policy.hooks import Function
-from tfrl.policy.lookahead import Lookahead
 from tfrl.policy.network import Network, model_columns
 from tfrl.spaces.checks import check_state
 
@@ -49,7 +48,6 @@ class Actor:
         self.codec, self.stream = codec, stream
         self._network, self._compiler = network, compiler
         self._initial_state, self._extra_columns = initial_state, extra_columns
-        self.lookahead = Lookahead(stream)
 
     # Tensor functions.
 
@@ -150,12 +148,8 @@ class Actor:
         compiler, num_envs = self._compiler, len(nests.flatten(obs)[0])
         key = ("step", explore, waits, *[leaf.shape for leaf in nests.flatten(obs)])
         if compiler.mode != "auto" or compiler.is_eager or not (light := compiler.derived(key, lighten)):
-            self.lookahead.expect(None)
             return Split(compiler.repeated(("step", explore), functools.partial(at_once, None)), _unpacked)
-        if explore:
-            split = self.lookahead.stepper(light, num_steps)
-        else:
-            split = light.bound([light.read()], itertools.repeat((0, 0)))
+        split = light.bound(seeds.taken(self.stream, num_steps) if explore else itertools.repeat((0, 0)))
         return split if waits else Split(lambda *args: split.call(*args)[0], _unpacked)
 
     def checked(self, obs: Nest, state: Sequence[Nest] | None) -> tuple[Nest, list[np.ndarray]]:

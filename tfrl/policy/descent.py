@@ -36,7 +36,7 @@ class Descent:
         loss_fn: LossFn,
         objective: object,
         model: keras.Model,
-        grad_clip: Callable[[], float | None],
+        grad_clip: float | None,
         replicas: Replicas | None = None,
     ) -> None:
         if isinstance(objective, keras.Optimizer):
@@ -164,7 +164,7 @@ class Descent:
         values = [_numbers(each) for part, _ in joined for each in part]
         squares = [_sum_of_squares(part) for part, _ in joined]
         norm = tf.sqrt(tf.add_n(squares))
-        is_sound, scale, limit = tf.math.is_finite(norm), self._loss_scale(), self._grad_clip()
+        is_sound, scale, limit = tf.math.is_finite(norm), self._loss_scale(), self._grad_clip
         if scale is not None and self._scales_dynamically:
             # A scaled gradient overflows now and then. The optimizer skips that step itself, and lowers its scale.
             has_overflowed = ~tf.reduce_all([tf.reduce_all(tf.math.is_finite(each)) for each in values])

@@ -32,7 +32,7 @@ class Ingestor:
         codec: Codec,
         compiler: Compiler,
         advance_clock: Callable[[tf.Tensor], None],
-        clip_rewards: Callable[[], bool | float | None],
+        clip_rewards: bool | float | None,
         annotate: Callable[[SampleBatch], Columns],
         postprocess_fn: Function | None,
     ) -> None:
@@ -79,7 +79,7 @@ class Ingestor:
         return self.added_columns(raw), returns
 
     def _clipped(self, raw: Columns) -> Columns:
-        if not (limit := self._clip_rewards()) or "rewards" not in raw:
+        if not (limit := self._clip_rewards) or "rewards" not in raw:
             return {}
         return {
             "rewards": tf.sign(raw["rewards"]) if limit is True else tf.clip_by_value(raw["rewards"], -limit, limit)

@@ -1,6 +1,6 @@
 """`Learner`: from rows to gradients, and from gradients to weights."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import keras
@@ -14,7 +14,6 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError, NonFiniteError
 from tfrl.graph import packing, seeds
 from tfrl.graph.compilation import Compiler, Stage
-from tfrl.graph.loops import scan
 from tfrl.graph.variables import as_tf
 from tfrl.nests import Columns, Nest
 from tfrl.policy.batch_statistics import BatchStatistics
@@ -175,50 +174,6 @@ class Learner:
         self.show(rows)
         key = ("learn", num_epochs, minibatch_size, shuffle, self.trace_key, *rows)
         return report(self._compiler.run(key, run, rows, free_axes=0 if is_usual else 1), self.layout.num_steps(rows))
-
-    def count_and_learn(
-        self, steps: int, rows: Columns, minibatch_size: int, key: Hashable, then: Then
-    ) -> tuple[Columns, Columns]:
-        """One call that moves the clock by `steps`, updates on sound rows in their order, and runs `then`.
-
-        Gives the arrays of `run_updates`, and of `then`, a tensor function that `key` stands for.
-        """
-
-        def run(steps: tf.Tensor, rows: Columns) -> tuple[Columns, Columns]:
-            self._clock.advance(steps)
-            return self.run_updates(rows, 1, minibatch_size, False), then()
-
-        self.show(rows)
-        key = ("count_and_learn", minibatch_size, key, self.trace_key, *rows)
-        return self._compiler.run(key, run, np.array(steps), rows)
-
-    def count_and_learn_in_turns(
-        self, steps: Sequence[int], rows: Columns, minibatch_size: int, room: int, key: Hashable, then: Then
-    ) -> tuple[Columns, Columns]:
-        """`count_and_learn` for each of `steps`, on equal parts of `rows`, all in one call. It gives no TD errors.
-
-        Its arrays are [room, ...]. One program serves any number of turns up to that, so how they fall into calls
-        changes no bit.
-        """
-
-        def run(counts: tf.Tensor, rows: Columns) -> Nest:
-            def turn(index: tf.Tensor) -> tuple[Nest, tf.Tensor]:
-                self._clock.advance(counts[index])
-                result = self.run_updates(nests.map_leaves(lambda leaf: leaf[index], rows), 1, minibatch_size, False)
-                return ({"stats": result["stats"]}, then()), index + 1
-
-            first = tf.constant(0)
-            return scan(self._compiler.stage(turn, first), first, counts[room], room)[0]
-
-        def padded(leaf: np.ndarray) -> np.ndarray:
-            turns = np.zeros((room, len(leaf) // count, *leaf.shape[1:]), leaf.dtype)
-            turns[:count] = leaf.reshape(count, *turns.shape[1:])
-            return turns
-
-        self.show(rows)
-        count, key = len(steps), ("in_turns", minibatch_size, key, self.trace_key, *rows)
-        counts = np.array([*steps, *[0] * (room - count), count], np.int32)
-        return self._compiler.run(key, run, counts, nests.map_leaves(padded, dict(rows)), as_views=True)
 
     def compute_gradients(self, batch: Mapping[str, Nest]) -> tuple[Nest, LearnResult]:
         rows = self.layout.checked(batch)

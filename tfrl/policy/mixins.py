@@ -15,7 +15,7 @@ from tfrl.export.signatures import Endpoint
 from tfrl.graph.variables import as_tf
 from tfrl.models.twin import apart_from
 from tfrl.nests import Nest
-from tfrl.policy.policy import ConfigT, parts_of
+from tfrl.policy.policy import ConfigT
 from tfrl.policy.reports import SKIPPED, Stats
 
 if TYPE_CHECKING:
@@ -83,11 +83,11 @@ class TargetNetwork(Mixin[ConfigT]):
     }
 
     def setup(self) -> None:
-        second = parts_of(self).network.built(self._tfrl_make_model())
+        second = self.parts.network.built(self.parts.make_model())
         if second is self.model:
             raise ConfigError("make_model must make a new model on each call: the second is the target network.")
         self.target_model: keras.Model = apart_from(self.model, second)
-        parts_of(self).variables.add_all("target", self.target_model.variables, "learner")
+        self.parts.variables.add_all("target", self.target_model.variables, "learner")
         self._target_moved_at = self.add_variable("target_moved_at", 0, "learner")
         self.update_target(1.0)
 
@@ -106,13 +106,13 @@ class TargetNetwork(Mixin[ConfigT]):
     def after_updates(self, stats: Stats) -> Stats:
         return super().after_updates(stats) | self._trail_run()
 
-    def _tfrl_after_given_gradients(self) -> None:
-        super()._tfrl_after_given_gradients()
+    def _after_given_gradients(self) -> None:
+        super()._after_given_gradients()
         self._trail_update(0.0)
         self._trail_run()
 
     def _trail_update(self, skipped: tf.Tensor | float) -> Stats:
-        parts = parts_of(self)
+        parts = self.parts
         if self.config["target_network_update_freq"]:  # An update that is a step is counted just after this.
             return self._trail_clock(self.timestep + 1) if parts.clock.counts_updates else {}
         period = math.lcm(*(descent.period for descent in parts.learner.descents))
@@ -120,7 +120,7 @@ class TargetNetwork(Mixin[ConfigT]):
         return {}
 
     def _trail_run(self) -> Stats:
-        is_by_steps = self.config["target_network_update_freq"] and not parts_of(self).clock.counts_updates
+        is_by_steps = self.config["target_network_update_freq"] and not self.parts.clock.counts_updates
         return self._trail_clock(self.timestep) if is_by_steps else {}
 
     def _trail_clock(self, now: tf.Tensor) -> Stats:
@@ -136,11 +136,11 @@ class Scores(Mixin[ConfigT]):
 
     def scores(self, obs: Nest, state_batches: Sequence[Nest] | None = None) -> np.ndarray:
         """Each action's value [B, K], in the environment's rewards, for raw observations. Masks do not change it."""
-        parts = parts_of(self)
+        parts = self.parts
         return parts.compiler.run("scores", self._scores, *parts.actor.checked(obs, state_batches), free_axes=1)
 
     def _scores(self, obs: Nest, state: list[tf.Tensor]) -> tf.Tensor:
-        values = parts_of(self).actor.distribution(obs, state, explore=False).inputs
+        values = self.parts.actor.distribution(obs, state, explore=False).inputs
         # Where rewards are only divided, a hook may multiply by `reward_scale` itself, as CQL's does.
         is_left = self.codec.is_legacy or not (self._hooks.action_distribution_fn is None or self.codec.centers_rewards)
         return values if is_left else self.codec.decode_values(values)

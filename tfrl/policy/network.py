@@ -111,7 +111,7 @@ class Network:
             out = model.forward_exploration(batch.copy())
             if self._codec.state_codec is not None:
                 batch = _with_global_state(batch, self._codec.state_codec, model, out)
-            outputs = [out.get("action_dist_inputs", []), []]
+            outputs: list[Nest] = [out.get("action_dist_inputs", []), []]
             with contextlib.suppress(ConfigError):  # It may have no critic.
                 outputs[1] = model.compute_values(batch)
         acts, values = (tape.gradient(each, [as_tf(variable) for variable in variables]) for each in outputs)

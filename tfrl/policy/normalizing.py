@@ -6,7 +6,7 @@ from tfrl.codec.centering import RewardCentering
 from tfrl.codec.codec import Codec
 from tfrl.codec.features import Feature
 from tfrl.codec.normalizers import ObservationNormalizer, RewardNormalizer
-from tfrl.config.base import Config, newer_field
+from tfrl.config.base import Config
 from tfrl.data.sample_batch import GLOBAL_STATES
 from tfrl.errors import warn_idle
 from tfrl.graph.variables import Variables
@@ -32,7 +32,7 @@ def add_normalizers(codec: Codec, config: Config, model: object, hooks: Hooks, v
     wanted = config.get("normalize_observations")
     if wanted is True or (wanted and is_marked(model)):
         normalizer = for_observations(codec, "obs")
-        if newer_field(config, "hindsight"):  # Real goals may hardly vary, and relabelled ones do.
+        if config.get("hindsight"):  # Real goals may hardly vary, and relabelled ones do.
             normalizer.pool(ACHIEVED, DESIRED)
         if (state := codec.state_codec) is not None:
             state.obs_normalizer = for_observations(state, GLOBAL_STATES["obs"])

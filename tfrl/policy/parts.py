@@ -10,10 +10,8 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.config import Config
-from tfrl.config.base import newer_field
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
-from tfrl.exploration.base import Exploration
 from tfrl.graph import control_flow, seeds
 from tfrl.graph.compilation import Compiler
 from tfrl.graph.replicas import Replicas
@@ -37,9 +35,10 @@ from tfrl.replay.sequences import STEPS_SUMMED
 
 
 class Parts:
-    """`hooks` are bound, and `method` gives one of the policy's overridable methods as a plain function.
+    """The network, actor, ingestor and learner of one policy, with the codec, clock and variables that they share.
 
-    What a checkpoint keeps of them is all in `variables`.
+    `hooks` already have the policy as their first argument, and `method` gives one of the policy's overridable methods
+    as a plain function. All that a checkpoint keeps of the parts is in `variables`.
     """
 
     def __init__(
@@ -73,22 +72,23 @@ class Parts:
             codec,
             compiler,
             clock.advance,
-            lambda: self.config.get("clip_rewards"),
+            config.get("clip_rewards"),
             self._annotate,
             hooks.postprocess_fn,
         )
         updates = method("update"), method("should_stop"), method("after_updates")
         steps = Steps(self._prepare, hooks.stats_fn, *updates, lambda: self.actor.exploration.stats(), self._decoded)
-        statistics = BatchStatistics(codec, clock, config.replays, bool(newer_field(config, "hindsight")))
+        statistics = BatchStatistics(codec, clock, config.replays, bool(config.get("hindsight")))
         self.learner = Learner(name, steps, Rows(codec), statistics, compiler, clock, learning, num_updates)
 
     # The stages of construction, between which hooks run.
 
     def add_model(self, make_model: Callable[[], object]) -> None:
+        self.make_model = make_model  # For a target network, or a model that must grow.
         model = self.network.make(make_model, may_turn_images=not self._settings.get("legacy_images"))
         self.variables.add_all("model", model.variables, "shared")
         if state := self.network.initial_state:
-            burns_in = bool(newer_field(self.config, "burn_in"))
+            burns_in = bool(self.config.get("burn_in"))
             self.learner.layout = Sequences(
                 self.codec, state, self._settings["max_seq_len"], self.compiler.mode == "xla", burns_in
             )
@@ -107,7 +107,7 @@ class Parts:
         for name, (loss_fn, objective) in pairs.items():
             assert loss_fn is not None
             loss, model = functools.partial(self.network.loss, loss_fn), self.network.model
-            descent = Descent(name, loss, objective, model, lambda: self.config.get("grad_clip"), self.replicas)
+            descent = Descent(name, loss, objective, model, self.config.get("grad_clip"), self.replicas)
             if self.config.get("separate_critic_clip"):
                 descent.clip_apart(self.network.roles())
             if any(each.given_optimizer is descent.given_optimizer for each in self.learner.descents):
@@ -136,7 +136,7 @@ class Parts:
         if self._adapted:
             self.compiler.clear()
 
-    def add_strays(self, attributes: Mapping[str, object]) -> None:
+    def add_untracked_variables(self, attributes: Mapping[str, object]) -> None:
         """Registers the models, variables and optimizers that hooks hung on the policy without registering them."""
         known = self.variables.identities()
         owned = [(f"objective/{descent.name}", descent.variables) for descent in self.learner.descents]
@@ -155,20 +155,7 @@ class Parts:
                 if id(variable) not in known:
                     known.add(id(self.variables.add(f"{prefix}/{index}", variable, "shared")))
 
-    @property
-    def has_own_postprocessing(self) -> bool:
-        """Whether a hook or the exploration works on new experience."""
-        postprocess = self.actor.exploration.postprocess
-        return self._has_postprocess_fn or getattr(postprocess, "__func__", None) is not Exploration.postprocess
-
-    @property
-    def ingests_by_counting(self) -> bool:
-        """Whether new experience only moves the clock: nothing changes it, and no normaliser takes it in."""
-        is_normalized = self.codec.obs_normalizer or self.codec.reward_normalizer
-        is_changed = self.has_own_postprocessing or self.network.defers_values or self.config.get("clip_rewards")
-        return not (is_normalized or is_changed)
-
-    # What one part needs of another. The exploration is looked up late, as the config is, since a hook may replace it.
+    # What one part needs of another. The exploration is looked up late, since a hook may replace it.
 
     def _annotate(self, fragment: SampleBatch) -> Columns:
         columns = {}

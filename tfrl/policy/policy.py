@@ -1,8 +1,8 @@
 """`Policy`: the public face of the parts that act, postprocess and learn."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, Generic, Self, cast
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Generic, Self, cast
 
 import keras
 import numpy as np
@@ -12,8 +12,8 @@ from typing_extensions import TypeVar
 
 from tfrl import backend, nests, schedules
 from tfrl.codec.codec import Codec
-from tfrl.config import Config, sizes
-from tfrl.config.frozen import editing
+from tfrl.config import Config, resolve, sizes
+from tfrl.config.resolution import with_policy_defaults
 from tfrl.config.settings import noting_reads
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
@@ -28,7 +28,7 @@ from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.distributions import ActionDistribution
 from tfrl.models.layers import portable_convolutions, tables_in
 from tfrl.nests import Columns, Nest
-from tfrl.policy import saving, unheeded
+from tfrl.policy import config_warnings, saving
 from tfrl.policy.clock import Clock
 from tfrl.policy.hooks import Function, Hooks, method_of
 from tfrl.policy.learner import Gradients
@@ -40,16 +40,11 @@ from tfrl.spaces.checks import check_state
 from tfrl.spaces.lists import with_padding
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import PathLike
+from tfrl.storage.state import Arrays, prefixed
 
 ConfigT = TypeVar("ConfigT", bound=Config, default=Config, covariant=True)
 
-_HELD_BY: dict[str, Callable[[Parts], object]] = {
-    "config": lambda parts: parts,
-    "model": lambda parts: parts.network,
-    "target_model": lambda parts: parts.network,
-    "dist_class": lambda parts: parts.network,
-    "exploration": lambda parts: parts.actor,
-}
+_PARTS_IS_RESERVED = "A policy keeps its own parts under the name `parts`, so yours needs another name."
 
 
 class Policy(Generic[ConfigT]):
@@ -60,12 +55,12 @@ class Policy(Generic[ConfigT]):
     `runner_index` says which of the remote runners holds this copy, from 0; on the learner it is None.
     """
 
-    # Hooks and mixins set attributes as they please, so these are mangled, or prefixed where AutoGraph reads them.
     _hooks: ClassVar[Hooks] = Hooks()
     config: ConfigT
-    model: keras.Model
-    dist_class: type[ActionDistribution]
-    exploration: Exploration
+
+    def __init_subclass__(cls) -> None:
+        if cls.parts is not Policy.parts:
+            raise ConfigError(_PARTS_IS_RESERVED)
 
     def __init__(
         self,
@@ -77,10 +72,10 @@ class Policy(Generic[ConfigT]):
     ) -> None:
         backend.require_tensorflow()
         if not isinstance(config, Config):
-            config = self.get_default_config().set_fields(config or {})
-        elif not config.is_frozen_copy or config.policy_class is not type(self):
-            config = config.fitted_to(type(self))
-        self.config = cast(ConfigT, config.frozen_copy())
+            config = resolve(self.get_default_config().set_fields(config or {}))
+        elif not config.is_frozen or config.policy_class is not type(self):
+            config = resolve(with_policy_defaults(config, type(self)))
+        self.config = cast(ConfigT, config)
         self.observation_space = with_padding(observation_space, self.config.model.get("max_lengths", {}))
         self.action_space = action_space
         sizes.check_network(self.config, self.observation_space)
@@ -91,47 +86,39 @@ class Policy(Generic[ConfigT]):
         self.timestep = self.__clock.timestep  # Steps counted; schedules follow it.
         self.__returns: np.ndarray | None = None  # [N]: running returns, from one `observe` to the next.
         self.__has_learned = self.__has_news = False
-        with seeds.seeded_layers(seeds.derive(self.config.drawn_seed, 2)), editing():
+        with seeds.seeded_layers(seeds.derive(self.config.drawn_seed, 2)):
             self.__build()
 
     def __build(self) -> None:
         """Runs the hooks in their order. No loss runs, and no state moves."""
         hooks, config, read = self._hooks, self.config, set[str]()
-        self._tfrl_run_hook(hooks.validate_spaces)
+        run_hook(self, hooks.validate_spaces)
         self.codec = self._make_codec()
         shared = config, self.codec, self.__variables, self.__clock
         method = functools.partial(method_of, self)
-        self._tfrl_parts = parts = Parts(type(self).__name__, *shared, hooks.bound_to(self), method, self.runner_index)
+        self.__parts = parts = Parts(type(self).__name__, *shared, hooks.bound_to(self), method, self.runner_index)
         with noting_reads(read):
-            self._tfrl_run_hook(hooks.before_init)
-            parts.add_model(self._tfrl_make_model)
+            run_hook(self, hooks.before_init)
+            parts.add_model(lambda: run_hook(self, hooks.make_model or _default_model))
             add_normalizers(self.codec, config, parts.network.model, hooks, self.__variables)
-            self.model, self.dist_class = parts.network.model, parts.network.dist_class
             self.exploration = make_exploration(self, config.exploration_config)
             for mixin in hooks.mixins:
                 if hasattr(mixin, "setup"):
                     mixin.setup(self)
-            self._tfrl_run_hook(hooks.before_loss_init)
+            run_hook(self, hooks.before_loss_init)
             if hooks.loss_fn is not None:
                 parts.add_objectives(self.adam() if hooks.optimizer_fn is None else hooks.optimizer_fn(self, config))
-            self._tfrl_run_hook(hooks.after_init)
-        parts.add_strays(vars(self))
+            run_hook(self, hooks.after_init)
+        parts.network.target_model = vars(self).get("target_model")
+        parts.add_untracked_variables(vars(self))
         if self.runner_index is None:
-            unheeded.warn_of_unread(config, read, hooks.optimizer_fn is not None)
-            unheeded.warn_of_memory_settings(config, self.is_recurrent)
+            config_warnings.warn_of_unread(config, read, hooks.optimizer_fn is not None)
+            config_warnings.warn_of_memory_settings(config, self.is_recurrent)
             has_default_optimizer = hooks.loss_fn is not None and hooks.optimizer_fn is None
-            unheeded.warn_of_model(config, parts.network, self.codec, has_default_optimizer)
-
-    def _tfrl_run_hook(self, hook: Function | None) -> object:
-        return None if hook is None else hook(self, self.observation_space, self.action_space, self.config)
+            config_warnings.warn_of_model(config, parts.network, self.codec, has_default_optimizer)
 
     def _make_codec(self) -> Codec:
         return Codec(self.observation_space, self.action_space, self.config.model)
-
-    def _tfrl_make_model(self) -> object:
-        if self._hooks.make_model is None:
-            return ActorCritic(self.observation_space, self.action_space, self.config.model)
-        return self._tfrl_run_hook(self._hooks.make_model)
 
     @classmethod
     def get_default_config(cls) -> Config:
@@ -155,36 +142,59 @@ class Policy(Generic[ConfigT]):
         """A variant of this class, with some arguments of `build_tf_policy` replaced."""
         raise NotImplementedError("Make policy classes with tfrl.build_tf_policy.")
 
-    def get_parts(self) -> Parts:
-        """For tfrl's own runners and loops, which call it as `parts_of(policy)`."""
-        return self._tfrl_parts
+    # Hooks and mixins may set any other attribute. They may also replace the model or the exploration.
 
-    if not TYPE_CHECKING:  # A hook may replace what the parts work with, and they then use the new one.
+    @property
+    def parts(self) -> Parts:
+        """The network, actor, ingestor, learner and clock, which tfrl's collectors and trainers use directly."""
+        return self.__parts
 
-        def __setattr__(self, name, value):
-            super().__setattr__(name, value)
-            if name in _HELD_BY and "_tfrl_parts" in vars(self):
-                setattr(_HELD_BY[name](self._tfrl_parts), name, value)
+    @parts.setter
+    def parts(self, value: object) -> None:
+        raise ConfigError(_PARTS_IS_RESERVED)
+
+    @property
+    def model(self) -> keras.Model:
+        """What `make_model` gave."""
+        return self.parts.network.model
+
+    @model.setter
+    def model(self, model: keras.Model) -> None:
+        self.parts.network.model = model
+
+    @property
+    def dist_class(self) -> type[ActionDistribution]:
+        """The distribution that the model's outputs describe in training."""
+        return self.parts.network.dist_class
+
+    @property
+    def exploration(self) -> Exploration:
+        """What turns that distribution into actions while sampling."""
+        return self.parts.actor.exploration
+
+    @exploration.setter
+    def exploration(self, exploration: Exploration) -> None:
+        self.parts.actor.exploration = exploration
 
     # Acting.
 
     @property
     def is_recurrent(self) -> bool:
-        return bool(self._tfrl_parts.network.initial_state)
+        return bool(self.parts.network.initial_state)
 
     def get_initial_state(self) -> list[np.ndarray]:
         """The recurrent state at the start of an episode, without a batch axis."""
-        return [part.copy() for part in self._tfrl_parts.network.initial_state]
+        return [part.copy() for part in self.parts.network.initial_state]
 
     def compute_actions(
         self, obs_batch: Nest, state_batches: Sequence[Nest] | None = None, *, explore: bool = True
     ) -> tuple[Nest, list[np.ndarray], Columns]:
         """(actions, the next state, further columns) for a batch of raw observations."""
-        extra = self._tfrl_acting_columns(obs_batch, state_batches, bool(explore))
+        extra = self._acting_columns(obs_batch, state_batches, bool(explore))
         return extra.pop("actions"), extra.pop("state_out", []), extra
 
-    def _tfrl_acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
-        return self._tfrl_parts.actor.compute_actions(obs, state, explore)
+    def _acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
+        return self.parts.actor.compute_actions(obs, state, explore)
 
     def compute_single_action(
         self, obs: Nest, state: Sequence[Nest] | None = None, *, explore: bool = True
@@ -192,18 +202,18 @@ class Policy(Generic[ConfigT]):
         """`compute_actions` without the batch axis."""
         obs = nests.map_leaves(lambda leaf: leaf[None], self.codec.check_obs(obs, lead=0))
         if state is not None and len(state):
-            state = [part[None] for part in check_state(state, self._tfrl_parts.network.initial_state, "state")]
+            state = [part[None] for part in check_state(state, self.parts.network.initial_state, "state")]
         return nests.map_leaves(lambda leaf: leaf[0], self.compute_actions(obs, state, explore=explore))
 
     def compute_log_likelihoods(
         self, actions: Nest, obs_batch: Nest, state_batches: Sequence[Nest] | None = None
     ) -> np.ndarray:
         """The log-probability [B] of `actions` under the policy's distribution, before any exploration."""
-        return self._tfrl_parts.actor.log_likelihoods(actions, obs_batch, state_batches)
+        return self.parts.actor.log_likelihoods(actions, obs_batch, state_batches)
 
     def distribution(self, inputs: tf.Tensor, action_mask: tf.Tensor | None = None) -> ActionDistribution:
         """The action distribution that a model's outputs describe, under a mask."""
-        return self._tfrl_parts.network.dist_class.bind(action_mask).from_logits(inputs)
+        return self.parts.network.dist_class.bind(action_mask).from_logits(inputs)
 
     # Experience.
 
@@ -213,27 +223,21 @@ class Policy(Generic[ConfigT]):
         From now on updates no longer count as steps. On-policy, new observations change the normaliser after the next
         update.
         """
-        ingestor = self._tfrl_parts.ingestor
-        is_overridden = type(self).postprocess_trajectory is not Policy.postprocess_trajectory
+        ingestor = self.parts.ingestor
 
-        def ingest(raw: Columns) -> Columns:
-            added: Columns = {}
-            if is_overridden:
-                steps = int(raw["loss_mask"].sum())
-                self.__returns = ingestor.ingest_counts(ingestor.counted_columns(raw), self.__returns, steps)
-            else:
-                added, self.__returns = ingestor.ingest(raw, self.__returns)
+        def count(raw: Columns) -> Columns:
+            steps = int(raw["loss_mask"].sum())
+            self.__returns = ingestor.ingest_counts(ingestor.counted_columns(raw), self.__returns, steps)
             self.__clock.has_observed = self.__has_news = True
-            if self.config.replays and self.codec.obs_normalizer is not None and not self.codec.is_legacy:
+            if self.config.replays and not self.codec.is_legacy:
                 ingestor.commit()  # No recorded probability has to hold.
-            return added
+            return {}
 
-        batch = ingestor.on_trajectory(trajectory, ingest)
-        return self.postprocess_trajectory(batch) if is_overridden else batch
+        return self.postprocess_trajectory(ingestor.on_trajectory(trajectory, count))
 
     def postprocess_trajectory(self, batch: Mapping[str, Nest]) -> SampleBatch:
         """`batch` with the columns that postprocessing adds: one trajectory [T, ...] or a fragment [T, N, ...]."""
-        return self._tfrl_parts.ingestor.on_trajectory(batch, self._tfrl_parts.ingestor.postprocess)
+        return self.parts.ingestor.on_trajectory(batch, self.parts.ingestor.postprocess)
 
     # Learning.
 
@@ -244,8 +248,8 @@ class Policy(Generic[ConfigT]):
 
         Returns {"learner_stats": means over the updates}, and "td_error" [B] if the loss gives one.
         """
-        learner = self._tfrl_parts.learner
-        self._tfrl_parts.check_driven()
+        learner = self.parts.learner
+        self.parts.check_driven()
         self.__clock.look_for_driver()
         rows = learner.layout.checked(batch)
         is_usual = self.config.is_usual_batch(len(nests.flatten(rows)[0]))
@@ -259,29 +263,29 @@ class Policy(Generic[ConfigT]):
         The gradients are a list in the order of the objective's variables, with zeros where the loss does not
         reach one; for several objectives, a dict of such lists.
         """
-        return self._tfrl_parts.learner.compute_gradients(batch)
+        return self.parts.learner.compute_gradients(batch)
 
     def apply_gradients(self, gradients: Gradients) -> None:
         """Clips and applies what `compute_gradients` gave, as one update: the clock and target networks move too."""
         self.__clock.look_for_driver()
-        self._tfrl_parts.learner.apply_gradients(gradients, self._tfrl_after_given_gradients)
+        self.parts.learner.apply_gradients(gradients, self._after_given_gradients)
         self.__after_learning()
 
     def compute_td_error(self, batch: Mapping[str, Nest]) -> np.ndarray:
         """Each row's error [B], from the first loss that gives a `td_error`. Nothing is learned."""
-        return self._tfrl_parts.learner.compute_td_error(batch)
+        return self.parts.learner.compute_td_error(batch)
 
     def __after_learning(self) -> None:
         if self.__has_news:
-            self._tfrl_parts.ingestor.commit()
+            self.parts.ingestor.commit()
         elif self.__clock.counts_updates and not self.__has_learned:
-            unheeded.warn_of_blank_statistics(self.codec)
+            config_warnings.warn_of_blank_statistics(self.codec)
         self.__has_learned, self.__has_news = True, False
         self.__clock.note_time()
 
     def update(self, batch: SampleBatch) -> Stats:
         """One update on a network-ready minibatch; returns scalars to report. Mixins override it."""
-        return self._tfrl_parts.learner.descend(batch)
+        return self.parts.learner.descend(batch)
 
     def should_stop(self, stats: Stats) -> tf.Tensor | bool:
         """Whether to skip the rest of the epochs, given the last update's stats. Mixins override it."""
@@ -291,7 +295,7 @@ class Policy(Generic[ConfigT]):
         """Runs after all epochs, given their mean stats; returns more to report. Mixins extend it."""
         return {}
 
-    def _tfrl_after_given_gradients(self) -> None:
+    def _after_given_gradients(self) -> None:
         """Takes the place of `update` and `after_updates` in `apply_gradients`, which has no batch and no stats."""
 
     # Variables.
@@ -317,19 +321,19 @@ class Policy(Generic[ConfigT]):
 
     def next_seed(self) -> tf.Tensor:
         """A fresh int32[2] seed for a stateless random op in a loss or update."""
-        return self._tfrl_parts.learner.next_seed()
+        return self.parts.learner.next_seed()
 
     @property
     def optimizers(self) -> dict[str, keras.Optimizer]:
         """Each objective's optimizer by its name; a lone one is under "loss"."""
-        return {descent.name or "loss": descent.optimizer for descent in self._tfrl_parts.learner.descents}
+        return {descent.name or "loss": descent.optimizer for descent in self.parts.learner.descents}
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """All that a runner needs: the model and the other shared variables."""
         return self.__variables.read(self.__variables.names("shared"))
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        self._tfrl_parts.write(weights, "shared")
+        self.parts.write(weights, "shared")
         self.__clock.advance(0)
 
     def get_state(self) -> dict[str, np.ndarray]:
@@ -337,13 +341,15 @@ class Policy(Generic[ConfigT]):
         return self.__variables.read(self.__variables.names(*SCOPES))
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        self._tfrl_parts.write(state, *SCOPES)
+        self.parts.write(state, *SCOPES)
 
     # Saving.
 
     def save(self, path: PathLike) -> None:
         """Writes a checkpoint that `tfrl.load_policy` reads."""
-        checkpoint.write(path, *saving.contents(self))
+        arrays: Arrays = dict(prefixed("policy", self.get_state()))
+        saving.check_finite(arrays)
+        checkpoint.write(path, saving.described(type(self), self.config, self), arrays)
 
     def export_model(self, path: PathLike, *, format: str | None = None) -> None:
         """Writes a "saved_model" that needs TensorFlow alone, or its deterministic signature as "onnx" or "litert".
@@ -354,12 +360,19 @@ class Policy(Generic[ConfigT]):
         layout = self.codec, self.get_initial_state(), self._endpoints()
         checks = greedy, self.compute_log_likelihoods
         with portable_convolutions(self.model):
-            writing.write(Servable(*layout, self._tfrl_parts.compiler, *checks, tables_in(self.model)), path, format)
+            writing.write(Servable(*layout, self.parts.compiler, *checks, tables_in(self.model)), path, format)
 
     def _endpoints(self) -> dict[str, Endpoint]:
         """The SavedModel's signatures that take observations."""
-        return action_endpoints(self._tfrl_parts.actor.act)
+        return action_endpoints(self.parts.actor.act)
 
 
-# Through the class, so that no attribute of a user's can hide it.
-parts_of = Policy.get_parts
+def run_hook(policy: Policy, hook: Function | None) -> object:
+    """Calls one of the hooks that take `(policy, obs_space, action_space, config)`, if there is one."""
+    return None if hook is None else hook(policy, policy.observation_space, policy.action_space, policy.config)
+
+
+def _default_model(
+    policy: Policy, obs_space: gym_spaces.Space, action_space: gym_spaces.Space, config: Config
+) -> object:
+    return ActorCritic(obs_space, action_space, config.model)

@@ -1,6 +1,5 @@
 """The statistics of a run of updates, from what hooks return to what `learn_on_batch` does."""
 
-import functools
 import math
 import warnings
 from collections.abc import Mapping
@@ -52,22 +51,6 @@ def report(result: Columns, num_rows: int) -> LearnResult:
     if "td_error" in result:
         return {"learner_stats": stats, "td_error": result["td_error"]}
     return {"learner_stats": stats}
-
-
-def quick_report(result: Columns, num_rows: int) -> tuple[tuple[str, ...], list[float]] | None:
-    """The names and values of `report`'s statistics, with NaN for the absent. None if it would warn or raise."""
-    ((key, packed),) = result["stats"]["joined"].items()
-    names, places, skipped = _reported(key)
-    values = [*packed.tolist(), num_rows]
-    return None if skipped is not None and values[skipped] else (names, [values[place] for place in places])
-
-
-@functools.lru_cache(maxsize=256)
-def _reported(key: str) -> tuple[tuple[str, ...], list[int], int | None]:
-    places = {name: place for place, name in enumerate(packing.names(key))}
-    places.setdefault("count", -1)
-    names = tuple(name for name in places if not name.startswith((TAKEN_BY, SKIPPED_BY)))
-    return names, [places[name] for name in names], places.get(SKIPPED)
 
 
 def _what_failed(values: Mapping[str, float]) -> str:

@@ -1,44 +1,37 @@
 """What a checkpoint says about a policy."""
 
 import math
+import re
 from collections.abc import Mapping
-from typing import Protocol
 
 import keras
 import numpy as np
-from gymnasium import Space
 
 from tfrl import __version__, migrations, registry, spaces
 from tfrl.config import Config
 from tfrl.errors import NonFiniteError
 from tfrl.exploration.factory import saved_name
-from tfrl.storage.state import Json, State, prefixed
+from tfrl.spaces.fitting import HasSpaces
+from tfrl.storage.state import Arrays, Json
 
 FEATURES = "features"
+_OF_A_POLICY = re.compile(r"(?:policies/\d+/)?policy/(.*)")
 
 
-class Saveable(Protocol):
-    observation_space: Space
-    action_space: Space
-
-    @property
-    def config(self) -> Config: ...
-
-    def get_state(self) -> dict[str, np.ndarray]: ...
-
-
-def contents(policy: Saveable) -> State:
-    state = policy.get_state()
-    for name, array in state.items():
+def check_finite(arrays: Arrays) -> None:
+    """Refuses to save a broken policy over a sound one. `arrays` are a checkpoint's, by name."""
+    for path, array in arrays.items():
+        name = match[1] if (match := _OF_A_POLICY.fullmatch(path)) else None
+        if name is None or array.dtype.kind != "f" or name.startswith("refit/"):  # There, NaN is a missing value.
+            continue
+        array = np.asarray(array)
         is_weight = name.startswith(("model/", "target/", "optimizer/"))  # Elsewhere an infinity may be meant.
-        is_data = name.startswith("refit/")  # A bandit's kept rows, in which NaN is a missing value.
-        if array.dtype.kind == "f" and not is_data and (np.isnan(array).any() or (is_weight and np.isinf(array).any())):
+        if np.isnan(array).any() or (is_weight and np.isinf(array).any()):
             raise NonFiniteError(f"The policy's variable {name} is not finite (NaN or infinite), so it is not saved.")
-    return described(type(policy), policy.config, policy), prefixed("policy", state)
 
 
-def described(policy_class: type, settings: Config, policy: Saveable) -> Json:
-    """With the spaces of `policy`. The fields that JSON cannot hold are listed, for `load` to ask for."""
+def described(policy_class: type, settings: Config, policy: HasSpaces) -> Json:
+    """A manifest, with the spaces of `policy`. The fields that JSON cannot hold are listed, for `load` to ask for."""
     config, unsaved = {}, []
     fields = settings.to_dict()
     if isinstance((fields.get("model") or {}).get(FEATURES), keras.Layer):  # Its weights are among the policy's.

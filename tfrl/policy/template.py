@@ -88,7 +88,8 @@ def _make_class(name: str, base: Hooks, changes: dict[str, Nest], parent: type[P
         raise ConfigError(f"{name} has an optimizer_fn but no loss_fn. A mixin can make its own in setup().")
     namespace = {
         "_hooks": hooks,
-        "__init__": (parent or Policy).__init__,  # Passes over any that a mixin has.
+        # These pass over any that a mixin has.
+        **{name: getattr(parent or Policy, name) for name in ("__init__", "model", "dist_class", "exploration")},
         "__module__": sys._getframe(2).f_globals.get("__name__"),  # noqa: SLF001  The caller's, for pickling.
         "with_updates": classmethod(_with_updates),
     }

@@ -47,6 +47,11 @@ class ReplayBuffer:
         return min(self._num_added - self._origin, self.capacity)
 
     @property
+    def can_sample(self) -> bool:
+        """Whether there is anything to draw."""
+        return len(self) > 0
+
+    @property
     def num_added(self) -> int:
         """How many rows were ever added, which is the next row's id."""
         return self._num_added
@@ -102,23 +107,7 @@ class ReplayBuffer:
 
         Sets the column `row_ids` and, if prioritised, `weights`, whose largest possible value is 1.
         """
-        return self._drawn_rows(self._draw_slots(num_rows), beta)
-
-    def sample_ahead(self, num_rows: int, growth: int, most: int) -> SampleBatch:
-        """A uniform `sample`, joined to up to `most` of those that would follow it, each after `growth` more rows.
-
-        They end before the first sample that needs a row which has yet to come. The next call draws that sample.
-        """
-        first, before = self._draw_slots(num_rows), self._rng.bit_generator.state
-        end, coming = self._num_added - self._origin, growth * np.arange(1, most + 1)[:, None]
-        slots = (self._rng.random((most, num_rows)) * np.minimum(end + coming, self.capacity)).astype(np.int64)
-        must_wait = ((slots - end) % self.capacity < coming).any(1)  # [most]
-        count = int(np.argmax(np.append(must_wait, True)))
-        self._rng.bit_generator.state = before
-        self._rng.random(count * num_rows)
-        return self._drawn_rows(np.concatenate([first, slots[:count]], None), 0.0)
-
-    def _drawn_rows(self, slots: np.ndarray, beta: float) -> SampleBatch:
+        slots = self._draw_slots(num_rows)
         assert self._table is not None
         rows = SampleBatch(self._table.read(slots))
         rows["row_ids"] = self._ids(slots)

@@ -38,11 +38,9 @@ class NStep:
         """Gives the rows [B, ...] that a fragment [T, N, ...] completes, or None if there are none.
 
         Steps that lack their `n` successors wait for the next push, which must continue the same
-        environments. With `n == 1` the rows may be views of the fragment.
+        environments.
         """
         steps, live = read_steps(fragment)
-        if self.n == 1:
-            return self._single_steps(steps, live)
         if self._tail is not None:
             steps, live = _join(*self._tail, steps, live)
         if self._pauses:  # With all padding at the start, each lane's steps are adjacent, and its last ones wait.
@@ -67,15 +65,6 @@ class NStep:
     def flush(self) -> Columns | None:
         """Gives `waiting()` and forgets it, for when the environments are reset."""
         rows, self._tail = self.waiting(), None
-        return rows
-
-    def _single_steps(self, steps: Columns, live: np.ndarray) -> Columns | None:
-        count = np.count_nonzero(live)
-        if not count:
-            return None
-        keep = 0 if count == live.size == live.shape[1] else live  # One whole step needs no copy.
-        rows = {name: nests.map_leaves(lambda leaf: leaf[keep], column) for name, column in steps.items()}
-        rows["discounts"] = self._discounts[1:].repeat(count)
         return rows
 
     def _sum(self, steps: Columns, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

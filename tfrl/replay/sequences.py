@@ -78,10 +78,6 @@ class Blocks(Runs):
         return rows | {_SHARE: shares}
 
 
-def can_sample(replay: ReplayBuffer) -> bool:
-    return replay.can_sample if isinstance(replay, SequenceReplay) else len(replay) > 0
-
-
 class SequenceReplay(ReplayBuffer):
     """Draws blocks, each by the id and the priority of its first row. One whose burn-in is overwritten is left out."""
 

@@ -1,15 +1,22 @@
 """Returns and lengths of whole episodes, across fragments."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfrl import nests
 from tfrl.envs.stepping import Report
+from tfrl.metrics import Metrics
 from tfrl.spaces.checks import refuse
+from tfrl.storage.state import Json
 
-_BLANK_IN_PADDING = ("loss_mask", "rewards", "terminateds", "truncateds")
+_METRICS = {
+    "episode_return_mean": ("mean", "total_reward"),
+    "episode_return_min": ("min", "total_reward"),
+    "episode_return_max": ("max", "total_reward"),
+    "episode_len_mean": ("mean", "length"),
+}
 
 
 class Episode(NamedTuple):
@@ -23,14 +30,6 @@ class Episode(NamedTuple):
     # With several agents: each one's return, whose mean is `total_reward`, and the policy that played it.
     agent_returns: Mapping[Hashable, float] = {}
     policy_ids: Mapping[Hashable, str] = {}
-
-
-class Rollout(NamedTuple):
-    """What a runner sampled."""
-
-    fragment: dict[str, Any]  # Time-major [T, N, ...], in the environment's terms, with `loss_mask`.
-    episodes: list[Episode]  # Those that ended.
-    restarted: bool  # The environments were reset first, so this does not continue the last fragment.
 
 
 class EpisodeTracker:
@@ -70,7 +69,36 @@ class EpisodeTracker:
         return episodes
 
 
-def renumbered(episodes: list[Episode], first_env: int) -> list[Episode]:
+class SamplingLog:
+    """Counts a run's steps and episodes, and reports them under "env_runners", over the last `window` episodes."""
+
+    def __init__(self, metrics: Metrics, window: int) -> None:
+        self._metrics, self._window = metrics, window
+        self.env_steps = self._num_episodes = 0
+        self.listeners: list[Callable[[Episode], None]] = []
+        for name, (reduce, _) in _METRICS.items():
+            metrics.declare(("env_runners", name), reduce=reduce, window=window)
+
+    def add(self, steps: int, episodes: Sequence[Episode]) -> None:
+        self.env_steps += steps
+        self._num_episodes += len(episodes)
+        for name, (_, field) in _METRICS.items():
+            self._metrics.log_values(("env_runners", name), map(attrgetter(field), episodes[-self._window :]))
+        counts = {"num_env_steps_sampled": steps, "num_env_steps_sampled_lifetime": self.env_steps}
+        counts |= {"num_episodes": len(episodes), "num_episodes_lifetime": self._num_episodes}
+        self._metrics.aggregate([counts], key="env_runners")
+        for episode in episodes:
+            for listener in self.listeners:
+                listener(episode)
+
+    def get_state(self) -> Json:
+        return {"env_steps": self.env_steps, "num_episodes": self._num_episodes}
+
+    def set_state(self, state: Json) -> None:
+        self.env_steps, self._num_episodes = state["env_steps"], state["num_episodes"]
+
+
+def renumbered(episodes: Sequence[Episode], first_env: int) -> list[Episode]:
     """A runner's episodes, with its environments counted from `first_env`."""
     return [episode._replace(env_index=first_env + episode.env_index) for episode in episodes]
 
@@ -78,25 +106,3 @@ def renumbered(episodes: list[Episode], first_env: int) -> list[Episode]:
 def shares(total: int, parts: int) -> np.ndarray:
     """`total` split as evenly as it goes. Fixed shares keep quick episodes from crowding out long ones."""
     return total // parts + (np.arange(parts) < total % parts)
-
-
-def join(fragments: list[Mapping[str, Any]]) -> dict[str, Any]:
-    """Fragments [T_i, N_i, ...] as one [max T_i, sum N_i, ...], with `loss_mask` false on the padding."""
-    steps = max(len(fragment["loss_mask"]) for fragment in fragments)
-    if any("infos" in fragment for fragment in fragments):
-        fragments = [{"infos": np.full(each["loss_mask"].shape, {}), **each} for each in fragments]
-
-    def column(name: str) -> Any:
-        def padded(leaf: np.ndarray) -> np.ndarray:
-            if len(leaf) == steps:
-                return leaf
-            # Repeating the last step keeps padding a legal input: an all-zero action mask would not be.
-            filler = np.zeros_like(leaf[-1:]) if name in _BLANK_IN_PADDING else leaf[-1:]
-            return np.concatenate([leaf, filler.repeat(steps - len(leaf), 0)])
-
-        return nests.map_leaves(
-            lambda *leaves: np.concatenate([padded(leaf) for leaf in leaves], 1),
-            *(fragment[name] for fragment in fragments),
-        )
-
-    return {name: column(name) for name in fragments[0]}

@@ -1,187 +1,145 @@
-"""`EnvRunnerGroup`: what a `training_step` samples from, wherever the runners are."""
+"""`EnvRunnerGroup`: what a `training_step` samples from, whichever collector is behind it."""
 
 import math
 from collections.abc import Callable, Mapping
-from operator import attrgetter
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch, to_rows
-from tfrl.envs.making import TensorEnvs, may_have_info_mask
-from tfrl.envs.stepping import Envs
+from tfrl.envs.making import may_have_info_mask
 from tfrl.errors import ConfigError
-from tfrl.graph import seeds
 from tfrl.metrics import Metrics
-from tfrl.policy.ingestor import carried
-from tfrl.policy.policy import Policy, parts_of
+from tfrl.nests import Nest
+from tfrl.policy.policy import Policy
 from tfrl.policy.reports import LearnResult
-from tfrl.runners.episodes import Episode, Rollout
-from tfrl.runners.gymnasium_runner import GymnasiumRunner
-from tfrl.runners.tensor_runner import TensorRunner
+from tfrl.runners import fused
+from tfrl.runners.collector import Collector, Rollout, join
+from tfrl.runners.episodes import SamplingLog
+from tfrl.runners.tensor_collector import TensorCollector
 from tfrl.spaces import MASK_KEY
-from tfrl.storage.state import Json
 
-Runner: TypeAlias = GymnasiumRunner | TensorRunner
 T = TypeVar("T")
 
 _POSITIVE = Option(None, kind=int, low=1)
-_COUNTS = ("num_env_steps_sampled", "num_env_steps_sampled_lifetime", "num_episodes", "num_episodes_lifetime")
-_EPISODE_METRICS = {
-    "episode_return_mean": ("mean", "total_reward"),
-    "episode_return_min": ("min", "total_reward"),
-    "episode_return_max": ("max", "total_reward"),
-    "episode_len_mean": ("mean", "length"),
-}
-
-
-def make_runner(policy: Policy, envs: Envs | TensorEnvs, seed: int | None, explore: bool = True) -> Runner:
-    if isinstance(envs, TensorEnvs):
-        return TensorRunner(policy, envs, seed, explore)
-    return GymnasiumRunner(policy, envs, seed, explore)
-
-
-def env_seed(policy: Policy, runner_index: int) -> int:
-    return env_seed_at(policy.config.drawn_seed, runner_index, int(policy.timestep))
-
-
-def env_seed_at(seed: int, runner_index: int, step: int) -> int:
-    """Differs between runners, and after a resume, so that no start state is played again."""
-    return seeds.derive(seed, 3, runner_index, step)
 
 
 class EnvRunnerGroup:
-    """Runners only act and record. Here, on the learner, each fragment is counted once and postprocessed.
+    """Takes a collector's rollouts, counts each of them once, and postprocesses it.
 
-    So there is one set of normaliser statistics, schedules and novelty memory however many runners sample.
+    That happens here, on the learner, so there is one set of normaliser statistics, schedules and novelty memory
+    however many runners sample.
+
+    Args:
+        policy: The policy that learns.
+        collector: The source of experience.
+        metrics: Gets the timers and the mean exploration bonus.
+        log: Counts the steps and the episodes.
     """
 
-    def __init__(self, policy: Policy, metrics: Metrics) -> None:
-        self.policy, self._parts, self._metrics = policy, parts_of(policy), metrics
-        self.env_steps = 0
-        self._num_episodes = 0
-        self.restarted = True  # The last fragment did not continue the one before it.
-        # Steps that the clock has yet to count. Whoever sets this to 0 takes on counting them, in a call of its own.
-        self.uncounted: int | None = None
+    def __init__(self, policy: Policy, collector: Collector, metrics: Metrics, log: SamplingLog) -> None:
+        self.policy, self.collector, self.log, self._metrics = policy, collector, log, metrics
+        self.restarted = True  # Whether the last fragment did not go on from the one before it.
         self.listeners: list[Callable[[SampleBatch], None]] = []
-        self.episode_listeners: list[Callable[[Episode], None]] = []
         self._looks_for_mask = may_have_info_mask(policy.config, policy.observation_space, policy.action_space)
-        self._returns: np.ndarray | None = None  # [N]: running returns, for the reward normaliser.
-        self._usual_shape = policy.config.fragment_shape  # Of what is ingested at once.
-        self._window = policy.config.metrics_num_episodes_for_smoothing
-        self._declare_metrics()
+        self._returns: dict[int, np.ndarray] = {}  # By source: running returns [N], for the reward normaliser.
 
-    def _declare_metrics(self) -> None:
-        for name, (reduce, _) in _EPISODE_METRICS.items():
-            self._metrics.declare(("env_runners", name), reduce=reduce, window=self._window)
+    @property
+    def env_steps(self) -> int:
+        """Environment steps sampled so far."""
+        return self.log.env_steps
 
     def sample(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> SampleBatch:
-        """Postprocessed rows without padding, each environment's in order. Episode metrics are logged.
+        """Gives postprocessed rows without padding, each environment's in order, and logs their episodes.
 
-        `num_episodes` gives exactly that many whole episodes. `num_steps` counts over all environments, and is
-        rounded up to the same number from each. The default is `rollout_fragment_length` steps from each.
+        Args:
+            num_steps: Steps over all environments, rounded up to the same number from each. By default, each takes
+                `rollout_fragment_length`.
+            num_episodes: Exactly so many whole episodes instead.
         """
-        return to_rows(
-            self.sample_fragment(num_steps=num_steps, num_episodes=num_episodes),
-            self._parts.learner.layout.is_sequential,
-        )
+        fragment = self.sample_fragment(num_steps=num_steps, num_episodes=num_episodes)
+        return to_rows(fragment, self.policy.parts.learner.layout.is_sequential)
 
     def sample_fragment(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> SampleBatch:
         """Like `sample`, but time-major, [T, N, ...], with a `loss_mask` that is false on padding."""
         if num_episodes is not None:
             if num_steps is not None:
                 raise ConfigError("sample takes num_steps or num_episodes, not both.")
-            return self._ingest(self._sample_episodes(_POSITIVE.check(num_episodes, "num_episodes")), False)
-        return self._ingest(self._sample_steps(self._steps_per_env(num_steps)), True)
-
-    def _steps_per_env(self, num_steps: int | None) -> int:
-        usual, num_envs = self.policy.config.fragment_shape
-        return usual if num_steps is None else math.ceil(_POSITIVE.check(num_steps, "num_steps") / num_envs)
+            return self._ingest(self.collector.collect_episodes(_POSITIVE.check(num_episodes, "num_episodes")), False)
+        steps, num_envs = self.policy.config.fragment_shape
+        if num_steps is not None:
+            steps = math.ceil(_POSITIVE.check(num_steps, "num_steps") / (num_envs * self.collector.num_workers))
+        first, *others = (self._ingest(rollout, True) for rollout in self.collector.collect_apart(steps))
+        self.restarted |= bool(others)  # A lane may then be another environment's in each sample.
+        return SampleBatch(join([first, *others])) if others else first
 
     def sample_and_learn(self, *, num_epochs: int = 1, minibatch_size: int | None = None) -> LearnResult:
         """`policy.learn_on_batch(sample(), ...)`, timed. On a tensor environment it is one compiled call."""
+        is_watched = self.listeners or type(self.policy).learn_on_batch is not Policy.learn_on_batch
+        if isinstance(self.collector, TensorCollector) and not is_watched:
+            return self._sample_and_learn_fused(self.collector, num_epochs, minibatch_size)
         with self._metrics.log_time(("timers", "sample")):
             batch = self.sample()
         with self._metrics.log_time(("timers", "learn")):
             return self.policy.learn_on_batch(batch, num_epochs=num_epochs, minibatch_size=minibatch_size)
 
+    def _sample_and_learn_fused(self, collector: TensorCollector, epochs: int, size: int | None) -> LearnResult:
+        returns = self._running_returns(0, collector.begin(), collector.envs.num_envs)
+        with self._metrics.log_time(("timers", "sample_and_learn")):
+            done = fused.sample_and_learn(collector, returns, epochs, size)
+        self._returns[0] = done.returns
+        self._metrics.aggregate([done.sampling_stats], key="env_runners")
+        self.log.add(done.steps, done.episodes)
+        return done.report()
+
     def sync_weights(self) -> None:
         """Ends a round of learning: the normaliser takes in what was sampled, and runners get the weights."""
-        self._parts.ingestor.commit()
+        self.policy.parts.ingestor.commit()
+        self.collector.sync()
 
-    def foreach_env_runner(self, function: Callable[[Runner], T]) -> list[T]:
-        """`function(runner)` where each runner lives. A runner has `.policy` and `.envs`."""
-        raise NotImplementedError
+    def foreach_env_runner(self, function: Callable[[Collector], T]) -> list[T]:
+        """Gives `function(runner)`, run where each runner lives. A runner has `.policy` and `.envs`."""
+        return self.collector.apply(function)
 
-    def call_envs(self, name: str, *args: object, **kwargs: object) -> list[Any]:
+    def call_envs(self, name: str, *args: object, **kwargs: object) -> list[Nest]:
         """Calls a method of every training environment, wherever it lives, and gives each one's result."""
         if name in ("reset", "step", "close"):
             raise ConfigError(f"call_envs cannot call {name}: the runners would lose track of their episodes.")
         by_runner = self.foreach_env_runner(lambda runner: runner.call_envs(name, *args, **kwargs))
         return [result for results in by_runner for result in results]
 
-    def close(self) -> None:
-        raise NotImplementedError
+    def count(self, rollout: Rollout) -> None:
+        """Counts a rollout that was postprocessed elsewhere. Its fragment needs only the `counted_columns`."""
+        returns, steps = None if rollout.restarted else self._returns.get(rollout.source), rollout.steps or 0
+        self._returns[rollout.source] = self.policy.parts.ingestor.ingest_counts(rollout.fragment, returns, steps)
+        self._log(steps, rollout)
 
-    def _sample_steps(self, steps_per_env: int) -> Rollout:
-        raise NotImplementedError
-
-    def _sample_episodes(self, count: int) -> Rollout:
-        raise NotImplementedError
-
-    def end_iteration(self) -> None:
-        """Called once at the end of each `train()`."""
-
-    def get_state(self) -> Json:
-        return {"env_steps": self.env_steps, "num_episodes": self._num_episodes}
-
-    def set_state(self, state: Json) -> None:
-        """Called after the policy's state is restored."""
-        self.env_steps, self._num_episodes = state["env_steps"], state["num_episodes"]
-
-    def _ingest(self, rollout: Rollout, may_be_usual: bool, env_steps: int | None = None) -> SampleBatch:
-        """`env_steps` is for a fragment in which a step is not a row."""
-        valid = rollout.fragment["loss_mask"]
-        steps = int(np.count_nonzero(valid)) if env_steps is None else env_steps
-        self._note_restart(rollout.restarted, valid.shape[1])
-        is_heard = self.listeners or (rollout.episodes and self.episode_listeners)
-        if self.uncounted is not None and not is_heard and self._parts.ingests_by_counting:
-            self.uncounted += steps
-            added, self._returns = dict[str, Any](), carried(self._returns, valid.shape[1])
-        else:
-            raw = {name: column for name, column in rollout.fragment.items() if name != "infos"}
-            is_usual = may_be_usual and valid.shape == self._usual_shape
-            added, self._returns = self._parts.ingestor.ingest(raw, self._returns, is_usual, env_steps)
+    def _ingest(self, rollout: Rollout, may_recur: bool) -> SampleBatch:
+        config, valid = self.policy.config, rollout.fragment["loss_mask"]
+        returns = self._running_returns(rollout.source, rollout.restarted, valid.shape[1])
+        raw = {name: column for name, column in rollout.fragment.items() if name != "infos"}
+        is_usual = may_recur and valid.shape in (config.fragment_shape, (config.fragment_shape[0], config.num_envs))
+        added, self._returns[rollout.source] = self.policy.parts.ingestor.ingest(raw, returns, is_usual, rollout.steps)
         fragment = SampleBatch(rollout.fragment, **added)
         if "infos" in fragment:
             self._look_for_mask(fragment["infos"][0, 0])
         if "intrinsic_rewards" in fragment:
-            self._log_bonus(fragment["intrinsic_rewards"][valid].mean())
-        self._log(steps, rollout.episodes)
+            bonus = fragment["intrinsic_rewards"][valid].mean()
+            self._metrics.aggregate([{"intrinsic_reward_mean": bonus}], key="env_runners")
+        self._log(int(np.count_nonzero(valid)) if rollout.steps is None else rollout.steps, rollout)
         for listener in self.listeners:
             listener(fragment)
         return fragment
 
-    def _note_restart(self, restarted: bool, num_envs: int) -> None:
-        self.restarted = restarted or self._returns is None or len(self._returns) != num_envs
-        if self.restarted:
-            self._returns = None
+    def _running_returns(self, source: int, restarted: bool, num_envs: int) -> np.ndarray | None:
+        self.restarted = restarted or len(self._returns.get(source, ())) != num_envs
+        return None if self.restarted else self._returns[source]
 
-    def _log_bonus(self, mean: float) -> None:
-        self._metrics.aggregate([{"intrinsic_reward_mean": mean}], key="env_runners")
-
-    def _log(self, steps: int, episodes: list[Episode]) -> None:
-        self.env_steps += steps
-        self._num_episodes += len(episodes)
-        for name, (_, part) in _EPISODE_METRICS.items() if episodes else ():
-            self._metrics.log_values(("env_runners", name), map(attrgetter(part), episodes[-self._window :]))
-        self._metrics.gather("env_runners", _COUNTS, (steps, self.env_steps, len(episodes), self._num_episodes))
-        if episodes:
-            self._look_for_mask(episodes[0].info)
-        for episode in episodes if self.episode_listeners else ():
-            for listener in self.episode_listeners:
-                listener(episode)
+    def _log(self, steps: int, rollout: Rollout) -> None:
+        self.log.add(steps, rollout.episodes)
+        if rollout.episodes:
+            self._look_for_mask(rollout.episodes[0].info)
 
     def _look_for_mask(self, info: Mapping[str, object]) -> None:
         if self._looks_for_mask and MASK_KEY in info:
@@ -190,27 +148,3 @@ class EnvRunnerGroup:
                 "forbidden actions. Give it from reset() too, and wrap each environment of a VectorEnv in "
                 "tfrl.envs.ActionMaskFromInfo. To ignore it, set action_mask_from_info=False."
             )
-
-
-class LocalGroup(EnvRunnerGroup):
-    """One runner in this process, which acts with the learner's own policy."""
-
-    def __init__(self, policy: Policy, metrics: Metrics, envs: Envs | TensorEnvs) -> None:
-        super().__init__(policy, metrics)
-        self.runner = make_runner(policy, envs, env_seed(policy, 0))
-
-    def foreach_env_runner(self, function: Callable[[Runner], T]) -> list[T]:
-        return [function(self.runner)]
-
-    def close(self) -> None:
-        self.runner.close()
-
-    def _sample_steps(self, steps_per_env: int) -> Rollout:
-        return self.runner.sample_steps(steps_per_env)
-
-    def _sample_episodes(self, count: int) -> Rollout:
-        return self.runner.sample_episodes(count)
-
-    def set_state(self, state: Json) -> None:
-        super().set_state(state)
-        self.runner.restart(env_seed(self.policy, 0))

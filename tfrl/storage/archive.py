@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import io
+import operator
 import struct
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,7 @@ from typing import IO
 import numpy as np
 from typing_extensions import Buffer
 
-from tfrl.storage.state import Array, LazyArray, pieces, row_bytes
+from tfrl.storage.state import Array, Json, Large, LazyArray, State, array_name, pieces, row_bytes
 
 # What precedes an entry of a zip file. It ends with the lengths of two more fields.
 _ENTRY_HEADER = struct.Struct("<26xHH")
@@ -60,6 +61,20 @@ class Archive:
         names = [name.removeprefix(f"{prefix}/") for name in self.names if name.startswith(f"{prefix}/")]
         vars(part).update(names=names, _prefix=f"{self._prefix}{prefix}/")
         return part
+
+    def joined(self, values: Json, places: list[Json]) -> State:
+        """Undoes `state.split`."""
+        state = copy.deepcopy(values)
+        for place in places:
+            (*parents, key), name, kind = place["path"], array_name(place["path"]), place["kind"]
+            holder, part = functools.reduce(operator.getitem, parents, state), self.under(name)
+            if kind == "large":
+                holder[key] = Large({each: part.lazy(each) for each in part.names})
+            elif kind == "dict":
+                holder[key] = {each: part.whole(each) for each in part.names}
+            else:
+                holder[key] = self.whole(name)[()] if kind == "scalar" else self.whole(name)
+        return state
 
     def whole(self, name: str) -> np.ndarray:
         with self._zip.open(f"{self._prefix}{name}.npy") as entry:

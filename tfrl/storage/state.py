@@ -3,9 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
+from urllib.parse import quote
 
 import numpy as np
+
+from tfrl.errors import CheckpointError
 
 T = TypeVar("T")
 
@@ -31,7 +34,11 @@ class LazyArray:
 Array: TypeAlias = np.ndarray | LazyArray
 Json: TypeAlias = dict[str, Any]
 Arrays: TypeAlias = dict[str, Array]
-State: TypeAlias = tuple[Json, Arrays]  # What goes into the manifest, and into the file beside it.
+State: TypeAlias = dict[str, Any]  # Nests JSON values and arrays.
+
+
+class Large(dict[str, Array]):
+    """Arrays of a state that are never held twice: they may be views when saved, and stay in the file when loaded."""
 
 
 def row_bytes(array: Array) -> int:
@@ -52,3 +59,52 @@ def under(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
     """Undoes `prefixed`."""
     start = f"{prefix}/"
     return {name.removeprefix(start): array for name, array in arrays.items() if name.startswith(start)}
+
+
+def split(state: State) -> tuple[Json, list[Json], Arrays]:
+    """A state as (its JSON values, a table of the places where arrays were taken out, those arrays by name)."""
+    places: list[Json] = []
+    arrays: Arrays = {}
+
+    def visit(value: object, path: list[str | int]) -> object:
+        if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+            raise CheckpointError(f"The state at {path} has a key that is not text, so it cannot be saved.")
+        if (
+            isinstance(value, Mapping)
+            and value
+            and all(type(each) in (np.ndarray, LazyArray) for each in value.values())
+        ):
+            places.append({"path": path, "kind": "large" if isinstance(value, Large) else "dict"})
+            arrays.update(prefixed(array_name(path), {key: _saveable(each, path) for key, each in value.items()}))
+        elif isinstance(value, Mapping):
+            return {key: visit(each, [*path, key]) for key, each in value.items()}
+        elif isinstance(value, list | tuple):
+            return [visit(each, [*path, index]) for index, each in enumerate(value)]
+        elif isinstance(value, str | int | None) or (type(value) is float and math.isfinite(value)):
+            return value
+        else:
+            places.append({"path": path, "kind": "scalar" if np.isscalar(value) else "array"})
+            arrays[array_name(path)] = _saveable(value, path)
+        return None
+
+    return {key: visit(each, [key]) for key, each in state.items()}, places, arrays
+
+
+def array_name(path: list[str | int]) -> str:
+    return "/".join(quote(str(part), safe="") for part in path)
+
+
+def _saveable(value: object, path: list[str | int]) -> Array:
+    array = value if isinstance(value, LazyArray) else np.asarray(value)
+    if array.dtype.hasobject:
+        raise CheckpointError(f"The state at {path} holds a {type(value).__name__}, which is no JSON value or array.")
+    return array
+
+
+def copied(state: T) -> T:
+    """A state that shares no large array with the run that it came from."""
+    if isinstance(state, Large):
+        return cast(T, Large({name: np.array(array[:] if array.shape else array) for name, array in state.items()}))
+    if isinstance(state, dict):
+        return cast(T, {key: copied(each) for key, each in state.items()})
+    return cast(T, list(map(copied, state))) if isinstance(state, list) else state

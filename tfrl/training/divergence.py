@@ -14,7 +14,6 @@ from tfrl.nests import Columns
 
 # Sound runs overshoot too, and a new network's values owe nothing to the rewards.
 _MARGIN, _SLACK = 2.0, 5.0
-_DRAWS_AT_ONCE = 64  # On one small draw, NumPy's calls would cost more than their arithmetic.
 
 
 def in_user_rewards(codec: Codec, stats: Mapping[str, float]) -> dict[str, float]:
@@ -31,29 +30,20 @@ class ValueWatch:
         self._low = self._high = 0.0  # In the environment's terms.
         self._bonus, self._least_scale = 0.0, math.inf
         self._rows_seen = 0
-        self._unread: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self._is_watching = gamma < 1
 
     def note(self, rows: Columns) -> None:
         """Takes in rows [B], or sequences [B, T], that are learned from."""
         if self._is_watching and "discounts" in rows:
-            self._unread.append((rows["rewards"], rows["discounts"], rows["terminateds"]))
-            if len(self._unread) >= _DRAWS_AT_ONCE:
-                self._read()
-
-    def _read(self) -> None:
-        if self._unread:
-            rewards, discounts, terminateds = (np.concatenate(each, None) for each in zip(*self._unread, strict=True))
             # A discount that float32 rounds to 1 must not give infinity.
-            limits = rewards / np.maximum(1 - discounts * np.logical_not(terminateds), 1e-8)
+            limits = rows["rewards"] / np.maximum(1 - rows["discounts"] * np.logical_not(rows["terminateds"]), 1e-8)
             self._low, self._high = min(self._low, limits.min()), max(self._high, limits.max())
-            self._rows_seen, self._unread = self._rows_seen + len(limits), []
+            self._rows_seen += limits.size
 
     def check(self, stats: Mapping[str, float], replay_size: int) -> None:
         """Warns, once, if the learner's "q_mean" is far outside that range."""
         if not self._is_watching:
             return
-        self._read()
         scale = 1.0 if self._normalizer is None else float(self._normalizer.scale())
         # RE3 and SAC add to each reward, in the loss's units.
         bonus = abs(stats.get("intrinsic_reward_mean", 0)) + abs(stats.get("alpha", 0) * stats.get("entropy", 0))

@@ -1,22 +1,32 @@
 """Measuring a policy: whole episodes, the environment's own rewards, no exploration."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import statistics
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
 
 from tfrl.config import Config, Option
 from tfrl.envs.atari import is_atari
-from tfrl.envs.making import TensorEnvs, fixed_num_envs, is_id, make_envs
+from tfrl.envs.games import Games
+from tfrl.envs.making import TensorEnvs, fixed_num_envs, is_id, make_envs, make_games
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
+from tfrl.graph import seeds
 from tfrl.metrics import readable
 from tfrl.policy.policy import Policy
+from tfrl.policy.random_policy import RandomPolicy
 from tfrl.runners.episodes import Episode
-from tfrl.runners.group import Runner, make_runner
-from tfrl.runners.gymnasium_runner import GymnasiumRunner
+from tfrl.runners.gymnasium_collector import GymnasiumCollector
+from tfrl.runners.local import local_collector
+from tfrl.runners.multi_agent.collector import MultiAgentCollector
+from tfrl.runners.multi_agent.mapping import PolicyMapping
+from tfrl.runners.tensor_collector import TensorCollector
+
+T = TypeVar("T")
 
 _WIDTH = 10  # Environments made from an id. The same for every config, so that a seed means the same episodes.
 _LONGEST = 10_000  # Steps, where there is no time limit: a greedy policy may walk into a wall for ever.
@@ -53,8 +63,8 @@ class Evaluation:
         )
 
 
-def play(
-    sample: Callable[[int, int, int | None], list[Episode]],
+def _play(
+    sample: Callable[[int, int, int | None], Sequence[Episode]],
     episodes: int,
     seed: int,
     max_episode_steps: int | None,
@@ -65,7 +75,7 @@ def play(
     seed = Option(None, kind=int, low=0).check(seed, "seed")
     longest = Option(None, kind=int | None, low=1).check(max_episode_steps, "max_episode_steps")
     is_endless = longest is None and not has_time_limit
-    played = sample(episodes, seed, _LONGEST if is_endless else longest)
+    played = list(sample(episodes, seed, _LONGEST if is_endless else longest))
     if is_endless and (cut := sum(each.length >= _LONGEST and not each.terminated for each in played)):
         warnings.warn(
             f"{cut} of {episodes} evaluation episodes did not end, and were cut at {_LONGEST:,} steps: the "
@@ -75,27 +85,38 @@ def play(
     return played
 
 
-def num_envs_for(config: Config) -> int:
+def _num_envs_for(config: Config) -> int:
     """A callable may be costly to call, so it makes no more than training did."""
     return _WIDTH if is_id(config.env) else min(config.num_envs, _WIDTH)
+
+
+def _shared(config: Config, training_envs: T | None) -> T | None:
+    """Training's environments, if the user gave the one object that there is."""
+    return training_envs if fixed_num_envs(config.env) is not None else None
 
 
 class Evaluator:
     """Plays on environments of its own, made when first needed. Training is left exactly as it was.
 
-    The exception is an `Env` or `VectorEnv` object, of which there is only one: its episodes start anew.
+    The exception is an `Env` or `VectorEnv` object, of which there is only one. It then plays on `training_envs`, and
+    calls `restart_training` to make training's episodes start anew.
     """
 
-    def __init__(self, policy: Policy, config: Config, training_runner: Runner | None = None) -> None:
-        self._policy, self._config = policy, config
-        self._shared = training_runner if fixed_num_envs(config.env) is not None else None
-        self._envs: Envs | TensorEnvs | None = None
-        self._runner: Runner | None = None
+    def __init__(
+        self,
+        policy: Policy,
+        config: Config,
+        training_envs: Envs | TensorEnvs | None = None,
+        restart_training: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._policy, self._config, self._restart_training = policy, config, restart_training
+        self._envs = self._shared = _shared(config, training_envs)
+        self._collector: GymnasiumCollector | TensorCollector | None = None
 
     def __call__(self, episodes: int, seed: int, max_episode_steps: int | None = None) -> Evaluation:
         self._envs = envs = self._envs or self._make_envs()
-        played = play(
-            functools.partial(self._play, envs), episodes, seed, max_episode_steps, self._has_time_limit(envs)
+        played = _play(
+            functools.partial(self._collect, envs), episodes, seed, max_episode_steps, self._has_time_limit(envs)
         )
         return Evaluation([float(each.total_reward) for each in played], [int(each.length) for each in played])
 
@@ -104,29 +125,65 @@ class Evaluator:
             return envs.time_limit is not None
         return is_atari(self._config.env) or any(map(envs.has, _SIGNS_OF_A_LIMIT))
 
-    def _play(self, envs: Envs | TensorEnvs, episodes: int, seed: int, longest: int | None) -> list[Episode]:
+    def _collect(self, envs: Envs | TensorEnvs, episodes: int, seed: int, longest: int | None) -> Sequence[Episode]:
         if isinstance(envs, TensorEnvs):  # Its limit is part of its trace.
             envs = dataclasses.replace(envs, time_limit=min(filter(None, (longest, envs.time_limit)), default=None))
-        if self._runner is None or self._runner.envs != envs:
-            self._runner = make_runner(self._policy, envs, None, explore=False)
-        self._runner.restart(seed)
+        if self._collector is None or self._collector.envs != envs:
+            self._collector = local_collector(self._policy, envs, None, explore=False)
+        self._collector.restart(seed)
         if self._shared is not None:
-            self._shared.restart()
-        if isinstance(self._runner, GymnasiumRunner):
-            return self._runner.sample_episodes(episodes, keep_steps=False, longest=longest or math.inf).episodes
-        return self._runner.sample_episodes(episodes, keep_steps=False).episodes
+            self._restart_training()
+        if isinstance(self._collector, GymnasiumCollector):
+            return self._collector.collect_episodes(episodes, keep_steps=False, longest=longest or math.inf).episodes
+        return self._collector.collect_episodes(episodes, keep_steps=False).episodes
 
     def _make_envs(self) -> Envs | TensorEnvs:
         config = self._config
-        if self._shared is not None:
-            return self._shared.envs
         if config.env is None:
             raise ConfigError(
                 "evaluate plays episodes, so it needs an environment. Give one as the algorithm's first argument, or "
                 "to tfrl.load. Without one, tfrl.ope.fitted_q estimates the policy's value from data."
             )
-        return make_envs(config, num_envs_for(config), False)
+        return make_envs(config, _num_envs_for(config), False)
 
     def close(self) -> None:
         if self._envs is not None:
             self._envs.close()
+
+
+class MultiAgentEvaluator:
+    """As `Evaluator`, for the policies of several agents."""
+
+    def __init__(
+        self,
+        policies: Mapping[str, Policy],
+        config: Config,
+        training_envs: Games | None = None,
+        restart_training: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._policies, self._config, self._restart_training = policies, config, restart_training
+        self._shared = _shared(config, training_envs)
+        self._collector: MultiAgentCollector | None = None
+
+    def __call__(self, episodes: int, seed: int, max_episode_steps: int | None, mapping: PolicyMapping) -> Evaluation:
+        played = _play(functools.partial(self._collect, mapping), episodes, seed, max_episode_steps, False)
+        return Evaluation([each.total_reward for each in played], [each.length for each in played], played)
+
+    def _collect(self, mapping: PolicyMapping, count: int, seed: int, longest: int | None) -> list[Episode]:
+        if self._collector is None:
+            envs = self._shared or make_games(self._config, _num_envs_for(self._config), False)
+            self._collector = MultiAgentCollector(self._policies, envs, None, explore=False)
+        if self._shared is not None:
+            self._restart_training()
+        self._collector.restart(seed)
+        with contextlib.ExitStack() as stack:
+            for index, policy in enumerate(self._policies.values()):
+                if isinstance(policy, RandomPolicy):  # It draws from this seed, and afterwards as it would have.
+                    stream = policy.parts.actor.stream
+                    stack.callback(stream.assign, stream.numpy())
+                    stream.assign(seeds.new_stream(seed, index))
+            return self._collector.play_episodes(count, mapping.lazily(), (), longest or math.inf).episodes
+
+    def close(self) -> None:
+        if self._collector is not None:
+            self._collector.close()

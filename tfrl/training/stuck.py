@@ -12,7 +12,7 @@ from tfrl import nests, spaces
 from tfrl.metrics import readable
 from tfrl.models.layers import layers_in
 from tfrl.nests import Columns
-from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.policy import Policy
 
 _ROWS = 256  # That are looked at in each iteration.
 # A sign must last this long, since sound runs show most of them for a while at first.
@@ -41,7 +41,7 @@ class StuckWatch:
     """Looks at a policy after each iteration, and warns at most once. It changes nothing in the run."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy, self._learner = policy, parts_of(policy).learner
+        self._policy, self._learner = policy, policy.parts.learner
         self._rows: Columns = {}
         self._pinned, self._heating, self._blind = _Streak(), _Streak(), _Streak(_LEAST_STEPS_OF_CRITIC)
         self._odd_inputs = _Streak(0)

@@ -10,7 +10,6 @@ from pettingzoo.utils import turn_based_aec_to_parallel
 from probes import TINY, TINY_LSTM, Counter, assert_identical
 
 import tfrl
-from tfrl.policy.policy import parts_of
 
 pytestmark = pytest.mark.filterwarnings("error:env.last")
 
@@ -166,7 +165,7 @@ def test_one_call_for_each_policy_at_a_step_and_none_for_a_waiting_agent(monkeyp
     with Sampler(lambda: Together(script), **settings) as sampler:
         calls = []
         for name, policy in sampler.policies.items():
-            actor = parts_of(policy).actor
+            actor = policy.parts.actor
 
             def act(obs, *args, name=name, act=actor.act):
                 calls.append((name, len(obs["observation"]), bool(obs["action_mask"].numpy().any(1).all())))

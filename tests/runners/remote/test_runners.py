@@ -137,7 +137,12 @@ class TestFragments:
         batch = ppo.env_runner_group.sample()
         expected = ppo.policy.compute_log_likelihoods(batch["actions"], batch["obs"])
         np.testing.assert_allclose(batch["action_logp"], expected, atol=1e-5)
-        shapes = [value.shape for value in ray.get(ppo.env_runner_group._stored[False]).values()]
+        shapes = [
+            value.shape
+            for value in ray.get(
+                ppo.env_runner_group.collector.runners.snapshots["default_policy"].stored(False)
+            ).values()
+        ]
         assert (64, 2) in shapes and (64, 1) not in shapes
 
     def test_calls_reach_each_runners_environments_and_episodes_say_whose_they_were(self, ppo):
@@ -158,13 +163,13 @@ class TestFragments:
 
     def test_a_runner_that_hangs_is_replaced(self, ppo, monkeypatch):
         calls, (kept, stuck) = [], runner_pids(ppo)
-        process, actor = psutil.Process(stuck), ppo.env_runner_group.runners.members[1].actor
+        process, actor = psutil.Process(stuck), ppo.env_runner_group.collector.runners.members[1].actor
         monkeypatch.setattr(ppo, "on_worker_failures", lambda *actors: calls.append(actors))
         open(f"{ppo.config.env_config['orders']}/hang-{stuck}", "w").close()
         with pytest.warns(RuntimeWarning, match="runner 1 was silent"):
             fragment = ppo.env_runner_group.sample_fragment()
         assert fragment["loss_mask"].shape == (50, 4) and fragment["loss_mask"].all()
-        assert calls == [([actor], [ppo.env_runner_group.runners.members[1].actor])]
+        assert calls == [([actor], [ppo.env_runner_group.collector.runners.members[1].actor])]
         assert ppo.metrics.peek(("env_runners", "num_restarts_lifetime")) == 1
         assert runner_pids(ppo)[0] == kept
         until(lambda: not is_running(process), seconds=20)

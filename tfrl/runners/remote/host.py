@@ -27,7 +27,7 @@ class Host:
 
 # Ray shows these names in process lists and logs.
 class EnvRunner(Host):
-    """Hosts a `RemoteRunner`."""
+    """Hosts a `RemoteWorker`."""
 
 
 class ReplayShard(Host):

@@ -115,7 +115,7 @@ class Pool(Generic[M]):
             self.poll(_CHECK_EVERY_S, for_all=False)
 
     def gather(
-        self, send: Callable[[M, Callable[[Any], None]], None], indices: Iterable[int] | None = None
+        self, send: Callable[[M, Callable[[Any], None]], object], indices: Iterable[int] | None = None
     ) -> list[Any]:
         """The replies to `send(member, on_reply)`, by index. A replacement is asked again."""
         self.connection.check_open()

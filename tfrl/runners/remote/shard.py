@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from tfrl.replay.buffer import ReplayBuffer, Rows
-from tfrl.replay.sequences import can_sample
 from tfrl.storage.state import PIECE_BYTES, Json
 
 _ID_BITS = 40  # A row's id is its shard's serial number, then this many bits of its place in that shard.
@@ -33,7 +32,7 @@ class Shard:
 
     def _size(self) -> int:
         """The learner asks any shard for a draw whose size is not 0."""
-        return len(self._buffer) if can_sample(self._buffer) else 0
+        return len(self._buffer) if self._buffer.can_sample else 0
 
     def add(self, rows: Rows, priorities: np.ndarray | None) -> int:
         """Returns how many rows it now holds."""

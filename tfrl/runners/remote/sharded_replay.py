@@ -23,7 +23,7 @@ from tfrl.runners.remote.host import ReplayShard
 from tfrl.runners.remote.pool import Member, Pool
 from tfrl.runners.remote.shard import Priorities, Shard
 from tfrl.storage.files import WriteError
-from tfrl.storage.state import Arrays, Json, LazyArray, State, under
+from tfrl.storage.state import Arrays, Json, LazyArray, under
 
 _RESTARTS = ("replay", "num_shard_restarts_lifetime")
 _ROWS_LOST = ("replay", "num_rows_lost_lifetime")
@@ -150,7 +150,7 @@ class ShardedReplay(Pool[ShardMember]):
             fault = "died, and its rows are lost. Training replaces it, after which a save goes through"
         raise WriteError(f"The replay shard {member.index} {fault}")
 
-    def get_state(self) -> State:
+    def get_state(self) -> tuple[Json, Arrays]:
         """Large arrays stay in the shards until they are read, which must be before replay next changes."""
         arrays: Arrays = {}
         for member in self.members:

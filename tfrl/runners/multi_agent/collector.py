@@ -1,4 +1,4 @@
-"""`AgentRunner`: follows each agent from turn to turn, and so turns a game into rows."""
+"""`MultiAgentCollector`: follows each agent from turn to turn, and so turns a game into rows."""
 
 import collections
 import dataclasses
@@ -13,16 +13,17 @@ from tfrl.envs.games import Games, News
 from tfrl.envs.views import AgentId, Leaves, View
 from tfrl.errors import ConfigError, UnsupportedSpaceError, suggest
 from tfrl.nests import Columns, Nest
-from tfrl.policy.policy import Policy, parts_of
+from tfrl.policy.policy import Policy
 from tfrl.policy.random_policy import RandomPolicy
-from tfrl.runners.agents.acting import Acting, Trajectory
-from tfrl.runners.agents.casting import BY_SPACES, Cast
-from tfrl.runners.agents.rows import Part, Rows
+from tfrl.runners.collector import Collector
 from tfrl.runners.episodes import Episode, shares
+from tfrl.runners.multi_agent.acting import Acting, Trajectory
+from tfrl.runners.multi_agent.mapping import BY_SPACES, EpisodeMapping, MappingSchedule
+from tfrl.runners.multi_agent.rows import Part, Rows
 
 
-class Sample(NamedTuple):
-    """What a runner sampled."""
+class MultiAgentRollout(NamedTuple):
+    """What a `MultiAgentCollector` gives."""
 
     parts: dict[str, Part]  # Of each recorded policy that completed a row.
     steps: int
@@ -33,10 +34,10 @@ class Sample(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Play:
+class _Episode:
     """An episode in progress."""
 
-    cast: Cast
+    mapping: EpisodeMapping
     trajectories: dict[AgentId, Trajectory] = dataclasses.field(default_factory=dict)
     turns: list[Trajectory] = dataclasses.field(default_factory=list)  # Of those that must act now.
     returns: dict[AgentId, float] = dataclasses.field(default_factory=dict)
@@ -50,7 +51,7 @@ class _Play:
 class _Record:
     """One sample, while it is taken."""
 
-    casts: Iterator[Cast]
+    upcoming: Iterator[EpisodeMapping]
     rows: dict[str, Rows]
     num_steps: int  # Expected of each environment.
     longest: float = math.inf
@@ -60,41 +61,38 @@ class _Record:
     num_begun: int = 0
 
 
-class AgentRunner:
-    """`policies` may gain entries between samples. An episode begins only when its first step is due."""
+class MultiAgentCollector(Collector):
+    """Plays a PettingZoo environment with several policies, and records the rows of each.
+
+    `policies` may gain entries between samples. An episode begins only when its first step is due.
+    """
 
     def __init__(self, policies: Mapping[str, Policy], envs: Games, seed: int | None, explore: bool = True) -> None:
         self.policies, self.envs, self._explore = policies, envs, explore
-        self._plays: list[_Play | None] | None = None  # None: all must begin anew.
+        self._plays: list[_Episode | None] | None = None  # None: all must begin anew.
         self._seeds: list[int | None] = []
         self._first_carries: dict[str, Nest] = {}
         self._fitting: set[tuple[int, str]] = set()
         self.restart(seed)
 
     def restart(self, seed: int | None = None) -> None:
-        """Makes the next sample begin with new episodes."""
         self._plays = None
         if seed is not None or not self._seeds:
             self._seeds = [None if seed is None else seed + index for index in range(self.envs.num_envs)]
 
-    def sample_steps(self, steps_per_env: int, casts: Iterator[Cast], recorded: Iterable[str]) -> Sample:
-        """Only the `recorded` policies get rows."""
-        record, everywhere = (
-            _Record(casts, {each: Rows() for each in recorded}, steps_per_env),
-            range(self.envs.num_envs),
-        )
-        return self._sample(record, itertools.repeat(everywhere, steps_per_env))
+    def play_steps(self, num_steps: int, schedule: MappingSchedule, recorded: Iterable[str] = ()) -> MultiAgentRollout:
+        """Takes `num_steps` steps in each environment. Only the `recorded` policies get rows."""
+        record = _Record(schedule.episodes(), {each: Rows() for each in recorded}, num_steps)
+        return self._sample(record, itertools.repeat(range(self.envs.num_envs), num_steps))
 
-    def sample_episodes(
-        self, count: int, casts: Iterator[Cast], recorded: Iterable[str] = (), longest: float = math.inf
-    ) -> Sample:
-        """Exactly `count` whole episodes, cut at `longest` steps."""
+    def play_episodes(
+        self, count: int, schedule: MappingSchedule, recorded: Iterable[str] = (), longest: float = math.inf
+    ) -> MultiAgentRollout:
+        """Plays exactly `count` whole episodes, cut at `longest` steps."""
         if any(self._plays or ()):
             self.restart()
-        record, left = (
-            _Record(casts, {each: Rows() for each in recorded}, 1, longest),
-            shares(count, self.envs.num_envs),
-        )
+        record = _Record(schedule.episodes(), {each: Rows() for each in recorded}, 1, longest)
+        left = shares(count, self.envs.num_envs)
 
         def active() -> Iterator[list[int]]:
             while left.any():
@@ -104,25 +102,27 @@ class AgentRunner:
 
         return self._sample(record, active())
 
-    def _sample(self, record: _Record, steps: Iterable[Iterable[int]]) -> Sample:
+    def _sample(self, record: _Record, steps: Iterable[Iterable[int]]) -> MultiAgentRollout:
         restarted = self._plays is None
-        plays: list[_Play | None] = self._plays or [None] * self.envs.num_envs
+        plays: list[_Episode | None] = self._plays or [None] * self.envs.num_envs
         self._plays = None  # If anything below fails, the episodes cannot go on.
         playing = {each.policy_id for play in plays if play for each in play.trajectories.values()}
         for active in steps:
             self._step(plays, active, record)
         parts = {name: own.as_part(self.policies[name].codec) for name, own in record.rows.items() if own.values}
         self._plays = plays
-        return Sample(parts, record.steps, record.episodes, restarted, playing | set(record.actings), record.num_begun)
+        return MultiAgentRollout(
+            parts, record.steps, record.episodes, restarted, playing | set(record.actings), record.num_begun
+        )
 
-    def _step(self, plays: list[_Play | None], active: Iterable[int], record: _Record) -> None:
+    def _step(self, plays: list[_Episode | None], active: Iterable[int], record: _Record) -> None:
         games, turns = self.envs.games, collections.defaultdict[str, list[Trajectory]](list)
         actions: dict[int, dict[AgentId, Nest]] = {}
         for env in active:
             if plays[env] is None:
                 seed, self._seeds[env] = self._seeds[env], None
                 record.num_begun += 1
-                plays[env] = self._hear(env, _Play(next(record.casts)), games[env].reset(seed), record)
+                plays[env] = self._take_news(env, _Episode(next(record.upcoming)), games[env].reset(seed), record)
             if (play := plays[env]) is not None:
                 actions[env] = {}
                 for each in play.turns:
@@ -135,16 +135,16 @@ class AgentRunner:
             play = plays[env]
             assert play is not None
             play.length += 1
-            plays[env] = self._hear(env, play, games[env].step(chosen), record)
+            plays[env] = self._take_news(env, play, games[env].step(chosen), record)
         record.steps += len(actions)
 
-    def _hear(self, env: int, play: _Play, news: News, record: _Record) -> _Play | None:
+    def _take_news(self, env: int, play: _Episode, news: News, record: _Record) -> _Episode | None:
         """Completes the rows that waited for this news. Gives the episode, unless it is over."""
         play.turns = []
         for event in news.events:
             agent, has_ended = event.agent, event.terminated or event.truncated
             if agent not in play.returns:
-                play.returns[agent], play.policy_ids[agent] = 0.0, self._policy_of(agent, play.cast)
+                play.returns[agent], play.policy_ids[agent] = 0.0, self._policy_of(agent, play.mapping)
             play.returns[agent] += event.reward
             play.infos[agent] = event.info
             if (trajectory := play.trajectories.get(agent)) is not None:
@@ -165,21 +165,21 @@ class AgentRunner:
         record.episodes.append(Episode(mean, play.length, terminated, env, play.infos, play.returns, play.policy_ids))
         return None
 
-    def _open(self, env: int, play: _Play, agent: AgentId, obs: Leaves) -> Trajectory:
+    def _open(self, env: int, play: _Episode, agent: AgentId, obs: Leaves) -> Trajectory:
         policy_id = play.policy_ids[agent]
         taken = {each.slot for each in play.trajectories.values() if each.policy_id == policy_id}
         slot = next(each for each in itertools.count() if each not in taken)
         play.trajectories[agent] = trajectory = Trajectory(agent, policy_id, env, slot, obs, None)
         return trajectory
 
-    def _policy_of(self, agent: AgentId, cast: Cast) -> str:
-        policy_id, view = cast.policy_of(agent), self.envs.view(agent)
+    def _policy_of(self, agent: AgentId, mapping: EpisodeMapping) -> str:
+        policy_id, view = mapping.policy_of(agent), self.envs.view(agent)
         if policy_id == BY_SPACES:  # If none has them, the check below says so.
             policy_id = min(self.policies, key=lambda name: _misfit(view, self.policies[name]) is not None)
         if not isinstance(policy_id, str) or policy_id not in self.policies:
             raise ConfigError(
-                f"policy_mapping_fn gives {policy_id!r} for {agent!r} in episode {cast.number}, and there is no such "
-                f"policy. {suggest(policy_id, self.policies)}"
+                f"policy_mapping_fn gives {policy_id!r} for {agent!r} in episode {mapping.number}, and there is no "
+                f"such policy. {suggest(policy_id, self.policies)}"
             )
         if (id(view), policy_id) not in self._fitting:
             check_fit(agent, view, policy_id, self.policies[policy_id])
@@ -188,7 +188,7 @@ class AgentRunner:
 
     def _acting(self, policy_id: str, record: _Record) -> Acting:
         policy = self.policies[policy_id]
-        actor, explore = parts_of(policy).actor, self._explore or isinstance(policy, RandomPolicy)
+        actor, explore = policy.parts.actor, self._explore or isinstance(policy, RandomPolicy)
         if policy_id not in self._first_carries:
             self._first_carries[policy_id] = nests.map_leaves(lambda leaf: leaf.numpy()[0], actor.initial_carry(1))
         acting = Acting(actor, explore, self.envs.num_envs, record.num_steps, self._first_carries[policy_id])
@@ -212,12 +212,3 @@ def check_fit(agent: AgentId, view: View, policy_id: str, policy: Policy) -> Non
 def _misfit(view: View, policy: Policy) -> str | None:
     names = ("observation_space", "action_space")
     return next((name for name in names if not spaces.same(getattr(view, name), getattr(policy, name))), None)
-
-
-class RunnerOf:
-    """A runner as a loop that was written for one agent expects it: with that loop's `policy`."""
-
-    def __init__(self, runner: AgentRunner, policy_id: str | None) -> None:
-        self.policies, self.envs, self.call_envs = runner.policies, runner.envs, runner.call_envs
-        if policy_id is not None:
-            self.policy = runner.policies[policy_id]

@@ -10,7 +10,6 @@ from tfrl.codec.codec import Codec
 from tfrl.codec.features import warn_of_doubts
 from tfrl.codec.normalizers import RewardNormalizer
 from tfrl.config import Config
-from tfrl.config.base import newer_field
 from tfrl.config.sections import MODEL_OPTIONS
 from tfrl.errors import warn_idle
 from tfrl.models.layers import layers_in
@@ -66,7 +65,7 @@ def warn_of_memory_settings(config: Config, is_recurrent: bool) -> None:
         for key in ("lstm_cell_size", "max_seq_len"):
             if config.model[key] not in (config.options["model"].default[key], MODEL_OPTIONS[key].default):
                 warn_idle(f"model.{key}", "use_lstm is off")
-        if newer_field(config, "burn_in"):
+        if config.get("burn_in"):
             warn_idle("burn_in", "the model is not recurrent (model.use_lstm)")
 
 

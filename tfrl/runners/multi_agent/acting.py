@@ -11,7 +11,7 @@ from tfrl.errors import DataError
 from tfrl.graph.light import Split
 from tfrl.nests import Nest
 from tfrl.policy.actor import Actor
-from tfrl.runners.agents.rows import Move
+from tfrl.runners.multi_agent.rows import Move
 
 
 @dataclasses.dataclass(slots=True)

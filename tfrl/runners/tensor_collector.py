@@ -1,7 +1,5 @@
 """Sampling from a tensor environment: environment and policy in one compiled loop."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
@@ -14,24 +12,27 @@ from tfrl.errors import DataError
 from tfrl.exploration.base import choose
 from tfrl.graph import control_flow, seeds
 from tfrl.graph.loops import scan
-from tfrl.policy.policy import Policy, parts_of
-from tfrl.runners.episodes import Episode, EpisodeTracker, Rollout, shares
-from tfrl.runners.wild import WildValues
+from tfrl.nests import Columns, Nest
+from tfrl.policy.policy import Policy
+from tfrl.runners.collector import Collector, Rollout, env_seed
+from tfrl.runners.episodes import Episode, EpisodeTracker, shares
+from tfrl.runners.value_checks import ValueChecks
 from tfrl.spaces.checks import as_array
+from tfrl.storage.state import Json
 
 _CHUNK = 128  # Steps in one call while waiting for whole episodes.
 
 
-class TensorRunner:
-    """Has the methods of `GymnasiumRunner`, and `unroll` for use inside a larger trace."""
+class TensorCollector(Collector):
+    """Steps a `TensorEnv` with a policy. `unroll` does the same inside a larger trace."""
 
     def __init__(self, policy: Policy, envs: TensorEnvs, seed: int | None, explore: bool = True) -> None:
         self.policy, self.envs = policy, envs
-        parts = parts_of(policy)
+        parts = policy.parts
         self._actor, self._compiler, self._explore = parts.actor, parts.compiler, explore
-        self._wild = WildValues(envs.observation_space, policy)
+        self._checks = ValueChecks(envs.observation_space, policy)
         self._rng = np.random.default_rng(seed)
-        self.carry: Any = None  # All that passes from one step to the next. None: reset first.
+        self.carry: Nest = None  # All that passes from one step to the next. None: reset first.
         self.trace_key = object()  # The policy keeps the traces, and other runners step other environments.
 
     def restart(self, seed: int | None = None) -> None:
@@ -51,7 +52,7 @@ class TensorRunner:
         self.tracker = EpisodeTracker(count)
         return True
 
-    def _advance(self, carry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _advance(self, carry: Columns) -> tuple[Columns, Columns]:
         """One step of all environments: (its columns, the next carry)."""
         env, limit, seed = self.envs.env, self.envs.time_limit, carry["seed"] + [0, 1]
         columns, memory = self._actor.step(carry["obs"], carry["policy"], carry["age"] == 0, self._explore)
@@ -76,7 +77,7 @@ class TensorRunner:
             "age": tf.where(ended, 0, age),
         }
 
-    def _conform(self, obs: Any) -> Any:
+    def _conform(self, obs: Nest) -> Nest:
         space, parts = self.envs.observation_space, []
         for path, leaf in spaces.leaves(space):
             part, shape = spaces.pick(obs, path), (self.envs.num_envs, *(leaf.shape or ()))
@@ -86,29 +87,29 @@ class TensorRunner:
             parts.append(tf.cast(part, leaf.dtype))
         return spaces.pack(space, iter(parts))
 
-    def unroll(self, carry: dict[str, Any], steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    def unroll(self, carry: Columns, steps: int) -> tuple[Columns, Columns]:
         """(a fragment [T, N, ...], the next carry), as a tensor function."""
         fragment, carry = scan(self._compiler.stage(self._advance, carry), carry, steps, steps)
         return fragment | {"loss_mask": tf.ones([steps, self.envs.num_envs], tf.bool)}, carry
 
-    def _sample(self, steps: int) -> dict[str, Any]:
+    def _sample(self, steps: int) -> Columns:
         key, carry, self.carry = ("unroll", steps, self.trace_key), self.carry, None
         fragment, carry = self._compiler.run(key, lambda carry: self.unroll(carry, steps), carry)
         self._actor.codec.check_obs(fragment["obs"], "The environment's observation", lead=2)
         nests.map_leaves(lambda leaf: as_array(leaf, "The environment's observation"), fragment["new_obs"])
-        self._wild.check(fragment)
+        self._checks.check(fragment)
         self.carry = carry
         return fragment
 
-    def _track(self, fragment: dict[str, Any]) -> list[Episode]:
+    def _track(self, fragment: Columns) -> list[Episode]:
         return self.tracker.update(*(fragment[name] for name in ("rewards", "terminateds", "truncateds", "loss_mask")))
 
-    def sample_steps(self, steps_per_env: int) -> Rollout:
+    def collect(self, num_steps: int) -> Rollout:
         restarted = self.begin()
-        fragment = self._sample(steps_per_env)
+        fragment = self._sample(num_steps)
         return Rollout(fragment, self._track(fragment), restarted)
 
-    def sample_episodes(self, count: int, keep_steps: bool = True) -> Rollout:
+    def collect_episodes(self, count: int, keep_steps: bool = True) -> Rollout:
         self.restart()
         self.begin()
         left, parts, episodes = shares(count, self.envs.num_envs), [], []
@@ -124,6 +125,9 @@ class TensorRunner:
         self.restart()
         return Rollout(dict(SampleBatch.concat(parts)) if keep_steps else {}, episodes, True)
 
+    def set_state(self, state: Json) -> None:
+        self.restart(env_seed(self.policy.config.drawn_seed, 0, int(self.policy.timestep)))
+
     def call_envs(self, name: str, *args: object, **kwargs: object) -> list[object]:
         """One object stands for all the copies. Traces hold its attributes as constants, so a change needs new ones."""
         before = nests.flatten(copy_plain(vars(self.envs.env)))
@@ -132,9 +136,6 @@ class TensorRunner:
         if len(before) != len(after) or not all(map(_is_same, before, after)):
             self.trace_key = object()
         return [result] * self.envs.num_envs
-
-    def close(self) -> None:
-        pass
 
 
 def _is_same(first: object, second: object) -> bool:

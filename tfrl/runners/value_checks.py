@@ -24,8 +24,8 @@ def _may_exceed(values: np.ndarray, limit: float) -> bool:
     return float(np.vdot(values, values)) > limit**2
 
 
-class WildValues:
-    """Checks each fragment as it is sampled."""
+class ValueChecks:
+    """Checks each fragment as it is sampled, against the observation space and what float32 can hold."""
 
     def __init__(self, space: gym_spaces.Space, policy: Policy) -> None:
         self._leaves = [

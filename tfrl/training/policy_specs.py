@@ -2,28 +2,26 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import gymnasium
 
 from tfrl import spaces
 from tfrl.config import Config, aliases
-from tfrl.config.agents import check_id
-from tfrl.config.base import newer_field
+from tfrl.config.agents import DEFAULT_ID, check_id
 from tfrl.envs.games import Games
 from tfrl.envs.views import AgentId, View
 from tfrl.errors import ConfigError, suggest
 from tfrl.nests import Columns, Nest
-from tfrl.runners.agents.casting import Casting
+from tfrl.runners.multi_agent.mapping import PolicyMapping
 
-DEFAULT_ID = "default_policy"
 FIELDS = ("policies", "policy_mapping_fn", "policies_to_train")
 SPACES = ("observation_space", "action_space")
 SAVED_DEFAULTS = "saved_defaults"  # Among a policy's settings: what its class gave it, in the run that is resumed.
 # There is one sample and one loop, so these cannot differ between policies.
 SHARED = (
     *FIELDS,
-    *("env", "env_config", "num_envs", "rollout_fragment_length", "num_episodes_per_train_batch", "data"),
+    *("env", "env_config", "num_envs", "rollout_fragment_length", "cut_last_sample", "num_episodes_per_train_batch"),
+    "data",
     *("gym_env_vectorize_mode", "action_mask_from_info", "num_env_runners", "ray_address", "sample_timeout_s"),
     *("max_num_env_runner_restarts", "total_steps", "log_dir", "checkpoint_every"),
     *("metrics_num_episodes_for_smoothing", "min_sample_timesteps_per_reporting", "min_time_s_per_reporting"),
@@ -31,14 +29,9 @@ SHARED = (
 _EPISODES_ASKED = 100  # Of a mapping, to find each policy an agent.
 
 
-class Lineup(NamedTuple):
-    settings: dict[str, Columns]  # Each policy's own.
-    casting: Casting
-
-
 def own_settings(config: Config) -> dict[str, Columns]:
     """Of each policy that the config names."""
-    given = newer_field(config, "policies") or ()
+    given = config.get("policies") or ()
     return {name: dict(given[name]) if isinstance(given, Mapping) else {} for name in given}
 
 
@@ -47,19 +40,20 @@ def refuse_shared(policy_id: str, own: Columns, config: Config) -> None:
         raise ConfigError(f"{name} holds for all policies at once, so {policy_id!r} cannot have its own.")
 
 
-def line_up(config: Config, envs: Games) -> Lineup:
-    settings, rule = own_settings(config), newer_field(config, "policy_mapping_fn")
-    casting = Casting(_usual_rule(list(settings), envs), True) if rule is None else checked_casting(rule, envs)
+def first_policies(config: Config, envs: Games) -> tuple[dict[str, Columns], PolicyMapping]:
+    """(the own settings of each policy that a run begins with, which of them plays each agent)."""
+    settings, rule = own_settings(config), config.policy_mapping_fn
+    mapping = PolicyMapping(_usual_rule(list(settings), envs), True) if rule is None else checked_mapping(rule, envs)
     if not settings:
-        settings = {check_id(casting.policy_of(agent, 0), "policy_mapping_fn"): {} for agent in envs.agents}
-    return Lineup(settings, casting)
+        settings = {check_id(mapping.policy_of(agent, 0), "policy_mapping_fn"): {} for agent in envs.agents}
+    return settings, mapping
 
 
-def checked_casting(rule: Callable[[AgentId, int], str] | Mapping[AgentId, str], envs: Games) -> Casting:
+def checked_mapping(rule: Callable[[AgentId, int], str] | Mapping[AgentId, str], envs: Games) -> PolicyMapping:
     if isinstance(rule, Mapping) and envs.lists_its_agents:
         for agent in rule.keys() - set(envs.agents):
             raise ConfigError(f"policy_mapping_fn names {agent!r}, which is no agent. The agents are {envs.agents}.")
-    return Casting(rule)
+    return PolicyMapping(rule)
 
 
 def _usual_rule(ids: list[str], envs: Games) -> str | dict[AgentId, str]:
@@ -89,7 +83,7 @@ def _kinds(envs: Games) -> list[list[AgentId]]:
     return list(kinds.values())
 
 
-def view_for(policy_id: str, own: Columns, casting: Casting, envs: Games) -> View:
+def view_for(policy_id: str, own: Columns, mapping: PolicyMapping, envs: Games) -> View:
     """That of an agent which the policy can play. Only where that is in doubt is the mapping asked."""
     views = [envs.view(agents[0]) for agents in _kinds(envs)]
     for name in own.keys() & set(SPACES):
@@ -101,7 +95,7 @@ def view_for(policy_id: str, own: Columns, casting: Casting, envs: Games) -> Vie
         return views[0]
     for episode in range(_EPISODES_ASKED):
         for agent in envs.agents:
-            if casting.policy_of(agent, episode) == policy_id:
+            if mapping.policy_of(agent, episode) == policy_id:
                 return envs.view(agent)
     raise ConfigError(
         f"The agents differ in their spaces, and policy_mapping_fn gives {policy_id!r} to none of them at first. Name "

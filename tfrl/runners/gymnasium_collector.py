@@ -1,7 +1,6 @@
 """Sampling from Gymnasium environments: a Python loop around one acting step."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,24 +8,26 @@ from tfrl import nests
 from tfrl.envs.faults import EnvError
 from tfrl.envs.stepping import Envs, Report, Step
 from tfrl.graph.light import Split
-from tfrl.policy.policy import Policy, parts_of
-from tfrl.runners.episodes import EpisodeTracker, Rollout, shares
-from tfrl.runners.wild import WildValues
+from tfrl.nests import Nest
+from tfrl.policy.policy import Policy
+from tfrl.runners.collector import Collector, Rollout, env_seed
+from tfrl.runners.episodes import EpisodeTracker, shares
+from tfrl.runners.value_checks import ValueChecks
 from tfrl.spaces import MASK_KEY
+from tfrl.storage.state import Json
 
 
-class GymnasiumRunner:
+class GymnasiumCollector(Collector):
     """Steps environments with a policy, and carries what belongs to each one's episode."""
 
     def __init__(self, policy: Policy, envs: Envs, seed: int | None, explore: bool = True) -> None:
         self.policy, self.envs = policy, envs
-        self._actor, self._explore = parts_of(policy).actor, explore
+        self._actor, self._explore = policy.parts.actor, explore
         self._seed, self._no_starts = seed, np.zeros(envs.num_envs, bool)
-        self._wild = WildValues(envs.observation_space, policy)
-        self._obs: Any = None  # None: the environments must be reset first.
+        self._checks = ValueChecks(envs.observation_space, policy)
+        self._obs: Nest = None  # None: the environments must be reset first.
 
     def restart(self, seed: int | None = None) -> None:
-        """Makes the next sample begin with new episodes."""
         self._obs, self._seed = None, self._seed if seed is None else seed
 
     def _begin(self) -> bool:
@@ -39,11 +40,11 @@ class GymnasiumRunner:
         self._check_mask(None)
         return True
 
-    def sample_steps(self, steps_per_env: int) -> Rollout:
+    def collect(self, num_steps: int) -> Rollout:
         """At least this many real steps for each environment, on average. Dummy reset steps do not count."""
         restarted = self._begin()
-        record = _Record(self._actor.stepper(self._explore, self._obs, self._carry, steps_per_env))
-        wanted = steps_per_env * self.envs.num_envs
+        record = _Record(self._actor.stepper(self._explore, self._obs, self._carry, num_steps))
+        wanted = num_steps * self.envs.num_envs
         while wanted > 0:
             step = self._step(record, None)
             wanted -= self.envs.num_envs if step.valid is None else int(step.valid.sum())
@@ -53,11 +54,11 @@ class GymnasiumRunner:
         obs, self._obs = self._obs, None  # If these steps are refused, the episodes cannot go on.
         rollout = record.finish(self._tracker, restarted, self._actor.codec.float_dtype)
         if rollout.fragment:
-            self._wild.check(rollout.fragment)
+            self._checks.check(rollout.fragment)
         self._obs = obs
         return rollout
 
-    def sample_episodes(self, count: int, keep_steps: bool = True, longest: float = math.inf) -> Rollout:
+    def collect_episodes(self, count: int, keep_steps: bool = True, longest: float = math.inf) -> Rollout:
         """Exactly `count` episodes, cut at `longest` steps. Without `keep_steps`, only their returns and lengths."""
         if self._obs is not None and not self._starts.all():
             self.restart()
@@ -111,6 +112,9 @@ class GymnasiumRunner:
             self.restart()
             raise
 
+    def set_state(self, state: Json) -> None:
+        self.restart(env_seed(self.policy.config.drawn_seed, 0, int(self.policy.timestep)))
+
     def close(self) -> None:
         self.envs.close()
 
@@ -124,12 +128,12 @@ class _Record:
 
     def __init__(self, stepper: Split, keep_steps: bool = True) -> None:
         self.act, self._other_columns, self._keep_steps = stepper.call, stepper.finish, keep_steps
-        self._outcomes: list[tuple[Any, ...]] = []
-        self._data: list[tuple[Any, ...]] = []
+        self._outcomes: list[tuple[Nest, ...]] = []
+        self._data: list[tuple[Nest, ...]] = []
         self._reports: dict[tuple[int, int], Report] = {}
         self._infos: dict[int, list[dict[str, object]]] = {}  # Of the steps that had any.
 
-    def add(self, obs: Any, actions: Any, note: nests.Nest, step: Step) -> None:
+    def add(self, obs: Nest, actions: Nest, note: Nest, step: Step) -> None:
         for env, report in step.reports.items():
             self._reports[len(self._outcomes), env] = report
         self._outcomes.append((step.rewards, step.terminateds, step.truncateds, step.valid))

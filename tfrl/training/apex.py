@@ -2,25 +2,24 @@
 
 import math
 from fractions import Fraction
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from tfrl.config import Config, Option, option
-from tfrl.envs.making import TensorEnvs
-from tfrl.envs.stepping import Envs
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.datasets.replaying import Preload
 from tfrl.errors import ConfigError, warn_idle
 from tfrl.exploration.re3 import LEARNER_COLUMNS
 from tfrl.memory import num_cores
+from tfrl.metrics import Metrics
 from tfrl.nests import Columns
-from tfrl.replay.buffer import check_fits
+from tfrl.policy.policy import Policy
+from tfrl.runners.collector import Collector
 from tfrl.schedules import Schedule
-from tfrl.storage.state import Arrays, Json, State, prefixed, under
-from tfrl.training.divergence import ValueWatch
-from tfrl.training.off_policy import LONGEST_SUM, OffPolicyConfig, ReplayAlgorithm, log_totals, stored_columns
-from tfrl.training.pacer import Pacer
-from tfrl.training.replay_learner import as_priorities, learn_through_policy
-
-if TYPE_CHECKING:
-    from tfrl.runners.remote.async_group import AsyncGroup
+from tfrl.storage.state import Large, State
+from tfrl.training.algorithm import Algorithm
+from tfrl.training.off_policy import ReplayTrainer
+from tfrl.training.off_policy_config import OffPolicyConfig
+from tfrl.training.trainer import Run, Trainer
 
 _DRAWS_IN_QUEUE = 4  # The queue is cut into this many runs of updates, so some arrive while one is learned.
 
@@ -74,112 +73,117 @@ class ApexConfig(OffPolicyConfig, soft_defaults=True):
             raise ConfigError("replay_capacity must give each of num_replay_buffer_shards at least one row.")
 
 
-class ApexAlgorithm(ReplayAlgorithm):
+class ApexTrainer(ReplayTrainer):
     """Runners write to replay shards while the learner trains on draws that it asked for earlier.
 
     One thread does it all: Ray's calls return at once, so the actors work while the learner does.
     """
 
-    config_class: ClassVar[type[Config]] = ApexConfig
     config: ApexConfig
-    env_runner_group: "AsyncGroup"
-    _calls_itself = ("postprocess_trajectory",)
-    _tfrl_plays_several = False
+    takes_several_agents = False
+    calls_policy_methods = ("postprocess_trajectory",)
 
-    def _setup(self) -> None:
-        config, plan = self.config, self._tfrl_make_plan()
-        if self.policy.is_recurrent:
-            if config.num_replay_buffer_shards > config.num_env_runners:
-                raise ConfigError(
-                    "With a recurrent model each runner writes to one shard, so num_replay_buffer_shards cannot "
-                    "exceed num_env_runners."
-                )
-            if config.worker_side_prioritization and config.was_chosen("worker_side_prioritization"):
-                warn_idle("worker_side_prioritization", "a new sequence gets the largest priority so far")
-        if config.replay_buffer_shards_colocated_with_driver:  # Elsewhere, each shard checks its own node.
-            check_fits(config.replay_capacity, plan.example_rows())
-        self._value_watch = ValueWatch(config.gamma, self.policy.codec.reward_normalizer)
+    def __init__(self, policy: Policy, metrics: Metrics, run: Run) -> None:
+        super().__init__(policy, metrics, run)
+        config, self.replay = self.config, self.collector.replay
         self._is_paced = config.training_intensity is not None
-        self._pacer = Pacer(config.updates_per_step, config.learning_starts)
         a_round = config.updates_per_step * math.prod(config.fragment_shape)  # Earned by one fragment from each runner.
         # Updates in one compiled call. It never varies, since each length would be compiled anew.
         self._run_length = max(min(config.learner_queue_size // _DRAWS_IN_QUEUE, math.floor(a_round)), 1)
         self._most_owed = max(a_round, Fraction(2 * self._run_length))
+        self._preload = Preload(policy, run.data, self._add_logged, self._kind.keeps_order)
 
-    def _make_group(self, envs: Envs | TensorEnvs) -> "AsyncGroup":
-        from tfrl.runners.remote.async_group import AsyncGroup  # Only now is Ray needed.
+    def build_collector(self) -> Collector:
+        from tfrl.runners.remote.apex import ApexCollector  # Only now is Ray needed.
 
-        envs.close()
-        storage = stored_columns, self._tfrl_plan.buffer_class(is_remote=True)
-        group = AsyncGroup(self.policy, self.metrics, lambda *actors: self.on_worker_failures(*actors), *storage)
-        self._resources.callback(group.close)
+        config, buffer_class = self.config, self._kind.buffer_class(is_remote=True)
+        if self.policy.is_recurrent and config.num_replay_buffer_shards > config.num_env_runners:
+            raise ConfigError(
+                "With a recurrent model each runner writes to one shard, so num_replay_buffer_shards cannot exceed "
+                "num_env_runners."
+            )
+        if (
+            self.policy.is_recurrent
+            and config.worker_side_prioritization
+            and config.was_chosen("worker_side_prioritization")
+        ):
+            warn_idle("worker_side_prioritization", "a new sequence gets the largest priority so far")
+        if self.run.envs is not None:
+            self.run.envs.close()
+        self.collector = ApexCollector(self.policy, self.metrics, self.run.on_worker_failures, buffer_class)
+        return self.collector
 
-        def add(rows: Columns) -> None:  # Replay needs the columns that runners write, and they embed nothing.
+    def _add(self, rows: Columns | None) -> None:
+        if rows:  # Replay needs the columns that runners write, and they embed nothing.
             kept = {name: column for name, column in rows.items() if name not in LEARNER_COLUMNS}
-            group.replay.add(kept, keeps_order=self._tfrl_plan.keeps_order)
+            self.replay.add(kept, keeps_order=self._kind.keeps_order)
 
-        self._tfrl_preload(add)
-        return group
-
-    def training_step(self) -> None:
+    def step(self) -> None:
         """Turns the loop until at least one more fragment is in replay."""
         group, start = self.env_runner_group, self.env_steps
         while self.env_steps == start:
-            before = self.env_steps
-            group.collect(self.config.timeout_s_sampler_manager)
-            if self._is_paced and len(group.replay):
-                self._pacer.earn(before, self.env_steps)
+            for report in self.collector.finished(self.config.timeout_s_sampler_manager):
+                group.count(report.rollout)
+                for listener in group.listeners if report.fragment is not None else ():
+                    listener(SampleBatch(report.fragment))
+            if self._is_paced and len(self.replay):
+                self._pacer.earn(start, self.env_steps)
             # Back-pressure. With nothing in replay the learner cannot catch up, so sampling must go on.
-            if self._pacer.owed <= self._most_owed or not len(group.replay):
-                group.request()
-            if not self._learn() and self.env_steps == start:
+            if self._pacer.owed <= self._most_owed or not len(self.replay):
+                self.collector.request(self.env_steps, bool(group.listeners))
+            if not self._learn_if_due() and self.env_steps == start:
                 with self.metrics.log_time(("timers", "wait")):
-                    group.wait()
-        group.commit_statistics()
+                    self.collector.wait()
+        self.sync_weights()
 
-    def _learn(self) -> bool:
-        """One run of updates, if it is due and its rows are here."""
-        config, replay = self.config, self.env_runner_group.replay
+    def sync_weights(self) -> None:
+        """Only the normaliser takes in what was sampled. Runners refresh when they are due."""
+        self.policy.parts.ingestor.commit()
+
+    def _learn_if_due(self) -> bool:
+        """One run of updates, if it is owed and its rows are here."""
+        config, replay, length = self.config, self.replay, self._run_length
         replay.poll(config.timeout_s_replay_manager)
         if self.env_steps < config.learning_starts:
             return False
-        size, length = self._tfrl_plan.rows_in(config.train_batch_size), self._run_length
-        replay.prefetch(config.learner_queue_size // length, length * size, config.beta_at(self.env_steps))
+        num_draws = config.learner_queue_size // length
+        replay.prefetch(num_draws, length * self._kind.batch_rows, config.beta_at(self.env_steps))
         self.metrics.log_value(("replay", "learner_queue_max"), replay.num_draws * length, reduce="max")
         if not replay.ready or (self._is_paced and self._pacer.owed < length):
             return False
         draw = replay.ready.popleft()
         with self.metrics.log_time(("timers", "learn")):
-            rows = self._tfrl_plan.finished(draw.rows)
-            self._value_watch.note(rows)
-            td_errors = learn_through_policy(self.policy, self.metrics, rows, size)
-            if config.prioritized_replay:
-                draw.shard.add_priorities(draw.rows["row_ids"], as_priorities(td_errors))
+            if (td_errors := self._learn(self._kind.finished(draw.rows))) is not None:
+                draw.shard.add_priorities(draw.rows["row_ids"], td_errors)
         self._pacer.pay(length)
         return True
 
-    def _end_iteration(self) -> None:
-        group, replay = self.env_runner_group, self.env_runner_group.replay
+    def end_iteration(self) -> None:
         # Catching up here makes training_intensity hold in every result. The runners still have work in hand.
-        while self._pacer.owed >= self._run_length and len(replay):
-            if not self._learn():
-                group.wait(for_runners=False)
-        for shard in replay.members:
-            replay.look_in_on(shard)
-        self.policy.exploration.end_iteration()
-        group.end_iteration()
-        log_totals(self.policy, self.metrics, len(replay), self._value_watch)
+        while self._pacer.owed >= self._run_length and len(self.replay):
+            if not self._learn_if_due():
+                self.collector.wait(for_runners=False)
+        for shard in self.replay.members:
+            self.replay.look_in_on(shard)
+        super().end_iteration()
+        self._log_totals(len(self.replay))
 
-    def _get_state(self) -> State:
-        counters, arrays = super()._get_state()
-        shards, rows = self.env_runner_group.replay.get_state()
-        counters |= {"shards": shards, LONGEST_SUM: self._longest_sum} | self._tfrl_preloaded.get_state()
-        return counters | self._pacer.get_state(), arrays | prefixed("replay", rows)
+    def get_state(self) -> State:
+        state = super().get_state()  # First, since the collector waits until replay stands still.
+        shards, rows = self.replay.get_state()
+        return state | {"shards": shards, "replay": Large(rows)}
 
-    def _set_state(self, counters: Json, arrays: Arrays) -> None:
-        super()._set_state(counters, arrays)
-        self._longest_sum = max(self._longest_sum, counters[LONGEST_SUM])
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
         if self._is_paced and self.env_steps >= self.config.learning_starts:  # An override may change either.
-            self._pacer.set_state(counters)
-        self.env_runner_group.replay.set_state(counters["shards"], under("replay", arrays))
-        self._tfrl_preloaded.set_state(counters)
+            self._pacer.set_state(state)
+        self.replay.set_state(state["shards"], state["replay"])
+        self._preload.set_state(state)
+
+
+class ApexAlgorithm(Algorithm):
+    """Samples on Ray into sharded replay, and learns from that at the same time."""
+
+    config_class: ClassVar[type[Config]] = ApexConfig
+    trainer_class: ClassVar[type[Trainer]] = ApexTrainer
+    config: ApexConfig

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tfrl.envs.views import AgentId
@@ -12,15 +13,15 @@ from tfrl.errors import ConfigError
 BY_SPACES = "(the first policy with its spaces)"
 
 
-class Cast(NamedTuple):
-    """An episode that has yet to begin."""
+class EpisodeMapping(NamedTuple):
+    """Which policy plays each agent in one episode that has yet to begin."""
 
     number: int
     policy_of: Callable[[AgentId], str]
 
 
 @dataclasses.dataclass(frozen=True)
-class Casting:
+class PolicyMapping:
     """`rule` is a function of the agent and the episode's number, a dict by agent, or the one policy of all."""
 
     rule: Callable[[AgentId, int], str] | Mapping[AgentId, str | Exception] | str
@@ -39,13 +40,14 @@ class Casting:
             raise found
         return found
 
-    def casts(self, numbers: Iterable[int]) -> Iterator[Cast]:
-        return (Cast(number, functools.partial(self.policy_of, episode=number)) for number in numbers)
+    def lazily(self, first: int = 0) -> "MappingSchedule":
+        """For this process, from episode `first` on. A function is asked as each episode begins."""
+        return MappingSchedule(range(first, sys.maxsize), [self])
 
-    def ahead(self, numbers: range, agents: Sequence[AgentId]) -> "Schedule":
+    def ahead(self, numbers: range, agents: Sequence[AgentId]) -> "MappingSchedule":
         """For another process. A function is asked here, since it may read what changes here, such as a pool."""
         if not callable(self.rule):
-            return Schedule(numbers, [self])
+            return MappingSchedule(numbers, [self])
 
         def answer(agent: AgentId, number: int) -> str | Exception:
             try:
@@ -53,19 +55,19 @@ class Casting:
             except Exception as error:  # Only a fault if that agent comes to play that episode.
                 return error
 
-        known: dict[tuple[str | Exception, ...], Casting] = {}  # Episodes that are alike share one.
+        known: dict[tuple[str | Exception, ...], PolicyMapping] = {}  # Episodes that are alike share one.
         answers = (tuple(answer(agent, number) for agent in agents) for number in numbers)
-        return Schedule(
-            numbers, [known.setdefault(each, Casting(dict(zip(agents, each, strict=True)))) for each in answers]
+        return MappingSchedule(
+            numbers, [known.setdefault(each, PolicyMapping(dict(zip(agents, each, strict=True)))) for each in answers]
         )
 
 
-class Schedule(NamedTuple):
-    """As many episodes as a remote runner could begin in one sample."""
+class MappingSchedule(NamedTuple):
+    """The mappings of as many episodes as a runner could begin in one sample."""
 
     numbers: range
-    castings: list[Casting]  # One for each, or one for all.
+    mappings: list[PolicyMapping]  # One for each, or one for all.
 
-    def casts(self) -> Iterator[Cast]:
-        for number, casting in zip(self.numbers, itertools.cycle(self.castings)):
-            yield from casting.casts([number])
+    def episodes(self) -> Iterator[EpisodeMapping]:
+        for number, mapping in zip(self.numbers, itertools.cycle(self.mappings)):
+            yield EpisodeMapping(number, functools.partial(mapping.policy_of, episode=number))

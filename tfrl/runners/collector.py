@@ -1,0 +1,125 @@
+"""`Collector`: a source of experience, and the `Rollout` that it gives."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from tfrl import nests
+from tfrl.errors import ConfigError
+from tfrl.graph import seeds
+from tfrl.nests import Columns, Nest
+from tfrl.policy.policy import Policy
+from tfrl.runners.episodes import Episode, renumbered
+from tfrl.storage.state import Json
+
+T = TypeVar("T")
+
+_BLANK_IN_PADDING = ("loss_mask", "rewards", "terminateds", "truncateds")
+
+
+class Rollout(NamedTuple):
+    """What a collector gives.
+
+    Attributes:
+        fragment: Columns [T, N, ...] of T steps in each of N environments, in the environment's terms. They are `obs`,
+            `actions`, `rewards`, `new_obs`, `terminateds`, `truncateds`, a `loss_mask` that is false on padding, and
+            any others that `policy.compute_actions` gave.
+        episodes: Those that ended, for the metrics and the callbacks.
+        restarted: Whether the environments were reset first, so that this does not go on from the last fragment.
+        steps: How many environment steps it stands for. None: one for each real row.
+        source: Tells apart the streams of fragments that one collector interleaves.
+    """
+
+    fragment: Columns
+    episodes: Sequence[Episode] = ()
+    restarted: bool = False
+    steps: int | None = None
+    source: int = 0
+
+
+class Collector:
+    """Gives experience as it happened. Its `EnvRunnerGroup` then counts and postprocesses that, on the learner.
+
+    A subclass need only define `collect`. This class itself collects nothing, which suits learning from data.
+    """
+
+    policy: Policy  # Of one that acts with a single policy.
+    num_workers = 1  # Processes that each collect as much as is asked of this one.
+
+    def collect(self, num_steps: int) -> Rollout:
+        """Takes `num_steps` steps in each environment."""
+        raise ConfigError("This algorithm learns from data, and has no runners. To sample, use tfrl.Dataset.record.")
+
+    def collect_episodes(self, count: int) -> Rollout:
+        """Plays exactly `count` whole episodes, over all environments."""
+        raise ConfigError(f"A {type(self).__name__} cannot collect whole episodes. Sample num_steps instead.")
+
+    def collect_apart(self, num_steps: int) -> list[Rollout]:
+        """`collect`, as pieces that must each be postprocessed alone."""
+        return [self.collect(num_steps)]
+
+    def restart(self, seed: int | None = None) -> None:
+        """Makes the next rollout begin with new episodes."""
+
+    def sync(self) -> None:
+        """Hears that the policy has learned. Only a collector that acts with a copy of it needs to."""
+
+    def end_iteration(self, policy: Policy) -> None:
+        """Hears that an iteration of training `policy` has ended."""
+
+    def apply(self, function: Callable[[Self], T]) -> list[T]:
+        """Gives `function(collector)` for each collector that steps environments, run in that one's process."""
+        return [function(self)]
+
+    def on_each(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> list[Nest]:
+        """Calls a method of the same collectors, with the arguments under each one's index. There is one, here."""
+        return [getattr(self, method)(*arguments[0])]
+
+    def call_envs(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        """Calls a method of each environment."""
+        raise ConfigError(f"A {type(self).__name__} has no environments to call.")
+
+    def get_state(self) -> Json:
+        """Gives what a checkpoint must hold. That leaves out episodes in progress."""
+        return {}
+
+    def set_state(self, state: Json) -> None:
+        """Takes that back, among other keys, once the policy has its own state."""
+
+    def close(self) -> None:
+        """Frees whatever it has started."""
+
+
+def env_seed(seed: int, runner_index: int = 0, step: int = 0) -> int:
+    """Differs between runners, and after a resume, so that no start state is played again."""
+    return seeds.derive(seed, 3, runner_index, step)
+
+
+def joined(by_runner: Mapping[int, Rollout], num_envs: int) -> Rollout:
+    """The rollouts of several runners, by index, side by side. Each runner has `num_envs` environments."""
+    parts = by_runner.values()
+    episodes = [one for index, part in by_runner.items() for one in renumbered(part.episodes, index * num_envs)]
+    return Rollout(join([part.fragment for part in parts]), episodes, any(part.restarted for part in parts))
+
+
+def join(fragments: Sequence[Columns]) -> Columns:
+    """Fragments [T_i, N_i, ...] as one [max T_i, sum N_i, ...], with `loss_mask` false on the padding."""
+    steps = max(len(fragment["loss_mask"]) for fragment in fragments)
+    if any("infos" in fragment for fragment in fragments):
+        fragments = [{"infos": np.full(each["loss_mask"].shape, {}), **each} for each in fragments]
+
+    def column(name: str) -> Nest:
+        def padded(leaf: np.ndarray) -> np.ndarray:
+            if len(leaf) == steps:
+                return leaf
+            # Repeating the last step keeps padding a legal input: an all-zero action mask would not be.
+            filler = np.zeros_like(leaf[-1:]) if name in _BLANK_IN_PADDING else leaf[-1:]
+            return np.concatenate([leaf, filler.repeat(steps - len(leaf), 0)])
+
+        return nests.map_leaves(
+            lambda *leaves: np.concatenate([padded(leaf) for leaf in leaves], 1),
+            *(fragment[name] for fragment in fragments),
+        )
+
+    return {name: column(name) for name in fragments[0]}

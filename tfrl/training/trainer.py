@@ -1,0 +1,165 @@
+"""`Trainer`: one policy's share of a run. It collects experience for that policy, and has it learn."""
+
+import contextlib
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable
+from typing import ClassVar, cast
+
+from tfrl.config import Config, merge
+from tfrl.config.agents import DEFAULT_ID
+from tfrl.datasets.dataset import parse_data
+from tfrl.envs.games import Games
+from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs_with_any_mask
+from tfrl.envs.stepping import Envs
+from tfrl.errors import ConfigError
+from tfrl.graph.replicas import Replicas
+from tfrl.metrics import Metrics
+from tfrl.policy.config_warnings import warn_of_bypassed
+from tfrl.policy.policy import Policy
+from tfrl.runners.collector import Collector, env_seed
+from tfrl.runners.episodes import SamplingLog
+from tfrl.runners.group import EnvRunnerGroup
+from tfrl.runners.local import local_collector
+from tfrl.runners.multi_agent.sharing import PolicyShare
+from tfrl.runners.multi_worker import MultiWorkerCollector
+from tfrl.spaces.fitting import HasSpaces
+from tfrl.storage.state import State
+from tfrl.training.callbacks import Callback
+from tfrl.training.stuck import StuckWatch, warn_of_unbounded_actions
+
+
+@dataclasses.dataclass
+class Run:
+    """What an algorithm shares with its trainers."""
+
+    name: str  # Of the algorithm.
+    resources: contextlib.ExitStack  # Closed with the algorithm.
+    on_worker_failures: Callable[[list[object], list[object]], None]
+    workers: Replicas | None  # Those of a `MultiWorkerMirroredStrategy`.
+    steps_left: float = math.inf  # Until `learn` returns, when the present training step began.
+    # `Trainer.open` sets these:
+    spaces: HasSpaces = dataclasses.field(init=False)
+    envs: Envs | TensorEnvs | Games | None = None
+    data: object = None  # A `Dataset`, or its path.
+
+
+class Trainer:
+    """Holds a policy and the group that samples for it. An algorithm makes one of its `trainer_class` for each policy.
+
+    This class leaves the step to the algorithm's own `training_step`, as PPO has it. A subclass defines `step`.
+
+    Args:
+        policy: The policy that it trains.
+        metrics: Where that policy's figures go.
+        run: What the algorithm shares with all its trainers.
+        share: With several agents, the policy's share of their samples. With one, `build_collector` is asked.
+    """
+
+    takes_several_agents: ClassVar[bool] = True
+    calls_policy_methods: ClassVar[tuple[str, ...]] = ()  # Beside `learn_on_batch`, so that overriding them counts.
+
+    def __init__(self, policy: Policy, metrics: Metrics, run: Run, share: PolicyShare | None = None) -> None:
+        self.policy, self.config, self.metrics, self.run = policy, policy.config, metrics, run
+        warn_of_bypassed(type(policy), Policy, self.calls_policy_methods)
+        self._stuck_watch = None
+        reported = Metrics()
+        if "num_envs" in self.config:  # It samples.
+            warn_of_unbounded_actions(policy)
+            self._stuck_watch, reported = StuckWatch(policy), metrics
+        log = share.log if share else SamplingLog(reported, self.config.metrics_num_episodes_for_smoothing)
+        self.env_runner_group = EnvRunnerGroup(policy, share or self.build_collector(), metrics, log)
+        run.resources.callback(self.env_runner_group.collector.close)
+
+    @classmethod
+    def open(cls, config: Config, run: Run) -> Config:
+        """Makes the run's environments, before there is a policy. Gives the draft `config` with what they showed."""
+        if config.env is None:
+            raise ConfigError(f'{run.name} needs an environment, as in {run.name}("CartPole-v1").')
+        cls._check_data(config, run)
+        if (fixed := fixed_num_envs(config.env)) is not None:
+            if config.num_env_runners:
+                raise ConfigError("Remote runners make their own environments: pass an id or a callable.")
+            config = _with_num_envs(config, fixed)
+        # Remote runners make their own environments, and then this one only shows the spaces.
+        count = 1 if config.num_env_runners else config.num_envs
+        is_async = not config.num_env_runners and config.gym_env_vectorize_mode == "async"
+        envs, config = make_envs_with_any_mask(config, count, is_async, env_seed(config.drawn_seed))
+        run.resources.callback(envs.close)
+        run.envs, run.spaces = envs, cast(HasSpaces, envs)
+        warn_of_wrappers(envs)
+        return config if envs.num_envs == count else _with_num_envs(config, envs.num_envs)  # It gave a VectorEnv.
+
+    @classmethod
+    def _check_data(cls, config: Config, run: Run) -> None:
+        if config.get("data") is not None and config.options["data"].parse is parse_data:
+            raise ConfigError(f"{run.name} has no replay for data to fill. Subclass tfrl.OffPolicyAlgorithm.")
+
+    def build_collector(self) -> Collector:
+        """Gives the source of this policy's experience. Override it to learn from another."""
+        config, envs = self.config, cast(Envs | TensorEnvs, self.run.envs)
+        if self.run.workers is not None:
+            return MultiWorkerCollector(self.policy, envs, self.run.workers)
+        if not config.num_env_runners:
+            return local_collector(self.policy, envs, env_seed(config.drawn_seed, 0, int(self.policy.timestep)))
+        from tfrl.runners.remote.collector import RayCollector  # Only now is Ray needed.
+        from tfrl.runners.remote.recipe import EnvRecipe
+        from tfrl.runners.remote.streaming import StreamingCollector
+
+        envs.close()
+        kind = StreamingCollector if config.get("max_policy_lag") else RayCollector
+        make_each = EnvRecipe(config).collector
+        return kind({DEFAULT_ID: self.policy}, make_each, config, self.metrics, self.run.on_worker_failures)
+
+    @property
+    def env_steps(self) -> int:
+        """The environment steps that this policy has been told of."""
+        return self.env_runner_group.env_steps
+
+    def step(self) -> None:
+        """Collects, learns and syncs weights once. It is what an algorithm's `training_step` does by default."""
+        raise NotImplementedError(f"{self.run.name} must define training_step.")
+
+    def end_iteration(self) -> None:
+        """Runs once after the steps of each `train()`."""
+        self.policy.exploration.end_iteration()
+        self.env_runner_group.collector.end_iteration(self.policy)
+        self.sync_weights()
+        if self._stuck_watch is not None:
+            learners, episodes = (self.metrics.peek(key, default={}) for key in ("learners", "env_runners"))
+            self._stuck_watch.check(learners, episodes, self.env_steps)
+
+    def sync_weights(self) -> None:
+        """Lets what was sampled and learned take effect in acting."""
+        self.env_runner_group.sync_weights()
+
+    def check_callbacks(self, callbacks: list[Callback]) -> None:
+        """Says before training which of them could never work."""
+
+    def get_state(self) -> State:
+        """Gives all that a checkpoint must hold of the trainer, beside its policy. Extend it through `super()`."""
+        return self.env_runner_group.log.get_state() | self.env_runner_group.collector.get_state()
+
+    def set_state(self, state: State) -> None:
+        """Takes that back, once the policy has its own state."""
+        self.env_runner_group.log.set_state(state)
+        self.env_runner_group.collector.set_state(state)
+
+
+def warn_of_wrappers(envs: Envs | TensorEnvs | Games) -> None:
+    if isinstance(envs, Envs) and envs.has("obs_rms"):
+        warnings.warn(
+            "The environment is wrapped in NormalizeObservation, whose statistics reach no evaluation, "
+            "checkpoint or export. Remove it, and set normalize_observations=True.",
+            stacklevel=4,
+        )
+
+
+def _with_num_envs(config: Config, count: int) -> Config:
+    if "num_envs" in config.given_fields and config.num_envs != count:
+        raise ConfigError(
+            f"num_envs is {config.num_envs}, but the environment object holds {count}. "
+            "For more copies, pass an id or a callable that makes one."
+        )
+    return merge(config, found={"num_envs": count})
