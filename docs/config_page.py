@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tfrl
-from tfrl.config import aliases
+from tfrl.config import rllib
 from tfrl.registry import ALGORITHMS as ONLINE, OFFLINE_ALGORITHMS
 
 ALGORITHMS = (*ONLINE, *OFFLINE_ALGORITHMS)
@@ -51,9 +51,9 @@ def render() -> str:
         lines += ["", f"## {title if missing else 'All algorithms'}", "", "| Field | Default | Meaning |"]
         lines += ["|---|---|---|", *groups[owners]]
     lines += ["", "## Other spellings", "", "| RLlib's | Field |", "|---|---|"]
-    lines += [f"| `{old}` | `{new}` |" for old, new in sorted(aliases.ALIASES.items())]
+    lines += [f"| `{old}` | `{new}` |" for old, new in sorted(rllib.ALIASES.items())]
     lines += ["", "These are refused by an algorithm that has no such field:", "", "| Key | Instead |", "|---|---|"]
-    lines += [f"| `{key}` | {advice} |" for key, advice in sorted(aliases.REFUSED.items())]
+    lines += [f"| `{key}` | {advice} |" for key, advice in sorted(rllib.REFUSED.items())]
     return "\n".join(lines) + "\n"
 
 

@@ -54,13 +54,13 @@ from .loading import load as load, load_policy as load_policy
 from .marker import normalized as normalized
 from .models.distributions import ActionDistribution as ActionDistribution
 from .models.rl_module import RLModule as RLModule
+from .policy.descent import Loss as Loss, Objective as Objective
 from .policy.mixins import (
     AdaptiveKL as AdaptiveKL,
     ScheduledValues as ScheduledValues,
     Scores as Scores,
     TargetNetwork as TargetNetwork,
 )
-from .policy.objectives import Loss as Loss, Objective as Objective
 from .policy.policy import Policy as Policy
 from .policy.random_policy import RandomPolicy as RandomPolicy
 from .policy.template import build_tf_policy as build_tf_policy

@@ -12,7 +12,7 @@ from tfrl import migrations, registry, resuming, spaces
 from tfrl.bandits.arms import saved_spaces
 from tfrl.bandits.mixin import Bandit
 from tfrl.config import Config
-from tfrl.config.agents import DEFAULT_ID, check_id
+from tfrl.config.sections import DEFAULT_ID, check_id
 from tfrl.datasets.columns import Spaces
 from tfrl.envs.making import GAME_PACKAGES, fixed_num_envs, is_id
 from tfrl.errors import CheckpointError, suggest

@@ -6,7 +6,7 @@ import numbers
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, SupportsFloat, TypeAlias
 
 from tfrl.errors import ConfigError, suggest
 
@@ -75,7 +75,7 @@ class Metrics:
     def log_value(
         self,
         key: Key,
-        value: Any,
+        value: SupportsFloat,
         *,
         reduce: str | None = None,
         window: int | None = None,

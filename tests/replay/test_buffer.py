@@ -11,8 +11,8 @@ import tree
 from tfrl.errors import CheckpointError, ConfigError, DataError
 from tfrl.memory import machine_memory
 from tfrl.replay import buffer as replay, frames
+from tfrl.replay.adders import NStepAdder
 from tfrl.replay.buffer import ReplayBuffer, check_fits
-from tfrl.replay.n_step import NStep
 from tfrl.replay.sum_tree import SumTree
 
 
@@ -52,7 +52,7 @@ def through_a_file(state):
 
 
 def test_importing_replay_loads_no_tensorflow():
-    code = "import sys, tfrl.replay.buffer, tfrl.replay.n_step; sys.exit('tensorflow' in sys.modules)"
+    code = "import sys, tfrl.replay.buffer, tfrl.replay.adders; sys.exit('tensorflow' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -306,7 +306,7 @@ def stacked_fragments(rng, num_envs, length, zero_padding):
 )
 def test_atari_rows_take_under_10_kb_and_come_back_whole(view, num_envs, length, n, num_shards):
     rng, buffer = np.random.default_rng(0), ReplayBuffer(1000, seed=0)
-    runners = [(stacked_fragments(rng, num_envs, length, zero), NStep(n, 0.9)) for zero in (False, True)]
+    runners = [(stacked_fragments(rng, num_envs, length, zero), NStepAdder(n, 0.9)) for zero in (False, True)]
     expected = {}
     while buffer.num_added < 2200:  # Over twice the capacity, so a frame that is never freed shows.
         for fragments, n_step in runners:

@@ -9,7 +9,7 @@ from goal_envs import Trail, assert_relabelled
 import tfrl
 from tfrl import nests
 from tfrl.replay.goals import Goals
-from tfrl.replay.hindsight import LONGEST_EPISODE, Episodes, HindsightReplay, Relabelling, relabelled
+from tfrl.replay.hindsight import LONGEST_EPISODE, EpisodeAdder, HindsightReplay, Relabelling, relabelled
 
 
 def fragments(envs, lengths, seed=0, gaps=0.0):
@@ -34,7 +34,7 @@ def filled(envs, lengths=(40,), rule="future", share=0.8, n_step=1, capacity=100
     finish = functools.partial(relabelled, goals, 0.9)
     replay, episodes = (
         HindsightReplay(Relabelling(rule, share, n_step), finish, capacity, seed=0, **settings),
-        Episodes(goals),
+        EpisodeAdder(goals),
     )
     for fragment in fragments(envs, lengths, gaps=gaps):
         fragment["rewards"] = fragment["rewards"].clip(-clip, clip) if clip else fragment["rewards"]
@@ -82,7 +82,7 @@ def test_drawing_leaves_the_stored_rows_alone():
 def test_an_end_by_the_real_goal_is_undone_and_any_other_stays():
     def ends(env):
         goals = Goals(env.compute_reward, env.compute_terminated, None)
-        replay, episodes = HindsightReplay(Relabelling("final", 1, 1), None, 9), Episodes(goals)
+        replay, episodes = HindsightReplay(Relabelling("final", 1, 1), None, 9), EpisodeAdder(goals)
         replay.add(episodes.push(next(fragments([env], [5]))))
         drawn = replay.sample(50)
         drawn["hindsight"]["goals"][:, 1] = 50  # Never reached.
@@ -166,18 +166,18 @@ def test_rewards_that_compute_reward_does_not_give_are_warned_of():
     env = Trail()
     fragment = next(fragments([env], [5]))
     with pytest.warns(UserWarning, match="earned -196, but .* gives -98"):
-        Episodes(Goals(env.compute_reward, None, None)).push(fragment | {"rewards": 2 * fragment["rewards"]})
+        EpisodeAdder(Goals(env.compute_reward, None, None)).push(fragment | {"rewards": 2 * fragment["rewards"]})
 
 
 def test_a_reward_that_is_no_number_is_refused():
     for answer, message in ((np.nan, "NaN"), (None, "one number"), ([1, 2, 3], "one number")):
         with pytest.raises(tfrl.DataError, match=message):
-            Episodes(Goals(lambda *_, answer=answer: answer, None, None)).push(next(fragments([Trail()], [5])))
+            EpisodeAdder(Goals(lambda *_, answer=answer: answer, None, None)).push(next(fragments([Trail()], [5])))
 
 
 def test_an_unfinished_episode_waits_and_an_endless_one_is_cut():
     env = Trail([10**6], reached_at=10**5)
-    episodes = Episodes(Goals(env.compute_reward, None, None))
+    episodes = EpisodeAdder(Goals(env.compute_reward, None, None))
     first, second = fragments([env], [3, LONGEST_EPISODE])
     assert episodes.push(first) is None and episodes.waiting()["steps_left"].tolist() == [2, 1, 0]
     assert episodes.push(second)["steps_left"].tolist() == list(range(LONGEST_EPISODE))[::-1]

@@ -5,7 +5,7 @@ import pytest
 import tree
 
 from tfrl.errors import ConfigError, DataError
-from tfrl.replay.n_step import NStep
+from tfrl.replay.adders import NStepAdder
 
 
 def one_env(rewards, terminated=(), truncated=()):
@@ -25,7 +25,7 @@ def targets(rows, max_q=5.0):
 
 
 def test_a_short_tail_waits_and_then_bootstraps_with_its_own_discount():
-    n_step = NStep(3, 0.9)
+    n_step = NStepAdder(3, 0.9)
     assert targets(n_step.push(one_env([1, 1, 1, 1]))) == pytest.approx([6.355, 6.355])
     assert targets(n_step.waiting()) == pytest.approx([5.95, 5.5])
     assert targets(n_step.flush()) == pytest.approx([5.95, 5.5])
@@ -34,7 +34,7 @@ def test_a_short_tail_waits_and_then_bootstraps_with_its_own_discount():
 
 
 def test_waiting_leaves_the_tail_to_be_completed():
-    n_step = NStep(3, 0.9)
+    n_step = NStepAdder(3, 0.9)
     n_step.push(one_env([1, 1, 1, 1]))
     n_step.waiting()
     assert targets(n_step.push(one_env([1, 1]))) == pytest.approx([6.355, 6.355])
@@ -43,7 +43,7 @@ def test_waiting_leaves_the_tail_to_be_completed():
 @pytest.mark.parametrize("next_reward", [100, np.nan])
 @pytest.mark.parametrize(("end", "expected"), [("truncated", [6.85, 6.5]), ("terminated", [2.8, 2.0])])
 def test_returns_stop_at_an_episodes_end(end, expected, next_reward):
-    rows = NStep(3, 0.9).push(one_env([1, 2, next_reward], **{end: [1]}))
+    rows = NStepAdder(3, 0.9).push(one_env([1, 2, next_reward], **{end: [1]}))
     assert targets(rows) == pytest.approx(expected)
     assert rows["new_obs"].tolist() == [2, 2]
     assert rows["discounts"] == pytest.approx([0.81, 0.9])
@@ -52,7 +52,7 @@ def test_returns_stop_at_an_episodes_end(end, expected, next_reward):
 
 def test_integer_rewards_are_not_rounded():
     fragment = one_env([0, 0]) | {"rewards": np.array([[1], [1]]), "infos": [{}, {"lives": 3}]}
-    assert NStep(2, 0.5).push(fragment)["rewards"].tolist() == [1.5]
+    assert NStepAdder(2, 0.5).push(fragment)["rewards"].tolist() == [1.5]
 
 
 def random_steps(rng, length, num_envs):
@@ -93,7 +93,7 @@ def reference_row(steps, start, env, n, gamma):
 @pytest.mark.parametrize(("num_envs", "longest"), [(1, 1), (3, 1), (1, 4), (3, 12)])
 def test_any_cut_into_fragments_gives_the_reference_rows(n, num_envs, longest):
     rng = np.random.default_rng([n, num_envs, longest])
-    steps, n_step, start, given = random_steps(rng, 40, num_envs), NStep(n, 0.9), 0, []
+    steps, n_step, start, given = random_steps(rng, 40, num_envs), NStepAdder(n, 0.9), 0, []
     while start < 40:
         stop = start + rng.integers(1, longest + 1)
         fragment = at(steps, slice(start, stop))
@@ -112,7 +112,7 @@ def test_any_cut_into_fragments_gives_the_reference_rows(n, num_envs, longest):
 
 
 def test_a_bad_fragment_is_refused_and_the_tail_survives():
-    n_step, good = NStep(3, 0.9), one_env([1, 1])
+    n_step, good = NStepAdder(3, 0.9), one_env([1, 1])
     n_step.push(good)
     for bad, message in [
         ({name: column.repeat(2, axis=1) for name, column in good.items()}, "environments"),
@@ -125,4 +125,4 @@ def test_a_bad_fragment_is_refused_and_the_tail_survives():
             n_step.push(bad)
     assert targets(n_step.flush()) == pytest.approx([5.95, 5.5])
     with pytest.raises(ConfigError, match="n_step"):
-        NStep(0, 0.9)
+        NStepAdder(0, 0.9)

@@ -7,8 +7,8 @@ from probes import assert_identical
 
 import tfrl
 from tfrl.replay.buffer import ReplayBuffer
-from tfrl.replay.saved import SavedReplay
-from tfrl.replay.sequences import Blocks, SequenceReplay, Sequencing
+from tfrl.replay.saved_replay import SavedReplay
+from tfrl.replay.sequences import SequenceAdder, SequenceReplay, Sequencing
 
 GAMMA, INITIAL = 0.5, [np.float32([-1, -1]), np.full((1, 3), -2, np.float32)]
 
@@ -44,7 +44,7 @@ class Player:
 
 
 def filled(cut, player, fragments, capacity=1000, **settings):
-    replay, blocks = SequenceReplay(cut, capacity, seed=0, **settings), Blocks(cut)
+    replay, blocks = SequenceReplay(cut, capacity, seed=0, **settings), SequenceAdder(cut)
     for length in fragments:
         if rows := blocks.push(player.fragment(length)):
             replay.add(rows)
@@ -146,7 +146,7 @@ def test_a_priority_belongs_to_a_sequence():
 
 
 def test_blocks_whose_past_was_lost_only_serve_later_ones():
-    player, blocks, replay = Player(1, [30], gaps=0), Blocks(CUT), SequenceReplay(CUT, 99)
+    player, blocks, replay = Player(1, [30], gaps=0), SequenceAdder(CUT), SequenceReplay(CUT, 99)
     blocks.push(player.fragment(4))
     replay.add(blocks.push(player.fragment(4)))
     assert not replay.can_sample
@@ -166,6 +166,6 @@ def test_a_state_is_stored_once_for_each_sequence(lengths):
     cut, player = Sequencing(32, 8, 1, GAMMA, [np.zeros(64, np.float32)] * 2), Player(1, lengths, gaps=0)
     fragment = player.fragment(200) | {"state_out": [np.ones((200, 1, 64), np.float32)] * 2}
     replay, plain = SequenceReplay(cut, 1000), ReplayBuffer(1000)
-    replay.add(Blocks(cut).push(fragment))
+    replay.add(SequenceAdder(cut).push(fragment))
     plain.add({name: fragment[name] for name in fragment if name != "state_out"})
     assert len(replay) == len(plain) and (replay.nbytes - plain.nbytes) / 1000 == 128 * 4 / 32 + 10

@@ -17,7 +17,7 @@ from probes import TINY, Counter, box
 import tfrl
 from tfrl import memory
 from tfrl.training import evaluation
-from tfrl.training.divergence import ValueWatch
+from tfrl.training.diagnostics import ValueWatch
 from tfrl.training.log_folder import LogFolder
 
 SMALL = {"model": TINY, "compile": "eager", "seed": 0}

@@ -10,7 +10,7 @@ import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from tfrl.config import Config, Option, aliases, files
+from tfrl.config import Config, Option, files, rllib
 from tfrl.errors import ConfigError
 
 # These two have flags of their own.
@@ -86,7 +86,7 @@ def take(
         if name not in known and not equals and bool in _kinds(known.get(negated)):
             fields[negated] = False
             continue
-        option = known.get(name) or known.get(aliases.ALIASES.get(name, ""))
+        option = known.get(name) or known.get(rllib.ALIASES.get(name, ""))
         if option is None:
             _point_to_nearer_flag(name, known, other_flags)
         texts = [text] if equals else _take_texts(waiting, _kinds(option), _choices(option))
@@ -100,7 +100,7 @@ def take(
 
 def _point_to_nearer_flag(name: str, known: Mapping[str, Option], other_flags: Sequence[str]) -> None:
     """Raises for a name that is nearer to a flag that the `Config` could not suggest."""
-    if "." in name or name in {*aliases.ALIASES, *aliases.REFUSED, *aliases.COUNTERPARTS}:
+    if "." in name or name in {*rllib.ALIASES, *rllib.REFUSED, *rllib.COUNTERPARTS}:
         return
     beyond = {flag[2:].replace("-", "_"): flag for flag in other_flags}
     beyond |= {field.partition(".")[2]: "--" + field.replace("_", "-") for field in known if "." in field}

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import tfrl
 from tfrl import registry
-from tfrl.config import agents
+from tfrl.config import sections
 from tfrl.config.options import option
 from tfrl.config.resolution import with_policy_defaults
 from tfrl.config.sections import MODEL_OPTIONS, merge_exploration
@@ -52,12 +52,12 @@ class Config(Settings, soft_defaults=True):
     policies: list[str] | dict[str, Columns] | None = option(
         None,
         "With several agents: the policies' ids, or each one's own settings. None: one for all with the same spaces.",
-        parse=agents.parse_policies,
+        parse=sections.parse_policies,
     )
     policy_mapping_fn: Callable[[Hashable, int], str] | dict[Hashable, str] | None = option(
-        None, "(agent id, episode number) -> policy id, or a dict by agent.", parse=agents.parse_mapping
+        None, "(agent id, episode number) -> policy id, or a dict by agent.", parse=sections.parse_mapping
     )
-    policies_to_train: list[str] | None = option(None, "The policies that learn. None: all.", parse=agents.parse_ids)
+    policies_to_train: list[str] | None = option(None, "The policies that learn. None: all.", parse=sections.parse_ids)
 
     gamma: float = option(0.99, "Discount per step.", low=0, high=1)
     lr: Schedule = option(3e-4, "Learning rate.", low=0)
@@ -87,19 +87,19 @@ class Config(Settings, soft_defaults=True):
     checkpoint_every: int | None = option(None, "Steps between saves to `log_dir/checkpoint`.", low=1)
     metrics_num_episodes_for_smoothing: int = option(100, "Episodes in the reported means.", low=1)
 
-    def environment(self, env: object = None, **fields: Any) -> Self:
+    def environment(self, env: object = None, **fields: object) -> Self:
         """Sets the environment, and any other fields."""
         return self.set_fields(fields if env is None else {"env": env, **fields})
 
-    def env_runners(self, **fields: Any) -> Self:
+    def env_runners(self, **fields: object) -> Self:
         """Sets fields; by convention, those of sampling."""
         return self._set_unless_so(fields)
 
-    def training(self, **fields: Any) -> Self:
+    def training(self, **fields: object) -> Self:
         """Sets fields; by convention, those of learning."""
         return self.set_fields(fields)
 
-    def build(self, env: object = None, **fields: Any) -> "tfrl.Algorithm":
+    def build(self, env: object = None, **fields: object) -> "tfrl.Algorithm":
         """The algorithm whose own config class is nearest to this config's."""
         config = self if self.policy_class is None else with_policy_defaults(self, self.policy_class)
         owners: dict[type, type[tfrl.Algorithm]] = {}
@@ -139,7 +139,7 @@ class Config(Settings, soft_defaults=True):
         assert self.seed is not None
         return self.seed
 
-    def set_fields(self, given: Mapping[str, Any]) -> Self:
+    def set_fields(self, given: Mapping[str, object]) -> Self:
         policy_class = given.get("policy_class")
         if policy_class is None or self.is_frozen:
             return super().set_fields(given)

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from tfrl.config import aliases
+from tfrl.config import rllib
 from tfrl.config.frozen import FrozenDict, copy_plain, freeze, refuse_change
 from tfrl.config.options import Option, inferred
 from tfrl.config.rllib import RLlibCalls
@@ -70,7 +70,7 @@ class Settings(RLlibCalls):
         for method in ("__init__", "__repr__", "__eq__"):
             setattr(cls, method, getattr(cls, method))
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, **fields: object) -> None:
         defaults = {name: copy_plain(each.default) for name, each in self._all.items()}
         vars(self).update(defaults, given_fields=set(), _named=set(), added_options={}, attached_callbacks={})
         # `dataclasses.replace` passes every field, the added and the unused ones too.
@@ -96,11 +96,11 @@ class Settings(RLlibCalls):
         if self.is_frozen:
             refuse_change()
         owner, checked, named = type(self).__name__, {}, set()
-        for name, value in aliases.translate(given, self.options).items():
+        for name, value in rllib.translate(given, self.options).items():
             if name in self.unused:
                 raise ConfigError(f"{owner} has no use for {name}. {self.unused[name]}")
             if name not in self.options:
-                advice = aliases.advice(name, self.options, self.get("model") or ())
+                advice = rllib.advice(name, self.options, self.get("model") or ())
                 raise ConfigError(f"{owner} has no field {name!r}. {advice}")
             checked[name] = self.options[name].check(value, name, getattr(self, name))
             if isinstance(value, Mapping) and len(value) < len(self.options[name].keys or ()):  # All of them: a copy.

@@ -1,8 +1,9 @@
-"""`Descent`: one loss, its gradients, and one guarded step of its optimizer."""
+"""Objectives: what `loss_fn` and `optimizer_fn` give, and one guarded step of an optimizer down its loss."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import keras
 import tensorflow as tf
@@ -15,16 +16,34 @@ from tfrl.graph.replicas import Replicas, Share, check_placement, own_draws
 from tfrl.graph.variables import as_tf
 from tfrl.models.layers import statistics_of
 from tfrl.models.passes import Fitting
-from tfrl.policy.objectives import Loss, Objective
 from tfrl.policy.penalties import Penalties, missing_from, with_own_added_losses
 from tfrl.policy.reports import SKIPPED, Stats
 
 T = TypeVar("T")
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None  # None where the loss does not reach a variable.
-LossFn: TypeAlias = Callable[[SampleBatch, Fitting], tuple[Loss | tf.Tensor, list[tf.Tensor]]]
 
 # A smaller table is updated whole: that is as quick, and suits XLA.
 _SPARSE_FROM_ROWS = 1_000
+
+
+class Loss(NamedTuple):
+    """What a `loss_fn` may return in place of a bare scalar."""
+
+    value: tf.Tensor
+    stats: Mapping[str, tf.Tensor | float] | None = None  # Scalars to report.
+    td_error: tf.Tensor | None = None  # [B], for priorities.
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """An optimizer, the variables that it moves (None: the model's), and how many updates lie between steps."""
+
+    optimizer: keras.Optimizer
+    variables: Sequence[keras.Variable | tf.Variable] | None = None
+    period: int = 1
+
+
+LossFn: TypeAlias = Callable[[SampleBatch, Fitting], tuple[Loss | tf.Tensor, list[tf.Tensor]]]
 
 
 class Descent:

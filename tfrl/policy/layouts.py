@@ -1,7 +1,9 @@
 """How a loss sees a batch: as rows, or as sequences. Either way the learner is given rows, in time order."""
 
+import itertools
 from collections.abc import Mapping
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -9,6 +11,9 @@ from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.data.sample_batch import SampleBatch, to_rows
 from tfrl.errors import DataError, warn_idle
+from tfrl.exploration.base import choose
+from tfrl.graph import control_flow
+from tfrl.models.histories import BRIDGE_MASK
 from tfrl.nests import Columns, Nest
 from tfrl.policy.minibatches import RowMinibatches, SequenceMinibatches
 from tfrl.replay.sequences import BRIDGE_OBS, BURN_IN_OBS, BURN_IN_STEPS, STEPS_SUMMED
@@ -17,7 +22,7 @@ from tfrl.spaces.checks import as_array, check_state
 _SHARE_OF_LARGEST = 0.9
 
 
-class Rows:
+class RowLayout:
     """A loss gets [B, ...], shuffled and without padding."""
 
     is_sequential = False
@@ -53,7 +58,7 @@ class Rows:
         return SampleBatch(columns).rows(valid)
 
 
-class Sequences(Rows):
+class SequenceLayout(RowLayout):
     """A loss gets [B, `length`, ...], with the state before each sequence. Callers may bring such sequences too.
 
     Replay's draws come cut already, and stay as they are: each of the learner's rows is then a whole sequence.
@@ -129,3 +134,30 @@ def leading_axes(batch: Mapping[str, Nest]) -> int:
         if name in batch:
             return 2 if np.ndim(batch[name]) == 2 else 1
     return 1
+
+
+def prepared_columns(raw: Columns, codec: Codec, models: Mapping[str, keras.Model]) -> Columns:
+    """For sequences from replay: the steps after them, encoded, and under each name in `models` its burnt-in state.
+
+    Burn-in refreshes a stored state on the steps before a sequence (Kapturowski et al. 2019).
+    No loss is running yet, so these passes are in inference mode, and no tape sees them.
+    """
+    columns = {}
+    if BRIDGE_OBS in raw:
+        bridge = codec.encode({"obs": raw[BRIDGE_OBS]})
+        columns[BRIDGE_OBS] = bridge["obs"]
+        columns |= {BRIDGE_MASK: bridge["action_mask"]} if "action_mask" in bridge else {}
+    if BURN_IN_OBS in raw:
+        columns |= {name: _burnt_in(model, raw, codec) for name, model in models.items()}
+    return columns
+
+
+def _burnt_in(model: keras.Model, raw: Columns, codec: Codec) -> list[tf.Tensor]:
+    steps, length = nests.flatten(raw[BURN_IN_OBS])[0].shape[1], raw["loss_mask"].shape[1]
+    state = list(raw["state_in"])
+    # A model gives only its last state, and near an episode's start fewer steps are real. Those are whole blocks.
+    for start, stop in itertools.pairwise(sorted({0, *range(steps, 0, -length)})):
+        obs = nests.map_leaves(lambda leaf, part=slice(start, stop): leaf[:, part], raw[BURN_IN_OBS])
+        after = control_flow.call(model.forward_train, codec.encode_step(obs, state))["state_out"]
+        state = choose(raw[BURN_IN_STEPS] >= steps - start, nests.flatten(after), state)
+    return [tf.stop_gradient(part) for part in state]

@@ -16,11 +16,11 @@ from tfrl.graph import packing, seeds
 from tfrl.graph.compilation import Compiler, Stage
 from tfrl.graph.variables import as_tf
 from tfrl.nests import Columns, Nest
-from tfrl.policy.batch_statistics import BatchStatistics
 from tfrl.policy.clock import Clock
 from tfrl.policy.descent import Descent
-from tfrl.policy.epochs import run_epochs
-from tfrl.policy.layouts import Rows
+from tfrl.policy.layouts import RowLayout
+from tfrl.policy.minibatches import run_epochs
+from tfrl.policy.normalizing import BatchStatistics
 from tfrl.policy.reports import SKIPPED, SKIPPED_BY, TAKEN_BY, UPDATES, LearnResult, Stats, as_stats, report
 
 # In the order of the objective's variables; for several objectives, such a list under each name.
@@ -30,7 +30,7 @@ Then: TypeAlias = Callable[[], Columns]
 _COUNT = Option(None, kind=int | None, low=1)
 
 
-class Steps(NamedTuple):
+class UpdateHooks(NamedTuple):
     """The tensor functions that a run of updates is made of."""
 
     prepare: Callable[[Columns, bool], SampleBatch]  # (a raw minibatch, whether it will be learned from) -> encoded.
@@ -48,8 +48,8 @@ class Learner:
     def __init__(
         self,
         name: str,
-        steps: Steps,
-        layout: Rows,
+        hooks: UpdateHooks,
+        layout: RowLayout,
         statistics: BatchStatistics,
         compiler: Compiler,
         clock: Clock,
@@ -61,7 +61,7 @@ class Learner:
         self._uncounted: Columns | None = None  # The rows behind gradients that have yet to be applied.
         self.descents: list[Descent] = []
         self.frozen: list[keras.Variable] = []  # Those of the model's that no optimizer has been built for.
-        self._name, self._steps, self._compiler, self._clock, self._stream = name, steps, compiler, clock, stream
+        self._name, self._hooks, self._compiler, self._clock, self._stream = name, hooks, compiler, clock, stream
 
     @property
     def trace_key(self) -> tuple[bool, ...]:
@@ -102,16 +102,16 @@ class Learner:
 
     def run_updates(self, rows: Columns, num_epochs: int, minibatch_size: int | None, shuffle: bool) -> Columns:
         """An update on each minibatch of raw `rows`, in each epoch. `reports.report` reads the result."""
-        steps, minibatches = self._steps, self.layout.minibatches(rows, minibatch_size)
+        hooks, minibatches = self._hooks, self.layout.minibatches(rows, minibatch_size)
 
         def update(rows: Columns, picked: Nest) -> Columns:
-            batch = steps.prepare(minibatches.gather(rows, picked), True)
-            stats = self._hook_stats(batch) | as_stats(steps.update(batch) or {})
+            batch = hooks.prepare(minibatches.gather(rows, picked), True)
+            stats = self._hook_stats(batch) | as_stats(hooks.update(batch) or {})
             if "td_error" in stats:
                 stats["td_error"] = self.layout.errors_to_report(stats["td_error"], batch)
             if self._clock.counts_updates:
                 self._clock.advance(1 - stats.get(SKIPPED, 0.0))
-            return {"stats": stats, "stop": tf.convert_to_tensor(steps.should_stop(dict(stats)))}
+            return {"stats": stats, "stop": tf.convert_to_tensor(hooks.should_stop(dict(stats)))}
 
         def staged(picked: Nest) -> Stage:
             return self._compiler.stage(update, rows, picked)
@@ -122,8 +122,8 @@ class Learner:
             else:
                 stats = run_epochs(staged, rows, minibatches, num_epochs, self.next_seed if shuffle else None)
         result = {"td_error": stats.pop("td_error")} if "td_error" in stats else {}
-        stats |= as_stats(steps.after_updates(dict(stats)) or {}) | as_stats(steps.more_stats())
-        return result | {"stats": packing.pack(dict(sorted(steps.decoded(stats).items())), 0)}
+        stats |= as_stats(hooks.after_updates(dict(stats)) or {}) | as_stats(hooks.more_stats())
+        return result | {"stats": packing.pack(dict(sorted(hooks.decoded(stats).items())), 0)}
 
     def td_error(self, rows: Columns) -> tf.Tensor:
         """Each row's error. The random stream is put back, so that asking does not change later updates."""
@@ -146,15 +146,15 @@ class Learner:
                 gradients[descent.name] = [tf.zeros_like(v) if g is None else tf.convert_to_tensor(g) for g, v in pairs]
                 stats |= own
             stats.pop("td_error", None)
-            return gradients.get("", gradients), self._steps.decoded(as_stats(stats))
+            return gradients.get("", gradients), self._hooks.decoded(as_stats(stats))
 
     def _whole_batch(self, rows: Columns) -> SampleBatch:
         """All of `rows` as the one batch that a loss would see."""
         minibatches = self.layout.minibatches(rows, None)
-        return self._steps.prepare(minibatches.gather(rows, minibatches.pick(minibatches.order(None), 0)), False)
+        return self._hooks.prepare(minibatches.gather(rows, minibatches.pick(minibatches.order(None), 0)), False)
 
     def _hook_stats(self, batch: SampleBatch) -> Stats:
-        return {} if self._steps.stats_fn is None else as_stats(self._steps.stats_fn(batch.copy()))
+        return {} if self._hooks.stats_fn is None else as_stats(self._hooks.stats_fn(batch.copy()))
 
     # From NumPy to NumPy.
 

@@ -1,8 +1,8 @@
-"""Cutting rows into minibatches, in tensor ops whose shapes are fixed wherever the batch's are."""
+"""Cutting rows into minibatches, and the loop over those, in tensor ops whose shapes are fixed if the batch's are."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -10,17 +10,21 @@ from tfrl import nests
 from tfrl.data.sample_batch import STATE_COLUMNS
 from tfrl.graph import seeds
 from tfrl.graph.chunks import size_of
-from tfrl.graph.compilation import shuffled_order
+from tfrl.graph.compilation import Stage, shuffled_order
+from tfrl.nests import Columns, Nest
+from tfrl.policy.reports import UPDATES, Stats
+
+Size: TypeAlias = int | tf.Tensor  # A Python int if the trace knows it.
+Picked: TypeAlias = tf.Tensor | tuple[tf.Tensor, tf.Tensor]  # Row indices, or the starts and lengths of sequences.
 
 _ROUNDS = 3
 
 
-def _num_rows(rows: Mapping[str, Any]) -> Any:
-    """A Python int if the trace knows it, or else a tensor."""
+def _num_rows(rows: Mapping[str, Nest]) -> Size:
     return size_of(nests.flatten(dict(rows))[0], 0)
 
 
-def permutation(size: Any, seed: tf.Tensor) -> tf.Tensor:
+def permutation(size: Size, seed: tf.Tensor) -> tf.Tensor:
     """A random order of range(size).
 
     Sorting is slow under XLA. So where the indices make a broad grid, its rows and its columns are each turned
@@ -45,7 +49,7 @@ class RowMinibatches:
     `count` minibatches come from `pick`, and `remainder`, unless it is None, picks one more.
     """
 
-    def __init__(self, rows: Mapping[str, Any], size: int | None) -> None:
+    def __init__(self, rows: Mapping[str, Nest], size: int | None) -> None:
         self.num_rows = _num_rows(rows)
         fixed = isinstance(self.num_rows, int)
         self.is_whole = size is None or (fixed and size >= self.num_rows)
@@ -60,15 +64,15 @@ class RowMinibatches:
             return tf.range(self.num_rows)
         return permutation(self.num_rows, seed)
 
-    def pick(self, order: tf.Tensor, index: Any) -> Any:
+    def pick(self, order: tf.Tensor, index: Size) -> tf.Tensor:
         if isinstance(self.num_rows, int):
             return tf.slice(order, [index * self._size], [self._size])
         return order[index * self._size : (index + 1) * self._size]
 
-    def remainder(self, order: tf.Tensor) -> Any:
+    def remainder(self, order: tf.Tensor) -> tf.Tensor:
         return order[self.count * self._size :]
 
-    def gather(self, rows: Mapping[str, Any], picked: Any) -> dict[str, Any]:
+    def gather(self, rows: Mapping[str, Nest], picked: tf.Tensor) -> Columns:
         columns = {name: column for name, column in rows.items() if name != "sequence_starts"}
         return columns if self.is_whole else nests.map_leaves(lambda leaf: tf.gather(leaf, picked), columns)
 
@@ -82,7 +86,7 @@ class SequenceMinibatches:
 
     has_remainder = is_whole = False
 
-    def __init__(self, rows: Mapping[str, Any], size: int | None, length: int, fixed_shapes: bool) -> None:
+    def __init__(self, rows: Mapping[str, Nest], size: int | None, length: int, fixed_shapes: bool) -> None:
         self.num_rows = total = _num_rows(rows)
         self._length = length
         index = tf.range(total)
@@ -95,7 +99,7 @@ class SequenceMinibatches:
         self._lengths = tf.math.unsorted_segment_sum(tf.ones_like(index), sequence, total)
         self._starts = tf.cumsum(self._lengths, exclusive=True)
         self._num_sequences = sequence[-1] + 1
-        self._width: Any
+        self._width: Size
         if size is not None and (not isinstance(total, int) or size < total):
             self._width = max(size // length, 1)
             if not isinstance(total, int):
@@ -111,15 +115,15 @@ class SequenceMinibatches:
         keys = seeds.uniform([self.num_rows], seed)
         return shuffled_order(tf.where(self._lengths > 0, keys, 2.0))
 
-    def pick(self, order: tf.Tensor, index: Any) -> Any:
+    def pick(self, order: tf.Tensor, index: Size) -> Picked:
         """(the first row, the length) of each sequence: [S] each."""
         turns = index + tf.range(self._width) * self.count
         is_real = turns < self._num_sequences
         chosen = tf.gather(order, tf.where(is_real, turns, index))
         return tf.gather(self._starts, chosen), tf.where(is_real, tf.gather(self._lengths, chosen), 0)
 
-    def gather(self, rows: Mapping[str, Any], picked: Any) -> dict[str, Any]:
-        starts, lengths = picked
+    def gather(self, rows: Mapping[str, Nest], picked: Picked) -> Columns:
+        starts, lengths = map(tf.convert_to_tensor, picked)
         steps = tf.range(self._length)[None]
         index = starts[:, None] + tf.minimum(steps, tf.maximum(lengths[:, None] - 1, 0))  # [S, length]
         columns = {name: each for name, each in rows.items() if name not in (*STATE_COLUMNS, "sequence_starts")}
@@ -130,3 +134,77 @@ class SequenceMinibatches:
 
     def remainder(self, order: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError("Sequences are dealt out evenly, so none remain.")
+
+
+def run_epochs(
+    staged: Callable[[Picked], Stage],
+    rows: Columns,
+    minibatches: RowMinibatches | SequenceMinibatches,
+    num_epochs: int,
+    next_seed: Callable[[], tf.Tensor] | None,
+) -> Stats:
+    """The means of the updates' stats, and each row's "td_error" [B] if they have one.
+
+    `staged(picked)` is an update for minibatches like that one: (rows, picked) -> {"stats": ..., "stop": ...}.
+    Without `next_seed` nothing is shuffled.
+    """
+    # The loop is outside the stage, so a convolution in it is never inside an XLA loop, which is very slow.
+    stage = staged(minibatches.pick(minibatches.order(None), 0))
+    found = {} if stage.outputs is None else stage.outputs["stats"]
+    # One vector holds them all, since a compiled loop pays for each value that it carries.
+    names = [name for name in found if name != "td_error"]
+    has_rows = isinstance(minibatches, RowMinibatches)
+
+    def tally(totals: Columns, stage: Stage, picked: Picked) -> Columns:
+        out = stage.call(rows, picked)
+        stats, totals = dict(out["stats"]), totals | {"stop": out["stop"]}
+        if (errors := stats.pop("td_error", None)) is not None and has_rows:
+            so_far = totals.get("td_error", tf.zeros([minibatches.num_rows]))
+            totals["td_error"] = tf.tensor_scatter_nd_update(so_far, picked[:, None], errors)
+        if stage.outputs is None:  # Run eagerly, each update may bring new names.
+            names.extend(name for name in stats if name not in names)
+            totals["sums"] = tf.pad(totals["sums"], [[0, 0], [0, 1 + len(names) - totals["sums"].shape[1]]])
+        values = tf.stack([1.0, *(stats.get(name, math.nan) for name in names)])
+        absent = tf.math.is_nan(values)
+        return totals | {"sums": totals["sums"] + tf.where(absent, 0.0, tf.stack([values, tf.ones_like(values)]))}
+
+    # XLA draws other numbers from a seed, and replicas must get the minibatches that one device would.
+    shuffled = (
+        tf.function(minibatches.order, jit_compile=True, autograph=False) if stage.missed_xla else minibatches.order
+    )
+
+    def epoch(totals: Columns) -> Columns:
+        order = minibatches.order(None) if next_seed is None else shuffled(next_seed())
+        totals = _repeat(minibatches.count, lambda i, so_far: tally(so_far, stage, minibatches.pick(order, i)), totals)
+        if not minibatches.has_remainder:
+            return totals
+        picked = minibatches.remainder(order)
+        last = staged(picked)
+        # A loop of one turn, since `tf.cond` loses inputs of a function that has mirrored variables.
+        return _repeat(tf.constant(1), lambda _, so_far: tally(so_far, last, picked), totals)
+
+    # [2, 1 + names]: the sums of the values, and how many there were. The first column counts the updates.
+    totals = {"stop": tf.constant(False), "sums": tf.zeros([2, 1 + len(names)])}
+    if "td_error" in found and has_rows:
+        totals["td_error"] = tf.zeros([minibatches.num_rows])
+    totals = _repeat(num_epochs, lambda _, so_far: epoch(so_far), totals)
+    (sums, counts), labels = tf.unstack(totals["sums"]), [UPDATES, *names]
+    means = sums / tf.where([name.startswith("num_") for name in labels], 1.0, counts)
+    stats = dict(zip(labels, tf.unstack(means), strict=True))
+    return stats | {UPDATES: sums[0]} | ({"td_error": totals["td_error"]} if "td_error" in totals else {})
+
+
+def _repeat(times: tf.Tensor | int, body: Callable[[tf.Tensor | int, Columns], Columns], totals: Columns) -> Columns:
+    """`totals = body(i, totals)` for each i below `times`, until `totals["stop"]`."""
+    if isinstance(times, int) and times == 1:
+        return body(0, totals)
+    if tf.executing_eagerly():  # Here `totals` gains its keys on the way, which `tf.while_loop` forbids.
+        for index in range(int(times)):
+            totals = totals if totals["stop"] else body(index, totals)
+        return totals
+    return tf.while_loop(
+        lambda index, totals: (index < times) & ~totals["stop"],
+        lambda index, totals: (index + 1, body(index, totals)),
+        (0, totals),
+        parallel_iterations=1,
+    )[1]

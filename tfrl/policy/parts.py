@@ -21,15 +21,14 @@ from tfrl.models.layers import layers_in
 from tfrl.models.values import values_of
 from tfrl.nests import Columns
 from tfrl.policy.actor import Actor
-from tfrl.policy.batch_statistics import BatchStatistics
-from tfrl.policy.burn_in import prepared_columns
 from tfrl.policy.clock import Clock
 from tfrl.policy.descent import Descent
 from tfrl.policy.hooks import Function, Hooks
 from tfrl.policy.ingestor import Ingestor
-from tfrl.policy.layouts import Rows, Sequences
-from tfrl.policy.learner import Learner, Steps
+from tfrl.policy.layouts import RowLayout, SequenceLayout, prepared_columns
+from tfrl.policy.learner import Learner, UpdateHooks
 from tfrl.policy.network import Network
+from tfrl.policy.normalizing import BatchStatistics
 from tfrl.policy.reports import Stats
 from tfrl.replay.sequences import STEPS_SUMMED
 
@@ -77,9 +76,11 @@ class Parts:
             hooks.postprocess_fn,
         )
         updates = method("update"), method("should_stop"), method("after_updates")
-        steps = Steps(self._prepare, hooks.stats_fn, *updates, lambda: self.actor.exploration.stats(), self._decoded)
+        own = UpdateHooks(
+            self._prepare, hooks.stats_fn, *updates, lambda: self.actor.exploration.stats(), self._decoded
+        )
         statistics = BatchStatistics(codec, clock, config.replays, bool(config.get("hindsight")))
-        self.learner = Learner(name, steps, Rows(codec), statistics, compiler, clock, learning, num_updates)
+        self.learner = Learner(name, own, RowLayout(codec), statistics, compiler, clock, learning, num_updates)
 
     # The stages of construction, between which hooks run.
 
@@ -89,7 +90,7 @@ class Parts:
         self.variables.add_all("model", model.variables, "shared")
         if state := self.network.initial_state:
             burns_in = bool(self.config.get("burn_in"))
-            self.learner.layout = Sequences(
+            self.learner.layout = SequenceLayout(
                 self.codec, state, self._settings["max_seq_len"], self.compiler.mode == "xla", burns_in
             )
         elif self._settings.get("use_lstm"):

@@ -15,8 +15,8 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, suggest
 from tfrl.models.distributions import ActionDistribution
 from tfrl.nests import Nest
+from tfrl.policy.descent import Loss, Objective
 from tfrl.policy.hooks import Hooks
-from tfrl.policy.objectives import Loss, Objective
 from tfrl.policy.policy import Policy
 
 # The types that the hooks state for their `policy` and `config`. The class that is made counts as a `P`.

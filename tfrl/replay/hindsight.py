@@ -1,6 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al. 2017, arXiv:1707.01495).
 
-`Episodes` gathers steps, `HindsightReplay` draws them with new goals, and `relabelled` applies those. The last is
+`EpisodeAdder` gathers steps, `HindsightReplay` draws them with new goals, and `relabelled` applies those. The last is
 apart from the second since a shard of Ape-X has no environment.
 """
 
@@ -12,11 +12,9 @@ import numpy as np
 from tfrl import nests
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.nests import Columns, Nest
+from tfrl.replay.adders import EPISODE, STEP, STEPS_LEFT, RunAdder, need_runs, read_steps, window_sums
 from tfrl.replay.buffer import ReplayBuffer, Rows
-from tfrl.replay.goals import ACHIEVED, DESIRED, Goals
-from tfrl.replay.infos import Infos, as_columns, from_columns
-from tfrl.replay.n_step import read_steps, window_sums
-from tfrl.replay.runs import EPISODE, STEP, STEPS_LEFT, Runs, need_runs
+from tfrl.replay.goals import ACHIEVED, DESIRED, Goals, Infos, as_columns, from_columns
 
 LONGEST_EPISODE = 2000  # A longer one is stored in pieces, so that a task with no end learns too.
 _STEPS_CHECKED = 1000
@@ -24,7 +22,7 @@ _INFO, _PENDING = "goal_infos", "hindsight"
 _OUTCOME = ("new_obs", "rewards", "terminateds", "truncateds", _INFO)
 
 
-class Episodes(Runs):
+class EpisodeAdder(RunAdder):
     """Whole episodes of single steps, with as much of their `infos` as the environment's goal functions read."""
 
     def __init__(self, goals: Goals, n_step: int = 1) -> None:
@@ -109,7 +107,7 @@ class HindsightReplay(ReplayBuffer):
 
 
 def relabelled(goals: Goals, gamma: float, drawn: Columns) -> SampleBatch:
-    """Rows as `NStep` would have made them, had the new goals been the real ones from their first step on."""
+    """Rows as `NStepAdder` would have made them, had the new goals been the real ones from their first step on."""
     rows, steps = SampleBatch(drawn), drawn[_PENDING]
     del rows[_PENDING]
     rewards, terminateds, is_chosen = steps["rewards"].copy(), steps["terminateds"].copy(), steps["is_chosen"]  # [B, n]

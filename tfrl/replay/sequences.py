@@ -14,9 +14,8 @@ import numpy as np
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Columns
+from tfrl.replay.adders import EPISODE, STEP, STEPS_LEFT, RunAdder, need_runs, window_sums
 from tfrl.replay.buffer import ReplayBuffer, Rows
-from tfrl.replay.n_step import window_sums
-from tfrl.replay.runs import EPISODE, STEP, STEPS_LEFT, Runs, need_runs
 from tfrl.storage.state import Array, Json
 
 # What a draw has beside the columns of its steps [S, length, ...] and `state_in` [S, ...], which precedes burn-in.
@@ -52,7 +51,7 @@ class Sequencing:
         return {_SHARE: np.zeros((1, self.share_size), np.float32), _BEHIND: np.zeros(1, np.int32)}
 
 
-class Blocks(Runs):
+class SequenceAdder(RunAdder):
     """Blocks of single steps, from fragments with a `state_out`."""
 
     def __init__(self, sequencing: Sequencing, first_serial: int = 0) -> None:
@@ -113,7 +112,7 @@ class SequenceReplay(ReplayBuffer):
         return self._num_drawn > 0
 
     def add(self, rows: Rows, priorities: np.ndarray | None = None) -> None:
-        """Takes what `Blocks` gives; or saved rows, which `count_on_from` must follow."""
+        """Takes what `SequenceAdder` gives; or saved rows, which `count_on_from` must follow."""
         need_runs(rows, "a recurrent model")
         if _BEHIND in rows:
             self._is_indexed = False

@@ -14,10 +14,9 @@ from tfrl.metrics import Metrics
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
 from tfrl.policy.reports import LearnResult
-from tfrl.runners import fused
 from tfrl.runners.collector import Collector, Rollout, join
 from tfrl.runners.episodes import SamplingLog
-from tfrl.runners.tensor_collector import TensorCollector
+from tfrl.runners.tensor_collector import TensorCollector, fused_iteration
 from tfrl.spaces import MASK_KEY
 
 T = TypeVar("T")
@@ -87,7 +86,7 @@ class EnvRunnerGroup:
     def _sample_and_learn_fused(self, collector: TensorCollector, epochs: int, size: int | None) -> LearnResult:
         returns = self._running_returns(0, collector.begin(), collector.envs.num_envs)
         with self._metrics.log_time(("timers", "sample_and_learn")):
-            done = fused.sample_and_learn(collector, returns, epochs, size)
+            done = fused_iteration(collector, returns, epochs, size)
         self._returns[0] = done.returns
         self._metrics.aggregate([done.sampling_stats], key="env_runners")
         self.log.add(done.steps, done.episodes)

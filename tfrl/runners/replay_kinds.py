@@ -17,11 +17,11 @@ from tfrl.memory import refuse_beyond_memory
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
 from tfrl.replay import Adder
+from tfrl.replay.adders import NStepAdder
 from tfrl.replay.buffer import ReplayBuffer
 from tfrl.replay.goals import Goals, check_goal_space
-from tfrl.replay.hindsight import Episodes, HindsightReplay, Relabelling, relabelled
-from tfrl.replay.n_step import NStep
-from tfrl.replay.sequences import Blocks, SequenceReplay, Sequencing
+from tfrl.replay.hindsight import EpisodeAdder, HindsightReplay, Relabelling, relabelled
+from tfrl.replay.sequences import SequenceAdder, SequenceReplay, Sequencing
 
 _SHARE_RELABELLED = 0.8  # Four new goals for each real one, as in the paper.
 # The critic judges the action that was taken, not the draw before clipping.
@@ -48,7 +48,7 @@ class Transitions:
 
     def adder(self, first_serial: int = 0) -> Adder:
         """Two that feed one buffer at once need serial numbers for their episodes that lie far apart."""
-        return NStep(self._config["n_step"], self._config.gamma, pauses=bool(self._config.policies))
+        return NStepAdder(self._config["n_step"], self._config.gamma, pauses=bool(self._config.policies))
 
     def buffer_class(self, is_remote: bool = False) -> Callable[..., ReplayBuffer]:
         """Takes the arguments of `ReplayBuffer`. The draws of one that `is_remote` must go through `finished`."""
@@ -75,7 +75,7 @@ class Hindsight(Transitions):
         self._goals, self.steps_read = goals, self.batch_rows * self._config["n_step"]
 
     def adder(self, first_serial: int = 0) -> Adder:
-        return Episodes(self._goals, self._config["n_step"])
+        return EpisodeAdder(self._goals, self._config["n_step"])
 
     def buffer_class(self, is_remote: bool = False) -> Callable[..., ReplayBuffer]:
         rule, share = "final" if self._config["hindsight"] == "final" else "future", self._config["hindsight_share"]
@@ -102,7 +102,7 @@ class Sequences(Transitions):
         refuse_beyond_memory(size, f"A batch of {self.steps_read:,} steps", named)
 
     def adder(self, first_serial: int = 0) -> Adder:
-        return Blocks(self._sequencing, first_serial)
+        return SequenceAdder(self._sequencing, first_serial)
 
     def buffer_class(self, is_remote: bool = False) -> Callable[..., ReplayBuffer]:
         return functools.partial(SequenceReplay, self._sequencing)

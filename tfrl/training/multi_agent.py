@@ -10,7 +10,7 @@ import tensorflow as tf
 import tfrl
 from tfrl import spaces
 from tfrl.config import Config, merge, resolve
-from tfrl.config.agents import check_id, parse_ids, parse_mapping
+from tfrl.config.sections import check_id, parse_ids, parse_mapping
 from tfrl.envs.games import Games
 from tfrl.envs.making import SEVERAL_AGENTS
 from tfrl.errors import ConfigError
@@ -94,7 +94,7 @@ class MultiAgentTrainers(Trainers):
         if not self.config.num_env_runners:
             return MultiAgentCollector(self.policies, self._envs, env_seed(self.config.drawn_seed))
         from tfrl.runners.remote.collector import RayCollector  # Only now is Ray needed.
-        from tfrl.runners.remote.recipe import EnvRecipe
+        from tfrl.runners.remote.worker import EnvRecipe
 
         make_each = functools.partial(EnvRecipe(self.config).multi_agent_collector, self._envs.state_space is not None)
         return RayCollector(

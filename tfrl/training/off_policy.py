@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import ClassVar, cast
 
 import numpy as np
@@ -19,16 +21,43 @@ from tfrl.replay import Adder, Replay
 from tfrl.replay.buffer import ReplayBuffer, check_fits
 from tfrl.runners.multi_agent.sharing import PolicyShare
 from tfrl.runners.replay_kinds import replay_kind, stored_columns
-from tfrl.storage.state import Large, State
+from tfrl.storage.state import Json, Large, State
 from tfrl.training.algorithm import Algorithm
-from tfrl.training.divergence import ValueWatch, in_user_rewards
+from tfrl.training.diagnostics import ValueWatch, in_user_rewards
 from tfrl.training.off_policy_config import OffPolicyConfig
-from tfrl.training.pacer import Pacer
 from tfrl.training.trainer import Run, Trainer
 
 # A run of updates is cut short rather than hold more than this at once, which matters for images.
 _MAX_BYTES_IN_A_RUN = 256 * 2**20
 _LOGGED_SERIALS = 2**62  # Where the numbers of logged episodes start, clear of any runner's.
+
+
+class Pacer:
+    """Each step after the first `free_steps` earns `rate` updates. A fraction of one is carried over, exactly."""
+
+    def __init__(self, rate: Fraction, free_steps: int) -> None:
+        self._rate, self._free_steps = rate, free_steps
+        self.owed = Fraction(0)
+
+    def earn(self, before: int, now: int) -> None:
+        """Counts the steps between two readings of a counter."""
+        self.owed += self._rate * max(now - max(before, self._free_steps), 0)
+
+    def pay(self, updates: int) -> None:
+        self.owed = max(self.owed - updates, Fraction(0))
+
+    def runs(self, lengths: Sequence[int]) -> Iterator[int]:
+        """Pays what is owed in runs of these lengths, longest first, and yields each."""
+        for length in sorted(lengths, reverse=True):
+            while self.owed >= length:
+                self.owed -= length
+                yield length
+
+    def get_state(self) -> Json:
+        return {"updates_owed": self.owed.as_integer_ratio()}
+
+    def set_state(self, state: Json) -> None:
+        self.owed = Fraction(*state["updates_owed"])
 
 
 class ReplayTrainer(Trainer):

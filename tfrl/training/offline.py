@@ -22,7 +22,7 @@ from tfrl.storage.paths import locate
 from tfrl.storage.state import State
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.callbacks import Callback, Evaluate, listens
-from tfrl.training.divergence import ValueWatch, in_user_rewards
+from tfrl.training.diagnostics import ValueWatch, in_user_rewards
 from tfrl.training.trainer import Run, Trainer, warn_of_wrappers
 
 _OF_SAMPLING = (

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 import gymnasium
 
 from tfrl import spaces
-from tfrl.config import Config, aliases
-from tfrl.config.agents import DEFAULT_ID, check_id
+from tfrl.config import Config, rllib
+from tfrl.config.sections import DEFAULT_ID, check_id
 from tfrl.envs.games import Games
 from tfrl.envs.views import AgentId, View
 from tfrl.errors import ConfigError, suggest
@@ -36,7 +36,7 @@ def own_settings(config: Config) -> dict[str, Columns]:
 
 
 def refuse_shared(policy_id: str, own: Columns, config: Config) -> None:
-    for name in aliases.translate(own, config.options).keys() & set(SHARED):
+    for name in rllib.translate(own, config.options).keys() & set(SHARED):
         raise ConfigError(f"{name} holds for all policies at once, so {policy_id!r} cannot have its own.")
 
 

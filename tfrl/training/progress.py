@@ -5,18 +5,17 @@ import logging
 import math
 import sys
 import time
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from tfrl.metrics import readable
+from tfrl.metrics import Results, readable
 
 _LOGGER = logging.getLogger("tfrl")
 
 
-def _losses(result: dict[str, Any]) -> str:
+def _losses(result: Results) -> str:
     """For learning from data, which plays no episodes."""
     learned, held_out = result.get("learners", {}), result.get("held_out", {})
     name = next((name for name in ("total_loss", "critic_loss", *held_out) if name in learned), None)
@@ -49,7 +48,7 @@ class ProgressReport:
             self._task = self._bar.add_task("compiling", total=target, completed=start)
             self._bar.start()
 
-    def write(self, result: dict[str, Any], step: int) -> None:
+    def write(self, result: Results, step: int) -> None:
         if "env_runners" in result:
             mean = result["env_runners"]["episode_return_mean"]
             status = f"return {readable(mean)}" if math.isfinite(mean) else "no episode yet"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import ClassVar, cast
 
 from tfrl.config import Config, merge
-from tfrl.config.agents import DEFAULT_ID
+from tfrl.config.sections import DEFAULT_ID
 from tfrl.datasets.dataset import parse_data
 from tfrl.envs.games import Games
 from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs_with_any_mask
@@ -27,7 +27,7 @@ from tfrl.runners.multi_worker import MultiWorkerCollector
 from tfrl.spaces.fitting import HasSpaces
 from tfrl.storage.state import State
 from tfrl.training.callbacks import Callback
-from tfrl.training.stuck import StuckWatch, warn_of_unbounded_actions
+from tfrl.training.diagnostics import StuckWatch, warn_of_unbounded_actions
 
 
 @dataclasses.dataclass
@@ -104,8 +104,8 @@ class Trainer:
         if not config.num_env_runners:
             return local_collector(self.policy, envs, env_seed(config.drawn_seed, 0, int(self.policy.timestep)))
         from tfrl.runners.remote.collector import RayCollector  # Only now is Ray needed.
-        from tfrl.runners.remote.recipe import EnvRecipe
         from tfrl.runners.remote.streaming import StreamingCollector
+        from tfrl.runners.remote.worker import EnvRecipe
 
         envs.close()
         kind = StreamingCollector if config.get("max_policy_lag") else RayCollector

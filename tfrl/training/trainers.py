@@ -6,7 +6,7 @@ from typing import TypeAlias, cast
 import tfrl
 from tfrl import spaces
 from tfrl.config import Config, resolve, sizes
-from tfrl.config.agents import DEFAULT_ID
+from tfrl.config.sections import DEFAULT_ID
 from tfrl.envs.making import TensorEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError

@@ -11,7 +11,7 @@ import tensorflow as tf
 from ray_support import Counter, Guest, is_running, runner_pids, until
 
 import tfrl
-from tfrl.runners.episodes import join
+from tfrl.runners.collector import join
 from tfrl.runners.remote.cluster import Connection, ray
 from tfrl.runners.remote.host import Host
 from tfrl.runners.remote.pool import Member, Pool

@@ -8,24 +8,80 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from tfrl import nests, spaces
 from tfrl.envs.games import Games, News
-from tfrl.envs.views import AgentId, Leaves, View
-from tfrl.errors import ConfigError, UnsupportedSpaceError, suggest
+from tfrl.envs.stepping import each_row
+from tfrl.envs.views import AgentId, Leaves, View, stacked
+from tfrl.errors import ConfigError, DataError, UnsupportedSpaceError, suggest
+from tfrl.graph.light import Split
 from tfrl.nests import Columns, Nest
+from tfrl.policy.actor import Actor
 from tfrl.policy.policy import Policy
 from tfrl.policy.random_policy import RandomPolicy
 from tfrl.runners.collector import Collector
 from tfrl.runners.episodes import Episode, shares
-from tfrl.runners.multi_agent.acting import Acting, Trajectory
 from tfrl.runners.multi_agent.mapping import BY_SPACES, EpisodeMapping, MappingSchedule
-from tfrl.runners.multi_agent.rows import Part, Rows
+from tfrl.runners.multi_agent.rows import Move, PolicyRows, RowRecorder
+
+
+@dataclasses.dataclass(slots=True)
+class Trajectory:
+    """One agent, from its first turn to its end."""
+
+    agent: AgentId
+    policy_id: str
+    env: int
+    slot: int
+    obs: Leaves
+    state: Leaves | None
+    carry: Leaves | None = None  # None until it has acted.
+    move: Move | None = None  # Its last, while that waits to become a row.
+    reward: float = 0.0  # Since that move.
+
+
+class Acting:
+    """Lasts for one sample, of about `num_steps` steps of `num_envs` environments."""
+
+    def __init__(self, actor: Actor, explore: bool, num_envs: int, num_steps: int, first_carry: Nest) -> None:
+        self._actor, self._explore, self._num_envs, self._num_steps = actor, explore, num_envs, num_steps
+        self._carry_nest, self._first_carry = first_carry, nests.flatten(first_carry)
+        self._steppers: dict[int, Split] = {}
+
+    def __call__(self, turns: list[Trajectory]) -> list[Nest]:
+        """Each one's action, from one call."""
+        # Each size of batch is traced anew, so the first turn is repeated up to one of a few sizes.
+        size = self._num_envs << ((len(turns) - 1) // self._num_envs).bit_length()
+        filled = turns + turns[:1] * (size - len(turns))
+        obs, carry = self._observations(filled), self._carry_nest
+        if self._first_carry:
+            parts = zip(*(each.carry or self._first_carry for each in filled), strict=True)
+            carry = nests.unflatten_as(carry, [np.array(part) for part in parts])
+        if size not in self._steppers:
+            self._steppers[size] = self._actor.stepper(self._explore, obs, carry, self._num_steps, waits=False)
+        starts = np.array([each.carry is None for each in filled])
+        (actions, carry), packed = self._steppers[size].call(obs, carry, starts)
+        call, carried = {"actions": actions, "packed": packed}, nests.flatten(carry)
+        for place, each in enumerate(turns):
+            each.move, each.reward = (each.obs, each.state, call, place), 0.0
+            each.carry = tuple([leaf[place] for leaf in carried]) if carried else ()
+        return each_row(actions)[: len(turns)]
+
+    def _observations(self, turns: list[Trajectory]) -> Nest:
+        codec = self._actor.codec
+        try:
+            return codec.check_obs(stacked(codec.observation_space, [each.obs for each in turns]))
+        except DataError:
+            for each in turns:  # To say whose it is.
+                codec.check_obs(stacked(codec.observation_space, [each.obs]), f"The observation of {each.agent!r}")
+            raise
 
 
 class MultiAgentRollout(NamedTuple):
     """What a `MultiAgentCollector` gives."""
 
-    parts: dict[str, Part]  # Of each recorded policy that completed a row.
+    parts: dict[str, PolicyRows]  # Of each recorded policy that completed a row.
     steps: int
     episodes: list[Episode]  # Those that ended.
     restarted: bool  # The environments were reset first, so no trajectory goes on from the last sample.
@@ -52,7 +108,7 @@ class _Record:
     """One sample, while it is taken."""
 
     upcoming: Iterator[EpisodeMapping]
-    rows: dict[str, Rows]
+    rows: dict[str, RowRecorder]
     num_steps: int  # Expected of each environment.
     longest: float = math.inf
     actings: dict[str, Acting] = dataclasses.field(default_factory=dict)
@@ -82,7 +138,7 @@ class MultiAgentCollector(Collector):
 
     def play_steps(self, num_steps: int, schedule: MappingSchedule, recorded: Iterable[str] = ()) -> MultiAgentRollout:
         """Takes `num_steps` steps in each environment. Only the `recorded` policies get rows."""
-        record = _Record(schedule.episodes(), {each: Rows() for each in recorded}, num_steps)
+        record = _Record(schedule.episodes(), {each: RowRecorder() for each in recorded}, num_steps)
         return self._sample(record, itertools.repeat(range(self.envs.num_envs), num_steps))
 
     def play_episodes(
@@ -91,7 +147,7 @@ class MultiAgentCollector(Collector):
         """Plays exactly `count` whole episodes, cut at `longest` steps."""
         if any(self._plays or ()):
             self.restart()
-        record = _Record(schedule.episodes(), {each: Rows() for each in recorded}, 1, longest)
+        record = _Record(schedule.episodes(), {each: RowRecorder() for each in recorded}, 1, longest)
         left = shares(count, self.envs.num_envs)
 
         def active() -> Iterator[list[int]]:

@@ -20,7 +20,7 @@ _BLANK_IN_PADDING = ("rewards", "terminateds", "truncateds")
 Move: TypeAlias = tuple[Leaves, Leaves | None, Columns, int]
 
 
-class Part(NamedTuple):
+class PolicyRows(NamedTuple):
     """Rows [B, ...]. Those of one environment and slot are in time order."""
 
     columns: Columns
@@ -28,7 +28,7 @@ class Part(NamedTuple):
     slots: np.ndarray
 
 
-class Rows:
+class RowRecorder:
     """Rows lie end to end in one list, which leaves Python's collector fewer objects to walk."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Rows:
         """`slot` tells apart the agents that one policy plays at once in one environment."""
         self.values += (env, slot, reward, new_state, *move, *outcome)
 
-    def as_part(self, codec: Codec) -> Part:
+    def as_part(self, codec: Codec) -> PolicyRows:
         width = 8 + len(Event._fields)
         envs, slots, rewards, new_states, *rest = (self.values[place::width] for place in range(width))
         obs, states, calls, places, _, _, new_obs, infos, terminateds, truncateds = rest
@@ -59,16 +59,16 @@ class Rows:
         columns |= {"terminateds": np.array(terminateds), "truncateds": np.array(truncateds)}
         if any(infos):
             columns["infos"] = np.array(infos, object)
-        return Part(columns, np.array(envs), np.array(slots))
+        return PolicyRows(columns, np.array(envs), np.array(slots))
 
 
-def joined(parts: Sequence[Part]) -> Part:
+def joined(parts: Sequence[PolicyRows]) -> PolicyRows:
     if any("infos" in part.columns for part in parts):
         parts = [part._replace(columns={"infos": np.full(len(part.envs), {}), **part.columns}) for part in parts]
-    return Part(*nests.map_leaves(lambda *leaves: np.concatenate(leaves), *map(tuple, parts)))
+    return PolicyRows(*nests.map_leaves(lambda *leaves: np.concatenate(leaves), *map(tuple, parts)))
 
 
-def as_fragment(part: Part, num_envs: int, width: int) -> Columns:
+def as_fragment(part: PolicyRows, num_envs: int, width: int) -> Columns:
     """[T, `num_envs` x `width`, ...]: a lane for each slot, with its rows in order and then padding."""
     lanes = part.envs * width + part.slots
     counts = np.bincount(lanes, minlength=num_envs * width)

@@ -134,7 +134,7 @@ class SharedSampler(Collector):
 
 
 def _joined(by_runner: Mapping[int, MultiAgentRollout], num_envs: int) -> MultiAgentRollout:
-    parts, every = collections.defaultdict[str, list[rows.Part]](list), by_runner.values()
+    parts, every = collections.defaultdict[str, list[rows.PolicyRows]](list), by_runner.values()
     for index, each in by_runner.items():
         for name, part in each.parts.items():
             parts[name].append(part._replace(envs=part.envs + index * num_envs))
@@ -190,7 +190,7 @@ class PolicyShare(Collector):
                 raise NoRows
         raise ConfigError(f"{_PATIENCE} samples in a row had no step of {self._id!r}. Check policy_mapping_fn.")
 
-    def _own_rows(self, part: rows.Part, steps: int) -> Rollout:
+    def _own_rows(self, part: rows.PolicyRows, steps: int) -> Rollout:
         has_gap, self._has_gap = self._has_gap, True  # Until these rows have passed the check.
         self._checks.check(part.columns)
         self._has_gap, self._episodes_missed = False, None

@@ -6,7 +6,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator
 
-from tfrl.config.agents import DEFAULT_ID
+from tfrl.config.sections import DEFAULT_ID
 from tfrl.metrics import Metrics
 from tfrl.policy.policy import Policy
 from tfrl.replay.buffer import ReplayBuffer
@@ -14,8 +14,8 @@ from tfrl.runners.collector import Rollout
 from tfrl.runners.episodes import Episode
 from tfrl.runners.remote.collector import Held, OnFailures, RayCollector, Runner, Snapshot
 from tfrl.runners.remote.pool import wait_for_any
-from tfrl.runners.remote.recipe import EnvRecipe
 from tfrl.runners.remote.sharded_replay import ShardedReplay, ShardMember
+from tfrl.runners.remote.worker import EnvRecipe
 from tfrl.runners.remote.writer import ReplayWriter, Report, write_once
 from tfrl.storage.state import Json
 

@@ -18,8 +18,7 @@ from tfrl.runners.episodes import shares
 from tfrl.runners.remote.cluster import Connection, cpu_share, ray
 from tfrl.runners.remote.host import EnvRunner
 from tfrl.runners.remote.pool import Member, Pool
-from tfrl.runners.remote.recipe import PolicyRecipe
-from tfrl.runners.remote.worker import MakeCollector, Rehearse, RemoteWorker, act_once, own_variables
+from tfrl.runners.remote.worker import MakeCollector, PolicyRecipe, Rehearse, RemoteWorker, act_once, own_variables
 from tfrl.storage.state import Json
 
 T = TypeVar("T")

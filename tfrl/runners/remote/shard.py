@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from tfrl.nests import Columns
 from tfrl.replay.buffer import ReplayBuffer, Rows
 from tfrl.storage.state import PIECE_BYTES, Json
 
@@ -45,7 +45,7 @@ class Shard:
             self._buffer.update_priorities(ids - (self._serial << _ID_BITS), errors)
         return self._size()
 
-    def sample(self, priorities: Priorities, num_rows: int, beta: float) -> dict[str, Any]:
+    def sample(self, priorities: Priorities, num_rows: int, beta: float) -> Columns:
         self.update(priorities)
         rows = self._buffer.sample(num_rows, beta)
         rows["row_ids"] += self._serial << _ID_BITS

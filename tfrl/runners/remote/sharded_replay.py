@@ -16,7 +16,7 @@ from tfrl.graph import seeds
 from tfrl.metrics import Metrics
 from tfrl.nests import Columns
 from tfrl.replay.buffer import ReplayBuffer
-from tfrl.replay.saved import SavedReplay
+from tfrl.replay.saved_replay import SavedReplay
 from tfrl.runners.episodes import shares
 from tfrl.runners.remote.cluster import Connection, ray
 from tfrl.runners.remote.host import ReplayShard
@@ -53,7 +53,7 @@ class ShardMember(Member):
 
 
 class Draw(NamedTuple):
-    rows: dict[str, Any]
+    rows: Columns
     shard: ShardMember
 
 
@@ -117,7 +117,7 @@ class ShardedReplay(Pool[ShardMember]):
         limit = self._config.max_requests_in_flight_per_replay_worker
         return limit is None or len(member.requests) < limit
 
-    def _arrived(self, member: ShardMember, rows: dict[str, Any]) -> None:
+    def _arrived(self, member: ShardMember, rows: Columns) -> None:
         member.num_draws -= 1
         self.ready.append(Draw(rows, member))
 

@@ -16,8 +16,7 @@ from tfrl.runners.collector import Collector, Rollout
 from tfrl.runners.episodes import renumbered
 from tfrl.runners.local import local_collector
 from tfrl.runners.remote.cluster import ray
-from tfrl.runners.remote.recipe import EnvRecipe
-from tfrl.runners.remote.worker import act_once, set_timestep
+from tfrl.runners.remote.worker import EnvRecipe, act_once, set_timestep
 from tfrl.runners.replay_kinds import replay_kind, stored_columns
 
 T = TypeVar("T")

@@ -1,19 +1,21 @@
-"""Turning fragments of experience into n-step rows for replay."""
+"""Adders: they turn fragments into n-step rows, or into runs of consecutive steps of one episode."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from tfrl import nests
+from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError
-from tfrl.nests import Columns
+from tfrl.nests import Columns, Nest
 
 _FROM_LAST_STEP = ("new_obs", "terminateds", "truncateds")
 _REQUIRED = frozenset({"rewards", *_FROM_LAST_STEP})
+STEPS_LEFT = "steps_left"  # How many more rows of its run come straight after a row.
+EPISODE, STEP = "episode_serial", "episode_step"
 
 
-class NStep:
+class NStepAdder:
     """Sums rewards over up to `n` steps of one episode (Sutton and Barto 2018, section 7.1).
 
     In each row, `rewards` is the discounted sum, `new_obs`, `terminateds` and `truncateds` are those of
@@ -34,7 +36,7 @@ class NStep:
         # The last steps [< n, N, ...], and which of them have yet to start a row.
         self._tail: tuple[Columns, np.ndarray] | None = None
 
-    def push(self, fragment: Mapping[str, Any]) -> Columns | None:
+    def push(self, fragment: Mapping[str, Nest]) -> Columns | None:
         """Gives the rows [B, ...] that a fragment [T, N, ...] completes, or None if there are none.
 
         Steps that lack their `n` successors wait for the next push, which must continue the same
@@ -88,7 +90,7 @@ class NStep:
         lengths = lengths.take(first)
         last = first + (lengths - 1) * chosen.shape[1]
 
-        def pick(column: Any, indices: np.ndarray) -> Any:
+        def pick(column: Nest, indices: np.ndarray) -> Nest:
             return nests.map_leaves(lambda leaf: leaf.reshape(chosen.size, *leaf.shape[2:]).take(indices, 0), column)
 
         rows = {name: pick(nest, last if name in _FROM_LAST_STEP else first) for name, nest in steps.items()}
@@ -104,7 +106,7 @@ def window_sums(rewards: np.ndarray, is_summed: np.ndarray, gamma: float) -> tup
     return returns.astype(rewards.dtype), powers.astype(np.float32)[counts], counts
 
 
-def read_steps(fragment: Mapping[str, Any]) -> tuple[Columns, np.ndarray]:
+def read_steps(fragment: Mapping[str, Nest]) -> tuple[Columns, np.ndarray]:
     """A fragment's columns as checked arrays, and its mask [T, N] of real steps."""
     if missing := _REQUIRED.difference(fragment):
         raise DataError(f"n-step returns need the columns {sorted(missing)}.")
@@ -112,7 +114,7 @@ def read_steps(fragment: Mapping[str, Any]) -> tuple[Columns, np.ndarray]:
     if len(shape) != 2:
         raise DataError(f"n-step returns need rewards of shape [time, environments], not {shape}.")
 
-    def check(leaf: Any) -> np.ndarray:
+    def check(leaf: Nest) -> np.ndarray:
         array = np.asarray(leaf)
         if array.shape[:2] != shape:
             raise DataError(f"Column {name!r} has shape {array.shape}, but rewards have {shape}.")
@@ -138,3 +140,83 @@ def _join(tail: Columns, waiting: np.ndarray, steps: Columns, live: np.ndarray) 
     except (TypeError, ValueError) as error:
         raise DataError(f"A fragment must have the last one's environments and shapes: {error}") from error
     return joined, np.concatenate([waiting, live])
+
+
+class RunAdder:
+    """Holds each environment's steps until its episode ends, or they are `length` in number.
+
+    It gives rows [B, ...] of whole runs, with the columns `STEPS_LEFT`, `EPISODE` and `STEP`. Episodes are numbered
+    from `first_serial`. Padding is passed over, so fragments may have any length, and gaps.
+    """
+
+    def __init__(self, length: int, first_serial: int = 0) -> None:
+        self._length, self._next_serial = length, first_serial
+        self._held: list[Columns] = []
+        self._serials = self._steps = np.zeros(0, np.int64)  # [N]: of each environment's next step.
+
+    def push(self, fragment: Mapping[str, Nest]) -> Columns | None:
+        """The runs that a fragment [T, N, ...] completes. It goes on from the last one, or follows a `flush`."""
+        steps, live = read_steps(fragment)
+        num_envs, has_past = live.shape[1], self._has_past(steps)
+        if not len(self._steps):
+            self._serials, self._steps = self._new_serials(num_envs), np.zeros(num_envs, np.int64)
+        elif len(self._steps) != num_envs:
+            raise DataError(f"A fragment must have the last one's {len(self._steps)} environments, not {num_envs}.")
+        ends = live & np.logical_or(steps["terminateds"], steps["truncateds"])
+        serials, places = np.empty((2, *live.shape), np.int64)
+        for time, ended in enumerate(ends):
+            if has_past is not None:
+                self._steps[(self._steps == 0) & has_past[time] & live[time]] = self._length
+            serials[time], places[time] = self._serials, self._steps
+            self._steps += live[time]
+            if count := int(np.count_nonzero(ended)):
+                self._serials[ended], self._steps[ended] = self._new_serials(count), 0
+        self._held.append(_pick(steps | {EPISODE: serials, STEP: places}, live))
+        if not (ends | (live & ((places + 1) % self._length == 0))).any():
+            return None
+        rows = self._in_order()
+        last = np.arange(len(rows[STEP])) + rows[STEPS_LEFT]
+        is_whole = (rows["terminateds"] | rows["truncateds"] | ((rows[STEP] + 1) % self._length == 0))[last]
+        self._held = [_pick({name: rows[name] for name in rows if name != STEPS_LEFT}, ~is_whole)]
+        return self._finished(_pick(rows, is_whole))
+
+    def waiting(self) -> Columns | None:
+        """The steps that are held, as shorter runs. They go on waiting."""
+        return self._finished(self._in_order()) if any(len(rows[STEP]) for rows in self._held) else None
+
+    def flush(self) -> Columns | None:
+        """Gives `waiting()` and forgets it, for when the environments are reset."""
+        rows, self._held, self._steps = self.waiting(), [], self._steps[:0]
+        return rows
+
+    def _has_past(self, steps: Columns) -> np.ndarray | None:
+        """For subclasses: which steps [T, N] start no episode. If one is the first seen, it counts as a later run's."""
+        return None
+
+    def _finished(self, rows: Columns) -> Columns:
+        """For subclasses: runs in the form that their replay takes."""
+        return rows
+
+    def _new_serials(self, count: int) -> np.ndarray:
+        self._next_serial += count
+        return np.arange(self._next_serial - count, self._next_serial)
+
+    def _in_order(self) -> Columns:
+        rows = dict(SampleBatch.concat(self._held))
+        rows = _pick(rows, np.argsort(rows[EPISODE], kind="stable"))
+        starts = np.flatnonzero((np.diff(rows[EPISODE], prepend=-1) != 0) | (rows[STEP] % self._length == 0))
+        lengths = np.diff(starts, append=len(rows[STEP]))
+        left = np.repeat(starts + lengths - 1, lengths) - np.arange(len(rows[STEP]))
+        return rows | {STEPS_LEFT: left.astype(np.min_scalar_type(self._length))}
+
+
+def need_runs(rows: Mapping[str, Nest], setting: str) -> None:
+    if STEPS_LEFT not in rows:
+        raise DataError(
+            f"With {setting}, replay holds runs of consecutive steps, and cannot tell where these rows belong. "
+            "Let the algorithm's own training_step store them, or pass logged episodes as data=."
+        )
+
+
+def _pick(rows: Columns, index: np.ndarray) -> Columns:
+    return nests.map_leaves(lambda leaf: leaf[index], rows)
