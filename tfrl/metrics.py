@@ -147,7 +147,7 @@ class Metrics:
             for path, value in flatten(result, _path(key)):
                 self._take(path, value, weight)
 
-    def _take(self, path: tuple[str, ...], value: object, weight: float) -> None:
+    def _take(self, path: tuple[str, ...], value: SupportsFloat, weight: float) -> None:
         if path[-1].endswith("_lifetime"):
             self.log_value(path, value, reduce="max", window=1)
         elif weight > 0:

@@ -70,7 +70,7 @@ class Settings(RLlibCalls):
         for method in ("__init__", "__repr__", "__eq__"):
             setattr(cls, method, getattr(cls, method))
 
-    def __init__(self, **fields: object) -> None:
+    def __init__(self, **fields: Any) -> None:
         defaults = {name: copy_plain(each.default) for name, each in self._all.items()}
         vars(self).update(defaults, given_fields=set(), _named=set(), added_options={}, attached_callbacks={})
         # `dataclasses.replace` passes every field, the added and the unused ones too.

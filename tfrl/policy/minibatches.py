@@ -15,7 +15,7 @@ from tfrl.nests import Columns, Nest
 from tfrl.policy.reports import UPDATES, Stats
 
 Size: TypeAlias = int | tf.Tensor  # A Python int if the trace knows it.
-Picked: TypeAlias = tf.Tensor | tuple[tf.Tensor, tf.Tensor]  # Row indices, or the starts and lengths of sequences.
+Picked: TypeAlias = Nest  # Row indices, or the starts and lengths of sequences.
 
 _ROUNDS = 3
 
@@ -115,7 +115,7 @@ class SequenceMinibatches:
         keys = seeds.uniform([self.num_rows], seed)
         return shuffled_order(tf.where(self._lengths > 0, keys, 2.0))
 
-    def pick(self, order: tf.Tensor, index: Size) -> Picked:
+    def pick(self, order: tf.Tensor, index: Size) -> tuple[tf.Tensor, tf.Tensor]:
         """(the first row, the length) of each sequence: [S] each."""
         turns = index + tf.range(self._width) * self.count
         is_real = turns < self._num_sequences
@@ -123,7 +123,7 @@ class SequenceMinibatches:
         return tf.gather(self._starts, chosen), tf.where(is_real, tf.gather(self._lengths, chosen), 0)
 
     def gather(self, rows: Mapping[str, Nest], picked: Picked) -> Columns:
-        starts, lengths = map(tf.convert_to_tensor, picked)
+        starts, lengths = picked
         steps = tf.range(self._length)[None]
         index = starts[:, None] + tf.minimum(steps, tf.maximum(lengths[:, None] - 1, 0))  # [S, length]
         columns = {name: each for name, each in rows.items() if name not in (*STATE_COLUMNS, "sequence_starts")}
