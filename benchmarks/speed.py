@@ -20,7 +20,7 @@ from typing import Any
 from contestants.launch import CORES, Launcher, RunFailed, TimedOut
 from rich.console import Console
 from rich.table import Table
-from workloads import WORKLOADS
+from workloads import DEFAULTS, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 MODES = ("auto", "xla", "graph")
@@ -115,14 +115,14 @@ def time_to_solve(name: str, launcher: Launcher, args: argparse.Namespace) -> Ro
 EXPERIMENTS: dict[str, tuple[Experiment, list[str]]] = {
     "peers": (versus_peers, list(WORKLOADS)),
     "modes": (compile_modes, list(WORKLOADS)),
-    "against": (versus_checkout, list(WORKLOADS)),
+    "against": (versus_checkout, list(DEFAULTS)),
     "scale": (scaling, ["ppo-tensor", "ppo-4-epochs", "dqn"]),
     "solve": (time_to_solve, ["CartPole-v1"]),
 }
 
 
 def _job(name: str, args: argparse.Namespace, **changes: Any) -> dict[str, Any]:
-    job = dataclasses.asdict(WORKLOADS[name])
+    job = dataclasses.asdict((WORKLOADS | DEFAULTS)[name])
     return job | {"task": "speed", "seed": 0, "seconds": args.seconds, "settings": job["settings"] | changes}
 
 
@@ -179,7 +179,7 @@ def _print_table(rows: dict[str, dict[str, Any]]) -> None:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
+    add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS | DEFAULTS)}")
     add("--rounds", type=int, default=3, help="runs of each contestant (default: %(default)s)")
     add("--seconds", type=float, default=3, help="length of each timing (default: %(default)s)")
     add("--timeout", type=float, default=180, help="seconds allowed for one process (default: %(default)s)")
@@ -190,7 +190,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--scale", action="store_true", help="instead, time tfrl alone at 1x and 10x the sizes")
     add("--solve", action="store_true", help="instead, time from process start to a solved CartPole")
     args = parser.parse_args()
-    if unknown := [name for name in args.workloads if name not in WORKLOADS]:
+    if unknown := [name for name in args.workloads if name not in (WORKLOADS | DEFAULTS if args.against else WORKLOADS)]:
         parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     if min(args.rounds, args.seconds, args.timeout) <= 0:
         parser.error("--rounds, --seconds and --timeout must be positive")

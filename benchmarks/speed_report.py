@@ -18,10 +18,8 @@ LABELS = {
     "ppo-breakout": "PPO, Breakout, 8 x 128, 256, 4",
     "dqn": "DQN, CartPole",
     "sac-small": "SAC, Pendulum, 64x64",
-    "sac-small-later": "SAC, Pendulum, 64x64, after 10,000 steps",
     "sac": "SAC, Pendulum, 256x256",
     "td3": "TD3, Pendulum, 400x300",
-    "td3-later": "TD3, Pendulum, 400x300, after 10,000 steps",
     "ppo-tensor": "PPO, tensor CartPole, 8 x 128, 256, 4",
     "ppo-tensor-wide": "PPO, tensor CartPole, 64 x 128, 2048, 4",
 }

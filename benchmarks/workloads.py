@@ -1,6 +1,6 @@
 """What the speed benchmark runs. Settings carry tfrl's names; each contestant translates them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -33,13 +33,13 @@ def _ppo(envs: int, steps: int, minibatch: int, epochs: int, model: dict[str, An
 
 
 def _off_policy(hiddens: list[int], **changes: Any) -> dict[str, Any]:
-    """Stable-Baselines3's defaults for TD3 and SAC: one update on 256 rows after every step."""
+    """Stable-Baselines3's defaults for TD3 and SAC, but with 32 updates on 256 rows after each 32 steps."""
     return {
         "num_envs": 1,
-        "rollout_fragment_length": 1,
+        "rollout_fragment_length": 32,
         "train_batch_size": 256,
         "training_intensity": 256,
-        "learning_starts": 100,
+        "learning_starts": 96,
         "replay_capacity": 1_000_000,
         "tau": 0.005,
         "gamma": 0.99,
@@ -87,8 +87,8 @@ WORKLOADS = {
     "ppo-tensor": Workload("PPO", "tfrl/CartPole-v1", _ppo(8, 128, 256, 4, _DENSE), ("rejax",)),
     "ppo-tensor-wide": Workload("PPO", "tfrl/CartPole-v1", _ppo(64, 128, 2048, 4, _DENSE), ("rejax",)),
 }
-# Steps share calls more as replay grows, and a run spends nearly all its time with more rows than these.
-WORKLOADS |= {
-    f"{name}-later": replace(WORKLOADS[name], settings=WORKLOADS[name].settings | {"learning_starts": 10_000})
-    for name in ("sac-small", "td3")
-}
+# These have no peer: they are for `--against`, in which each checkout runs with its own defaults.
+_TASKS = {"PPO": "CartPole-v1", "DQN": "CartPole-v1", "DDPG": "Pendulum-v1", "TD3": "Pendulum-v1", "SAC": "Pendulum-v1"}
+_WITH_ALL = {"n_step": 3, "prioritized_replay": True, "normalize_observations": True, "normalize_rewards": True}
+DEFAULTS = {f"{name.lower()}-default": Workload(name, env, {}, ()) for name, env in _TASKS.items()}
+DEFAULTS |= {f"{name.lower()}-with-all": Workload(name, _TASKS[name], _WITH_ALL, ()) for name in ("DQN", "SAC")}

@@ -38,7 +38,10 @@ def main() -> None:
     if job["task"] == "solve":
         algorithm = kind.from_preset("CartPole-v1", env=job["env"], seed=job["seed"])
     else:
-        algorithm = kind(job["env"], seed=job["seed"], **_AS_THE_PEERS | _AS_THEIR[job["algorithm"]] | job["settings"])
+        fields = kind.get_default_config().options  # An older checkout lacks some.
+        equal = _AS_THE_PEERS | _AS_THEIR[job["algorithm"]] if job["peers"] else {}
+        settings = {name: each for name, each in equal.items() if name in fields} | job["settings"]
+        algorithm = kind(job["env"], seed=job["seed"], **settings)
 
     def learn(steps: int) -> int:
         algorithm.learn(steps, progress=False)

@@ -36,8 +36,8 @@ def report(result: dict[str, Any], packages: list[str]) -> None:
 def time_learning(job: Job, learn: Learn) -> dict[str, Any]:
     """Warms up, then times one call of `learn` that lasts about `job["seconds"]`."""
     settings = job["settings"]
-    iteration = settings["num_envs"] * settings["rollout_fragment_length"]
-    steps = learn(settings.get("learning_starts", 0) + iteration)
+    iteration = settings.get("num_envs", 1) * settings.get("rollout_fragment_length", 256)
+    steps = learn(settings.get("learning_starts", 0 if job["peers"] else 1_000) + iteration)
     for _ in range(job["warm_up_iterations"] - 1):
         steps = learn(iteration)
     startup = time.time() - job["launched"]

@@ -131,7 +131,7 @@ def test_refusals(env, settings, message):
 
 def test_hindsight_raises_the_learning_rate_that_nobody_chose():
     given = ({"hindsight": True}, {"hindsight": False}, {"hindsight": True, "lr": 3e-4})
-    assert [resolve(tfrl.SACConfig(**fields)).lr for fields in given] == [1e-3, 3e-4, 3e-4]
+    assert [resolve(tfrl.SACConfig(**fields)).lr for fields in given] == [1e-3, 7e-4, 3e-4]
 
 
 def test_a_share_without_hindsight_warns():

@@ -21,7 +21,7 @@ class DQNConfig(tfrl.OffPolicyConfig, soft_defaults=True):
         "unmarked_loss": {"n_step": 1},  # It may not read the batch's `discounts`.
     }
 
-    lr: tfrl.Schedule = 5e-4
+    lr: tfrl.Schedule = 2.5e-4
     grad_clip: float | None = 10.0
     model: dict[str, object] = {"fcnet_hiddens": [128, 128]}
     replay_capacity: int = 100_000

@@ -20,6 +20,7 @@ ENTROPY_SHARE = 0.4  # Of the largest possible. The paper's 0.98 leaves a policy
 class SACConfig(tfrl.OffPolicyConfig, soft_defaults=True):
     """The fields of SAC."""
 
+    lr: tfrl.Schedule = 7e-4
     model: dict[str, object] = {"fcnet_hiddens": [128, 128]}
     train_batch_size: int = 128
     exploration_config: dict[str, Any] = {"type": "StochasticSampling", "random_timesteps": 1000}

@@ -15,6 +15,7 @@ HalfCheetah-v5:
   learning_starts: 5_000
   train_batch_size: 256
   initial_alpha: 1.0
+  lr: 3.0e-4
   normalize_observations: false
   normalize_rewards: false
   model: {fcnet_hiddens: [256, 256]}
