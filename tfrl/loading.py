@@ -13,8 +13,8 @@ from tfrl.bandits.arms import saved_spaces
 from tfrl.bandits.mixin import Bandit
 from tfrl.config import Config
 from tfrl.config.agents import DEFAULT_ID, check_id
-from tfrl.datasets.columns import Spaces
-from tfrl.envs.making import GAME_PACKAGES, fixed_num_envs, is_id
+from tfrl.datasets.validation import Spaces
+from tfrl.envs.making import PETTINGZOO_PACKAGES, fixed_num_envs, is_id
 from tfrl.errors import CheckpointError, suggest
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
@@ -253,7 +253,7 @@ def _saved_fields(manifest: Json, overrides: Json, path: PathLike) -> Json:
 def check_saved_env(env_id: str, path: PathLike) -> None:
     """The name "module:Name" imports a module, and may call a function. A checkpoint must be able to do neither."""
     module, _, name = env_id.rpartition(":")
-    if module.partition(".")[0] in GAME_PACKAGES and _VERSIONED.fullmatch(module) and name in _GAME_MAKERS:
+    if module.partition(".")[0] in PETTINGZOO_PACKAGES and _VERSIONED.fullmatch(module) and name in _GAME_MAKERS:
         return
     if module not in ("", "ale_py", "minigrid", *sys.modules) or not is_id(env_id):
         raise CheckpointError(

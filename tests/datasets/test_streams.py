@@ -93,7 +93,7 @@ def test_a_stream_that_repeats_or_is_shuffled_holds_nothing_out():
         repeated = tfrl.BC(data=endless, replay_capacity=99, held_out_fraction=0.2, **QUICK | {"model": TINY})
     with pytest.warns(UserWarning, match="another order on each pass"):
         shuffled = tfrl.BC(data=Dataset(source.shuffle(99, seed=0), *SPACES), **QUICK)
-    assert [each._source.held_out_losses() for each in (repeated, shuffled)] == [{}, {}]
+    assert [each.trainer.source.held_out_losses() for each in (repeated, shuffled)] == [{}, {}]
 
 
 @pytest.mark.slow
@@ -105,7 +105,7 @@ def test_memory_is_flat_at_ten_times_the_size():
         tracemalloc.start()
         data = Dataset(sliced(rows).batch(5000).repeat(copies), box(64), box(1))
         # Its window passes over all of the stream.
-        source = tfrl.BC(data=data, replay_capacity=10_000, **QUICK | {"train_batch_size": 256})._source
+        source = tfrl.BC(data=data, replay_capacity=10_000, **QUICK | {"train_batch_size": 256}).trainer.source
         for done in range(2 * copies):
             source.next_run(50 * done, 50)
         found = tracemalloc.get_traced_memory()[1]

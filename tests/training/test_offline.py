@@ -125,7 +125,7 @@ def test_a_rare_reward_is_not_clipped():
 
 def test_the_next_logged_action_stays_within_its_episode():
     rows = counting([3, 2], "CT", new_obs=True) | {"actions": [10.0, 12.5, 15.0, 17.5, 20.0]}
-    drawn = TD3BC(data=Dataset(rows), n_step=2, **EAGER)._source.next_run(0, 50)[0]
+    drawn = TD3BC(data=Dataset(rows), n_step=2, **EAGER).trainer.source.next_run(0, 50)[0]
     known = drawn["has_new_action"]
     assert (set(drawn["obs"][known, 0]), set(drawn["new_actions"][known, 0])) == ({0}, {0})
 

@@ -10,7 +10,7 @@ from tfrl.bandits.linear import LinearModel
 from tfrl.bandits.table_codec import TableSpace
 from tfrl.nests import Nest
 from tfrl.spaces import MASK_KEY
-from tfrl.spaces.saved import discrete
+from tfrl.spaces.serialization import discrete
 
 
 class ThinnedArms(gym_spaces.Discrete):

@@ -53,7 +53,7 @@ def run(words: list[str]) -> int:
 
 
 def _play_several(given: argparse.Namespace, path: Place, manifest: Json) -> int:
-    from tfrl.envs.making import make_games
+    from tfrl.envs.making import make_multi_agent_envs
     from tfrl.training.evaluation import MultiAgentEvaluator
     from tfrl.training.policy_specs import first_policies
 
@@ -65,7 +65,7 @@ def _play_several(given: argparse.Namespace, path: Place, manifest: Json) -> int
     policies = arguments.load_policies(path, arguments.policy_ids(manifest), given.policy_class)
     config = _with_name(next(iter(policies.values())).config, given.env, path).copy()
     config.set_fields({"policy_mapping_fn": manifest["config"]["policy_mapping_fn"]})
-    with contextlib.closing(make_games(config, 1, False)) as envs:
+    with contextlib.closing(make_multi_agent_envs(config, 1, False)) as envs:
         mapping = first_policies(config, envs)[1]
     seed = manifest["config"]["seed"] + 1 if given.seed is None else given.seed
     with contextlib.closing(MultiAgentEvaluator(policies, config)) as evaluate:

@@ -15,7 +15,12 @@ if TYPE_CHECKING:
     from tfrl.training.algorithm import Algorithm
 
 # While these run, the policy and replay are only read, so the work can be dropped at any point.
-_SAMPLING = ("tfrl.runners.gymnasium_collector", "tfrl.runners.multi_agent.collector", "tfrl.envs.stepping")
+_SAMPLING = (
+    "tfrl.runners.gymnasium_collector",
+    "tfrl.runners.multi_agent.collector",
+    "tfrl.envs.stepping",
+    "tfrl.envs.vector_env",
+)
 # A scheduler sends one signal, and kills half a minute later.
 _PATIENCE_S = 10.0
 

@@ -65,12 +65,12 @@ def record_several(
     policies: Mapping[str, "Policy"], mapping: "PolicyMapping", config: Config, seed: int, file: Place
 ) -> str:
     """`record`, for several agents."""
-    from tfrl.envs.making import make_games
+    from tfrl.envs.making import make_multi_agent_envs
     from tfrl.runners.multi_agent.collector import MultiAgentCollector
 
     try:
         drawing = config.copy().environment(env_config=config.env_config | {"render_mode": "rgb_array"})
-        envs = make_games(drawing, 1, False)
+        envs = make_multi_agent_envs(drawing, 1, False)
     except ConfigError as error:  # The same settings worked without a render mode.
         raise _cannot_draw(config) from error
     runner, steps, ended = MultiAgentCollector(policies, envs, seed, explore=False), 0, list[float]()
@@ -117,22 +117,22 @@ def _picture(render: Callable[[], Nest], config: Config) -> np.ndarray:
 
 def _watched_env(config: Config) -> tuple["Envs", Callable[[Any], np.ndarray], float]:
     """(one environment, its picture given its observations, pictures a second)."""
-    from tfrl.envs.atari import is_atari
-    from tfrl.envs.making import Adaptations, make_envs, make_one
-    from tfrl.envs.stepping import EnvList, Vectorized
+    from tfrl.envs.making import ObservationOptions, is_atari, make_envs, make_one
+    from tfrl.envs.stepping import SyncEnvs
+    from tfrl.envs.vector_env import VectorEnvAdapter
 
     if is_atari(config.env):
         # ale-py's vector environment cannot draw, so the video is of the newest frame that the policy sees.
         whole_game = {key: value for key, value in config.env_config.items() if key != "episodic_life"}
         envs = make_envs(config.copy().environment(env_config=whole_game), 1, False)
-        assert isinstance(envs, Vectorized)
+        assert isinstance(envs, VectorEnvAdapter)
         return envs, lambda obs: np.atleast_3d(obs[0, -1]) * np.ones(3, np.uint8), _ATARI_STEPS_PER_SECOND
     try:
         with warnings.catch_warnings(action="ignore"):
-            env = make_one(config.env, config.env_config | {"render_mode": "rgb_array"}, Adaptations.of(config))
+            env = make_one(config.env, config.env_config | {"render_mode": "rgb_array"}, ObservationOptions.of(config))
     except ConfigError as error:  # The same settings worked without a render mode.
         raise _cannot_draw(config) from error
-    return EnvList([env], owned=True), lambda _: _picture(env.render, config), env.metadata.get("render_fps") or 30
+    return SyncEnvs([env], owned=True), lambda _: _picture(env.render, config), env.metadata.get("render_fps") or 30
 
 
 def _write_gif(file: Path, first: np.ndarray, rest: Iterator[np.ndarray], rate: float) -> None:

@@ -1,10 +1,12 @@
 """Returns and advantages of time-major fragments. Truncation bootstraps; termination does not."""
 
-from collections.abc import Mapping
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping
 
 import tensorflow as tf
 
-from tfrl.data import shares
+_total: contextvars.ContextVar[Callable[[tf.Tensor], tf.Tensor] | None] = contextvars.ContextVar("total", default=None)
 
 
 def discounted_sums(values: tf.Tensor, discounts: tf.Tensor) -> tf.Tensor:
@@ -77,10 +79,10 @@ def vtrace(
 
 def masked_mean(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
     """The mean of `values` [B] or [B, T] over the steps that are not padding, on all replicas."""
-    if shares.is_shared():
+    if is_replicated():
         is_real = tf.broadcast_to(batch.get("loss_mask", True), tf.shape(values))
         own = [tf.reduce_sum(tf.where(is_real, values, 0.0)), tf.reduce_sum(tf.cast(is_real, values.dtype))]
-        total, count = tf.unstack(shares.over_replicas(tf.stack(own)), 2)
+        total, count = tf.unstack(over_replicas(tf.stack(own)), 2)
         return total / tf.maximum(count, 1.0)
     if "loss_mask" not in batch:
         return tf.reduce_mean(values)
@@ -111,3 +113,23 @@ def td_targets(batch: Mapping[str, tf.Tensor], next_values: tf.Tensor, gamma: fl
     return tf.stop_gradient(
         batch["rewards"][each] + (batch["discounts"][each] if "discounts" in batch else gamma) * future
     )
+
+
+@contextlib.contextmanager
+def replicated(total: Callable[[tf.Tensor], tf.Tensor]) -> Iterator[None]:
+    """Inside, `total` sums a tensor over the replicas. Gradients pass through it."""
+    token = _total.set(total)
+    try:
+        yield
+    finally:
+        _total.reset(token)
+
+
+def is_replicated() -> bool:
+    return _total.get() is not None
+
+
+def over_replicas(values: tf.Tensor) -> tf.Tensor:
+    """The sum of each replica's `values`."""
+    total = _total.get()
+    return values if total is None else total(values)

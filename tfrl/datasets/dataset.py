@@ -12,11 +12,11 @@ from gymnasium.spaces import Box
 
 from tfrl import spaces
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.datasets import frames, guessing, hdf5, minari, recording, saved
-from tfrl.datasets.columns import KNOWN, Reader, Spaces, check_names
-from tfrl.datasets.steps import Steps
-from tfrl.datasets.stream import Stream, extremes, known_columns
-from tfrl.datasets.summary import Summary, episodes_in
+from tfrl.datasets import file_formats, recording
+from tfrl.datasets.dataframes import DataFrameLike, columns_of
+from tfrl.datasets.logged_steps import DatasetSummary, LoggedSteps, episodes_in
+from tfrl.datasets.stream import DatasetStream, extremes, known_columns
+from tfrl.datasets.validation import KNOWN, ColumnValidator, Spaces, check_names, doubts_about_guess, infer_spaces
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
@@ -30,7 +30,7 @@ _ROWS_OF_ENDLESS = 100_000  # A pass over a stream that repeats for ever ends he
 class Contents(NamedTuple):
     """Rows that have been checked already."""
 
-    rows: Steps | Stream
+    rows: LoggedSteps | DatasetStream
     stated: Spaces
     guessed: list[str]  # The names of the spaces that nobody stated.
 
@@ -39,29 +39,29 @@ def _read(rows: object, observation_space: Space | None, action_space: Space | N
     guessed = [name for name, space in zip(_SPACES, (observation_space, action_space), strict=True) if space is None]
     if isinstance(rows, tf.data.Dataset):
         source = known_columns(rows)
-        stated = guessing.completed(extremes(source) if guessed else {}, observation_space, action_space)
-        next(iter(stream := Stream(source, stated)))  # Most faults show in the first rows.
+        stated = infer_spaces(extremes(source) if guessed else {}, observation_space, action_space)
+        next(iter(stream := DatasetStream(source, stated)))  # Most faults show in the first rows.
         return Contents(stream, stated, guessed)
-    if not isinstance(rows, Mapping | frames.Frame):
+    if not isinstance(rows, Mapping | DataFrameLike):
         hint = " For a file, use Dataset.load." if isinstance(rows, str | os.PathLike) else ""
         raise DataError(
             f"Data is a dict of columns, a DataFrame or a tf.data.Dataset, not {type(rows).__name__}.{hint}"
         )
-    named = rows if isinstance(rows, Mapping) else frames.columns_of(rows, observation_space, action_space)
+    named = rows if isinstance(rows, Mapping) else columns_of(rows, observation_space, action_space)
     check_names(list(named))
     columns = SampleBatch({name: named[name] for name in KNOWN if name in named})
-    stated = guessing.completed(columns, observation_space, action_space)
-    return Contents(Reader(stated).steps(columns), stated, guessed)
+    stated = infer_spaces(columns, observation_space, action_space)
+    return Contents(ColumnValidator(stated).steps(columns), stated, guessed)
 
 
 def _restated(old: Contents, *given: Space | None) -> Contents:
     stated = Spaces(*(own if space is None else space for own, space in zip(old.stated, given, strict=True)))
     guessed = [name for name, space in zip(_SPACES, given, strict=True) if space is None and name in old.guessed]
-    reader = Reader(stated)
+    reader = ColumnValidator(stated)
     if all(map(spaces.same, old.stated, stated)):
         return Contents(old.rows, stated, guessed)
     return Contents(
-        reader.converted(old.rows) if isinstance(old.rows, Steps) else old.rows.then(reader), stated, guessed
+        reader.converted(old.rows) if isinstance(old.rows, LoggedSteps) else old.rows.then(reader), stated, guessed
     )
 
 
@@ -74,7 +74,7 @@ class Dataset:
 
     def __init__(
         self,
-        rows: Mapping[str, Nest] | frames.Frame | tf.data.Dataset | Contents,
+        rows: Mapping[str, Nest] | DataFrameLike | tf.data.Dataset | Contents,
         observation_space: Space | None = None,
         action_space: Space | None = None,
     ) -> None:
@@ -91,13 +91,15 @@ class Dataset:
         if not os.fspath(path) or not (place := locate(path)).exists():
             raise DataError(f"There is no data at {os.fspath(path)!r}: it does not exist.")
         if place.is_dir() and (place / checkpoint.MANIFEST).is_file():
-            return cls(Contents(*saved.read(place)), observation_space, action_space)
-        if (folder := minari.folder_of(place)) is not None:
-            return cls(Contents(*minari.read(folder, observation_space, action_space), []))
+            return cls(Contents(*file_formats.read_saved(place)), observation_space, action_space)
+        if (folder := file_formats.minari_folder(place)) is not None:
+            return cls(Contents(*file_formats.read_minari(folder, observation_space, action_space), []))
         if place.is_dir():
-            raise DataError(f"{place} holds no data set: it has no {checkpoint.MANIFEST} and no data/{minari.FILE}.")
+            raise DataError(
+                f"{place} holds no data set: it has no {checkpoint.MANIFEST} and no data/{file_formats.MINARI_FILE}."
+            )
         try:
-            return cls(hdf5.read(place), observation_space, action_space)
+            return cls(file_formats.read_hdf5(place), observation_space, action_space)
         except DataError as error:
             raise DataError(str(error) if str(place) in str(error) else f"In {place}, {error}") from error.__cause__
 
@@ -112,11 +114,11 @@ class Dataset:
     def save(self, path: PathLike) -> None:
         """Writes a folder of JSON and arrays, in place of an earlier one. A stream is written piece by piece."""
         self._refuse_endless("be saved")
-        saved.write(path, self.pieces(), Spaces(self.observation_space, self.action_space), self._guessed)
+        file_formats.write_saved(path, self.pieces(), Spaces(self.observation_space, self.action_space), self._guessed)
 
     @property
     def is_streamed(self) -> bool:
-        return isinstance(self._content, Stream)
+        return isinstance(self._content, DatasetStream)
 
     @property
     def returns(self) -> np.ndarray:
@@ -126,7 +128,7 @@ class Dataset:
     def transitions(self) -> SampleBatch:
         """A copy of all usable rows in order, with `new_obs`."""
         self._refuse_endless("be held whole")
-        steps = Steps.concat(list(self.pieces()))
+        steps = LoggedSteps.concat(list(self.pieces()))
         index = np.flatnonzero(steps.is_usable)
         return SampleBatch(steps.rows(index), new_obs=steps.new_obs(index))
 
@@ -139,7 +141,7 @@ class Dataset:
 
     def __str__(self) -> str:
         first, *others = self._summary.lines()
-        if isinstance(self._content, Stream):
+        if isinstance(self._content, DatasetStream):
             first += ", at the start of an endless stream" if self._content.is_endless else ", streamed"
         for name in _SPACES:
             others.append(f"{name}: {getattr(self, name)}{', guessed' * (name in self._guessed)}")
@@ -149,8 +151,8 @@ class Dataset:
         return "Dataset, streamed" if self.is_streamed else str(self)
 
     @functools.cached_property
-    def _summary(self) -> Summary:
-        return Summary(self.pieces())
+    def _summary(self) -> DatasetSummary:
+        return DatasetSummary(self.pieces())
 
     def _refuse_endless(self, what: str) -> None:
         if self.is_endless:
@@ -158,9 +160,9 @@ class Dataset:
 
     # For tfrl's own loops.
 
-    def pieces(self, for_ever: bool = False) -> Iterator[Steps]:
+    def pieces(self, for_ever: bool = False) -> Iterator[LoggedSteps]:
         """One pass, in pieces that fit in memory. Only `for_ever` reads an endless stream beyond its start."""
-        if isinstance(self._content, Steps):
+        if isinstance(self._content, LoggedSteps):
             yield self._content
             return
         rows = 0
@@ -171,7 +173,7 @@ class Dataset:
 
     @property
     def is_endless(self) -> bool:
-        return isinstance(self._content, Stream) and self._content.is_endless
+        return isinstance(self._content, DatasetStream) and self._content.is_endless
 
     def is_reordered(self) -> bool:
         """Whether a stream gives other rows first from one pass to the next."""
@@ -181,7 +183,7 @@ class Dataset:
         if not self._guessed:
             return []
         stated = Spaces(self.observation_space, self.action_space)
-        return list(guessing.doubts(stated, self._guessed, next(self.pieces()).columns["actions"]))
+        return list(doubts_about_guess(stated, self._guessed, next(self.pieces()).columns["actions"]))
 
     def fitted_to(self, observation_space: Space, action_space: Space, whose: str, slack: float = 0.0) -> Self:
         """The same rows in the spaces of an environment or a policy, which must mean by an action what they do.

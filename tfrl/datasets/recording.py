@@ -8,8 +8,8 @@ import numpy as np
 
 from tfrl import nests, spaces
 from tfrl.config import Config, Option
-from tfrl.datasets.columns import EPISODE_ID, NEEDED, Spaces
-from tfrl.datasets.steps import joined
+from tfrl.datasets.logged_steps import joined
+from tfrl.datasets.validation import EPISODE_ID, NEEDED, Spaces
 from tfrl.envs.making import fixed_num_envs, make_envs
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
-from tfrl.datasets.columns import KNOWN, Reader, Spaces, check_names
-from tfrl.datasets.steps import Steps, joined
+from tfrl.datasets.logged_steps import LoggedSteps, joined
+from tfrl.datasets.validation import KNOWN, ColumnValidator, Spaces, check_names
 from tfrl.errors import DataError
 from tfrl.nests import Columns
 from tfrl.spaces import zeros
@@ -62,7 +62,7 @@ def _is_endless(source: tf.data.Dataset) -> bool:
     return bool(source.cardinality() == tf.data.INFINITE_CARDINALITY)
 
 
-class Stream:
+class DatasetStream:
     """Of a source that has only `known_columns`.
 
     Each pass reads it anew. A piece ends with an episode, unless that episode is longer than a piece.
@@ -70,8 +70,8 @@ class Stream:
 
     def __init__(self, source: tf.data.Dataset, spaces: Spaces) -> None:
         self.is_endless = _is_endless(source)
-        self._reader = Reader(spaces)
-        self.converters: list[Reader] = []
+        self._reader = ColumnValidator(spaces)
+        self.converters: list[ColumnValidator] = []
         shape = source.element_spec["rewards"].shape
         row_bytes = sum(leaf.nbytes for leaf in nests.flatten(zeros(spaces.observation_space)))
         rows = int(np.clip(_PIECE_BYTES // row_bytes, 16, _PIECE_ROWS))
@@ -80,14 +80,14 @@ class Stream:
         else:
             self._batches = source.unbatch().batch(rows)
 
-    def then(self, converter: Reader) -> Self:
+    def then(self, converter: ColumnValidator) -> Self:
         """The same rows in other spaces."""
         twin = copy.copy(self)
         twin.converters = [*self.converters, converter]
         next(iter(twin))
         return twin
 
-    def __iter__(self) -> Iterator[Steps]:
+    def __iter__(self) -> Iterator[LoggedSteps]:
         waiting: Columns | None = None  # The last episode so far, whose end or next row has yet to come.
         offset = episode = 0
         try:
@@ -105,7 +105,7 @@ class Stream:
             raise DataError(_EMPTY)
         yield self._checked(waiting, offset, episode)
 
-    def _checked(self, rows: Columns, offset: int, episode: int) -> Steps:
+    def _checked(self, rows: Columns, offset: int, episode: int) -> LoggedSteps:
         try:
             steps = self._reader.steps(rows, episode)
             for converter in self.converters:

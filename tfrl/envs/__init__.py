@@ -6,8 +6,7 @@ import lazy_loader
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     "tfrl",
     submod_attrs={
-        "envs.flat_actions": ["MultiDiscreteToDiscreteActionWrapper"],
-        "envs.info_mask": ["ActionMaskFromInfo"],
+        "envs.wrappers": ["MultiDiscreteToDiscreteActionWrapper", "ActionMaskFromInfo"],
         "envs.tensor_env": ["TensorEnv"],
         "bandits.envs": [
             "ClassificationBanditEnv",

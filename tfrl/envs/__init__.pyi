@@ -6,8 +6,10 @@ from ..bandits.envs import (
     SimpleContextualBandit as SimpleContextualBandit,
     WheelBanditEnv as WheelBanditEnv,
 )
-from .flat_actions import MultiDiscreteToDiscreteActionWrapper as MultiDiscreteToDiscreteActionWrapper
-from .info_mask import ActionMaskFromInfo as ActionMaskFromInfo
 from .tensor_env import TensorEnv as TensorEnv
+from .wrappers import (
+    ActionMaskFromInfo as ActionMaskFromInfo,
+    MultiDiscreteToDiscreteActionWrapper as MultiDiscreteToDiscreteActionWrapper,
+)
 
 __all__: list[str]

@@ -7,9 +7,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from tfrl.config import Config
 from tfrl.envs.making import TensorEnvs, make_envs
-from tfrl.envs.members import find_member
-from tfrl.envs.stepping import EnvList, Envs, Vectorized
-from tfrl.envs.subprocesses import Subprocesses
+from tfrl.envs.stepping import Envs, SyncEnvs, find_member
+from tfrl.envs.subprocesses import SubprocessEnvs
+from tfrl.envs.vector_env import VectorEnvAdapter
 from tfrl.errors import ConfigError
 from tfrl.nests import Nest
 from tfrl.replay.goals import GoalFunction, Goals
@@ -42,16 +42,16 @@ def _leaving_no_trace(function: GoalFunction, env: object) -> GoalFunction:
 
 
 def _one_here(envs: Envs | TensorEnvs | None, config: Config, resources: contextlib.ExitStack) -> object:
-    if envs is None or isinstance(envs, Subprocesses):
+    if envs is None or isinstance(envs, SubprocessEnvs):
         envs = make_envs(config, 1, False)
         resources.callback(envs.close)
         if isinstance(envs, Envs):
             envs.reset(config.drawn_seed)
-    if isinstance(envs, EnvList):
+    if isinstance(envs, SyncEnvs):
         return envs.envs[0]
     if isinstance(envs, TensorEnvs):
         return envs.env
-    if not isinstance(envs, Vectorized):
+    if not isinstance(envs, VectorEnvAdapter):
         return envs
     inner = envs.env.unwrapped
     if find_member(envs.env, "compute_reward") is not None or not isinstance(inner, SyncVectorEnv | AsyncVectorEnv):

@@ -12,18 +12,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AsyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from tfrl import spaces
 from tfrl.config import Config, merge
 from tfrl.config.frozen import copy_plain
-from tfrl.envs.async_vector import AsyncVectorized
-from tfrl.envs.atari import is_atari, make_atari
-from tfrl.envs.games import Games, is_game
-from tfrl.envs.info_mask import ActionMaskFromInfo
-from tfrl.envs.stepping import EnvList, Envs, Vectorized
-from tfrl.envs.subprocesses import Subprocesses
-from tfrl.envs.wrappers import with_padded_lists, without_mission
+from tfrl.envs.multi_agent import MultiAgentEnvs, is_pettingzoo_env
+from tfrl.envs.stepping import Envs, SyncEnvs
+from tfrl.envs.subprocesses import SubprocessEnvs
+from tfrl.envs.vector_env import AsyncVectorEnvAdapter, VectorEnvAdapter
+from tfrl.envs.wrappers import ActionMaskFromInfo, with_padded_lists, without_mission
 from tfrl.errors import ConfigError, MissingExtraError, import_extra
 from tfrl.memory import refuse_beyond_memory
 from tfrl.spaces import MASK_KEY
@@ -35,11 +33,12 @@ if TYPE_CHECKING:
 # The least that an environment takes: as a few Python objects, an emulator, or a process with NumPy.
 _OBJECT_BYTES, _ATARI_BYTES, _PROCESS_BYTES = 2000, 10**6, 20 * 10**6
 _MOST_OBJECTS = 10**6  # Making them would take minutes, and each step of them all ten seconds.
-GAME_PACKAGES = ("pettingzoo", "mpe2")
+PETTINGZOO_PACKAGES = ("pettingzoo", "mpe2")
 SEVERAL_AGENTS = (
     "This is a PettingZoo environment. Only VPG, PPO, DQN, DDPG, TD3, SAC and their kin play several agents."
 )
 _TAKES_A_DICT = re.compile(r"_|\w*(config|conf|cfg|context|ctx)")
+_FROM_THE_ID = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
 
 
 @dataclasses.dataclass
@@ -58,7 +57,7 @@ class TensorEnvs:
         pass
 
 
-class Adaptations(NamedTuple):
+class ObservationOptions(NamedTuple):
     """What the config asks to be done to each environment's observations."""
 
     mask_from_info: bool
@@ -73,7 +72,7 @@ def fixed_num_envs(env: Any) -> int | None:
     """The number of environments in an object that cannot be made again; None for an id or a callable."""
     if isinstance(env, VectorEnv):
         return env.num_envs
-    return 1 if isinstance(env, gymnasium.Env) or is_game(env) else None
+    return 1 if isinstance(env, gymnasium.Env) or is_pettingzoo_env(env) else None
 
 
 def is_id(env: object) -> bool:
@@ -88,7 +87,7 @@ def named_callable(env: object) -> Callable[..., object] | None:
     if not module or not name.isidentifier():
         return None
     package = module.partition(".")[0]
-    if package in GAME_PACKAGES:
+    if package in PETTINGZOO_PACKAGES:
         import_extra(package, "pettingzoo", env)
     try:
         found = getattr(importlib.import_module(module), name, None)
@@ -109,17 +108,17 @@ def _check_count(num_envs: int, bytes_each: int) -> None:
 
 def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs:
     """For whatever plays one agent."""
-    envs = make_envs_or_games(config, num_envs, subprocesses)
-    if isinstance(envs, Games):
+    envs = make_any_envs(config, num_envs, subprocesses)
+    if isinstance(envs, MultiAgentEnvs):
         envs.close()
         raise ConfigError(SEVERAL_AGENTS)
     return envs
 
 
-def make_games(config: Config, num_envs: int, with_state: bool) -> Games:
+def make_multi_agent_envs(config: Config, num_envs: int, with_state: bool) -> MultiAgentEnvs:
     """More of the PettingZoo environment that a run has begun with."""
-    envs = make_envs_or_games(config, num_envs, False)
-    if not isinstance(envs, Games):
+    envs = make_any_envs(config, num_envs, False)
+    if not isinstance(envs, MultiAgentEnvs):
         envs.close()
         raise ConfigError("These policies play several agents, but the environment is not PettingZoo's.")
     envs.prepare(config.seed, config.get("action_mask_from_info") is True, with_state)
@@ -128,9 +127,9 @@ def make_games(config: Config, num_envs: int, with_state: bool) -> Games:
 
 def make_envs_with_any_mask(
     config: Config, num_envs: int, subprocesses: bool, seed: int
-) -> tuple[Envs | TensorEnvs | Games, Config]:
+) -> tuple[Envs | TensorEnvs | MultiAgentEnvs, Config]:
     """For a new run, whose first reset is under `seed`. If that has a mask in its info, the config obeys it."""
-    envs = make_envs_or_games(config, num_envs, subprocesses)
+    envs = make_any_envs(config, num_envs, subprocesses)
     if not (isinstance(envs, Envs) and may_have_info_mask(config, envs.observation_space, envs.action_space)):
         return envs, config
     with contextlib.ExitStack() as unless_kept:
@@ -139,7 +138,7 @@ def make_envs_with_any_mask(
             unless_kept.pop_all()
             return envs, config
     config = merge(config, found={"action_mask_from_info": True})
-    return make_envs_or_games(config, num_envs, subprocesses), config
+    return make_any_envs(config, num_envs, subprocesses), config
 
 
 def may_have_info_mask(config: Config, observation_space: gymnasium.Space, action_space: gymnasium.Space) -> bool:
@@ -149,9 +148,9 @@ def may_have_info_mask(config: Config, observation_space: gymnasium.Space, actio
     return config.get("action_mask_from_info", False) is None and has_choices and not has_own
 
 
-def make_envs_or_games(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs | Games:
+def make_any_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs | MultiAgentEnvs:
     env, env_config = named_callable(config.env) or config.env, copy_plain(config.env_config)
-    adapt = Adaptations.of(config)
+    adapt = ObservationOptions.of(config)
     is_object = fixed_num_envs(env) is not None or _is_tensor_env(env)
     if is_object and (env_config or subprocesses):
         raise ConfigError('env_config and gym_env_vectorize_mode="async" need an id or a callable, not an object.')
@@ -163,19 +162,19 @@ def make_envs_or_games(config: Config, num_envs: int, subprocesses: bool) -> Env
         _check_count(num_envs, _ATARI_BYTES)
         return make_atari(spec_of(env), num_envs, env_config)
     first = _prepared(env, adapt) if is_object else make_one(env, env_config, adapt)
-    if is_game(first):
+    if is_pettingzoo_env(first):
         if subprocesses:
             raise ConfigError('gym_env_vectorize_mode="async" is for Gymnasium. With PettingZoo, set num_env_runners.')
         _check_count(num_envs, _OBJECT_BYTES)
         others = [make_one(env, env_config, adapt) for _ in range(num_envs - 1)]
-        return Games([first, *others], not is_object, adapt.max_lengths)
+        return MultiAgentEnvs([first, *others], not is_object, adapt.max_lengths)
     if subprocesses and not isinstance(first, gymnasium.Env):
         raise ConfigError('gym_env_vectorize_mode="async" needs a callable that returns one gymnasium.Env.')
     if isinstance(first, VectorEnv):
         if isinstance(first.unwrapped, AsyncVectorEnv):
             remake = None if is_object else functools.partial(make_one, env, env_config, adapt)
-            return AsyncVectorized(first, remake, config.sample_timeout_s)
-        return Vectorized(first, owned=not is_object)
+            return AsyncVectorEnvAdapter(first, remake, config.sample_timeout_s)
+        return VectorEnvAdapter(first, owned=not is_object)
     if _is_tensor_env(first):
         return TensorEnvs(first, num_envs, first.max_episode_steps)
     if subprocesses:
@@ -183,7 +182,7 @@ def make_envs_or_games(config: Config, num_envs: int, subprocesses: bool) -> Env
         source = spec_of(env) if isinstance(env, str) else env
         _check_count(num_envs, _PROCESS_BYTES)
         make = functools.partial(make_one, source, env_config, adapt)
-        return Subprocesses(make, first, num_envs, config.sample_timeout_s)
+        return SubprocessEnvs(make, first, num_envs, config.sample_timeout_s)
     if (
         isinstance(env, str)
         and hasattr(first.unwrapped, "tensor_env")
@@ -193,10 +192,10 @@ def make_envs_or_games(config: Config, num_envs: int, subprocesses: bool) -> Env
         return TensorEnvs(first.unwrapped.tensor_env, num_envs, first.spec.max_episode_steps)
     _check_count(num_envs, _OBJECT_BYTES)
     others = [make_one(env, env_config, adapt) for _ in range(num_envs - 1)]
-    return EnvList([first, *others], owned=not is_object)
+    return SyncEnvs([first, *others], owned=not is_object)
 
 
-def make_one(env: Any, env_config: Mapping[str, Any], adapt: Adaptations) -> Any:
+def make_one(env: Any, env_config: Mapping[str, Any], adapt: ObservationOptions) -> Any:
     """What an id, a spec or a callable makes."""
     env = named_callable(env) or env
     if isinstance(env, str | EnvSpec):
@@ -217,15 +216,15 @@ def make_one(env: Any, env_config: Mapping[str, Any], adapt: Adaptations) -> Any
             "An environment is a Gymnasium id, a callable that returns an Env, an Env, a VectorEnv or a "
             f"tfrl.envs.TensorEnv, not {env!r}.{hint}"
         )
-    if not (isinstance(made, gymnasium.Env | VectorEnv) or _is_tensor_env(made) or is_game(made)):
+    if not (isinstance(made, gymnasium.Env | VectorEnv) or _is_tensor_env(made) or is_pettingzoo_env(made)):
         raise ConfigError(
             f"The environment's callable must return a gymnasium.Env, or one of PettingZoo's, not {made!r}."
         )
     return _prepared(made, adapt)
 
 
-def _prepared(env: Any, adapt: Adaptations) -> Any:
-    if is_game(env):  # This wrapper's reset does not say whose turn it is, so its game is played directly.
+def _prepared(env: Any, adapt: ObservationOptions) -> Any:
+    if is_pettingzoo_env(env):  # This wrapper's reset does not say whose turn it is, so its game is played directly.
         wrapper = importlib.import_module("pettingzoo.utils.conversions").turn_based_aec_to_parallel_wrapper
         return env.aec_env if isinstance(env, wrapper) else env
     if isinstance(env, gymnasium.Env):
@@ -282,3 +281,23 @@ def spec_of(env_id: str) -> EnvSpec:
 def _is_tensor_env(env: Any) -> bool:
     module = sys.modules.get("tfrl.envs.tensor_env")
     return module is not None and isinstance(env, module.TensorEnv)
+
+
+def is_atari(env: Any) -> bool:
+    return isinstance(env, str) and re.match(r"ale_py:|ALE/|\w+NoFrameskip-v\d$", env) is not None
+
+
+def make_atari(spec: EnvSpec, num_envs: int, env_config: Mapping[str, Any]) -> VectorEnvAdapter:
+    """`env_config` goes to `AtariVectorEnv`. Its `episodic_life` ends episodes for learning, not for the log."""
+    vector_env = import_extra("ale_py.vector_env", "atari", "An Atari game")
+    settings = {name: spec.kwargs[name] for name in _FROM_THE_ID if name in spec.kwargs} | dict(env_config)
+    if settings.pop("reward_clipping", False):
+        raise ConfigError("Set clip_rewards, not env_config's reward_clipping, so that scores stay true.")
+    end_at_life_loss = settings.pop("episodic_life", False)
+    try:
+        env = vector_env.AtariVectorEnv(
+            num_envs=num_envs, autoreset_mode=AutoresetMode.SAME_STEP, reward_clipping=False, **settings
+        )
+    except Exception as error:
+        raise ConfigError(f"env_config does not suit {spec.id}: {error!r}") from error
+    return VectorEnvAdapter(env, owned=True, end_at_life_loss=end_at_life_loss)

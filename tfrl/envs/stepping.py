@@ -2,27 +2,27 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
-from gymnasium.wrappers import vector as vector_wrappers
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from tfrl import nests, spaces
-from tfrl.envs.members import call_each, call_member, has_member
-from tfrl.errors import ConfigError, DataError
+from tfrl import spaces
+from tfrl.errors import ConfigError, DataError, TfrlError
 from tfrl.nests import Nest
 from tfrl.spaces.checks import SpaceChecker
 
 # How an episode's end is to be logged, where the rewards and flags do not tell: (return, length) from the
 # environment's own record, or None if only a life was lost and the game goes on.
-Report = tuple[float, int] | None
-
-_FINAL = ("final_obs", "final_info")
+EpisodeReport = tuple[float, int] | None
 
 
-class Step(NamedTuple):
+class EnvError(TfrlError):
+    """An environment's process raised, died or hung. Unlike tfrl's other errors, a new environment may mend it."""
+
+
+class EnvStep(NamedTuple):
     """One step of N environments. Nothing in it is memory that an environment may reuse."""
 
     obs: Any  # To act on next: after an episode's end, usually the first of a new one.
@@ -32,7 +32,7 @@ class Step(NamedTuple):
     truncateds: Any
     valid: np.ndarray | None  # False where this was no real step. None: all were.
     infos: list[dict[str, Any]]
-    reports: dict[int, Report]
+    reports: dict[int, EpisodeReport]
 
 
 class Envs:
@@ -55,7 +55,7 @@ class Envs:
         """The info that `reset(seed)` will find in the first environment. Empty where one cannot be asked alone."""
         return {}
 
-    def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
+    def step(self, actions: Any, active: np.ndarray | None = None) -> EnvStep:
         """Steps, and starts new episodes. Where `active` [N] is false an environment may be left alone."""
         raise NotImplementedError
 
@@ -70,7 +70,7 @@ class Envs:
         raise NotImplementedError
 
 
-class EnvList(Envs):
+class SyncEnvs(Envs):
     """Plain environments in this process. A quarter quicker than `SyncVectorEnv`, and each can wait."""
 
     def __init__(self, envs: list[gymnasium.Env], owned: bool) -> None:
@@ -105,7 +105,7 @@ class EnvList(Envs):
     def _reset(self, env: gymnasium.Env, seed: int | None) -> Any:
         return self._copy(checked_reset(env, seed)[0])
 
-    def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
+    def step(self, actions: Any, active: np.ndarray | None = None) -> EnvStep:
         results: list[tuple[Any, ...]] = []
         reports, finals = {}, {}
         for index, (env, action) in enumerate(zip(self.envs, each_row(actions), strict=True)):
@@ -129,7 +129,7 @@ class EnvList(Envs):
         obs = self._stack(self._obs)
         new_obs = self._stack([finals.get(index, each) for index, each in enumerate(self._obs)]) if finals else obs
         rewards, terminateds, truncateds, infos = zip(*results, strict=True)
-        return Step(obs, new_obs, rewards, terminateds, truncateds, active, list(infos), reports)
+        return EnvStep(obs, new_obs, rewards, terminateds, truncateds, active, list(infos), reports)
 
     def has(self, name: str) -> bool:
         return has_member(self.envs[0], name)
@@ -147,14 +147,14 @@ def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Nest, dict[str,
     try:
         result = env.reset() if seed is None else env.reset(seed=seed)
     except TypeError as error:
-        _explain_old_reset(error)
+        explain_old_reset(error)
         raise
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise DataError("The environment's reset() must return (observation, info), as in Gymnasium.")
     return result
 
 
-def _explain_old_reset(error: TypeError) -> None:
+def explain_old_reset(error: TypeError) -> None:
     if re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
         raise DataError(
             "The environment's reset() must take `seed` and `options`, and return (observation, info), as in "
@@ -193,124 +193,41 @@ def _recorder(env: Any) -> Any:
     return found
 
 
-class Vectorized(Envs):
-    """A Gymnasium `VectorEnv`, in any autoreset mode. With `end_at_life_loss`, `info["lives"]` ends episodes."""
-
-    def __init__(self, env: VectorEnv, owned: bool, end_at_life_loss: bool = False) -> None:
-        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, owned)
-        self.env = env
-        # Sync and Async write their mode into a dict that all environments of a class share, so ask them first.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
-        self._mode = AutoresetMode(mode)
-        self.has_dummy_steps = self._mode is AutoresetMode.NEXT_STEP
-        self._ended = np.zeros(env.num_envs, bool)
-        self._end_at_life_loss = end_at_life_loss
-        self._lives: Any = None
-        inner: Any = env.unwrapped
-        has_envs = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-        self._has_recorders = has_envs and all(inner.call("has_wrapper_attr", "episode_lengths"))
-        self._unrecorded: list[int] = []  # Environments whose last step ended an episode that their recorder did not.
-
-    def _own(self, obs: Any) -> Any:
-        return nests.map_leaves(np.array, self._check(obs))
-
-    def reset(self, seed: int | None) -> Any:
-        try:
-            obs, info = self.env.reset(seed=seed)
-        except TypeError as error:
-            _explain_old_reset(error)
-            raise
-        self._ended[:], self._unrecorded = False, []
-        self._lives = np.array(info["lives"]) if self._end_at_life_loss else None
-        return self._own(obs)
-
-    def step(self, actions: Any, active: np.ndarray | None = None) -> Step:
-        obs, rewards, terminateds, truncateds, info = self.env.step(nests.map_leaves(np.array, actions))
-        obs = new_obs = self._own(obs)
-        terminateds, truncateds = np.array(terminateds, bool), np.array(truncateds, bool)
-        ended, valid = terminateds | truncateds, None
-        if isinstance(info, list):  # Under `DictInfoToList`.
-            infos = [copied_info({key: each[key] for key in each if key not in _FINAL}) for each in info]
-        else:
-            infos = [_unbatched(info, index) for index in range(self.num_envs)]
-        if self._mode is AutoresetMode.NEXT_STEP:
-            valid, self._ended = ~self._ended, ended
-        elif ended.any():
-            # The vector `RecordEpisodeStatistics` takes a reset of some for one of all, or skips the next step.
-            records = [
-                (each, each.episode_returns * ~ended, each.episode_lengths * ~ended) for each in self._recorders()
-            ]
-            if self._mode is AutoresetMode.DISABLED:
-                obs = self._own(self.env.reset(options={"reset_mask": ended.copy()})[0])
-            else:
-                new_obs = self._with_finals(obs, info, infos, ended)
-            for recorder, returns, lengths in records:
-                recorder.episode_returns, recorder.episode_lengths = returns, lengths
-                recorder.prev_dones = np.zeros_like(ended)
-        reports = self._reports(infos, ended, truncateds)
-        if self._end_at_life_loss:
-            lost, self._lives = (info["lives"] < self._lives) & ~ended, np.array(info["lives"])
-            terminateds |= lost
-            reports |= dict.fromkeys(np.flatnonzero(lost).tolist())
-        return Step(obs, new_obs, np.array(rewards, float), terminateds, truncateds, valid, infos, reports)
-
-    def _recorders(self) -> list[vector_wrappers.RecordEpisodeStatistics]:
-        layers = [self.env]
-        while isinstance(layers[-1], VectorWrapper):
-            layers.append(layers[-1].env)
-        return [layer for layer in layers if isinstance(layer, vector_wrappers.RecordEpisodeStatistics)]
-
-    def _with_finals(self, obs: Any, info: Any, infos: list[dict[str, Any]], ended: np.ndarray) -> Any:
-        """`obs` with the last observation of each episode that ended. Their `infos` become the last ones too."""
-        new_obs = nests.map_leaves(np.array, obs)
-        for index in np.flatnonzero(ended).tolist():
-            if isinstance(info, list):
-                final, last = info[index]["final_obs"], copied_info(info[index].get("final_info", infos[index]))
-            else:
-                final = info["final_obs"][index]
-                last = _unbatched(info["final_info"], index) if "final_info" in info else infos[index]
-            final = self._checker(final, "The environment's final observation", 0)
-            for path, _ in self._checker.leaves:
-                spaces.pick(new_obs, path)[index] = spaces.pick(final, path)
-            if "episode" in infos[index]:
-                last.setdefault("episode", infos[index]["episode"])
-            infos[index] = last
-        return new_obs
-
-    def _reports(self, infos: list[dict[str, Any]], ended: np.ndarray, truncateds: np.ndarray) -> dict[int, Report]:
-        if self._unrecorded:
-            # If the recorder started over all the same, then a wrapper outside it ends whole games, not lives.
-            lengths = cast(Any, self.env.unwrapped).get_attr("episode_lengths")
-            if_new = 0 if self._mode is AutoresetMode.NEXT_STEP else 1
-            self._has_recorders = all(lengths[i] > if_new or "episode" in infos[i] for i in self._unrecorded)
-        reports: dict[int, Report] = {}
-        for index in np.flatnonzero(ended).tolist():
-            if isinstance(record := infos[index].get("episode"), dict) and {"r", "l"} <= record.keys():
-                reports[index] = float(record["r"]), int(record["l"])
-            elif self._has_recorders and not truncateds[index]:
-                reports[index] = None
-        self._unrecorded = [index for index, report in reports.items() if report is None]
-        return reports
-
-    def has(self, name: str) -> bool:
-        return has_member(self.env, name)
-
-    def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
-        return call_each(self.env, name, *args, **kwargs)
-
-    def close(self) -> None:
-        if self.owned:
-            self.env.close()
+def has_member(env: object, name: str) -> bool:
+    if _holder(env, name) is not None:
+        return True
+    inner = env.unwrapped if isinstance(env, VectorEnv) else None
+    return isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", name))
 
 
-def _unbatched(info: dict[str, Any], index: int) -> dict[str, Any]:
-    """One environment's part of a vector `info`, in which `_key` says who has `key`."""
-    own = {}
-    for key, values in info.items():
-        is_mask = str(key).startswith("_") and key[1:] in info
-        if is_mask or key in _FINAL or (f"_{key}" in info and not info[f"_{key}"][index]):
-            continue
-        own[key] = (
-            _unbatched(values, index) if isinstance(values, dict) else values[index] if np.ndim(values) else values
-        )
-    return copied_info(own)
+def find_member(env: object, name: str) -> object | None:
+    """The outermost attribute of that name, if there is one."""
+    return getattr(_holder(env, name), name, None)
+
+
+def call_member(env: object, name: str, *args: object, **kwargs: object) -> object:
+    """The result of a method, or without arguments the value of an attribute."""
+    if (holder := _holder(env, name)) is None:
+        raise ConfigError(f"The environment {env} has no method {name!r}.")
+    if callable(member := getattr(holder, name)):
+        return member(*args, **kwargs)
+    if args or kwargs:
+        raise ConfigError(f"The environment's {name} is no method. To set it, call set_wrapper_attr with its name.")
+    return member
+
+
+def call_each(env: VectorEnv, name: str, *args: object, **kwargs: object) -> list[object]:
+    """`call_member` on each copy. Where one object steps them all, its one result stands for each."""
+    inner = env.unwrapped
+    # Asked first, since a subprocess in which a call fails is lost.
+    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", name)):
+        return list(inner.call(name, *args, **kwargs))
+    return [call_member(env, name, *args, **kwargs)] * env.num_envs
+
+
+def _holder(env: object, name: str) -> object | None:
+    while not hasattr(env, name):
+        if not isinstance(env, gymnasium.Wrapper | VectorWrapper):
+            return None
+        env = env.env
+    return env

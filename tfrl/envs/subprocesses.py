@@ -1,7 +1,6 @@
 """N environments, each in a process of its own, which may raise, die or hang.
 
-Gymnasium's `AsyncVectorEnv` cannot be closed or used again after any of those, and waits for ever while it starts.
-"""
+Gymnasium's `AsyncVectorEnv` cannot be closed or used again after any of those, and waits for ever while it starts."""
 
 import atexit
 import contextlib
@@ -22,8 +21,8 @@ import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from tfrl import nests, spaces
-from tfrl.envs.faults import EnvError, raised_elsewhere
-from tfrl.envs.stepping import EnvList, Envs, Step
+from tfrl.envs.stepping import EnvError, Envs, EnvStep, SyncEnvs
+from tfrl.errors import TfrlError
 from tfrl.nests import Nest
 
 _START_S = 300.0  # Importing a script that loads TensorFlow is slow, and no sign of a hang.
@@ -45,7 +44,7 @@ class _Failure(NamedTuple):
     packed: bytes | None
 
 
-class Subprocesses(Envs):
+class SubprocessEnvs(Envs):
     """After a fault all processes are ended, and the next `reset` starts new ones."""
 
     def __init__(self, make: Callable[[], gymnasium.Env], like: gymnasium.Env, count: int, timeout_s: float) -> None:
@@ -84,19 +83,19 @@ class Subprocesses(Envs):
     def first_info(self, seed: int) -> Mapping[str, object]:
         return self._ask("first_info", {0: (seed,)})[0]
 
-    def step(self, actions: Nest, active: np.ndarray | None = None) -> Step:
+    def step(self, actions: Nest, active: np.ndarray | None = None) -> EnvStep:
         requests = {
             index: (_row(actions, index), None if active is None else active[index : index + 1])
             for index in range(self.num_envs)
         }
-        steps: list[Step] = self._ask("step", requests)
+        steps: list[EnvStep] = self._ask("step", requests)
         obs = _joined([step.obs for step in steps])
         has_ended = any(step.new_obs is not step.obs for step in steps)
         new_obs = _joined([step.new_obs for step in steps]) if has_ended else obs
         outcomes = ((step.rewards[0], step.terminateds[0], step.truncateds[0], step.infos[0]) for step in steps)
         rewards, terminateds, truncateds, infos = zip(*outcomes, strict=True)
         reports = {index: step.reports[0] for index, step in enumerate(steps) if step.reports}
-        return Step(obs, new_obs, rewards, terminateds, truncateds, active, list(infos), reports)
+        return EnvStep(obs, new_obs, rewards, terminateds, truncateds, active, list(infos), reports)
 
     def has(self, name: str) -> bool:
         return self._ask("has", {0: (name,)})[0]
@@ -210,7 +209,7 @@ def _serve(make: Callable[[], gymnasium.Env], pipe: Connection) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as resources:
         try:
-            envs = resources.enter_context(contextlib.closing(EnvList([make()], owned=True)))
+            envs = resources.enter_context(contextlib.closing(SyncEnvs([make()], owned=True)))
             pipe.send((envs.observation_space, envs.action_space))
         except Exception as error:
             pipe.send(_failure(error))
@@ -238,3 +237,35 @@ def _end_with_parent() -> None:
     wait([parent.sentinel])
     time.sleep(_CLOSE_S)
     os._exit(1)
+
+
+def raised_elsewhere(message: str, traceback: str, packed: bytes | None) -> Exception:
+    """The error for an exception that came through a pipe. `except` clauses for its own class still catch it."""
+    cause = None
+    with contextlib.suppress(Exception):  # An exception with arguments of its own often cannot be made again.
+        wrapper: CloudpickleWrapper = CloudpickleWrapper.__new__(CloudpickleWrapper)
+        wrapper.__setstate__(packed or b"")
+        cause = wrapper.fn
+    error = cause if isinstance(cause, TfrlError) else _of_both_kinds(message, cause)
+    error.add_note(traceback)
+    return error
+
+
+def _of_both_kinds(message: str, cause: object) -> EnvError:
+    error = EnvError(message)
+    if isinstance(cause, Exception):
+        with contextlib.suppress(TypeError):  # Not every class can be a base.
+            kind = _joined_class(type(cause))
+            error = kind.__new__(kind)
+            vars(error).update(vars(cause))
+            error.args = (message,)
+        error.__cause__ = cause
+    return error
+
+
+def _joined_class(kind: type[Exception]) -> type[EnvError]:
+    def as_plain(error: EnvError) -> tuple[Callable[..., EnvError], tuple[object, ...]]:
+        return _of_both_kinds, (str(error), error.__cause__)
+
+    members = {"__str__": Exception.__str__, "__reduce__": as_plain, "__module__": __name__}
+    return type("EnvError", (EnvError, kind), members)

@@ -1,14 +1,108 @@
 """Changes to what a single environment shows."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.wrappers import TransformObservation
 
-from tfrl.spaces import lists
+from tfrl import nests, spaces
+from tfrl.errors import DataError, UnsupportedSpaceError
+from tfrl.nests import Columns, Nest
+from tfrl.spaces import MASK_KEY, lists
+from tfrl.spaces.masks import choices
+
+
+class InfoMask:
+    """Joins `info[key]` to observations, which then lie in `space`."""
+
+    def __init__(self, seen: gymnasium.Space, action_space: gymnasium.Space, key: str) -> None:
+        self._key, self._size = key, sum(sum(choices(leaf)) for _, leaf in spaces.leaves(action_space))
+        if not self._size:
+            raise UnsupportedSpaceError(f"An action mask needs discrete actions, not {action_space}.")
+        self._is_dict = isinstance(seen, Dict)
+        parts = seen.spaces if isinstance(seen, Dict) else {"observation": seen}
+        self.space = Dict({**parts, MASK_KEY: MultiBinary(self._size)})
+
+    def joined(self, obs: Nest, info: Columns, may_lack: bool) -> Columns:
+        """Where the mask `may_lack` and does, all actions are allowed."""
+        if (given := info.get(self._key)) is None:
+            if not may_lack:
+                raise DataError(f"The environment's info has no {self._key!r}; it has {list(info)}.")
+            given = np.ones(self._size)
+        mask = np.concatenate([np.ravel(part) for part in nests.flatten(given)]) > 0
+        if mask.size != self._size:
+            raise DataError(f"info[{self._key!r}] has {mask.size} entries, but the actions have {self._size} choices.")
+        return {**(obs if self._is_dict else {"observation": obs}), MASK_KEY: mask.astype(np.int8)}
+
+
+class ActionMaskFromInfo(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
+    """Moves `info[key]` into the observation, as "action_mask", where a policy obeys it.
+
+    A `Dict` observation gains that key. Any other becomes a `Dict` that holds it under "observation".
+    """
+
+    def __init__(self, env: gymnasium.Env, key: str = MASK_KEY) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, key=key)
+        super().__init__(env)
+        self._mask = InfoMask(env.observation_space, env.action_space, key)
+        self.observation_space = self._mask.space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Nest, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self._mask.joined(obs, info, False), info
+
+    def step(self, action: Nest) -> tuple[Nest, SupportsFloat, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return self._mask.joined(obs, info, terminated or truncated), reward, terminated, truncated, info
+
+
+class MultiDiscreteToDiscreteActionWrapper(gymnasium.ActionWrapper, gymnasium.utils.RecordConstructorArgs):
+    """One `Discrete` action for each combination of a `MultiDiscrete`'s parts. The last part varies fastest.
+
+    An `action_mask` in the observation, one vector or a tuple of one for each part, becomes a mask of combinations.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self)
+        super().__init__(env)
+        if not isinstance(env.action_space, MultiDiscrete):
+            raise UnsupportedSpaceError(f"This wrapper needs a MultiDiscrete action space, not {env.action_space}.")
+        self._parts = env.action_space
+        self._sizes = self._parts.nvec.ravel().tolist()
+        self._count = math.prod(self._sizes)
+        if self._count >= 2**31:
+            raise UnsupportedSpaceError(f"{self._parts} has {self._count:,} combinations: too many to list. Use PPO.")
+        self.action_space = Discrete(self._count)
+        seen = env.observation_space
+        self._has_mask = isinstance(seen, Dict) and MASK_KEY in seen.spaces
+        if isinstance(seen, Dict) and self._has_mask:
+            self.observation_space = Dict({**seen.spaces, MASK_KEY: MultiBinary(self._count)})
+
+    def action(self, action: Any) -> np.ndarray:
+        if not 0 <= action < self._count:
+            raise DataError(f"The action {action} is outside {self.action_space}.")
+        parts = np.reshape(np.unravel_index(int(action), self._sizes), self._parts.shape)
+        return (parts + self._parts.start).astype(self._parts.dtype)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = super().reset(seed=seed, options=options)
+        return self._with_joint_mask(obs), info
+
+    def step(self, action: Any) -> Any:
+        obs, *rest = super().step(action)
+        return self._with_joint_mask(obs), *rest
+
+    def _with_joint_mask(self, obs: Any) -> Any:
+        if not self._has_mask:
+            return obs
+        joint: np.ndarray = np.ones(1, np.int8)
+        for allowed in np.split(np.hstack(obs[MASK_KEY]) > 0, np.cumsum(self._sizes)[:-1]):
+            joint = np.outer(joint, allowed).ravel()
+        return {**obs, MASK_KEY: joint}
 
 
 def cartpole_without_velocity(render_mode: str | None = None) -> gymnasium.Env:
@@ -21,16 +115,16 @@ def cartpole_without_velocity(render_mode: str | None = None) -> gymnasium.Env:
 def without_mission(env: gymnasium.Env) -> gymnasium.Env:
     """A MiniGrid environment without its mission string. Any other environment is returned as it is."""
     space = env.observation_space
-    mission = space.spaces.get("mission") if isinstance(space, spaces.Dict) else None
-    if not isinstance(space, spaces.Dict) or not type(mission).__module__.startswith("minigrid"):
+    mission = space.spaces.get("mission") if isinstance(space, Dict) else None
+    if not isinstance(space, Dict) or not type(mission).__module__.startswith("minigrid"):
         return env
     parts: dict[str, Any] = {key: part for key, part in space.spaces.items() if key != "mission"}
     unwrapped: Any = env.unwrapped
     if parts.get("image") is unwrapped.observation_space["image"]:
         # Its codes for object, colour and state are declared to reach 255; scaled by that they would vanish.
         shape = parts["image"].shape
-        parts["image"] = spaces.Box(0, np.broadcast_to(np.array([10, 5, 3], np.uint8), shape), shape, np.uint8)
-    return TransformObservation(env, lambda obs: {key: obs[key] for key in parts}, spaces.Dict(parts))
+        parts["image"] = Box(0, np.broadcast_to(np.array([10, 5, 3], np.uint8), shape), shape, np.uint8)
+    return TransformObservation(env, lambda obs: {key: obs[key] for key in parts}, Dict(parts))
 
 
 def with_padded_lists(env: gymnasium.Env, max_lengths: Mapping[str, int]) -> gymnasium.Env:

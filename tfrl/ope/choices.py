@@ -8,8 +8,8 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.codec import leaf_codecs
-from tfrl.datasets.preparing import rows_at_once, runs_of, states_before
-from tfrl.datasets.steps import Steps, joined, take
+from tfrl.datasets.logged_steps import LoggedSteps, joined, take
+from tfrl.datasets.preprocessing import rows_at_once, runs_of, states_before
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
 
@@ -26,7 +26,7 @@ class Choices:
     first: np.ndarray  # [draws, E, F]: and at each episode's first.
 
 
-def choices_of(policy: Policy, steps: Steps, explore: bool) -> Choices:
+def choices_of(policy: Policy, steps: LoggedSteps, explore: bool) -> Choices:
     def act(obs: Nest, states: list[np.ndarray], explore: bool) -> tuple[Nest, list[np.ndarray]]:
         runs = runs_of(len(nests.flatten(obs)[0]), rows_at_once(steps))
         return joined([policy.compute_actions(take(obs, run), take(states, run), explore=explore)[:2] for run in runs])

@@ -10,9 +10,9 @@ import numpy as np
 from tfrl import nests
 from tfrl.config import Option
 from tfrl.datasets.dataset import Dataset, as_dataset
-from tfrl.datasets.preparing import fit_normalizers, rows_at_once, runs_of
+from tfrl.datasets.logged_steps import LoggedSteps, take
+from tfrl.datasets.preprocessing import fit_normalizers, rows_at_once, runs_of
 from tfrl.datasets.recording import acting_seeded, check_policy
-from tfrl.datasets.steps import Steps, take
 from tfrl.errors import DataError
 from tfrl.ope.choices import Choices, choices_of
 from tfrl.ope.fixed_point import FixedPoint
@@ -97,8 +97,8 @@ def fitted_q(
     return ValueEstimate(value, min(low, value), max(high, value), doubts, len(rows.starts), confidence)
 
 
-def _in_memory(data: Dataset, policy: Policy) -> tuple[Steps, list[str]]:
-    pieces: list[Steps] = []
+def _in_memory(data: Dataset, policy: Policy) -> tuple[LoggedSteps, list[str]]:
+    pieces: list[LoggedSteps] = []
     size, doubts = 0, []
     for piece in data.fitted_to(policy.observation_space, policy.action_space, "the policy", _SLACK).pieces():
         if size > _MOST_BYTES:
@@ -106,13 +106,13 @@ def _in_memory(data: Dataset, policy: Policy) -> tuple[Steps, list[str]]:
             break
         pieces.append(piece)
         size += piece.nbytes
-    rows = Steps.concat(pieces)
+    rows = LoggedSteps.concat(pieces)
     if not rows.is_usable.any():
         raise DataError("The data has no transition: no row terminates or has a next observation. Give new_obs.")
     return rows, doubts
 
 
-def _limits(rows: Steps, gamma: float) -> np.ndarray:
+def _limits(rows: LoggedSteps, gamma: float) -> np.ndarray:
     """[2]: the least and the greatest value that these rewards allow."""
     rewards, ends = rows.columns["rewards"].astype(np.float64), rows.columns["terminateds"]
     with np.errstate(divide="ignore"):
@@ -122,7 +122,9 @@ def _limits(rows: Steps, gamma: float) -> np.ndarray:
 
 
 class _Fit:
-    def __init__(self, policy: Policy, rows: Steps, choices: Choices, gamma: float, steps: int, seed: int) -> None:
+    def __init__(
+        self, policy: Policy, rows: LoggedSteps, choices: Choices, gamma: float, steps: int, seed: int
+    ) -> None:
         self._rows, self._choices, self._gamma = rows, choices, gamma
         self._usable = np.flatnonzero(rows.is_usable)
         self.rng = np.random.default_rng(seed)
@@ -201,7 +203,7 @@ class _Fit:
         return []
 
 
-def _doubts_about_rows(rows: Steps) -> Iterator[str]:
+def _doubts_about_rows(rows: LoggedSteps) -> Iterator[str]:
     if len(rows.starts) < _FEW_EPISODES:
         yield f"The data has only {len(rows.starts)} episodes, too few for the interval to be trusted."
     if rows.num_breaks > len(rows) // 100:

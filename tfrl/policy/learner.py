@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.config import Option
-from tfrl.data import shares
+from tfrl.data.returns import is_replicated
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError, NonFiniteError
 from tfrl.graph import packing, seeds
@@ -82,7 +82,7 @@ class Learner:
     def next_seed(self) -> tf.Tensor:
         seed, context = seeds.advance(self._stream), tf.distribute.get_replica_context()
         # Each worker has a stream of its own, which would give the same seeds.
-        return seeds.fold(seed, context.replica_id_in_sync_group) if shares.is_shared() else seed
+        return seeds.fold(seed, context.replica_id_in_sync_group) if is_replicated() else seed
 
     def descend(self, batch: SampleBatch) -> Stats:
         """A step of each objective that is due, in order, so that each sees the steps before it."""

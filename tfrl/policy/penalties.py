@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 import keras
 import tensorflow as tf
 
-from tfrl.data import shares
+from tfrl.data.returns import replicated
 from tfrl.models.passes import added_losses
 
 T = TypeVar("T")
@@ -85,6 +85,6 @@ def with_own_added_losses(
         foreign[:] = added_losses(model)
         return result
 
-    with shares.sharing(total):
+    with replicated(total):
         result, added = compute()
     return result, latest(added)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfrl.envs.stepping import Report
+from tfrl.envs.stepping import EpisodeReport
 from tfrl.metrics import Metrics
 from tfrl.spaces.checks import refuse
 from tfrl.storage.state import Json
@@ -44,7 +44,7 @@ class EpisodeTracker:
         terminateds: np.ndarray,
         truncateds: np.ndarray,
         valid: np.ndarray,
-        reports: Mapping[tuple[int, int], Report] = {},
+        reports: Mapping[tuple[int, int], EpisodeReport] = {},
         infos: Sequence[Sequence[Mapping[str, Any]]] = (),
     ) -> list[Episode]:
         """The episodes that end in a fragment. The arrays are [T, N], and `reports` is keyed by (t, n)."""

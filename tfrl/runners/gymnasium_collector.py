@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from tfrl import nests
-from tfrl.envs.faults import EnvError
-from tfrl.envs.stepping import Envs, Report, Step
+from tfrl.envs.stepping import EnvError, Envs, EnvStep, EpisodeReport
 from tfrl.graph.light import Split
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
@@ -86,7 +85,7 @@ class GymnasiumCollector(Collector):
             self.restart()
         return rollout
 
-    def _step(self, record: "_Record", active: np.ndarray | None) -> Step:
+    def _step(self, record: "_Record", active: np.ndarray | None) -> EnvStep:
         obs, self._obs = self._obs, None  # If anything below fails, the episodes cannot go on.
         (actions, self._carry), note = record.act(obs, self._carry, self._starts)
         step = self.envs.step(actions, active)
@@ -130,10 +129,10 @@ class _Record:
         self.act, self._other_columns, self._keep_steps = stepper.call, stepper.finish, keep_steps
         self._outcomes: list[tuple[Nest, ...]] = []
         self._data: list[tuple[Nest, ...]] = []
-        self._reports: dict[tuple[int, int], Report] = {}
+        self._reports: dict[tuple[int, int], EpisodeReport] = {}
         self._infos: dict[int, list[dict[str, object]]] = {}  # Of the steps that had any.
 
-    def add(self, obs: Nest, actions: Nest, note: Nest, step: Step) -> None:
+    def add(self, obs: Nest, actions: Nest, note: Nest, step: EnvStep) -> None:
         for env, report in step.reports.items():
             self._reports[len(self._outcomes), env] = report
         self._outcomes.append((step.rewards, step.terminateds, step.truncateds, step.valid))

@@ -7,7 +7,7 @@ from tfrl import nests, spaces
 from tfrl.config.frozen import copy_plain
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.envs.making import TensorEnvs
-from tfrl.envs.members import call_member
+from tfrl.envs.stepping import call_member
 from tfrl.errors import DataError
 from tfrl.exploration.base import choose
 from tfrl.graph import control_flow, seeds

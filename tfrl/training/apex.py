@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from tfrl.config import Config, Option, option
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.datasets.replaying import Preload
+from tfrl.datasets.preload import Preload
 from tfrl.errors import ConfigError, warn_idle
 from tfrl.exploration.re3 import LEARNER_COLUMNS
 from tfrl.memory import num_cores

@@ -10,9 +10,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from tfrl.config import Config, Option
-from tfrl.envs.atari import is_atari
-from tfrl.envs.games import Games
-from tfrl.envs.making import TensorEnvs, fixed_num_envs, is_id, make_envs, make_games
+from tfrl.envs.making import TensorEnvs, fixed_num_envs, is_atari, is_id, make_envs, make_multi_agent_envs
+from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
@@ -158,7 +157,7 @@ class MultiAgentEvaluator:
         self,
         policies: Mapping[str, Policy],
         config: Config,
-        training_envs: Games | None = None,
+        training_envs: MultiAgentEnvs | None = None,
         restart_training: Callable[[], None] = lambda: None,
     ) -> None:
         self._policies, self._config, self._restart_training = policies, config, restart_training
@@ -171,7 +170,7 @@ class MultiAgentEvaluator:
 
     def _collect(self, mapping: PolicyMapping, count: int, seed: int, longest: int | None) -> list[Episode]:
         if self._collector is None:
-            envs = self._shared or make_games(self._config, _num_envs_for(self._config), False)
+            envs = self._shared or make_multi_agent_envs(self._config, _num_envs_for(self._config), False)
             self._collector = MultiAgentCollector(self._policies, envs, None, explore=False)
         if self._shared is not None:
             self._restart_training()

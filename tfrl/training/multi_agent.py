@@ -11,8 +11,8 @@ import tfrl
 from tfrl import spaces
 from tfrl.config import Config, merge, resolve
 from tfrl.config.agents import check_id, parse_ids, parse_mapping
-from tfrl.envs.games import Games
 from tfrl.envs.making import SEVERAL_AGENTS
+from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.nests import Columns
@@ -37,7 +37,7 @@ STREAMS = ("acting_seeds", "learning_seeds")
 
 def make_trainers(algorithm: "tfrl.Algorithm", draft: Config, run: Run) -> Trainers:
     """Those that suit the run's environment."""
-    return (MultiAgentTrainers if isinstance(run.envs, Games) else Trainers)(algorithm, draft, run)
+    return (MultiAgentTrainers if isinstance(run.envs, MultiAgentEnvs) else Trainers)(algorithm, draft, run)
 
 
 class MultiAgentTrainers(Trainers):
@@ -45,7 +45,7 @@ class MultiAgentTrainers(Trainers):
 
     def _set_up(self, draft: Config) -> Config:
         self._check_supported(draft)
-        self._envs = envs = cast(Games, self._run.envs)
+        self._envs = envs = cast(MultiAgentEnvs, self._run.envs)
         self._views: dict[str, PolicyView] = {}
         self._added: dict[str, Json] = {}  # How `add` was called.
         self._new_rule: object = None  # Of a mapping that `add` was given.

@@ -8,8 +8,8 @@ import numpy as np
 
 from tfrl import spaces
 from tfrl.config import Config, merge
-from tfrl.datasets.replaying import Preload, as_fragment
-from tfrl.envs.games import Games
+from tfrl.datasets.preload import Preload, as_fragment
+from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.metrics import Metrics
@@ -39,7 +39,7 @@ class ReplayTrainer(Trainer):
 
     def __init__(self, policy: Policy, metrics: Metrics, run: Run, share: PolicyShare | None = None) -> None:
         config = cast(OffPolicyConfig, policy.config)
-        local_envs = None if config.num_env_runners or isinstance(run.envs, Games) else run.envs
+        local_envs = None if config.num_env_runners or isinstance(run.envs, MultiAgentEnvs) else run.envs
         self._kind = replay_kind(policy, local_envs, run.resources)
         if config.get("replay_buffer_shards_colocated_with_driver", True):  # Elsewhere, each checks its own node.
             check_fits(config.replay_capacity, self._kind.example_rows())

@@ -10,9 +10,9 @@ from typing import ClassVar, cast
 from tfrl import spaces
 from tfrl.codec.features import features_of, seen_space
 from tfrl.config import Config, merge, option
-from tfrl.datasets.columns import Spaces
 from tfrl.datasets.dataset import Dataset, as_dataset, parse_data
 from tfrl.datasets.source import DataSource
+from tfrl.datasets.validation import Spaces
 from tfrl.envs.making import make_envs
 from tfrl.errors import CheckpointError, ConfigError
 from tfrl.metrics import Metrics

@@ -8,8 +8,7 @@ import gymnasium
 from tfrl import spaces
 from tfrl.config import Config, aliases
 from tfrl.config.agents import DEFAULT_ID, check_id
-from tfrl.envs.games import Games
-from tfrl.envs.views import AgentId, View
+from tfrl.envs.multi_agent import AgentId, AgentView, MultiAgentEnvs
 from tfrl.errors import ConfigError, suggest
 from tfrl.nests import Columns, Nest
 from tfrl.runners.multi_agent.mapping import PolicyMapping
@@ -40,7 +39,7 @@ def refuse_shared(policy_id: str, own: Columns, config: Config) -> None:
         raise ConfigError(f"{name} holds for all policies at once, so {policy_id!r} cannot have its own.")
 
 
-def first_policies(config: Config, envs: Games) -> tuple[dict[str, Columns], PolicyMapping]:
+def first_policies(config: Config, envs: MultiAgentEnvs) -> tuple[dict[str, Columns], PolicyMapping]:
     """(the own settings of each policy that a run begins with, which of them plays each agent)."""
     settings, rule = own_settings(config), config.policy_mapping_fn
     mapping = PolicyMapping(_usual_rule(list(settings), envs), True) if rule is None else checked_mapping(rule, envs)
@@ -49,14 +48,14 @@ def first_policies(config: Config, envs: Games) -> tuple[dict[str, Columns], Pol
     return settings, mapping
 
 
-def checked_mapping(rule: Callable[[AgentId, int], str] | Mapping[AgentId, str], envs: Games) -> PolicyMapping:
+def checked_mapping(rule: Callable[[AgentId, int], str] | Mapping[AgentId, str], envs: MultiAgentEnvs) -> PolicyMapping:
     if isinstance(rule, Mapping) and envs.lists_its_agents:
         for agent in rule.keys() - set(envs.agents):
             raise ConfigError(f"policy_mapping_fn names {agent!r}, which is no agent. The agents are {envs.agents}.")
     return PolicyMapping(rule)
 
 
-def _usual_rule(ids: list[str], envs: Games) -> str | dict[AgentId, str]:
+def _usual_rule(ids: list[str], envs: MultiAgentEnvs) -> str | dict[AgentId, str]:
     if len(ids) == 1:
         return ids[0]
     if {str(agent) for agent in envs.agents} <= set(ids):
@@ -73,7 +72,7 @@ def _usual_rule(ids: list[str], envs: Games) -> str | dict[AgentId, str]:
     return {agent: name for name, agents in zip(names, kinds, strict=True) for agent in agents}
 
 
-def _kinds(envs: Games) -> list[list[AgentId]]:
+def _kinds(envs: MultiAgentEnvs) -> list[list[AgentId]]:
     """The agents, grouped by their spaces."""
     kinds: dict[str, list[AgentId]] = {}
     for agent in envs.agents:
@@ -83,7 +82,7 @@ def _kinds(envs: Games) -> list[list[AgentId]]:
     return list(kinds.values())
 
 
-def view_for(policy_id: str, own: Columns, mapping: PolicyMapping, envs: Games) -> View:
+def view_for(policy_id: str, own: Columns, mapping: PolicyMapping, envs: MultiAgentEnvs) -> AgentView:
     """That of an agent which the policy can play. Only where that is in doubt is the mapping asked."""
     views = [envs.view(agents[0]) for agents in _kinds(envs)]
     for name in own.keys() & set(SPACES):
@@ -109,7 +108,7 @@ def _as_space(given: Nest, name: str) -> gymnasium.Space:
     return given if isinstance(given, gymnasium.Space) else spaces.from_json(given)
 
 
-def _forms(view: View, name: str) -> list[gymnasium.Space]:
+def _forms(view: AgentView, name: str) -> list[gymnasium.Space]:
     return [view.action_space] if name == "action_space" else [view.observation_space, view.given_space]
 
 

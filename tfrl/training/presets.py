@@ -7,8 +7,7 @@ from pathlib import Path
 
 from tfrl.config import Config, files
 from tfrl.config.frozen import copy_plain
-from tfrl.envs.atari import is_atari
-from tfrl.envs.making import fixed_num_envs, takes_settings
+from tfrl.envs.making import fixed_num_envs, is_atari, takes_settings
 from tfrl.errors import ConfigError, suggest
 from tfrl.storage.state import Json
 

@@ -10,8 +10,8 @@ from typing import ClassVar, cast
 from tfrl.config import Config, merge
 from tfrl.config.agents import DEFAULT_ID
 from tfrl.datasets.dataset import parse_data
-from tfrl.envs.games import Games
 from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs_with_any_mask
+from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
 from tfrl.graph.replicas import Replicas
@@ -24,7 +24,7 @@ from tfrl.runners.group import EnvRunnerGroup
 from tfrl.runners.local import local_collector
 from tfrl.runners.multi_agent.sharing import PolicyShare
 from tfrl.runners.multi_worker import MultiWorkerCollector
-from tfrl.spaces.fitting import HasSpaces
+from tfrl.spaces.structure import HasSpaces
 from tfrl.storage.state import State
 from tfrl.training.callbacks import Callback
 from tfrl.training.stuck import StuckWatch, warn_of_unbounded_actions
@@ -41,7 +41,7 @@ class Run:
     steps_left: float = math.inf  # Until `learn` returns, when the present training step began.
     # `Trainer.open` sets these:
     spaces: HasSpaces = dataclasses.field(init=False)
-    envs: Envs | TensorEnvs | Games | None = None
+    envs: Envs | TensorEnvs | MultiAgentEnvs | None = None
     data: object = None  # A `Dataset`, or its path.
 
 
@@ -147,7 +147,7 @@ class Trainer:
         self.env_runner_group.collector.set_state(state)
 
 
-def warn_of_wrappers(envs: Envs | TensorEnvs | Games) -> None:
+def warn_of_wrappers(envs: Envs | TensorEnvs | MultiAgentEnvs) -> None:
     if isinstance(envs, Envs) and envs.has("obs_rms"):
         warnings.warn(
             "The environment is wrapped in NormalizeObservation, whose statistics reach no evaluation, "

@@ -15,7 +15,7 @@ from tfrl.policy import saving
 from tfrl.policy.policy import Policy
 from tfrl.replay.buffer import ReplayBuffer
 from tfrl.runners.group import EnvRunnerGroup
-from tfrl.spaces.fitting import HasSpaces
+from tfrl.spaces.structure import HasSpaces
 from tfrl.storage.state import Json, Large, State
 from tfrl.training.callbacks import Callbacks
 from tfrl.training.evaluation import Evaluation, Evaluator

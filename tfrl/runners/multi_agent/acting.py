@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from tfrl import nests
+from tfrl.envs.multi_agent import AgentId, Leaves, stacked
 from tfrl.envs.stepping import each_row
-from tfrl.envs.views import AgentId, Leaves, stacked
 from tfrl.errors import DataError
 from tfrl.graph.light import Split
 from tfrl.nests import Nest

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from tfrl import nests, spaces
-from tfrl.envs.games import Games, News
-from tfrl.envs.views import AgentId, Leaves, View
+from tfrl.envs.multi_agent import AgentId, AgentView, Leaves, MultiAgentEnvs, MultiAgentStep
 from tfrl.errors import ConfigError, UnsupportedSpaceError, suggest
 from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
@@ -67,7 +66,9 @@ class MultiAgentCollector(Collector):
     `policies` may gain entries between samples. An episode begins only when its first step is due.
     """
 
-    def __init__(self, policies: Mapping[str, Policy], envs: Games, seed: int | None, explore: bool = True) -> None:
+    def __init__(
+        self, policies: Mapping[str, Policy], envs: MultiAgentEnvs, seed: int | None, explore: bool = True
+    ) -> None:
         self.policies, self.envs, self._explore = policies, envs, explore
         self._plays: list[_Episode | None] | None = None  # None: all must begin anew.
         self._seeds: list[int | None] = []
@@ -116,7 +117,7 @@ class MultiAgentCollector(Collector):
         )
 
     def _step(self, plays: list[_Episode | None], active: Iterable[int], record: _Record) -> None:
-        games, turns = self.envs.games, collections.defaultdict[str, list[Trajectory]](list)
+        games, turns = self.envs.adapters, collections.defaultdict[str, list[Trajectory]](list)
         actions: dict[int, dict[AgentId, Nest]] = {}
         for env in active:
             if plays[env] is None:
@@ -138,7 +139,7 @@ class MultiAgentCollector(Collector):
             plays[env] = self._take_news(env, play, games[env].step(chosen), record)
         record.steps += len(actions)
 
-    def _take_news(self, env: int, play: _Episode, news: News, record: _Record) -> _Episode | None:
+    def _take_news(self, env: int, play: _Episode, news: MultiAgentStep, record: _Record) -> _Episode | None:
         """Completes the rows that waited for this news. Gives the episode, unless it is over."""
         play.turns = []
         for event in news.events:
@@ -201,7 +202,7 @@ class MultiAgentCollector(Collector):
         self.envs.close()
 
 
-def check_fit(agent: AgentId, view: View, policy_id: str, policy: Policy) -> None:
+def check_fit(agent: AgentId, view: AgentView, policy_id: str, policy: Policy) -> None:
     if name := _misfit(view, policy):
         raise UnsupportedSpaceError(
             f"The {name} of {agent!r} is {getattr(view, name)}, but its policy {policy_id!r} has "
@@ -209,6 +210,6 @@ def check_fit(agent: AgentId, view: View, policy_id: str, policy: Policy) -> Non
         )
 
 
-def _misfit(view: View, policy: Policy) -> str | None:
+def _misfit(view: AgentView, policy: Policy) -> str | None:
     names = ("observation_space", "action_space")
     return next((name for name in names if not spaces.same(getattr(view, name), getattr(policy, name))), None)

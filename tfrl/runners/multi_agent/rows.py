@@ -8,8 +8,7 @@ import numpy as np
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.data.sample_batch import GLOBAL_STATES
-from tfrl.envs.games import Event
-from tfrl.envs.views import Leaves, stacked
+from tfrl.envs.multi_agent import AgentStep, Leaves, stacked
 from tfrl.graph import packing
 from tfrl.nests import Columns, Nest
 
@@ -34,12 +33,12 @@ class Rows:
     def __init__(self) -> None:
         self.values: list[Nest] = []
 
-    def add(self, env: int, slot: int, move: Move, reward: float, outcome: Event, new_state: Leaves | None) -> None:
+    def add(self, env: int, slot: int, move: Move, reward: float, outcome: AgentStep, new_state: Leaves | None) -> None:
         """`slot` tells apart the agents that one policy plays at once in one environment."""
         self.values += (env, slot, reward, new_state, *move, *outcome)
 
     def as_part(self, codec: Codec) -> Part:
-        width = 8 + len(Event._fields)
+        width = 8 + len(AgentStep._fields)
         envs, slots, rewards, new_states, *rest = (self.values[place::width] for place in range(width))
         obs, states, calls, places, _, _, new_obs, infos, terminateds, truncateds = rest
         distinct = {id(call): call for call in calls}

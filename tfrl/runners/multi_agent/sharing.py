@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Literal, TypeAlias, TypeVar
 
 from tfrl.config import Config
-from tfrl.envs.games import Games
+from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.errors import ConfigError
 from tfrl.metrics import Metrics
 from tfrl.policy.policy import Policy
@@ -45,7 +45,7 @@ class SharedSampler(Collector):
     """
 
     def __init__(
-        self, collector: Collector, mapping: PolicyMapping, envs: Games, config: Config, metrics: Metrics
+        self, collector: Collector, mapping: PolicyMapping, envs: MultiAgentEnvs, config: Config, metrics: Metrics
     ) -> None:
         self.collector, self.mapping, self._envs, self._config, self._metrics = (
             collector,

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from tfrl.envs.faults import EnvError
+from tfrl.envs.stepping import EnvError
 from tfrl.errors import TfrlError
 from tfrl.runners.remote.cluster import Connection, ray
 from tfrl.runners.remote.host import Host

@@ -42,7 +42,9 @@ class EnvRecipe:
         return local_collector(policy, self.make_envs(), None)
 
     def multi_agent_collector(self, with_state: bool, policies: Mapping[str, Policy], life: int) -> Collector:
-        return MultiAgentCollector(policies, making.make_games(self._config, self._config.num_envs, with_state), None)
+        return MultiAgentCollector(
+            policies, making.make_multi_agent_envs(self._config, self._config.num_envs, with_state), None
+        )
 
 
 class PolicyRecipe:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.codec.normalizers import CLIP, RewardNormalizer
-from tfrl.datasets.steps import Steps, joined, take
+from tfrl.datasets.logged_steps import LoggedSteps, joined, take
 from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
 
@@ -16,7 +16,7 @@ _BYTES_AT_ONCE, _ROWS_AT_ONCE = 2**22, 2**14
 _ROWS_FOR_STATISTICS = 1_000_000  # Of a stream, which may take hours to read.
 
 
-def rows_at_once(steps: Steps) -> int:
+def rows_at_once(steps: LoggedSteps) -> int:
     """How many rows one pass of a network should get."""
     return int(np.clip(_BYTES_AT_ONCE * len(steps) // steps.nbytes, 1, _ROWS_AT_ONCE))
 
@@ -25,7 +25,7 @@ def runs_of(count: int, size: int) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
 
 
-def _fragments(steps: Steps) -> Iterator[tuple[np.ndarray, Columns]]:
+def _fragments(steps: LoggedSteps) -> Iterator[tuple[np.ndarray, Columns]]:
     """(which rows, those as a fragment [T, 1, ...]). Each holds whole episodes, and its last row ends one."""
     ends, start, size = steps.starts + steps.lengths, 0, rows_at_once(steps)
     is_last = np.diff(steps.episodes, append=-1) != 0
@@ -36,7 +36,7 @@ def _fragments(steps: Steps) -> Iterator[tuple[np.ndarray, Columns]]:
         yield index, nests.map_leaves(lambda leaf: leaf[:, None], rows)
 
 
-def fit_normalizers(codec: Codec, pieces: Iterable[Steps], clip_rewards: bool | float | None = None) -> None:
+def fit_normalizers(codec: Codec, pieces: Iterable[LoggedSteps], clip_rewards: bool | float | None = None) -> None:
     """Counts the rows in a codec's normalisers, as sampling would have. No clock moves."""
     observations, rewards, largest, count = codec.obs_normalizer, codec.reward_normalizer, 0.0, 0
     for steps in pieces if observations or rewards else ():
@@ -58,7 +58,7 @@ def fit_normalizers(codec: Codec, pieces: Iterable[Steps], clip_rewards: bool | 
         rewards.moments.variance.assign(max(float(rewards.moments.variance), (largest / CLIP) ** 2))
 
 
-def postprocessed(policy: Policy, steps: Steps) -> Steps:
+def postprocessed(policy: Policy, steps: LoggedSteps) -> LoggedSteps:
     """With the columns of `postprocess_fn`, and rewards as it and `clip_rewards` leave them."""
     added = []
     for _, fragment in _fragments(steps):

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from tfrl import nests
-from tfrl.datasets import preparing
+from tfrl.datasets import preprocessing
 from tfrl.datasets.dataset import as_dataset
+from tfrl.datasets.logged_steps import LoggedSteps, joined, take
 from tfrl.datasets.recording import acting_seeded
 from tfrl.datasets.source import warn_of_breaks
-from tfrl.datasets.steps import Steps, joined, take
 from tfrl.errors import DataError
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
@@ -37,15 +37,15 @@ class Preload:
         if self._data is None or (digest := next(self._data.pieces()).digest()) in self._added:
             return
         policy, config, count = self._policy, self._policy.config, 0
-        preparing.fit_normalizers(policy.codec, self._data.pieces(), config.clip_rewards)
+        preprocessing.fit_normalizers(policy.codec, self._data.pieces(), config.clip_rewards)
         for steps in self._data.pieces():
             if (config["n_step"] > 1 or self._in_order) and not count:
                 warn_of_breaks(steps, "An LSTM" if policy.is_recurrent else "hindsight" if self._in_order else "n_step")
-            steps = preparing.postprocessed(policy, self._with_acting_columns(steps))
+            steps = preprocessing.postprocessed(policy, self._with_acting_columns(steps))
             usable = np.flatnonzero(steps.is_usable)
             if self._in_order:
                 self._add_episodes(steps, usable)
-            for run in () if self._in_order else preparing.runs_of(len(usable), preparing.rows_at_once(steps)):
+            for run in () if self._in_order else preprocessing.runs_of(len(usable), preprocessing.rows_at_once(steps)):
                 self._add(steps.transitions(usable[run], config["n_step"], config.gamma)[0])
             count += len(usable)
         if not count:
@@ -55,21 +55,21 @@ class Preload:
             warnings.warn(f"{message} Only the last ones are kept.", stacklevel=2)
         self._added.append(digest)
 
-    def _add_episodes(self, steps: Steps, usable: np.ndarray) -> None:
-        is_last = ~(steps.leads_on & np.append(steps.is_usable[1:], False))[usable]
+    def _add_episodes(self, steps: LoggedSteps, usable: np.ndarray) -> None:
+        is_last = ~(steps.is_contiguous & np.append(steps.is_usable[1:], False))[usable]
         ends, start = np.flatnonzero(is_last) + 1, 0
         while start < len(usable):
-            stop = ends[min(int(ends.searchsorted(start + preparing.rows_at_once(steps))), len(ends) - 1)]
+            stop = ends[min(int(ends.searchsorted(start + preprocessing.rows_at_once(steps))), len(ends) - 1)]
             rows = steps.transitions(usable[start:stop], 1, 1.0)[0]
             del rows["discounts"]
             self._add(rows | {"truncateds": rows["truncateds"] | (is_last[start:stop] & ~rows["terminateds"])})
             start = stop
 
-    def _with_acting_columns(self, steps: Steps) -> Steps:
+    def _with_acting_columns(self, steps: LoggedSteps) -> LoggedSteps:
         """Replay needs the same columns in all rows. A logged action counts as certain, since its odds are unknown."""
         extras = []
         with acting_seeded(self._policy, self._policy.config.drawn_seed):
-            for run in preparing.runs_of(len(steps), preparing.rows_at_once(steps)):
+            for run in preprocessing.runs_of(len(steps), preprocessing.rows_at_once(steps)):
                 extras.append(Policy.compute_actions(self._policy, take(steps.observations, run))[2])
         extra = joined(extras)
         extra |= {name: np.full_like(extra[name], value) for name, value in _CERTAIN.items() if name in extra}
@@ -90,6 +90,6 @@ def as_fragment(policy: Policy, rows: Columns) -> Columns:
     if policy.is_recurrent:
         ends = np.flatnonzero(rows["terminateds"] | rows["truncateds"]) + 1
         lengths = np.diff(ends, prepend=0)
-        states = preparing.states_before(policy, rows["obs"], ends - lengths, lengths)
+        states = preprocessing.states_before(policy, rows["obs"], ends - lengths, lengths)
         rows = rows | {"state_out": [np.roll(part, -1, 0) for part in states]}  # Nothing reads an episode's last.
     return nests.map_leaves(lambda leaf: leaf[:, None], rows)

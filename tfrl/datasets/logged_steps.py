@@ -1,10 +1,11 @@
-"""`Steps`: checked rows in time order, and the transitions that they make."""
+"""`LoggedSteps`: checked rows in time order, and the transitions that they make."""
 
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Sequence
-from typing import Self
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def equal_rows(first: Nest, second: Nest) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Steps:
+class LoggedSteps:
     """N rows. An observation that is both a row's `new_obs` and the next row's `obs` is held once."""
 
     observations: Nest  # [N + F, ...]: each row's, and then those that are only some row's next.
@@ -102,14 +103,14 @@ class Steps:
         return self.columns["terminateds"] | (self.following != UNKNOWN)
 
     @functools.cached_property
-    def leads_on(self) -> np.ndarray:
+    def is_contiguous(self) -> np.ndarray:
         """[N]: whether the next row begins where this one ends."""
         return np.append(self.following[:-1] == np.arange(1, len(self)), False)
 
     @property
     def num_breaks(self) -> int:
         """The rows whose `new_obs` is not the `obs` of the next row of their episode."""
-        return len(self) - len(self.starts) - int(np.count_nonzero(self.leads_on))
+        return len(self) - len(self.starts) - int(np.count_nonzero(self.is_contiguous))
 
     def digest(self) -> str:
         """Tells these rows from others, whatever precision their observations have."""
@@ -131,10 +132,77 @@ class Steps:
         rows, last, discounts = self.rows(index), index, np.full(len(index), gamma)
         sums = rows["rewards"].astype(np.float64)
         for _ in range(n_step - 1):
-            goes_on = self.leads_on[last] & self.is_usable.take(last + 1, mode="clip")
+            goes_on = self.is_contiguous[last] & self.is_usable.take(last + 1, mode="clip")
             last = last + goes_on
             sums += goes_on * discounts * self.columns["rewards"][last]
             discounts = np.where(goes_on, discounts * gamma, discounts)
         rows |= {name: self.columns[name].take(last) for name in ("terminateds", "truncateds")}
         rows |= {"rewards": sums.astype(np.float32), "discounts": discounts.astype(np.float32)}
         return rows | {"new_obs": self.new_obs(last)}, last
+
+
+class EpisodeOutcomes(NamedTuple):
+    """[E] each."""
+
+    returns: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray  # And not terminated.
+
+    @property
+    def finished_returns(self) -> np.ndarray:
+        return self.returns[self.terminated | self.truncated]
+
+
+def episodes_in(pieces: Iterable[LoggedSteps]) -> Iterator[EpisodeOutcomes]:
+    """Each episode once, though it may span pieces."""
+    held, number = None, None  # The last one so far.
+    for steps in pieces:
+        lasts, columns = steps.starts + steps.lengths - 1, steps.columns
+        returns = np.add.reduceat(columns["rewards"], steps.starts, dtype=np.float64)
+        if held is not None and number == steps.episodes[0]:
+            returns[0] += held.returns[0]
+        elif held is not None:
+            yield held
+        terminated = columns["terminateds"][lasts]
+        found = EpisodeOutcomes(returns, terminated, columns["truncateds"][lasts] & ~terminated)
+        yield EpisodeOutcomes(*(each[:-1] for each in found))
+        held, number = EpisodeOutcomes(*(each[-1:] for each in found)), steps.episodes[-1]
+    if held is not None:
+        yield held
+
+
+class DatasetSummary:
+    def __init__(self, pieces: Iterable[LoggedSteps]) -> None:
+        self.rows = self.transitions = self.breaks = self.episodes = self.terminated = self.truncated = 0
+        self._total = self._squares = 0.0
+        self._least, self._most = math.inf, -math.inf
+        for found in episodes_in(map(self._count, pieces)):
+            returns = found.finished_returns
+            self.episodes += len(found.returns)
+            self.terminated += int(found.terminated.sum())
+            self.truncated += int(found.truncated.sum())
+            self._total, self._squares = self._total + returns.sum(), self._squares + returns @ returns
+            self._least, self._most = returns.min(initial=self._least), returns.max(initial=self._most)
+
+    def _count(self, steps: LoggedSteps) -> LoggedSteps:
+        self.rows += len(steps)
+        self.transitions += int(steps.is_usable.sum())
+        self.breaks += steps.num_breaks
+        return steps
+
+    def lines(self) -> Iterator[str]:
+        finished = self.terminated + self.truncated
+        yield f"{self.transitions:,} transitions in {self.episodes:,} episodes"
+        yield (
+            f"ends: {self.terminated:,} terminated, {self.truncated:,} truncated, "
+            f"{self.episodes - finished:,} unfinished"
+        )
+        if finished:
+            mean = self._total / finished
+            spread = math.sqrt(max(self._squares / finished - mean**2, 0))
+            yield f"returns: mean {mean:.5g} +- {spread:.4g}, from {self._least:.5g} to {self._most:.5g}"
+        yield f"mean length: {self.rows / self.episodes:,.1f}"
+        if self.rows > self.transitions:
+            yield f"{self.rows - self.transitions:,} more rows have no next observation, and serve only for cloning"
+        if self.breaks:
+            yield f"in {self.breaks:,} rows new_obs is not the next row's obs: they are out of order, or lack an end"

@@ -4,29 +4,121 @@ import itertools
 import math
 import sys
 import warnings
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import gymnasium
 import numpy as np
 
-from tfrl.envs.members import call_member
-from tfrl.envs.stepping import as_reward, copied_info
-from tfrl.envs.views import AgentId, AllObservations, Leaves, View, has_mask
+from tfrl import nests, spaces
+from tfrl.envs.stepping import as_reward, call_member, copied_info, each_row
+from tfrl.envs.wrappers import InfoMask
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Columns, Nest
-from tfrl.spaces import MASK_KEY
+from tfrl.spaces import MASK_KEY, lists
 from tfrl.spaces.checks import SpaceChecker
+from tfrl.spaces.masks import choices
 
 if TYPE_CHECKING:
     from pettingzoo import AECEnv, ParallelEnv
 
+AgentId: TypeAlias = Hashable
+Leaves: TypeAlias = tuple[np.ndarray, ...]  # A copy of each leaf of one value, in the order of `spaces.leaves`.
 _ALL = "__all__"  # As in RLlib, the key of a flag that holds for every agent.
 _MOVES_AUDITED = 100
 _MOST_VIEWS = 10_000  # Where an environment makes up new ids for ever.
 
 
-class Event(NamedTuple):
+class AgentView:
+    """One agent's spaces as its policy has them: with lists padded, and with the mask from `info` if it is there."""
+
+    def __init__(
+        self,
+        agent: AgentId,
+        given: tuple[gymnasium.Space, gymnasium.Space],
+        mask_from_info: bool,
+        max_lengths: Mapping[str, int],
+    ) -> None:
+        self.given_space, self.action_space = given
+        self._name, space = f"The observation of {agent!r}", self.given_space
+        action_leaves = [leaf for _, leaf in spaces.leaves(self.action_space, f"action space of {agent!r}")]
+        self._info_mask = None
+        if mask_from_info and not has_mask(space) and any(map(choices, action_leaves)):
+            self._info_mask = InfoMask(space, self.action_space, MASK_KEY)
+            space = self._info_mask.space
+        self.observation_space = lists.with_padding(space, max_lengths)
+        self._lists = list(lists.lists_in(self.observation_space))
+        self._checker = SpaceChecker(self.observation_space, f"observation space of {agent!r}")
+        paths = [path for path, _ in self._checker.leaves]
+        is_flat_dict = all(len(path) == 1 and isinstance(path[0], str) for path in paths)
+        self._keys = dict.fromkeys(path[0] for path in paths if is_flat_dict).keys()
+        self._is_mask = [path[:1] == (MASK_KEY,) for path, _ in self._checker.leaves]
+        self._mask_places = np.flatnonzero(self._is_mask).tolist()
+        self._idle = spaces.pack(self.action_space, map(_first_action, action_leaves))
+
+    def see(self, obs: Nest, info: Columns) -> Leaves:
+        if self._info_mask is not None:
+            obs = self._info_mask.joined(obs, info, may_lack=True)
+        if self._lists:
+            obs = lists.pad(self._lists, obs, self._name, 0)
+        if self._keys and type(obs) is dict and self._keys <= obs.keys():  # As in board games, whose moves are quick.
+            return tuple(map(np.array, map(obs.__getitem__, self._keys)))
+        return tuple(self._checker.parts(obs, self._name))
+
+    def must_wait(self, seen: Leaves) -> bool:
+        """Whether it has a mask that allows nothing."""
+        for place in self._mask_places:
+            if np.count_nonzero(seen[place]):
+                return False
+        return bool(self._mask_places)
+
+    def idle_action(self) -> Nest:
+        """For an agent that has nothing to choose, in an environment that wants an action from each."""
+        return each_row(self._idle)[0]
+
+    def without_mask(self, seen: Leaves) -> Leaves:
+        return tuple(leaf for leaf, is_mask in zip(seen, self._is_mask, strict=True) if not is_mask)
+
+    @property
+    def unmasked_space(self) -> gymnasium.Space:
+        space = self.observation_space
+        if not (isinstance(space, gymnasium.spaces.Dict) and has_mask(space)):
+            return space
+        return gymnasium.spaces.Dict({key: part for key, part in space.spaces.items() if key != MASK_KEY})
+
+
+class JointObservation:
+    """The state of an environment that gives none: what each of its agents sees, and which of them are there."""
+
+    def __init__(self, views: Mapping[AgentId, AgentView]) -> None:
+        self._views = dict(views)
+        parts = [view.unmasked_space for view in views.values()]
+        self.space = gymnasium.spaces.Tuple([*parts, gymnasium.spaces.MultiBinary(len(parts))])
+        self._blanks = {agent: nests.flatten(spaces.zeros(part)) for agent, part in zip(views, parts, strict=True)}
+
+    def joined(self, seen: Mapping[AgentId, Leaves]) -> Leaves:
+        leaves: list[np.ndarray] = []
+        for agent, view in self._views.items():
+            leaves += view.without_mask(seen[agent]) if agent in seen else self._blanks[agent]
+        return *leaves, np.array([agent in seen for agent in self._views], np.int8)
+
+
+def has_mask(space: gymnasium.Space) -> bool:
+    return isinstance(space, gymnasium.spaces.Dict) and MASK_KEY in space.spaces
+
+
+def stacked(space: gymnasium.Space, rows: list[Leaves]) -> Nest:
+    """A nest of lists, for a `SpaceChecker` to make arrays of."""
+    return spaces.pack(space, map(list, zip(*rows, strict=True)))
+
+
+def _first_action(leaf: spaces.Leaf) -> np.ndarray:
+    """[1, ...]"""
+    zeros = spaces.zeros(leaf, 1)
+    return np.clip(zeros, leaf.low, leaf.high) if isinstance(leaf, gymnasium.spaces.Box) else zeros
+
+
+class AgentStep(NamedTuple):
     """What one agent is told. With an observation, it must now act, unless this is its end."""
 
     agent: AgentId
@@ -37,28 +129,28 @@ class Event(NamedTuple):
     truncated: bool = False
 
 
-class News(NamedTuple):
+class MultiAgentStep(NamedTuple):
     """What a reset or a step brought."""
 
-    events: list[Event]  # In order: an id may end and return.
+    events: list[AgentStep]  # In order: an id may end and return.
     is_over: bool
     state: Leaves | None
 
 
-def is_game(env: object) -> bool:
+def is_pettingzoo_env(env: object) -> bool:
     pettingzoo = sys.modules.get("pettingzoo")
     return pettingzoo is not None and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
 
 
-class Game:
+class PettingZooAdapter:
     """One environment. An agent whose mask allows nothing waits: it is not asked, and the environment gets a filler."""
 
     _is_parallel = False
 
-    def __init__(self, env: "AECEnv | ParallelEnv", view: Callable[[AgentId], View]) -> None:
+    def __init__(self, env: "AECEnv | ParallelEnv", view: Callable[[AgentId], AgentView]) -> None:
         self.env, self._view = env, view
         self._possible = set(getattr(env, "possible_agents", ()))
-        self.read_state: Callable[[Game], Leaves] | None = None
+        self.read_state: Callable[[PettingZooAdapter], Leaves] | None = None
         self._unplayed: int | None = None  # The seed of the last reset, until its news is taken.
         self._live: dict[AgentId, Leaves] = {}  # Each one's latest observation.
         self._ended: set[AgentId] = set()
@@ -69,13 +161,13 @@ class Game:
         self._unplayed = seed
         return self._reset(seed)
 
-    def reset(self, seed: int | None) -> News:
+    def reset(self, seed: int | None) -> MultiAgentStep:
         if seed is None or seed != self._unplayed:
             self._reset(seed)
         self._unplayed, self._live, self._ended = None, {}, set()
         return self._first_news()
 
-    def step(self, actions: dict[AgentId, Nest]) -> News:
+    def step(self, actions: dict[AgentId, Nest]) -> MultiAgentStep:
         """With an action for each agent that was asked for one."""
         for agent in self._idle:
             actions[agent] = self._view(agent).idle_action()
@@ -84,24 +176,26 @@ class Game:
     def _reset(self, seed: int | None) -> Mapping[AgentId, Columns]:
         raise NotImplementedError
 
-    def _first_news(self) -> News:
+    def _first_news(self) -> MultiAgentStep:
         raise NotImplementedError
 
-    def _step(self, actions: dict[AgentId, Nest]) -> News:
+    def _step(self, actions: dict[AgentId, Nest]) -> MultiAgentStep:
         raise NotImplementedError
 
     def observations(self) -> Mapping[AgentId, Leaves]:
         """Of the agents that are there, or have just ended."""
         raise NotImplementedError
 
-    def _event(self, agent: AgentId, obs: Nest, reward: object, terminated: bool, truncated: bool, info: Nest) -> Event:
+    def _event(
+        self, agent: AgentId, obs: Nest, reward: object, terminated: bool, truncated: bool, info: Nest
+    ) -> AgentStep:
         """For an agent that is live, or was until now. One that has no observation waits, or keeps its last."""
         view, info = self._view(agent), copied_info(info) if info else {}
         seen = None if obs is None else view.see(obs, info)
         if terminated or truncated:
             self._ended.add(agent)
             last = self._live.pop(agent, None)
-            return Event(agent, _reward(agent, reward), seen or last, info, bool(terminated), bool(truncated))
+            return AgentStep(agent, _reward(agent, reward), seen or last, info, bool(terminated), bool(truncated))
         if seen is not None:
             self._ended.discard(agent)
             self._live[agent] = seen
@@ -109,13 +203,13 @@ class Game:
             if view.must_wait(seen) or (info and self._is_parallel and info.get("active_agent", agent) != agent):
                 self._idle.append(agent)
                 seen = None
-        return Event(agent, _reward(agent, reward), seen, info)
+        return AgentStep(agent, _reward(agent, reward), seen, info)
 
     def _state(self) -> Leaves | None:
         return None if self.read_state is None else self.read_state(self)
 
 
-class ParallelGame(Game):
+class ParallelEnvAdapter(PettingZooAdapter):
     _is_parallel = True
 
     def _reset(self, seed: int | None) -> Mapping[AgentId, Columns]:
@@ -125,10 +219,10 @@ class ParallelGame(Game):
         self._start = result
         return result[1]
 
-    def _first_news(self) -> News:
+    def _first_news(self) -> MultiAgentStep:
         return self._news(self._start[0], {}, {}, {}, self._start[1])
 
-    def _step(self, actions: dict[AgentId, Nest]) -> News:
+    def _step(self, actions: dict[AgentId, Nest]) -> MultiAgentStep:
         result = self.env.step(actions)
         if len(result) != 5 or not all(isinstance(each, Mapping) for each in result):
             raise DataError(
@@ -137,7 +231,7 @@ class ParallelGame(Game):
             )
         return self._news(*result)
 
-    def _news(self, obs: Nest, rewards: Nest, terminations: Nest, truncations: Nest, infos: Nest) -> News:
+    def _news(self, obs: Nest, rewards: Nest, terminations: Nest, truncations: Nest, infos: Nest) -> MultiAgentStep:
         present, events, self._idle = dict.fromkeys(self.env.agents), [], []
         self._check_keys(obs, rewards, present, terminations)
         everybody = terminations.get(_ALL, False), truncations.get(_ALL, False)
@@ -150,11 +244,11 @@ class ParallelGame(Game):
                 truncated = truncated or not (is_here or terminated)  # It left, and nothing says that its value is 0.
                 events.append(self._event(agent, obs.get(agent), reward, terminated, truncated, infos.get(agent)))
             elif reward:
-                events.append(Event(agent, _reward(agent, reward), None, {}))
+                events.append(AgentStep(agent, _reward(agent, reward), None, {}))
             if is_here and agent in self._ended:  # Some environments keep an agent, and its action, to the last.
                 self._idle.append(agent)
         self._just_ended = {each.agent: each.obs for each in events if each.obs and each.agent in self._ended}
-        return News(events, self._ended.issuperset(present), self._state())
+        return MultiAgentStep(events, self._ended.issuperset(present), self._state())
 
     def _check_keys(self, obs: Nest, rewards: Nest, present: Nest, flagged: Nest) -> None:
         """What stands under a key that is no agent would reach no policy."""
@@ -171,7 +265,7 @@ class ParallelGame(Game):
         return self._just_ended | self._live
 
 
-class TurnGame(Game):
+class AECEnvAdapter(PettingZooAdapter):
     """A step is a live agent's move. The empty moves with which ended agents leave are made here."""
 
     _moves_to_audit = _MOVES_AUDITED
@@ -181,7 +275,7 @@ class TurnGame(Game):
         self._due = dict(self.env.rewards)
         return self.env.infos
 
-    def _step(self, actions: dict[AgentId, Nest]) -> News:
+    def _step(self, actions: dict[AgentId, Nest]) -> MultiAgentStep:
         self.env.step(actions[self._mover])
         if not self._moves_to_audit:
             return self._first_news()
@@ -190,7 +284,7 @@ class TurnGame(Game):
             self._due[agent] = self._due.get(agent, 0) + reward
         return self._audited(self._first_news())
 
-    def _audited(self, news: News) -> News:
+    def _audited(self, news: MultiAgentStep) -> MultiAgentStep:
         """In the first moves, `last` is compared with `rewards`: it is easy to keep up only one of them."""
         self._moves_to_audit -= 1
         for event in news.events:
@@ -205,7 +299,7 @@ class TurnGame(Game):
                 )
         return news
 
-    def _first_news(self) -> News:
+    def _first_news(self) -> MultiAgentStep:
         env, events, state, self._idle = self.env, [], self._state(), []
         left_again: set[AgentId] = set()
         # Each attribute is read as seldom as may be: through PettingZoo's wrappers, that is a twentieth of a move.
@@ -230,7 +324,7 @@ class TurnGame(Game):
             reward = env._cumulative_rewards.get(agent, 0.0)  # noqa: SLF001  Despite its name, part of the API.
             events.append(self._event(agent, None, reward, terminated, not terminated, None))
         self._ended.intersection_update(present)
-        return News(events, not present, state)
+        return MultiAgentStep(events, not present, state)
 
     def observations(self) -> Mapping[AgentId, Leaves]:
         env = self.env
@@ -238,22 +332,22 @@ class TurnGame(Game):
         return {agent: self._view(agent).see(obs, {}) for agent, obs in raw.items() if obs is not None}
 
 
-class Games:
+class MultiAgentEnvs:
     """N copies of a PettingZoo environment. `prepare` must come first."""
 
     def __init__(self, envs: "list[AECEnv | ParallelEnv]", owned: bool, max_lengths: Mapping[str, int]) -> None:
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise ConfigError("The environment's callable returns the same object twice. Make a new one each time.")
         self.envs, self.num_envs, self.owned = envs, len(envs), owned
-        kind = TurnGame if isinstance(envs[0], sys.modules["pettingzoo"].AECEnv) else ParallelGame
-        self.games: list[Game] = [kind(env, self.view) for env in envs]
+        kind = AECEnvAdapter if isinstance(envs[0], sys.modules["pettingzoo"].AECEnv) else ParallelEnvAdapter
+        self.adapters: list[PettingZooAdapter] = [kind(env, self.view) for env in envs]
         self.state_space: gymnasium.Space | None = None
         self._max_lengths = max_lengths
-        self._views: dict[AgentId, View] = {}
+        self._views: dict[AgentId, AgentView] = {}
 
     def prepare(self, seed: int | None, mask_from_info: bool | None, with_state: bool) -> None:
         """Looks at the first environment's first episode, for what only that shows: masks in `info`, and the state."""
-        env, infos = self.envs[0], self.games[0].peek(seed)
+        env, infos = self.envs[0], self.adapters[0].peek(seed)
         for name in ("observation_space", "action_space", *["state"] * with_state):
             if not callable(getattr(env, name)):
                 raise ConfigError(
@@ -271,20 +365,20 @@ class Games:
             warnings.warn(f"{message} Wherever there is none, all actions are allowed.", stacklevel=2)
         if with_state:
             self.state_space, read = self._state_reader()
-            for game in self.games:
+            for game in self.adapters:
                 game.read_state = read
 
-    def view(self, agent: AgentId) -> View:
+    def view(self, agent: AgentId) -> AgentView:
         if (view := self._views.get(agent)) is None:
             # A generated agent may be known only to the copy that it has joined.
             env = next((each for each in self.envs if agent in getattr(each, "agents", ())), self.envs[0])
             given = env.observation_space(agent), env.action_space(agent)
             if not self.lists_its_agents and len(self._views) > _MOST_VIEWS:
                 self._views.clear()
-            view = self._views[agent] = View(agent, given, self.has_masks_in_info, self._max_lengths)
+            view = self._views[agent] = AgentView(agent, given, self.has_masks_in_info, self._max_lengths)
         return view
 
-    def _state_reader(self) -> tuple[gymnasium.Space, Callable[[Game], Leaves]]:
+    def _state_reader(self) -> tuple[gymnasium.Space, Callable[[PettingZooAdapter], Leaves]]:
         env = self.envs[0]
         try:
             example = env.state()
@@ -293,7 +387,7 @@ class Games:
                 raise ConfigError(
                     "centralized_critic needs the environment's state(), or its possible_agents."
                 ) from None
-            everybody = AllObservations({agent: self.view(agent) for agent in self.agents})
+            everybody = JointObservation({agent: self.view(agent) for agent in self.agents})
             return everybody.space, lambda game: everybody.joined(game.observations())
         space = getattr(env, "state_space", None)
         if space is None:

@@ -1,5 +1,7 @@
 """From a DataFrame to columns. pandas is never imported: a frame is whatever has `columns`."""
 
+import ast
+import contextlib
 import re
 from collections.abc import Iterable
 from typing import Protocol, runtime_checkable
@@ -8,9 +10,7 @@ import numpy as np
 from gymnasium import Space
 
 from tfrl import spaces
-from tfrl.datasets import cells
-from tfrl.datasets.columns import EPISODE_ID, KNOWN
-from tfrl.datasets.guessing import choices_as_integers
+from tfrl.datasets.validation import EPISODE_ID, KNOWN, choices_as_integers, is_blank
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces.checks import as_array
@@ -21,10 +21,13 @@ _NUMBERED = re.compile(r"(.*?)_?(\d+)")
 # What follows may be a Dict's key, so keeps its case.
 _KNOWN_START = re.compile(f"^({'|'.join(KNOWN)})", re.IGNORECASE)
 _NAMELESS = "Unnamed:_"  # As `read_csv` calls a column with no name, such as the index that `to_csv` adds.
+_GAP = re.compile(r"(?<=[\w.\]])\s+(?=[-\w.\[])")  # NumPy prints no commas.
+_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # And in a list, a number of its own as np.float32(0.5).
+_FLAGS = {"true": True, "false": False}
 
 
 @runtime_checkable
-class Frame(Protocol):
+class DataFrameLike(Protocol):
     columns: Iterable[object]
 
     def __getitem__(self, name: object) -> Nest: ...
@@ -35,7 +38,7 @@ def _plain(label: object) -> str:
     return _KNOWN_START.sub(lambda name: name[0].lower(), _SEPARATORS.sub("_", text).strip("_"))
 
 
-def _table(frame: Frame) -> dict[str, np.ndarray]:
+def _table(frame: DataFrameLike) -> dict[str, np.ndarray]:
     """Without what saving adds: an index, and a spreadsheet's blank columns and last rows."""
     labels, table = list(frame.columns), {}
     for label in labels:
@@ -49,17 +52,17 @@ def _table(frame: Frame) -> dict[str, np.ndarray]:
             "fields, and skiprows= for any lines above its header."
         )
     table.pop(f"{_NAMELESS}0", None)
-    table = {k: v for k, v in table.items() if not (k.startswith(_NAMELESS) and all(map(cells.is_blank, v)))}
+    table = {k: v for k, v in table.items() if not (k.startswith(_NAMELESS) and all(map(is_blank, v)))}
     count = max(map(len, table.values()), default=0)
-    while count and all(cells.is_blank(column[count - 1]) for column in table.values()):
+    while count and all(is_blank(column[count - 1]) for column in table.values()):
         count -= 1
     return {name: column[:count] for name, column in table.items()}
 
 
-def columns_of(frame: Frame, observation_space: Space | None, action_space: Space | None) -> Columns:
+def columns_of(frame: DataFrameLike, observation_space: Space | None, action_space: Space | None) -> Columns:
     """Observations and actions lie whole in one column, or are spread over several that begin with its name."""
     left = _table(frame)
-    left |= {name: cells.parsed(left[name], name) for name in left if _KNOWN_START.match(name) and name != EPISODE_ID}
+    left |= {name: _parsed(left[name], name) for name in left if _KNOWN_START.match(name) and name != EPISODE_ID}
     found = {}
     for name, space in (("obs", observation_space), ("new_obs", observation_space), ("actions", action_space)):
         if name not in left and any(re.match(rf"{name}[_\d]", each) for each in left):
@@ -100,3 +103,32 @@ def _leaf(left: dict[str, np.ndarray], name: str, shape: tuple[int, ...] | None)
         raise DataError(f"{name} takes {count} numbered columns, and {name}_{odd[0]} is {problem}.")
     array = np.stack([as_array(left.pop(label), label) for label in labels.values()], -1)
     return array if shape is None else array.reshape(len(array), *shape)
+
+
+def _parsed(column: np.ndarray, name: str) -> Nest:
+    """One bad cell turns a whole column into text. It alone stays text here, so that the error names its row."""
+    if column.dtype.kind not in "OU" or not any(isinstance(cell, str) for cell in column):
+        return column
+    if any((_text(cell) or "").startswith("[") for cell in column):
+        return [_array(cell, name, row) for row, cell in enumerate(column)]
+    return np.array([_number(cell) for cell in column], object)
+
+
+def _text(cell: object) -> str | None:
+    return cell.strip() if isinstance(cell, str) else None
+
+
+def _number(cell: object) -> object:
+    if (text := _text(cell)) is None:
+        return cell
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text.replace("\N{MINUS SIGN}", "-"))
+    return _FLAGS.get(text.lower(), cell)
+
+
+def _array(cell: object, name: str, row: int) -> np.ndarray:
+    try:
+        return as_array(ast.literal_eval(_GAP.sub(",", _SCALAR.sub(r"\1", str(cell).strip()))), name)
+    except (DataError, SyntaxError, TypeError, ValueError):
+        raise DataError(f"{name} has {cell} in row {row}: that is no whole array of finite numbers.") from None

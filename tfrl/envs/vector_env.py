@@ -1,0 +1,215 @@
+"""A user's own `AsyncVectorEnv`, which is of no more use once one of its processes has failed."""
+
+import contextlib
+import functools
+import multiprocessing
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers import vector as vector_wrappers
+
+from tfrl import nests, spaces
+from tfrl.envs.stepping import (
+    EnvError,
+    Envs,
+    EnvStep,
+    EpisodeReport,
+    call_each,
+    copied_info,
+    explain_old_reset,
+    has_member,
+)
+from tfrl.errors import DataError
+from tfrl.nests import Nest
+
+_FINAL = ("final_obs", "final_info")
+_KILL_S = 5.0
+_WAITS = ("reset_wait", "step_wait")
+
+
+class VectorEnvAdapter(Envs):
+    """A Gymnasium `VectorEnv`, in any autoreset mode. With `end_at_life_loss`, `info["lives"]` ends episodes."""
+
+    def __init__(self, env: VectorEnv, owned: bool, end_at_life_loss: bool = False) -> None:
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, owned)
+        self.env = env
+        # Sync and Async write their mode into a dict that all environments of a class share, so ask them first.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
+        self._mode = AutoresetMode(mode)
+        self.has_dummy_steps = self._mode is AutoresetMode.NEXT_STEP
+        self._ended = np.zeros(env.num_envs, bool)
+        self._end_at_life_loss = end_at_life_loss
+        self._lives: Any = None
+        inner: Any = env.unwrapped
+        has_envs = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        self._has_recorders = has_envs and all(inner.call("has_wrapper_attr", "episode_lengths"))
+        self._unrecorded: list[int] = []  # Environments whose last step ended an episode that their recorder did not.
+
+    def _own(self, obs: Any) -> Any:
+        return nests.map_leaves(np.array, self._check(obs))
+
+    def reset(self, seed: int | None) -> Any:
+        try:
+            obs, info = self.env.reset(seed=seed)
+        except TypeError as error:
+            explain_old_reset(error)
+            raise
+        self._ended[:], self._unrecorded = False, []
+        self._lives = np.array(info["lives"]) if self._end_at_life_loss else None
+        return self._own(obs)
+
+    def step(self, actions: Any, active: np.ndarray | None = None) -> EnvStep:
+        obs, rewards, terminateds, truncateds, info = self.env.step(nests.map_leaves(np.array, actions))
+        obs = new_obs = self._own(obs)
+        terminateds, truncateds = np.array(terminateds, bool), np.array(truncateds, bool)
+        ended, valid = terminateds | truncateds, None
+        if isinstance(info, list):  # Under `DictInfoToList`.
+            infos = [copied_info({key: each[key] for key in each if key not in _FINAL}) for each in info]
+        else:
+            infos = [_unbatched(info, index) for index in range(self.num_envs)]
+        if self._mode is AutoresetMode.NEXT_STEP:
+            valid, self._ended = ~self._ended, ended
+        elif ended.any():
+            # The vector `RecordEpisodeStatistics` takes a reset of some for one of all, or skips the next step.
+            records = [
+                (each, each.episode_returns * ~ended, each.episode_lengths * ~ended) for each in self._recorders()
+            ]
+            if self._mode is AutoresetMode.DISABLED:
+                obs = self._own(self.env.reset(options={"reset_mask": ended.copy()})[0])
+            else:
+                new_obs = self._with_finals(obs, info, infos, ended)
+            for recorder, returns, lengths in records:
+                recorder.episode_returns, recorder.episode_lengths = returns, lengths
+                recorder.prev_dones = np.zeros_like(ended)
+        reports = self._reports(infos, ended, truncateds)
+        if self._end_at_life_loss:
+            lost, self._lives = (info["lives"] < self._lives) & ~ended, np.array(info["lives"])
+            terminateds |= lost
+            reports |= dict.fromkeys(np.flatnonzero(lost).tolist())
+        return EnvStep(obs, new_obs, np.array(rewards, float), terminateds, truncateds, valid, infos, reports)
+
+    def _recorders(self) -> list[vector_wrappers.RecordEpisodeStatistics]:
+        layers = [self.env]
+        while isinstance(layers[-1], VectorWrapper):
+            layers.append(layers[-1].env)
+        return [layer for layer in layers if isinstance(layer, vector_wrappers.RecordEpisodeStatistics)]
+
+    def _with_finals(self, obs: Any, info: Any, infos: list[dict[str, Any]], ended: np.ndarray) -> Any:
+        """`obs` with the last observation of each episode that ended. Their `infos` become the last ones too."""
+        new_obs = nests.map_leaves(np.array, obs)
+        for index in np.flatnonzero(ended).tolist():
+            if isinstance(info, list):
+                final, last = info[index]["final_obs"], copied_info(info[index].get("final_info", infos[index]))
+            else:
+                final = info["final_obs"][index]
+                last = _unbatched(info["final_info"], index) if "final_info" in info else infos[index]
+            final = self._checker(final, "The environment's final observation", 0)
+            for path, _ in self._checker.leaves:
+                spaces.pick(new_obs, path)[index] = spaces.pick(final, path)
+            if "episode" in infos[index]:
+                last.setdefault("episode", infos[index]["episode"])
+            infos[index] = last
+        return new_obs
+
+    def _reports(
+        self, infos: list[dict[str, Any]], ended: np.ndarray, truncateds: np.ndarray
+    ) -> dict[int, EpisodeReport]:
+        if self._unrecorded:
+            # If the recorder started over all the same, then a wrapper outside it ends whole games, not lives.
+            lengths = cast(Any, self.env.unwrapped).get_attr("episode_lengths")
+            if_new = 0 if self._mode is AutoresetMode.NEXT_STEP else 1
+            self._has_recorders = all(lengths[i] > if_new or "episode" in infos[i] for i in self._unrecorded)
+        reports: dict[int, EpisodeReport] = {}
+        for index in np.flatnonzero(ended).tolist():
+            if isinstance(record := infos[index].get("episode"), dict) and {"r", "l"} <= record.keys():
+                reports[index] = float(record["r"]), int(record["l"])
+            elif self._has_recorders and not truncateds[index]:
+                reports[index] = None
+        self._unrecorded = [index for index, report in reports.items() if report is None]
+        return reports
+
+    def has(self, name: str) -> bool:
+        return has_member(self.env, name)
+
+    def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        return call_each(self.env, name, *args, **kwargs)
+
+    def close(self) -> None:
+        if self.owned:
+            self.env.close()
+
+
+def _unbatched(info: dict[str, Any], index: int) -> dict[str, Any]:
+    """One environment's part of a vector `info`, in which `_key` says who has `key`."""
+    own = {}
+    for key, values in info.items():
+        is_mask = str(key).startswith("_") and key[1:] in info
+        if is_mask or key in _FINAL or (f"_{key}" in info and not info[f"_{key}"][index]):
+            continue
+        own[key] = (
+            _unbatched(values, index) if isinstance(values, dict) else values[index] if np.ndim(values) else values
+        )
+    return copied_info(own)
+
+
+class AsyncVectorEnvAdapter(VectorEnvAdapter):
+    """After a fault it is closed, and the next `reset` calls `make` for another. An object has no `make`."""
+
+    def __init__(self, env: VectorEnv, make: Callable[[], VectorEnv] | None, timeout_s: float) -> None:
+        super().__init__(env, owned=make is not None)
+        self._make, self._timeout_s, self._has_failed = make, timeout_s, False
+
+    def reset(self, seed: int | None) -> Nest:
+        if self._has_failed:
+            if self._make is None:
+                raise EnvError("This AsyncVectorEnv has failed. Pass a callable that makes it, to have it replaced.")
+            self.env, self._has_failed = self._make(), False
+        with self._watched("reset"):
+            return super().reset(seed)
+
+    def step(self, actions: Nest, active: np.ndarray | None = None) -> EnvStep:
+        with self._watched("step"):
+            return super().step(actions, active)
+
+    @contextlib.contextmanager
+    def _watched(self, method: str) -> Iterator[None]:
+        inner = cast(AsyncVectorEnv, self.env.unwrapped)
+        # No timeout passes through `step`, or through the wrappers around it.
+        vars(inner).update({name: functools.partial(getattr(inner, name), timeout=self._timeout_s) for name in _WAITS})
+        try:
+            yield
+        except DataError:
+            raise
+        except BaseException as error:
+            if self.owned or isinstance(error, Exception):
+                self._end(inner)
+            name = "A subprocess of the AsyncVectorEnv"
+            if isinstance(error, multiprocessing.TimeoutError):
+                limit = f"sample_timeout_s={self._timeout_s:g}"
+                raise EnvError(f"{name} hung in {method}(): it was silent for over {limit}.") from None
+            if isinstance(error, EOFError | BrokenPipeError | ConnectionResetError):
+                raise EnvError(f"{name} died in {method}().") from error
+            raise
+        finally:
+            for name in _WAITS:
+                del vars(inner)[name]
+
+    def _end(self, inner: AsyncVectorEnv) -> None:
+        self._has_failed = True
+        for process in inner.processes:
+            process.kill()
+            process.join(_KILL_S)
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            inner.close(terminate=True)
+        inner.closed = True
+
+    def close(self) -> None:
+        if self.owned and not self._has_failed:
+            inner = cast(AsyncVectorEnv, self.env.unwrapped)
+            try:
+                super().close()
+            except (EOFError, ConnectionError):  # One died while it was idle.
+                self._end(inner)
