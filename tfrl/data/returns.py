@@ -1,4 +1,4 @@
-"""Returns and advantages of time-major fragments. Truncation bootstraps; termination does not."""
+"""Returns, advantages and masked statistics of batches. Truncation bootstraps; termination does not."""
 
 import contextlib
 import contextvars
@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 import tensorflow as tf
 
-_total: contextvars.ContextVar[Callable[[tf.Tensor], tf.Tensor] | None] = contextvars.ContextVar("total", default=None)
+# Set while a loss sees only one replica's share of a batch.
+_replica_sum = contextvars.ContextVar[Callable[[tf.Tensor], tf.Tensor] | None]("replica_sum", default=None)
 
 
 def discounted_sums(values: tf.Tensor, discounts: tf.Tensor) -> tf.Tensor:
@@ -42,6 +43,12 @@ def returns_to_go(fragment: Mapping[str, tf.Tensor], gamma: float) -> tf.Tensor:
     return discounted_sums(rewards, gamma * tf.cast(continues(fragment), rewards.dtype))
 
 
+def _td_errors(fragment: Mapping[str, tf.Tensor], values: tf.Tensor, next_values: tf.Tensor, gamma: float) -> tf.Tensor:
+    """One-step TD errors [T, N], which are 0 on padding."""
+    errors = fragment["rewards"] + gamma * tf.where(fragment["terminateds"], 0.0, next_values) - values
+    return tf.where(fragment["loss_mask"], errors, 0.0)
+
+
 def advantages(
     fragment: Mapping[str, tf.Tensor], values: tf.Tensor, next_values: tf.Tensor, gamma: float, lambda_: float
 ) -> tf.Tensor:
@@ -49,8 +56,7 @@ def advantages(
 
     `next_values` are those of `new_obs`, so at a truncation the true final observation's.
     """
-    errors = fragment["rewards"] + gamma * tf.where(fragment["terminateds"], 0.0, next_values) - values
-    errors = tf.where(fragment["loss_mask"], errors, 0.0)
+    errors = _td_errors(fragment, values, next_values, gamma)
     return discounted_sums(errors, gamma * lambda_ * tf.cast(continues(fragment), errors.dtype))
 
 
@@ -70,8 +76,7 @@ def vtrace(
     """
     ratios = tf.exp(tf.where(fragment["loss_mask"], log_ratios, 0.0))
     weights, traces = tf.minimum(ratios, rho_clip), tf.minimum(ratios, min(rho_clip, 1.0))
-    errors = fragment["rewards"] + gamma * tf.where(fragment["terminateds"], 0.0, next_values) - values
-    errors = tf.where(fragment["loss_mask"], errors, 0.0)
+    errors = _td_errors(fragment, values, next_values, gamma)
     reach = gamma * lambda_ * tf.cast(continues(fragment), errors.dtype)
     corrections = discounted_sums(weights * errors, reach * traces)
     return values + corrections, weights * (errors + reach * _shifted(corrections, 1))
@@ -79,10 +84,10 @@ def vtrace(
 
 def masked_mean(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
     """The mean of `values` [B] or [B, T] over the steps that are not padding, on all replicas."""
-    if is_replicated():
+    if (sum_over_replicas := _replica_sum.get()) is not None:
         is_real = tf.broadcast_to(batch.get("loss_mask", True), tf.shape(values))
         own = [tf.reduce_sum(tf.where(is_real, values, 0.0)), tf.reduce_sum(tf.cast(is_real, values.dtype))]
-        total, count = tf.unstack(over_replicas(tf.stack(own)), 2)
+        total, count = tf.unstack(sum_over_replicas(tf.stack(own)), 2)
         return total / tf.maximum(count, 1.0)
     if "loss_mask" not in batch:
         return tf.reduce_mean(values)
@@ -91,6 +96,7 @@ def masked_mean(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
 
 
 def masked_variance(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """The variance of `values` [B] or [B, T] over the steps of `batch` that are not padding, on all replicas."""
     return masked_mean(tf.square(values - masked_mean(values, batch)), batch)
 
 
@@ -117,19 +123,14 @@ def td_targets(batch: Mapping[str, tf.Tensor], next_values: tf.Tensor, gamma: fl
 
 @contextlib.contextmanager
 def replicated(total: Callable[[tf.Tensor], tf.Tensor]) -> Iterator[None]:
-    """Inside, `total` sums a tensor over the replicas. Gradients pass through it."""
-    token = _total.set(total)
+    """Makes `masked_mean` average over all replicas. `total` sums a tensor over them, and passes gradients."""
+    token = _replica_sum.set(total)
     try:
         yield
     finally:
-        _total.reset(token)
+        _replica_sum.reset(token)
 
 
 def is_replicated() -> bool:
-    return _total.get() is not None
-
-
-def over_replicas(values: tf.Tensor) -> tf.Tensor:
-    """The sum of each replica's `values`."""
-    total = _total.get()
-    return values if total is None else total(values)
+    """Whether the running loss sees only one replica's share of its batch."""
+    return _replica_sum.get() is not None

@@ -1,18 +1,19 @@
 """`SampleBatch`: named columns of experience."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tfrl import nests
 from tfrl.errors import DataError
+from tfrl.nests import Nest
 
-# Here a list holds one array per state tensor, not one entry per row.
+# In these columns a list holds one array per state tensor, not one entry per row.
 STATE_COLUMNS = ("state_in", "state_out")
 # For a centralised critic: the column that holds the state of the whole environment, beside each observation.
 GLOBAL_STATES = {"obs": "global_state", "new_obs": "new_global_state"}
-# For the columns that RLlib records and tfrl does not.
+# Advice for the columns that RLlib records and tfrl does not.
 _INSTEAD = {
     "dones": "Use terminateds where a value must not bootstrap, and terminateds | truncateds for an episode's end.",
     "seq_lens": "Sequences are [B, T, ...], and loss_mask is false on their padding.",
@@ -27,7 +28,7 @@ class MissingColumnError(DataError, KeyError):
     __str__ = BaseException.__str__  # KeyError would quote the whole message.
 
 
-class SampleBatch(dict[str, Any]):
+class SampleBatch(dict[str, Nest]):
     """A dict of columns, each a nest (dicts and tuples) of arrays or tensors with the same leading axes.
 
     Lists and pandas columns become arrays. `infos` holds one dict per row and is never traced.
@@ -42,15 +43,15 @@ class SampleBatch(dict[str, Any]):
     PREV_ACTIONS, PREV_REWARDS, EPS_ID, T, SEQ_LENS = "prev_actions", "prev_rewards", "eps_id", "t", "seq_lens"
 
     # On a network-ready batch: the tensors that it was encoded from, in the environment's terms.
-    raw: Any = None
+    raw: Nest = None
 
-    def __init__(self, *args: Any, **columns: Any) -> None:
+    def __init__(self, *args: Nest, **columns: Nest) -> None:
         super().__init__(*args, **columns)
         for name, column in self.items():
             if type(column) is not np.ndarray and name not in STATE_COLUMNS:
                 self[name] = _as_column(column)
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> Nest:
         advice = _INSTEAD.get(name, "Add it to the batch, or in postprocess_fn, which postprocess_trajectory runs.")
         raise MissingColumnError(f"The batch has no column {name!r}; it has {', '.join(sorted(self))}. {advice}")
 
@@ -66,17 +67,17 @@ class SampleBatch(dict[str, Any]):
         return 0
 
     def copy(self) -> "SampleBatch":
-        twin = SampleBatch(self)
-        twin.raw = self.raw
-        return twin
+        copied = SampleBatch(self)
+        copied.raw = self.raw
+        return copied
 
-    def rows(self, index: Any) -> "SampleBatch":
+    def rows(self, index: slice | ArrayLike) -> "SampleBatch":
         """The rows that a slice, mask or array of indices picks."""
         return SampleBatch({name: nests.map_leaves(lambda leaf: leaf[index], each) for name, each in self.items()})
 
     @staticmethod
-    def concat(batches: Iterable[Mapping[str, Any]], axis: int = 0) -> "SampleBatch":
-        """Joins batches that have the same columns."""
+    def concat(batches: Iterable[Mapping[str, Nest]], axis: int = 0) -> "SampleBatch":
+        """Joins `batches`, which must have the same columns, along `axis`."""
         parts = [SampleBatch(batch) for batch in batches]
         if not parts or any(part.keys() != parts[0].keys() for part in parts):
             raise DataError(f"concat needs batches with the same columns, not {[sorted(p) for p in parts]}.")
@@ -88,7 +89,7 @@ class SampleBatch(dict[str, Any]):
         )
 
 
-def to_rows(fragment: Mapping[str, Any], recurrent: bool) -> SampleBatch:
+def to_rows(fragment: Mapping[str, Nest], recurrent: bool) -> SampleBatch:
     """A time-major fragment [T, N, ...] as rows without padding, each environment's steps in order."""
     valid = np.asarray(fragment["loss_mask"]).T  # [N, T]
     columns = {name: column for name, column in fragment.items() if name != "loss_mask"}
@@ -98,7 +99,7 @@ def to_rows(fragment: Mapping[str, Any], recurrent: bool) -> SampleBatch:
     return SampleBatch(nests.map_leaves(lambda leaf: leaf.swapaxes(0, 1)[valid], columns))
 
 
-def _as_column(column: Any) -> Any:
+def _as_column(column: Nest) -> Nest:
     if isinstance(column, Mapping):
         return {key: _as_column(value) for key, value in column.items()}
     if isinstance(column, tuple) and column and all(map(np.isscalar, column)):

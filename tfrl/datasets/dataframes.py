@@ -1,4 +1,4 @@
-"""From a DataFrame to columns. pandas is never imported: a frame is whatever has `columns`."""
+"""Reads a DataFrame's columns, also where a CSV file has turned them into text. pandas is not imported."""
 
 import ast
 import contextlib
@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space
 
 from tfrl import spaces
-from tfrl.datasets.validation import EPISODE_ID, KNOWN, choices_as_integers, is_blank
+from tfrl.datasets.validation import EPISODE_ID, KNOWN_COLUMNS, choices_as_integers, is_blank
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces.checks import as_array
@@ -19,7 +19,7 @@ from tfrl.spaces.checks import as_array
 _SEPARATORS = re.compile(r"[\s._/\[\]]+")
 _NUMBERED = re.compile(r"(.*?)_?(\d+)")
 # What follows may be a Dict's key, so keeps its case.
-_KNOWN_START = re.compile(f"^({'|'.join(KNOWN)})", re.IGNORECASE)
+_KNOWN_START = re.compile(f"^({'|'.join(KNOWN_COLUMNS)})", re.IGNORECASE)
 _NAMELESS = "Unnamed:_"  # As `read_csv` calls a column with no name, such as the index that `to_csv` adds.
 _GAP = re.compile(r"(?<=[\w.\]])\s+(?=[-\w.\[])")  # NumPy prints no commas.
 _SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # And in a list, a number of its own as np.float32(0.5).
@@ -28,18 +28,21 @@ _FLAGS = {"true": True, "false": False}
 
 @runtime_checkable
 class DataFrameLike(Protocol):
+    """Any table that lists its `columns` and gives each by name."""
+
     columns: Iterable[object]
 
     def __getitem__(self, name: object) -> Nest: ...
 
 
 def _plain(label: object) -> str:
+    """A column's label in one spelling, with underscores between its parts."""
     text = "_".join(map(str, label)) if isinstance(label, tuple) else str(label)
     return _KNOWN_START.sub(lambda name: name[0].lower(), _SEPARATORS.sub("_", text).strip("_"))
 
 
 def _table(frame: DataFrameLike) -> dict[str, np.ndarray]:
-    """Without what saving adds: an index, and a spreadsheet's blank columns and last rows."""
+    """The frame's columns as arrays, without a saved index, or a spreadsheet's blank columns and last rows."""
     labels, table = list(frame.columns), {}
     for label in labels:
         if _plain(label) in table:
@@ -60,7 +63,11 @@ def _table(frame: DataFrameLike) -> dict[str, np.ndarray]:
 
 
 def columns_of(frame: DataFrameLike, observation_space: Space | None, action_space: Space | None) -> Columns:
-    """Observations and actions lie whole in one column, or are spread over several that begin with its name."""
+    """The columns of `frame`, with observations and actions gathered into nests of arrays.
+
+    Each lies whole in one column, or is spread over several that begin with its name. `observation_space` and
+    `action_space`, if given, say which columns to expect.
+    """
     left = _table(frame)
     left |= {name: _parsed(left[name], name) for name in left if _KNOWN_START.match(name) and name != EPISODE_ID}
     found = {}
@@ -74,6 +81,7 @@ def columns_of(frame: DataFrameLike, observation_space: Space | None, action_spa
 
 
 def _gathered(left: dict[str, np.ndarray], name: str, space: Space | None) -> Nest:
+    """Takes the columns that make up `name` out of `left`, and returns them as one nest."""
     if space is not None:
         parts = (_leaf(left, _plain((name, *path)), leaf.shape) for path, leaf in spaces.leaves(space))
         return spaces.pack(space, parts)
@@ -106,7 +114,7 @@ def _leaf(left: dict[str, np.ndarray], name: str, shape: tuple[int, ...] | None)
 
 
 def _parsed(column: np.ndarray, name: str) -> Nest:
-    """One bad cell turns a whole column into text. It alone stays text here, so that the error names its row."""
+    """Parses the text in a column. A cell that is no number stays text, so that a later check names its row."""
     if column.dtype.kind not in "OU" or not any(isinstance(cell, str) for cell in column):
         return column
     if any((_text(cell) or "").startswith("[") for cell in column):

@@ -1,4 +1,4 @@
-"""`Dataset`: logged experience, from wherever it came."""
+"""`Dataset`: logged experience from arrays, a DataFrame, a `tf.data.Dataset`, a file or a recording."""
 
 import functools
 import os
@@ -16,32 +16,41 @@ from tfrl.datasets import file_formats, recording
 from tfrl.datasets.dataframes import DataFrameLike, columns_of
 from tfrl.datasets.logged_steps import DatasetSummary, LoggedSteps, episodes_in
 from tfrl.datasets.stream import DatasetStream, extremes, known_columns
-from tfrl.datasets.validation import KNOWN, ColumnValidator, Spaces, check_names, doubts_about_guess, infer_spaces
+from tfrl.datasets.validation import (
+    KNOWN_COLUMNS,
+    ColumnValidator,
+    Spaces,
+    check_names,
+    doubts_about_guess,
+    infer_spaces,
+)
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import PathLike, locate
 
-_SPACES = ("observation_space", "action_space")
-_ROWS_OF_ENDLESS = 100_000  # A pass over a stream that repeats for ever ends here.
+_ROWS_OF_ENDLESS = 100_000  # Where one pass over a stream that repeats for ever is cut.
 
 
-class Contents(NamedTuple):
-    """Rows that have been checked already."""
+class ValidatedData(NamedTuple):
+    """Rows that have been checked against their spaces."""
 
     rows: LoggedSteps | DatasetStream
     stated: Spaces
     guessed: list[str]  # The names of the spaces that nobody stated.
 
 
-def _read(rows: object, observation_space: Space | None, action_space: Space | None) -> Contents:
-    guessed = [name for name, space in zip(_SPACES, (observation_space, action_space), strict=True) if space is None]
+def _read(rows: object, observation_space: Space | None, action_space: Space | None) -> ValidatedData:
+    """Checks a user's rows, and guesses the spaces that are None."""
+    guessed = [
+        name for name, space in zip(Spaces._fields, (observation_space, action_space), strict=True) if space is None
+    ]
     if isinstance(rows, tf.data.Dataset):
         source = known_columns(rows)
         stated = infer_spaces(extremes(source) if guessed else {}, observation_space, action_space)
         next(iter(stream := DatasetStream(source, stated)))  # Most faults show in the first rows.
-        return Contents(stream, stated, guessed)
+        return ValidatedData(stream, stated, guessed)
     if not isinstance(rows, Mapping | DataFrameLike):
         hint = " For a file, use Dataset.load." if isinstance(rows, str | os.PathLike) else ""
         raise DataError(
@@ -49,51 +58,60 @@ def _read(rows: object, observation_space: Space | None, action_space: Space | N
         )
     named = rows if isinstance(rows, Mapping) else columns_of(rows, observation_space, action_space)
     check_names(list(named))
-    columns = SampleBatch({name: named[name] for name in KNOWN if name in named})
+    columns = SampleBatch({name: named[name] for name in KNOWN_COLUMNS if name in named})
     stated = infer_spaces(columns, observation_space, action_space)
-    return Contents(ColumnValidator(stated).steps(columns), stated, guessed)
+    return ValidatedData(ColumnValidator(stated).steps(columns), stated, guessed)
 
 
-def _restated(old: Contents, *given: Space | None) -> Contents:
+def _with_spaces(old: ValidatedData, *given: Space | None) -> ValidatedData:
+    """The same rows under the given observation and action spaces. None keeps a space."""
     stated = Spaces(*(own if space is None else space for own, space in zip(old.stated, given, strict=True)))
-    guessed = [name for name, space in zip(_SPACES, given, strict=True) if space is None and name in old.guessed]
-    reader = ColumnValidator(stated)
+    guessed = [name for name, space in zip(Spaces._fields, given, strict=True) if space is None and name in old.guessed]
+    validator = ColumnValidator(stated)
     if all(map(spaces.same, old.stated, stated)):
-        return Contents(old.rows, stated, guessed)
-    return Contents(
-        reader.converted(old.rows) if isinstance(old.rows, LoggedSteps) else old.rows.then(reader), stated, guessed
-    )
+        return ValidatedData(old.rows, stated, guessed)
+    rows = validator.converted(old.rows) if isinstance(old.rows, LoggedSteps) else old.rows.converted(validator)
+    return ValidatedData(rows, stated, guessed)
 
 
 class Dataset:
-    """Rows in time order: `obs`, `actions`, `rewards`, `terminateds`, `truncateds`, and perhaps `new_obs`.
+    """Logged experience, for offline algorithms, for filling replay, and for estimating a policy's value.
 
-    They come as a dict of arrays, a DataFrame, or a `tf.data.Dataset` of transitions, which is streamed. A space that
-    is left out is guessed from the rows, and gives way to that of an environment.
+    Args:
+        rows: The columns `obs`, `actions`, `rewards`, `terminateds` and `truncateds`, and optionally `new_obs` and
+            `episode_id`, in time order. A dict of arrays, a DataFrame, or a `tf.data.Dataset`, which is streamed.
+        observation_space: The space of `obs`. If None it is guessed, and an environment's space replaces the guess.
+        action_space: The space of `actions`, likewise.
     """
 
     def __init__(
         self,
-        rows: Mapping[str, Nest] | DataFrameLike | tf.data.Dataset | Contents,
+        rows: Mapping[str, Nest] | DataFrameLike | tf.data.Dataset | ValidatedData,
         observation_space: Space | None = None,
         action_space: Space | None = None,
     ) -> None:
         given = observation_space, action_space
-        self._contents = _restated(rows, *given) if isinstance(rows, Contents) else _read(rows, *given)
-        self._content, stated, self._guessed = self._contents
-        self.observation_space, self.action_space = stated
+        contents = _with_spaces(rows, *given) if isinstance(rows, ValidatedData) else _read(rows, *given)
+        self._rows, self._spaces, self._guessed = contents
+        self.observation_space, self.action_space = self._spaces
 
     @classmethod
     def load(cls, path: PathLike, observation_space: Space | None = None, action_space: Space | None = None) -> Self:
-        """Reads a folder from `save`, a Minari folder, or an HDF5 file of d3rlpy or D4RL. Given spaces overrule."""
+        """Reads a data set from disk or remote storage.
+
+        Args:
+            path: A folder from `save`, a Minari folder, or an HDF5 file of d3rlpy or D4RL.
+            observation_space: Replaces the one that the file states.
+            action_space: Likewise.
+        """
         if not isinstance(path, str | os.PathLike):
             raise DataError(f"Dataset.load takes a path, not {type(path).__name__}. Pass rows to tfrl.Dataset.")
         if not os.fspath(path) or not (place := locate(path)).exists():
             raise DataError(f"There is no data at {os.fspath(path)!r}: it does not exist.")
         if place.is_dir() and (place / checkpoint.MANIFEST).is_file():
-            return cls(Contents(*file_formats.read_saved(place)), observation_space, action_space)
+            return cls(ValidatedData(*file_formats.read_saved(place)), observation_space, action_space)
         if (folder := file_formats.minari_folder(place)) is not None:
-            return cls(Contents(*file_formats.read_minari(folder, observation_space, action_space), []))
+            return cls(ValidatedData(*file_formats.read_minari(folder, observation_space, action_space), []))
         if place.is_dir():
             raise DataError(
                 f"{place} holds no data set: it has no {checkpoint.MANIFEST} and no data/{file_formats.MINARI_FILE}."
@@ -107,18 +125,27 @@ class Dataset:
     def record(
         cls, policy: Policy | None, env: object, steps: int, *, explore: bool = True, seed: int | None = None
     ) -> Self:
-        """Exactly `steps` transitions of a policy on an environment. With no policy, actions are uniform."""
+        """Plays a policy in an environment, and returns what happened.
+
+        Args:
+            policy: The policy, or None for uniform random actions.
+            env: A Gymnasium id, a callable that makes an environment, or an environment.
+            steps: The exact number of transitions.
+            explore: Whether the policy explores. If False it acts greedily.
+            seed: Seeds the environment and the exploration. If None, each recording differs.
+        """
         columns, stated = recording.record(policy, env, steps, explore, seed)
         return cls(columns, *stated)
 
     def save(self, path: PathLike) -> None:
-        """Writes a folder of JSON and arrays, in place of an earlier one. A stream is written piece by piece."""
+        """Writes a folder of JSON and arrays at `path`, replacing an earlier one. A stream is written in pieces."""
         self._refuse_endless("be saved")
-        file_formats.write_saved(path, self.pieces(), Spaces(self.observation_space, self.action_space), self._guessed)
+        file_formats.write_saved(path, self.pieces(), self._spaces, self._guessed)
 
     @property
     def is_streamed(self) -> bool:
-        return isinstance(self._content, DatasetStream)
+        """Whether the rows come from a `tf.data.Dataset`, and are not held in memory."""
+        return isinstance(self._rows, DatasetStream)
 
     @property
     def returns(self) -> np.ndarray:
@@ -141,9 +168,9 @@ class Dataset:
 
     def __str__(self) -> str:
         first, *others = self._summary.lines()
-        if isinstance(self._content, DatasetStream):
-            first += ", at the start of an endless stream" if self._content.is_endless else ", streamed"
-        for name in _SPACES:
+        if self.is_streamed:
+            first += ", at the start of an endless stream" if self.is_endless else ", streamed"
+        for name in Spaces._fields:
             others.append(f"{name}: {getattr(self, name)}{', guessed' * (name in self._guessed)}")
         return "\n  ".join([f"Dataset of {first}", *others])
 
@@ -158,37 +185,42 @@ class Dataset:
         if self.is_endless:
             raise EndlessError(f"A tf.data.Dataset that repeats for ever cannot {what}. Leave out its repeat().")
 
-    # For tfrl's own loops.
+    # The members below are for tfrl's trainers and estimators.
 
-    def pieces(self, for_ever: bool = False) -> Iterator[LoggedSteps]:
-        """One pass, in pieces that fit in memory. Only `for_ever` reads an endless stream beyond its start."""
-        if isinstance(self._content, LoggedSteps):
-            yield self._content
+    def pieces(self, endless: bool = False) -> Iterator[LoggedSteps]:
+        """One pass over the rows, in pieces that fit in memory. A stream that repeats is cut, unless `endless`."""
+        if isinstance(self._rows, LoggedSteps):
+            yield self._rows
             return
         rows = 0
-        for steps in self._content:
+        for steps in self._rows:
             yield steps
-            if self._content.is_endless and not for_ever and (rows := rows + len(steps)) >= _ROWS_OF_ENDLESS:
+            if self.is_endless and not endless and (rows := rows + len(steps)) >= _ROWS_OF_ENDLESS:
                 return
 
     @property
     def is_endless(self) -> bool:
-        return isinstance(self._content, DatasetStream) and self._content.is_endless
+        """Whether the rows come from a `tf.data.Dataset` that repeats for ever."""
+        return isinstance(self._rows, DatasetStream) and self._rows.is_endless
 
     def is_reordered(self) -> bool:
-        """Whether a stream gives other rows first from one pass to the next."""
+        """Whether a stream starts with different rows from one pass to the next, as a shuffled one does."""
         return self.is_streamed and len({next(self.pieces()).digest() for _ in range(3)}) > 1
 
     def doubts_about_spaces(self) -> list[str]:
+        """A warning's text for each guessed space that may well be wrong."""
         if not self._guessed:
             return []
-        stated = Spaces(self.observation_space, self.action_space)
-        return list(doubts_about_guess(stated, self._guessed, next(self.pieces()).columns["actions"]))
+        return list(doubts_about_guess(self._spaces, self._guessed, next(self.pieces()).columns["actions"]))
 
     def fitted_to(self, observation_space: Space, action_space: Space, whose: str, slack: float = 0.0) -> Self:
-        """The same rows in the spaces of an environment or a policy, which must mean by an action what they do.
+        """The same rows in the spaces of an environment or a policy, in which the actions must mean the same.
 
-        Logs that state no bounds may pass a `Box`'s by the share `slack` of its range.
+        Args:
+            observation_space: The new observation space.
+            action_space: The new action space.
+            whose: What errors call the owner of these spaces, such as "the environment".
+            slack: The share of a `Box`'s range by which logged actions may exceed it, if their space was guessed.
         """
         if slack and "action_space" in self._guessed and isinstance(action_space, Box):
             low, high = action_space.low.astype(float), action_space.high.astype(float)
@@ -199,22 +231,22 @@ class Dataset:
                 "logged actions mean the same there, give the data set that action_space."
             )
         try:
-            return type(self)(self._contents, observation_space, action_space)
+            return type(self)(ValidatedData(self._rows, self._spaces, self._guessed), observation_space, action_space)
         except DataError as error:
             raise DataError(f"The data does not fit {whose}: {error}") from None
 
 
 class EndlessError(DataError, TypeError):
-    """`list` and the like ask for a length, and take a TypeError to mean that there is none."""
+    """An endless stream was asked for all its rows. As a `TypeError`, it tells `list` that there is no length."""
 
 
 def parse_data(given: object, current: object, name: str) -> object:
-    """For the config field `data`, which is checked when it is used."""
+    """Parses the config field `data`. Its value is only checked when it is used, by `as_dataset`."""
     return os.fspath(given) if isinstance(given, os.PathLike) else given
 
 
 def as_dataset(given: object) -> Dataset:
-    """What the config field `data` names."""
+    """The `Dataset` that the config field `data` holds, or names by its path."""
     if isinstance(given, str | os.PathLike):
         return Dataset.load(given)
     if not isinstance(given, Dataset):

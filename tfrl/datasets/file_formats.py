@@ -1,4 +1,4 @@
-"""Minari's folders, read with h5py alone."""
+"""Data sets in files: tfrl's own format, the HDF5 layouts of d3rlpy and D4RL, and Minari's folders."""
 
 import contextlib
 import itertools
@@ -23,7 +23,7 @@ from tfrl.storage import checkpoint, files
 from tfrl.storage.paths import PathLike, Place, read_bytes
 from tfrl.storage.state import Json
 
-_PLAIN = ("rewards", "terminateds", "truncateds")
+_SCALAR_COLUMNS = ("rewards", "terminateds", "truncateds")
 MINARI_FILE, _MINARI_METADATA = "main_data.hdf5", "metadata.json"
 
 
@@ -32,32 +32,41 @@ class DamagedError(DataError, CheckpointError):
 
 
 def write_saved(path: PathLike, pieces: Iterable[LoggedSteps], given: Spaces, guessed: list[str]) -> None:
+    """Writes tfrl's format: a folder like a checkpoint's, in numbered pieces so that a stream need not fit in memory.
+
+    Args:
+        path: The folder.
+        pieces: The rows.
+        given: Their spaces.
+        guessed: The names of the spaces that were guessed.
+    """
+
     def arrays() -> Iterator[tuple[str, np.ndarray]]:
         for number, steps in enumerate(pieces):
-            named = {"following": steps.following, "episodes": steps.episodes}
-            named |= {name: steps.columns[name] for name in _PLAIN}
+            named = {"following": steps.next_index, "episodes": steps.episodes}
+            named |= {name: steps.columns[name] for name in _SCALAR_COLUMNS}
             for name, nest in (("observations", steps.observations), ("actions", steps.columns["actions"])):
                 named |= {f"{name}/{index}": leaf for index, leaf in enumerate(nests.flatten(nest))}
             yield from ((f"{number}/{name}", array) for name, array in named.items())
 
-    manifest = {
-        "observation_space": spaces.to_json(given.observation_space),
-        "action_space": spaces.to_json(given.action_space),
-    }
+    manifest = {name: spaces.to_json(space) for name, space in given._asdict().items()}
     checkpoint.write(path, manifest | {"guessed": guessed}, arrays(), checkpoint.DATA_SET)
 
 
 def read_saved(path: PathLike) -> tuple[LoggedSteps, Spaces, list[str]]:
+    """Reads what `write_saved` wrote at `path`: the rows, their spaces, and the names of the guessed ones."""
     try:
         with checkpoint.opened(path, checkpoint.DATA_SET) as (manifest, archive):
-            given = Spaces(*(spaces.from_json(manifest[name]) for name in ("observation_space", "action_space")))
+            given = Spaces(*(spaces.from_json(manifest[name]) for name in Spaces._fields))
 
             def piece(number: int) -> LoggedSteps:
                 observations, actions = (
                     spaces.pack(space, map(archive.whole, map(f"{number}/{name}/{{}}".format, itertools.count())))
                     for name, space in zip(("observations", "actions"), given, strict=True)
                 )
-                plain = {name: archive.whole(f"{number}/{name}") for name in ("following", "episodes", *_PLAIN)}
+                plain = {
+                    name: archive.whole(f"{number}/{name}") for name in ("following", "episodes", *_SCALAR_COLUMNS)
+                }
                 return LoggedSteps(
                     observations, plain.pop("following"), plain.pop("episodes"), plain | {"actions": actions}
                 )
@@ -89,6 +98,7 @@ def _open_hdf5(file: Place) -> Iterator[Nest]:
 
 
 def read_hdf5(file: Place) -> Columns:
+    """The columns in an HDF5 `file` of d3rlpy or D4RL. They are not yet validated."""
     with _open_hdf5(file) as content:
         if "num_episodes" in content:
             return _episode_layout(content, file)
@@ -101,7 +111,7 @@ def read_hdf5(file: Place) -> Columns:
 
 
 def _flat_layout(content: Mapping[str, Nest]) -> Columns:
-    """d3rlpy 1.x, and D4RL."""
+    """Reads the layout of d3rlpy 1.x and D4RL, with one array for each column."""
 
     def flags(name: str) -> np.ndarray:
         found = as_array(content[name][()], name, bool).ravel()
@@ -123,7 +133,7 @@ def _flat_layout(content: Mapping[str, Nest]) -> Columns:
 
 
 def _episode_layout(content: Mapping[str, Nest], file: Place) -> Columns:
-    """d3rlpy 2.x."""
+    """Reads the layout of d3rlpy 2.x, with arrays for each episode."""
 
     def nest(name: str) -> Nest:
         if f"{name}_0" not in content:
@@ -147,7 +157,7 @@ def _episode_layout(content: Mapping[str, Nest], file: Place) -> Columns:
 
 
 def minari_folder(place: Place) -> Place | None:
-    """Where the files lie, given a data set's folder, the `data` inside it, or the HDF5 file itself."""
+    """The folder with Minari's files, or None. `place` is the data set's folder, its `data`, or the HDF5 file."""
     candidates = [place / "data", place] if place.is_dir() else [place.parent] * (place.name == MINARI_FILE)
     return next(
         (each for each in candidates if (each / MINARI_FILE).is_file() or (each / _MINARI_METADATA).is_file()), None
@@ -157,7 +167,7 @@ def minari_folder(place: Place) -> Place | None:
 def read_minari(
     folder: Place, observation_space: Space | None, action_space: Space | None
 ) -> tuple[LoggedSteps, Spaces]:
-    """Spaces that are given take the place of those that the folder states."""
+    """Reads a Minari `folder` with h5py alone. `observation_space` and `action_space`, if given, replace its own."""
     try:
         metadata = json.loads(read_bytes(folder / _MINARI_METADATA)) if (folder / _MINARI_METADATA).is_file() else {}
     except ValueError as error:
@@ -182,7 +192,7 @@ def read_minari(
 
 
 def _minari_episodes(content: Mapping[str, Nest], given: Spaces, folder: Place) -> Iterator[LoggedSteps]:
-    reader, number = ColumnValidator(given), 0
+    validator, number = ColumnValidator(given), 0
     for index in sorted(int(match[1]) for name in content if (match := re.fullmatch(r"episode_(\d+)", name))):
         group = content[f"episode_{index}"]
         if not len(group["rewards"]):
@@ -197,7 +207,7 @@ def _minari_episodes(content: Mapping[str, Nest], given: Spaces, folder: Place) 
             "truncateds": group["truncations"][()],
         }
         try:
-            steps = reader.steps(columns, number)
+            steps = validator.steps(columns, number)
         except DataError as error:
             raise DataError(f"In episode_{index} of {folder}, {error}") from None
         number = int(steps.episodes[-1]) + 1

@@ -1,4 +1,4 @@
-"""`LoggedSteps`: checked rows in time order, and the transitions that they make."""
+"""`LoggedSteps`, which holds a data set's rows in memory, and the statistics of their episodes."""
 
 import dataclasses
 import functools
@@ -15,73 +15,77 @@ from tfrl.nests import Columns, Nest
 UNKNOWN = -1
 
 
-def take(nest: Nest, index: np.ndarray) -> Nest:
+def take(nest: Nest, index: np.ndarray | Sequence[int]) -> Nest:
+    """The rows at `index` of each array in `nest`."""
     return nests.map_leaves(lambda leaf: leaf.take(index, 0), nest)
 
 
 def joined(parts: Sequence[Nest]) -> Nest:
+    """Concatenates nests of arrays along their first axis. A single one is not copied."""
     return parts[0] if len(parts) == 1 else nests.map_leaves(lambda *leaves: np.concatenate(leaves), *parts)
 
 
 def equal_rows(first: Nest, second: Nest) -> np.ndarray:
+    """[N]: whether each row is the same in two nests of arrays [N, ...]."""
     pairs = zip(nests.flatten(first), nests.flatten(second), strict=True)
     return np.logical_and.reduce([(mine == theirs).all(tuple(range(1, mine.ndim))) for mine, theirs in pairs])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LoggedSteps:
-    """N rows. An observation that is both a row's `new_obs` and the next row's `obs` is held once."""
+    """N validated rows in time order. An observation that is one row's `new_obs` and the next's `obs` is held once."""
 
-    observations: Nest  # [N + F, ...]: each row's, and then those that are only some row's next.
-    following: np.ndarray  # [N]: where among those each row's next observation is, or UNKNOWN.
+    observations: Nest  # [N + F, ...]: each row's `obs`, then the F `new_obs` that are no next row's `obs`.
+    next_index: np.ndarray  # [N]: where in `observations` each row's `new_obs` is, or UNKNOWN.
     episodes: np.ndarray  # [N]: the number of each row's episode, rising. It counts on through a stream.
     columns: Columns  # [N, ...]: actions, rewards, terminateds, truncateds, and what postprocessing adds.
 
     @classmethod
     def of(cls, obs: Nest, new_obs: Nest | None, episodes: np.ndarray, columns: Columns) -> Self:
-        following = np.arange(1, len(episodes) + 1)
-        goes_on = np.append(episodes[1:] == episodes[:-1], False)
+        """Builds it from columns [N, ...]. Without `new_obs`, a row's successor is the next row of its episode."""
+        next_index = np.arange(1, len(episodes) + 1)
+        continues = np.append(episodes[1:] == episodes[:-1], False)
         if new_obs is None:
-            return cls(obs, np.where(goes_on, following, UNKNOWN), episodes, columns)
-        goes_on[:-1] &= equal_rows(
+            return cls(obs, np.where(continues, next_index, UNKNOWN), episodes, columns)
+        continues[:-1] &= equal_rows(
             nests.map_leaves(lambda leaf: leaf[:-1], new_obs), nests.map_leaves(lambda leaf: leaf[1:], obs)
         )
-        apart = np.flatnonzero(~goes_on)
-        following[apart] = len(episodes) + np.arange(len(apart))
-        return cls(joined([obs, take(new_obs, apart)]), following, episodes, columns)
+        separate = np.flatnonzero(~continues)
+        next_index[separate] = len(episodes) + np.arange(len(separate))
+        return cls(joined([obs, take(new_obs, separate)]), next_index, episodes, columns)
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
-        """Of consecutive pieces, whose episodes are numbered through."""
+        """Joins consecutive `parts`, whose episode numbers count on from one to the next."""
         if len(parts) == 1:
             return parts[0]
-        own, others, followings = [], [], []
-        start, spare = 0, sum(map(len, parts))
+        own, extra, next_indices = [], [], []
+        start, extra_start = 0, sum(map(len, parts))
         for part, after in zip(parts, [*parts[1:], None], strict=True):
-            size, following = len(part), part.following
-            if after is not None and after.episodes[0] == part.episodes[-1]:  # It was cut inside an episode.
-                is_same = equal_rows(take(part.observations, following[-1:]), take(after.observations, np.array([0])))
-                following = np.append(following[:-1], np.where(is_same, size, following[-1]))
-                is_other = (following >= size) & ~np.append(np.zeros(size - 1, bool), is_same)
-            else:
-                is_other = following >= size
+            size, next_index = len(part), part.next_index.copy()
+            is_extra = next_index >= size
+            if after is not None and after.episodes[0] == part.episodes[-1]:  # The cut is inside an episode.
+                last_new_obs, first_obs = take(part.observations, next_index[-1:]), take(after.observations, [0])
+                if equal_rows(last_new_obs, first_obs).all():
+                    next_index[-1], is_extra[-1] = size, False
             own.append(nests.map_leaves(lambda leaf, size=size: leaf[:size], part.observations))
-            others.append(take(part.observations, following[is_other]))
-            moved = np.where(is_other, spare + is_other.cumsum() - 1, start + following)
-            followings.append(np.where(following == UNKNOWN, UNKNOWN, moved))
-            start, spare = start + size, spare + int(is_other.sum())
+            extra.append(take(part.observations, next_index[is_extra]))
+            moved = np.where(is_extra, extra_start + is_extra.cumsum() - 1, start + next_index)
+            next_indices.append(np.where(next_index == UNKNOWN, UNKNOWN, moved))
+            start, extra_start = start + size, extra_start + int(is_extra.sum())
         episodes, columns = joined([part.episodes for part in parts]), joined([part.columns for part in parts])
-        return cls(joined(own + others), np.concatenate(followings), episodes, columns)
+        return cls(joined(own + extra), np.concatenate(next_indices), episodes, columns)
 
     def __len__(self) -> int:
         return len(self.episodes)
 
     def head(self, count: int) -> Self:
-        """The first rows. The last of them keeps its next observation."""
-        kept = nests.map_leaves(lambda leaf: leaf[:count], [self.following, self.episodes, self.columns])
+        """The first `count` rows. The last of them keeps its next observation."""
+        kept = nests.map_leaves(lambda leaf: leaf[:count], [self.next_index, self.episodes, self.columns])
         return type(self)(self.observations, *kept)
 
     def with_columns(self, columns: Columns) -> Self:
+        """The same rows, with `columns` added or replaced."""
         return dataclasses.replace(self, columns=self.columns | columns)
 
     @property
@@ -95,54 +99,64 @@ class LoggedSteps:
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
+        """The number of rows in each episode."""
         return np.diff(self.starts, append=len(self))
 
     @functools.cached_property
     def is_usable(self) -> np.ndarray:
         """[N]: whether a row makes a transition, for which it must terminate or have a next observation."""
-        return self.columns["terminateds"] | (self.following != UNKNOWN)
+        return self.columns["terminateds"] | (self.next_index != UNKNOWN)
 
     @functools.cached_property
     def is_contiguous(self) -> np.ndarray:
-        """[N]: whether the next row begins where this one ends."""
-        return np.append(self.following[:-1] == np.arange(1, len(self)), False)
+        """[N]: whether a row's `new_obs` is the `obs` of the next row, in the same episode."""
+        return np.append(self.next_index[:-1] == np.arange(1, len(self)), False)
 
     @property
     def num_breaks(self) -> int:
-        """The rows whose `new_obs` is not the `obs` of the next row of their episode."""
+        """The number of rows whose `new_obs` is not the `obs` of the next row of their episode."""
         return len(self) - len(self.starts) - int(np.count_nonzero(self.is_contiguous))
 
     def digest(self) -> str:
-        """Tells these rows from others, whatever precision their observations have."""
+        """A hash of these rows, which does not depend on the dtype of their observations."""
         some = take(self.observations, np.arange(0, len(self), len(self) // 256 + 1))
         leaves = nests.flatten([some, self.episodes, self.columns])
         return hashlib.sha256(b"".join(leaf.astype(np.float32).tobytes() for leaf in leaves)).hexdigest()
 
     def rows(self, index: np.ndarray) -> Columns:
-        """Without `new_obs`."""
+        """All columns but `new_obs`, for the rows at `index`."""
         return {"obs": take(self.observations, index), **take(self.columns, index)}
 
     def new_obs(self, index: np.ndarray) -> Nest:
-        """A row with no next observation repeats its own, so that nothing of another episode shows."""
-        following = self.following.take(index)
-        return take(self.observations, np.where(following == UNKNOWN, index, following))
+        """`new_obs` for the rows at `index`. One that has none repeats its `obs`, so no other episode leaks in."""
+        next_index = self.next_index.take(index)
+        return take(self.observations, np.where(next_index == UNKNOWN, index, next_index))
 
     def transitions(self, index: np.ndarray, n_step: int, gamma: float) -> tuple[Columns, np.ndarray]:
-        """(rows as replay holds them, from usable ones; the last row that each one sums)."""
+        """The n-step transitions that start at some rows, as replay holds them.
+
+        Args:
+            index: [B], rows that are `is_usable`.
+            n_step: The most rewards to sum. A sum stops early at an episode's end or a break.
+            gamma: The discount.
+
+        Returns:
+            The columns [B, ...], and the index [B] of the last row in each sum.
+        """
         rows, last, discounts = self.rows(index), index, np.full(len(index), gamma)
         sums = rows["rewards"].astype(np.float64)
         for _ in range(n_step - 1):
-            goes_on = self.is_contiguous[last] & self.is_usable.take(last + 1, mode="clip")
-            last = last + goes_on
-            sums += goes_on * discounts * self.columns["rewards"][last]
-            discounts = np.where(goes_on, discounts * gamma, discounts)
+            continues = self.is_contiguous[last] & self.is_usable.take(last + 1, mode="clip")
+            last = last + continues
+            sums += continues * discounts * self.columns["rewards"][last]
+            discounts = np.where(continues, discounts * gamma, discounts)
         rows |= {name: self.columns[name].take(last) for name in ("terminateds", "truncateds")}
         rows |= {"rewards": sums.astype(np.float32), "discounts": discounts.astype(np.float32)}
         return rows | {"new_obs": self.new_obs(last)}, last
 
 
 class EpisodeOutcomes(NamedTuple):
-    """[E] each."""
+    """The return of each of E episodes, and how it ended. Each field is [E]."""
 
     returns: np.ndarray
     terminated: np.ndarray
@@ -154,24 +168,26 @@ class EpisodeOutcomes(NamedTuple):
 
 
 def episodes_in(pieces: Iterable[LoggedSteps]) -> Iterator[EpisodeOutcomes]:
-    """Each episode once, though it may span pieces."""
-    held, number = None, None  # The last one so far.
+    """Yields the outcomes of the episodes in `pieces`. One that spans several pieces comes once."""
+    pending, number = None, None  # The last episode so far, which the next piece may continue, and its number.
     for steps in pieces:
         lasts, columns = steps.starts + steps.lengths - 1, steps.columns
         returns = np.add.reduceat(columns["rewards"], steps.starts, dtype=np.float64)
-        if held is not None and number == steps.episodes[0]:
-            returns[0] += held.returns[0]
-        elif held is not None:
-            yield held
+        if pending is not None and number == steps.episodes[0]:
+            returns[0] += pending.returns[0]
+        elif pending is not None:
+            yield pending
         terminated = columns["terminateds"][lasts]
         found = EpisodeOutcomes(returns, terminated, columns["truncateds"][lasts] & ~terminated)
         yield EpisodeOutcomes(*(each[:-1] for each in found))
-        held, number = EpisodeOutcomes(*(each[-1:] for each in found)), steps.episodes[-1]
-    if held is not None:
-        yield held
+        pending, number = EpisodeOutcomes(*(each[-1:] for each in found)), steps.episodes[-1]
+    if pending is not None:
+        yield pending
 
 
 class DatasetSummary:
+    """The counts and the statistics of returns that `print(data)` shows, from one pass over `pieces`."""
+
     def __init__(self, pieces: Iterable[LoggedSteps]) -> None:
         self.rows = self.transitions = self.breaks = self.episodes = self.terminated = self.truncated = 0
         self._total = self._squares = 0.0

@@ -1,4 +1,4 @@
-"""From logged rows to those that an off-policy algorithm's replay holds."""
+"""Fills an off-policy algorithm's replay with logged rows."""
 
 import warnings
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from tfrl import nests
 from tfrl.datasets import preprocessing
 from tfrl.datasets.dataset import as_dataset
 from tfrl.datasets.logged_steps import LoggedSteps, joined, take
+from tfrl.datasets.preprocessing import warn_of_breaks
 from tfrl.datasets.recording import acting_seeded
-from tfrl.datasets.source import warn_of_breaks
 from tfrl.errors import DataError
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
@@ -20,9 +20,13 @@ _CERTAIN = {"action_logp": 0.0, "action_prob": 1.0}
 
 
 class Preload:
-    """Puts the config's `data` into replay, once over all resumes.
+    """Puts the config's `data` into replay. A resumed run does not add the same data again.
 
-    `add` stores n-step rows; or, `in_order`, whole episodes of single steps.
+    Args:
+        policy: The policy, whose normalisers are fitted to the data.
+        data: A `Dataset`, its path, or None.
+        add: Stores rows in replay.
+        in_order: Whether `add` takes whole episodes of single steps, as for sequences and hindsight, or n-step rows.
     """
 
     def __init__(self, policy: Policy, data: object, add: Callable[[Columns], None], in_order: bool = False) -> None:
@@ -45,8 +49,9 @@ class Preload:
             usable = np.flatnonzero(steps.is_usable)
             if self._in_order:
                 self._add_episodes(steps, usable)
-            for run in () if self._in_order else preprocessing.runs_of(len(usable), preprocessing.rows_at_once(steps)):
-                self._add(steps.transitions(usable[run], config["n_step"], config.gamma)[0])
+            else:
+                for run in preprocessing.runs_of(len(usable), preprocessing.rows_at_once(steps)):
+                    self._add(steps.transitions(usable[run], config["n_step"], config.gamma)[0])
             count += len(usable)
         if not count:
             raise DataError("The data has no transition for replay: no row terminates or has a next observation.")
@@ -57,16 +62,13 @@ class Preload:
 
     def _add_episodes(self, steps: LoggedSteps, usable: np.ndarray) -> None:
         is_last = ~(steps.is_contiguous & np.append(steps.is_usable[1:], False))[usable]
-        ends, start = np.flatnonzero(is_last) + 1, 0
-        while start < len(usable):
-            stop = ends[min(int(ends.searchsorted(start + preprocessing.rows_at_once(steps))), len(ends) - 1)]
-            rows = steps.transitions(usable[start:stop], 1, 1.0)[0]
+        for run in preprocessing.runs_of_episodes(np.flatnonzero(is_last) + 1, preprocessing.rows_at_once(steps)):
+            rows = steps.transitions(usable[run], 1, 1.0)[0]
             del rows["discounts"]
-            self._add(rows | {"truncateds": rows["truncateds"] | (is_last[start:stop] & ~rows["terminateds"])})
-            start = stop
+            self._add(rows | {"truncateds": rows["truncateds"] | (is_last[run] & ~rows["terminateds"])})
 
     def _with_acting_columns(self, steps: LoggedSteps) -> LoggedSteps:
-        """Replay needs the same columns in all rows. A logged action counts as certain, since its odds are unknown."""
+        """Adds the columns that sampled rows have. A logged action gets probability 1, since its own is unknown."""
         extras = []
         with acting_seeded(self._policy, self._policy.config.drawn_seed):
             for run in preprocessing.runs_of(len(steps), preprocessing.rows_at_once(steps)):
@@ -80,7 +82,7 @@ class Preload:
         return {"data_digests": self._added} if self._added else {}
 
     def set_state(self, counters: Json) -> None:
-        """Once replay holds the saved rows. Data that the saved run did not have joins them."""
+        """Call it once replay holds the saved rows. Data that the saved run did not have is then added to them."""
         self._added = list(counters.get("data_digests", ()))
         self._fill()
 

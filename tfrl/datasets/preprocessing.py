@@ -1,5 +1,6 @@
-"""What a policy makes of logged rows before it learns from them: statistics, added columns, and recurrent states."""
+"""Prepares logged rows for a policy: fits its normalisers, runs its postprocessing, and computes recurrent states."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -17,38 +18,52 @@ _ROWS_FOR_STATISTICS = 1_000_000  # Of a stream, which may take hours to read.
 
 
 def rows_at_once(steps: LoggedSteps) -> int:
-    """How many rows one pass of a network should get."""
+    """How many of these `steps` one pass of a network should get, so that its memory is bounded."""
     return int(np.clip(_BYTES_AT_ONCE * len(steps) // steps.nbytes, 1, _ROWS_AT_ONCE))
 
 
 def runs_of(count: int, size: int) -> Iterator[np.ndarray]:
+    """Yields the indices from 0 to `count`, in consecutive runs of at most `size`."""
     return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
 
 
-def _fragments(steps: LoggedSteps) -> Iterator[tuple[np.ndarray, Columns]]:
-    """(which rows, those as a fragment [T, 1, ...]). Each holds whole episodes, and its last row ends one."""
-    ends, start, size = steps.starts + steps.lengths, 0, rows_at_once(steps)
+def runs_of_episodes(ends: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Like `runs_of`, but each run goes on to an episode's end. `ends` has the index after each episode's last row."""
+    start = 0
+    while len(ends) and start < ends[-1]:
+        stop = ends[min(int(ends.searchsorted(start + size)), len(ends) - 1)]
+        yield np.arange(start, stop)
+        start = stop
+
+
+def _fragments(steps: LoggedSteps) -> Iterator[Columns]:
+    """All rows as fragments [T, 1, ...] of whole episodes. An episode with no end flag is marked as truncated."""
     is_last = np.diff(steps.episodes, append=-1) != 0
-    while start < len(steps):
-        index = np.arange(start, start := ends[min(np.searchsorted(ends, start + size), len(ends) - 1)])
+    for index in runs_of_episodes(steps.starts + steps.lengths, rows_at_once(steps)):
         rows = steps.rows(index) | {"new_obs": steps.new_obs(index), "loss_mask": np.ones(len(index), bool)}
         rows["truncateds"] |= is_last[index] & ~rows["terminateds"]
-        yield index, nests.map_leaves(lambda leaf: leaf[:, None], rows)
+        yield nests.map_leaves(lambda leaf: leaf[:, None], rows)
 
 
 def fit_normalizers(codec: Codec, pieces: Iterable[LoggedSteps], clip_rewards: bool | float | None = None) -> None:
-    """Counts the rows in a codec's normalisers, as sampling would have. No clock moves."""
+    """Updates a codec's normalisers with logged rows, as sampling them would have. No step counter moves.
+
+    Args:
+        codec: Holds the normalisers.
+        pieces: The rows. Reading stops after the piece that reaches a million.
+        clip_rewards: The config's setting, which applies before the rewards are counted.
+    """
     observations, rewards, largest, count = codec.obs_normalizer, codec.reward_normalizer, 0.0, 0
     for steps in pieces if observations or rewards else ():
-        for _, fragment in _fragments(steps):
+        for fragment in _fragments(steps):
             if observations is not None:
                 observations.observe({name: fragment[name] for name in ("obs", "loss_mask")})
             if rewards is not None:
-                paid = np.sign(fragment["rewards"]) if clip_rewards is True else fragment["rewards"]
-                paid = np.clip(paid, -clip_rewards, clip_rewards) if clip_rewards else paid
+                clipped = np.sign(fragment["rewards"]) if clip_rewards is True else fragment["rewards"]
+                clipped = np.clip(clipped, -clip_rewards, clip_rewards) if clip_rewards else clipped
                 flags = {name: tf.constant(fragment[name]) for name in ("terminateds", "truncateds", "loss_mask")}
-                rewards.observe(flags | {"rewards": tf.constant(paid, tf.float32)}, tf.zeros([1]))
-                largest = max(largest, float(np.abs(paid).max()))
+                rewards.observe(flags | {"rewards": tf.constant(clipped, tf.float32)}, tf.zeros([1]))
+                largest = max(largest, float(np.abs(clipped).max()))
         if (count := count + len(steps)) >= _ROWS_FOR_STATISTICS:
             break
     if observations is not None:
@@ -59,9 +74,9 @@ def fit_normalizers(codec: Codec, pieces: Iterable[LoggedSteps], clip_rewards: b
 
 
 def postprocessed(policy: Policy, steps: LoggedSteps) -> LoggedSteps:
-    """With the columns of `postprocess_fn`, and rewards as it and `clip_rewards` leave them."""
+    """`steps` with the columns that the policy's `postprocess_fn` adds, and with its `clip_rewards` applied."""
     added = []
-    for _, fragment in _fragments(steps):
+    for fragment in _fragments(steps):
         if not (columns := policy.parts.ingestor.postprocess(fragment)):
             return steps
         added.append(nests.map_leaves(lambda leaf: leaf[:, 0], columns))
@@ -69,7 +84,14 @@ def postprocessed(policy: Policy, steps: LoggedSteps) -> LoggedSteps:
 
 
 def states_before(policy: Policy, obs: Nest, starts: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
-    """A recurrent policy's state [N, ...] before each of `obs`, in the runs of rows that are given. Else the first."""
+    """A recurrent policy's state before each row, as a list of arrays [N, ...].
+
+    Args:
+        policy: The policy.
+        obs: [N, ...].
+        starts: [S], the first row of each sequence, where the state is the initial one.
+        lengths: [S], the length of each. Rows outside all sequences keep the initial state.
+    """
     states = [np.repeat(part[None], len(nests.flatten(obs)[0]), 0) for part in policy.get_initial_state()]
     for step in range(lengths.max() - 1):
         rows = starts[lengths > step + 1] + step
@@ -77,3 +99,13 @@ def states_before(policy: Policy, obs: Nest, starts: np.ndarray, lengths: np.nda
         for state, part in zip(states, after, strict=True):
             state[rows + 1] = part
     return states
+
+
+def warn_of_breaks(steps: LoggedSteps, what: str) -> None:
+    """Warns if over 1% of `steps` are out of time order. `what` names the feature that needs the order."""
+    if steps.num_breaks > len(steps) // 100:
+        warnings.warn(
+            f"{what} needs rows in time order, but in {steps.num_breaks:,} of {len(steps):,} rows new_obs is not the "
+            "next row's obs, and no episode ends. Sort the rows, or mark the ends in truncateds.",
+            stacklevel=3,
+        )

@@ -1,4 +1,4 @@
-"""Playing a policy, or chance, and keeping what happened."""
+"""Records a policy, or random actions, in an environment."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ import numpy as np
 from tfrl import nests, spaces
 from tfrl.config import Config, Option
 from tfrl.datasets.logged_steps import joined
-from tfrl.datasets.validation import EPISODE_ID, NEEDED, Spaces
+from tfrl.datasets.validation import EPISODE_ID, REQUIRED_COLUMNS, Spaces
 from tfrl.envs.making import fixed_num_envs, make_envs
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
@@ -22,12 +22,12 @@ from tfrl.runners.local import local_collector
 _FRAGMENT = 250  # Steps of each environment in one sample.
 # Several environments share the cost of acting, but each leaves an unfinished episode.
 _STEPS_FOR_EACH_ENV, _MOST_ENVS = 10_000, 8
-_CHANCE = {"exploration_config": {"random_timesteps": 2**40}, "model": {"fcnet_hiddens": []}}
+_RANDOM_CONFIG = {"exploration_config": {"random_timesteps": 2**40}, "model": {"fcnet_hiddens": []}}
 
 
 @contextlib.contextmanager
 def acting_seeded(policy: Policy, seed: int) -> Iterator[None]:
-    """Inside, the policy's exploration draws from `seed`. Afterwards it goes on as if it had not acted."""
+    """Makes the exploration of `policy` draw from `seed`. Afterwards its own random stream goes on where it was."""
     stream = policy.parts.actor.stream
     before = stream.read_value()
     stream.assign(seeds.new_stream(seed, 5))
@@ -38,12 +38,14 @@ def acting_seeded(policy: Policy, seed: int) -> Iterator[None]:
 
 
 def check_policy(policy: object) -> None:
+    """Raises, with a hint, if a user's argument `policy` is no `Policy`."""
     if not isinstance(policy, Policy):
         hint = " Pass its .policy." if hasattr(policy, "policy") else " tfrl.load_policy reads a saved one."
         raise ConfigError(f"policy must be a tfrl.Policy, not {type(policy).__name__}.{hint}")
 
 
 def record(policy: Policy | None, env: object, steps: int, explore: bool, seed: int | None) -> tuple[Columns, Spaces]:
+    """The columns and the spaces for `Dataset.record`, which describes the arguments."""
     steps = Option(None, kind=int, low=1).check(steps, "steps")
     seed = Option(None, kind=int | None, low=0).check(seed, "seed")
     if not Option(None, kind=bool).check(explore, "explore") and policy is None:
@@ -53,9 +55,9 @@ def record(policy: Policy | None, env: object, steps: int, explore: bool, seed: 
     with contextlib.closing(make_envs(config.environment(env), count, False)) as envs:
         given = Spaces(envs.observation_space, envs.action_space)
         if policy is None:
-            policy = build_tf_policy("Chance")(*given, _CHANCE | {"seed": seed})
+            policy = build_tf_policy("Chance")(*given, _RANDOM_CONFIG | {"seed": seed})
         spaces.check_playable(policy, envs)
-        size = 2 * steps * sum(leaf.nbytes for leaf in nests.flatten(spaces.zeros(given.observation_space)))
+        size = 2 * steps * spaces.nbytes(given.observation_space)
         refuse_beyond_memory(size, "The recording", f"steps={steps:,}")
         if seed is None:  # Each recording is new, and a seeded program still repeats.
             seed = seeds.derive(*seeds.advance(policy.parts.actor.stream).numpy().tolist())
@@ -65,7 +67,9 @@ def record(policy: Policy | None, env: object, steps: int, explore: bool, seed: 
             while missing > 0:
                 fragment = collector.collect(length).fragment
                 valid = fragment["loss_mask"] & (fragment["loss_mask"].cumsum().reshape(-1, envs.num_envs) <= missing)
-                fragments.append({name: fragment[name] for name in (*NEEDED, "new_obs")} | {"loss_mask": valid})
+                fragments.append(
+                    {name: fragment[name] for name in (*REQUIRED_COLUMNS, "new_obs")} | {"loss_mask": valid}
+                )
                 missing -= int(valid.sum())
     whole = joined(fragments)  # [T, N, ...]
     valid = whole.pop("loss_mask")
@@ -74,7 +78,7 @@ def record(policy: Policy | None, env: object, steps: int, explore: bool, seed: 
 
 
 def _config_for(policy: Policy, env: object) -> Config:
-    """The policy's own, which says what to do about masks and lists. Its `env_config` is for its own environment."""
+    """The policy's config, for its settings on masks and lists. Its `env_config` is kept only for its own `env`."""
     check_policy(policy)
     config = policy.config.copy()
     is_own = env is config.env or (isinstance(env, str) and env == config.env)

@@ -1,4 +1,4 @@
-"""From a user's columns to `LoggedSteps`. Whatever is wrong gets an error with its column and row."""
+"""Checks a user's columns against their spaces, or infers the spaces. Errors name the column and the row."""
 
 import dataclasses
 import math
@@ -15,12 +15,12 @@ from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import SpaceChecker, as_array, refuse
-from tfrl.spaces.masks import MaskLayout, choices
+from tfrl.spaces.masks import MaskLayout, choices, has_mask
 
-NEEDED = ("obs", "actions", "rewards", "terminateds", "truncateds")
+REQUIRED_COLUMNS = ("obs", "actions", "rewards", "terminateds", "truncateds")
 EPISODE_ID = "episode_id"
-KNOWN = (*NEEDED, "new_obs", EPISODE_ID)
-_OTHER_NAMES = {
+KNOWN_COLUMNS = (*REQUIRED_COLUMNS, "new_obs", EPISODE_ID)
+_ALIASES = {
     "obs": "observation observations state states",
     "new_obs": "next_obs next_observation next_observations next_state next_states",
     "actions": "action act",
@@ -29,8 +29,8 @@ _OTHER_NAMES = {
     "truncateds": "truncated timeout timeouts truncations",
     EPISODE_ID: "episode eps_id",
 }
-_OURS = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
-_NOTHING = ("None", "nan", "<NA>", "NaT")  # By their text, since pandas' own cannot be compared.
+_NAME_OF_ALIAS = {other: name for name, others in _ALIASES.items() for other in others.split()}
+_MISSING_TEXTS = ("None", "nan", "<NA>", "NaT")  # pandas' missing values cannot be compared.
 _LARGEST = 1e15  # Beyond it, a number's square swamps the statistics of all others.
 _ROUNDING = 1e-4  # Of a bounded action's range: logs that passed through text overshoot by about this much.
 _EXACT_IN_FLOAT32 = 2**24
@@ -38,25 +38,30 @@ _MANY_CATEGORIES, _MOST_CATEGORIES = 64, 100_000
 
 
 class Spaces(NamedTuple):
+    """An observation space and an action space."""
+
     observation_space: Space
     action_space: Space
 
 
 def check_names(names: Collection[str]) -> None:
-    others = [name for name in names if name not in KNOWN]
-    renames = {_OURS[name]: name for name in others if name in _OURS and _OURS[name] not in names}
+    """Raises if the column `names` lack a required one, and warns of unused ones. Both suggest likely renamings."""
+    others = [name for name in names if name not in KNOWN_COLUMNS]
+    renames = {
+        _NAME_OF_ALIAS[name]: name for name in others if name in _NAME_OF_ALIAS and _NAME_OF_ALIAS[name] not in names
+    }
     hints = "".join(f" Rename {theirs!r} to {ours!r}, if it is that." for ours, theirs in renames.items())
-    if missing := [name for name in NEEDED if name not in names]:
+    if missing := [name for name in REQUIRED_COLUMNS if name not in names]:
         if "truncateds" in missing and "truncateds" not in renames:
             hints += " truncateds is true where a time limit ended an episode; if none did, it is all false."
         raise DataError(f"The data has no column {', '.join(missing)}; it has {', '.join(map(str, names))}.{hints}")
     if others:
-        message = f"The data's columns {others} are not used. A data set reads {', '.join(KNOWN)}.{hints}"
+        message = f"The data's columns {others} are not used. A data set reads {', '.join(KNOWN_COLUMNS)}.{hints}"
         warnings.warn(message, stacklevel=4)
 
 
-def _rows_of(value: Nest, name: str, shape: tuple[int, ...], dtype: object = None) -> np.ndarray:
-    """One number a row may come as [N] or as [N, 1]."""
+def _as_column(value: Nest, name: str, shape: tuple[int, ...], dtype: type | None = None) -> np.ndarray:
+    """A finite array of rows of `shape`. A column with one number in each row may come as [N] or as [N, 1]."""
     array = as_array(value, name, dtype)
     if array.ndim and math.prod(array.shape[1:]) == math.prod(shape) == 1:
         array = array.reshape(len(array), *shape)
@@ -65,12 +70,14 @@ def _rows_of(value: Nest, name: str, shape: tuple[int, ...], dtype: object = Non
     return array
 
 
-class _Checker(SpaceChecker):
+class _ColumnChecker(SpaceChecker):
     def check_leaf(self, value: Nest, path: spaces.Path, leaf: spaces.Leaf, name: str, lead: int) -> np.ndarray:
-        return super().check_leaf(_rows_of(value, name, leaf.shape or ()), path, leaf, name, lead)
+        return super().check_leaf(_as_column(value, name, leaf.shape or ()), path, leaf, name, lead)
 
 
-class _ActionChecker(_Checker):
+class _ActionChecker(_ColumnChecker):
+    """Also refuses actions outside a `Box`, and clips those that only rounding has moved outside."""
+
     def check_leaf(self, value: Nest, path: spaces.Path, leaf: spaces.Leaf, name: str, lead: int) -> np.ndarray:
         array = super().check_leaf(value, path, leaf, name, lead)
         if not isinstance(leaf, gym_spaces.Box):
@@ -83,22 +90,23 @@ class _ActionChecker(_Checker):
 
 
 class ColumnValidator:
-    """Checks columns against a pair of spaces."""
+    """Checks columns against the `given` spaces, and turns them into `LoggedSteps`."""
 
     def __init__(self, given: Spaces) -> None:
-        for name, space in zip(("observation_space", "action_space"), given, strict=True):
+        for name, space in zip(given._fields, given, strict=True):
             if not isinstance(space, Space):
                 raise DataError(f"{name} must be a Gymnasium space, not {space!r}.")
-        self._obs = _Checker(given.observation_space, "observation space")
+        self._obs = _ColumnChecker(given.observation_space, "observation space")
         self._actions = _ActionChecker(given.action_space, "action space")
         self._mask = None
-        if isinstance(given.observation_space, gym_spaces.Dict) and MASK_KEY in given.observation_space.spaces:
-            self._mask = MaskLayout(given.observation_space[MASK_KEY], given.action_space)
+        if has_mask(given.observation_space):
+            self._mask = MaskLayout(spaces.pick(given.observation_space, (MASK_KEY,)), given.action_space)
 
     def steps(self, given: Mapping[str, Nest], first_episode: int = 0) -> LoggedSteps:
+        """Checks the `given` columns, and numbers their episodes from `first_episode`."""
         columns: Columns = {}
         for name, dtype in (("rewards", np.float32), ("terminateds", bool), ("truncateds", bool)):
-            columns[name] = array = _rows_of(given[name], name, (), dtype)
+            columns[name] = array = _as_column(given[name], name, (), dtype)
             if array.ndim != 1:
                 raise DataError(f"{name} must hold one number for each row, but has shape {array.shape}.")
         if not (count := len(columns["rewards"])):
@@ -113,11 +121,11 @@ class ColumnValidator:
         ends = columns["terminateds"] | columns["truncateds"]
         self._check_masks(seen, columns["actions"], ends)
         if ids:
-            ends = ends | _changes(ids[EPISODE_ID], ends)
+            ends = ends | _episode_changes(ids[EPISODE_ID], ends)
         return LoggedSteps.of(seen["obs"], seen.get("new_obs"), first_episode + ends.cumsum() - ends, columns)
 
     def converted(self, steps: LoggedSteps) -> LoggedSteps:
-        """Rows that were read under other spaces."""
+        """Checks and casts `steps` that were validated under other spaces."""
         obs = self._obs(take(steps.observations, np.arange(len(steps))), "obs")
         others = self._obs(nests.map_leaves(lambda leaf: leaf[len(steps) :], steps.observations), "new_obs")
         actions = self._actions(steps.columns["actions"], "actions")
@@ -125,6 +133,7 @@ class ColumnValidator:
         return dataclasses.replace(steps, observations=joined([obs, others])).with_columns({"actions": actions})
 
     def _check_masks(self, seen: Columns, actions: Nest, ends: np.ndarray | None) -> None:
+        """Refuses a mask that allows nothing, except after an episode's end, and an action that its mask forbids."""
         if self._mask is None:
             return
         for name, obs in seen.items():
@@ -143,7 +152,7 @@ class ColumnValidator:
                 refuse(is_forbidden.reshape(taken.shape), taken, name, "that row's action_mask forbids it")
 
 
-def _changes(ids: np.ndarray, ends: np.ndarray) -> np.ndarray:
+def _episode_changes(ids: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """[N]: whether the next row has another id. An episode that has not ended cannot come back."""
     is_missing = np.array([is_blank(each) for each in ids]) if ids.dtype == object else ids != ids
     refuse(is_missing, ids, EPISODE_ID, "every row needs one")
@@ -160,12 +169,21 @@ def _changes(ids: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 
 def is_blank(cell: object) -> bool:
-    return not cell.strip() if isinstance(cell, str) else not hasattr(cell, "__len__") and str(cell) in _NOTHING
+    """Whether a table's `cell` is empty text or a missing value."""
+    return not cell.strip() if isinstance(cell, str) else not hasattr(cell, "__len__") and str(cell) in _MISSING_TEXTS
 
 
-def infer_spaces(columns: Mapping[str, Nest], observed: Space | None, chosen: Space | None) -> Spaces:
-    observed = _observation_space(columns) if observed is None else observed
-    return Spaces(observed, _action_space(columns, observed) if chosen is None else chosen)
+def infer_spaces(columns: Mapping[str, Nest], observation_space: Space | None, action_space: Space | None) -> Spaces:
+    """The two spaces, with each one that is None guessed from `columns`."""
+    if observation_space is None:
+        observations = {name: columns[name] for name in ("obs", "new_obs") if name in columns}
+        observation_space = _infer_nest(observations, (), _observation_leaf)
+    if action_space is None:
+        action_space = _infer_nest({"actions": columns["actions"]}, (), _action_leaf)
+        mask = observation_space.get(MASK_KEY) if isinstance(observation_space, gym_spaces.Dict) else None
+        if isinstance(action_space, gym_spaces.Discrete) and mask is not None and mask.shape:
+            action_space = gym_spaces.Discrete(mask.shape[-1], start=int(action_space.start))
+    return Spaces(observation_space, action_space)
 
 
 def _are_whole(array: np.ndarray) -> bool:
@@ -174,7 +192,7 @@ def _are_whole(array: np.ndarray) -> bool:
 
 
 def choices_as_integers(actions: Nest) -> Nest:
-    """For a source that may hold choices as floats, and does not say which they are."""
+    """Casts `actions` that are whole, non-negative floats to integers, for sources whose dtypes mean nothing."""
     if isinstance(actions, Mapping):
         return {key: choices_as_integers(part) for key, part in actions.items()}
     is_choice = isinstance(actions, np.ndarray) and _are_whole(actions) and (actions >= 0).all()
@@ -182,8 +200,14 @@ def choices_as_integers(actions: Nest) -> Nest:
 
 
 def doubts_about_guess(stated: Spaces, guessed: list[str], actions: Nest) -> Iterator[str]:
-    """Where a guess could well have gone the other way. One that would exhaust memory is refused."""
-    for column, name, space in zip(("obs", "actions"), ("observation_space", "action_space"), stated, strict=True):
+    """Yields a warning's text for each guess that may well be wrong. One that would exhaust memory is an error.
+
+    Args:
+        stated: The data set's spaces.
+        guessed: The names of those that were guessed.
+        actions: Some logged actions.
+    """
+    for column, name, space in zip(("obs", "actions"), stated._fields, stated, strict=True):
         for path, leaf in spaces.leaves(space) if name in guessed else ():
             if isinstance(leaf, gym_spaces.Discrete) and leaf.n > _MANY_CATEGORIES:
                 doubt = (
@@ -202,23 +226,9 @@ def doubts_about_guess(stated: Spaces, guessed: list[str], actions: Nest) -> Ite
             )
 
 
-def _observation_space(columns: Mapping[str, Nest]) -> Space:
-    """One whole number a row is a category. All else is an unbounded `Box`, or bytes."""
-    names = [name for name in ("obs", "new_obs") if name in columns]
-    return _nested({name: columns[name] for name in names}, (), _observed)
-
-
-def _action_space(columns: Mapping[str, Nest], observed: Space) -> Space:
-    """Integers are choices. Floats are a `Box` that reaches from the least to the greatest."""
-    space = _nested({"actions": columns["actions"]}, (), _chosen)
-    mask = observed.get(MASK_KEY) if isinstance(observed, gym_spaces.Dict) else None
-    if isinstance(space, gym_spaces.Discrete) and mask is not None and mask.shape:
-        return gym_spaces.Discrete(mask.shape[-1], start=int(space.start))
-    return space
-
-
-def _nested(columns: dict[str, Nest], path: spaces.Path, of_leaf: Callable[[list[np.ndarray]], Space]) -> Space:
-    columns = {name: _by_part(column, spaces.describe(name, path)) for name, column in columns.items()}
+def _infer_nest(columns: dict[str, Nest], path: spaces.Path, of_leaf: Callable[[list[np.ndarray]], Space]) -> Space:
+    """The space that all `columns` share at `path`. `of_leaf` infers a leaf from its arrays."""
+    columns = {name: _split_parts(column, spaces.describe(name, path)) for name, column in columns.items()}
     first = next(iter(columns.values()))
     if not isinstance(first, Mapping | tuple):
         arrays = [as_array(column, spaces.describe(name, path)) for name, column in columns.items()]
@@ -232,11 +242,11 @@ def _nested(columns: dict[str, Nest], path: spaces.Path, of_leaf: Callable[[list
             inner = {name: column[key] for name, column in columns.items()}
         except (LookupError, TypeError):
             raise DataError(f"new_obs lacks {spaces.describe('', (*path, key))}, which obs has.") from None
-        parts[key] = _nested(inner, (*path, key), of_leaf)
+        parts[key] = _infer_nest(inner, (*path, key), of_leaf)
     return gym_spaces.Dict(parts) if isinstance(first, Mapping) else gym_spaces.Tuple(parts.values())
 
 
-def _by_part(column: Nest, name: str) -> Nest:
+def _split_parts(column: Nest, name: str) -> Nest:
     """Rows that are each a dict, or a tuple that holds arrays, as a dict or tuple of columns."""
     if not isinstance(column, list | np.ndarray) or not np.ndim(column[:0]) or not len(column):
         return column
@@ -255,7 +265,8 @@ def _lacks(row: Nest, column: Nest) -> bool:
     return bool(column[0].keys() - row.keys()) if isinstance(row, Mapping) else len(row) < len(column[0])
 
 
-def _observed(arrays: list[np.ndarray]) -> Space:
+def _observation_leaf(arrays: list[np.ndarray]) -> Space:
+    """One whole number in each row is a category. Bytes stay bytes, and all else is an unbounded `Box`."""
     shape, dtype = arrays[0].shape[1:], arrays[0].dtype
     if dtype.kind == "f":
         return gym_spaces.Box(-np.inf, np.inf, shape, np.float64 if dtype == np.float64 else np.float32)
@@ -267,7 +278,8 @@ def _observed(arrays: list[np.ndarray]) -> Space:
     return gym_spaces.Box(-np.inf, np.inf, shape, np.float32 if max(high, -low) <= _EXACT_IN_FLOAT32 else np.float64)
 
 
-def _chosen(arrays: list[np.ndarray]) -> Space:
+def _action_leaf(arrays: list[np.ndarray]) -> Space:
+    """Integers are choices. Floats get a `Box` from the least to the greatest."""
     actions = arrays[0].reshape(-1, *arrays[0].shape[1:] or (1,))
     if actions.dtype.kind == "f":
         return gym_spaces.Box(actions.min(0).astype(np.float32), actions.max(0).astype(np.float32))

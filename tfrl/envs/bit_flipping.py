@@ -1,4 +1,4 @@
-"""The task with which Andrychowicz et al. (2017, arXiv:1707.01495, section 3.1) show what hindsight is for."""
+"""The bit-flipping task for hindsight replay (Andrychowicz et al. 2017, arXiv:1707.01495, section 3.1)."""
 
 import gymnasium
 import numpy as np

@@ -23,12 +23,12 @@ class _ClassicControl(TensorEnv):
     _gymnasium_id: str
 
     def render(self, state: np.ndarray) -> np.ndarray:
-        """Has Gymnasium's environment draw it, since the two lay out their states alike."""
-        painter: Any = gymnasium.make(self._gymnasium_id, render_mode="rgb_array").unwrapped
-        with contextlib.closing(painter):
-            painter.reset()
-            painter.state = state.astype(np.float64)
-            return painter.render()
+        """Draws `state` with Gymnasium's environment of the same name, whose state has the same layout."""
+        renderer: Any = gymnasium.make(self._gymnasium_id, render_mode="rgb_array").unwrapped
+        with contextlib.closing(renderer):
+            renderer.reset()
+            renderer.state = state.astype(np.float64)
+            return renderer.render()
 
 
 class CartPole(_ClassicControl):

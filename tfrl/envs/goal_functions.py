@@ -1,4 +1,4 @@
-"""Finding `compute_reward` and `compute_terminated` in this process, wherever the environments are."""
+"""Finds an environment's `compute_reward` and `compute_terminated`, which hindsight calls in this process."""
 
 import contextlib
 
@@ -16,19 +16,28 @@ from tfrl.replay.goals import GoalFunction, Goals
 
 
 def goals_of(envs: Envs | TensorEnvs | None, config: Config, resources: contextlib.ExitStack) -> Goals:
-    """Those of the first of `envs`. If they live in other processes, or are None, those of one more that is made."""
-    env = _one_here(envs, config, resources)
+    """The goal functions of the first environment.
+
+    Args:
+        envs: The run's environments. If they are None or in other processes, one more is made here.
+        config: Names the environment, and gives `clip_rewards`.
+        resources: Closes an environment that is made here.
+    """
+    env = _local_env(envs, config, resources)
     if not callable(compute_reward := find_member(env, "compute_reward")):
         raise ConfigError(
             f"hindsight needs the environment's compute_reward(achieved_goal, desired_goal, info), and {env} has none."
         )
     compute_terminated = find_member(env, "compute_terminated")
-    compute_terminated = _leaving_no_trace(compute_terminated, env) if callable(compute_terminated) else None
-    return Goals(_leaving_no_trace(compute_reward, env), compute_terminated, config.clip_rewards)
+    compute_terminated = _restoring_attributes(compute_terminated, env) if callable(compute_terminated) else None
+    return Goals(_restoring_attributes(compute_reward, env), compute_terminated, config.clip_rewards)
 
 
-def _leaving_no_trace(function: GoalFunction, env: object) -> GoalFunction:
-    """Some set attributes: the mazes of Gymnasium-Robotics pick their next goal on hearing that one was reached."""
+def _restoring_attributes(function: GoalFunction, env: object) -> GoalFunction:
+    """Wraps `function` so that it leaves the attributes of `env` as they were.
+
+    The mazes of Gymnasium-Robotics, for example, pick their next goal when they are told that one was reached.
+    """
     attributes = getattr(getattr(env, "unwrapped", env), "__dict__", {})
 
     def call(achieved: Nest, desired: Nest, info: Nest) -> Nest:
@@ -41,7 +50,8 @@ def _leaving_no_trace(function: GoalFunction, env: object) -> GoalFunction:
     return call
 
 
-def _one_here(envs: Envs | TensorEnvs | None, config: Config, resources: contextlib.ExitStack) -> object:
+def _local_env(envs: Envs | TensorEnvs | None, config: Config, resources: contextlib.ExitStack) -> object:
+    """An object in this process on which to look for the goal functions."""
     if envs is None or isinstance(envs, SubprocessEnvs):
         envs = make_envs(config, 1, False)
         resources.callback(envs.close)

@@ -1,4 +1,4 @@
-"""From whatever names an environment to N of them. Subprocesses import this, so it loads no TensorFlow."""
+"""Makes environments from an id, a callable or an object. Subprocesses import this, so it loads no TensorFlow."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,6 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from tfrl import spaces
 from tfrl.config import Config, merge
 from tfrl.config.frozen import copy_plain
 from tfrl.envs.multi_agent import MultiAgentEnvs, is_pettingzoo_env
@@ -25,25 +24,25 @@ from tfrl.envs.wrappers import ActionMaskFromInfo, with_padded_lists, without_mi
 from tfrl.errors import ConfigError, MissingExtraError, import_extra
 from tfrl.memory import refuse_beyond_memory
 from tfrl.spaces import MASK_KEY
-from tfrl.spaces.masks import choices
+from tfrl.spaces.masks import has_mask, num_choices
 
 if TYPE_CHECKING:
     from tfrl.envs.tensor_env import TensorEnv
 
-# The least that an environment takes: as a few Python objects, an emulator, or a process with NumPy.
+# The least memory that an environment takes: as a few Python objects, an emulator, or a process with NumPy.
 _OBJECT_BYTES, _ATARI_BYTES, _PROCESS_BYTES = 2000, 10**6, 20 * 10**6
 _MOST_OBJECTS = 10**6  # Making them would take minutes, and each step of them all ten seconds.
 PETTINGZOO_PACKAGES = ("pettingzoo", "mpe2")
 SEVERAL_AGENTS = (
     "This is a PettingZoo environment. Only VPG, PPO, DQN, DDPG, TD3, SAC and their kin play several agents."
 )
-_TAKES_A_DICT = re.compile(r"_|\w*(config|conf|cfg|context|ctx)")
-_FROM_THE_ID = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
+_CONFIG_PARAMETER = re.compile(r"_|\w*(config|conf|cfg|context|ctx)")
+_ATARI_ID_SETTINGS = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
 
 
 @dataclasses.dataclass
 class TensorEnvs:
-    """N copies of a tensor environment, which a compiled runner steps."""
+    """`num_envs` copies of the tensor environment `env`, cut at `time_limit` steps. A `TensorCollector` steps them."""
 
     env: "TensorEnv"
     num_envs: int
@@ -58,7 +57,7 @@ class TensorEnvs:
 
 
 class ObservationOptions(NamedTuple):
-    """What the config asks to be done to each environment's observations."""
+    """The settings that change each environment's observations: `action_mask_from_info` and `model.max_lengths`."""
 
     mask_from_info: bool
     max_lengths: dict[str, int]
@@ -68,7 +67,7 @@ class ObservationOptions(NamedTuple):
         return cls(config.get("action_mask_from_info") is True, dict(config.model.get("max_lengths", {})))
 
 
-def fixed_num_envs(env: Any) -> int | None:
+def fixed_num_envs(env: object) -> int | None:
     """The number of environments in an object that cannot be made again; None for an id or a callable."""
     if isinstance(env, VectorEnv):
         return env.num_envs
@@ -76,11 +75,12 @@ def fixed_num_envs(env: Any) -> int | None:
 
 
 def is_id(env: object) -> bool:
+    """Whether `env` is a Gymnasium id, as opposed to "module:callable" or an object."""
     return isinstance(env, str) and named_callable(env) is None
 
 
 def named_callable(env: object) -> Callable[..., object] | None:
-    """What "module:callable" names, unless importing the module registers that id."""
+    """The callable that `env` names as "module:callable". None for anything else, such as "module:id"."""
     if not isinstance(env, str) or is_atari(env):
         return None
     module, _, name = env.rpartition(":")
@@ -107,7 +107,7 @@ def _check_count(num_envs: int, bytes_each: int) -> None:
 
 
 def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs:
-    """For whatever plays one agent."""
+    """`make_any_envs` for callers that have one agent. It refuses a PettingZoo environment."""
     envs = make_any_envs(config, num_envs, subprocesses)
     if isinstance(envs, MultiAgentEnvs):
         envs.close()
@@ -116,7 +116,7 @@ def make_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | Tenso
 
 
 def make_multi_agent_envs(config: Config, num_envs: int, with_state: bool) -> MultiAgentEnvs:
-    """More of the PettingZoo environment that a run has begun with."""
+    """More copies of a run's PettingZoo environment, ready to step. `with_state` is for a centralised critic."""
     envs = make_any_envs(config, num_envs, False)
     if not isinstance(envs, MultiAgentEnvs):
         envs.close()
@@ -128,7 +128,11 @@ def make_multi_agent_envs(config: Config, num_envs: int, with_state: bool) -> Mu
 def make_envs_with_any_mask(
     config: Config, num_envs: int, subprocesses: bool, seed: int
 ) -> tuple[Envs | TensorEnvs | MultiAgentEnvs, Config]:
-    """For a new run, whose first reset is under `seed`. If that has a mask in its info, the config obeys it."""
+    """`make_any_envs` for a new run, which also looks for an action mask in the `info` of the first reset.
+
+    `seed` is that of the run's first reset. Returns the environments and the config. If a mask is found, the config has
+    `action_mask_from_info=True`, and the environments are made again under it.
+    """
     envs = make_any_envs(config, num_envs, subprocesses)
     if not (isinstance(envs, Envs) and may_have_info_mask(config, envs.observation_space, envs.action_space)):
         return envs, config
@@ -142,66 +146,68 @@ def make_envs_with_any_mask(
 
 
 def may_have_info_mask(config: Config, observation_space: gymnasium.Space, action_space: gymnasium.Space) -> bool:
-    """Whether a mask in `info` would apply to these actions, and nobody has said what to do with it."""
-    has_own = isinstance(observation_space, gymnasium.spaces.Dict) and MASK_KEY in observation_space.spaces
-    has_choices = any(choices(leaf) for _, leaf in spaces.leaves(action_space, "action space"))
-    return config.get("action_mask_from_info", False) is None and has_choices and not has_own
+    """Whether a mask in `info` would apply to these spaces, and `action_mask_from_info` is still unset."""
+    is_applicable = num_choices(action_space) > 0 and not has_mask(observation_space)
+    return config.get("action_mask_from_info", False) is None and is_applicable
 
 
 def make_any_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | TensorEnvs | MultiAgentEnvs:
+    """Makes the environments that a config names, of whatever kind.
+
+    Args:
+        config: Gives `env`, `env_config`, and the settings that change observations.
+        num_envs: How many copies to make. A `VectorEnv` has its own number.
+        subprocesses: Whether each Gymnasium environment gets a process of its own.
+    """
     env, env_config = named_callable(config.env) or config.env, copy_plain(config.env_config)
-    adapt = ObservationOptions.of(config)
+    options = ObservationOptions.of(config)
     is_object = fixed_num_envs(env) is not None or _is_tensor_env(env)
     if is_object and (env_config or subprocesses):
         raise ConfigError('env_config and gym_env_vectorize_mode="async" need an id or a callable, not an object.')
-    if isinstance(env, str) and str(spec_of(env).entry_point).startswith("ale_py"):
-        if adapt.mask_from_info:
+    # A subprocess gets the spec, since the id may be registered in this process alone.
+    source = spec_of(env) if isinstance(env, str) else env
+    if isinstance(source, EnvSpec) and str(source.entry_point).startswith("ale_py"):
+        if options.mask_from_info:
             raise ConfigError("action_mask_from_info is set, but Atari games have no masks.")
         if subprocesses:
             raise ConfigError('Atari games already run on ale-py\'s own threads. Remove the "async" mode.')
         _check_count(num_envs, _ATARI_BYTES)
-        return make_atari(spec_of(env), num_envs, env_config)
-    first = _prepared(env, adapt) if is_object else make_one(env, env_config, adapt)
-    if is_pettingzoo_env(first):
-        if subprocesses:
+        return _make_atari(source, num_envs, env_config)
+    make = functools.partial(make_one, source, env_config, options)
+    first = _prepared(env, options) if is_object else make()
+    if subprocesses:
+        if is_pettingzoo_env(first):
             raise ConfigError('gym_env_vectorize_mode="async" is for Gymnasium. With PettingZoo, set num_env_runners.')
-        _check_count(num_envs, _OBJECT_BYTES)
-        others = [make_one(env, env_config, adapt) for _ in range(num_envs - 1)]
-        return MultiAgentEnvs([first, *others], not is_object, adapt.max_lengths)
-    if subprocesses and not isinstance(first, gymnasium.Env):
-        raise ConfigError('gym_env_vectorize_mode="async" needs a callable that returns one gymnasium.Env.')
+        if not isinstance(first, gymnasium.Env):
+            raise ConfigError('gym_env_vectorize_mode="async" needs a callable that returns one gymnasium.Env.')
+        first.close()
+        _check_count(num_envs, _PROCESS_BYTES)
+        return SubprocessEnvs(make, first, num_envs, config.sample_timeout_s)
     if isinstance(first, VectorEnv):
         if isinstance(first.unwrapped, AsyncVectorEnv):
-            remake = None if is_object else functools.partial(make_one, env, env_config, adapt)
-            return AsyncVectorEnvAdapter(first, remake, config.sample_timeout_s)
+            return AsyncVectorEnvAdapter(first, None if is_object else make, config.sample_timeout_s)
         return VectorEnvAdapter(first, owned=not is_object)
     if _is_tensor_env(first):
         return TensorEnvs(first, num_envs, first.max_episode_steps)
-    if subprocesses:
-        first.close()
-        source = spec_of(env) if isinstance(env, str) else env
-        _check_count(num_envs, _PROCESS_BYTES)
-        make = functools.partial(make_one, source, env_config, adapt)
-        return SubprocessEnvs(make, first, num_envs, config.sample_timeout_s)
-    if (
-        isinstance(env, str)
-        and hasattr(first.unwrapped, "tensor_env")
-        and not adapt.mask_from_info
-        and not first.spec.additional_wrappers
-    ):
+    is_tensor_id = isinstance(env, str) and hasattr(first.unwrapped, "tensor_env")
+    if is_tensor_id and not options.mask_from_info and not first.spec.additional_wrappers:
         return TensorEnvs(first.unwrapped.tensor_env, num_envs, first.spec.max_episode_steps)
     _check_count(num_envs, _OBJECT_BYTES)
-    others = [make_one(env, env_config, adapt) for _ in range(num_envs - 1)]
-    return SyncEnvs([first, *others], owned=not is_object)
+    envs = [first, *(make() for _ in range(num_envs - 1))]
+    if len({id(each.unwrapped) for each in envs}) < len(envs):
+        raise ConfigError("The environment's callable returns the same object twice. Make a new one each time.")
+    if is_pettingzoo_env(first):
+        return MultiAgentEnvs(envs, not is_object, options.max_lengths)
+    return SyncEnvs(envs, owned=not is_object)
 
 
-def make_one(env: Any, env_config: Mapping[str, Any], adapt: ObservationOptions) -> Any:
-    """What an id, a spec or a callable makes."""
+def make_one(env: object, env_config: Mapping[str, Any], options: ObservationOptions) -> Any:
+    """Makes one environment from an id, a spec or a callable, with `env_config`, and applies `options` to it."""
     env = named_callable(env) or env
     if isinstance(env, str | EnvSpec):
         spec = spec_of(env) if isinstance(env, str) else env
         try:
-            made = gymnasium.make(spec, **env_config)
+            made: object = gymnasium.make(spec, **env_config)
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
             raise MissingExtraError(f"{spec.id} needs a package that is missing: {error}") from error
         except Exception as error:
@@ -209,7 +215,7 @@ def make_one(env: Any, env_config: Mapping[str, Any], adapt: ObservationOptions)
                 raise
             raise ConfigError(f"env_config does not suit {spec.id}: {error!r}") from error
     elif callable(env):
-        made = _call_maker(env, env_config)
+        made = _bound(env, env_config)()
     else:
         hint = " Pass its parallel_env or env." if inspect.ismodule(env) and hasattr(env, "env") else ""
         raise ConfigError(
@@ -220,50 +226,51 @@ def make_one(env: Any, env_config: Mapping[str, Any], adapt: ObservationOptions)
         raise ConfigError(
             f"The environment's callable must return a gymnasium.Env, or one of PettingZoo's, not {made!r}."
         )
-    return _prepared(made, adapt)
+    return _prepared(made, options)
 
 
-def _prepared(env: Any, adapt: ObservationOptions) -> Any:
-    if is_pettingzoo_env(env):  # This wrapper's reset does not say whose turn it is, so its game is played directly.
+def _prepared(env: object, options: ObservationOptions) -> Any:
+    if is_pettingzoo_env(env):  # This wrapper's reset does not say whose turn it is, so it is taken off.
         wrapper = importlib.import_module("pettingzoo.utils.conversions").turn_based_aec_to_parallel_wrapper
         return env.aec_env if isinstance(env, wrapper) else env
     if isinstance(env, gymnasium.Env):
         env = without_mission(env)
-        return with_padded_lists(ActionMaskFromInfo(env) if adapt.mask_from_info else env, adapt.max_lengths)
-    if adapt.mask_from_info:
+        return with_padded_lists(ActionMaskFromInfo(env) if options.mask_from_info else env, options.max_lengths)
+    if options.mask_from_info:
         raise ConfigError("action_mask_from_info needs single environments. Wrap each in tfrl.envs.ActionMaskFromInfo.")
-    if adapt.max_lengths:
+    if options.max_lengths:
         raise ConfigError("model.max_lengths pads the lists of single environments. Pass a callable that makes one.")
     return env
 
 
 def takes_settings(env: object, env_config: Mapping[str, object]) -> bool:
-    """Whether an environment that is no id can be made with these."""
+    """Whether `env` is a callable that can be given `env_config`."""
     if fixed_num_envs(env) is not None or not callable(env):
         return False
     try:
-        inspect.signature(env).bind(**env_config)
-    except TypeError:
-        return bool(_TAKES_A_DICT.fullmatch(next(iter(inspect.signature(env).parameters), "")))
+        _bound(env, env_config)
+    except ConfigError:
+        return False
     return True
 
 
-def _call_maker(make: Callable[..., object], env_config: Mapping[str, Any]) -> Any:
-    """With `env_config` as keyword arguments; or, as RLlib does, as one dict, if that is what `make` asks for."""
+def _bound(make: Callable[..., object], env_config: Mapping[str, object]) -> Callable[[], object]:
+    """`make` with `env_config` as keyword arguments; or, as in RLlib, as one dict, if its parameter is named so."""
     signature = inspect.signature(make)
     try:
         signature.bind(**env_config)
     except TypeError as error:
-        if not _TAKES_A_DICT.fullmatch(next(iter(signature.parameters), "")):
+        if not _CONFIG_PARAMETER.fullmatch(next(iter(signature.parameters), "")):
             raise ConfigError(
                 f"env_config, {dict(env_config)}, does not suit {make!r}: {error}. It gets env_config as keyword "
                 "arguments, or as one dict if its first parameter is named config or env_config."
             ) from None
-        return make(copy_plain(dict(env_config)))
-    return make(**env_config)
+        return functools.partial(make, copy_plain(dict(env_config)))
+    return functools.partial(make, **env_config)
 
 
 def spec_of(env_id: str) -> EnvSpec:
+    """The Gymnasium spec of `env_id`, after importing the package that registers it."""
     module, _, name = env_id.rpartition(":")
     if is_atari(env_id):
         import_extra("ale_py", "atari", name)
@@ -278,19 +285,27 @@ def spec_of(env_id: str) -> EnvSpec:
         raise ConfigError(f"Unknown environment {env_id!r}: {error}{hint}") from None
 
 
-def _is_tensor_env(env: Any) -> bool:
+def _is_tensor_env(env: object) -> bool:
+    """`isinstance(env, TensorEnv)`, without importing TensorFlow."""
     module = sys.modules.get("tfrl.envs.tensor_env")
     return module is not None and isinstance(env, module.TensorEnv)
 
 
-def is_atari(env: Any) -> bool:
+def is_atari(env: object) -> bool:
+    """Whether `env` is the id of an Atari game."""
     return isinstance(env, str) and re.match(r"ale_py:|ALE/|\w+NoFrameskip-v\d$", env) is not None
 
 
-def make_atari(spec: EnvSpec, num_envs: int, env_config: Mapping[str, Any]) -> VectorEnvAdapter:
-    """`env_config` goes to `AtariVectorEnv`. Its `episodic_life` ends episodes for learning, not for the log."""
+def _make_atari(spec: EnvSpec, num_envs: int, env_config: Mapping[str, Any]) -> VectorEnvAdapter:
+    """ale-py's vector environment, with the standard preprocessing (Mnih et al. 2015).
+
+    That is up to 30 no-ops and FIRE at the start, four frames a step with the last two max-pooled, 84x84 grey, and a
+    stack of four. The id decides on sticky actions. Rewards stay unclipped, so that scores are true.
+
+    `env_config` goes to `AtariVectorEnv`. Its `episodic_life` ends episodes for learning, not for the log.
+    """
     vector_env = import_extra("ale_py.vector_env", "atari", "An Atari game")
-    settings = {name: spec.kwargs[name] for name in _FROM_THE_ID if name in spec.kwargs} | dict(env_config)
+    settings = {name: spec.kwargs[name] for name in _ATARI_ID_SETTINGS if name in spec.kwargs} | dict(env_config)
     if settings.pop("reward_clipping", False):
         raise ConfigError("Set clip_rewards, not env_config's reward_clipping, so that scores stay true.")
     end_at_life_loss = settings.pop("episodic_life", False)

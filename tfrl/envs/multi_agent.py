@@ -1,5 +1,6 @@
-"""PettingZoo's parallel and turn-based environments (Terry et al. 2021, arXiv:2009.14471), stepped alike."""
+"""PettingZoo's parallel and turn-based environments (Terry et al. 2021, arXiv:2009.14471), behind one interface."""
 
+import abc
 import itertools
 import math
 import sys
@@ -15,111 +16,96 @@ from tfrl.envs.stepping import as_reward, call_member, copied_info, each_row
 from tfrl.envs.wrappers import InfoMask
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Columns, Nest
-from tfrl.spaces import MASK_KEY, lists
+from tfrl.spaces import MASK_KEY, Leaves, lists
 from tfrl.spaces.checks import SpaceChecker
-from tfrl.spaces.masks import choices
+from tfrl.spaces.masks import has_mask, num_choices
 
 if TYPE_CHECKING:
     from pettingzoo import AECEnv, ParallelEnv
 
 AgentId: TypeAlias = Hashable
-Leaves: TypeAlias = tuple[np.ndarray, ...]  # A copy of each leaf of one value, in the order of `spaces.leaves`.
 _ALL = "__all__"  # As in RLlib, the key of a flag that holds for every agent.
 _MOVES_AUDITED = 100
-_MOST_VIEWS = 10_000  # Where an environment makes up new ids for ever.
+_MOST_VIEWS = 10_000  # Bounds the cache of views, where an environment keeps making up new ids.
 
 
 class AgentView:
-    """One agent's spaces as its policy has them: with lists padded, and with the mask from `info` if it is there."""
+    """One agent's spaces and observations as its policy sees them: with lists padded, and any mask from `info` joined.
+
+    Args:
+        agent: The agent's id.
+        env: A PettingZoo environment that knows the agent's spaces.
+        mask_from_info: Whether `info["action_mask"]` joins an observation that has no mask.
+        max_lengths: The length to which each `Sequence` is padded, as in `model.max_lengths`.
+    """
 
     def __init__(
-        self,
-        agent: AgentId,
-        given: tuple[gymnasium.Space, gymnasium.Space],
-        mask_from_info: bool,
-        max_lengths: Mapping[str, int],
+        self, agent: AgentId, env: "AECEnv | ParallelEnv", mask_from_info: bool, max_lengths: Mapping[str, int]
     ) -> None:
-        self.given_space, self.action_space = given
+        self.given_space, self.action_space = env.observation_space(agent), env.action_space(agent)
         self._name, space = f"The observation of {agent!r}", self.given_space
         action_leaves = [leaf for _, leaf in spaces.leaves(self.action_space, f"action space of {agent!r}")]
         self._info_mask = None
-        if mask_from_info and not has_mask(space) and any(map(choices, action_leaves)):
+        if mask_from_info and not has_mask(space) and num_choices(self.action_space):
             self._info_mask = InfoMask(space, self.action_space, MASK_KEY)
             space = self._info_mask.space
         self.observation_space = lists.with_padding(space, max_lengths)
         self._lists = list(lists.lists_in(self.observation_space))
         self._checker = SpaceChecker(self.observation_space, f"observation space of {agent!r}")
-        paths = [path for path, _ in self._checker.leaves]
-        is_flat_dict = all(len(path) == 1 and isinstance(path[0], str) for path in paths)
-        self._keys = dict.fromkeys(path[0] for path in paths if is_flat_dict).keys()
-        self._is_mask = [path[:1] == (MASK_KEY,) for path, _ in self._checker.leaves]
-        self._mask_places = np.flatnonzero(self._is_mask).tolist()
-        self._idle = spaces.pack(self.action_space, map(_first_action, action_leaves))
+        self.is_mask = [path[:1] == (MASK_KEY,) for path, _ in self._checker.leaves]  # For each leaf.
+        self._idle_action = spaces.pack(self.action_space, map(_first_action, action_leaves))
 
-    def see(self, obs: Nest, info: Columns) -> Leaves:
+    def observe(self, obs: Nest, info: Columns) -> Leaves:
+        """A copy of the environment's `obs`, as the leaves of `observation_space`. A mask may come from `info`."""
         if self._info_mask is not None:
             obs = self._info_mask.joined(obs, info, may_lack=True)
         if self._lists:
             obs = lists.pad(self._lists, obs, self._name, 0)
-        if self._keys and type(obs) is dict and self._keys <= obs.keys():  # As in board games, whose moves are quick.
-            return tuple(map(np.array, map(obs.__getitem__, self._keys)))
-        return tuple(self._checker.parts(obs, self._name))
+        return self._checker.copy_leaves(obs, self._name)
 
-    def must_wait(self, seen: Leaves) -> bool:
-        """Whether it has a mask that allows nothing."""
-        for place in self._mask_places:
-            if np.count_nonzero(seen[place]):
-                return False
-        return bool(self._mask_places)
+    def must_wait(self, obs: Leaves) -> bool:
+        """Whether `obs` has a mask that allows nothing."""
+        return any(self.is_mask) and not any(map(np.count_nonzero, itertools.compress(obs, self.is_mask)))
 
     def idle_action(self) -> Nest:
-        """For an agent that has nothing to choose, in an environment that wants an action from each."""
-        return each_row(self._idle)[0]
-
-    def without_mask(self, seen: Leaves) -> Leaves:
-        return tuple(leaf for leaf, is_mask in zip(seen, self._is_mask, strict=True) if not is_mask)
-
-    @property
-    def unmasked_space(self) -> gymnasium.Space:
-        space = self.observation_space
-        if not (isinstance(space, gymnasium.spaces.Dict) and has_mask(space)):
-            return space
-        return gymnasium.spaces.Dict({key: part for key, part in space.spaces.items() if key != MASK_KEY})
-
-
-class JointObservation:
-    """The state of an environment that gives none: what each of its agents sees, and which of them are there."""
-
-    def __init__(self, views: Mapping[AgentId, AgentView]) -> None:
-        self._views = dict(views)
-        parts = [view.unmasked_space for view in views.values()]
-        self.space = gymnasium.spaces.Tuple([*parts, gymnasium.spaces.MultiBinary(len(parts))])
-        self._blanks = {agent: nests.flatten(spaces.zeros(part)) for agent, part in zip(views, parts, strict=True)}
-
-    def joined(self, seen: Mapping[AgentId, Leaves]) -> Leaves:
-        leaves: list[np.ndarray] = []
-        for agent, view in self._views.items():
-            leaves += view.without_mask(seen[agent]) if agent in seen else self._blanks[agent]
-        return *leaves, np.array([agent in seen for agent in self._views], np.int8)
-
-
-def has_mask(space: gymnasium.Space) -> bool:
-    return isinstance(space, gymnasium.spaces.Dict) and MASK_KEY in space.spaces
-
-
-def stacked(space: gymnasium.Space, rows: list[Leaves]) -> Nest:
-    """A nest of lists, for a `SpaceChecker` to make arrays of."""
-    return spaces.pack(space, map(list, zip(*rows, strict=True)))
+        """The filler for an agent that has nothing to choose, in an environment that wants an action from each."""
+        return each_row(self._idle_action)[0]
 
 
 def _first_action(leaf: spaces.Leaf) -> np.ndarray:
-    """[1, ...]"""
+    """The first choice, or the point of a `Box` that is nearest to 0, as a batch of one."""
     zeros = spaces.zeros(leaf, 1)
     return np.clip(zeros, leaf.low, leaf.high) if isinstance(leaf, gymnasium.spaces.Box) else zeros
 
 
+class JointObservation:
+    """The global state where there is no `state()`: each agent's observation, and which agents are present."""
+
+    def __init__(self, views: Mapping[AgentId, AgentView]) -> None:
+        self._views = dict(views)
+        parts = [_without_mask(view.observation_space) for view in views.values()]
+        self.space = gymnasium.spaces.Tuple([*parts, gymnasium.spaces.MultiBinary(len(parts))])
+        self._blanks = {agent: nests.flatten(spaces.zeros(part)) for agent, part in zip(views, parts, strict=True)}
+
+    def joined(self, observations: Mapping[AgentId, Leaves]) -> Leaves:
+        """The leaves of `space`, from the `observations` of the agents that are present."""
+        leaves: list[np.ndarray] = []
+        for agent, view in self._views.items():
+            if agent in observations:
+                leaves += [leaf for leaf, is_mask in zip(observations[agent], view.is_mask, strict=True) if not is_mask]
+            else:
+                leaves += self._blanks[agent]
+        return *leaves, np.array([agent in observations for agent in self._views], np.int8)
+
+
+def _without_mask(space: gymnasium.Space) -> gymnasium.Space:
+    if not (isinstance(space, gymnasium.spaces.Dict) and has_mask(space)):
+        return space
+    return gymnasium.spaces.Dict({key: part for key, part in space.spaces.items() if key != MASK_KEY})
+
+
 class AgentStep(NamedTuple):
-    """What one agent is told. With an observation, it must now act, unless this is its end."""
+    """What one agent gets from a reset or a step. With an observation it must now act, unless it has ended."""
 
     agent: AgentId
     reward: float
@@ -130,20 +116,26 @@ class AgentStep(NamedTuple):
 
 
 class MultiAgentStep(NamedTuple):
-    """What a reset or a step brought."""
+    """The result of a reset or a step of one environment."""
 
-    events: list[AgentStep]  # In order: an id may end and return.
+    events: list[AgentStep]  # In order, since an id may end and then return.
     is_over: bool
-    state: Leaves | None
+    state: Leaves | None  # For a centralised critic.
 
 
 def is_pettingzoo_env(env: object) -> bool:
+    """Whether `env` is an `AECEnv` or a `ParallelEnv`. It does not import PettingZoo, which is optional."""
     pettingzoo = sys.modules.get("pettingzoo")
     return pettingzoo is not None and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
 
 
-class PettingZooAdapter:
-    """One environment. An agent whose mask allows nothing waits: it is not asked, and the environment gets a filler."""
+class PettingZooAdapter(abc.ABC):
+    """Steps one PettingZoo environment. An agent whose mask allows nothing waits, and the environment gets a filler.
+
+    Args:
+        env: The environment.
+        view: Gives the `AgentView` of an agent.
+    """
 
     _is_parallel = False
 
@@ -151,65 +143,71 @@ class PettingZooAdapter:
         self.env, self._view = env, view
         self._possible = set(getattr(env, "possible_agents", ()))
         self.read_state: Callable[[PettingZooAdapter], Leaves] | None = None
-        self._unplayed: int | None = None  # The seed of the last reset, until its news is taken.
-        self._live: dict[AgentId, Leaves] = {}  # Each one's latest observation.
+        self._peeked_seed: int | None = None  # The seed of a `peek` that no `reset` has used yet.
+        self._live: dict[AgentId, Leaves] = {}  # The latest observation of each agent that has not ended.
         self._ended: set[AgentId] = set()
-        self._idle: list[AgentId] = []
+        self._idle: list[AgentId] = []  # The agents that get a filler in the next step.
 
     def peek(self, seed: int | None) -> Mapping[AgentId, Columns]:
-        """Resets, and gives each agent's `info`. A `reset` with that seed goes on from here."""
-        self._unplayed = seed
+        """Resets early, and returns each agent's `info`. The next `reset` with the same `seed` reuses that episode."""
+        self._peeked_seed = seed
         return self._reset(seed)
 
     def reset(self, seed: int | None) -> MultiAgentStep:
-        if seed is None or seed != self._unplayed:
+        """Starts an episode, under `seed` if it is not None."""
+        if seed is None or seed != self._peeked_seed:
             self._reset(seed)
-        self._unplayed, self._live, self._ended = None, {}, set()
-        return self._first_news()
+        self._peeked_seed, self._live, self._ended = None, {}, set()
+        return self._observe()
 
     def step(self, actions: dict[AgentId, Nest]) -> MultiAgentStep:
-        """With an action for each agent that was asked for one."""
+        """Takes `actions`, which has one for each agent that the last step asked to act."""
         for agent in self._idle:
             actions[agent] = self._view(agent).idle_action()
         return self._step(actions)
 
+    @abc.abstractmethod
     def _reset(self, seed: int | None) -> Mapping[AgentId, Columns]:
-        raise NotImplementedError
+        """Resets the environment, and returns each agent's `info`."""
 
-    def _first_news(self) -> MultiAgentStep:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _observe(self) -> MultiAgentStep:
+        """What the agents are told after `_reset`."""
 
+    @abc.abstractmethod
     def _step(self, actions: dict[AgentId, Nest]) -> MultiAgentStep:
-        raise NotImplementedError
+        """Steps the environment. `actions` includes the fillers."""
 
+    @abc.abstractmethod
     def observations(self) -> Mapping[AgentId, Leaves]:
-        """Of the agents that are there, or have just ended."""
-        raise NotImplementedError
+        """The observations of the agents that are present, or have just ended."""
 
-    def _event(
+    def _agent_step(
         self, agent: AgentId, obs: Nest, reward: object, terminated: bool, truncated: bool, info: Nest
     ) -> AgentStep:
-        """For an agent that is live, or was until now. One that has no observation waits, or keeps its last."""
+        """Updates the record of an agent that is or was live. Without an observation it waits, or ends on its last."""
         view, info = self._view(agent), copied_info(info) if info else {}
-        seen = None if obs is None else view.see(obs, info)
+        observed = None if obs is None else view.observe(obs, info)
         if terminated or truncated:
             self._ended.add(agent)
             last = self._live.pop(agent, None)
-            return AgentStep(agent, _reward(agent, reward), seen or last, info, bool(terminated), bool(truncated))
-        if seen is not None:
+            return AgentStep(agent, _reward(agent, reward), observed or last, info, bool(terminated), bool(truncated))
+        if observed is not None:
             self._ended.discard(agent)
-            self._live[agent] = seen
+            self._live[agent] = observed
             # PettingZoo's `turn_based_aec_to_parallel` names the one agent whose action counts.
-            if view.must_wait(seen) or (info and self._is_parallel and info.get("active_agent", agent) != agent):
+            if view.must_wait(observed) or (info and self._is_parallel and info.get("active_agent", agent) != agent):
                 self._idle.append(agent)
-                seen = None
-        return AgentStep(agent, _reward(agent, reward), seen, info)
+                observed = None
+        return AgentStep(agent, _reward(agent, reward), observed, info)
 
     def _state(self) -> Leaves | None:
         return None if self.read_state is None else self.read_state(self)
 
 
 class ParallelEnvAdapter(PettingZooAdapter):
+    """Steps a `ParallelEnv`, in which all agents act at once."""
+
     _is_parallel = True
 
     def _reset(self, seed: int | None) -> Mapping[AgentId, Columns]:
@@ -219,8 +217,8 @@ class ParallelEnvAdapter(PettingZooAdapter):
         self._start = result
         return result[1]
 
-    def _first_news(self) -> MultiAgentStep:
-        return self._news(self._start[0], {}, {}, {}, self._start[1])
+    def _observe(self) -> MultiAgentStep:
+        return self._as_step(self._start[0], {}, {}, {}, self._start[1])
 
     def _step(self, actions: dict[AgentId, Nest]) -> MultiAgentStep:
         result = self.env.step(actions)
@@ -229,20 +227,20 @@ class ParallelEnvAdapter(PettingZooAdapter):
                 "A parallel environment's step() must return (observations, rewards, terminations, truncations, "
                 "infos), each by agent."
             )
-        return self._news(*result)
+        return self._as_step(*result)
 
-    def _news(self, obs: Nest, rewards: Nest, terminations: Nest, truncations: Nest, infos: Nest) -> MultiAgentStep:
+    def _as_step(self, obs: Nest, rewards: Nest, terminations: Nest, truncations: Nest, infos: Nest) -> MultiAgentStep:
         present, events, self._idle = dict.fromkeys(self.env.agents), [], []
         self._check_keys(obs, rewards, present, terminations)
-        everybody = terminations.get(_ALL, False), truncations.get(_ALL, False)
+        for_all = terminations.get(_ALL, False), truncations.get(_ALL, False)
         for agent in {**self._live, **present, **rewards}:
             terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
             if not (terminated or truncated):
-                terminated, truncated = everybody
+                terminated, truncated = for_all
             is_here, reward = agent in present, rewards.get(agent, 0.0)
             if agent in self._live or (is_here and not (agent in self._ended and (terminated or truncated))):
                 truncated = truncated or not (is_here or terminated)  # It left, and nothing says that its value is 0.
-                events.append(self._event(agent, obs.get(agent), reward, terminated, truncated, infos.get(agent)))
+                events.append(self._agent_step(agent, obs.get(agent), reward, terminated, truncated, infos.get(agent)))
             elif reward:
                 events.append(AgentStep(agent, _reward(agent, reward), None, {}))
             if is_here and agent in self._ended:  # Some environments keep an agent, and its action, to the last.
@@ -251,7 +249,7 @@ class ParallelEnvAdapter(PettingZooAdapter):
         return MultiAgentStep(events, self._ended.issuperset(present), self._state())
 
     def _check_keys(self, obs: Nest, rewards: Nest, present: Nest, flagged: Nest) -> None:
-        """What stands under a key that is no agent would reach no policy."""
+        """Refuses a reward or an observation under a key that is no agent, since it would reach no policy."""
         unknown = [key for key in rewards if key not in present and rewards[key]]
         if not present.keys() <= obs.keys():
             unknown += obs.keys() - present.keys() - {"common"}
@@ -266,43 +264,44 @@ class ParallelEnvAdapter(PettingZooAdapter):
 
 
 class AECEnvAdapter(PettingZooAdapter):
-    """A step is a live agent's move. The empty moves with which ended agents leave are made here."""
+    """Steps a turn-based `AECEnv`, one live agent's move at a time. Ended agents get their `step(None)` here."""
 
     _moves_to_audit = _MOVES_AUDITED
 
     def _reset(self, seed: int | None) -> Mapping[AgentId, Columns]:
         self.env.reset() if seed is None else self.env.reset(seed=seed)
-        self._due = dict(self.env.rewards)
+        self._expected_rewards = dict(self.env.rewards)
         return self.env.infos
 
     def _step(self, actions: dict[AgentId, Nest]) -> MultiAgentStep:
         self.env.step(actions[self._mover])
         if not self._moves_to_audit:
-            return self._first_news()
-        self._due[self._mover] = 0
+            return self._observe()
+        self._expected_rewards[self._mover] = 0
         for agent, reward in self.env.rewards.items():
-            self._due[agent] = self._due.get(agent, 0) + reward
-        return self._audited(self._first_news())
+            self._expected_rewards[agent] = self._expected_rewards.get(agent, 0) + reward
+        return self._audited(self._observe())
 
-    def _audited(self, news: MultiAgentStep) -> MultiAgentStep:
-        """In the first moves, `last` is compared with `rewards`: it is easy to keep up only one of them."""
+    def _audited(self, step: MultiAgentStep) -> MultiAgentStep:
+        """Warns if `last()` and `rewards` disagree in the first moves. Environments often update only one of them."""
         self._moves_to_audit -= 1
-        for event in news.events:
-            due = as_reward(self._due.pop(event.agent, 0))
-            if self._moves_to_audit and not math.isclose(event.reward, due, rel_tol=1e-4, abs_tol=1e-6):
+        for event in step.events:
+            expected = as_reward(self._expected_rewards.pop(event.agent, 0))
+            if self._moves_to_audit and not math.isclose(event.reward, expected, rel_tol=1e-4, abs_tol=1e-6):
                 self._moves_to_audit = 0
                 warnings.warn(
                     f"env.last() gives {event.agent!r} a reward of {event.reward:g}, which is learned from, but its "
-                    f"env.rewards since its move add up to {due:g}. Each step must zero the mover's "
+                    f"env.rewards since its move add up to {expected:g}. Each step must zero the mover's "
                     "_cumulative_rewards, set all rewards anew, and call _accumulate_rewards().",
                     stacklevel=2,
                 )
-        return news
+        return step
 
-    def _first_news(self) -> MultiAgentStep:
+    def _observe(self) -> MultiAgentStep:
+        """Removes the agents that have ended, until it is a live agent's turn or the episode is over."""
         env, events, state, self._idle = self.env, [], self._state(), []
         left_again: set[AgentId] = set()
-        # Each attribute is read as seldom as may be: through PettingZoo's wrappers, that is a twentieth of a move.
+        # Attributes are read once each: a read through PettingZoo's wrappers costs a twentieth of a move.
         while present := env.agents:
             agent = self._mover = env.agent_selection
             # The reward is all that has reached it since its last move.
@@ -310,10 +309,10 @@ class AECEnvAdapter(PettingZooAdapter):
             if not (terminated or truncated):
                 if obs is None:
                     raise DataError(f"It is the turn of {agent!r}, but the environment gives it no observation.")
-                events.append(self._event(agent, obs, reward, False, False, info))
+                events.append(self._agent_step(agent, obs, reward, False, False, info))
                 break
             if agent not in self._ended:
-                events.append(self._event(agent, obs, reward, terminated, truncated, info))
+                events.append(self._agent_step(agent, obs, reward, terminated, truncated, info))
             elif agent in left_again:
                 raise DataError(f"{agent!r} has ended, but step(None) neither removes it nor passes the turn on.")
             else:
@@ -322,22 +321,26 @@ class AECEnvAdapter(PettingZooAdapter):
         for agent in list(itertools.filterfalse(present.__contains__, self._live)):  # Removed with no last turn.
             terminated = env.terminations.get(agent, False)
             reward = env._cumulative_rewards.get(agent, 0.0)  # noqa: SLF001  Despite its name, part of the API.
-            events.append(self._event(agent, None, reward, terminated, not terminated, None))
+            events.append(self._agent_step(agent, None, reward, terminated, not terminated, None))
         self._ended.intersection_update(present)
         return MultiAgentStep(events, not present, state)
 
     def observations(self) -> Mapping[AgentId, Leaves]:
         env = self.env
         raw = {agent: env.observe(agent) for agent in env.agents}
-        return {agent: self._view(agent).see(obs, {}) for agent, obs in raw.items() if obs is not None}
+        return {agent: self._view(agent).observe(obs, {}) for agent, obs in raw.items() if obs is not None}
 
 
 class MultiAgentEnvs:
-    """N copies of a PettingZoo environment. `prepare` must come first."""
+    """N copies of a PettingZoo environment. Call `prepare` before anything else.
+
+    Args:
+        envs: The copies.
+        owned: Whether `close` closes them. False for an object that the user passed in.
+        max_lengths: The length to which each `Sequence` is padded, as in `model.max_lengths`.
+    """
 
     def __init__(self, envs: "list[AECEnv | ParallelEnv]", owned: bool, max_lengths: Mapping[str, int]) -> None:
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise ConfigError("The environment's callable returns the same object twice. Make a new one each time.")
         self.envs, self.num_envs, self.owned = envs, len(envs), owned
         kind = AECEnvAdapter if isinstance(envs[0], sys.modules["pettingzoo"].AECEnv) else ParallelEnvAdapter
         self.adapters: list[PettingZooAdapter] = [kind(env, self.view) for env in envs]
@@ -346,7 +349,13 @@ class MultiAgentEnvs:
         self._views: dict[AgentId, AgentView] = {}
 
     def prepare(self, seed: int | None, mask_from_info: bool | None, with_state: bool) -> None:
-        """Looks at the first environment's first episode, for what only that shows: masks in `info`, and the state."""
+        """Resets the first environment, to find its agents, any masks in `info`, and the space of its state.
+
+        Args:
+            seed: The seed that its first episode will have, so that this reset is not wasted.
+            mask_from_info: Whether to use masks in `info`. None: if the first reset shows one.
+            with_state: Whether each step also reads the global state, for a centralised critic.
+        """
         env, infos = self.envs[0], self.adapters[0].peek(seed)
         for name in ("observation_space", "action_space", *["state"] * with_state):
             if not callable(getattr(env, name)):
@@ -365,20 +374,21 @@ class MultiAgentEnvs:
             warnings.warn(f"{message} Wherever there is none, all actions are allowed.", stacklevel=2)
         if with_state:
             self.state_space, read = self._state_reader()
-            for game in self.adapters:
-                game.read_state = read
+            for adapter in self.adapters:
+                adapter.read_state = read
 
     def view(self, agent: AgentId) -> AgentView:
+        """The spaces of `agent`, as its policy sees them."""
         if (view := self._views.get(agent)) is None:
             # A generated agent may be known only to the copy that it has joined.
             env = next((each for each in self.envs if agent in getattr(each, "agents", ())), self.envs[0])
-            given = env.observation_space(agent), env.action_space(agent)
             if not self.lists_its_agents and len(self._views) > _MOST_VIEWS:
                 self._views.clear()
-            view = self._views[agent] = AgentView(agent, given, self.has_masks_in_info, self._max_lengths)
+            view = self._views[agent] = AgentView(agent, env, self.has_masks_in_info, self._max_lengths)
         return view
 
     def _state_reader(self) -> tuple[gymnasium.Space, Callable[[PettingZooAdapter], Leaves]]:
+        """The space of the global state, and a function that reads the state of one environment."""
         env = self.envs[0]
         try:
             example = env.state()
@@ -387,16 +397,17 @@ class MultiAgentEnvs:
                 raise ConfigError(
                     "centralized_critic needs the environment's state(), or its possible_agents."
                 ) from None
-            everybody = JointObservation({agent: self.view(agent) for agent in self.agents})
-            return everybody.space, lambda game: everybody.joined(game.observations())
+            joint = JointObservation({agent: self.view(agent) for agent in self.agents})
+            return joint.space, lambda adapter: joint.joined(adapter.observations())
         space = getattr(env, "state_space", None)
         if space is None:
             space = gymnasium.spaces.Box(-np.inf, np.inf, np.shape(example), np.float32)
         checker = SpaceChecker(space, "state space")
         checker(example, "The environment's state", 0)
-        return space, lambda game: tuple(checker.parts(game.env.state(), "The environment's state"))
+        return space, lambda adapter: checker.copy_leaves(adapter.env.state(), "The environment's state")
 
     def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        """Calls the method `name` of each environment, or reads that attribute, and returns the N results."""
         return [call_member(env if hasattr(env, name) else env.unwrapped, name, *args, **kwargs) for env in self.envs]
 
     def close(self) -> None:
@@ -405,7 +416,7 @@ class MultiAgentEnvs:
 
 
 def _reward(agent: AgentId, given: object) -> float:
-    reward = float(given) if type(given) is float or type(given) is int else as_reward(given)
+    reward = as_reward(given)
     if not math.isfinite(reward):
         raise DataError(f"The reward of {agent!r} is {reward}: it must be finite, not NaN or infinite.")
     return reward

@@ -16,26 +16,22 @@ TENSOR_ENVS: dict[str, str] = {
     env_id: f"tfrl.envs.classic_control:{name}" for env_id, (name, _, _) in _BUILT_IN.items()
 }
 
-NO_VELOCITY = "tfrl/CartPoleNoVelocity-v1"
-BIT_FLIPPING = "tfrl/BitFlipping-v0"
-
-_BANDITS = {
-    "tfrl/SimpleContextualBandit-v0": "SimpleContextualBandit",
-    "tfrl/LinearBandit-v0": "LinearDiscreteEnv",
-    "tfrl/WheelBandit-v0": "WheelBanditEnv",
-    "tfrl/ParametricItemReco-v0": "ParametricItemRecoEnv",
+# id: entry point
+_ORDINARY_ENVS = {
+    "tfrl/CartPoleNoVelocity-v1": "tfrl.envs.wrappers:cartpole_without_velocity",
+    "tfrl/BitFlipping-v0": "tfrl.envs.bit_flipping:BitFlipping",
+    "tfrl/SimpleContextualBandit-v0": "tfrl.bandits.envs:SimpleContextualBandit",
+    "tfrl/LinearBandit-v0": "tfrl.bandits.envs:LinearDiscreteEnv",
+    "tfrl/WheelBandit-v0": "tfrl.bandits.envs:WheelBanditEnv",
+    "tfrl/ParametricItemReco-v0": "tfrl.bandits.envs:ParametricItemRecoEnv",
 }
 
 
 def register() -> None:
     """Makes the ids known to `gymnasium.make`. Calling it again changes nothing."""
-    if NO_VELOCITY not in gymnasium.registry:
-        gymnasium.register(NO_VELOCITY, entry_point="tfrl.envs.wrappers:cartpole_without_velocity")
-    if BIT_FLIPPING not in gymnasium.registry:
-        gymnasium.register(BIT_FLIPPING, entry_point="tfrl.envs.bit_flipping:BitFlipping")
-    for env_id, name in _BANDITS.items():
+    for env_id, entry_point in _ORDINARY_ENVS.items():
         if env_id not in gymnasium.registry:
-            gymnasium.register(env_id, entry_point=f"tfrl.bandits.envs:{name}")
+            gymnasium.register(env_id, entry_point)
     for env_id, (_, max_episode_steps, reward_threshold) in _BUILT_IN.items():
         if env_id not in gymnasium.registry:
             # The limit goes to Gymnasium's wrapper and not to the view, so that make() can lengthen it.

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 import time
@@ -37,18 +38,25 @@ class _Worker(NamedTuple):
 
 
 class _Failure(NamedTuple):
-    """An exception, as it crosses a pipe."""
+    """An exception in a subprocess, in a form that can always be sent through a pipe."""
 
     summary: str
     traceback: str
-    packed: bytes | None
+    pickled: bytes  # Empty if the exception cannot be pickled.
 
 
 class SubprocessEnvs(Envs):
-    """After a fault all processes are ended, and the next `reset` starts new ones."""
+    """Steps each environment in a spawned process. After a fault all are stopped, and the next call starts new ones.
 
-    def __init__(self, make: Callable[[], gymnasium.Env], like: gymnasium.Env, count: int, timeout_s: float) -> None:
-        super().__init__(count, like.observation_space, like.action_space, owned=True)
+    Args:
+        make: Makes one environment. It is sent to each process with cloudpickle.
+        like: An environment from `make`, whose spaces all must have. It may be closed.
+        num_envs: The number of processes.
+        timeout_s: How long a step, a reset or a call may take.
+    """
+
+    def __init__(self, make: Callable[[], gymnasium.Env], like: gymnasium.Env, num_envs: int, timeout_s: float) -> None:
+        super().__init__(num_envs, like.observation_space, like.action_space, owned=True)
         self._make, self._timeout_s = make, timeout_s
         self._workers: list[_Worker] = []
         self._seed: int | None = None
@@ -59,11 +67,13 @@ class SubprocessEnvs(Envs):
         context = multiprocessing.get_context("spawn")  # A forked child hangs if it runs TensorFlow.
         # At exit, multiprocessing would wait for a process that hangs.
         atexit.register(self.close)
-        with self._ending_on_failure():
+        with self._stopping_on_failure():
             with _defaults_in_environment(_GPU_ON_DEMAND):
                 for _ in range(self.num_envs):
                     ours, theirs = context.Pipe()
-                    process = context.Process(target=_serve, args=(CloudpickleWrapper(self._make), theirs), daemon=True)
+                    process = context.Process(
+                        target=_worker_loop, args=(CloudpickleWrapper(self._make), theirs), daemon=True
+                    )
                     with theirs:
                         process.start()
                     self._workers.append(_Worker(process, ours))
@@ -74,44 +84,44 @@ class SubprocessEnvs(Envs):
 
     def reset(self, seed: int | None) -> Nest:
         if self._are_new and seed is None and self._seed is not None:
-            seed = self._seed + self.num_envs  # They would otherwise draw their own.
+            seed = self._seed + self.num_envs  # Replacements would otherwise be unseeded.
         self._seed = self._seed if seed is None else seed
         seeds = {index: (None if seed is None else seed + index,) for index in range(self.num_envs)}
-        obs, self._are_new = _joined(self._ask("reset", seeds)), False
+        obs, self._are_new = _concat(self._request("reset", seeds)), False
         return obs
 
     def first_info(self, seed: int) -> Mapping[str, object]:
-        return self._ask("first_info", {0: (seed,)})[0]
+        return self._request("first_info", {0: (seed,)})[0]
 
     def step(self, actions: Nest, active: np.ndarray | None = None) -> EnvStep:
-        requests = {
-            index: (_row(actions, index), None if active is None else active[index : index + 1])
-            for index in range(self.num_envs)
-        }
-        steps: list[EnvStep] = self._ask("step", requests)
-        obs = _joined([step.obs for step in steps])
+        requests = {index: _slice((actions, active), index) for index in range(self.num_envs)}
+        steps: list[EnvStep] = self._request("step", requests)
+        obs = _concat([step.obs for step in steps])
         has_ended = any(step.new_obs is not step.obs for step in steps)
-        new_obs = _joined([step.new_obs for step in steps]) if has_ended else obs
+        new_obs = _concat([step.new_obs for step in steps]) if has_ended else obs
         outcomes = ((step.rewards[0], step.terminateds[0], step.truncateds[0], step.infos[0]) for step in steps)
         rewards, terminateds, truncateds, infos = zip(*outcomes, strict=True)
         reports = {index: step.reports[0] for index, step in enumerate(steps) if step.reports}
         return EnvStep(obs, new_obs, rewards, terminateds, truncateds, active, list(infos), reports)
 
     def has(self, name: str) -> bool:
-        return self._ask("has", {0: (name,)})[0]
+        return self._request("has", {0: (name,)})[0]
 
     def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
-        replies = self._ask("call", dict.fromkeys(range(self.num_envs), (name, *args)), kwargs)
+        replies = self._request("call", dict.fromkeys(range(self.num_envs), (name, *args)), kwargs)
         return [only for (only,) in replies]
 
-    def _ask(self, method: str, arguments: Mapping[int, tuple[object, ...]], kwargs: object = None) -> list[Any]:
-        """A mistake in a `call` leaves the environments as they were, with whatever earlier calls set in them."""
+    def _request(self, method: str, arguments: Mapping[int, tuple[object, ...]], kwargs: object = None) -> list[Any]:
+        """Calls a method of the `SyncEnvs` in some processes, with `arguments` by index, and returns the results.
+
+        An error in a `call` keeps the processes, and so whatever earlier calls have set in their environments.
+        """
         if not self._workers:
             self._start()
         requests = {index: ForkingPickler.dumps((method, each, kwargs)) for index, each in arguments.items()}
-        with self._ending_on_failure():
+        with self._stopping_on_failure():
             for index, request in requests.items():
-                with contextlib.suppress(ConnectionError):  # Its death shows where its reply is due.
+                with contextlib.suppress(ConnectionError):  # `_replies` reports a process that has died.
                     self._workers[index].pipe.send_bytes(request)
             replies = self._replies(list(arguments), f"in {method}()", self._timeout_s, method == "call")
         for reply in replies:
@@ -119,7 +129,7 @@ class SubprocessEnvs(Envs):
                 raise reply
         return replies
 
-    def _replies(self, indices: list[int], when: str, timeout_s: float, may_raise: bool = False) -> list[Any]:
+    def _replies(self, indices: list[int], when: str, timeout_s: float, return_errors: bool = False) -> list[Any]:
         replies, deadline = [], time.monotonic() + timeout_s
         for index in indices:
             process, pipe = self._workers[index]
@@ -136,25 +146,25 @@ class SubprocessEnvs(Envs):
                 process.join(1.0)
                 raise EnvError(f"{name} died {when}: {_how_it_ended(process, when)}.") from None
             if isinstance(reply, _Failure):
-                reply = raised_elsewhere(f"{name} raised {reply.summary} {when}.", reply.traceback, reply.packed)
-                if not may_raise:
+                reply = _as_error(reply, f"{name} raised {reply.summary} {when}.")
+                if not return_errors:
                     raise reply
             replies.append(reply)
         return replies
 
     @contextlib.contextmanager
-    def _ending_on_failure(self) -> Iterator[None]:
-        """Also after an interrupt, since replies would be left in the pipes."""
+    def _stopping_on_failure(self) -> Iterator[None]:
+        """Stops all processes on any exception, also an interrupt, since replies would be left in the pipes."""
         try:
             yield
         except BaseException:
-            self._end(patience_s=1.0)
+            self._stop_workers(patience_s=1.0)
             raise
 
     def close(self) -> None:
-        self._end(_CLOSE_S)
+        self._stop_workers(_CLOSE_S)
 
-    def _end(self, patience_s: float) -> None:
+    def _stop_workers(self, patience_s: float) -> None:
         workers, self._workers, self._are_new = self._workers, [], True
         atexit.unregister(self.close)
         try:
@@ -170,12 +180,38 @@ class SubprocessEnvs(Envs):
                 worker.process.join(_CLOSE_S)
 
 
-def _row(actions: Nest, index: int) -> Nest:
-    return nests.map_leaves(lambda leaf: leaf[index : index + 1], actions)
+def _slice(nest: Nest, index: int) -> Nest:
+    """One environment's part of each array, as a batch of one."""
+    return nests.map_leaves(lambda leaf: None if leaf is None else leaf[index : index + 1], nest)
 
 
-def _joined(parts: list[Nest]) -> Nest:
+def _concat(parts: list[Nest]) -> Nest:
     return nests.map_leaves(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+def _as_error(failure: _Failure, message: str) -> Exception:
+    """The error to raise for a subprocess's exception, with its traceback as a note."""
+    cause = None
+    with contextlib.suppress(Exception):  # An exception with arguments of its own often cannot be unpickled.
+        cause = pickle.loads(failure.pickled).fn
+    error = cause if isinstance(cause, TfrlError) else _env_error(message, cause)
+    error.add_note(failure.traceback)
+    return error
+
+
+def _env_error(message: str, cause: BaseException | None) -> EnvError:
+    """An `EnvError` that also has the class of `cause`, so that the user's `except` clauses still catch it."""
+    error = EnvError(message)
+    if isinstance(cause, Exception):
+        # Its class is made here and cannot be imported, so pickle, as on a Ray runner, calls this function again.
+        members = {"__str__": Exception.__str__, "__reduce__": lambda _: (_env_error, (message, cause))}
+        with contextlib.suppress(TypeError):  # Not every class can be a base.
+            kind: type[EnvError] = type("EnvError", (EnvError, type(cause)), members | {"__module__": __name__})
+            error = kind.__new__(kind)
+            vars(error).update(vars(cause))
+            error.args = (message,)
+        error.__cause__ = cause
+    return error
 
 
 def _how_it_ended(process: BaseProcess, when: str) -> str:
@@ -201,7 +237,8 @@ def _defaults_in_environment(defaults: Mapping[str, str]) -> Iterator[None]:
 # In the subprocess.
 
 
-def _serve(make: Callable[[], gymnasium.Env], pipe: Connection) -> None:
+def _worker_loop(make: Callable[[], gymnasium.Env], pipe: Connection) -> None:
+    """Makes one environment, and answers requests until the pipe closes."""
     # A terminal sends these to every process. The parent decides.
     for name in ("SIGINT", "SIGHUP", "SIGQUIT"):
         if hasattr(signal, name):
@@ -224,48 +261,16 @@ def _serve(make: Callable[[], gymnasium.Env], pipe: Connection) -> None:
 
 
 def _failure(error: Exception) -> _Failure:
-    packed = None
+    pickled = b""
     with contextlib.suppress(Exception):  # It may hold a lock, or the environment itself.
-        packed = CloudpickleWrapper(error).__getstate__()  # type: ignore[arg-type]
-    return _Failure(repr(error), "".join(traceback.format_exception(error)), packed)
+        pickled = pickle.dumps(CloudpickleWrapper(error))  # type: ignore[arg-type]
+    return _Failure(repr(error), "".join(traceback.format_exception(error)), pickled)
 
 
 def _end_with_parent() -> None:
-    """An environment that hangs would never notice that its parent was killed."""
+    """Exits soon after the parent has, even if the environment hangs in the main thread."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     wait([parent.sentinel])
     time.sleep(_CLOSE_S)
     os._exit(1)
-
-
-def raised_elsewhere(message: str, traceback: str, packed: bytes | None) -> Exception:
-    """The error for an exception that came through a pipe. `except` clauses for its own class still catch it."""
-    cause = None
-    with contextlib.suppress(Exception):  # An exception with arguments of its own often cannot be made again.
-        wrapper: CloudpickleWrapper = CloudpickleWrapper.__new__(CloudpickleWrapper)
-        wrapper.__setstate__(packed or b"")
-        cause = wrapper.fn
-    error = cause if isinstance(cause, TfrlError) else _of_both_kinds(message, cause)
-    error.add_note(traceback)
-    return error
-
-
-def _of_both_kinds(message: str, cause: object) -> EnvError:
-    error = EnvError(message)
-    if isinstance(cause, Exception):
-        with contextlib.suppress(TypeError):  # Not every class can be a base.
-            kind = _joined_class(type(cause))
-            error = kind.__new__(kind)
-            vars(error).update(vars(cause))
-            error.args = (message,)
-        error.__cause__ = cause
-    return error
-
-
-def _joined_class(kind: type[Exception]) -> type[EnvError]:
-    def as_plain(error: EnvError) -> tuple[Callable[..., EnvError], tuple[object, ...]]:
-        return _of_both_kinds, (str(error), error.__cause__)
-
-    members = {"__str__": Exception.__str__, "__reduce__": as_plain, "__module__": __name__}
-    return type("EnvError", (EnvError, kind), members)

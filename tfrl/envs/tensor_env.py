@@ -1,4 +1,4 @@
-"""Environments written as pure tensor functions, and their face as ordinary Gymnasium environments."""
+"""`TensorEnv`, an environment written as pure tensor functions, and its wrapper as a Gymnasium environment."""
 
 import abc
 import pkgutil
@@ -13,6 +13,8 @@ from gymnasium import spaces
 from tfrl import nests
 from tfrl.envs.registration import TENSOR_ENVS
 from tfrl.errors import ConfigError, DataError
+from tfrl.nests import Nest
+from tfrl.spaces import Leaf
 
 
 class TensorEnv(abc.ABC):
@@ -36,27 +38,33 @@ class TensorEnv(abc.ABC):
     render_fps: int = 30
 
     @abc.abstractmethod
-    def reset(self, num_envs: int, seed: tf.Tensor) -> tuple[Any, Any]:
+    def reset(self, num_envs: int, seed: tf.Tensor) -> tuple[Nest, Nest]:
         """`(state, obs)` at the start of `num_envs` episodes. `obs` has the space's dtype and nesting."""
 
     @abc.abstractmethod
-    def step(self, state: Any, actions: Any, seed: tf.Tensor) -> tuple[Any, Any, tf.Tensor, tf.Tensor]:
+    def step(self, state: Nest, actions: Nest, seed: tf.Tensor) -> tuple[Nest, Nest, tf.Tensor, tf.Tensor]:
         """`(state, obs, rewards, terminateds)` after `actions`, which are `[N, ...]` in the space's terms.
 
         `rewards` is float32 `[N]` and `terminateds` is bool `[N]`. The state keeps its shapes and dtypes.
         """
 
-    def render(self, state: Any) -> np.ndarray:
+    def render(self, state: Nest) -> np.ndarray:
         """Optional: a uint8 `[H, W, 3]` picture of one environment's state, given as NumPy, unbatched."""
         raise NotImplementedError
 
     def as_gymnasium(self, render_mode: str | None = None) -> "GymnasiumView":
-        """One copy, as an ordinary Gymnasium environment with the time limit."""
+        """One copy as a Gymnasium environment, with the time limit. `render_mode` is None or "rgb_array"."""
         return GymnasiumView(self, render_mode, self.max_episode_steps)
 
 
 class GymnasiumView(gymnasium.Env):
-    """Steps a `TensorEnv`, given as itself or, if built in, as "module:Class", with a batch of one."""
+    """Steps a `TensorEnv` with a batch of one, as an ordinary Gymnasium environment.
+
+    Args:
+        tensor_env: The environment, or a built-in one's name as "module:Class".
+        render_mode: None, or "rgb_array" if it defines `render`.
+        time_limit: Episodes are truncated after this many steps. None for no limit.
+    """
 
     # gymnasium.make reads this before there is an instance, to offer "human" on top of "rgb_array".
     metadata: dict[str, Any] = {"render_modes": ["rgb_array"]}
@@ -78,11 +86,11 @@ class GymnasiumView(gymnasium.Env):
         self.render_mode = render_mode
         self.metadata = {"render_modes": modes, "render_fps": env.render_fps}
         self._time_limit = time_limit
-        self._state: Any = None
+        self._state: Nest = None
         self._steps = 0
-        self._compiled_step: Callable[..., Any] | None = None
+        self._compiled_step: Callable[..., Nest] | None = None
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Nest, dict]:
         if options:
             raise ConfigError(f"A tensor environment takes no reset options, but got {sorted(options)}.")
         super().reset(seed=seed)
@@ -90,7 +98,7 @@ class GymnasiumView(gymnasium.Env):
         self._steps = 0
         return _map_leaves(_unbatch, self.observation_space, obs), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+    def step(self, action: Nest) -> tuple[Nest, float, bool, bool, dict]:
         if self._state is None:
             raise gymnasium.error.ResetNeeded("Call reset() before step().")
         inputs = self._state, _map_leaves(_batch_action, self.action_space, action), self._next_seed()
@@ -102,7 +110,7 @@ class GymnasiumView(gymnasium.Env):
         obs = _map_leaves(_unbatch, self.observation_space, obs)
         return obs, float(rewards.numpy()[0]), bool(terminateds.numpy()[0]), truncated, {}
 
-    def render(self) -> Any:
+    def render(self) -> Nest:
         if self.render_mode is None:
             return None
         if self._state is None:
@@ -116,8 +124,8 @@ class GymnasiumView(gymnasium.Env):
         return {**vars(self), "_compiled_step": None}  # A graph cannot be pickled; a copy traces its own.
 
 
-def _compile(step: Callable[..., Any], inputs: tuple[Any, ...]) -> Callable[..., Any]:
-    """Under XLA, which takes a third of the time, unless the step has an op that XLA lacks."""
+def _compile(step: Callable[..., Nest], inputs: tuple[Nest, ...]) -> Callable[..., Nest]:
+    """Traces `step` under XLA, where it takes a third of the time, unless it has an op that XLA lacks."""
     compiled = tf.function(step, jit_compile=True).get_concrete_function(*inputs)
     try:
         compiled(*inputs)  # XLA compiles on the first call. The step is pure, so a spare call is harmless.
@@ -126,7 +134,7 @@ def _compile(step: Callable[..., Any], inputs: tuple[Any, ...]) -> Callable[...,
     return compiled
 
 
-def _map_leaves(function: Callable[[Any, Any], Any], space: gymnasium.Space, value: Any) -> Any:
+def _map_leaves(function: Callable[..., Nest], space: gymnasium.Space, value: Nest) -> Nest:
     if isinstance(space, spaces.Dict):
         return {key: _map_leaves(function, part, value[key]) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -134,7 +142,7 @@ def _map_leaves(function: Callable[[Any, Any], Any], space: gymnasium.Space, val
     return function(space, value)
 
 
-def _batch_action(space: Any, action: Any) -> tf.Tensor:
+def _batch_action(space: Leaf, action: Nest) -> tf.Tensor:
     array = np.asarray(action, space.dtype)
     # What lies beyond a Box's bounds is the environment's to clip, as it is in Gymnasium's own.
     if array.shape != space.shape or not (isinstance(space, spaces.Box) or action in space):
@@ -142,11 +150,11 @@ def _batch_action(space: Any, action: Any) -> tf.Tensor:
     return tf.constant(array[None])
 
 
-def _unbatch(space: Any, obs: tf.Tensor) -> Any:
-    array = obs.numpy()
-    if array.shape != (1, *space.shape) or array.dtype != space.dtype:
+def _unbatch(space: Leaf, obs: tf.Tensor) -> Nest:
+    array, shape = obs.numpy(), (1, *(space.shape or ()))
+    if array.shape != shape or array.dtype != space.dtype:
         raise DataError(
-            f"For one environment, an observation in {space} is {space.dtype} {(1, *space.shape)}, "
+            f"For one environment, an observation in {space} is {space.dtype} {shape}, "
             f"but the tensor environment gave {array.dtype} {array.shape}."
         )
     return array[0] if isinstance(space, spaces.Discrete) else array[0, ...]

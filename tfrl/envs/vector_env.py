@@ -1,11 +1,11 @@
-"""A user's own `AsyncVectorEnv`, which is of no more use once one of its processes has failed."""
+"""A user's Gymnasium `VectorEnv` behind the `Envs` interface."""
 
 import contextlib
 import functools
 import multiprocessing
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
@@ -13,25 +13,32 @@ from gymnasium.wrappers import vector as vector_wrappers
 
 from tfrl import nests, spaces
 from tfrl.envs.stepping import (
+    OBSERVATION,
     EnvError,
     Envs,
     EnvStep,
     EpisodeReport,
-    call_each,
+    call_member,
+    checked_reset,
     copied_info,
-    explain_old_reset,
     has_member,
 )
 from tfrl.errors import DataError
-from tfrl.nests import Nest
+from tfrl.nests import Columns, Nest
 
-_FINAL = ("final_obs", "final_info")
+_FINAL_KEYS = ("final_obs", "final_info")
 _KILL_S = 5.0
 _WAITS = ("reset_wait", "step_wait")
 
 
 class VectorEnvAdapter(Envs):
-    """A Gymnasium `VectorEnv`, in any autoreset mode. With `end_at_life_loss`, `info["lives"]` ends episodes."""
+    """Steps a Gymnasium `VectorEnv` in any autoreset mode.
+
+    Args:
+        env: The vector environment, with any wrappers.
+        owned: Whether `close` closes it.
+        end_at_life_loss: Whether a drop in Atari's `info["lives"]` terminates an episode for learning.
+    """
 
     def __init__(self, env: VectorEnv, owned: bool, end_at_life_loss: bool = False) -> None:
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, owned)
@@ -42,43 +49,39 @@ class VectorEnvAdapter(Envs):
         self.has_dummy_steps = self._mode is AutoresetMode.NEXT_STEP
         self._ended = np.zeros(env.num_envs, bool)
         self._end_at_life_loss = end_at_life_loss
-        self._lives: Any = None
-        inner: Any = env.unwrapped
-        has_envs = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-        self._has_recorders = has_envs and all(inner.call("has_wrapper_attr", "episode_lengths"))
+        self._lives: np.ndarray | None = None
+        self._has_recorders = self._each_has("episode_lengths")  # Each has its own `RecordEpisodeStatistics`.
         self._unrecorded: list[int] = []  # Environments whose last step ended an episode that their recorder did not.
 
-    def _own(self, obs: Any) -> Any:
-        return nests.map_leaves(np.array, self._check(obs))
+    def _checked_copy(self, obs: Nest) -> Nest:
+        return nests.map_leaves(np.array, self._checker(obs, OBSERVATION))
 
-    def reset(self, seed: int | None) -> Any:
-        try:
-            obs, info = self.env.reset(seed=seed)
-        except TypeError as error:
-            explain_old_reset(error)
-            raise
+    def reset(self, seed: int | None) -> Nest:
+        obs, info = checked_reset(self.env, seed)
         self._ended[:], self._unrecorded = False, []
         self._lives = np.array(info["lives"]) if self._end_at_life_loss else None
-        return self._own(obs)
+        return self._checked_copy(obs)
 
-    def step(self, actions: Any, active: np.ndarray | None = None) -> EnvStep:
+    def step(self, actions: Nest, active: np.ndarray | None = None) -> EnvStep:
         obs, rewards, terminateds, truncateds, info = self.env.step(nests.map_leaves(np.array, actions))
-        obs = new_obs = self._own(obs)
+        obs = new_obs = self._checked_copy(obs)
         terminateds, truncateds = np.array(terminateds, bool), np.array(truncateds, bool)
         ended, valid = terminateds | truncateds, None
         if isinstance(info, list):  # Under `DictInfoToList`.
-            infos = [copied_info({key: each[key] for key in each if key not in _FINAL}) for each in info]
+            infos = [copied_info({key: each[key] for key in each if key not in _FINAL_KEYS}) for each in info]
         else:
             infos = [_unbatched(info, index) for index in range(self.num_envs)]
         if self._mode is AutoresetMode.NEXT_STEP:
             valid, self._ended = ~self._ended, ended
         elif ended.any():
-            # The vector `RecordEpisodeStatistics` takes a reset of some for one of all, or skips the next step.
+            # In these modes Gymnasium's vector `RecordEpisodeStatistics` forgets the episodes that go on, or skips
+            # the next step. So its counts are put right after the reset.
             records = [
-                (each, each.episode_returns * ~ended, each.episode_lengths * ~ended) for each in self._recorders()
+                (each, each.episode_returns * ~ended, each.episode_lengths * ~ended)
+                for each in self._vector_recorders()
             ]
             if self._mode is AutoresetMode.DISABLED:
-                obs = self._own(self.env.reset(options={"reset_mask": ended.copy()})[0])
+                obs = self._checked_copy(self.env.reset(options={"reset_mask": ended.copy()})[0])
             else:
                 new_obs = self._with_finals(obs, info, infos, ended)
             for recorder, returns, lengths in records:
@@ -91,13 +94,13 @@ class VectorEnvAdapter(Envs):
             reports |= dict.fromkeys(np.flatnonzero(lost).tolist())
         return EnvStep(obs, new_obs, np.array(rewards, float), terminateds, truncateds, valid, infos, reports)
 
-    def _recorders(self) -> list[vector_wrappers.RecordEpisodeStatistics]:
+    def _vector_recorders(self) -> list[vector_wrappers.RecordEpisodeStatistics]:
         layers = [self.env]
         while isinstance(layers[-1], VectorWrapper):
             layers.append(layers[-1].env)
         return [layer for layer in layers if isinstance(layer, vector_wrappers.RecordEpisodeStatistics)]
 
-    def _with_finals(self, obs: Any, info: Any, infos: list[dict[str, Any]], ended: np.ndarray) -> Any:
+    def _with_finals(self, obs: Nest, info: Nest, infos: list[Columns], ended: np.ndarray) -> Nest:
         """`obs` with the last observation of each episode that ended. Their `infos` become the last ones too."""
         new_obs = nests.map_leaves(np.array, obs)
         for index in np.flatnonzero(ended).tolist():
@@ -114,12 +117,11 @@ class VectorEnvAdapter(Envs):
             infos[index] = last
         return new_obs
 
-    def _reports(
-        self, infos: list[dict[str, Any]], ended: np.ndarray, truncateds: np.ndarray
-    ) -> dict[int, EpisodeReport]:
+    def _reports(self, infos: list[Columns], ended: np.ndarray, truncateds: np.ndarray) -> dict[int, EpisodeReport]:
+        """The scores that the environments recorded themselves, and the ends that were only a lost life."""
         if self._unrecorded:
             # If the recorder started over all the same, then a wrapper outside it ends whole games, not lives.
-            lengths = cast(Any, self.env.unwrapped).get_attr("episode_lengths")
+            lengths = cast(SyncVectorEnv, self.env.unwrapped).get_attr("episode_lengths")
             if_new = 0 if self._mode is AutoresetMode.NEXT_STEP else 1
             self._has_recorders = all(lengths[i] > if_new or "episode" in infos[i] for i in self._unrecorded)
         reports: dict[int, EpisodeReport] = {}
@@ -131,23 +133,30 @@ class VectorEnvAdapter(Envs):
         self._unrecorded = [index for index, report in reports.items() if report is None]
         return reports
 
+    def _each_has(self, name: str) -> bool:
+        """Whether there are single environments inside, and all have this attribute."""
+        inner = self.env.unwrapped
+        return isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", name))
+
     def has(self, name: str) -> bool:
-        return has_member(self.env, name)
+        return has_member(self.env, name) or self._each_has(name)
 
     def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
-        return call_each(self.env, name, *args, **kwargs)
+        if self._each_has(name):  # Asked first, since a subprocess in which a call fails is lost.
+            return list(cast(SyncVectorEnv, self.env.unwrapped).call(name, *args, **kwargs))
+        return [call_member(self.env, name, *args, **kwargs)] * self.num_envs
 
     def close(self) -> None:
         if self.owned:
             self.env.close()
 
 
-def _unbatched(info: dict[str, Any], index: int) -> dict[str, Any]:
+def _unbatched(info: Columns, index: int) -> Columns:
     """One environment's part of a vector `info`, in which `_key` says who has `key`."""
     own = {}
     for key, values in info.items():
         is_mask = str(key).startswith("_") and key[1:] in info
-        if is_mask or key in _FINAL or (f"_{key}" in info and not info[f"_{key}"][index]):
+        if is_mask or key in _FINAL_KEYS or (f"_{key}" in info and not info[f"_{key}"][index]):
             continue
         own[key] = (
             _unbatched(values, index) if isinstance(values, dict) else values[index] if np.ndim(values) else values
@@ -156,7 +165,13 @@ def _unbatched(info: dict[str, Any], index: int) -> dict[str, Any]:
 
 
 class AsyncVectorEnvAdapter(VectorEnvAdapter):
-    """After a fault it is closed, and the next `reset` calls `make` for another. An object has no `make`."""
+    """Steps an `AsyncVectorEnv`, which is unusable once one of its processes has raised, died or hung.
+
+    Args:
+        env: The vector environment, with any wrappers. After a fault its processes are killed.
+        make: Makes its replacement at the next `reset`. None if the user passed the object itself.
+        timeout_s: How long a step or a reset may take.
+    """
 
     def __init__(self, env: VectorEnv, make: Callable[[], VectorEnv] | None, timeout_s: float) -> None:
         super().__init__(env, owned=make is not None)
@@ -167,17 +182,17 @@ class AsyncVectorEnvAdapter(VectorEnvAdapter):
             if self._make is None:
                 raise EnvError("This AsyncVectorEnv has failed. Pass a callable that makes it, to have it replaced.")
             self.env, self._has_failed = self._make(), False
-        with self._watched("reset"):
+        with self._reporting_faults("reset"):
             return super().reset(seed)
 
     def step(self, actions: Nest, active: np.ndarray | None = None) -> EnvStep:
-        with self._watched("step"):
+        with self._reporting_faults("step"):
             return super().step(actions, active)
 
     @contextlib.contextmanager
-    def _watched(self, method: str) -> Iterator[None]:
+    def _reporting_faults(self, method: str) -> Iterator[None]:
         inner = cast(AsyncVectorEnv, self.env.unwrapped)
-        # No timeout passes through `step`, or through the wrappers around it.
+        # `step` and `reset` take no timeout, so it is bound to the methods that they call.
         vars(inner).update({name: functools.partial(getattr(inner, name), timeout=self._timeout_s) for name in _WAITS})
         try:
             yield
@@ -185,7 +200,7 @@ class AsyncVectorEnvAdapter(VectorEnvAdapter):
             raise
         except BaseException as error:
             if self.owned or isinstance(error, Exception):
-                self._end(inner)
+                self._kill(inner)
             name = "A subprocess of the AsyncVectorEnv"
             if isinstance(error, multiprocessing.TimeoutError):
                 limit = f"sample_timeout_s={self._timeout_s:g}"
@@ -197,7 +212,7 @@ class AsyncVectorEnvAdapter(VectorEnvAdapter):
             for name in _WAITS:
                 del vars(inner)[name]
 
-    def _end(self, inner: AsyncVectorEnv) -> None:
+    def _kill(self, inner: AsyncVectorEnv) -> None:
         self._has_failed = True
         for process in inner.processes:
             process.kill()
@@ -212,4 +227,4 @@ class AsyncVectorEnvAdapter(VectorEnvAdapter):
             try:
                 super().close()
             except (EOFError, ConnectionError):  # One died while it was idle.
-                self._end(inner)
+                self._kill(inner)

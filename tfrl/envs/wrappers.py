@@ -1,8 +1,8 @@
-"""Changes to what a single environment shows."""
+"""Wrappers that change a single Gymnasium environment's observations or actions."""
 
 import math
 from collections.abc import Mapping
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import gymnasium
 import numpy as np
@@ -13,22 +13,22 @@ from tfrl import nests, spaces
 from tfrl.errors import DataError, UnsupportedSpaceError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY, lists
-from tfrl.spaces.masks import choices
+from tfrl.spaces.masks import has_mask, num_choices
 
 
 class InfoMask:
-    """Joins `info[key]` to observations, which then lie in `space`."""
+    """Joins the action mask in `info[key]` to observations of `obs_space`. The results lie in `space`."""
 
-    def __init__(self, seen: gymnasium.Space, action_space: gymnasium.Space, key: str) -> None:
-        self._key, self._size = key, sum(sum(choices(leaf)) for _, leaf in spaces.leaves(action_space))
+    def __init__(self, obs_space: gymnasium.Space, action_space: gymnasium.Space, key: str) -> None:
+        self._key, self._size = key, num_choices(action_space)
         if not self._size:
             raise UnsupportedSpaceError(f"An action mask needs discrete actions, not {action_space}.")
-        self._is_dict = isinstance(seen, Dict)
-        parts = seen.spaces if isinstance(seen, Dict) else {"observation": seen}
+        self._is_dict = isinstance(obs_space, Dict)
+        parts = obs_space.spaces if isinstance(obs_space, Dict) else {"observation": obs_space}
         self.space = Dict({**parts, MASK_KEY: MultiBinary(self._size)})
 
     def joined(self, obs: Nest, info: Columns, may_lack: bool) -> Columns:
-        """Where the mask `may_lack` and does, all actions are allowed."""
+        """`obs` with the mask from `info`. A missing mask is an error, or with `may_lack` allows all actions."""
         if (given := info.get(self._key)) is None:
             if not may_lack:
                 raise DataError(f"The environment's info has no {self._key!r}; it has {list(info)}.")
@@ -40,9 +40,13 @@ class InfoMask:
 
 
 class ActionMaskFromInfo(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
-    """Moves `info[key]` into the observation, as "action_mask", where a policy obeys it.
+    """Moves an action mask from `info` into the observation, as "action_mask", where a policy obeys it.
 
     A `Dict` observation gains that key. Any other becomes a `Dict` that holds it under "observation".
+
+    Args:
+        env: An environment with discrete actions.
+        key: The key of the mask in `info`.
     """
 
     def __init__(self, env: gymnasium.Env, key: str = MASK_KEY) -> None:
@@ -51,11 +55,11 @@ class ActionMaskFromInfo(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArg
         self._mask = InfoMask(env.observation_space, env.action_space, key)
         self.observation_space = self._mask.space
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Nest, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Columns | None = None) -> tuple[Nest, Columns]:
         obs, info = self.env.reset(seed=seed, options=options)
         return self._mask.joined(obs, info, False), info
 
-    def step(self, action: Nest) -> tuple[Nest, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: Nest) -> tuple[Nest, SupportsFloat, bool, bool, Columns]:
         obs, reward, terminated, truncated, info = self.env.step(action)
         return self._mask.joined(obs, info, terminated or truncated), reward, terminated, truncated, info
 
@@ -64,6 +68,9 @@ class MultiDiscreteToDiscreteActionWrapper(gymnasium.ActionWrapper, gymnasium.ut
     """One `Discrete` action for each combination of a `MultiDiscrete`'s parts. The last part varies fastest.
 
     An `action_mask` in the observation, one vector or a tuple of one for each part, becomes a mask of combinations.
+
+    Args:
+        env: An environment with a `MultiDiscrete` action space.
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
@@ -71,32 +78,34 @@ class MultiDiscreteToDiscreteActionWrapper(gymnasium.ActionWrapper, gymnasium.ut
         super().__init__(env)
         if not isinstance(env.action_space, MultiDiscrete):
             raise UnsupportedSpaceError(f"This wrapper needs a MultiDiscrete action space, not {env.action_space}.")
-        self._parts = env.action_space
-        self._sizes = self._parts.nvec.ravel().tolist()
+        self._original_space = env.action_space
+        self._sizes = self._original_space.nvec.ravel().tolist()
         self._count = math.prod(self._sizes)
         if self._count >= 2**31:
-            raise UnsupportedSpaceError(f"{self._parts} has {self._count:,} combinations: too many to list. Use PPO.")
+            raise UnsupportedSpaceError(
+                f"{self._original_space} has {self._count:,} combinations: too many to list. Use PPO."
+            )
         self.action_space = Discrete(self._count)
-        seen = env.observation_space
-        self._has_mask = isinstance(seen, Dict) and MASK_KEY in seen.spaces
-        if isinstance(seen, Dict) and self._has_mask:
-            self.observation_space = Dict({**seen.spaces, MASK_KEY: MultiBinary(self._count)})
+        obs_space = env.observation_space
+        self._has_mask = has_mask(obs_space)
+        if isinstance(obs_space, Dict) and self._has_mask:
+            self.observation_space = Dict({**obs_space.spaces, MASK_KEY: MultiBinary(self._count)})
 
-    def action(self, action: Any) -> np.ndarray:
+    def action(self, action: Nest) -> np.ndarray:
         if not 0 <= action < self._count:
             raise DataError(f"The action {action} is outside {self.action_space}.")
-        parts = np.reshape(np.unravel_index(int(action), self._sizes), self._parts.shape)
-        return (parts + self._parts.start).astype(self._parts.dtype)
+        parts = np.reshape(np.unravel_index(int(action), self._sizes), self._original_space.shape)
+        return (parts + self._original_space.start).astype(self._original_space.dtype)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Columns | None = None) -> tuple[Nest, Columns]:
         obs, info = super().reset(seed=seed, options=options)
         return self._with_joint_mask(obs), info
 
-    def step(self, action: Any) -> Any:
-        obs, *rest = super().step(action)
-        return self._with_joint_mask(obs), *rest
+    def step(self, action: Nest) -> tuple[Nest, SupportsFloat, bool, bool, Columns]:
+        obs, reward, terminated, truncated, info = super().step(action)
+        return self._with_joint_mask(obs), reward, terminated, truncated, info
 
-    def _with_joint_mask(self, obs: Any) -> Any:
+    def _with_joint_mask(self, obs: Nest) -> Nest:
         if not self._has_mask:
             return obs
         joint: np.ndarray = np.ones(1, np.int8)
@@ -118,9 +127,8 @@ def without_mission(env: gymnasium.Env) -> gymnasium.Env:
     mission = space.spaces.get("mission") if isinstance(space, Dict) else None
     if not isinstance(space, Dict) or not type(mission).__module__.startswith("minigrid"):
         return env
-    parts: dict[str, Any] = {key: part for key, part in space.spaces.items() if key != "mission"}
-    unwrapped: Any = env.unwrapped
-    if parts.get("image") is unwrapped.observation_space["image"]:
+    parts: Columns = {key: part for key, part in space.spaces.items() if key != "mission"}
+    if parts.get("image") is spaces.pick(env.unwrapped.observation_space, ("image",)):
         # Its codes for object, colour and state are declared to reach 255; scaled by that they would vanish.
         shape = parts["image"].shape
         parts["image"] = Box(0, np.broadcast_to(np.array([10, 5, 3], np.uint8), shape), shape, np.uint8)
@@ -128,7 +136,7 @@ def without_mission(env: gymnasium.Env) -> gymnasium.Env:
 
 
 def with_padded_lists(env: gymnasium.Env, max_lengths: Mapping[str, int]) -> gymnasium.Env:
-    """An environment whose `Sequence`s have fixed shapes. One that has none is returned as it is."""
+    """`env` with each `Sequence` in its observations padded to `max_lengths`. Without any, it is returned as it is."""
     space = lists.with_padding(env.observation_space, max_lengths)
     if space is env.observation_space:
         return env

@@ -4,6 +4,7 @@ from tfrl.spaces.serialization import from_json as from_json, same as same, to_j
 from tfrl.spaces.structure import (
     MASK_KEY as MASK_KEY,
     Leaf as Leaf,
+    Leaves as Leaves,
     Path as Path,
     check_playable as check_playable,
     describe as describe,

@@ -1,4 +1,4 @@
-"""Checks on what comes from outside: each gives plain arrays, or an error that names the column and row."""
+"""Checks on values from outside. Each returns plain arrays, or raises an error that names the column and the row."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
+from numpy.typing import DTypeLike
 
 from tfrl import spaces
 from tfrl.errors import DataError
@@ -14,14 +15,21 @@ from tfrl.spaces.lists import lists_in, pad
 
 
 def refuse(bad: np.ndarray, values: np.ndarray, name: str, problem: str) -> None:
-    """Raises for the first true entry of `bad`, if there is one."""
+    """Raises a `DataError` for the first true entry of `bad`, if there is one.
+
+    Args:
+        bad: A bool array with the shape of `values`.
+        values: The values, with rows on the first axis.
+        name: What the error calls them.
+        problem: Why that value is refused.
+    """
     if bad.any():
         index = tuple(np.argwhere(bad)[0])
         where = f" in row {index[0]}" if index else ""
         raise DataError(f"{name} has {values[index]}{where}: {problem}.")
 
 
-def as_array(value: Any, name: str, dtype: Any = None) -> np.ndarray:
+def as_array(value: Nest, name: str, dtype: DTypeLike | None = None) -> np.ndarray:
     """`value` as a finite array of numbers, cast to `dtype` if that loses nothing but precision."""
     array = value if type(value) is np.ndarray else _convert(value, name)
     if array.dtype.kind not in "fiub":
@@ -39,7 +47,7 @@ def as_array(value: Any, name: str, dtype: Any = None) -> np.ndarray:
     return cast
 
 
-def _convert(value: Any, name: str) -> np.ndarray:
+def _convert(value: Nest, name: str) -> np.ndarray:
     try:
         return np.asarray(value)
     except ValueError:
@@ -48,7 +56,7 @@ def _convert(value: Any, name: str) -> np.ndarray:
         raise DataError(f"{name} is ragged: row {row} has shape {shapes[row]}, row 0 has {shapes[0]}.") from None
 
 
-def _refuse_non_numbers(value: Any, dtype: np.dtype, name: str) -> None:
+def _refuse_non_numbers(value: Nest, dtype: np.dtype, name: str) -> None:
     # From the value as given, since one string makes NumPy turn all its neighbours into strings.
     entries = np.array(value, object)
     is_number = np.vectorize(lambda each: isinstance(each, numbers.Real | np.bool_), otypes=[bool])(entries)
@@ -66,15 +74,22 @@ def check_state(state: Sequence[Nest], initial: list[np.ndarray], name: str, *le
 
 
 class SpaceChecker:
-    """Brings batches of one space into its structure and dtypes. Keys match by name; spare ones are dropped."""
+    """Converts batches to the structure and dtypes of a space, and refuses those that do not fit.
+
+    `Dict` keys are matched by name, and spare ones are dropped.
+
+    Args:
+        space: The space of one row.
+        name: What an error calls the space, if tfrl does not support it.
+    """
 
     def __init__(self, space: gym_spaces.Space, name: str) -> None:
         self.space = space
         self.leaves, self._lists = list(spaces.leaves(space, name)), list(lists_in(space))
         self.ids: set[spaces.Path] = set()  # The `Box` leaves that pick rows of a table, and must keep their bounds.
 
-    def __call__(self, value: Any, name: str, lead: int = 1) -> Any:
-        """`value`, which has `lead` leading axes, as a nest of checked arrays."""
+    def __call__(self, value: Nest, name: str, lead: int = 1) -> Nest:
+        """`value`, which has `lead` leading axes, as a nest of checked arrays. Errors call it `name`."""
         if self._lists and lead == 1 and self._lists[0][0] and self._is_list_of_rows(value):
             value = [pad(self._lists, row, name, 0) for row in value]
         elif self._lists:
@@ -97,11 +112,12 @@ class SpaceChecker:
                 )
         return spaces.pack(self.space, iter(arrays))
 
-    def parts(self, value: Any, name: str) -> list[np.ndarray]:
-        """A copy of each leaf of one nested value, unchecked."""
-        return [np.array(self._pick(value, path, name)) for path, _ in self.leaves]
+    def copy_leaves(self, value: Nest, name: str) -> spaces.Leaves:
+        """A copy of each leaf of one unbatched `value`. Only its structure is checked."""
+        return tuple([np.array(self._pick(value, path, name)) for path, _ in self.leaves])
 
-    def check_leaf(self, value: Any, path: spaces.Path, leaf: Any, name: str, lead: int) -> np.ndarray:
+    def check_leaf(self, value: Nest, path: spaces.Path, leaf: Any, name: str, lead: int) -> np.ndarray:
+        """Checks the array for the `leaf` at `path`. Subclasses add their own rules here."""
         array = as_array(value, name, leaf.dtype)
         if array.shape[lead:] != leaf.shape or array.ndim < lead:
             wanted = ", ".join(map(str, (*(["T", "N"] if lead == 2 else ["batch"] * lead), *leaf.shape)))
@@ -115,15 +131,15 @@ class SpaceChecker:
             refuse((array < leaf.low) | (array > leaf.high), array, name, f"that id is outside {leaf}")
         return array
 
-    def _is_list_of_rows(self, value: Any) -> bool:
+    def _is_list_of_rows(self, value: Nest) -> bool:
         if not isinstance(value, list | np.ndarray) or not np.ndim(value[:0]) or not len(value):
             return False
         return isinstance(value[0], Mapping if isinstance(self.space, gym_spaces.Dict) else tuple)
 
-    def _pick(self, value: Any, path: spaces.Path, name: str) -> Any:
-        space: Any = self.space
+    def _pick(self, value: Nest, path: spaces.Path, name: str) -> Nest:
+        space: Nest = self.space
         for depth, key in enumerate(path):
-            if type(value) is dict and type(key) is str and key in value:  # Spares a step the naming below.
+            if type(value) is dict and type(key) is str and key in value:  # The usual case, met at every step.
                 value, space = value[key], space.spaces[key]
                 continue
             here = spaces.describe(name, path[:depth])

@@ -44,7 +44,7 @@ class PaddedList(spaces.Dict):
 
 
 def key_of(path: Path) -> str:
-    """How a setting names a part of the observation."""
+    """The key by which settings such as `model.max_lengths` name the part of the observation at `path`."""
     return "/".join(map(str, path)) or WHOLE
 
 
@@ -77,6 +77,7 @@ def with_padding(space: spaces.Space, max_lengths: Mapping[str, int]) -> spaces.
 
 
 def lists_in(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, PaddedList]]:
+    """Yields the path and the space of each `PaddedList` in `space`."""
     if isinstance(space, PaddedList):
         yield path, space
     for key, child in _children(space):
@@ -84,7 +85,14 @@ def lists_in(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Padde
 
 
 def pad(lists: list[tuple[Path, PaddedList]], value: Nest, name: str, lead: int) -> Nest:
-    """`value`, which has `lead` leading axes, with each of its lists padded unless it is already."""
+    """Pads the lists in `value`, unless they are padded already.
+
+    Args:
+        lists: Where the lists are, from `lists_in`.
+        value: An observation, or a batch of them.
+        name: What errors call it.
+        lead: Its number of batch axes.
+    """
 
     def filled(space: PaddedList, given: Nest, name: str, lead: int) -> Nest:
         if not lead or (isinstance(given, Mapping) and given.keys() == {ITEMS, PRESENT}):

@@ -1,6 +1,4 @@
-"""Where an observation's `action_mask` lies, and which of the actions' choices each entry stands for."""
-
-from typing import Any
+"""Action masks: which of an action space's choices each entry of an observation's `action_mask` stands for."""
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
@@ -19,6 +17,16 @@ def choices(leaf: spaces.Leaf) -> list[int]:
     return [] if isinstance(leaf, gym_spaces.Box) else [int(np.prod(leaf.shape))]
 
 
+def num_choices(action_space: gym_spaces.Space) -> int:
+    """The length of a mask over all discrete parts of `action_space`. 0 if it has none."""
+    return sum(sum(choices(leaf)) for _, leaf in spaces.leaves(action_space, "action space"))
+
+
+def has_mask(observation_space: gym_spaces.Space) -> bool:
+    """Whether `observation_space` is a `Dict` with an action mask."""
+    return isinstance(observation_space, gym_spaces.Dict) and spaces.MASK_KEY in observation_space.spaces
+
+
 class MaskLayout:
     """Joins a mask into one vector that covers the discrete action leaves in order.
 
@@ -29,7 +37,7 @@ class MaskLayout:
     def __init__(self, mask_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
         masks = {path: int(np.prod(leaf.shape or ())) for path, leaf in spaces.leaves(mask_space)}
         actions = [(path, leaf) for path, leaf in spaces.leaves(action_space) if choices(leaf)]
-        total = sum(sum(choices(leaf)) for _, leaf in actions)
+        total = num_choices(action_space)
         # Each piece is a path into the mask, or None for choices that are always allowed, and its size.
         self.pieces: list[tuple[spaces.Path | None, int]] = [((), masks[()])] if () in masks else []
         for path, leaf in [] if self.pieces else actions:
@@ -52,10 +60,11 @@ class MaskLayout:
         self._shapes = {path: leaf.shape or () for path, leaf in spaces.leaves(mask_space)}
 
     def rank(self, path: spaces.Path) -> int:
+        """The number of axes of the mask's leaf at `path`, without batch axes."""
         return len(self._shapes[path])
 
     def allowed(self, mask: Nest) -> np.ndarray:
-        """[..., choices], bool."""
+        """`mask`, with any leading axes, as one bool array [..., choices]."""
         first = next(path for path, _ in self.pieces if path is not None)
         shape = spaces.pick(mask, first).shape
         lead = shape[: len(shape) - self.rank(first)]
@@ -65,8 +74,8 @@ class MaskLayout:
         ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, -1)
 
-    def check(self, mask: Any, name: str, skip: Any = None) -> None:
-        """Raises if a row allows nothing, unless `skip` is true for it."""
+    def check(self, mask: Nest, name: str, skip: np.ndarray | None = None) -> None:
+        """Raises if a row of `mask` allows nothing, unless `skip` is true for that row. `name` is for the error."""
         allowed = self.allowed(mask)
         for component in self.required:
             empty = ~allowed[..., component].any(-1)

@@ -11,6 +11,7 @@ from tfrl.spaces.structure import leaves
 
 
 def to_json(space: spaces.Space) -> dict[str, Any]:
+    """`space` as JSON values, as checkpoints and saved data sets hold it."""
     if isinstance(space, PaddedList):
         return {
             "type": "Sequence",
@@ -34,6 +35,7 @@ def to_json(space: spaces.Space) -> dict[str, Any]:
 
 
 def from_json(saved: Mapping[str, Any]) -> spaces.Space:
+    """The space that `to_json` turned into `saved`."""
     kind = saved["type"]
     if kind == "Sequence":
         return PaddedList(from_json(saved["item"]), saved["max_length"], saved["stack"])
@@ -53,20 +55,20 @@ def from_json(saved: Mapping[str, Any]) -> spaces.Space:
 
 
 def discrete(n: int, start: int, dtype: type[np.integer]) -> "spaces.Discrete[np.integer]":
-    """Gymnasium 1.1's constructor takes no dtype, yet a checkpoint from a later one may have any."""
+    """A `Discrete` of any dtype. Gymnasium 1.1's constructor takes none, but a checkpoint may come from a later one."""
     space: spaces.Discrete[np.integer] = spaces.Discrete(n, start=start)
     space.dtype, space.n, space.start = np.dtype(dtype), dtype(n), dtype(start)
     return space
 
 
 def same(first: spaces.Space, second: spaces.Space) -> bool:
-    """Equality, with Dict keys matched by name."""
+    """Whether two spaces are equal, whatever the order of their `Dict` keys."""
     return [(path, to_json(leaf)) for path, leaf in leaves(first)] == [
         (path, to_json(leaf)) for path, leaf in leaves(second)
     ]
 
 
-def _bound_to_json(bound: np.ndarray) -> Any:
+def _bound_to_json(bound: np.ndarray) -> object:
     """Drops repeats along the leading axes. Infinities go as text, since JSON has none."""
     while bound.ndim and (bound == bound[0]).all():
         bound = bound[0]

@@ -1,15 +1,16 @@
-"""Gymnasium spaces as nests of leaves."""
+"""Gymnasium spaces as nests of leaves: walking them, describing them, and comparing two of them."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
 from tfrl.errors import UnsupportedSpaceError
+from tfrl.nests import Nest, Path
 
-Path: TypeAlias = tuple[str | int, ...]
 Leaf: TypeAlias = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+Leaves: TypeAlias = tuple[np.ndarray, ...]  # The arrays of one value, in the order of `leaves`.
 
 MASK_KEY = "action_mask"
 # Some environments write "no bound" as the largest float.
@@ -22,13 +23,16 @@ _ADVICE = {
 
 
 def leaves(space: spaces.Space, name: str = "space", path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
-    """A space's leaves, in the order of `nests.flatten`: Dict keys are sorted."""
+    """Yields (path, leaf) for each leaf of `space`, in the order of `nests.flatten`: `Dict` keys are sorted.
+
+    An unsupported space is an error, which calls it `name`. `path` is put before each path.
+    """
     if isinstance(space, spaces.Dict | spaces.Tuple):
         if not space.spaces:
             raise UnsupportedSpaceError(f"The {describe(name, path)} is empty. Remove it in a wrapper.")
         if isinstance(space, spaces.Dict) and not all(isinstance(key, str) for key in space.spaces):
             raise UnsupportedSpaceError(f"The keys of the {describe(name, path)} must be strings. Rename them.")
-        keys: Any = sorted(space.spaces) if isinstance(space, spaces.Dict) else range(len(space))
+        keys: Nest = sorted(space.spaces) if isinstance(space, spaces.Dict) else range(len(space))
         for key in keys:
             yield from leaves(space[key], name, (*path, key))
     elif isinstance(space, Leaf):
@@ -43,7 +47,7 @@ def leaves(space: spaces.Space, name: str = "space", path: Path = ()) -> Iterato
         )
 
 
-def pack(space: spaces.Space, values: Iterator[Any]) -> Any:
+def pack(space: spaces.Space, values: Iterator[Nest]) -> Nest:
     """The nest that has the shape of `space` and takes its leaves from `values`."""
     if isinstance(space, spaces.Dict):
         return {key: pack(space[key], values) for key in sorted(space.spaces)}
@@ -52,17 +56,19 @@ def pack(space: spaces.Space, values: Iterator[Any]) -> Any:
     return next(values)
 
 
-def pick(nest: Any, path: Path) -> Any:
+def pick(nest: Nest, path: Path) -> Nest:
+    """The part of `nest` that the keys in `path` lead to."""
     for key in path:
         nest = nest[key]
     return nest
 
 
 def describe(name: str, path: Path) -> str:
+    """How an error names the part of `name` at `path`, as in `obs['image']`."""
     return name + "".join(f"[{key!r}]" for key in path)
 
 
-def zeros(space: spaces.Space, *lead: int) -> Any:
+def zeros(space: spaces.Space, *lead: int) -> Nest:
     """A legal-looking value with leading axes `lead`, for tracing and for sizes. Masks allow everything."""
     arrays = []
     for path, leaf in leaves(space):
@@ -74,7 +80,7 @@ def zeros(space: spaces.Space, *lead: int) -> Any:
 
 
 def nbytes(space: spaces.Space) -> int:
-    """Of one value."""
+    """The size in bytes of one value of `space`."""
     return sum(zeros(leaf).nbytes for _, leaf in leaves(space))
 
 
@@ -100,6 +106,8 @@ def is_bounded(leaf: spaces.Box) -> np.ndarray:
 
 
 class HasSpaces(Protocol):
+    """Anything with an observation space and an action space, such as a policy, an environment or a data set."""
+
     @property
     def observation_space(self) -> spaces.Space: ...
 
@@ -108,7 +116,11 @@ class HasSpaces(Protocol):
 
 
 def misfit(policy: HasSpaces, env: HasSpaces) -> str | None:
-    """The name of a space in the way. The policy must read all observations, and give only legal actions."""
+    """The name of the space that keeps `policy` from playing `env`, or None.
+
+    The spaces may differ, as after learning from data, if the policy can read every observation and all its actions
+    are legal.
+    """
     if not _pairwise(_is_readable, policy.observation_space, env.observation_space):
         return "observation_space"
     # A mask has an entry for each choice.
@@ -118,6 +130,7 @@ def misfit(policy: HasSpaces, env: HasSpaces) -> str | None:
 
 
 def check_playable(policy: HasSpaces, env: HasSpaces) -> None:
+    """Raises if `policy` cannot play `env`. See `misfit`."""
     if name := misfit(policy, env):
         raise UnsupportedSpaceError(
             f"The environment's {name} is {getattr(env, name)}, but the policy's is {getattr(policy, name)}."
@@ -125,7 +138,7 @@ def check_playable(policy: HasSpaces, env: HasSpaces) -> None:
 
 
 def same_actions(first: spaces.Space, second: spaces.Space) -> bool:
-    """Equality, but for dtypes."""
+    """Whether two action spaces allow the same values, whatever their dtypes."""
     return _pairwise(_lies_in, first, second) and _pairwise(_lies_in, second, first)
 
 
@@ -148,11 +161,11 @@ def _lies_in(inner: Leaf, outer: Leaf) -> bool:
 
 
 def _bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(leaf, spaces.Box):  # A bound such as 0.4 is another number in each precision.
+    """The least and the greatest value of each element of `leaf`."""
+    if isinstance(leaf, spaces.Box):  # In float32, so that a bound such as 0.4 compares equal across precisions.
         with np.errstate(over="ignore"):
             return leaf.low.astype(np.float32), leaf.high.astype(np.float32)
     if isinstance(leaf, spaces.MultiBinary):
         return np.zeros(()), np.ones(())
-    return np.asarray(leaf.start), np.asarray(
-        leaf.start + (leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec) - 1
-    )
+    count = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+    return np.asarray(leaf.start), np.asarray(leaf.start + count - 1)

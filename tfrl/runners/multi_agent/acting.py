@@ -5,13 +5,14 @@ import dataclasses
 import numpy as np
 
 from tfrl import nests
-from tfrl.envs.multi_agent import AgentId, Leaves, stacked
-from tfrl.envs.stepping import each_row
+from tfrl.envs.multi_agent import AgentId
+from tfrl.envs.stepping import each_row, stacked
 from tfrl.errors import DataError
 from tfrl.graph.light import Split
 from tfrl.nests import Nest
 from tfrl.policy.actor import Actor
 from tfrl.runners.multi_agent.rows import Move
+from tfrl.spaces import Leaves
 
 
 @dataclasses.dataclass(slots=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from tfrl import nests, spaces
-from tfrl.envs.multi_agent import AgentId, AgentView, Leaves, MultiAgentEnvs, MultiAgentStep
+from tfrl.envs.multi_agent import AgentId, AgentView, MultiAgentEnvs, MultiAgentStep
 from tfrl.errors import ConfigError, UnsupportedSpaceError, suggest
 from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
@@ -19,6 +19,7 @@ from tfrl.runners.episodes import Episode, shares
 from tfrl.runners.multi_agent.acting import Acting, Trajectory
 from tfrl.runners.multi_agent.mapping import BY_SPACES, EpisodeMapping, MappingSchedule
 from tfrl.runners.multi_agent.rows import Part, Rows
+from tfrl.spaces import Leaves
 
 
 class MultiAgentRollout(NamedTuple):

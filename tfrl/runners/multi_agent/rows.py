@@ -8,9 +8,11 @@ import numpy as np
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.data.sample_batch import GLOBAL_STATES
-from tfrl.envs.multi_agent import AgentStep, Leaves, stacked
+from tfrl.envs.multi_agent import AgentStep
+from tfrl.envs.stepping import stacked
 from tfrl.graph import packing
 from tfrl.nests import Columns, Nest
+from tfrl.spaces import Leaves
 
 _BLANK_IN_PADDING = ("rewards", "terminateds", "truncateds")
 
