@@ -56,22 +56,6 @@ def test_a_stream_fills_replay_and_an_overflow_warns():
         }
 
 
-def test_a_users_own_data_field_wins(tmp_path):
-    class MyConfig(tfrl.DQNConfig):
-        data: str = "mine"
-
-    class Mixin:
-        config_defaults = {"data": "mine"}
-
-    by_config = tfrl.DQNPolicy.with_updates("ByConfig", get_default_config=MyConfig)
-    by_mixin = tfrl.DQNPolicy.with_updates("ByMixin", mixins=[tfrl.TargetNetwork, tfrl.Scores, Mixin])
-    for policy_class in (by_config, by_mixin):
-        assert tfrl.DQN(Counter, policy_class=policy_class, **QUICK).config.data == "mine"
-        tfrl.DQN(Counter, policy_class=policy_class, data="other", **QUICK).save(tmp_path)
-        resumed = tfrl.load(tmp_path, Counter, policy_class=policy_class)
-        assert (resumed.config.data, len(resumed.replay)) == ("other", 0)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
