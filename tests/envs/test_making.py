@@ -4,11 +4,13 @@ import warnings
 
 import gymnasium
 import pytest
+from games import Cues
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from probes import TINY, Counter
 
 import tfrl
+from tfrl.envs.making import make_any_envs
 
 TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
 QUICK = {"model": TINY, "compile": "graph", "num_envs": 2, "rollout_fragment_length": 32, "seed": 0}
@@ -58,6 +60,13 @@ class AsInRLlib(Counter):
 def test_an_environment_may_take_its_config_as_one_dict(env):
     for env_config, pay in (({}, 1.0), ({"pay": 3.0}, 3.0)):
         assert tfrl.PPO(env, env_config=env_config, **QUICK).env_runner_group.call_envs("rewards") == [[pay]] * 2
+
+
+@pytest.mark.parametrize("kind", [Counter, Cues])
+def test_a_callable_must_make_a_new_environment_each_time(kind):
+    env = kind()
+    with pytest.raises(tfrl.ConfigError, match="same object twice"):
+        make_any_envs(tfrl.Config(env=lambda: env), 2, False)
 
 
 def test_a_misspelt_keyword_is_not_taken_for_such_a_dict():

@@ -8,15 +8,12 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
 from faulty_envs import Faulty
-from gymnasium.vector import AsyncVectorEnv
 from probes import TINY
 
 import tfrl
-from tfrl.envs.making import make_envs
 
 pytestmark = pytest.mark.slow
 
@@ -54,23 +51,6 @@ def test_each_fault_is_named_and_the_next_learn_has_new_environments(tmp_path):
         assert pids(ppo) == last
         psutil.Process(min(last)).suspend()
     assert not any(map(psutil.pid_exists, last))
-
-
-def test_a_users_own_async_vector_env_is_replaced_too(tmp_path):
-    orders = tmp_path / "orders"
-
-    def make():
-        return AsyncVectorEnv([functools.partial(Faulty, orders)], context="spawn")
-
-    envs = make_envs(tfrl.Config(env=make, sample_timeout_s=3), 1, False)
-    for order, message in (("die", "died in step"), ("hang", "hung in step")):
-        envs.reset(0)
-        ((pid, _, _),) = envs.call("whereabouts")
-        orders.write_text(order)
-        with pytest.raises(tfrl.TfrlError, match=message):
-            envs.step(np.zeros(1, int))
-        assert not psutil.pid_exists(pid)
-    envs.close()
 
 
 PROGRAM = """
