@@ -144,7 +144,7 @@ class DataSource:
 def is_held_out(episodes: np.ndarray, fraction: float) -> np.ndarray:
     """Which of the episode numbers in `episodes` are held out: about `fraction` of them, from the tenth on.
 
-    Steps of the golden ratio spread them evenly, and follow no period that the log may have. The choice uses no seed, so
+    Steps of the golden ratio spread them evenly, and follow no period that the log may have. No seed is used, so
     a run that is resumed with another seed is still judged on rows that it has not seen.
     """
     return ((episodes - _FIRST_HELD_OUT) * _GOLDEN % 1 < fraction) & (episodes >= _FIRST_HELD_OUT)
@@ -210,7 +210,7 @@ class ShuffleBuffer:
         return sum(len(piece.rows) for piece in self.pieces)
 
     def advance(self, rows_drawn: int) -> None:
-        """Reads more of a stream that did not fit, in proportion to `rows_drawn`. A new piece replaces a random one."""
+        """Reads on in a stream that did not fit, in proportion to `rows_drawn`. New pieces replace random ones."""
         self._rows_due += rows_drawn // _DRAWS_OF_A_ROW + 1
         while self._upcoming is not None and self._rows_due > 0:
             try:

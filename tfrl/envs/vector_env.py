@@ -46,7 +46,6 @@ class VectorEnvAdapter(Envs):
         # Sync and Async write their mode into a dict that all environments of a class share, so ask them first.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
         self._mode = AutoresetMode(mode)
-        self.has_dummy_steps = self._mode is AutoresetMode.NEXT_STEP
         self._ended = np.zeros(env.num_envs, bool)
         self._end_at_life_loss = end_at_life_loss
         self._lives: np.ndarray | None = None
