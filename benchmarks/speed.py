@@ -190,7 +190,9 @@ def _parse_arguments() -> argparse.Namespace:
     add("--scale", action="store_true", help="instead, time tfrl alone at 1x and 10x the sizes")
     add("--solve", action="store_true", help="instead, time from process start to a solved CartPole")
     args = parser.parse_args()
-    if unknown := [name for name in args.workloads if name not in (WORKLOADS | DEFAULTS if args.against else WORKLOADS)]:
+    if unknown := [
+        name for name in args.workloads if name not in (WORKLOADS | DEFAULTS if args.against else WORKLOADS)
+    ]:
         parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     if min(args.rounds, args.seconds, args.timeout) <= 0:
         parser.error("--rounds, --seconds and --timeout must be positive")

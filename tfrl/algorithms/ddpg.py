@@ -19,7 +19,8 @@ FLAT_FROM = 3.0
 class DDPGConfig(tfrl.OffPolicyConfig, soft_defaults=True):
     """The fields of DDPG."""
 
-    lr: tfrl.Schedule = 1e-3
+    lr: tfrl.Schedule = 5e-4
+    tau: float = 0.02
     model: dict[str, object] = {"fcnet_hiddens": [128, 128]}
     train_batch_size: int = 128
     actor_lr: tfrl.Schedule | None = tfrl.option(None, "The actor's learning rate. None: lr.", low=0)
@@ -42,8 +43,6 @@ class DDPGConfig(tfrl.OffPolicyConfig, soft_defaults=True):
 class TD3Config(DDPGConfig, soft_defaults=True):
     """The fields of TD3."""
 
-    lr: tfrl.Schedule = 5e-4
-    tau: float = 0.02
     twin_q: bool = True
     policy_delay: int = 2
     smooth_target_policy: bool = True

@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrl import nests, spaces
-from tfrl.envs.games import Games, News
-from tfrl.envs.stepping import each_row
-from tfrl.envs.views import AgentId, Leaves, View, stacked
+from tfrl.envs.multi_agent import AgentId, AgentView, MultiAgentEnvs, MultiAgentStep
+from tfrl.envs.stepping import each_row, stacked
 from tfrl.errors import ConfigError, DataError, UnsupportedSpaceError, suggest
 from tfrl.graph.light import Split
 from tfrl.nests import Columns, Nest
@@ -24,6 +23,7 @@ from tfrl.runners.collector import Collector
 from tfrl.runners.episodes import Episode, shares
 from tfrl.runners.multi_agent.mapping import BY_SPACES, EpisodeMapping, MappingSchedule
 from tfrl.runners.multi_agent.rows import Move, PolicyRows, RowRecorder
+from tfrl.spaces import Leaves
 
 
 @dataclasses.dataclass(slots=True)
@@ -123,7 +123,9 @@ class MultiAgentCollector(Collector):
     `policies` may gain entries between samples. An episode begins only when its first step is due.
     """
 
-    def __init__(self, policies: Mapping[str, Policy], envs: Games, seed: int | None, explore: bool = True) -> None:
+    def __init__(
+        self, policies: Mapping[str, Policy], envs: MultiAgentEnvs, seed: int | None, explore: bool = True
+    ) -> None:
         self.policies, self.envs, self._explore = policies, envs, explore
         self._plays: list[_Episode | None] | None = None  # None: all must begin anew.
         self._seeds: list[int | None] = []
@@ -172,13 +174,13 @@ class MultiAgentCollector(Collector):
         )
 
     def _step(self, plays: list[_Episode | None], active: Iterable[int], record: _Record) -> None:
-        games, turns = self.envs.games, collections.defaultdict[str, list[Trajectory]](list)
+        adapters, turns = self.envs.adapters, collections.defaultdict[str, list[Trajectory]](list)
         actions: dict[int, dict[AgentId, Nest]] = {}
         for env in active:
             if plays[env] is None:
                 seed, self._seeds[env] = self._seeds[env], None
                 record.num_begun += 1
-                plays[env] = self._take_news(env, _Episode(next(record.upcoming)), games[env].reset(seed), record)
+                plays[env] = self._take_step(env, _Episode(next(record.upcoming)), adapters[env].reset(seed), record)
             if (play := plays[env]) is not None:
                 actions[env] = {}
                 for each in play.turns:
@@ -191,13 +193,13 @@ class MultiAgentCollector(Collector):
             play = plays[env]
             assert play is not None
             play.length += 1
-            plays[env] = self._take_news(env, play, games[env].step(chosen), record)
+            plays[env] = self._take_step(env, play, adapters[env].step(chosen), record)
         record.steps += len(actions)
 
-    def _take_news(self, env: int, play: _Episode, news: News, record: _Record) -> _Episode | None:
+    def _take_step(self, env: int, play: _Episode, step: MultiAgentStep, record: _Record) -> _Episode | None:
         """Completes the rows that waited for this news. Gives the episode, unless it is over."""
         play.turns = []
-        for event in news.events:
+        for event in step.events:
             agent, has_ended = event.agent, event.terminated or event.truncated
             if agent not in play.returns:
                 play.returns[agent], play.policy_ids[agent] = 0.0, self._policy_of(agent, play.mapping)
@@ -207,17 +209,17 @@ class MultiAgentCollector(Collector):
                 trajectory.reward += event.reward
                 if event.obs is not None and (rows := record.rows.get(trajectory.policy_id)) is not None:
                     assert trajectory.move is not None
-                    rows.add(env, trajectory.slot, trajectory.move, trajectory.reward, event, news.state)
+                    rows.add(env, trajectory.slot, trajectory.move, trajectory.reward, event, step.state)
             if has_ended:
                 play.trajectories.pop(agent, None)
                 play.terminated = event.terminated
             elif event.obs is not None:
                 trajectory = trajectory or self._open(env, play, agent, event.obs)
-                trajectory.obs, trajectory.state = event.obs, news.state
+                trajectory.obs, trajectory.state = event.obs, step.state
                 play.turns.append(trajectory)
-        if not news.is_over and play.length < record.longest:
+        if not step.is_over and play.length < record.longest:
             return play
-        mean, terminated = statistics.fmean(play.returns.values() or [0]), news.is_over and play.terminated
+        mean, terminated = statistics.fmean(play.returns.values() or [0]), step.is_over and play.terminated
         record.episodes.append(Episode(mean, play.length, terminated, env, play.infos, play.returns, play.policy_ids))
         return None
 
@@ -257,7 +259,7 @@ class MultiAgentCollector(Collector):
         self.envs.close()
 
 
-def check_fit(agent: AgentId, view: View, policy_id: str, policy: Policy) -> None:
+def check_fit(agent: AgentId, view: AgentView, policy_id: str, policy: Policy) -> None:
     if name := _misfit(view, policy):
         raise UnsupportedSpaceError(
             f"The {name} of {agent!r} is {getattr(view, name)}, but its policy {policy_id!r} has "
@@ -265,6 +267,6 @@ def check_fit(agent: AgentId, view: View, policy_id: str, policy: Policy) -> Non
         )
 
 
-def _misfit(view: View, policy: Policy) -> str | None:
+def _misfit(view: AgentView, policy: Policy) -> str | None:
     names = ("observation_space", "action_space")
     return next((name for name in names if not spaces.same(getattr(view, name), getattr(policy, name))), None)

@@ -1,4 +1,4 @@
-"""From logged rows to those that an off-policy algorithm's replay holds."""
+"""Fills an off-policy algorithm's replay with logged rows."""
 
 import warnings
 from collections.abc import Callable
@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from tfrl import nests
-from tfrl.datasets import preparing
+from tfrl.datasets import preprocessing
 from tfrl.datasets.dataset import as_dataset
+from tfrl.datasets.logged_steps import LoggedSteps, joined, take
+from tfrl.datasets.preprocessing import warn_of_breaks
 from tfrl.datasets.recording import acting_seeded
-from tfrl.datasets.source import warn_of_breaks
-from tfrl.datasets.steps import Steps, joined, take
 from tfrl.errors import DataError
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
@@ -20,9 +20,13 @@ _CERTAIN = {"action_logp": 0.0, "action_prob": 1.0}
 
 
 class Preload:
-    """Puts the config's `data` into replay, once over all resumes.
+    """Puts the config's `data` into replay. A resumed run does not add the same data again.
 
-    `add` stores n-step rows; or, `in_order`, whole episodes of single steps.
+    Args:
+        policy: The policy, whose normalisers are fitted to the data.
+        data: A `Dataset`, its path, or None.
+        add: Stores rows in replay.
+        in_order: Whether `add` takes whole episodes of single steps, as for sequences and hindsight, or n-step rows.
     """
 
     def __init__(self, policy: Policy, data: object, add: Callable[[Columns], None], in_order: bool = False) -> None:
@@ -37,16 +41,17 @@ class Preload:
         if self._data is None or (digest := next(self._data.pieces()).digest()) in self._added:
             return
         policy, config, count = self._policy, self._policy.config, 0
-        preparing.fit_normalizers(policy.codec, self._data.pieces(), config.clip_rewards)
+        preprocessing.fit_normalizers(policy.codec, self._data.pieces(), config.clip_rewards)
         for steps in self._data.pieces():
             if (config["n_step"] > 1 or self._in_order) and not count:
                 warn_of_breaks(steps, "An LSTM" if policy.is_recurrent else "hindsight" if self._in_order else "n_step")
-            steps = preparing.postprocessed(policy, self._with_acting_columns(steps))
+            steps = preprocessing.postprocessed(policy, self._with_acting_columns(steps))
             usable = np.flatnonzero(steps.is_usable)
             if self._in_order:
                 self._add_episodes(steps, usable)
-            for run in () if self._in_order else preparing.runs_of(len(usable), preparing.rows_at_once(steps)):
-                self._add(steps.transitions(usable[run], config["n_step"], config.gamma)[0])
+            else:
+                for run in preprocessing.runs_of(len(usable), preprocessing.rows_at_once(steps)):
+                    self._add(steps.transitions(usable[run], config["n_step"], config.gamma)[0])
             count += len(usable)
         if not count:
             raise DataError("The data has no transition for replay: no row terminates or has a next observation.")
@@ -55,21 +60,18 @@ class Preload:
             warnings.warn(f"{message} Only the last ones are kept.", stacklevel=2)
         self._added.append(digest)
 
-    def _add_episodes(self, steps: Steps, usable: np.ndarray) -> None:
-        is_last = ~(steps.leads_on & np.append(steps.is_usable[1:], False))[usable]
-        ends, start = np.flatnonzero(is_last) + 1, 0
-        while start < len(usable):
-            stop = ends[min(int(ends.searchsorted(start + preparing.rows_at_once(steps))), len(ends) - 1)]
-            rows = steps.transitions(usable[start:stop], 1, 1.0)[0]
+    def _add_episodes(self, steps: LoggedSteps, usable: np.ndarray) -> None:
+        is_last = ~(steps.is_contiguous & np.append(steps.is_usable[1:], False))[usable]
+        for run in preprocessing.runs_of_episodes(np.flatnonzero(is_last) + 1, preprocessing.rows_at_once(steps)):
+            rows = steps.transitions(usable[run], 1, 1.0)[0]
             del rows["discounts"]
-            self._add(rows | {"truncateds": rows["truncateds"] | (is_last[start:stop] & ~rows["terminateds"])})
-            start = stop
+            self._add(rows | {"truncateds": rows["truncateds"] | (is_last[run] & ~rows["terminateds"])})
 
-    def _with_acting_columns(self, steps: Steps) -> Steps:
-        """Replay needs the same columns in all rows. A logged action counts as certain, since its odds are unknown."""
+    def _with_acting_columns(self, steps: LoggedSteps) -> LoggedSteps:
+        """Adds the columns that sampled rows have. A logged action gets probability 1, since its own is unknown."""
         extras = []
         with acting_seeded(self._policy, self._policy.config.drawn_seed):
-            for run in preparing.runs_of(len(steps), preparing.rows_at_once(steps)):
+            for run in preprocessing.runs_of(len(steps), preprocessing.rows_at_once(steps)):
                 extras.append(Policy.compute_actions(self._policy, take(steps.observations, run))[2])
         extra = joined(extras)
         extra |= {name: np.full_like(extra[name], value) for name, value in _CERTAIN.items() if name in extra}
@@ -80,7 +82,7 @@ class Preload:
         return {"data_digests": self._added} if self._added else {}
 
     def set_state(self, counters: Json) -> None:
-        """Once replay holds the saved rows. Data that the saved run did not have joins them."""
+        """Call it once replay holds the saved rows. Data that the saved run did not have is then added to them."""
         self._added = list(counters.get("data_digests", ()))
         self._fill()
 
@@ -90,6 +92,6 @@ def as_fragment(policy: Policy, rows: Columns) -> Columns:
     if policy.is_recurrent:
         ends = np.flatnonzero(rows["terminateds"] | rows["truncateds"]) + 1
         lengths = np.diff(ends, prepend=0)
-        states = preparing.states_before(policy, rows["obs"], ends - lengths, lengths)
+        states = preprocessing.states_before(policy, rows["obs"], ends - lengths, lengths)
         rows = rows | {"state_out": [np.roll(part, -1, 0) for part in states]}  # Nothing reads an episode's last.
     return nests.map_leaves(lambda leaf: leaf[:, None], rows)
