@@ -9,8 +9,6 @@ import keras
 import numpy as np
 
 from tfrl import migrations, registry, resuming, spaces
-from tfrl.bandits.arms import saved_spaces
-from tfrl.bandits.mixin import Bandit
 from tfrl.config import Config
 from tfrl.config.agents import DEFAULT_ID, check_id
 from tfrl.datasets.columns import Spaces
@@ -138,9 +136,7 @@ def _fit_state(
     state: State, policy: Policy, manifest: Json, overrides: Json, path: PathLike, runner: int | None
 ) -> None:
     """Makes the saved state of a policy and its trainer fit for the policy's config."""
-    if isinstance(policy, Bandit):
-        saved = saved_spaces(policy.observation_space, spaces.from_json(manifest["action_space"]), state["policy"])
-        policy.grow_to(saved[1])
+    policy.grow_to(spaces.from_json(manifest["action_space"]), state["policy"])
     for name in SPACES:
         if not spaces.same(saved_space := spaces.from_json(manifest[name]), getattr(policy, name)):
             raise CheckpointError(
@@ -277,9 +273,7 @@ def _saved_policy(
     observation_space, action_space = (
         spaces.from_json(manifest[f"{name}_space"]) for name in ("observation", "action")
     )
-    if issubclass(policy_class, Bandit):
-        observation_space, action_space = saved_spaces(observation_space, action_space, state)
-    return policy_class(observation_space, action_space, config)
+    return policy_class(*policy_class.saved_spaces(observation_space, action_space, state), config)
 
 
 def _algorithm_class(saved: Json, path: PathLike) -> type[Algorithm]:

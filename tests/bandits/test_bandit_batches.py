@@ -9,7 +9,7 @@ from bandit_support import TS, UCB, LinearTask, bandit, box, learn, mean_and_wid
 from gymnasium import spaces
 
 import tfrl
-from tfrl.bandits.watching import OutlierWatch
+from tfrl.bandits.diagnostics import OutlierDetector
 
 pytestmark = quiet
 slow = pytest.mark.slow
@@ -117,10 +117,10 @@ def test_an_outlier_warns_and_a_reward_range_bounds_it():
     ],
 )
 def test_what_counts_as_an_outlier(batches, count):
-    watch = OutlierWatch()
+    watch = OutlierDetector()
     with warnings.catch_warnings(record=True, action="always") as caught:
         for rewards in batches:
-            watch.accept(*watch.after(np.array(rewards, float)))
+            watch.accept(*watch.check(np.array(rewards, float)))
     assert len(caught) == count
 
 
@@ -149,20 +149,6 @@ def test_a_half_life_is_the_ridge_regression_with_fading_weights(alpha, mode, ha
         np.testing.assert_allclose(policy.scores(x)[:, arm], mean + level, atol=1e-8)
         np.testing.assert_allclose((policy.model.uncertainty(x) / policy.model.alpha())[:, arm], width, atol=1e-8)
         np.testing.assert_allclose(policy.model.ridge.tallies.numpy()[arm], [own[2].sum(), errors], atol=1e-7)
-
-
-@pytest.mark.parametrize("is_subclass", [False, True])
-def test_fields_that_a_user_declared_first_stay_theirs(is_subclass):
-    class Mine(tfrl.LinUCBConfig):
-        half_life: float = 0.5
-        reward_range: str = "wide"
-
-    fields = Mine() if is_subclass else {"half_life": 0.5, "reward_range": "wide"}
-    policy_class = tfrl.BanditTFPolicy.with_updates(get_default_config=lambda: fields)
-    with pytest.warns(UserWarning, match="(half_life|reward_range) is a field of your own"):
-        policy = policy_class(box(1), spaces.Discrete(1), {"model": {"intercept": False}, "compile": "eager"})
-    learn(policy, [[1], [1]], [0, 0], [9, 0])
-    assert policy.config.half_life == 0.5 and policy.scores([[1]])[0, 0] == pytest.approx(3)
 
 
 @slow

@@ -7,7 +7,7 @@ from bandit_support import TS, UCB, after_99_rewards, bandit, box, learn, mean_a
 from gymnasium import spaces
 
 import tfrl
-from tfrl.bandits import arm_choice, ridge as ridge_module
+from tfrl.bandits import linear, ridge as ridge_module
 from tfrl.graph import chunks
 
 pytestmark = quiet
@@ -123,13 +123,13 @@ def test_item_models_match_the_regression_on_explicit_products(has_user):
 
 
 def test_odds_of_independent_normal_scores():
-    odds = arm_choice.odds_of_largest(tf.constant([[1.0, 0]], tf.float64), tf.ones([1, 2], tf.float64), None)
+    odds = linear.probability_of_largest(tf.constant([[1.0, 0]], tf.float64), tf.ones([1, 2], tf.float64), None)
     np.testing.assert_allclose(odds, [[0.760250, 0.239750]], atol=1e-5)
     rng = np.random.default_rng(0)
     mean, std = 0.3 * rng.normal(size=(6, 8)), 10 ** rng.uniform(-4, 0.5, (6, 8))
     std[0], std[1, :4], mean[2], mask = 0, 0, 1e6 + 1e-3 * mean[2], rng.random((6, 8)) < 0.8
     draws = np.where(mask, mean + std * rng.normal(size=(50_000, 6, 8)), -np.inf).argmax(2)
-    odds = arm_choice.odds_of_largest(tf.constant(mean), tf.constant(std), tf.constant(mask)).numpy()
+    odds = linear.probability_of_largest(tf.constant(mean), tf.constant(std), tf.constant(mask)).numpy()
     np.testing.assert_allclose(odds, np.eye(8)[draws].mean(0), atol=0.01)
     assert not odds[~mask].any()
 

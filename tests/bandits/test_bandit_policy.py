@@ -98,7 +98,7 @@ def test_users_with_opposite_tastes_get_their_own_item_among_any_number(tmp_path
         np.testing.assert_allclose(serve["scores"](**inputs)["scores"], policy.scores(obs))
         drawn = serve["explore"](**inputs)
         np.testing.assert_allclose(drawn["action_prob"], policy.action_probabilities(obs)[[0, 1], drawn["actions"]])
-    assert len(policy._calls._functions) <= 5  # Not one for each number of items.
+    assert len(policy._Bandit__calls._functions) <= 5  # Not one for each number of items.
     del loaded
 
 

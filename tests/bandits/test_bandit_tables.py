@@ -12,9 +12,8 @@ from bandit_support import bandit, box, quiet, ridge, same_state, with_one
 from loaders import in_session
 
 import tfrl
-from tfrl.bandits import columns
-from tfrl.bandits.frames import Frame
-from tfrl.bandits.table_codec import TableCodec
+from tfrl.bandits import tables
+from tfrl.bandits.table_encoding import TableCodec
 
 pytestmark = pytest.mark.slow
 FEATURES = ["country", "age", "member"]
@@ -181,11 +180,11 @@ def test_the_scale_of_a_column_changes_nothing_and_a_box_warns_of_a_table(policy
 
 @pytest.mark.parametrize(("work", "kept"), [(2**36, [40, 470]), (0, [40, 214])])
 def test_a_long_log_loses_only_the_long_tail_of_its_categories(monkeypatch, work, kept):
-    monkeypatch.setattr(columns, "_MOST_WORK", work)
+    monkeypatch.setattr(tables, "_MOST_WORK", work)
     numbers = np.r_[np.arange(1800) % 600, 599]
-    frame = Frame({"few": [f"a{n % 40}" for n in numbers], "many": [f"b{n}" for n in numbers]}, "The log")
+    frame = tables.TableReader({"few": [f"a{n % 40}" for n in numbers], "many": [f"b{n}" for n in numbers]}, "The log")
     with pytest.warns(UserWarning, match=f"'many' has 600 categories. The {kept[1]} most frequent"):
-        found = columns.find_columns(frame, ["few", "many"], 512)
+        found = tables.infer_columns(frame, ["few", "many"], 512)
     assert [len(each.vocabulary) for each in found] == kept and "b599" in found[1].vocabulary
 
 

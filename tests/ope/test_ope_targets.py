@@ -10,7 +10,7 @@ from bandit_support import TS, bandit, box, learn, quiet
 from gymnasium import spaces
 
 import tfrl
-from tfrl.bandits.fingerprints import Fingerprints, hashes
+from tfrl.bandits.diagnostics import Fingerprints, hash_rows
 
 pytestmark = [quiet, pytest.mark.slow]
 RATES, LOOKS = np.array([0.1, 0.3, 0.5, 0.8]), np.array([1, 0.6])
@@ -100,8 +100,8 @@ def test_rows_that_were_learned_are_named_as_the_cause(tmp_path):
 def test_rows_that_come_again_by_chance_are_not_taken_for_learned_ones(kinds):
     for seed in range(10):
         learned, fresh = np.random.default_rng(seed).integers(kinds, size=(2, 5000))
-        (prints := Fingerprints()).add([learned])
-        assert prints.recognises(hashes([learned])) and not prints.recognises(hashes([fresh]))
+        (prints := Fingerprints()).add(hash_rows([learned]))
+        assert prints.recognises(hash_rows([learned])) and not prints.recognises(hash_rows([fresh]))
 
 
 class FirstOrBest(tfrl.exploration.Exploration):

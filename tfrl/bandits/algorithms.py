@@ -5,11 +5,11 @@ from typing import Any, cast
 from gymnasium import spaces
 
 from tfrl.bandits import linear
-from tfrl.bandits.arms import ThinnedArms
-from tfrl.bandits.candidates import ITEM_KEY, has_items
-from tfrl.bandits.designs import CatalogueSpace
+from tfrl.bandits.arm_set import ArmSpace
+from tfrl.bandits.bandit import Bandit
+from tfrl.bandits.encoding import ITEM_KEY, has_items
 from tfrl.bandits.exploration import ThompsonSampling, UpperConfidenceBound, with_probabilities
-from tfrl.bandits.mixin import Bandit
+from tfrl.bandits.linear_features import CatalogueSpace
 from tfrl.config import Config, Option, option
 from tfrl.errors import ConfigError, UnsupportedSpaceError
 from tfrl.exploration.factory import exploration_class
@@ -90,12 +90,12 @@ def validate_spaces(
         raise UnsupportedSpaceError(f"A bandit needs a Discrete action space, not {action_space}. {advice}")
     if getattr(exploration_class(config.exploration_config["type"]), "wraps_another", False):
         raise ConfigError("RE3 rewards reaching new states, and a bandit's choices lead to none. Remove it.")
-    if has_items(obs_space) and (count := cast(Any, obs_space)[ITEM_KEY].shape[0]) != action_space.n:
+    if has_items(obs_space) and (count := cast(spaces.Box, obs_space[ITEM_KEY]).shape[0]) != action_space.n:
         raise UnsupportedSpaceError(
             f"The observation space has {count} items, but the action space is {action_space}. "
             "Give it one action for each item."
         )
-    offered = int(action_space.n) - (action_space.removed if isinstance(action_space, ThinnedArms) else 0)
+    offered = int(action_space.n) - (action_space.num_removed if isinstance(action_space, ArmSpace) else 0)
     if config.probability_floor * offered > 1 + 1e-9:
         raise ConfigError(
             f"probability_floor is {config.probability_floor}, but {offered} arms can have at most "
@@ -113,7 +113,7 @@ def make_model(
     return model_class(space, action_space, config.model, alpha=config.exploration_config.get("alpha"))
 
 
-def state_probabilities(
+def use_arm_exploration(
     policy: BanditLike, obs_space: spaces.Space, action_space: spaces.Space, config: BanditConfig
 ) -> None:
     policy.exploration = with_probabilities(policy.exploration)
@@ -126,7 +126,7 @@ BanditTFPolicy = build_tf_policy(
     make_model=make_model,
     loss_fn=None,
     mixins=[Bandit],
-    after_init=state_probabilities,
+    after_init=use_arm_exploration,
 )
 
 

@@ -1,31 +1,39 @@
-"""Linear models of a bandit's rewards.
+"""Choosing among K arms, where K may vary: the distribution, and the odds that a random score is the largest."""
 
-LinUCB: Li et al. 2010, arXiv:1003.0146. Linear Thompson sampling: Agrawal and Goyal 2013, arXiv:1209.3352.
-"""
-
+import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
-from tfrl.bandits.arm_choice import ArmDistribution, normal_points, odds_of_largest, without_masked
-from tfrl.bandits.candidates import ITEM_KEY
-from tfrl.bandits.designs import ArmDesign, CatalogueSpace, Design, ItemDesign, float64
-from tfrl.bandits.feature_maps import parse_features
-from tfrl.bandits.level import RewardLevel
-from tfrl.bandits.ridge import BayesianRidge
+from tfrl.bandits.encoding import ITEM_KEY
+from tfrl.bandits.linear_features import (
+    ArmFeaturizer,
+    CatalogueSpace,
+    Featurizer,
+    ItemFeaturizer,
+    float64,
+    parse_features,
+)
+from tfrl.bandits.ridge import BayesianRidge, RewardLevel
 from tfrl.codec.features import without_mask
 from tfrl.config.options import Option, check_keys
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.graph.chunks import in_chunks, size_of
-from tfrl.models.distributions import ActionDistribution
+from tfrl.models.distributions import ActionDistribution, Categorical
+from tfrl.models.laws import CategoricalLaw
 from tfrl.models.rl_module import SaveableModule
 from tfrl.nests import Nest
+
+TIE = 1e-14  # Equal arms may be rounded differently, by their places in a product.
+NODES = 64
+_REACH = 5.5  # Standard deviations beyond which a normal density counts as 0.
 
 LINEAR_OPTIONS = {
     "lambda_": Option(1.0, "The ridge penalty. Without one, the first matrices would be singular.", float, above=0),
@@ -42,6 +50,80 @@ ALPHA = Option(None, kind=float | None, low=0)
 _MANY_ROWS = 256
 
 
+def mask_scores(scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """Scores are in the units of the rewards, so no finite number is sure to be below all of them."""
+    return scores if mask is None else tf.where(mask, scores, tf.constant(-math.inf, scores.dtype))
+
+
+class ArmDistribution(Categorical):
+    """`Categorical` over float64 inputs [B, K], for any K."""
+
+    @classmethod
+    def from_logits(cls, inputs: Any) -> Self:
+        dist = cls(CategoricalLaw(mask_scores(inputs, cls.mask)))
+        dist.inputs = inputs
+        return dist
+
+    @property
+    def logits(self) -> tf.Tensor:
+        """The inputs, with -inf for each arm that is not allowed."""
+        return self._law.logits
+
+    def greedy(self) -> tf.Tensor:
+        """Probabilities [B, K] that the best allowed arms share equally."""
+        scores = self.logits
+        best = tf.reduce_max(scores, 1, keepdims=True)
+        is_best = tf.cast(scores >= best - TIE * tf.abs(best), tf.float64)
+        return is_best / tf.reduce_sum(is_best, 1, keepdims=True)
+
+    def allowed(self) -> tf.Tensor:
+        """[B, K]: 1 for each arm that may be chosen, and 0 for the rest."""
+        return tf.ones_like(self.inputs) if self.mask is None else tf.cast(self.mask, tf.float64)
+
+
+def probability_of_largest(mean: tf.Tensor, std: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """The probability that each of K independent normal scores is the largest. All are [B, K]."""
+    mask = tf.ones_like(mean, tf.bool) if mask is None else mask
+    return in_chunks(_integrate, size_of(mean, 1) * NODES, mean, std, mask)
+
+
+def _integrate(mean: tf.Tensor, std: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """The integral over t of density_k(t) x product over the other arms of P(score < t), by the midpoint rule.
+
+    The largest score is above the largest lower limit, `low`, so each arm matters only from there to at most
+    2 `_REACH` of its own deviations further. Nodes whose spacing grows with their distance from `low` therefore
+    resolve a well-known arm and an untried one at once.
+    """
+    mean -= tf.reduce_max(mask_scores(mean, mask), 1, keepdims=True)
+    unit = tf.reduce_max(tf.where(mask, std, 0.0), 1, keepdims=True) + 1e-150
+    mean, std = mean / unit, tf.maximum(std / unit, 1e-6)  # A score that is certain has no density.
+    mean = mask_scores(mean, mask)
+    low = tf.reduce_max(mean - _REACH * std, 1, keepdims=True)
+    span = mean + _REACH * std - low
+    matters = span > 0
+    finest = _REACH * tf.reduce_min(tf.where(matters, std, 1.0), 1, keepdims=True)
+    stretch = tf.math.log1p(tf.reduce_max(span, 1, keepdims=True) / finest) * ((np.arange(NODES) + 0.5) / NODES)
+    # From here on all numbers are moderate, and float32 is several times as fast.
+    start, slope = (tf.cast(tf.where(matters, part / std, 40.0), tf.float32) for part in (low - mean, finest))
+    growth = tf.exp(tf.cast(stretch, tf.float32))[:, None]  # [B, 1, nodes]
+    z = tf.minimum(start[..., None] + slope[..., None] * (growth - 1), 10.0) * 0.5**0.5  # [B, K, nodes]
+    below = tf.maximum(tf.math.erfc(-z), 1e-9)
+    all_below = tf.reduce_prod(0.5 * below, 1, keepdims=True)
+    probs = slope * tf.reduce_sum(tf.exp(-z * z) / below * (all_below * growth), 2)
+    probs = tf.where(matters, tf.cast(probs, tf.float64), 0.0)
+    return probs / tf.reduce_sum(probs, 1, keepdims=True)
+
+
+@functools.lru_cache(maxsize=4)
+def normal_points(size: int) -> np.ndarray:
+    """1,023 fixed points [1023, size] that cover a standard normal more evenly than random ones would."""
+    # Short Sobol sequences repeat themselves in their later dimensions, so those come from a Latin hypercube.
+    with tf.init_scope():
+        even = tf.math.ndtri(tf.math.sobol_sample(min(size, 32), 1023, dtype=tf.float64)).numpy()
+    rest = np.random.default_rng(0).permuted(np.repeat(even[:, :1], size - even.shape[1], 1), axis=0)
+    return np.concatenate([even, rest], 1) / even[:, 0].std()
+
+
 class LinearModel(SaveableModule):
     """What the linear models share. They take encoded observations and give float64 [B, K].
 
@@ -51,7 +133,7 @@ class LinearModel(SaveableModule):
 
     _share_of_error: ClassVar[float] = 1.0
     _may_round: ClassVar[bool] = False  # Whether float32 will do for the uncertainty of a large batch.
-    _design_class: ClassVar[type[Design]]
+    _featurizer_class: ClassVar[type[Featurizer]]
     reads_mask: ClassVar[bool] = False  # Whether what `forward_exploration` gives for one arm depends on the mask.
 
     def __init__(
@@ -65,12 +147,12 @@ class LinearModel(SaveableModule):
         settings = check_keys(LINEAR_OPTIONS, model_config or {}, "model")
         super().__init__(observation_space, action_space, settings, arguments={"alpha": alpha}, dtype="float64")
         self._fixed_alpha = ALPHA.check(alpha, "exploration_config.alpha")
-        self.design = design = self._design_class(without_mask(observation_space), action_space, settings)
-        shape = design.count, design.size, settings["lambda_"]
+        self.featurizer = featurizer = self._featurizer_class(without_mask(observation_space), action_space, settings)
+        shape = featurizer.count, featurizer.size, settings["lambda_"]
         # Checkpoints find variables by position, so the released ones come first.
         self.ridge = BayesianRidge(*shape)
-        self.features = design.features
-        self.level = RewardLevel(*shape, settings["intercept"], alpha is None) if design.may_have_level else None
+        self.features = featurizer.features
+        self.level = RewardLevel(*shape, settings["intercept"], alpha is None) if featurizer.may_have_level else None
         self.on_trial: Callable[[], tf.Tensor | None] = lambda: None  # [K], 1 or 0. A policy sets it.
         self.is_refitted = False  # Whether a policy sees to `features`.
         self.built = True
@@ -107,7 +189,7 @@ class LinearModel(SaveableModule):
         arms = tf.cast(arms, tf.int32)
 
         def features(rows: slice) -> tf.Tensor:
-            return self.design.played(nests.map_leaves(lambda leaf: leaf[rows], obs), arms[rows])
+            return self.featurizer.played(nests.map_leaves(lambda leaf: leaf[rows], obs), arms[rows])
 
         index = arms if self.ridge.count > 1 else tf.zeros_like(arms)
         return self.ridge.fit(features, rewards, index, weights, None if self.has_fixed_alpha else self.level)
@@ -146,11 +228,11 @@ class LinearModel(SaveableModule):
 class DiscreteLinearModel(LinearModel):
     """A regression for each arm, on all of the observation's features."""
 
-    _design_class = ArmDesign
-    design: ArmDesign
+    _featurizer_class = ArmFeaturizer
+    featurizer: ArmFeaturizer
 
     def expected_rewards(self, obs: Any) -> tf.Tensor:
-        return tf.matmul(self.design.context(obs), self.ridge.theta.value, transpose_b=True)
+        return tf.matmul(self.featurizer.context(obs), self.ridge.theta.value, transpose_b=True)
 
     def _variances(self, obs: Any) -> tf.Tensor:
         arms, size = self.ridge.count, self.ridge.size
@@ -164,7 +246,7 @@ class DiscreteLinearModel(LinearModel):
                 return _fast_norms(root, x)
             return tf.cond(rows < _MANY_ROWS, lambda: _squared_norms(root, x), lambda: _fast_norms(root, x))
 
-        return tf.reshape(in_chunks(of_rows, arms * size, self.design.context(obs)), [-1, arms])
+        return tf.reshape(in_chunks(of_rows, arms * size, self.featurizer.context(obs)), [-1, arms])
 
 
 @keras.saving.register_keras_serializable("tfrl")
@@ -175,32 +257,32 @@ class ParametricLinearModel(LinearModel):
     features with each of the item's. The intercept is added to both, which brings in their own effects too.
     """
 
-    _design_class = ItemDesign
-    design: ItemDesign
+    _featurizer_class = ItemFeaturizer
+    featurizer: ItemFeaturizer
 
     def expected_rewards(self, obs: Any) -> tf.Tensor:
-        theta = tf.reshape(self.ridge.theta.value, [self.design.user_size, self.design.item_size])
+        theta = tf.reshape(self.ridge.theta.value, [self.featurizer.user_size, self.featurizer.item_size])
 
         def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
             tastes = users @ theta  # [B, d]
-            if self.design.shares_items:
+            if self.featurizer.shares_items:
                 return tf.matmul(tastes, items[0], transpose_b=True)
             return tf.linalg.matvec(items, tastes)
 
-        return self.design.over_rows(of_rows, None, obs)
+        return self.featurizer.over_rows(of_rows, None, obs)
 
     def _by_user(self, vectors: tf.Tensor) -> tf.Tensor:
         """M vectors of coefficients [M, u x d] as [u, d x M], so that a product with users gives their tastes."""
-        return tf.reshape(tf.transpose(vectors), [self.design.user_size, -1])
+        return tf.reshape(tf.transpose(vectors), [self.featurizer.user_size, -1])
 
     def _variances(self, obs: Any) -> tf.Tensor:
-        root, size = self.ridge.root.value[0], self.design.item_size
-        if not self.design.has_users:
+        root, size = self.ridge.root.value[0], self.featurizer.item_size
+        if not self.featurizer.has_users:
 
             def of_items(_: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
                 return tf.reduce_sum(tf.square(tf.tensordot(items, root, [[2], [1]])), 2)
 
-            return self.design.over_rows(of_items, None, obs)
+            return self.featurizer.over_rows(of_items, None, obs)
         by_user = self._by_user(root)
 
         def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
@@ -209,7 +291,7 @@ class ParametricLinearModel(LinearModel):
             covariance = tf.matmul(spread, spread, transpose_b=True)
             return tf.maximum(tf.reduce_sum((items @ covariance) * items, 2), 0.0)
 
-        return self.design.over_rows(of_rows, size * (self.ridge.size + self.design.count_items(obs)), obs)
+        return self.featurizer.over_rows(of_rows, size * (self.ridge.size + self.featurizer.count_items(obs)), obs)
 
 
 class _UpperBounds(LinearModel):
@@ -226,10 +308,10 @@ class _PosteriorDraws(LinearModel):
 
     def forward_exploration(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The log-probabilities that each arm's draw is the largest of those allowed."""
-        odds = self._odds(batch["obs"], batch.get("action_mask"))
-        return {"action_dist_inputs": tf.where(odds == 0, tf.constant(-1e9, tf.float64), tf.math.log(odds))}
+        probs = self._win_probabilities(batch["obs"], batch.get("action_mask"))
+        return {"action_dist_inputs": tf.where(probs == 0, tf.constant(-1e9, tf.float64), tf.math.log(probs))}
 
-    def _odds(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
+    def _win_probabilities(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
         raise NotImplementedError
 
 
@@ -251,9 +333,9 @@ class DiscreteLinearModelThompsonSampling(_PosteriorDraws, DiscreteLinearModel):
         mean = self.expected_rewards(obs)
         return mean + self.uncertainty(obs) * _noise(tf.shape(mean))
 
-    def _odds(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
+    def _win_probabilities(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
         mean = self.expected_rewards(obs)
-        return tf.ensure_shape(odds_of_largest(mean, self._bonus(obs), mask), mean.shape)
+        return tf.ensure_shape(probability_of_largest(mean, self._bonus(obs), mask), mean.shape)
 
 
 @keras.saving.register_keras_serializable("tfrl")
@@ -263,36 +345,36 @@ class ParametricLinearModelThompsonSampling(_PosteriorDraws, ParametricLinearMod
     def call(self, obs: Any, training: bool = False) -> tf.Tensor:
         def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
             draws = self._coefficients(_noise([size_of(users, 0), self.ridge.size]))
-            draws = tf.reshape(draws, [-1, self.design.user_size, self.design.item_size])
+            draws = tf.reshape(draws, [-1, self.featurizer.user_size, self.featurizer.item_size])
             return tf.linalg.matvec(items, tf.einsum("bu,bud->bd", users, draws))
 
-        return self.design.over_rows(of_rows, None, obs)
+        return self.featurizer.over_rows(of_rows, None, obs)
 
     def _coefficients(self, noise: tf.Tensor) -> tf.Tensor:
         return self.ridge.theta.value + self.alpha() * (noise @ self.ridge.root.value[0])
 
-    def _odds(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
+    def _win_probabilities(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
         """Items share theta, so their scores are correlated and the odds have no closed form.
 
         They are the shares of wins among fixed points of the posterior: the same each time that they are asked for.
         """
-        count, size = self.design.count_items(obs), self.design.item_size
+        count, size = self.featurizer.count_items(obs), self.featurizer.item_size
         points = normal_points(self.ridge.size)
-        if self.design.catalogue is not None:  # The first 2^n - 1 points are as evenly spread as all of them.
+        if self.featurizer.catalogue is not None:  # The first 2^n - 1 points are as evenly spread as all of them.
             points = points[: 1023 if count <= 1024 else 255 if count <= 4096 else 127]
         draws = self._by_user(self._coefficients(tf.constant(points)))
 
         def of_rows(users: tf.Tensor, items: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
             tastes = tf.reshape(users @ draws, [-1, size, len(points)])
             scores = tf.matmul(tastes, items, transpose_a=True, transpose_b=True)  # [b, points, K]
-            allowed = without_masked(scores, mask[:, None])
+            allowed = mask_scores(scores, mask[:, None])
             # Equal items share their wins.
             wins = tf.cast(allowed == tf.reduce_max(allowed, 2, keepdims=True), tf.float64)
-            odds = tf.reduce_mean(wins / tf.reduce_sum(wins, 2, keepdims=True), 1)
-            return tf.where(tf.math.is_finite(scores[:, 0]), odds, math.nan)
+            probs = tf.reduce_mean(wins / tf.reduce_sum(wins, 2, keepdims=True), 1)
+            return tf.where(tf.math.is_finite(scores[:, 0]), probs, math.nan)
 
         mask = tf.ones([size_of(nests.flatten(obs)[0], 0), count], tf.bool) if mask is None else mask
-        return self.design.over_rows(of_rows, len(points) * (count + size), obs, mask)
+        return self.featurizer.over_rows(of_rows, len(points) * (count + size), obs, mask)
 
 
 def _squared_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -307,8 +389,8 @@ def _fast_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     rough_root, rough_x = tf.cast(root, tf.float32), tf.cast(x, tf.float32)
     norms = _squared_norms(rough_root, rough_x)
     uncancelled = tf.matmul(tf.square(rough_x), tf.reduce_sum(tf.square(rough_root), 1), transpose_b=True)
-    is_sound = tf.reduce_all((norms > 1e-3 * uncancelled + 1e-20) & (norms < 1e20))
-    return tf.cond(is_sound, lambda: tf.cast(norms, tf.float64), lambda: _squared_norms(root, x))
+    is_accurate = tf.reduce_all((norms > 1e-3 * uncancelled + 1e-20) & (norms < 1e20))
+    return tf.cond(is_accurate, lambda: tf.cast(norms, tf.float64), lambda: _squared_norms(root, x))
 
 
 def _noise(shape: Any) -> tf.Tensor:

@@ -3,34 +3,36 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import keras
 import numpy as np
+import tensorflow as tf
 
 from tfrl import nests
-from tfrl.bandits.codec import BanditCodec
-from tfrl.bandits.feature_maps import LANDMARKS, KernelFeatures
-from tfrl.bandits.feature_training import FeatureTrainer
+from tfrl.bandits.arm_set import cold_start
+from tfrl.bandits.encoding import BanditCodec, take_rows
 from tfrl.bandits.linear import LinearModel
-from tfrl.bandits.newcomers import start_from_peers
+from tfrl.bandits.linear_features import LANDMARKS, KernelFeatures, NetworkFeatures
 from tfrl.errors import ConfigError
-from tfrl.nests import Nest
+from tfrl.nests import Columns, Nest
 
-PREFIX = "refit/"
+REFIT_PREFIX = "refit/"
 _FIRST_REFIT = 100  # Rows.
 _GROWTH = 0.25  # Of the rows kept, from one refit of a network to the next.
 _FOR_A_SCALE = 4096  # Rows from which a kernel takes its scale.
 _REPLAYED_AT_ONCE = 8192
 
+_BATCH, _STEPS_IN_A_ROUND, _MOST_ROUNDS = 128, 50, 100
+_PATIENCE = 4  # Rounds without a better error on the rows that are held out.
+_HELD_OUT, _MOST_HELD_OUT = 8, 4096  # One row in so many, and so many at most.
 
-class Played(NamedTuple):
+
+class PlayedRows(NamedTuple):
     """Rows as `BanditCodec.to_keep` gives them."""
 
     obs: Nest
     arms: np.ndarray
     rewards: np.ndarray
     weights: np.ndarray
-
-    def rows(self, index: slice | np.ndarray) -> "Played":
-        return Played(*(nests.map_leaves(lambda leaf: leaf[index], part) for part in self))
 
 
 class Refitter:
@@ -63,22 +65,22 @@ class Refitter:
         gap = self._every or max(_FIRST_REFIT, _GROWTH * min(self._fitted_at, self._capacity))
         return self._seen + coming >= self._fitted_at + gap
 
-    def refit(self, coming: int, take: Callable[[np.ndarray], Played]) -> None:
+    def refit(self, batch: Columns) -> None:
         """Before `coming` rows are learned, which `take` gives by their numbers. They help to fit the features."""
         model, rng = self._model, np.random.default_rng([self._seed, self._seen])
-        most = _FOR_A_SCALE if self._is_kernel else self._capacity
-        fresh = take(np.sort(rng.choice(coming, min(coming, most), replace=False)))
-        rows = self._unflattened(_joined([each for each in (self._kept(), _leaves(fresh)) if each]))
+        coming, most = len(batch["rewards"]), _FOR_A_SCALE if self._is_kernel else self._capacity
+        fresh = self._leaves_of(batch, np.sort(rng.choice(coming, min(coming, most), replace=False)))
+        rows = self._unflattened(_joined([each for each in (self._kept(), fresh) if each]))
         if isinstance(model.features, KernelFeatures):
-            rows = rows.rows(rng.permutation(len(rows.arms)))
-            model.features.fit(model.design.kernel_inputs(self._codec.encode_obs(rows.obs), rows.arms).numpy())
+            rows = take_rows(rows, rng.permutation(len(rows.arms)))
+            model.features.fit(model.featurizer.kernel_inputs(self._codec.encode_obs(rows.obs), rows.arms).numpy())
         else:
             self._trainer.train(self._codec.encode_obs(rows.obs), *rows[1:], rng)
         self._fitted_at = self._seen + coming
         self._replay()
 
     def _replay(self) -> None:
-        model, roster = self._model, self._codec.roster
+        model, arm_set = self._model, self._codec.arm_set
         model.ridge.clear()
         if model.level is not None:
             model.level.clear()
@@ -86,23 +88,23 @@ class Refitter:
             return
         kept = self._unflattened(self._kept())
         # Arms on trial start from the others again, in the new features, and their own rows come after that.
-        is_later = roster.is_on_trial[kept.arms]
-        self._fit(kept.rows(~is_later))
-        if model.level is not None and roster.is_on_trial.any():
-            is_peer = ~(roster.is_on_trial | roster.is_removed)
-            start_from_peers(model.ridge, model.level, np.flatnonzero(roster.is_on_trial), is_peer)
-        self._fit(kept.rows(is_later))
+        is_later = arm_set.is_on_trial[kept.arms]
+        self._fit(take_rows(kept, ~is_later))
+        if model.level is not None and arm_set.has_trials:
+            cold_start(model.ridge, model.level, np.flatnonzero(arm_set.is_on_trial), arm_set.is_established)
+        self._fit(take_rows(kept, is_later))
 
-    def _fit(self, played: Played) -> None:
+    def _fit(self, played: PlayedRows) -> None:
         for start in range(0, len(played.arms), _REPLAYED_AT_ONCE):
-            obs, arms, rewards, weights = played.rows(slice(start, start + _REPLAYED_AT_ONCE))
+            obs, arms, rewards, weights = take_rows(played, slice(start, start + _REPLAYED_AT_ONCE))
             self._model.partial_fit(self._codec.encode_obs(obs), rewards, arms, weights)
 
-    def keep(self, count: int, take: Callable[[np.ndarray], Played]) -> None:
+    def keep(self, batch: Columns) -> None:
         """After `count` rows have been learned."""
+        count = len(batch["rewards"])
         self._seen += count
         if self._is_active():
-            self._pieces.append(_leaves(take(np.arange(max(count - self._capacity, 0), count))))
+            self._pieces.append(self._leaves_of(batch, np.arange(max(count - self._capacity, 0), count)))
             if len(self._pieces) > 256 or sum(len(piece[0]) for piece in self._pieces) > 2 * self._capacity:
                 self._kept()
         elif self._is_kernel:
@@ -114,23 +116,101 @@ class Refitter:
         self._pieces = [[leaf[-self._capacity :].copy() for leaf in _joined(self._pieces)]] if self._pieces else []
         return self._pieces[0] if self._pieces else []
 
-    def _unflattened(self, leaves: list[np.ndarray]) -> Played:
-        return Played(self._codec.packed(leaves[3:]), *leaves[:3])
+    def _leaves_of(self, batch: Columns, index: np.ndarray) -> list[np.ndarray]:
+        """The rows `index` as they are kept and saved: arms, rewards, weights, and then the observation's leaves."""
+        rows = take_rows(batch, index)
+        obs, arms = self._codec.rows_for_refit(rows["obs"], rows["actions"])
+        return [arms, rows["rewards"], rows.get("weights", np.ones(len(index))), *nests.flatten(obs)]
+
+    def _unflattened(self, leaves: list[np.ndarray]) -> PlayedRows:
+        return PlayedRows(self._codec.obs_from_leaves(leaves[3:]), *leaves[:3])
 
     def get_state(self) -> dict[str, np.ndarray]:
         counts = np.array([self._seen, self._fitted_at, self._missed])
-        return {f"{PREFIX}{index}": each.copy() for index, each in enumerate([counts, *self._kept()])}
+        return {f"{REFIT_PREFIX}{index}": each.copy() for index, each in enumerate([counts, *self._kept()])}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        count = sum(name.startswith(PREFIX) for name in state)
-        counts, *leaves = [np.array(state[f"{PREFIX}{index}"]) for index in range(count)] or [np.zeros(3)]
+        count = sum(name.startswith(REFIT_PREFIX) for name in state)
+        counts, *leaves = [np.array(state[f"{REFIT_PREFIX}{index}"]) for index in range(count)] or [np.zeros(3)]
         self._seen, self._fitted_at, self._missed = map(int, counts)
         self._pieces = [leaves] if leaves else []
 
 
-def _leaves(played: Played) -> list[np.ndarray]:
-    return [*played[1:], *nests.flatten(played.obs)]
-
-
 def _joined(pieces: list[list[np.ndarray]]) -> list[np.ndarray]:
     return [np.concatenate(leaves) for leaves in zip(*pieces, strict=True)]
+
+
+class FeatureTrainer:
+    """Each training starts from the present weights, with a new optimizer's state, so it has none to save."""
+
+    def __init__(self, model: LinearModel) -> None:
+        self._model = model
+        self._traced_for: list[int] | None = None
+
+    def _prepare(self, features: NetworkFeatures) -> None:
+        model, learned = self._model, features.learned()
+        self._traced_for = list(map(id, learned))
+        self._head = head = keras.Variable(np.zeros(model.ridge.theta.shape), dtype="float64")
+        given = getattr(features.network(), "optimizer", None)
+        optimizer = keras.optimizers.Adam(3e-3) if given is None else type(given).from_config(given.get_config())
+        optimizer.build(moved := [*learned, head])
+        self._fresh = [(each, each.numpy()) for each in optimizer.variables]
+
+        def error(rows: Nest, picked: tf.Tensor, losses: list[tf.Tensor] | None = None) -> tf.Tensor:
+            obs, arms, targets, weights = nests.map_leaves(lambda leaf: tf.gather(leaf, picked), rows)
+            heads = tf.gather(tf.identity(head.value), arms % model.ridge.count)
+            predicted = tf.reduce_sum(model.featurizer.played(obs, arms, losses) * heads, 1)
+            return tf.reduce_mean(weights * tf.square(predicted - targets))
+
+        def run_round(rows: Nest, batches: tf.Tensor, held_out: tf.Tensor) -> tf.Tensor:
+            def step(number: tf.Tensor) -> tuple[tf.Tensor]:
+                losses: list[tf.Tensor] = []
+                with tf.GradientTape() as tape:
+                    tape.watch(values := [each.value for each in moved])
+                    loss = error(rows, batches[number], losses)
+                    loss += sum(tf.cast(tf.reduce_sum(each), tf.float64) for each in losses)
+                    loss = optimizer.scale_loss(loss)
+                optimizer.apply(tape.gradient(loss, values, unconnected_gradients="zero"), moved)
+                return (number + 1,)
+
+            tf.while_loop(lambda number: number < _STEPS_IN_A_ROUND, step, (0,), parallel_iterations=1)
+            return error(rows, held_out)
+
+        self._run_round: Callable[..., tf.Tensor] = run_round
+        self._traced: Callable[..., tf.Tensor] | None = None
+
+    def train(
+        self, obs: Nest, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        """On encoded rows, until the error on some that are held out stops falling."""
+        features, level = self._model.features, self._model.level
+        assert isinstance(features, NetworkFeatures)
+        if self._traced_for != list(map(id, features.learned())):
+            self._prepare(features)
+        mean, scale = rewards.mean() * self._model.model_config["intercept"], rewards.std()
+        if not scale or not weights.any():
+            return
+        for variable, value in self._fresh:
+            variable.assign(value)
+        head = self._model.ridge.theta.numpy().copy()
+        head[:, -1] -= mean if level is not None or head.any() else 0
+        self._head.assign(head / scale)
+        columns = obs, arms, (rewards - mean) / scale, weights / weights.mean()
+        rows = nests.map_leaves(tf.convert_to_tensor, columns)
+        if self._traced is None:
+            free = nests.map_leaves(lambda leaf: tf.TensorSpec([None, *leaf.shape[1:]], leaf.dtype), rows)
+            specs = [free, tf.TensorSpec([_STEPS_IN_A_ROUND, _BATCH], tf.int64), tf.TensorSpec([None], tf.int64)]
+            self._traced = tf.function(self._run_round, input_signature=specs, autograph=False)
+        # A row that was held out before is held out again, for as long as none has been dropped.
+        numbers = np.arange(len(arms))
+        is_held = numbers % max(_HELD_OUT, len(arms) // _MOST_HELD_OUT) == 1
+        least, best, waited = np.inf, features.get_weights(), 0
+        for _ in range(_MOST_ROUNDS):
+            batches = rng.choice(numbers[~is_held], (_STEPS_IN_A_ROUND, _BATCH))
+            found = float(self._traced(rows, batches, numbers[is_held]))
+            if found < least:
+                least, best, waited = found, features.get_weights(), 0
+            elif (waited := waited + 1) == _PATIENCE:
+                break
+        features.set_weights(best)
+        features.record_outputs()

@@ -1,19 +1,214 @@
-"""Bayesian ridge regressions as variables, which a batch of rows moves all at once or not at all."""
+"""The arithmetic of Bayesian ridge regressions in square-root form: adding rows, and forgetting them.
+
+With A = lambda I + sum of w x x^T, each keeps theta = A^-1 sum of w r x and a `root` with root^T root = A^-1.
+A itself is never formed: its condition number is the square of the root's, and large or collinear features would
+round lambda away. New rows are whitened by the root, and the root is corrected by their Cholesky factor.
+"""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from tfrl.bandits.level import RewardLevel
-from tfrl.bandits.posterior import Posterior, add_row, add_rows, forget
 from tfrl.errors import ConfigError
 from tfrl.graph.chunks import BUDGET, size_of
 from tfrl.graph.variables import as_tf
 from tfrl.memory import machine_memory
 
+_MAX_PASSES = 6
+# Forgetting factorises a matrix whose condition number is up to 2 ** halvings, so it goes in steps.
+_HALVINGS_IN_A_STEP = 20.0
+_MAX_STEPS = 10
+
+# The entries of `summary`. Weights that were learned without a level have the first at 0, and go on without one.
+IS_ON, WEIGHT, MEAN, LOW, HIGH = range(5)
 _WORKING_COPIES = 8  # Of the roots, during an update that touches all of them.
+
+
+class Posterior(NamedTuple):
+    """Of K regressions on D features."""
+
+    root: tf.Tensor  # [K, D, D]
+    theta: tf.Tensor  # [K, D]
+    tallies: tf.Tensor  # [K, 2]: the sums of the weights, and of squared standardised prediction errors.
+
+
+def forget(old: Posterior, halvings: tf.Tensor, most: float, lambda_: float, prior: tf.Tensor) -> Posterior:
+    """Halves the weight of every row so far `halvings` times, which is at most `most`. In O(K D^3).
+
+    The penalty keeps its strength, so what no row renews returns to the `prior` mean [D], and never beyond
+    (Russac et al. 2019, arXiv:1909.09146).
+    """
+    identity = tf.eye(old.theta.shape[1], dtype=tf.float64)
+
+    def fade(state: Posterior, halvings: tf.Tensor) -> Posterior:
+        # The new A, which is kept A + renewed I, whitened by the old root.
+        kept, renewed = tf.exp(-math.log(2) * halvings), -lambda_ * tf.math.expm1(-math.log(2) * halvings)
+        factor = tf.linalg.cholesky(kept * identity + renewed * tf.matmul(state.root, state.root, transpose_b=True))
+        root = tf.linalg.triangular_solve(factor, state.root)
+        gap = state.theta - prior
+        lost = renewed * tf.linalg.matvec(root, tf.linalg.matvec(root, gap), transpose_a=True)
+        errors = renewed * tf.nn.relu(tf.reduce_sum(gap * (gap - lost), 1))
+        return Posterior(root, state.theta - lost, kept * state.tallies + tf.stack([0 * errors, errors], 1))
+
+    if most <= _HALVINGS_IN_A_STEP:
+        return fade(old, halvings)
+
+    def step(left: tf.Tensor, state: Posterior) -> tuple[tf.Tensor, Posterior]:
+        return left - _HALVINGS_IN_A_STEP, fade(state, tf.minimum(left, _HALVINGS_IN_A_STEP))
+
+    return tf.while_loop(lambda left, _: left > 0, step, (halvings, old), maximum_iterations=_MAX_STEPS)[1]
+
+
+def add_row(old: Posterior, x: tf.Tensor, reward: tf.Tensor, weight: tf.Tensor) -> Posterior:
+    """Potter's square-root update of one regression by one row x [1, D], in O(D^2) and with no factorisation."""
+    scale = tf.sqrt(weight)
+    x = x * scale
+    z = tf.reduce_sum(old.root * x[:, None], 2)  # [1, D]
+    gain = tf.reduce_sum(old.root * z[:, :, None], 1)  # A^-1 x
+    variance = 1 + tf.reduce_sum(z * z)
+    error = scale * reward - tf.reduce_sum(x * old.theta)
+    # An infinite variance would pass for a row that says nothing.
+    variance = tf.where(tf.math.is_finite(variance), variance, tf.constant(math.nan, tf.float64))
+    return Posterior(
+        old.root - (z / (variance + tf.sqrt(variance)))[:, :, None] * gain[:, None],
+        old.theta + gain * (error / variance),
+        old.tallies + tf.stack([weight, error * error / variance], 1),
+    )
+
+
+def add_rows(
+    old: Posterior, x: tf.Tensor, rewards: tf.Tensor, index: tf.Tensor, weights: tf.Tensor | None
+) -> Posterior:
+    """Updates T regressions by rows x [B, D], in O(B D^2 + T D^3).
+
+    Where the whitened rows are ill-conditioned, the factor found serves to whiten them again: shifted Cholesky QR
+    (Fukaya et al. 2020, arXiv:1809.11085), which is as accurate as QR and usually needs a single pass.
+    """
+    count, size = tf.shape(old.theta)[0], x.shape[1]
+    picks, owner, sizes = _blocks(index, count)
+    rows = tf.concat([x, rewards[:, None]], 1)
+    if weights is not None:
+        rows *= tf.sqrt(weights)[:, None]
+    rows = tf.gather(tf.concat([rows, tf.zeros([1, size + 1], tf.float64)], 0), picks)  # [blocks, m, D + 1]
+    to_error = tf.concat([-old.theta, tf.ones([count, 1], tf.float64)], 1)[:, None]
+    shift = 2e-14 * max(size, 50)  # Just above the rounding error of a Gram matrix.
+
+    def whiten(root: tf.Tensor, prior: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """`prior` [T, D, D] is the old A, whitened by `root`."""
+        # One product gives the whitened features and the prediction errors, and one more all their moments.
+        transform = tf.concat([tf.concat([root, tf.zeros([count, size, 1], tf.float64)], 2), to_error], 1)
+        z = tf.matmul(rows, tf.gather(transform, owner), transpose_b=True)
+        moments = tf.math.unsorted_segment_sum(tf.matmul(z, z, transpose_a=True), owner, count)
+        gram = moments[:, :size, :size] + prior
+        diagonal = tf.linalg.diag_part(gram) * (1 + shift)
+        factor = tf.linalg.cholesky(tf.linalg.set_diag(gram, diagonal))
+        is_rough = tf.reduce_min(tf.square(tf.linalg.diag_part(factor)) / diagonal) < 1e-3
+        solved = tf.linalg.triangular_solve(factor, tf.concat([root, moments[:, :size, size:]], 2))
+        # An infinite pivot would pass for certainty, and leave a finite root.
+        squared_errors = tf.where(tf.reduce_sum(diagonal, 1) < math.inf, moments[:, size, size], math.inf)
+        return is_rough, factor, solved, squared_errors
+
+    def refine() -> tf.Tensor:
+        def again(_: tf.Tensor, factor: tf.Tensor, solved: tf.Tensor, change: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            change = tf.linalg.triangular_solve(factor, change)
+            return *whiten(solved[..., :size], tf.matmul(change, change, transpose_b=True))[:3], change
+
+        start = (is_rough, factor, solved, tf.eye(size, batch_shape=[count], dtype=tf.float64))
+        return tf.while_loop(lambda rough, *_: rough, again, start, maximum_iterations=_MAX_PASSES)[2]
+
+    is_rough, factor, solved, squared_errors = whiten(old.root, tf.eye(size, batch_shape=[1], dtype=tf.float64))
+    root, explained = tf.split(tf.cond(is_rough, refine, lambda: solved), [size, 1], 2)
+    unexplained = tf.abs(squared_errors - tf.reduce_sum(explained * explained, [1, 2]))  # Rounding may flip a 0.
+    total = tf.cast(sizes, tf.float64) if weights is None else tf.math.unsorted_segment_sum(weights, index, count)
+    return Posterior(
+        root,
+        old.theta + tf.matmul(explained, root, transpose_a=True)[:, 0],
+        old.tallies + tf.stack([total, unexplained], 1),
+    )
+
+
+def _blocks(index: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Deals B rows into equal blocks that each belong to one regression, for one batched product over all.
+
+    Returns (rows [blocks, m] with B for padding, each block's regression, each regression's number of rows).
+    However unevenly the rows fall, there are at most 2 `count` blocks, and at most about 1.5 B padded rows.
+    """
+    rows = tf.size(index)
+    sizes = tf.math.unsorted_segment_sum(tf.ones_like(index), index, count)
+    # Nearly equal shares get a block each; the mean as the width would give half of them two.
+    width = tf.minimum(tf.reduce_max(sizes), 3 * rows // (2 * count) + 1)
+    blocks = (sizes + width - 1) // width
+    last_block, ends = tf.cumsum(blocks), tf.cumsum(sizes)
+    numbers = tf.range(last_block[-1])
+    owner = tf.searchsorted(last_block, numbers, side="right")
+    starts = tf.gather(ends - sizes - (last_block - blocks) * width, owner) + numbers * width
+    places = starts[:, None] + tf.range(width)
+    order = tf.concat([tf.math.top_k(-index, rows).indices, [rows]], 0)
+    return tf.gather(order, tf.where(places < tf.gather(ends, owner)[:, None], places, rows)), owner, sizes
+
+
+class RewardLevel(keras.Layer):
+    """For `count` regressions on `size` features, of which the last is the intercept if there is one."""
+
+    def __init__(self, count: int, size: int, lambda_: float, has_intercept: bool, is_on: bool) -> None:
+        super().__init__(dtype="float64")
+        self._penalty, self.has_intercept = lambda_, has_intercept
+        self._intercept = np.eye(size)[-1] * has_intercept
+        self.summary = self.add_weight((5,), "zeros", name="summary", trainable=False)
+        # lambda A^-1 e: how each theta follows the prior mean of its intercept. Kept, to save reading all roots.
+        self.pull = self.add_weight((count, size), "zeros", name="pull", trainable=False)
+        self.summary.assign(np.eye(5)[IS_ON] * is_on)
+        self.clear()
+        self.built = True
+
+    def clear(self) -> None:
+        """Forgets every row."""
+        self.summary.assign(self.summary.numpy() * np.eye(5)[IS_ON])
+        self.pull.assign(np.broadcast_to(self._intercept, self.pull.shape))
+
+    def prior_mean(self) -> tf.Tensor:
+        """Of each theta, [D]."""
+        summary = self.summary.value
+        return summary[IS_ON] * summary[MEAN] * self._intercept
+
+    def pull_of(self, root: tf.Tensor) -> tf.Tensor:
+        """[K, D], from roots [K, D, D]."""
+        return (self._penalty * self.has_intercept) * tf.reduce_sum(root * root[:, :, -1:], 1)
+
+    def summary_after(
+        self, rewards: tf.Tensor, weights: tf.Tensor | None, fading: tf.Tensor | None, kept: tf.Tensor | None
+    ) -> tf.Tensor:
+        """`fading` [B] and `kept` are the shares of their weights that these rows and the earlier ones have left."""
+        is_on, weight, mean, low, high = tf.unstack(self.summary.value)
+        weights = tf.ones_like(rewards) if weights is None else weights
+        is_first, weight = weight == 0, (weight if kept is None else kept * weight) + tf.reduce_sum(weights)
+        # Counted from one of the rewards, equal ones have exactly their own mean.
+        start = tf.where(is_first, rewards[tf.argmax(weights)], mean)
+        mean = start + tf.math.divide_no_nan(tf.reduce_sum(weights * (rewards - start)), weight)
+        # An extreme fades towards the mean as an error would, so that it is forgotten too.
+        new = rewards - mean if fading is None else tf.sqrt(fading) * (rewards - mean)
+        old = tf.where(is_first, tf.zeros_like(mean), tf.stack([low, high]) - mean)
+        gaps = tf.concat([new, old if kept is None else tf.sqrt(kept) * old], 0)
+        return tf.stack([is_on, weight, mean, mean + tf.reduce_min(gaps), mean + tf.reduce_max(gaps)])
+
+    def recentred(self, old: Posterior, pull: tf.Tensor, summary: tf.Tensor) -> Posterior:
+        """The regressions that the same rows would have given under the mean in `summary`."""
+        if not self.has_intercept:
+            return old
+        before = self.summary.value[MEAN]
+        shift = summary[IS_ON] * (summary[MEAN] - before)
+        weight, errors = tf.unstack(old.tallies, 2, axis=1)
+        more = self._penalty * shift * (shift * (1 - pull[:, -1]) - 2 * (old.theta[:, -1] - before))
+        errors = tf.where(weight > 0, tf.nn.relu(errors + more), errors)
+        return Posterior(old.root, old.theta + shift * pull, tf.stack([weight, errors], 1))
+
+    def spread(self, summary: tf.Tensor, largest: tf.Tensor) -> tf.Tensor:
+        """What stands for the `largest` reward where 0 means nothing."""
+        return tf.where(summary[IS_ON] > 0, summary[HIGH] - summary[LOW], largest) if self.has_intercept else largest
 
 
 class BayesianRidge(keras.Layer):

@@ -1,21 +1,157 @@
-"""A bandit's signatures. An export has no Python to check its requests, and the argmax of NaN would be arm 0."""
+"""Running a bandit's tensor functions: one thread at a time, and one trace for any number of candidates."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
-from tfrl.bandits.candidates import ITEM_KEY
-from tfrl.bandits.codec import BanditCodec, CandidateCodec
+from tfrl.bandits.encoding import ITEM_KEY, BanditCodec, CandidateCodec, take_rows
+from tfrl.bandits.exploration import ArmExploration
+from tfrl.bandits.linear import NODES, ArmDistribution
+from tfrl.data.sample_batch import SampleBatch
 from tfrl.export.signatures import BY_ROW, Endpoint
+from tfrl.graph import seeds
+from tfrl.graph.chunks import BUDGET, size_of
+from tfrl.graph.compilation import Compiled, Compiler
 from tfrl.nests import Columns, Nest
+from tfrl.policy.parts import Parts
 from tfrl.spaces import MASK_KEY
 
+_STATIC_BATCH_SIZES = {1, 256, 512, 1024, 2048}
+
 SLATE = "slate"
+SCORES = "action_dist_inputs"  # The column [B, K] that every answer has, so that overflow can be refused.
 
 
-class Guard:
+class FairLock:
+    """A re-entrant lock that a thread in a tight loop cannot take again ahead of one that is waiting."""
+
+    def __init__(self) -> None:
+        self._gate, self._lock = threading.Lock(), threading.Lock()
+        self._owner: int | None = None
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        if self._owner != threading.get_ident():
+            with self._gate:
+                self._lock.acquire()
+            self._owner = threading.get_ident()
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._owner = None
+            self._lock.release()
+
+
+class CompiledCalls:
+    """Traces a bandit's tensor functions, and runs them from arrays to arrays.
+
+    Common batch sizes get traces with static shapes, which are free of loops and can go to XLA. All other sizes, and
+    all numbers of candidates, share one trace.
+    """
+
+    def __init__(self, parts: Parts, codec: BanditCodec) -> None:
+        self._parts, self._codec = parts, codec
+        self._graph = Compiler("graph")  # For what XLA does badly.
+        self._functions: dict[Hashable, Compiled] = {}  # The traces with dynamic shapes.
+
+    def clear(self) -> None:
+        """Forgets all traces, the policy's too, after its arms have changed."""
+        for traces in (self._parts.compiler, self._graph, self._functions):
+            traces.clear()
+
+    def answer(self, key: Hashable, function: Callable[..., Columns], columns: Columns) -> Columns:
+        """`function(**columns)`, on as many rows at a time as the codec allows."""
+        step = self._codec.rows_at_once
+        if step is None or (count := len(nests.flatten(columns)[0])) <= step:
+            return self.run(key, lambda columns: function(**columns), columns)
+        chunks = [self.answer(key, function, take_rows(columns, slice(at, at + step))) for at in range(0, count, step)]
+        return nests.map_leaves(lambda *leaves: np.concatenate(leaves), *chunks)
+
+    def run(self, key: Hashable, function: Callable[[Columns], Nest], columns: Columns, learns: bool = False) -> Nest:
+        """`function(columns)`, traced once for each `key`. One that `learns` has shapes that depend on the data."""
+        compiler, flat, key = self._parts.compiler, nests.flatten(columns), (key, *columns)
+        rows = len(flat[0])
+        if compiler.is_eager:
+            return compiler.run(key, function, columns)
+        is_static = rows in _STATIC_BATCH_SIZES or (compiler.mode == "xla" and not learns)
+        if is_static and not isinstance(self._codec, CandidateCodec):
+            # Beyond the budget, scoring goes in chunks, which XLA is slow to compile.
+            row_cost = int(self._codec.action_space.n) * max(self._parts.network.model.ridge.size, NODES)
+            may_use_xla = not learns and (rows <= max(BUDGET // row_cost, 1) or compiler.mode != "auto")
+            return (compiler if may_use_xla else self._graph).run(key, function, columns)
+        layouts = []
+        for (name, *path), leaf in nests.with_paths(columns):
+            free = self._codec.free_axes(tuple(path)) if name == "obs" else 1
+            layouts.append(((*[None] * free, *leaf.shape[free:]), leaf.dtype))
+        if (key := (key, *layouts)) not in self._functions:
+            specs = [tf.TensorSpec(*each) for each in layouts]
+            self._functions[key] = self._graph.compile(
+                lambda *leaves: function(nests.unflatten_as(columns, list(leaves))), specs
+            )
+        return self._functions[key].call(flat)
+
+
+def _slot_distributions(
+    parts: Parts, obs: Nest, explore: bool
+) -> tuple[Callable[[tf.Tensor], ArmDistribution], tf.Tensor, tf.Tensor]:
+    """Returns a function from the arms that are left to a distribution, the allowed arms, and the scores [B, K]."""
+    network, batch = parts.network, parts.codec.encode_step(obs, [])
+    depends_on_mask = explore and network.model.reads_mask
+    first, mask = network.forward(batch, explore and not depends_on_mask)[0], batch.get("action_mask")
+
+    def among(left: tf.Tensor) -> ArmDistribution:
+        left |= ~tf.reduce_any(left, 1, keepdims=True)  # What a row with none left draws is thrown away.
+        if depends_on_mask:
+            return cast(ArmDistribution, network.forward(SampleBatch(batch, action_mask=left), True)[0])
+        return cast(ArmDistribution, type(first).bind(left).from_logits(first.inputs))
+
+    return among, tf.ones_like(first.inputs, tf.bool) if mask is None else mask, first.inputs
+
+
+def draw_slates(parts: Parts, obs: Nest, slots: int, explore: bool) -> Columns:
+    """Draws one arm after another, each as a single choice among those that are left. A tensor function.
+
+    Gives `actions` and `action_prob`, each slot's probability given those before it, both [B, slots].
+    """
+    among, allowed, scores = _slot_distributions(parts, obs, explore)
+    seed = seeds.advance(parts.actor.stream) if explore else None
+
+    def fill(slot: tf.Tensor, left: tf.Tensor, arms: tf.TensorArray, probs: tf.TensorArray) -> tuple[Nest, ...]:
+        dist, has_choice = among(left), tf.reduce_any(left, 1)
+        if explore:
+            arm, logp, _ = parts.actor.exploration.explore(dist, [], seeds.fold(seed, 200) + tf.stack([slot, 0]))
+        else:
+            arm, logp = dist.mode(), tf.constant(0.0, tf.float64)
+        arm, prob = tf.where(has_choice, arm, -1), tf.where(has_choice, tf.exp(logp), 0.0)
+        left &= tf.not_equal(tf.range(size_of(left, 1)), arm[:, None])
+        return slot + 1, tf.ensure_shape(left, allowed.shape), arms.write(slot, arm), probs.write(slot, prob)
+
+    start = (0, allowed, tf.TensorArray(tf.int32, slots), tf.TensorArray(tf.float64, slots))
+    found = tf.while_loop(lambda slot, *_: slot < slots, fill, start, parallel_iterations=1, maximum_iterations=slots)
+    arms, probs = (tf.ensure_shape(tf.transpose(each.stack()), [None, slots]) for each in found[2:])
+    actions = parts.codec.decode_actions(arms)[0]
+    actions = actions if not actions.dtype.is_unsigned else tf.cast(actions, tf.int64)
+    no_arm = tf.cast(cast(BanditCodec, parts.codec).no_arm, actions.dtype)
+    return {"actions": tf.where(arms < 0, no_arm, actions), "action_prob": probs, SCORES: scores}
+
+
+def next_slot_probabilities(parts: Parts, obs: Nest, before: tf.Tensor, explore: bool) -> Columns:
+    """Gives `probs` [B, K] for the slot after the zero-based arms `before` [B, j]. All are 0 if no arm is left."""
+    among, left, scores = _slot_distributions(parts, obs, explore)
+    count = size_of(left, 1)
+    left &= ~tf.reduce_any(tf.equal(tf.cast(before, tf.int32)[:, :, None], tf.range(count)), 1)
+    dist, exploration = among(left), cast(ArmExploration, parts.actor.exploration)
+    probs = exploration.probabilities(dist) if explore else tf.one_hot(dist.mode(), count, dtype=tf.float64)
+    return {"probs": tf.where(left, probs, 0.0), SCORES: scores}
+
+
+class RequestGuard:
     """Finds the rows that have no answer. `scores` gives [B, K] for raw observations."""
 
     def __init__(self, codec: BanditCodec, scores: Callable[[Nest, list[tf.Tensor]], tf.Tensor]) -> None:
@@ -30,17 +166,17 @@ class Guard:
     def _refusing(self, endpoint: Endpoint, needs_choice: bool) -> Endpoint:
         def serve(obs: Nest, state: list[tf.Tensor]) -> Columns:
             obs = self._with_matching_mask(obs)
-            is_finite, has_choice = self._judge(obs, state)
+            is_finite, has_choice = self._check_rows(obs, state)
             conditions = {"obs holds NaN or infinity.": is_finite}
             conditions |= {"A row of obs has no candidates.": has_choice} if needs_choice else {}
-            return endpoint(_provided(conditions, obs), state)
+            return endpoint(_asserted(conditions, obs), state)
 
         return serve
 
     def _by_row(self, endpoint: Endpoint) -> Endpoint:
         def serve(obs: Nest, state: list[tf.Tensor]) -> Columns:
             obs = self._with_matching_mask(obs)
-            valid = tf.logical_and(*self._judge(obs, state))
+            valid = tf.logical_and(*self._check_rows(obs, state))
             # Ones are finite as features, and allow every arm as a mask, so no op of the endpoint meets a bad row.
             outputs = endpoint(nests.map_leaves(lambda leaf: _filled(leaf, valid, 1), obs), state)
             answers = {name: _filled(each, valid, self._no_answer.get(name, 0)) for name, each in outputs.items()}
@@ -48,7 +184,7 @@ class Guard:
 
         return serve
 
-    def _judge(self, obs: Nest, state: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+    def _check_rows(self, obs: Nest, state: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
         """For each row: (whether its scores are finite, whether it has an arm to choose)."""
         scores, mask = self._scores(obs, state), self._codec.encode_mask(obs)
         has_choice = tf.shape(scores)[1] > 0 if mask is None else tf.reduce_any(mask, 1)
@@ -61,10 +197,10 @@ class Guard:
         if not (isinstance(self._codec, CandidateCodec) and MASK_KEY in obs):
             return obs
         matches = tf.equal(tf.shape(obs[ITEM_KEY])[1], tf.shape(obs[MASK_KEY])[1])
-        return _provided({f"obs_{MASK_KEY} needs one entry for each item of obs_{ITEM_KEY}.": matches}, obs)
+        return _asserted({f"obs_{MASK_KEY} needs one entry for each item of obs_{ITEM_KEY}.": matches}, obs)
 
 
-def _provided(conditions: dict[str, tf.Tensor], obs: Nest) -> Nest:
+def _asserted(conditions: dict[str, tf.Tensor], obs: Nest) -> Nest:
     """`obs`, which fails when run with the text of a condition that is false anywhere."""
     checks = [tf.raw_ops.Assert(condition=tf.reduce_all(holds), data=[text]) for text, holds in conditions.items()]
     with tf.control_dependencies(checks):

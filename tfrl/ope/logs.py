@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfrl.bandits.candidates import check_propensities
-from tfrl.bandits.frames import Frame, read_numbers
+from tfrl.bandits.encoding import check_propensities
+from tfrl.bandits.tables import TableReader, read_numbers
 from tfrl.errors import DataError
 from tfrl.nests import Nest
 from tfrl.ope.propensities import fit_propensities
@@ -86,7 +86,9 @@ def _positions(batch: Nest, name: str, first: int | None, judged: Judged) -> np.
     """From 0. The log's count from `first`, or else from 1 unless one of them is 0."""
     if not judged.draws_slates:
         raise DataError("position needs a bandit policy as the target, to say what it would show in each slot.")
-    places = one_each(read_numbers(Frame(batch, "The log")[name], name, False), name, np.int64, len(judged.actions))
+    places = one_each(
+        read_numbers(TableReader(batch, "The log")[name], name, False), name, np.int64, len(judged.actions)
+    )
     if first is None and (places.min() > 1 or places.min() == places.max() == 1):
         raise DataError(f"{name!r} does not show whether it counts from 0 or from 1. Give first_position.")
     slots = places - (int(places.min() > 0) if first is None else first)

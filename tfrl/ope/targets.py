@@ -7,17 +7,17 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from tfrl import nests, spaces
-from tfrl.bandits.batches import holds_slates, slots_as_rows
-from tfrl.bandits.candidates import (
+from tfrl.bandits.bandit import Bandit
+from tfrl.bandits.encoding import (
     ITEM_KEY,
     as_columns,
     as_log,
     check_candidates,
+    holds_slates,
     refuse_unknown_items,
     with_whole_mask,
 )
-from tfrl.bandits.mixin import Bandit
-from tfrl.bandits.table_codec import CELLS, TableCodec
+from tfrl.bandits.table_encoding import CELLS, TableCodec
 from tfrl.errors import DataError
 from tfrl.nests import Nest
 from tfrl.ope import any_policy
@@ -62,7 +62,7 @@ def _of_bandit(policy: Bandit, batch: Mapping[str, Nest], explore: bool) -> Judg
     codec, is_filled = policy.codec, None
     rows = {name: batch[name] for name in ("obs", "actions", "rewards", "action_prob", "weights") if name in batch}
     if holds_slates(rows):
-        rows, is_filled = slots_as_rows(codec, rows)
+        rows, is_filled = codec.slots_as_rows(rows)
     if isinstance(codec, TableCodec):
         obs = codec.check_logged_obs(rows["obs"])
         rows = codec.check_log(rows | {"obs": {CELLS: obs[CELLS]}})[0]

@@ -351,6 +351,16 @@ class Policy(Generic[ConfigT]):
         saving.check_finite(arrays)
         checkpoint.write(path, saving.described(type(self), self.config, self), arrays)
 
+    @classmethod
+    def saved_spaces(
+        cls, observation_space: gym_spaces.Space, action_space: gym_spaces.Space, state: Mapping[str, np.ndarray]
+    ) -> tuple[gym_spaces.Space, gym_spaces.Space]:
+        """The spaces to load a checkpoint with. Override it to add what the saved `state` knows about them."""
+        return observation_space, action_space
+
+    def grow_to(self, action_space: gym_spaces.Space, state: Mapping[str, np.ndarray]) -> None:
+        """Runs before a run resumes from `state`. Override it if the saved `action_space` may have gained actions."""
+
     def export_model(self, path: PathLike, *, format: str | None = None) -> None:
         """Writes a "saved_model" that needs TensorFlow alone, or its deterministic signature as "onnx" or "litert".
 

@@ -1,5 +1,6 @@
 """The codec of a bandit from `from_logs`: columns by name in, and ids out."""
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -7,13 +8,23 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests
-from tfrl.bandits import columns, ridge
-from tfrl.bandits.candidates import ITEM_KEY, with_whole_mask
-from tfrl.bandits.codec import BanditCodec
-from tfrl.bandits.designs import USER_KEY, CatalogueSpace
-from tfrl.bandits.frames import Frame, Value, distinct, key_of, read_numbers
-from tfrl.bandits.table import Table
+from tfrl.bandits.encoding import ITEM_KEY, BanditCodec, with_whole_mask
+from tfrl.bandits.linear_features import USER_KEY, CatalogueSpace
+from tfrl.bandits.ridge import rows_at_once
+from tfrl.bandits.tables import (
+    ColumnSpec,
+    LazyCells,
+    LogSchema,
+    RawValue,
+    TableReader,
+    encode_cells,
+    encoded_width,
+    factorize,
+    key_of,
+    read_numbers,
+)
 from tfrl.errors import DataError
+from tfrl.export.signatures import Endpoint
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import as_array, refuse
@@ -23,20 +34,20 @@ CELLS = "tfrl cells"
 
 
 class TableSpace(gym_spaces.Dict):
-    def __init__(self, table: Table) -> None:
-        super().__init__({CELLS: _vector(len(table.columns))})
-        self.table = table
+    def __init__(self, schema: LogSchema) -> None:
+        super().__init__({CELLS: _vector(len(schema.columns))})
+        self.schema = schema
 
 
 class TableCodec(BanditCodec):
     def use_spaces(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
         assert isinstance(observation_space, TableSpace)
         super().use_spaces(observation_space, action_space)
-        self.table = table = observation_space.table
-        self.width = columns.width_of(table.columns)
+        self.schema = schema = observation_space.schema
+        self.width = encoded_width(schema.columns)
         self.catalogue: tf.Variable | None = None  # [K, d]
-        if table.item_columns:
-            items = columns.encode(table.item_columns, tf.constant(np.array(table.item_cells)))
+        if schema.item_columns:
+            items = encode_cells(schema.item_columns, tf.constant(np.array(schema.item_cells)))
             self.catalogue = tf.Variable(items, trainable=False)
 
     @property
@@ -45,26 +56,28 @@ class TableCodec(BanditCodec):
 
     @property
     def rows_at_once(self) -> int | None:
-        return ridge.rows_at_once(self.width + 1)
+        return rows_at_once(self.width + 1)
 
     # Ids.
 
-    def names_of(self, actions: np.ndarray) -> np.ndarray:
-        return self.table.names[actions]
+    def ids_of(self, actions: np.ndarray) -> np.ndarray:
+        return self.schema.names[actions]
 
     def actions_of(self, names: Nest, name: str = "actions") -> np.ndarray:
-        arms, new = self.table.arms_of(names, name)
+        arms, new = self.schema.arms_of(names, name)
         if new:
             raise DataError(f"{name} has the id {new[0]!r}, which is none of this bandit's.")
         return arms
 
     def is_filled(self, names: Nest) -> np.ndarray:
-        places, values = distinct(np.array(names, object).ravel(), "actions")
-        return ~np.array([self.table.is_empty(key_of(each)) for each in values])[places].reshape(np.shape(names))
+        places, values = factorize(np.array(names, object).ravel(), "actions")
+        return ~np.array([self.schema.is_empty(key_of(each)) for each in values])[places].reshape(np.shape(names))
 
     # Checks.
 
-    def check_obs(self, obs: Nest, name: str = "obs", lead: int = 1, final: Nest = None) -> Nest:
+    def check_obs(
+        self, obs: Nest, name: str = "obs", lead: int = 1, final: np.ndarray | np.bool_ | None = None
+    ) -> Nest:
         if isinstance(obs, dict) and CELLS in obs:
             return obs
         if not lead:
@@ -72,18 +85,18 @@ class TableCodec(BanditCodec):
                 raise DataError(f"{name} must be a dict of one row's values, by column, not {type(obs).__name__}.")
             row = self.check_obs({key: [value] for key, value in obs.items()}, name)
             return nests.map_leaves(lambda leaf: leaf[0], row)
-        obs = self._read(Frame(obs, name), int(self.action_space.n), is_late=False)
-        return self._with_a_choice(obs | {CELLS: obs[CELLS][:]}, name, final)
+        obs = self._read(TableReader(obs, name), int(self.action_space.n), is_late=False)
+        return self._check_has_arm(obs | {CELLS: obs[CELLS][:]}, name, final)
 
     def check_logged_obs(self, obs: Nest) -> Nest:
-        obs = self._read(Frame(obs, "obs"), int(self.action_space.n), is_late=True)
+        obs = self._read(TableReader(obs, "obs"), int(self.action_space.n), is_late=True)
         return obs | {CELLS: obs[CELLS][:]}
 
-    def _read(self, frame: Frame, arms: int, is_late: bool) -> Columns:
+    def _read(self, frame: TableReader, arms: int, is_late: bool) -> Columns:
         if CELLS in frame.names:
             return frame.as_given
-        obs: Columns = {CELLS: columns.Cells(self.table.columns, frame)}
-        if MASK_KEY in frame.names and all(each.name != MASK_KEY for each in self.table.columns):
+        obs: Columns = {CELLS: LazyCells(self.schema.columns, frame)}
+        if MASK_KEY in frame.names and all(each.name != MASK_KEY for each in self.schema.columns):
             given, title = {MASK_KEY: frame.as_given[MASK_KEY]}, f"The column {MASK_KEY!r}"
             mask = as_array((with_whole_mask(given, arms) if is_late else given)[MASK_KEY], title) > 0
             if mask.shape != (wanted := (len(obs[CELLS]), arms)):
@@ -91,38 +104,38 @@ class TableCodec(BanditCodec):
             obs[MASK_KEY] = mask
         return obs
 
-    def _with_a_choice(self, obs: Nest, name: str, final: Nest) -> Nest:
+    def _check_has_arm(self, obs: Nest, name: str, final: np.ndarray | np.bool_ | None) -> Nest:
         if MASK_KEY in obs and final is None:
             refuse(~obs[MASK_KEY].any(1), obs[MASK_KEY], f"The column {MASK_KEY!r}", "it must allow an arm")
-        return super()._with_a_choice(obs, name, final)
+        return super()._check_has_arm(obs, name, final)
 
     def as_batch(self, batch: Nest) -> Mapping[str, Nest]:
         """A log as obs, actions, rewards and action_prob, if it is a table with the columns of the first."""
-        table = self.table
-        if isinstance(batch, Mapping) and "obs" in batch and all(each.name != "obs" for each in table.columns):
+        schema = self.schema
+        if isinstance(batch, Mapping) and "obs" in batch and all(each.name != "obs" for each in schema.columns):
             return super().as_batch(batch)
-        frame = Frame(batch, "The log")
-        batch = {"obs": frame, "actions": frame[table.action]}
-        batch["rewards"] = read_numbers(frame[table.reward], table.reward, may_be_missing=False)
-        if (name := "action_prob" if table.propensity is None else table.propensity) in frame.names:
+        frame = TableReader(batch, "The log")
+        batch = {"obs": frame, "actions": frame[schema.action]}
+        batch["rewards"] = read_numbers(frame[schema.reward], schema.reward, may_be_missing=False)
+        if (name := "action_prob" if schema.propensity is None else schema.propensity) in frame.names:
             probs = read_numbers(frame[name], name, may_be_missing=False)
             refuse((probs <= 0) | (probs > 1), probs, f"The column {name!r}", "it must be in (0, 1]")
             batch["action_prob"] = probs
         return batch
 
-    def check_log(self, batch: Mapping[str, Nest]) -> tuple[Columns, list[Value]]:
+    def check_log(self, batch: Mapping[str, Nest]) -> tuple[Columns, list[RawValue]]:
         """(checked rows, whose cells are made as they are asked for; the ids that need new arms)."""
         if getattr(batch["actions"], "ndim", 1) != 1 or not hasattr(batch["actions"], "__len__"):
             raise DataError("actions must hold one id for each row.")
         if "loss_mask" in batch and not np.all(batch["loss_mask"]):
             raise DataError("A bandit from from_logs takes no loss_mask. Leave those rows out, or give weights of 0.")
-        actions, new = self.table.arms_of(batch["actions"], self.table.action)
-        obs = self._read(Frame(batch["obs"], "obs"), len(self.table.ids) + len(new), is_late=True)
+        actions, new = self.schema.arms_of(batch["actions"], self.schema.action)
+        obs = self._read(TableReader(batch["obs"], "obs"), len(self.schema.ids) + len(new), is_late=True)
         rows = super().check_batch({key: batch[key] for key in ("rewards", "weights", "action_prob") if key in batch})
         if len(counts := {len(obs[CELLS]), len(actions), len(rows["rewards"])}) > 1:
             raise DataError(f"obs, actions and rewards differ in their number of rows: {sorted(counts)}.")
         if MASK_KEY in obs:
-            is_forbidden, ids = ~obs[MASK_KEY][np.arange(len(actions)), actions], np.array([*self.table.ids, *new])
+            is_forbidden, ids = ~obs[MASK_KEY][np.arange(len(actions)), actions], np.array([*self.schema.ids, *new])
             hint = f". It has no entry for the new {new[0]!r}: call add_arm first" if new else ""
             refuse(is_forbidden, ids[actions], "actions", f"the row's own action_mask forbids that{hint}")
         return rows | {"obs": {CELLS: obs[CELLS]}, "actions": actions}, new
@@ -130,16 +143,16 @@ class TableCodec(BanditCodec):
     # Conversions.
 
     def encode_obs(self, obs: Nest) -> Nest:
-        features = columns.encode(self.table.columns, tf.convert_to_tensor(obs[CELLS]))
+        features = encode_cells(self.schema.columns, tf.convert_to_tensor(obs[CELLS]))
         if self.catalogue is None:
             return features
         return {USER_KEY: features} | ({ITEM_KEY: obs[ITEM_KEY]} if ITEM_KEY in obs else {})
 
-    def to_keep(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:
-        obs, arms = super().to_keep(obs, actions)
+    def rows_for_refit(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:
+        obs, arms = super().rows_for_refit(obs, actions)
         return obs if self.catalogue is None else obs | {ITEM_KEY: self.catalogue.numpy()[arms]}, arms
 
-    def packed(self, leaves: list[np.ndarray]) -> Nest:
+    def obs_from_leaves(self, leaves: list[np.ndarray]) -> Nest:
         return nests.unflatten_as({CELLS: 0} if self.catalogue is None else {CELLS: 0, ITEM_KEY: 0}, leaves)
 
     def _own_mask(self, obs: Nest) -> tf.Tensor | None:
@@ -148,13 +161,30 @@ class TableCodec(BanditCodec):
     # Exports.
 
     def obs_specs(self) -> Nest:
-        return {key: tf.TensorSpec([None], each.dtype) for key, each in self.table.inputs.items()}
+        return {key: tf.TensorSpec([None], each.dtype) for key, each in self.schema.inputs.items()}
 
     def as_inputs(self, obs: Nest) -> Nest:
-        return {key: obs[each.name] for key, each in self.table.inputs.items()}
+        return {key: obs[each.name] for key, each in self.schema.inputs.items()}
+
+    def on_raw_columns(self, endpoints: dict[str, Endpoint]) -> dict[str, Endpoint]:
+        """The same endpoints, taking the table's columns by name and giving ids, in TensorFlow's own ops."""
+        schema = self.schema
+        lookups = {each.name: _lookup_table(each.vocabulary) for each in schema.columns if each.vocabulary}
+        self.tables = list(lookups.values())
+
+        def serve(endpoint: Endpoint, obs: Nest, state: list[tf.Tensor]) -> Columns:
+            cells = [_as_cells(each, obs[key], lookups.get(each.name)) for key, each in schema.inputs.items()]
+            outputs = endpoint({CELLS: tf.stack(cells, 1)}, state)
+            if "actions" not in outputs:
+                return outputs
+            arms = outputs["actions"]
+            places = tf.where(arms < 0, len(schema.ids) + 0 * arms, arms)  # The name of an empty slot comes last.
+            return outputs | {"actions": tf.gather(tf.constant(schema.names), places)}
+
+        return {name: functools.partial(serve, endpoint) for name, endpoint in endpoints.items()}
 
     def made_up_requests(self, size: int, rng: np.random.Generator) -> Nest:
-        def values(column: columns.Column) -> np.ndarray:
+        def values(column: ColumnSpec) -> np.ndarray:
             if column.dtype == "bool":
                 return rng.random(size) < 0.5
             if column.vocabulary is None:
@@ -162,8 +192,24 @@ class TableCodec(BanditCodec):
             keys = rng.choice(np.array([*column.vocabulary, "-987654321"], object), size)
             return keys if column.dtype == "string" else keys.astype(np.int64)
 
-        return {each.name: values(each) for each in self.table.columns}
+        return {each.name: values(each) for each in self.schema.columns}
 
 
 def _vector(width: int) -> gym_spaces.Box:
     return gym_spaces.Box(-np.inf, np.inf, (width,), np.float64)
+
+
+def _as_cells(column: ColumnSpec, values: tf.Tensor, lookup: tf.lookup.StaticHashTable | None) -> tf.Tensor:
+    """What `ColumnSpec.read` does, for an export's input [B]. An empty vocabulary has no `lookup`."""
+    if column.vocabulary is None:
+        return tf.cast(values, tf.float64)
+    if lookup is None:
+        return tf.zeros(tf.shape(values), tf.float64)
+    if column.dtype != "string":
+        values = tf.where(values, "True", "False") if column.dtype == "bool" else tf.strings.as_string(values)
+    return tf.cast(lookup.lookup(values), tf.float64)
+
+
+def _lookup_table(vocabulary: list[str]) -> tf.lookup.StaticHashTable:
+    places = tf.lookup.KeyValueTensorInitializer(vocabulary, np.arange(len(vocabulary), dtype=np.int64))
+    return tf.lookup.StaticHashTable(places, len(vocabulary))

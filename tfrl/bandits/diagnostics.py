@@ -1,5 +1,6 @@
 """Warnings of rows that a bandit learns without error, and the worse for them."""
 
+import functools
 import warnings
 from collections.abc import Mapping
 
@@ -10,27 +11,28 @@ from tfrl import spaces
 from tfrl.codec.features import Feature
 from tfrl.nests import Nest
 
-KEY = "reward_extremes"
+EXTREMES_KEY = "reward_extremes"
 _ENOUGH_ROWS = 100
 _EXTREMES = 8  # As many like it, and a reward is no outlier.
 _FAR = 20  # Times the range of the rest.
 _TINY = 0.02  # A row's squared length, over the penalty.
 
+FINGERPRINTS_KEY = "fingerprints"
+_KEPT = 1024
 
-class OutlierWatch:
+
+class OutlierDetector:
     """Keeps the least and the greatest few rewards. A rare click is no outlier: all zeros have no range to leave."""
 
     def __init__(self) -> None:
         self._count, self._ends = 0, np.zeros(0)
 
-    def after(self, rewards: np.ndarray) -> tuple[int, np.ndarray]:
+    def check(self, rewards: np.ndarray) -> tuple[int, np.ndarray]:
         """Warns, and gives what `accept` must be told once these rewards are learned."""
         count, ends = self._count + len(rewards), self._ends
         is_first_look = self._count < _ENOUGH_ROWS
-        if not is_first_look:
-            low, high = (rewards[0], rewards[0]) if len(rewards) == 1 else (rewards.min(), rewards.max())
-            if ends[_EXTREMES - 1] <= low and high <= ends[_EXTREMES]:
-                return count, ends
+        if not is_first_look and ends[_EXTREMES - 1] <= rewards.min() and rewards.max() <= ends[_EXTREMES]:
+            return count, ends
         ends = np.sort(np.concatenate([ends, rewards]))
         ends = np.delete(ends, np.s_[_EXTREMES:-_EXTREMES])
         for side in (ends, -ends[::-1]) if count >= _ENOUGH_ROWS else ():
@@ -50,21 +52,21 @@ class OutlierWatch:
         self._count, self._ends = count, ends
 
     def get_state(self) -> dict[str, np.ndarray]:
-        return {KEY: np.concatenate([[self._count], self._ends])}
+        return {EXTREMES_KEY: np.concatenate([[self._count], self._ends])}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        saved = np.array(state.get(KEY, [0.0]))
+        saved = np.array(state.get(EXTREMES_KEY, [0.0]))
         self.accept(int(saved[0]), saved[1:])
 
 
-class ScaleWatch:
+class ScaleChecker:
     """Looks at the first rows for features so small that the penalty keeps their coefficients near 0."""
 
     def __init__(self, features: list[Feature], lambda_: float) -> None:
         boxes = [each for each in features if isinstance(each.leaf, gym_spaces.Box) and each.leaf.dtype.kind == "f"]
         self._sums, self._rows, self._lambda = {each.path: np.zeros(2) for each in boxes}, 0, lambda_
 
-    def look(self, obs: Nest, count: int) -> None:
+    def check(self, obs: Nest, count: int) -> None:
         if self._rows >= _ENOUGH_ROWS:
             return
         self._rows += count
@@ -80,3 +82,56 @@ class ScaleWatch:
                     'Standardise them, lower model["lambda_"], or use BanditTFPolicy.from_logs, which scales them.',
                     stacklevel=4,
                 )
+
+
+def hash_rows(columns: list[np.ndarray]) -> np.ndarray:
+    """uint64 [N], of columns [N, ...]."""
+    total, rows = np.zeros(len(columns[0]), np.uint64), len(columns[0])
+    for number, column in enumerate(columns):
+        bits = np.ascontiguousarray(column, np.float64).reshape(rows, -1).view(np.uint64)
+        # A product carries only upwards, and a round number has nothing in its low bytes.
+        total += np.einsum("nd,d->n", bits.byteswap(), _multipliers(number, bits.shape[1]))
+    return (total ^ (total >> np.uint64(29))) * _multipliers(0, 1)
+
+
+@functools.lru_cache(maxsize=64)
+def _multipliers(number: int, width: int) -> np.ndarray:
+    return np.random.SeedSequence(number).generate_state(width, np.uint64) | np.uint64(1)
+
+
+class Fingerprints:
+    def __init__(self) -> None:
+        self._least = self._counts = np.zeros(0, np.uint64)
+        self._pending = np.zeros(0, np.uint64)  # Hashes that are not yet merged.
+
+    def add(self, hashes: np.ndarray) -> None:
+        self._pending = np.concatenate([self._pending, self._sampled(hashes)])
+        if len(self._pending) >= _KEPT:  # Merging sorts the whole sketch, so it waits until there is enough to merge.
+            self._merge()
+
+    def _merge(self) -> None:
+        merged, places = np.unique(np.concatenate([self._least, self._pending]), return_inverse=True)
+        counts = np.bincount(places, np.concatenate([self._counts, np.ones(len(self._pending))]))
+        self._least, self._counts, self._pending = merged[:_KEPT], counts[:_KEPT].astype(np.uint64), self._pending[:0]
+
+    def _sampled(self, found: np.ndarray) -> np.ndarray:
+        return found if len(self._least) < _KEPT else found[found <= self._least[-1]]
+
+    def recognises(self, found: np.ndarray) -> bool:
+        """Whether clearly more of these hashes are of rows that were learned than new rows would be by chance."""
+        self._merge()
+        distinct, counts = np.unique(found := self._sampled(found), return_counts=True)
+        if len(distinct) >= 8 and np.array_equal(distinct, self._least) and np.array_equal(counts, self._counts):
+            return True
+        # Rows of a few categories do come again. How often is told by Good and Turing's estimate (Good 1953).
+        chance = 2 * (np.count_nonzero(self._counts == 2) + 0.5) / max(self._counts.sum(), 1) * len(found)
+        matches = np.isin(distinct[counts == 1], self._least[self._counts == 1]).sum()
+        return bool(matches >= 2 and matches > 2 * chance + 4 * chance**0.5)
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        self._merge()
+        return {FINGERPRINTS_KEY: np.array([self._least, self._counts], np.uint64)}
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        self._least, self._counts = np.array(state.get(FINGERPRINTS_KEY, np.zeros((2, 0))), np.uint64)
+        self._pending = self._pending[:0]

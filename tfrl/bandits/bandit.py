@@ -1,0 +1,443 @@
+"""`Bandit`: the mixin that makes a policy a contextual bandit."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Self, cast
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces as gym_spaces
+
+from tfrl.bandits.arm_set import ArmSpace, DiscreteSpace, count_removed, resized_spaces
+from tfrl.bandits.encoding import (
+    BanditCodec,
+    CandidateCodec,
+    has_items,
+    holds_slates,
+    refuse_unknown_items,
+    total_regret,
+)
+from tfrl.bandits.exploration import ArmExploration
+from tfrl.bandits.linear import ArmDistribution, LinearModel
+from tfrl.bandits.linear_features import NetworkFeatures
+from tfrl.bandits.regression import OVERFLOW_ADVICE, REGRET, Regression
+from tfrl.bandits.serving import (
+    SCORES,
+    SLATE,
+    CompiledCalls,
+    FairLock,
+    RequestGuard,
+    draw_slates,
+    next_slot_probabilities,
+)
+from tfrl.bandits.table_encoding import TableCodec, TableSpace
+from tfrl.bandits.tables import SCHEMA_KEY, ColumnName, LogSchema, RawValue, TableReader, infer_schema
+from tfrl.config import Config, Option, merge
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.errors import CheckpointError, ConfigError, DataError, NonFiniteError
+from tfrl.export.signatures import Endpoint
+from tfrl.export.writing import destination
+from tfrl.models.layers import portable_convolutions
+from tfrl.nests import Columns, Nest
+from tfrl.policy.mixins import Scores
+from tfrl.policy.policy import ConfigT, run_hook
+from tfrl.policy.reports import SKIPPED, LearnResult, Stats
+from tfrl.storage.paths import PathLike
+
+_POSITIVE = Option(None, kind=int, low=1)
+_DEFAULT_SLATE_SIZE = 10
+# A runner records these columns, but they say nothing about a one-step decision.
+_UNUSED_COLUMNS = {"new_obs", "terminateds", "truncateds", "action_logp", "action_dist_inputs", "infos"}
+
+
+class Bandit(Scores[ConfigT]):
+    """A contextual bandit that fits a linear model of the rewards exactly, without gradients.
+
+    It delegates to three parts. The encoder, `codec`, checks requests and logs and turns them into features. Its
+    `ArmSet` knows which arms are removed or new. The `Regression` adds checked rows to `model`.
+
+    The public methods hold one lock, so threads may share a bandit and never see half of an update. In the shapes
+    below, B counts requests and K arms.
+    """
+
+    codec: BanditCodec
+    exploration: ArmExploration
+    model: LinearModel
+    action_space: DiscreteSpace
+
+    def setup(self) -> None:
+        self.__lock = FairLock()
+        self.__calls = CompiledCalls(self.parts, self.codec)
+        self.__regression = Regression(self.parts, self.codec, self.__calls)
+        self.__slate_size: int | None = None
+        self.__rolls_back = True
+        self.codec.arm_set.on_masks_changed = self.__calls.clear
+
+    def _make_codec(self) -> BanditCodec:
+        if isinstance(self.observation_space, TableSpace):
+            return TableCodec(self.observation_space, self.action_space)
+        if has_items(self.observation_space):
+            return CandidateCodec(self.observation_space, self.action_space)
+        return BanditCodec(self.observation_space, self.action_space)
+
+    @classmethod
+    def from_logs(
+        cls,
+        frame: Nest,
+        features: Sequence[ColumnName],
+        action: ColumnName,
+        reward: ColumnName,
+        propensity: ColumnName | None = None,
+        config: Config | Mapping[str, object] | None = None,
+        *,
+        catalogue: Nest = None,
+    ) -> Self:
+        """Fits a new bandit on a table of logged decisions. From then on it takes such tables, and gives item ids.
+
+        Args:
+            frame: A DataFrame or a dict of columns, with one decision in each row.
+            features: The columns of the context: numbers, flags, text or categories, any of them missing.
+            action: The column of the ids that were chosen.
+            reward: The column of what they earned.
+            propensity: The column of the probabilities with which they were chosen, for `tfrl.ope.estimate`.
+            config: As for the constructor. Unless it says otherwise, exploration is by Thompson sampling.
+            catalogue: A table with a row for each item: its id, under the name `action`, and its features.
+        """
+        items = None if catalogue is None else TableReader(catalogue, "The catalogue")
+        schema = infer_schema(TableReader(frame, "The log"), features, action, reward, propensity, items)
+        thompson = {"type": "ThompsonSampling"}
+        if not isinstance(config, Config):
+            defaults = cls.get_default_config()
+            if "exploration_config" not in defaults.given_fields:
+                defaults = merge(defaults, found={"exploration_config": thompson})
+            config = defaults.set_fields(config or {})
+        elif type(config) is type(cls.get_default_config()) and not config.was_chosen("exploration_config"):
+            config = config.copy().set_fields({"exploration_config": thompson})
+        policy = cls(TableSpace(schema), gym_spaces.Discrete(len(schema.ids)), config)
+        policy.__rolls_back = False  # A failure discards the policy, so a copy of its state would only cost memory.
+        policy.learn_on_batch(frame)
+        policy.__rolls_back = True
+        return policy
+
+    # Choosing.
+
+    def _acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
+        actor = self.parts.actor
+        with self.__lock:
+            obs, _ = actor.checked(obs, state)
+            columns = self.__answer(("act", explore), lambda obs: actor.act(obs, [], explore)[0], obs)
+            return columns | {"actions": self.codec.ids_of(columns["actions"])}
+
+    def scores(self, obs: Nest) -> np.ndarray:  # type: ignore[override]  # It has no recurrent state to take.
+        """Each arm's expected reward, [B, K], for the requests `obs`. Masks do not change it."""
+        with self.__lock:
+            obs = self.codec.check_obs(obs)
+            return self.__answer("scores", lambda obs: {SCORES: self._scores(obs, [])}, obs)[SCORES]
+
+    def action_probabilities(self, obs: Nest) -> np.ndarray:
+        """The probabilities [B, K] from which `compute_actions` draws for the requests `obs`."""
+
+        def probabilities(obs: Nest) -> Columns:
+            dist = cast(ArmDistribution, self.parts.actor.distribution(obs, [], explore=True))
+            return {"probs": self.exploration.probabilities(dist), SCORES: dist.inputs}
+
+        with self.__lock:
+            return self.__answer("probabilities", probabilities, self.codec.check_obs(obs))["probs"]
+
+    def compute_log_likelihoods(
+        self, actions: Nest, obs_batch: Nest, state_batches: Sequence[Nest] | None = None
+    ) -> np.ndarray:
+        """The log-probability [B] that `compute_actions` gives `actions` for `obs_batch`. There is no state to pass."""
+        probs, actions = self.action_probabilities(obs_batch), self.codec.actions_of(actions)
+        if actions.shape != probs.shape[:1]:
+            raise DataError(f"actions has shape {actions.shape}, but obs has {len(probs)} rows.")
+        refuse_unknown_items(actions, np.ones(probs.shape, bool), self.codec.start)
+        with np.errstate(divide="ignore"):
+            return np.log(probs[np.arange(len(probs)), actions - self.action_space.start])
+
+    def top_k(self, obs: Nest, k: int) -> np.ndarray:
+        """The `k` allowed arms with the highest expected rewards for the requests `obs`, best first: [B, k]."""
+        k = _POSITIVE.check(k, "k")
+
+        def masked_scores(obs: Nest) -> Columns:
+            dist = cast(ArmDistribution, self.parts.actor.distribution(obs, [], explore=False))
+            return {"masked": dist.logits, SCORES: dist.inputs}
+
+        with self.__lock:
+            masked = self.__answer("top_k", masked_scores, self.codec.check_obs(obs))["masked"]
+        counts = np.isfinite(masked).sum(1)
+        if (counts < k).any():
+            row = int((counts < k).argmax())
+            raise DataError(f"k is {k}, but obs has only {counts[row]} candidates in row {row}.")
+        return self.codec.ids_of(np.argsort(-masked, 1, kind="stable")[:, :k] + self.action_space.start)
+
+    def compute_slates(self, obs: Nest, k: int, *, explore: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """Draws a slate, an ordered list of different arms, for each request.
+
+        Args:
+            obs: The requests.
+            k: The number of slots. One for which no arm is left has probability 0, and holds -1 or an empty id.
+            explore: Whether to draw each slot as `compute_actions` would, or to take the best arm that is left.
+
+        Returns:
+            The arms, and the probability of each given those before it. Both are [B, k].
+        """
+        k, explore = _POSITIVE.check(k, "k"), bool(explore)
+        with self.__lock:
+            obs = self.codec.check_obs(obs, final=np.True_)
+            drawn = self.__answer((SLATE, k, explore), lambda obs: draw_slates(self.parts, obs, k, explore), obs)
+            return self.codec.ids_of(drawn["actions"]), drawn["action_prob"]
+
+    def slot_probabilities(self, obs: Nest, before: np.ndarray, explore: bool) -> np.ndarray:
+        """For `tfrl.ope`: [B, K], for the slot that follows the zero-based arms `before` [B, j], on checked `obs`."""
+        function = functools.partial(next_slot_probabilities, self.parts, explore=explore)
+        with self.__lock:
+            return self.__answer(("slot", explore), function, obs, before=before)["probs"]
+
+    def __answer(self, key: Hashable, function: Callable[..., Columns], obs: Nest, **more: np.ndarray) -> Columns:
+        """Runs a tensor function on checked requests, and refuses `SCORES` that overflowed: their argmax is arm 0."""
+        self.codec.warn_of_floor(obs, self.config.get("probability_floor"))
+        columns = self.__calls.answer(key, function, {"obs": obs, **more})
+        if not (is_finite := np.isfinite(columns[SCORES])).all():
+            row = np.argwhere(~is_finite)[0, 0]
+            raise NonFiniteError(f"obs gives a score that is not finite in row {row}. {OVERFLOW_ADVICE}")
+        return columns
+
+    # Learning.
+
+    def learn_on_batch(
+        self, batch: Mapping[str, Nest], *, num_epochs: int = 1, minibatch_size: int | None = None, shuffle: bool = True
+    ) -> LearnResult:
+        """Adds logged decisions to the regression: all of them, or after an error none.
+
+        The fit is exact, so it does not matter how rows are split into batches. Only `half_life` minds their order.
+
+        Args:
+            batch: `obs`, `actions`, `rewards` and optional `weights`. For slates, `actions` and `rewards` are [B, k].
+                After `from_logs`, it may be a table like the first.
+            num_epochs: Must be 1.
+            minibatch_size: Must be None.
+            shuffle: Has no effect on an exact fit.
+        """
+        start = time.perf_counter()
+        if num_epochs != 1 or minibatch_size is not None:
+            raise ConfigError("A bandit fits each row once, exactly, so it takes no num_epochs or minibatch_size.")
+        with self.__lock:
+            rows, grown, regret = self.__check_log(batch)
+            with self.__all_or_nothing(grown is not None or not self.__regression.is_atomic(len(rows["rewards"]))):
+                if grown is not None:
+                    self.__add_arms(grown)
+                result = self.__regression.fit(rows)
+            result["learner_stats"] |= self.__regression.add_regret(regret)
+        result["learner_stats"]["update_latency"] = time.perf_counter() - start
+        return result
+
+    def __check_log(self, batch: Nest) -> tuple[Columns, LogSchema | None, float | None]:
+        """Returns a checked row for each decision, a larger schema if the log has new ids, and the total regret."""
+        codec, batch = self.codec, self.codec.as_batch(batch)
+        used, count, grown = {name: batch[name] for name in batch if name not in _UNUSED_COLUMNS}, None, None
+        if holds_slates(batch):
+            used, is_filled = codec.slots_as_rows(used)
+            count = len(is_filled)
+        if isinstance(codec, TableCodec):
+            rows, new_ids = codec.check_log(used)
+            grown = codec.schema.with_ids(new_ids) if new_ids else None
+        else:
+            rows = self.parts.learner.layout.checked(used) if "loss_mask" in used else codec.check_batch(used)
+        return rows, grown, total_regret(batch, count or len(rows["rewards"]))
+
+    def update(self, batch: SampleBatch) -> Stats:
+        is_finite = self.model.partial_fit(batch["obs"], batch["rewards"], batch["actions"], batch.get("weights"))
+        self.parts.learner.num_updates.assign_add(tf.cast(is_finite, tf.int64))
+        return {SKIPPED: ~is_finite}
+
+    def has_learned_rows(self, rows: Columns) -> bool:
+        """For `tfrl.ope`: whether many of these checked rows seem to be ones that the bandit was fitted on."""
+        with self.__lock:
+            return self.__regression.has_learned(rows)
+
+    def observe(self, trajectory: Mapping[str, Nest]) -> SampleBatch:
+        if isinstance(self.codec, TableCodec):
+            raise ConfigError("A bandit from from_logs has no use for observe. Give its tables to learn_on_batch.")
+        with self.__lock:
+            return super().observe(trajectory)
+
+    # Arms.
+
+    def arm_ids(self) -> np.ndarray:
+        """Every arm's action or id, [K], in the order of the columns of `scores`. Removed arms keep their places."""
+        with self.__lock:
+            return self.codec.ids_of(self.action_space.start + np.arange(self.action_space.n))
+
+    def add_arm(self, item: str | float | None = None) -> RawValue:
+        """Adds an arm, and returns its action or id. The action space, and any `action_mask`, grow by one.
+
+        Args:
+            item: The new arm's id, which a bandit from `from_logs` needs. Or a removed arm, to offer it again.
+        """
+        codec = self.codec
+        if isinstance(codec, CandidateCodec):
+            raise ConfigError('This bandit scores whatever is in obs["item"], so a new item needs no add_arm.')
+        if isinstance(codec, TableCodec) and item is None:
+            raise ConfigError("The arms of a bandit from from_logs have ids. Give the new one's: add_arm(item).")
+        with self.__lock:
+            if item is None:
+                self.__add_arms()
+            elif isinstance(codec, TableCodec) and (new := codec.schema.arms_of([item], "item")[1]):
+                self.__add_arms(codec.schema.with_ids(new))
+            else:
+                if not codec.arm_set.is_removed[arm := codec.arm_of(item)]:
+                    raise DataError(f"{item!r} is an arm already.")
+                self.__resize(int(self.action_space.n), codec.arm_set.num_removed - 1)  # Checks probability_floor.
+                codec.arm_set.set_removed(arm, False)
+                return item
+            return self.arm_ids()[-1:].tolist()[0]
+
+    def add_items(self, catalogue: Nest) -> None:
+        """Adds the rows of the table `catalogue` to the one that `from_logs` was given. Known ids get new features."""
+        with self.__lock:
+            if not (isinstance(self.codec, TableCodec) and self.codec.schema.item_columns):
+                raise ConfigError("add_items is for a bandit that from_logs gave a catalogue. Use add_arm.")
+            self.__add_arms(self.codec.schema.with_items(TableReader(catalogue, "The catalogue")))
+
+    def remove_arm(self, item: str | float) -> None:
+        """Stops choosing the arm whose action or id is `item`. Nothing is renumbered, and its late rows are learned."""
+        if isinstance(self.codec, CandidateCodec):
+            raise ConfigError('This bandit scores whatever is in obs["item"]. Leave the item out of that.')
+        with self.__lock:
+            if np.delete(self.codec.arm_set.is_removed, arm := self.codec.arm_of(item)).all():
+                raise DataError(f"{item!r} is the last arm, and cannot be removed. Add another first.")
+            self.codec.arm_set.set_removed(arm, True)
+
+    def __add_arms(self, schema: LogSchema | None = None) -> None:
+        """Adds the new arms of `schema`, or without a schema one arm."""
+        before = int(self.action_space.n)
+        self.__resize(before + 1 if schema is None else len(schema.ids), self.codec.arm_set.num_removed, schema)
+        self.__regression.start_arms(np.arange(before, self.action_space.n))
+
+    def __resize(self, num_arms: int, num_removed: int, schema: LogSchema | None = None) -> None:
+        """Replaces the spaces and the model by ones for `num_arms`. The arms that stay keep what they have learned."""
+        before = self.observation_space, self.action_space
+        seen = self.observation_space if schema is None else TableSpace(schema)
+        self.observation_space, self.action_space = resized_spaces(seen, self.action_space, num_arms, num_removed)
+        try:
+            run_hook(self, self._hooks.validate_spaces)
+            self.codec.use_spaces(self.observation_space, self.action_space)
+            model = self.parts.make_model()
+        except BaseException:
+            self.observation_space, self.action_space = before
+            self.codec.use_spaces(*before)
+            raise
+        self.codec.arm_set.resize(num_arms)
+        self.__regression.replace_model(model)
+        self.__calls.clear()
+
+    # State.
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        with self.__lock:
+            return super().get_weights() | self.__weights_of_parts()
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        with self.__lock:
+            return super().get_state() | self.__weights_of_parts() | self.__regression.get_state()
+
+    def __weights_of_parts(self) -> dict[str, np.ndarray]:
+        weights = self.codec.arm_set.get_state() | self.__regression.get_weights()
+        if isinstance(self.codec, TableCodec):
+            weights[SCHEMA_KEY] = np.frombuffer(self.codec.schema.saved, np.uint8)
+        return weights
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Takes the `weights` of another bandit, and with them the arms that it has gained and lost."""
+        self.__restore(weights, is_state=False)
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        if not isinstance(state, Mapping) or REGRET not in state:
+            raise CheckpointError("That is not the state of a bandit: give what its get_state returned.")
+        self.__restore(state, is_state=True)
+
+    def __restore(self, saved: Mapping[str, np.ndarray], is_state: bool) -> None:
+        if not isinstance(saved, Mapping):
+            raise CheckpointError(f"Expected a dict from get_weights or get_state, not {type(saved).__name__}.")
+        with self.__lock:
+            self.__regression.check_penalty(saved)
+            if (SCHEMA_KEY in saved) != isinstance(self.codec, TableCodec):
+                raise CheckpointError("The weights of a bandit from from_logs fit only another from from_logs.")
+            with self.__all_or_nothing():
+                self.__write(saved, is_state)
+
+    def __write(self, saved: Mapping[str, np.ndarray], is_state: bool) -> None:
+        codec, regression = self.codec, self.__regression
+        if isinstance(codec, TableCodec):
+            if np.asarray(saved[SCHEMA_KEY]).tobytes() != codec.schema.saved:
+                schema = LogSchema.from_saved(saved[SCHEMA_KEY])
+                self.__resize(len(schema.ids), count_removed(saved), schema)
+        elif not isinstance(codec, CandidateCodec) and (num_arms := regression.other_num_arms(saved)):
+            self.__resize(num_arms, count_removed(saved))
+        (super().set_state if is_state else super().set_weights)(regression.variables_in(saved))
+        codec.arm_set.set_state(saved)
+        regression.set_weights(saved)
+        if is_state:
+            regression.set_state(saved)
+
+    @contextlib.contextmanager
+    def __all_or_nothing(self, is_needed: bool = True) -> Iterator[None]:
+        """Restores the present state if the block raises."""
+        # Not an override's state, whose further entries `__write` would not know.
+        state = Bandit.get_state(self) if is_needed and self.__rolls_back else None
+        try:
+            yield
+        except BaseException:
+            if state is not None:
+                self.__write(state, is_state=True)
+            raise
+
+    # Checkpoints and exports.
+
+    @classmethod
+    def saved_spaces(
+        cls, observation_space: gym_spaces.Space, action_space: gym_spaces.Space, state: Mapping[str, np.ndarray]
+    ) -> tuple[gym_spaces.Space, gym_spaces.Space]:
+        if SCHEMA_KEY in state:
+            observation_space = TableSpace(LogSchema.from_saved(state[SCHEMA_KEY]))
+        if (num_removed := count_removed(state)) and isinstance(action_space, gym_spaces.Discrete):
+            action_space = ArmSpace(action_space, num_removed)
+        return observation_space, action_space
+
+    def grow_to(self, action_space: gym_spaces.Space, state: Mapping[str, np.ndarray]) -> None:
+        has_more = isinstance(action_space, gym_spaces.Discrete) and action_space.n > self.action_space.n
+        if has_more and not isinstance(self.codec, CandidateCodec):
+            self.__resize(int(cast(DiscreteSpace, action_space).n), count_removed(state))
+
+    def save(self, path: PathLike) -> None:
+        with self.__lock:
+            super().save(path)
+
+    def export_model(self, path: PathLike, *, format: str | None = None, slate_size: int | None = None) -> None:
+        """Writes a model for serving, as `Policy.export_model` does.
+
+        Args:
+            path: Where to write it.
+            format: "saved_model", "onnx" or "litert". By default the path's suffix decides.
+            slate_size: The number of slots of the signature `slate`: by default 10, or all arms if they are fewer.
+        """
+        features, codec = self.model.features, self.codec
+        has_categories = isinstance(codec, TableCodec) and any(each.vocabulary for each in codec.schema.columns)
+        if has_categories and destination(path, format)[1] is not None:
+            raise ConfigError("A table's categories need lookup tables, which only a SavedModel holds. Export that.")
+        network = features.network() if isinstance(features, NetworkFeatures) else self.model
+        with self.__lock, portable_convolutions(network):
+            self.__slate_size = None if slate_size is None else _POSITIVE.check(slate_size, "slate_size")
+            super().export_model(path, format=format)
+
+    def _endpoints(self) -> dict[str, Endpoint]:
+        def slate(obs: Nest, state: list[tf.Tensor]) -> Columns:
+            drawn = draw_slates(self.parts, obs, size, explore=True)
+            return {name: drawn[name] for name in ("actions", "action_prob")}
+
+        size = self.__slate_size or min(_DEFAULT_SLATE_SIZE, int(self.action_space.n))
+        endpoints = RequestGuard(self.codec, self._scores).around(super()._endpoints() | {SLATE: slate})
+        return self.codec.on_raw_columns(endpoints) if isinstance(self.codec, TableCodec) else endpoints

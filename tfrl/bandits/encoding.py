@@ -1,0 +1,368 @@
+"""The codec of bandits: float64 all the way, and as many candidates as a request brings."""
+
+import warnings
+from collections.abc import Mapping
+from typing import TypeGuard, cast
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces as gym_spaces
+from numpy.typing import DTypeLike
+
+from tfrl import nests, spaces
+from tfrl.bandits.arm_set import ArmSet, DiscreteSpace
+from tfrl.codec.codec import Codec
+from tfrl.codec.features import Feature, without_mask
+from tfrl.errors import DataError
+from tfrl.nests import Columns, Nest
+from tfrl.spaces import MASK_KEY
+from tfrl.spaces.checks import SpaceChecker, as_array, refuse
+
+ITEM_KEY = "item"
+
+
+class BanditCodec(Codec):
+    """For a fixed set of arms. Real-valued features keep their dtype, and the model widens them as it goes."""
+
+    float_dtype = np.float64
+    action_space: DiscreteSpace
+
+    def __init__(self, observation_space: gym_spaces.Space, action_space: DiscreteSpace) -> None:
+        super().__init__(observation_space, action_space)
+        self.arm_set = ArmSet(int(action_space.n))
+        self.start = int(action_space.start)
+        self.no_arm = min(-1, self.start - 1)
+        self._column_order: list[object] | None = None
+
+    @property
+    def model_space(self) -> gym_spaces.Space:
+        """The observation space as the model must know it."""
+        return self.observation_space
+
+    @property
+    def rows_at_once(self) -> int | None:
+        """The most rows that may be encoded together, if encoding makes them much larger."""
+        return None
+
+    def is_filled(self, names: Nest) -> np.ndarray:
+        """Which slots of some slates hold an arm."""
+        return as_array(names, "actions", np.int64) != self.no_arm
+
+    def ids_of(self, actions: np.ndarray) -> np.ndarray:
+        """What callers know these actions as. They may hold `no_arm`."""
+        return actions
+
+    def actions_of(self, names: Nest, name: str = "actions") -> np.ndarray:
+        """The reverse of `names_of`. Their range is not checked."""
+        return as_array(names, name, np.int64)
+
+    def arm_of(self, item: object) -> int:
+        """The zero-based arm that has this action or id."""
+        action = self.actions_of([item], "item")
+        if action.shape != (1,) or not 0 <= (arm := int(action[0]) - self.start) < self.action_space.n:
+            raise DataError(f"{item!r} is not one of the arms, {self.action_space}.")
+        return arm
+
+    def check_obs(
+        self, obs: Nest, name: str = "obs", lead: int = 1, final: np.ndarray | np.bool_ | None = None
+    ) -> Nest:
+        self._warn_of_table(obs)
+        return self._check_has_arm(super().check_obs(obs, name, lead, final), name, final)
+
+    def _check_has_arm(self, obs: Nest, name: str, final: np.ndarray | np.bool_ | None) -> Nest:
+        if self.arm_set.num_removed and isinstance(obs, dict) and MASK_KEY in obs:
+            mask = obs[MASK_KEY]
+            is_empty = ~((mask > 0) & ~self.arm_set.is_removed).any(-1)
+            is_empty = is_empty if final is None else is_empty & ~final
+            refuse(is_empty, mask, f"{name}[{MASK_KEY!r}]", "it allows only arms that have been removed")
+        return obs
+
+    def warn_of_floor(self, obs: Nest, floor: float | None) -> None:
+        """If checked observations have more candidates than can each have that probability."""
+
+    def as_batch(self, batch: Nest) -> Mapping[str, Nest]:
+        """A caller's log as columns."""
+        return as_log(batch)
+
+    def check_logged_obs(self, obs: Nest) -> Nest:
+        """`check_obs` for rows that were served earlier, when there may have been other arms, or none to offer."""
+        obs = obs if self.mask is None else with_whole_mask(obs, int(self.action_space.n))
+        return self.check_obs(obs, final=np.True_)
+
+    def slots_as_rows(self, batch: Mapping[str, Nest]) -> tuple[Columns, np.ndarray]:
+        """(a row for each slot that was filled, which those are [N, k]). `weights` may be for slates or for slots."""
+        obs, names = self.check_logged_obs(batch["obs"]), np.array(batch["actions"], object)
+        count = len(nests.flatten(obs)[0])
+        if names.ndim != 2 or len(names) != count:
+            raise DataError(f"actions has shape {names.shape}, but slates for {count} rows of obs need ({count}, k).")
+        is_filled = self.is_filled(names)
+        rows = {"obs": take_rows(obs, np.nonzero(is_filled)[0]), "actions": names[is_filled]}
+        for name in batch.keys() & {"rewards", "action_prob", "weights"}:
+            column = np.asarray(batch[name])
+            if column.shape != names.shape and not (name == "weights" and column.shape == (count,)):
+                raise DataError(f"{name} has shape {column.shape}, but needs one number for each slot: {names.shape}.")
+            column = np.where(is_filled, column.reshape(count, -1), 0)
+            rows[name] = as_array(column, name, np.float64)[is_filled]
+        return rows, is_filled
+
+    def _warn_of_table(self, obs: Nest) -> None:
+        is_table = hasattr(obs, "columns") and isinstance(self.observation_space, gym_spaces.Box)
+        if is_table and (order := list(obs.columns)) != self._column_order:
+            before, self._column_order = self._column_order, order
+            change = "" if before is None else f", and the last table had {before!r:.200}"
+            warnings.warn(
+                f"A table fills a Box by position, whatever its columns are called. This one has {order!r:.200}"
+                f"{change}. To go by name, use BanditTFPolicy.from_logs. If position is meant, pass frame.to_numpy().",
+                stacklevel=2,
+            )
+
+    def played_only(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:
+        """(as little of checked rows as a model learns from, the zero-based arms in that)."""
+        if isinstance(obs, dict):
+            obs = {key: part for key, part in obs.items() if key != MASK_KEY}
+        return obs, actions.astype(np.int64) - self.start
+
+    def rows_for_refit(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:
+        """`played_only`, with all that a refit will need of these rows."""
+        return self.played_only(obs, actions)
+
+    def obs_from_leaves(self, leaves: list[np.ndarray]) -> Nest:
+        """The observations of `to_keep`, from their leaves."""
+        return spaces.pack(without_mask(self.observation_space), iter(leaves))
+
+    def encode_mask(self, obs: Nest) -> tf.Tensor | None:
+        mask, available = self._own_mask(obs), self.arm_set.available()
+        if available is None or mask is not None:
+            return mask if available is None else mask & available
+        first = self.features[0]
+        values = spaces.pick(obs, first.path)
+        lead = tf.shape(values)[: len(values.shape) - len(first.leaf.shape or ())]
+        return tf.broadcast_to(available, tf.concat([lead, available.shape], 0))
+
+    def _own_mask(self, obs: Nest) -> tf.Tensor | None:
+        return super().encode_mask(obs)
+
+    def _encode(self, feature: Feature, values: tf.Tensor) -> tf.Tensor:
+        if not isinstance(feature.leaf, gym_spaces.Box) or feature.leaf.dtype == np.uint8:
+            return feature.encode(values)
+        values = tf.convert_to_tensor(values)
+        return values if values.dtype.is_floating else tf.cast(values, tf.float64)
+
+    def check_batch(self, batch: Mapping[str, Nest], lead: int = 1) -> Columns:
+        self._warn_of_table(batch.get("obs"))
+        if self.mask is not None and lead == 1 and "obs" in batch:
+            batch = {**batch, "obs": with_whole_mask(batch["obs"], int(self.action_space.n))}
+        columns = super().check_batch(batch, lead)
+        if "action_prob" in columns:
+            check_propensities(columns["action_prob"])
+        has_mask = "obs" in columns and isinstance(columns["obs"], dict) and MASK_KEY in columns["obs"]
+        if has_mask and "actions" in columns and "loss_mask" not in columns:
+            mask = nests.flatten(columns["obs"][MASK_KEY])[0]
+            refuse_unknown_items(columns["actions"], mask.reshape(*mask.shape[:lead], -1) > 0, self.start)
+        return columns
+
+    def free_axes(self, path: spaces.Path) -> int:
+        """How many leading axes of an observation's leaf may change their size from call to call."""
+        return 1
+
+
+class CandidateCodec(BanditCodec):
+    """For observations with "item" [K, d]. K is free, and a checked observation always has a mask."""
+
+    def __init__(self, observation_space: gym_spaces.Dict, action_space: DiscreteSpace) -> None:
+        super().__init__(observation_space, action_space)
+        self.mask = None  # Its layout is for a fixed number of actions.
+        self._obs_checker = _CandidateChecker(observation_space)
+
+    def check_obs(
+        self, obs: Nest, name: str = "obs", lead: int = 1, final: np.ndarray | np.bool_ | None = None
+    ) -> Nest:
+        obs = self._obs_checker(obs, name, lead)
+        empty = ~obs[MASK_KEY].any(-1)
+        if (empty if final is None else empty & ~final).any():
+            row = f" in row {np.argwhere(empty)[0][0]}" if lead else ""
+            raise DataError(f"{name}[{MASK_KEY!r}] is all zero{row}, which leaves no candidates.")
+        return obs
+
+    def check_actions(self, actions: Nest, name: str = "actions", lead: int = 1) -> np.ndarray:
+        """Only `check_batch`, which sees the candidates, can tell whether they are in range."""
+        actions = as_array(actions, name, np.int64)
+        if actions.ndim != lead:
+            raise DataError(f"{name} must hold one number for each row, but has shape {actions.shape}.")
+        return actions
+
+    def warn_of_floor(self, obs: Nest, floor: float | None) -> None:
+        if floor and obs[MASK_KEY].sum(-1).max(initial=0) * floor > 1 + 1e-9:
+            warnings.warn(
+                f"probability_floor is {floor}, which allows {int(1 / floor + 1e-9)} candidates. A row with more is "
+                "chosen for uniformly, whatever has been learned. Lower the floor, or offer fewer.",
+                stacklevel=2,
+            )
+
+    def played_only(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:
+        obs, arms = super().played_only(obs, actions)
+        return obs | {ITEM_KEY: obs[ITEM_KEY][np.arange(len(arms)), arms, None]}, np.zeros_like(arms)
+
+    def _own_mask(self, obs: Nest) -> tf.Tensor | None:
+        return tf.cast(obs[MASK_KEY], tf.float32) > 0 if MASK_KEY in obs else None
+
+    def obs_specs(self) -> Nest:
+        specs = super().obs_specs()
+        for key in specs.keys() & {ITEM_KEY, MASK_KEY}:
+            specs[key] = tf.TensorSpec([None, None, *specs[key].shape[2:]], specs[key].dtype)
+        return specs
+
+    def free_axes(self, path: spaces.Path) -> int:
+        return 2 if path in ((ITEM_KEY,), (MASK_KEY,)) else 1
+
+
+class _CandidateChecker(SpaceChecker):
+    def __init__(self, space: gym_spaces.Dict) -> None:
+        super().__init__(space, "observation space")
+        self._item = cast(gym_spaces.Box, space[ITEM_KEY])
+        rest = {key: part for key, part in space.spaces.items() if key not in (ITEM_KEY, MASK_KEY)}
+        self._check_context = SpaceChecker(gym_spaces.Dict(rest), "observation space") if rest else None
+
+    def __call__(self, value: Nest, name: str, lead: int = 1) -> Nest:
+        value = as_columns(value, name) if lead == 1 else value
+        self._pick(value, (ITEM_KEY,), name)
+        items, mask = check_candidates(value, name, lead, self._item.dtype)
+        if items.shape[-1] != self._item.shape[1]:
+            raise DataError(
+                f"{name}[{ITEM_KEY!r}] has shape {items.shape}, but each item needs {self._item.shape[1]} features."
+            )
+        context = {} if self._check_context is None else self._check_context(value, name, lead)
+        for path, _ in self._check_context.leaves[:1] if self._check_context else ():
+            if (rows := spaces.pick(context, path).shape[:lead]) != items.shape[:lead]:
+                raise DataError(
+                    f"{spaces.describe(name, path)} has {rows} rows, but {name}[{ITEM_KEY!r}] has {items.shape[:lead]}."
+                )
+        return context | {ITEM_KEY: items, MASK_KEY: mask}
+
+
+def take_rows(columns: Nest, index: slice | np.ndarray) -> Nest:
+    """The rows `index` of every leaf."""
+    return nests.map_leaves(lambda leaf: leaf[index], columns)
+
+
+def has_items(space: gym_spaces.Space) -> TypeGuard[gym_spaces.Dict]:
+    item = space.spaces.get(ITEM_KEY) if isinstance(space, gym_spaces.Dict) else None
+    return isinstance(item, gym_spaces.Box) and len(item.shape) == 2
+
+
+def as_log(batch: Nest) -> Mapping[str, Nest]:
+    """A caller's batch, which must have the columns that any use of a log needs."""
+    if not isinstance(batch, Mapping):
+        hint = " A table needs a bandit from BanditTFPolicy.from_logs." if hasattr(batch, "columns") else ""
+        raise DataError(f"A batch is a tfrl.SampleBatch or a dict of columns, not {type(batch).__name__}.{hint}")
+    for name in ("obs", "actions", "rewards"):
+        if name not in batch:
+            raise DataError(f"The batch has no column {name!r}; a log needs obs, actions and rewards.")
+    return batch
+
+
+def as_columns(obs: Nest, name: str) -> Nest:
+    """A list of one dict for each row as a dict of columns. Anything else is returned as it is."""
+    if not (isinstance(obs, list | tuple | np.ndarray) and np.ndim(obs[:0]) and len(obs)):
+        return obs
+    if not isinstance(obs[0], Mapping):
+        return obs
+    for index, row in enumerate(obs):
+        if not isinstance(row, Mapping) or row.keys() != obs[0].keys():
+            raise DataError(f"{name} is ragged: row {index} does not have the keys of row 0, {list(obs[0])}.")
+    return {key: as_columns([row[key] for row in obs], name) for key in obs[0]}
+
+
+def check_candidates(
+    obs: Mapping[str, Nest], name: str, lead: int, dtype: DTypeLike | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """(items [..., K, d], bool mask [..., K]). Rows with fewer items than the longest are padded and masked."""
+    item_name, mask_name = f"{name}[{ITEM_KEY!r}]", f"{name}[{MASK_KEY!r}]"
+    items, lengths = _padded(obs[ITEM_KEY], item_name) if lead == 1 else (obs[ITEM_KEY], None)
+    items = as_array(items, item_name, dtype)
+    if items.ndim > lead and items.shape[lead] == 0:
+        raise DataError(f"{item_name} has no candidates{' in row 0' if lead else ''}: give at least one item.")
+    if items.ndim != lead + 2:
+        axes = ", ".join(["batch"] * lead + ["items", "features"])
+        raise DataError(f"{item_name} has shape {items.shape}, but needs shape ({axes}).")
+    present = np.ones(items.shape[:-1], bool) if lengths is None else np.arange(items.shape[1]) < lengths[:, None]
+    if MASK_KEY not in obs:
+        return items, present
+    mask, mask_lengths = _padded(obs[MASK_KEY], mask_name) if lead == 1 else (obs[MASK_KEY], None)
+    mask = as_array(mask, mask_name)
+    if mask.shape != present.shape:
+        raise DataError(f"{mask_name} has shape {mask.shape}, but needs one entry for each item: {present.shape}.")
+    if mask_lengths is not None:
+        refuse(mask_lengths != present.sum(1), mask_lengths, f"The length of {mask_name}", "give one for each item")
+    return items, present & (mask > 0)
+
+
+def _padded(rows: Nest, name: str) -> tuple[Nest, np.ndarray | None]:
+    """(rows filled with zeros to one length, their own lengths), or (`rows`, None) if they have one already."""
+    if hasattr(rows, "to_numpy"):
+        rows = rows.to_numpy()
+    if not (isinstance(rows, list | tuple) or (isinstance(rows, np.ndarray) and rows.dtype == object and rows.ndim)):
+        return rows, None
+    if not all(hasattr(row, "__len__") for row in rows) or len({len(row) for row in rows}) < 2:
+        return rows, None
+    lengths = np.array([len(row) for row in rows])
+    if not lengths.all():
+        raise DataError(f"{name} has no candidates in row {lengths.argmin()}: give at least one item.")
+    tail = np.shape(rows[0][0])
+    padded = np.zeros((len(rows), lengths.max(), *tail))
+    for index, row in enumerate(rows):
+        try:
+            padded[index, : len(row)] = np.asarray(row, float).reshape(len(row), *tail)
+        except (TypeError, ValueError):
+            raise DataError(f"{name} is ragged: row {index} does not hold numbers of shape (items, *{tail}).") from None
+    return padded, lengths
+
+
+def with_whole_mask(obs: Nest, arms: int) -> Nest:
+    """Logged observations, in which a mask that dates from before some arms were added forbids those."""
+    obs = as_columns(obs, "obs")
+    if not (isinstance(obs, Mapping) and MASK_KEY in obs):
+        return obs
+    mask = as_array(_padded(obs[MASK_KEY], f"obs[{MASK_KEY!r}]")[0], f"obs[{MASK_KEY!r}]")
+    if mask.ndim == 2 and 0 < mask.shape[1] < arms:
+        mask = np.pad(mask, [(0, 0), (0, arms - mask.shape[1])])
+    return {**obs, MASK_KEY: mask}
+
+
+def refuse_unknown_items(actions: np.ndarray, mask: np.ndarray, start: int) -> None:
+    """Raises unless each action [...] points at one of its row's candidates, which `mask` [..., K] marks."""
+    index, count = actions - start, mask.shape[-1]
+    refuse((index < 0) | (index >= count), actions, "actions", f"that is outside the {count} items, from {start}")
+    offered = np.take_along_axis(mask, index[..., None], -1)[..., 0]
+    refuse(~offered, actions, "actions", "the row's own action_mask forbids that, or it is padding")
+
+
+def check_propensities(probs: np.ndarray) -> None:
+    refuse((probs <= 0) | (probs > 1), probs, "action_prob", "a probability must be in (0, 1]")
+
+
+def holds_slates(batch: Mapping[str, Nest]) -> bool:
+    actions = batch["actions"]
+    if isinstance(actions, list):
+        return bool(actions) and isinstance(actions[0], list | tuple | np.ndarray) and "loss_mask" not in batch
+    return getattr(actions, "ndim", 1) == 2 and "loss_mask" not in batch
+
+
+def total_regret(batch: Mapping[str, Nest], count: int) -> float | None:
+    """The sum over `infos`, which is a dict for each row or a dict of columns. None if no row has a regret."""
+    infos = batch.get("infos")
+    if infos is None or (isinstance(infos, Mapping) and "regret" not in infos):
+        return None
+    if isinstance(infos, Mapping):
+        regrets = np.asarray(infos["regret"])
+    else:
+        infos = np.asarray(infos, object)
+        found = [info.get("regret") if isinstance(info, Mapping) else None for info in infos.flat]
+        if all(each is None for each in found):
+            return None
+        regrets = np.array([0.0 if each is None else each for each in found], object).reshape(infos.shape)
+    if "loss_mask" in batch:
+        regrets = regrets[np.asarray(batch["loss_mask"], bool)]
+    if regrets.size != count:
+        raise DataError(f"infos has {regrets.size} rows, but the batch's other columns have {count}.")
+    return float(as_array(regrets, "infos['regret']", np.float64).sum())

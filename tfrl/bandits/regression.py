@@ -1,0 +1,216 @@
+"""`Regression`: the part of a bandit that learns checked rows, and keeps what it knows about them."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+import keras
+import numpy as np
+
+from tfrl import nests
+from tfrl.bandits.arm_set import ARM_SET_KEY, cold_start
+from tfrl.bandits.diagnostics import (
+    EXTREMES_KEY,
+    FINGERPRINTS_KEY,
+    Fingerprints,
+    OutlierDetector,
+    ScaleChecker,
+    hash_rows,
+)
+from tfrl.bandits.encoding import BanditCodec, take_rows
+from tfrl.bandits.linear import LinearModel
+from tfrl.bandits.linear_features import NetworkFeatures
+from tfrl.bandits.refitting import REFIT_PREFIX, Refitter
+from tfrl.bandits.ridge import IS_ON, MEAN
+from tfrl.bandits.serving import CompiledCalls
+from tfrl.bandits.table_encoding import TableCodec
+from tfrl.bandits.tables import SCHEMA_KEY
+from tfrl.errors import CheckpointError, NonFiniteError, warn_idle
+from tfrl.graph.variables import as_tf
+from tfrl.nests import Columns
+from tfrl.policy.parts import Parts
+from tfrl.policy.reports import LearnResult, report
+
+REGRET = "cumulative_regret"
+OVERFLOW_ADVICE = "Scale the features and rewards down: their squares must fit float64."
+_NOT_VARIABLES = (REGRET, ARM_SET_KEY, SCHEMA_KEY, EXTREMES_KEY, FINGERPRINTS_KEY)  # In a bandit's state.
+_HASHED_AT_ONCE = 2**15  # Rows.
+
+
+class Regression:
+    """Runs the compiled update of a policy's `LinearModel`, and all that goes with it in Python.
+
+    That is: clipping rewards, warning of suspect rows, refitting non-linear features, and starting new arms.
+    """
+
+    def __init__(self, parts: Parts, codec: BanditCodec, calls: CompiledCalls) -> None:
+        self._parts, self._codec, self._calls = parts, codec, calls
+        config, model = parts.config, self._model
+        self._reward_range, self._half_life = config.get("reward_range"), config.get("half_life")
+        self._outliers, self._fingerprints = OutlierDetector(), Fingerprints()
+        is_scaled = isinstance(codec, TableCodec) or model.features is not None
+        self._scales = ScaleChecker([] if is_scaled else codec.features, model.ridge.penalty)
+        self._refitter = None if model.features is None else Refitter(codec, model.model_config, config.drawn_seed)
+        self._regret, self._expects_regret = 0.0, not isinstance(codec, TableCodec)
+        self._attach(model)
+        if not (isinstance(model.features, NetworkFeatures) and model.features.can_learn()):
+            for key in ("refit_every", "refit_rows"):
+                if key in config.model and config.was_chosen("model", key):
+                    warn_idle(f"model.{key}", "model.features is not a Keras model with trainable weights")
+
+    @property
+    def _model(self) -> LinearModel:
+        return cast(LinearModel, self._parts.network.model)
+
+    def _attach(self, model: LinearModel) -> None:
+        model.ridge.half_life, model.on_trial, model.is_refitted = self._half_life, self._codec.arm_set.on_trial, True
+        if self._refitter is not None:
+            self._refitter.use(model)
+
+    # Learning.
+
+    def is_atomic(self, count: int) -> bool:
+        """Whether `count` rows are learned in one update, which changes nothing if it fails."""
+        is_refit_due = self._refitter is not None and self._refitter.is_due(count)
+        return count <= (self._codec.rows_at_once or count) and not is_refit_due
+
+    def fit(self, logged: Columns) -> LearnResult:
+        """Learns checked rows."""
+        rows, count = logged, len(logged["rewards"])
+        if self._reward_range is not None:
+            rows = rows | {"rewards": np.clip(rows["rewards"], *self._reward_range)}
+        counted = rows["weights"] > 0 if "weights" in rows else slice(None)
+        rewards = rows["rewards"][counted]
+        extremes = self._outliers.check(rewards) if self._reward_range is None and len(rewards) else None
+        self._scales.check(rows["obs"], count)
+        if self._refitter is not None and self._refitter.is_due(count):
+            self._refitter.refit(rows)
+        result = self._update(rows) if self._codec.rows_at_once is None else self._update_in_chunks(rows)
+        if extremes is not None:
+            self._outliers.accept(*extremes)
+        if self._refitter is not None:
+            self._refitter.keep(rows)
+        if self._codec.arm_set.has_trials:
+            self._count_trials(rows["actions"][counted], rewards)
+        for hashes in self._hashes(logged):
+            self._fingerprints.add(hashes)
+        return result
+
+    def _update(self, rows: Columns) -> LearnResult:
+        learner, key = self._parts.learner, ("learn", self._parts.clock.counts_updates)
+        outputs = self._calls.run(key, lambda rows: learner.run_updates(rows, 1, None, False), rows, learns=True)
+        try:
+            return report(outputs, len(rows["rewards"]))
+        except NonFiniteError:
+            raise NonFiniteError(f"The update overflowed, so it was not applied. {OVERFLOW_ADVICE}") from None
+
+    def _update_in_chunks(self, rows: Columns) -> LearnResult:
+        count, step, clock = len(rows["rewards"]), cast(int, self._codec.rows_at_once), self._parts.clock
+        # An update costs D^3 for each arm in it, so each chunk should have few. Forgetting needs the given order.
+        may_sort = count > step and self._half_life is None and self._model.ridge.count > 1
+        order = np.argsort(rows["actions"], kind="stable") if may_sort else np.arange(count)
+        for start in range(0, count, step):
+            if start:  # All chunks together count as one update.
+                self._parts.learner.num_updates.assign_sub(1)
+                clock.advance(-int(clock.counts_updates))
+            result = self._update(take_rows(rows, order[start : start + step]))
+        result["learner_stats"]["count"] = count
+        return result
+
+    def add_regret(self, regret: float | None) -> dict[str, float]:
+        """Adds a batch's regret to the total, and returns the statistic to report. Warns once if there is none."""
+        if regret is not None:
+            self._regret += regret
+            return {REGRET: self._regret}
+        if self._expects_regret:
+            self._expects_regret = False
+            warnings.warn(f"The batch's infos carry no 'regret', so {REGRET} is not reported.", stacklevel=3)
+        return {}
+
+    def _hashes(self, rows: Columns) -> Iterator[np.ndarray]:
+        """The rows' hashes, a chunk at a time, so that a long table is never encoded all at once."""
+        for start in range(0, len(rows["rewards"]), _HASHED_AT_ONCE):
+            chunk = take_rows(rows, slice(start, start + _HASHED_AT_ONCE))
+            obs, arms = self._codec.played_only(chunk["obs"], chunk["actions"])
+            yield hash_rows([arms, chunk["rewards"], *nests.flatten(obs)])
+
+    def has_learned(self, rows: Columns) -> bool:
+        """Whether many of these checked rows seem to have been learned."""
+        return self._fingerprints.recognises(np.concatenate(list(self._hashes(rows))))
+
+    # Arms.
+
+    def replace_model(self, made: object) -> None:
+        """Installs a model for another number of arms, with what the present one has learned of the arms in both."""
+        old, network = self._model, self._parts.network
+        network.model = network.adopt(made)
+        for index, (target, source) in enumerate(zip(self._model.variables, old.variables, strict=True)):
+            self._parts.variables.by_name[f"model/{index}"] = as_tf(target)
+            value = source.numpy()
+            if value.shape[1:] != tuple(target.shape)[1:]:
+                continue  # The features differ too, which happens only just before weights are restored.
+            if value.shape != tuple(target.shape):
+                value = np.concatenate([value[: target.shape[0]], target.numpy()[len(value) :]])
+            target.assign(value)
+        self._attach(self._model)
+
+    def start_arms(self, new: np.ndarray) -> None:
+        """Gives the zero-based arms `new` a cold start and a trial. Without a reward level they stay at the prior."""
+        model, level, arm_set = self._model, self._model.level, self._codec.arm_set
+        if model.ridge.count > 1 and not model.has_fixed_alpha and level is not None and level.summary.numpy()[IS_ON]:
+            arm_set.start_trial(new, cold_start(model.ridge, level, new, arm_set.is_established))
+
+    def _count_trials(self, actions: np.ndarray, rewards: np.ndarray) -> None:
+        assert self._model.level is not None
+        weight, errors = self._model.ridge.tallies.numpy().sum(0)
+        shortfalls = (self._model.level.summary.numpy()[MEAN] - rewards) / (np.sqrt(errors / weight) or 1)
+        self._codec.arm_set.count_trials(actions.astype(np.int64) - self._codec.start, shortfalls)
+
+    # State. `saved` is all that a bandit's `get_weights` or `get_state` returned.
+
+    def check_penalty(self, saved: Mapping[str, np.ndarray]) -> None:
+        """Raises if the saved regressions were fitted under another ridge penalty."""
+        ridge = self._model.ridge
+        lambda_ = saved.get(self._name_of(ridge.lambda_))
+        if lambda_ is not None and np.ndim(lambda_) == 0 and not math.isclose(lambda_, ridge.penalty):
+            raise CheckpointError(f"The saved model was fitted with lambda_={lambda_}, not {ridge.penalty}.")
+
+    def other_num_arms(self, saved: Mapping[str, np.ndarray]) -> int | None:
+        """The saved model's number of arms, if only that differs from the present model."""
+        theta = self._model.ridge.theta
+        own, other = tuple(theta.shape), np.shape(saved.get(self._name_of(theta), ()))
+        return other[0] if other[1:] == own[1:] and other != own else None
+
+    def variables_in(self, saved: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The entries that belong to the policy's variables."""
+        level, prefix = self._model.level, () if self._refitter is None else REFIT_PREFIX
+        # Release 0.1.0 saved no reward level. Zeros turn it off, so those weights go on as they were.
+        zeros = {} if level is None else {self._name_of(each): np.zeros(each.shape) for each in level.variables}
+        return zeros | {key: saved[key] for key in saved if key not in _NOT_VARIABLES and not key.startswith(prefix)}
+
+    def _name_of(self, variable: keras.Variable) -> str:
+        return next(name for name, each in self._parts.variables.by_name.items() if each is as_tf(variable))
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        """The rows kept for refits. They go with the weights, or a replica would forget them at its next refit."""
+        return {} if self._refitter is None else self._refitter.get_state()
+
+    def set_weights(self, saved: Mapping[str, np.ndarray]) -> None:
+        """Completes a restore, once the policy's variables are written."""
+        model = self._model
+        if model.level is not None and model.has_fixed_alpha:  # This model would not keep a level up to date.
+            model.level.summary.assign(np.zeros(model.level.summary.shape))
+        if isinstance(model.features, NetworkFeatures):
+            model.features.check_outputs()
+        if self._refitter is not None:
+            self._refitter.set_state(saved)
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        """What a checkpoint holds beyond the weights."""
+        return self._outliers.get_state() | self._fingerprints.get_state() | {REGRET: np.array(self._regret)}
+
+    def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
+        self._outliers.set_state(saved)
+        self._fingerprints.set_state(saved)
+        self._regret = float(saved[REGRET])
