@@ -180,7 +180,7 @@ def test_the_scale_of_a_column_changes_nothing_and_a_box_warns_of_a_table(policy
 
 @pytest.mark.parametrize(("work", "kept"), [(2**36, [40, 470]), (0, [40, 214])])
 def test_a_long_log_loses_only_the_long_tail_of_its_categories(monkeypatch, work, kept):
-    monkeypatch.setattr(tables, "_MOST_WORK", work)
+    monkeypatch.setattr(tables, "_MAX_WORK", work)
     numbers = np.r_[np.arange(1800) % 600, 599]
     frame = tables.TableReader({"few": [f"a{n % 40}" for n in numbers], "many": [f"b{n}" for n in numbers]}, "The log")
     with pytest.warns(UserWarning, match=f"'many' has 600 categories. The {kept[1]} most frequent"):

@@ -20,7 +20,7 @@ from tfrl.training.trainer import Trainer
 _EXACT = "A bandit's regression is solved exactly, with no gradients."
 _ANY_SCALE = "The default alpha follows the scale of the rewards."
 
-# By exploration: (the model for fixed arms, the model for items).
+# For each exploration: (the model with a regression for each arm, the model with one for all items).
 _MODELS = {
     UpperConfidenceBound: (linear.DiscreteLinearModelUCB, linear.ParametricLinearModelUCB),
     ThompsonSampling: (linear.DiscreteLinearModelThompsonSampling, linear.ParametricLinearModelThompsonSampling),
@@ -38,7 +38,7 @@ def _parse_range(given: object, current: object, name: str) -> tuple[float, floa
 
 
 class BanditConfig(Config, soft_defaults=True):
-    """The fields of bandits."""
+    """The settings that all bandits share."""
 
     unused = {
         "lr": _EXACT,
@@ -68,11 +68,11 @@ class BanditConfig(Config, soft_defaults=True):
 
 
 class LinUCBConfig(BanditConfig, soft_defaults=True):
-    """The fields of LinUCB."""
+    """The settings of `LinUCB`."""
 
 
 class LinTSConfig(BanditConfig, soft_defaults=True):
-    """The fields of LinTS."""
+    """The settings of `LinTS`."""
 
     exploration_config: dict[str, Any] = {"type": "ThompsonSampling"}
 
@@ -83,6 +83,7 @@ BanditLike = Bandit[BanditConfig]
 def validate_spaces(
     policy: BanditLike, obs_space: spaces.Space, action_space: spaces.Space, config: BanditConfig
 ) -> None:
+    """Refuses spaces and settings that a bandit cannot serve. It runs again whenever arms are added."""
     if not isinstance(action_space, spaces.Discrete):
         advice = "Use PPO, or SAC if it has bounds." if isinstance(action_space, spaces.Box) else "Use PPO."
         if isinstance(action_space, spaces.MultiDiscrete):
@@ -106,6 +107,7 @@ def validate_spaces(
 def make_model(
     policy: BanditLike, obs_space: spaces.Space, action_space: spaces.Space, config: BanditConfig
 ) -> linear.LinearModel:
+    """The linear model that suits the exploration, and whether observations describe items."""
     kind = exploration_class(config.exploration_config["type"])
     space = policy.codec.model_space
     has_one_regression = has_items(space) or isinstance(space, CatalogueSpace)
@@ -116,6 +118,7 @@ def make_model(
 def use_arm_exploration(
     policy: BanditLike, obs_space: spaces.Space, action_space: spaces.Space, config: BanditConfig
 ) -> None:
+    """Replaces a general exploration by the equivalent that reports exact propensities."""
     policy.exploration = with_probabilities(policy.exploration)
 
 
@@ -131,7 +134,7 @@ BanditTFPolicy = build_tf_policy(
 
 
 class BanditTrainer(Trainer):
-    """Takes one agent."""
+    """The trainer of a bandit, which supports a single agent only."""
 
     takes_several_agents = False
 
@@ -153,12 +156,12 @@ class BanditAlgorithm(Algorithm):
 
 
 class LinUCB(BanditAlgorithm):
-    """A linear bandit that plays the arm with the highest upper confidence bound."""
+    """A linear bandit that plays the arm with the highest upper confidence bound (Li et al. 2010, arXiv:1003.0146)."""
 
     config_class = LinUCBConfig
 
 
 class LinTS(BanditAlgorithm):
-    """A linear bandit that plays each arm as often as it may be the best."""
+    """Linear Thompson sampling (Agrawal and Goyal 2013, arXiv:1209.3352): plays each arm as often as it may be best."""
 
     config_class = LinTSConfig

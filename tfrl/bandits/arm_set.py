@@ -1,4 +1,4 @@
-"""Which arms have been removed, and which were added lately and are still on trial."""
+"""The set of arms as it changes: removed arms, the cold start of new ones, and the spaces that go with them."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -14,17 +14,23 @@ from tfrl.spaces.saved import discrete
 DiscreteSpace: TypeAlias = "gym_spaces.Discrete[np.integer]"
 
 ARM_SET_KEY = "roster"  # In a bandit's weights.
-# An arm's entries: whether it is removed; and of its trial, the rows left, the rows had, and what those fell short by.
-_REMOVED, _LEFT, _HAD, _SHORTFALL = range(4)
-_CLEARLY = 4.0  # Standard errors.
+# The columns of an arm's entry. The last three describe its trial, and the shortfall is summed over the rows seen.
+_REMOVED, _ROWS_LEFT, _ROWS_SEEN, _SHORTFALL = range(4)
+_STOP_THRESHOLD = 4.0  # A trial stops early at a shortfall of this many standard errors.
 
 # A new arm may differ from the average by twice as much as the others do, which puts their best within its reach.
-_WIDER = 2.0
-_MOST_CONSULTED = 16  # Arms whose rows show what contexts look like.
+_SPREAD_FACTOR = 2.0
+_MAX_CONSULTED = 16  # Peers from whose rows the distribution of contexts is estimated.
 
 
 class ArmSet:
-    """Its masks are None while they would be all true or all false, so a trace holds for one `kind` only."""
+    """Tracks which of a bandit's `arms` are removed, and which are new and still on trial.
+
+    An arm on trial is guaranteed an even share of the traffic. The `is_` properties are bool arrays [K], and
+    `available` and `on_trial` are tensor masks for traces. A mask is None while it would have no effect, so that most
+    bandits pay nothing for it. Traces are therefore stale once a mask appears or goes, which `on_masks_changed` is told
+    of.
+    """
 
     def __init__(self, arms: int) -> None:
         self._entries = np.zeros((arms, 4))
@@ -38,18 +44,18 @@ class ArmSet:
 
     @property
     def is_on_trial(self) -> np.ndarray:
-        return self._entries[:, _LEFT] > 0
+        return self._entries[:, _ROWS_LEFT] > 0
 
     @property
     def is_established(self) -> np.ndarray:
         return ~(self.is_removed | self.is_on_trial)
 
     def available(self) -> tf.Tensor | None:
-        """[K], bool."""
+        """Which arms may be chosen, bool [K]. None if all may."""
         return self._masks[0] > 0 if self._masks is not None and self.num_removed else None
 
     def on_trial(self) -> tf.Tensor | None:
-        """[K], 1 or 0."""
+        """1 for each arm on trial and 0 for the rest, [K]. None if there is no trial."""
         return self._masks[1] if self._masks is not None and self.has_trials else None
 
     def resize(self, arms: int) -> None:
@@ -61,19 +67,24 @@ class ArmSet:
         self._update_masks()
 
     def start_trial(self, arms: np.ndarray, rows: float) -> None:
-        self._entries[arms, _LEFT] = rows
+        """Puts the zero-based `arms` on trial until each has `rows` rows."""
+        self._entries[arms, _ROWS_LEFT] = rows
         self._update_masks()
 
     def count_trials(self, arms: np.ndarray, shortfalls: np.ndarray) -> None:
-        """Notes rows of zero-based `arms`, whose rewards were below the usual one by `shortfalls` typical errors.
+        """Counts learned rows towards trials. A trial ends when its rows are in, or once it clearly loses reward.
 
-        A trial ends when its rows are in, or sooner if it is clearly costing something.
+        Args:
+            arms: Each row's zero-based arm, [B].
+            shortfalls: How far each row's reward is below the mean reward, in typical prediction errors, [B].
         """
         entries, was_on_trial = self._entries, self.is_on_trial
         rows, short = (np.bincount(arms, each, len(entries)) for each in (None, shortfalls))
-        entries[was_on_trial, _LEFT:] += np.column_stack([-rows, rows, short])[was_on_trial]
-        is_over = (entries[:, _LEFT] <= 0) | (entries[:, _SHORTFALL] > _CLEARLY * np.sqrt(entries[:, _HAD] + 10))
-        entries[is_over, _LEFT:] = 0
+        entries[was_on_trial, _ROWS_LEFT:] += np.column_stack([-rows, rows, short])[was_on_trial]
+        is_over = (entries[:, _ROWS_LEFT] <= 0) | (
+            entries[:, _SHORTFALL] > _STOP_THRESHOLD * np.sqrt(entries[:, _ROWS_SEEN] + 10)
+        )
+        entries[is_over, _ROWS_LEFT:] = 0
         if (is_over & was_on_trial).any():
             self._update_masks()
 
@@ -92,28 +103,29 @@ class ArmSet:
         return {ARM_SET_KEY: self._entries.copy()} if self.num_removed or self.has_trials else {}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        """Takes its own entry of `state`, once it has as many arms as that."""
+        """Reads its own entry of a bandit's `state`. It must have been resized to that bandit's arms."""
         self._entries = np.array(state.get(ARM_SET_KEY, 0 * self._entries), np.float64).reshape(self._entries.shape)
         self._update_masks()
 
 
 def count_removed(state: Mapping[str, np.ndarray]) -> int:
+    """The number of removed arms in a bandit's weights or state."""
     return int(np.count_nonzero(state[ARM_SET_KEY][:, _REMOVED])) if ARM_SET_KEY in state else 0
 
 
 class ArmSpace(gym_spaces.Discrete):
-    """Arms of which `removed` are no longer offered, and so need no share of `probability_floor`."""
+    """The action space `like`, of whose arms `num_removed` are not offered and need no `probability_floor`."""
 
     def __init__(self, like: DiscreteSpace, num_removed: int) -> None:
         super().__init__(int(like.n), start=int(like.start))
-        vars(self).update(dtype=like.dtype, n=like.n, start=like.start)  # Older Gymnasium takes no dtype.
+        self.dtype, self.n, self.start = like.dtype, like.n, like.start  # type: ignore[assignment]
         self.num_removed = num_removed
 
 
 def resized_spaces(
     observation_space: gym_spaces.Space, action_space: DiscreteSpace, num_arms: int, num_removed: int
 ) -> tuple[gym_spaces.Space, DiscreteSpace]:
-    """The same spaces for another number of arms."""
+    """A bandit's spaces for `num_arms` arms. An action mask in the observation is resized too."""
     actions = discrete(num_arms, int(action_space.start), action_space.dtype.type)
     if isinstance(observation_space, gym_spaces.Dict) and MASK_KEY in observation_space.spaces:
         mask = _resized_mask(observation_space[MASK_KEY], num_arms)
@@ -130,10 +142,19 @@ def _resized_mask(mask: gym_spaces.Space, num_arms: int) -> gym_spaces.Space:
 
 
 def cold_start(ridge: BayesianRidge, level: RewardLevel, new: np.ndarray, is_peer: np.ndarray) -> float:
-    """Gives the arms `new` the mean coefficients of those of their peers [K] that have rows.
+    """Starts new arms at the mean coefficients of the trained ones, by empirical Bayes.
 
-    They hold those as firmly as some number of typical rows would. Returns how many real rows it takes to outweigh
-    them, or 0 if there is no peer to start from.
+    The start is held as firmly as some number of typical rows would hold it. That number is chosen so that a new arm's
+    uncertainty is `_SPREAD_FACTOR` times the spread between its peers.
+
+    Args:
+        ridge: The regressions, which are changed in place.
+        level: Their reward level, which is kept consistent.
+        new: The zero-based arms to start.
+        is_peer: Which arms may serve as peers, [K]. Those without rows are left out.
+
+    Returns:
+        How many real rows it takes to outweigh the start, or 0 if there is no peer.
     """
     root, theta, tallies = (each.numpy().copy() for each in (ridge.root, ridge.theta, ridge.tallies))
     peers = np.flatnonzero(is_peer & (tallies[:, 0] >= 1))
@@ -146,14 +167,14 @@ def cold_start(ridge: BayesianRidge, level: RewardLevel, new: np.ndarray, is_pee
     )  # A much-played arm is still just one arm.
     mean = shares @ theta[peers]
     # The second moments of the contexts are axes^T diag(sizes^2) axes.
-    consulted = peers[np.argsort(-weights, kind="stable")[:_MOST_CONSULTED]]
+    consulted = peers[np.argsort(-weights, kind="stable")[:_MAX_CONSULTED]]
     factors = np.linalg.inv(root[consulted]).transpose(0, 2, 1).reshape(-1, ridge.size)
     _, sizes, axes = np.linalg.svd(np.linalg.qr(factors, "r") / np.sqrt(tallies[consulted, 0].sum()))
     # The variance between the peers' predictions, and that of one arm's after each number of rows.
     between = shares @ np.square((theta[peers] - mean) @ axes.T * sizes).sum(1) / max(1 - shares @ shares, 1e-9)
-    counts = np.geomspace(1e-3, typical / _WIDER**2 if len(peers) > 1 else 1, 200)
+    counts = np.geomspace(1e-3, typical / _SPREAD_FACTOR**2 if len(peers) > 1 else 1, 200)
     variances = noise * (sizes**2 / (ridge.penalty + counts[:, None] * sizes**2)).sum(1)
-    rows = counts[max(int((variances >= _WIDER**2 * between).sum()) - 1, 0)]
+    rows = counts[max(int((variances >= _SPREAD_FACTOR**2 * between).sum()) - 1, 0)]
     root[new] = axes / np.sqrt(ridge.penalty + rows * sizes**2)[:, None]
     theta[new], tallies[new] = mean, [rows, rows * noise]
     for variable, value in ((ridge.root, root), (ridge.theta, theta), (ridge.tallies, tallies)):

@@ -1,4 +1,4 @@
-"""Warnings of rows that a bandit learns without error, and the worse for them."""
+"""Checks on the rows that a bandit learns: outlying rewards, tiny features, and rows that it has seen before."""
 
 import functools
 import warnings
@@ -13,33 +13,36 @@ from tfrl.nests import Nest
 
 EXTREMES_KEY = "reward_extremes"
 _ENOUGH_ROWS = 100
-_EXTREMES = 8  # As many like it, and a reward is no outlier.
-_FAR = 20  # Times the range of the rest.
-_TINY = 0.02  # A row's squared length, over the penalty.
+_EXTREMES = 8  # Kept at each end. A reward that has this many like it is no outlier.
+_OUTLIER_GAP = 20  # In multiples of the range of the other rewards.
+_SMALL_SCALE = 0.02  # A row's squared length, as a share of the ridge penalty.
 
 FINGERPRINTS_KEY = "fingerprints"
-_KEPT = 1024
+_SKETCH_SIZE = 1024
 
 
 class OutlierDetector:
-    """Keeps the least and the greatest few rewards. A rare click is no outlier: all zeros have no range to leave."""
+    """Warns of a reward that is far beyond nearly all others, by keeping the few smallest and largest.
+
+    A rare click is no outlier: where all other rewards are 0, they have no range to leave.
+    """
 
     def __init__(self) -> None:
-        self._count, self._ends = 0, np.zeros(0)
+        self._count, self._extremes = 0, np.zeros(0)
 
     def check(self, rewards: np.ndarray) -> tuple[int, np.ndarray]:
-        """Warns, and gives what `accept` must be told once these rewards are learned."""
-        count, ends = self._count + len(rewards), self._ends
-        is_first_look = self._count < _ENOUGH_ROWS
-        if not is_first_look and ends[_EXTREMES - 1] <= rewards.min() and rewards.max() <= ends[_EXTREMES]:
+        """Warns of outliers among `rewards` [B]. Returns the new state, for `accept` once they are learned."""
+        count, ends = self._count + len(rewards), self._extremes
+        is_first_check = self._count < _ENOUGH_ROWS
+        if not is_first_check and ends[_EXTREMES - 1] <= rewards.min() and rewards.max() <= ends[_EXTREMES]:
             return count, ends
         ends = np.sort(np.concatenate([ends, rewards]))
         ends = np.delete(ends, np.s_[_EXTREMES:-_EXTREMES])
         for side in (ends, -ends[::-1]) if count >= _ENOUGH_ROWS else ():
             sign, top, floor = 1 if side is ends else -1, side[_EXTREMES:], side[_EXTREMES - 1]
             ranges = np.where(top[:-1] > floor, top[:-1] - floor, abs(floor))
-            gaps = np.flatnonzero((np.diff(top) > _FAR * ranges) & (ranges > 0))
-            if len(gaps) and (is_first_look or (sign * rewards).max() > top[gaps[0]]):
+            gaps = np.flatnonzero((np.diff(top) > _OUTLIER_GAP * ranges) & (ranges > 0))
+            if len(gaps) and (is_first_check or (sign * rewards).max() > top[gaps[0]]):
                 rest = sorted([sign * floor, sign * top[gaps[0]]])
                 warnings.warn(
                     f"A reward of {sign * top[-1]:g} is an outlier: nearly all others lie between {rest[0]:g} and "
@@ -49,10 +52,10 @@ class OutlierDetector:
         return count, ends
 
     def accept(self, count: int, ends: np.ndarray) -> None:
-        self._count, self._ends = count, ends
+        self._count, self._extremes = count, ends
 
     def get_state(self) -> dict[str, np.ndarray]:
-        return {EXTREMES_KEY: np.concatenate([[self._count], self._ends])}
+        return {EXTREMES_KEY: np.concatenate([[self._count], self._extremes])}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         saved = np.array(state.get(EXTREMES_KEY, [0.0]))
@@ -60,13 +63,14 @@ class OutlierDetector:
 
 
 class ScaleChecker:
-    """Looks at the first rows for features so small that the penalty keeps their coefficients near 0."""
+    """Warns of `features` so small that the ridge penalty `lambda_` keeps their coefficients near 0."""
 
     def __init__(self, features: list[Feature], lambda_: float) -> None:
         boxes = [each for each in features if isinstance(each.leaf, gym_spaces.Box) and each.leaf.dtype.kind == "f"]
         self._sums, self._rows, self._lambda = {each.path: np.zeros(2) for each in boxes}, 0, lambda_
 
     def check(self, obs: Nest, count: int) -> None:
+        """Measures `count` more observations, until it has seen enough to judge."""
         if self._rows >= _ENOUGH_ROWS:
             return
         self._rows += count
@@ -75,7 +79,7 @@ class ScaleChecker:
             with np.errstate(over="ignore"):
                 lengths = np.square(values.reshape(len(values), -1), dtype=np.float64).sum(1)
             sums += lengths.sum(), np.count_nonzero(lengths)
-            if self._rows >= _ENOUGH_ROWS and sums[0] < _TINY * self._lambda * sums[1]:
+            if self._rows >= _ENOUGH_ROWS and sums[0] < _SMALL_SCALE * self._lambda * sums[1]:
                 warnings.warn(
                     f"The features in {spaces.describe('obs', path)} are on a small scale: a row's length is about "
                     f"{(sums[0] / sums[1]) ** 0.5:.2g}, so the penalty lambda_={self._lambda:g} slows learning. "
@@ -85,7 +89,7 @@ class ScaleChecker:
 
 
 def hash_rows(columns: list[np.ndarray]) -> np.ndarray:
-    """uint64 [N], of columns [N, ...]."""
+    """A uint64 hash [N] for each row of `columns`, which are [N, ...]."""
     total, rows = np.zeros(len(columns[0]), np.uint64), len(columns[0])
     for number, column in enumerate(columns):
         bits = np.ascontiguousarray(column, np.float64).reshape(rows, -1).view(np.uint64)
@@ -100,38 +104,52 @@ def _multipliers(number: int, width: int) -> np.ndarray:
 
 
 class Fingerprints:
+    """A sample of the hashes of learned rows, so that an off-policy estimate can warn of training data.
+
+    It keeps the smallest hashes and their counts (Cohen and Kaplan's bottom-k sketch, 2007), so it is the same in any
+    order of the rows.
+    """
+
     def __init__(self) -> None:
-        self._least = self._counts = np.zeros(0, np.uint64)
+        self._smallest = self._counts = np.zeros(0, np.uint64)
         self._pending = np.zeros(0, np.uint64)  # Hashes that are not yet merged.
 
     def add(self, hashes: np.ndarray) -> None:
+        """Adds what `hash_rows` gave for rows that were learned."""
         self._pending = np.concatenate([self._pending, self._sampled(hashes)])
-        if len(self._pending) >= _KEPT:  # Merging sorts the whole sketch, so it waits until there is enough to merge.
+        if (
+            len(self._pending) >= _SKETCH_SIZE
+        ):  # Merging sorts the whole sketch, so it waits until there is enough to merge.
             self._merge()
 
     def _merge(self) -> None:
-        merged, places = np.unique(np.concatenate([self._least, self._pending]), return_inverse=True)
+        merged, places = np.unique(np.concatenate([self._smallest, self._pending]), return_inverse=True)
         counts = np.bincount(places, np.concatenate([self._counts, np.ones(len(self._pending))]))
-        self._least, self._counts, self._pending = merged[:_KEPT], counts[:_KEPT].astype(np.uint64), self._pending[:0]
+        self._smallest, self._counts, self._pending = (
+            merged[:_SKETCH_SIZE],
+            counts[:_SKETCH_SIZE].astype(np.uint64),
+            self._pending[:0],
+        )
 
     def _sampled(self, found: np.ndarray) -> np.ndarray:
-        return found if len(self._least) < _KEPT else found[found <= self._least[-1]]
+        """Those of the hashes that are small enough to be in the sketch."""
+        return found if len(self._smallest) < _SKETCH_SIZE else found[found <= self._smallest[-1]]
 
     def recognises(self, found: np.ndarray) -> bool:
-        """Whether clearly more of these hashes are of rows that were learned than new rows would be by chance."""
+        """Whether clearly more of the hashes `found` are in the sketch than new rows would be by chance."""
         self._merge()
         distinct, counts = np.unique(found := self._sampled(found), return_counts=True)
-        if len(distinct) >= 8 and np.array_equal(distinct, self._least) and np.array_equal(counts, self._counts):
+        if len(distinct) >= 8 and np.array_equal(distinct, self._smallest) and np.array_equal(counts, self._counts):
             return True
         # Rows of a few categories do come again. How often is told by Good and Turing's estimate (Good 1953).
         chance = 2 * (np.count_nonzero(self._counts == 2) + 0.5) / max(self._counts.sum(), 1) * len(found)
-        matches = np.isin(distinct[counts == 1], self._least[self._counts == 1]).sum()
+        matches = np.isin(distinct[counts == 1], self._smallest[self._counts == 1]).sum()
         return bool(matches >= 2 and matches > 2 * chance + 4 * chance**0.5)
 
     def get_state(self) -> dict[str, np.ndarray]:
         self._merge()
-        return {FINGERPRINTS_KEY: np.array([self._least, self._counts], np.uint64)}
+        return {FINGERPRINTS_KEY: np.array([self._smallest, self._counts], np.uint64)}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        self._least, self._counts = np.array(state.get(FINGERPRINTS_KEY, np.zeros((2, 0))), np.uint64)
+        self._smallest, self._counts = np.array(state.get(FINGERPRINTS_KEY, np.zeros((2, 0))), np.uint64)
         self._pending = self._pending[:0]

@@ -1,4 +1,8 @@
-"""The codec of bandits: float64 all the way, and as many candidates as a request brings."""
+"""A bandit's encoders: they check requests and logs, and turn observations into float64 features.
+
+`BanditCodec` is for a fixed set of arms, and `CandidateCodec` for requests that list their own items. The one for
+tables is in `table_encoding`.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -22,7 +26,12 @@ ITEM_KEY = "item"
 
 
 class BanditCodec(Codec):
-    """For a fixed set of arms. Real-valued features keep their dtype, and the model widens them as it goes."""
+    """The encoder for a fixed set of arms, which also holds the `ArmSet` and masks its removed arms.
+
+    Real-valued features keep their dtype, and the model casts them to float64 chunk by chunk. An arm has three names:
+    its zero-based index, its action (the index plus `start`), and the id that callers use, which is the action unless
+    the bandit is from `from_logs`.
+    """
 
     float_dtype = np.float64
     action_space: DiscreteSpace
@@ -36,24 +45,24 @@ class BanditCodec(Codec):
 
     @property
     def model_space(self) -> gym_spaces.Space:
-        """The observation space as the model must know it."""
+        """The observation space that the model is built for."""
         return self.observation_space
 
     @property
     def rows_at_once(self) -> int | None:
-        """The most rows that may be encoded together, if encoding makes them much larger."""
+        """The most rows to encode together, if encoding makes them much larger. Otherwise None."""
         return None
 
     def is_filled(self, names: Nest) -> np.ndarray:
-        """Which slots of some slates hold an arm."""
+        """Which slots of the slates `names` [B, k] hold an arm."""
         return as_array(names, "actions", np.int64) != self.no_arm
 
     def ids_of(self, actions: np.ndarray) -> np.ndarray:
-        """What callers know these actions as. They may hold `no_arm`."""
+        """The ids by which callers know these actions, which may include `no_arm`."""
         return actions
 
     def actions_of(self, names: Nest, name: str = "actions") -> np.ndarray:
-        """The reverse of `names_of`. Their range is not checked."""
+        """The inverse of `ids_of`, without a check of the range. `name` is for error messages."""
         return as_array(names, name, np.int64)
 
     def arm_of(self, item: object) -> int:
@@ -70,6 +79,7 @@ class BanditCodec(Codec):
         return self._check_has_arm(super().check_obs(obs, name, lead, final), name, final)
 
     def _check_has_arm(self, obs: Nest, name: str, final: np.ndarray | np.bool_ | None) -> Nest:
+        """Returns `obs`, unless a row that is not `final` allows only removed arms."""
         if self.arm_set.num_removed and isinstance(obs, dict) and MASK_KEY in obs:
             mask = obs[MASK_KEY]
             is_empty = ~((mask > 0) & ~self.arm_set.is_removed).any(-1)
@@ -78,19 +88,23 @@ class BanditCodec(Codec):
         return obs
 
     def warn_of_floor(self, obs: Nest, floor: float | None) -> None:
-        """If checked observations have more candidates than can each have that probability."""
+        """Warns if checked requests have too many candidates for each to get the probability `floor`."""
 
     def as_batch(self, batch: Nest) -> Mapping[str, Nest]:
-        """A caller's log as columns."""
+        """A caller's log as a dict with `obs`, `actions` and `rewards`."""
         return as_log(batch)
 
     def check_logged_obs(self, obs: Nest) -> Nest:
-        """`check_obs` for rows that were served earlier, when there may have been other arms, or none to offer."""
-        obs = obs if self.mask is None else with_whole_mask(obs, int(self.action_space.n))
+        """`check_obs` for logged rows, whose masks may predate some arms, or allow none."""
+        obs = obs if self.mask is None else with_full_mask(obs, int(self.action_space.n))
         return self.check_obs(obs, final=np.True_)
 
     def slots_as_rows(self, batch: Mapping[str, Nest]) -> tuple[Columns, np.ndarray]:
-        """(a row for each slot that was filled, which those are [N, k]). `weights` may be for slates or for slots."""
+        """Unrolls a log of slates. Its `weights` may be for whole slates or for slots.
+
+        Returns:
+            A row for each filled slot, and which slots those are, [B, k].
+        """
         obs, names = self.check_logged_obs(batch["obs"]), np.array(batch["actions"], object)
         count = len(nests.flatten(obs)[0])
         if names.ndim != 2 or len(names) != count:
@@ -117,17 +131,17 @@ class BanditCodec(Codec):
             )
 
     def played_only(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:
-        """(as little of checked rows as a model learns from, the zero-based arms in that)."""
+        """Reduces checked rows to what the model learns from: (observations without a mask, zero-based arms)."""
         if isinstance(obs, dict):
             obs = {key: part for key, part in obs.items() if key != MASK_KEY}
         return obs, actions.astype(np.int64) - self.start
 
     def rows_for_refit(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:
-        """`played_only`, with all that a refit will need of these rows."""
+        """`played_only`, with anything else that a later refit needs of these rows."""
         return self.played_only(obs, actions)
 
     def obs_from_leaves(self, leaves: list[np.ndarray]) -> Nest:
-        """The observations of `to_keep`, from their leaves."""
+        """Rebuilds the observations that `rows_for_refit` gave from their flat leaves."""
         return spaces.pack(without_mask(self.observation_space), iter(leaves))
 
     def encode_mask(self, obs: Nest) -> tf.Tensor | None:
@@ -151,7 +165,7 @@ class BanditCodec(Codec):
     def check_batch(self, batch: Mapping[str, Nest], lead: int = 1) -> Columns:
         self._warn_of_table(batch.get("obs"))
         if self.mask is not None and lead == 1 and "obs" in batch:
-            batch = {**batch, "obs": with_whole_mask(batch["obs"], int(self.action_space.n))}
+            batch = {**batch, "obs": with_full_mask(batch["obs"], int(self.action_space.n))}
         columns = super().check_batch(batch, lead)
         if "action_prob" in columns:
             check_propensities(columns["action_prob"])
@@ -167,7 +181,7 @@ class BanditCodec(Codec):
 
 
 class CandidateCodec(BanditCodec):
-    """For observations with "item" [K, d]. K is free, and a checked observation always has a mask."""
+    """The encoder for observations with "item" [K, d]. K may vary, and checked observations always have a mask."""
 
     def __init__(self, observation_space: gym_spaces.Dict, action_space: DiscreteSpace) -> None:
         super().__init__(observation_space, action_space)
@@ -217,6 +231,8 @@ class CandidateCodec(BanditCodec):
 
 
 class _CandidateChecker(SpaceChecker):
+    """Checks observations that list their own items, and pads the shorter lists."""
+
     def __init__(self, space: gym_spaces.Dict) -> None:
         super().__init__(space, "observation space")
         self._item = cast(gym_spaces.Box, space[ITEM_KEY])
@@ -246,12 +262,13 @@ def take_rows(columns: Nest, index: slice | np.ndarray) -> Nest:
 
 
 def has_items(space: gym_spaces.Space) -> TypeGuard[gym_spaces.Dict]:
+    """Whether observations of this space list their candidates, as "item" [K, d]."""
     item = space.spaces.get(ITEM_KEY) if isinstance(space, gym_spaces.Dict) else None
     return isinstance(item, gym_spaces.Box) and len(item.shape) == 2
 
 
 def as_log(batch: Nest) -> Mapping[str, Nest]:
-    """A caller's batch, which must have the columns that any use of a log needs."""
+    """Returns a caller's batch, after checking that it has the columns that every log needs."""
     if not isinstance(batch, Mapping):
         hint = " A table needs a bandit from BanditTFPolicy.from_logs." if hasattr(batch, "columns") else ""
         raise DataError(f"A batch is a tfrl.SampleBatch or a dict of columns, not {type(batch).__name__}.{hint}")
@@ -262,7 +279,7 @@ def as_log(batch: Nest) -> Mapping[str, Nest]:
 
 
 def as_columns(obs: Nest, name: str) -> Nest:
-    """A list of one dict for each row as a dict of columns. Anything else is returned as it is."""
+    """Turns a list with a dict for each row into a dict of columns. Anything else is returned as it is."""
     if not (isinstance(obs, list | tuple | np.ndarray) and np.ndim(obs[:0]) and len(obs)):
         return obs
     if not isinstance(obs[0], Mapping):
@@ -276,7 +293,17 @@ def as_columns(obs: Nest, name: str) -> Nest:
 def check_candidates(
     obs: Mapping[str, Nest], name: str, lead: int, dtype: DTypeLike | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(items [..., K, d], bool mask [..., K]). Rows with fewer items than the longest are padded and masked."""
+    """Checks the items of observations, and pads and masks rows that have fewer than the longest.
+
+    Args:
+        obs: A dict with "item", and perhaps "action_mask".
+        name: What error messages call it.
+        lead: The number of batch axes.
+        dtype: The items' dtype, or None to keep theirs.
+
+    Returns:
+        The items [..., K, d], and a bool mask [..., K].
+    """
     item_name, mask_name = f"{name}[{ITEM_KEY!r}]", f"{name}[{MASK_KEY!r}]"
     items, lengths = _padded(obs[ITEM_KEY], item_name) if lead == 1 else (obs[ITEM_KEY], None)
     items = as_array(items, item_name, dtype)
@@ -298,7 +325,7 @@ def check_candidates(
 
 
 def _padded(rows: Nest, name: str) -> tuple[Nest, np.ndarray | None]:
-    """(rows filled with zeros to one length, their own lengths), or (`rows`, None) if they have one already."""
+    """Pads ragged rows with zeros. Returns them and their former lengths, or `rows` and None if none differ."""
     if hasattr(rows, "to_numpy"):
         rows = rows.to_numpy()
     if not (isinstance(rows, list | tuple) or (isinstance(rows, np.ndarray) and rows.dtype == object and rows.ndim)):
@@ -318,8 +345,8 @@ def _padded(rows: Nest, name: str) -> tuple[Nest, np.ndarray | None]:
     return padded, lengths
 
 
-def with_whole_mask(obs: Nest, arms: int) -> Nest:
-    """Logged observations, in which a mask that dates from before some arms were added forbids those."""
+def with_full_mask(obs: Nest, arms: int) -> Nest:
+    """Widens the masks of logged observations to `arms`. Arms that were added since count as forbidden."""
     obs = as_columns(obs, "obs")
     if not (isinstance(obs, Mapping) and MASK_KEY in obs):
         return obs
@@ -342,6 +369,7 @@ def check_propensities(probs: np.ndarray) -> None:
 
 
 def holds_slates(batch: Mapping[str, Nest]) -> bool:
+    """Whether `actions` is [B, k]. With a `loss_mask`, two axes are a runner's time and environments instead."""
     actions = batch["actions"]
     if isinstance(actions, list):
         return bool(actions) and isinstance(actions[0], list | tuple | np.ndarray) and "loss_mask" not in batch
@@ -349,7 +377,7 @@ def holds_slates(batch: Mapping[str, Nest]) -> bool:
 
 
 def total_regret(batch: Mapping[str, Nest], count: int) -> float | None:
-    """The sum over `infos`, which is a dict for each row or a dict of columns. None if no row has a regret."""
+    """Sums the `regret` in the `infos` of `count` rows: a dict for each row, or of columns. None if absent."""
     infos = batch.get("infos")
     if infos is None or (isinstance(infos, Mapping) and "regret" not in infos):
         return None

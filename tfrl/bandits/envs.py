@@ -1,21 +1,24 @@
 """Bandit tasks. Each episode is one round, and its info has `regret`: the best expected reward less the chosen one."""
 
-from typing import Any
+from typing import TypeAlias
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from tfrl.config import Option
 from tfrl.errors import DataError
 from tfrl.spaces.checks import as_array, refuse
+
+Observation: TypeAlias = np.ndarray | dict[str, np.ndarray]
 
 _COUNT = Option(None, kind=int, low=1)
 _AMOUNT = Option(None, kind=float, low=0)
 
 
 class BanditEnv(gymnasium.Env):
-    """`seed` fixes the task, so that all copies are the same one. `reset(seed=...)` fixes the rounds and the noise."""
+    """The base of the tasks. `seed` fixes the task, so copies agree. `reset(seed=...)` fixes the rounds and noise."""
 
     action_space: spaces.Discrete
 
@@ -23,10 +26,10 @@ class BanditEnv(gymnasium.Env):
         self._noise = _AMOUNT.check(noise, "noise")
         # A stream apart from that of `reset` with the same number, or the first contexts would repeat the task.
         self._task_rng, self.np_random = np.random.default_rng(seed).spawn(1)[0], np.random.default_rng(seed)
-        self._round: tuple[Any, np.ndarray] | None = None
+        self._round: tuple[Observation, np.ndarray] | None = None
         self._is_fresh = False
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
         super().reset(seed=seed)
         if seed is not None or self._round is None:
             self._restart()
@@ -36,7 +39,7 @@ class BanditEnv(gymnasium.Env):
         self._round, self._is_fresh = self._draw(), False
         return self._obs(), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int | np.integer) -> tuple[Observation, float, bool, bool, dict]:
         if self._round is None:
             raise gymnasium.error.ResetNeeded("Call reset() before step().")
         if not 0 <= action < self.action_space.n:
@@ -47,7 +50,7 @@ class BanditEnv(gymnasium.Env):
         self._round, self._is_fresh = self._draw(), True
         return self._obs(), float(reward), True, False, info
 
-    def _obs(self) -> Any:
+    def _obs(self) -> Observation:
         assert self._round is not None
         obs = self._round[0]
         return {key: part.copy() for key, part in obs.items()} if isinstance(obs, dict) else obs.copy()
@@ -55,8 +58,8 @@ class BanditEnv(gymnasium.Env):
     def _restart(self) -> None:
         """Runs when the stream of rounds begins anew."""
 
-    def _draw(self) -> tuple[Any, np.ndarray]:
-        """(an observation, each arm's expected reward for it)."""
+    def _draw(self) -> tuple[Observation, np.ndarray]:
+        """Draws a round: an observation, and each arm's expected reward for it, [K]."""
         raise NotImplementedError
 
     def _unit_vectors(self, *shape: int) -> np.ndarray:
@@ -65,19 +68,31 @@ class BanditEnv(gymnasium.Env):
 
 
 class SimpleContextualBandit(BanditEnv):
-    """Two contexts and three arms, which pay -10, 0 and 10 in one context and the reverse in the other."""
+    """Two contexts and three arms, which pay -10, 0 and 10 in one context and the reverse in the other.
+
+    Args:
+        noise: The standard deviation of the normal noise on each reward.
+        seed: Fixes the task's hidden parameters, and the rounds unless `reset` is given another.
+    """
 
     def __init__(self, *, noise: float = 0.0, seed: int = 0) -> None:
         super().__init__(seed, noise)
         self.observation_space, self.action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(3)
 
-    def _draw(self) -> tuple[Any, np.ndarray]:
+    def _draw(self) -> tuple[Observation, np.ndarray]:
         side = self.np_random.choice([-1.0, 1.0])
         return np.array([-side, side], np.float32), side * np.array([10.0, 0.0, -10.0])
 
 
 class LinearDiscreteEnv(BanditEnv):
-    """Each arm pays a hidden linear function of a context on the unit sphere, plus normal noise."""
+    """Each arm pays a hidden linear function of a context on the unit sphere.
+
+    Args:
+        num_actions: The number of arms.
+        feature_dim: The size of a context.
+        noise: The standard deviation of the normal noise on each reward.
+        seed: Fixes the task's hidden parameters, and the rounds unless `reset` is given another.
+    """
 
     def __init__(self, *, num_actions: int = 4, feature_dim: int = 8, noise: float = 0.1, seed: int = 0) -> None:
         super().__init__(seed, noise)
@@ -85,16 +100,20 @@ class LinearDiscreteEnv(BanditEnv):
         self._coefficients = self._task_rng.normal(size=shape)
         self.observation_space, self.action_space = spaces.Box(-1, 1, shape[1:]), spaces.Discrete(shape[0])
 
-    def _draw(self) -> tuple[Any, np.ndarray]:
+    def _draw(self) -> tuple[Observation, np.ndarray]:
         context = self._unit_vectors(self._coefficients.shape[1])
         return context, self._coefficients @ context
 
 
 class WheelBanditEnv(BanditEnv):
-    """The wheel (Riquelme et al. 2018, arXiv:1802.09127), which rewards exploration.
+    """The wheel bandit (Riquelme et al. 2018, arXiv:1802.09127), which rewards exploration.
 
-    Contexts are uniform on the unit disc. Arm 0 pays 1.2 and the other four pay 1, except that beyond the radius
-    `delta` the arm of the context's quadrant pays 50.
+    Contexts are uniform on the unit disc. Arm 0 pays 1.2 and the other four pay 1, except near the rim.
+
+    Args:
+        delta: The radius beyond which the arm of the context's quadrant pays 50.
+        noise: The standard deviation of the normal noise on each reward.
+        seed: Fixes the task's hidden parameters, and the rounds unless `reset` is given another.
     """
 
     def __init__(self, *, delta: float = 0.5, noise: float = 0.01, seed: int = 0) -> None:
@@ -102,7 +121,7 @@ class WheelBanditEnv(BanditEnv):
         self._delta = Option(None, kind=float, low=0, high=1).check(delta, "delta")
         self.observation_space, self.action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(5)
 
-    def _draw(self) -> tuple[Any, np.ndarray]:
+    def _draw(self) -> tuple[Observation, np.ndarray]:
         radius = self.np_random.random() ** 0.5
         context, means = radius * self._unit_vectors(2), np.array([1.2, 1, 1, 1, 1])
         if radius > self._delta:
@@ -111,9 +130,17 @@ class WheelBanditEnv(BanditEnv):
 
 
 class ParametricItemRecoEnv(BanditEnv):
-    """A recommender. Each round brings a new "user" and `num_candidates` of the catalogue's items, as "item".
+    """A recommender. Each round brings a new "user", and some of the catalogue's items as "item".
 
-    The expected reward is item . (shared taste + a hidden linear map of the user). With `user_dim=0` there is no user.
+    The expected reward is item . (shared taste + a hidden linear map of the user).
+
+    Args:
+        num_items: The size of the catalogue.
+        num_candidates: How many items a round offers.
+        item_dim: The number of an item's features.
+        user_dim: The number of a user's features. With 0 there is no "user".
+        noise: The standard deviation of the normal noise on each reward.
+        seed: Fixes the task's hidden parameters, and the rounds unless `reset` is given another.
     """
 
     def __init__(
@@ -136,7 +163,7 @@ class ParametricItemRecoEnv(BanditEnv):
         self.observation_space = spaces.Dict({"item": spaces.Box(-1, 1, (count, item_dim)), **user})
         self.action_space = spaces.Discrete(count)
 
-    def _draw(self) -> tuple[Any, np.ndarray]:
+    def _draw(self) -> tuple[Observation, np.ndarray]:
         items = self.np_random.choice(self._items, int(self.action_space.n), replace=False)
         if len(self._tastes) == 1:
             return {"item": items}, items @ self._tastes[0]
@@ -145,13 +172,26 @@ class ParametricItemRecoEnv(BanditEnv):
 
 
 class ClassificationBanditEnv(BanditEnv):
-    """Any labelled table as a bandit: `features` [N, d] and `labels` [N], numbers or text.
+    """Any labelled table as a bandit task. Rows come in a shuffled order, all of them before any repeats.
 
-    There is an arm for each of `classes`, the sorted labels, and the right one pays 1. Or give `rewards`
-    [classes, arms]: what each arm pays for each class. Rows come in a shuffled order, all before any repeats.
+    Args:
+        features: The contexts, [N, d].
+        labels: Each row's class, [N], as numbers or text. The attribute `classes` has them sorted.
+        rewards: What each arm pays for each class, [classes, arms]. By default each class has an arm, and the right one
+            pays 1.
+        noise: The standard deviation of the normal noise on each reward.
+        seed: Fixes the task's hidden parameters, and the rounds unless `reset` is given another.
     """
 
-    def __init__(self, features: Any, labels: Any, *, rewards: Any = None, noise: float = 0.0, seed: int = 0) -> None:
+    def __init__(
+        self,
+        features: ArrayLike,
+        labels: ArrayLike,
+        *,
+        rewards: ArrayLike | None = None,
+        noise: float = 0.0,
+        seed: int = 0,
+    ) -> None:
         super().__init__(seed, noise)
         self._features, labels = as_array(features, "features", np.float64), np.asarray(labels)
         if self._features.ndim != 2 or not self._features.size or labels.shape != self._features.shape[:1]:
@@ -168,7 +208,7 @@ class ClassificationBanditEnv(BanditEnv):
     def _restart(self) -> None:
         self._waiting = []
 
-    def _draw(self) -> tuple[Any, np.ndarray]:
+    def _draw(self) -> tuple[Observation, np.ndarray]:
         self._waiting = self._waiting or self.np_random.permutation(len(self._labels))[::-1].tolist()
         row = self._waiting.pop()
         return self._features[row], self._rewards[self._labels[row]]

@@ -1,19 +1,20 @@
-"""How a bandit explores. Each way states its probabilities, and the arm is drawn from exactly those."""
+"""How a bandit explores. Each strategy computes all probabilities and draws from those, so propensities are exact."""
 
-from typing import Any
+from typing import cast
 
 import tensorflow as tf
 
-from tfrl.bandits.linear import LinearModel
+from tfrl.bandits.linear import ArmDistribution, LinearModel
 from tfrl.errors import ConfigError
 from tfrl.exploration.base import Draw, Exploration, Explorer, Greedy
 from tfrl.exploration.epsilon_greedy import EpsilonGreedy
+from tfrl.models.distributions import ActionDistribution
 
 
 class ArmExploration(Exploration):
-    """Plays the arm that the model scores highest, or any of equals, unless a subclass has other `preferences`."""
+    """The base strategy, which is greedy and breaks ties at random. Subclasses override `preferences`."""
 
-    tries_new_arms = False  # Whether an arm on trial is sure of an even share.
+    tries_new_arms = False  # Whether an arm on trial is guaranteed an even share of the traffic.
 
     def __init__(self, policy: Explorer, *, random_timesteps: int = 0) -> None:
         super().__init__(policy, random_timesteps=random_timesteps)
@@ -21,8 +22,8 @@ class ArmExploration(Exploration):
             raise ConfigError(f"{type(self).__name__} needs a bandit's linear model. Use tfrl.LinUCB or tfrl.LinTS.")
         self._floor = policy.config.get("probability_floor", 0.0)
 
-    def probabilities(self, dist: Any) -> tf.Tensor:
-        """[B, K]: how likely each arm is to be drawn."""
+    def probabilities(self, dist: ArmDistribution) -> tf.Tensor:
+        """The propensities [B, K]: `preferences`, adjusted for arms on trial, the warm-up and the floor."""
         probs, allowed = self.preferences(dist), dist.allowed()
         count = tf.reduce_sum(allowed, 1, keepdims=True)
         on_trial = self.policy.model.on_trial() if self.tries_new_arms else None
@@ -39,45 +40,52 @@ class ArmExploration(Exploration):
         spare = tf.nn.relu(1 - count * floor)
         return allowed * floor + excess * tf.math.divide_no_nan(spare, tf.reduce_sum(excess, 1, keepdims=True))
 
-    def explore(self, dist: Any, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
-        probs = self.probabilities(dist)
-        reached = tf.cumsum(probs, 1)
-        level = tf.random.stateless_uniform(tf.shape(probs[:, :1]), seed, dtype=tf.float64, alg="philox")
-        arms = tf.argmax(tf.cast((reached > level * reached[:, -1:]) & (probs > 0), tf.int32), 1, tf.int32)
+    def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        probs = self.probabilities(cast(ArmDistribution, dist))
+        cumulative = tf.cumsum(probs, 1)
+        uniform = tf.random.stateless_uniform(tf.shape(probs[:, :1]), seed, dtype=tf.float64, alg="philox")
+        arms = tf.argmax(tf.cast((cumulative > uniform * cumulative[:, -1:]) & (probs > 0), tf.int32), 1, tf.int32)
         return Draw(arms, tf.math.log(tf.minimum(tf.gather(probs, arms, batch_dims=1), 1.0)))
 
-    def explore_or_warm_up(self, dist: Any, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+    def explore_or_warm_up(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         return self.explore(dist, state, seed)  # `random_timesteps` are part of the probabilities.
 
-    def preferences(self, dist: Any) -> tf.Tensor:
+    def preferences(self, dist: ArmDistribution) -> tf.Tensor:
+        """The strategy's own probabilities, [B, K]."""
         return dist.greedy()
 
 
-class _ByUncertainty(ArmExploration):
+class _UncertaintyExploration(ArmExploration):
     tries_new_arms = True
 
     def __init__(self, policy: Explorer, *, alpha: float | None = None, random_timesteps: int = 0) -> None:
         super().__init__(policy, random_timesteps=random_timesteps)
         self.alpha = alpha  # The model applies it, and has checked it.
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, tf.Tensor]:
         return {"alpha": tf.reduce_mean(self.policy.model.alpha())}
 
 
-class UpperConfidenceBound(_ByUncertainty):
+class UpperConfidenceBound(_UncertaintyExploration):
     """Plays the arm with the largest theta . x + alpha sqrt(x^T A^-1 x) (Li et al. 2010, arXiv:1003.0146).
 
-    By default `alpha` follows the scale of the rewards.
+    Args:
+        policy: The bandit that explores.
+        alpha: Scales the uncertainty. By default it follows the scale of the rewards.
+        random_timesteps: How many first steps choose uniformly.
     """
 
 
-class ThompsonSampling(_ByUncertainty):
+class ThompsonSampling(_UncertaintyExploration):
     """Plays each arm as often as it is the best under N(theta, alpha^2 A^-1) (Agrawal and Goyal, arXiv:1209.3352).
 
-    By default `alpha` follows the scale of the rewards.
+    Args:
+        policy: The bandit that explores.
+        alpha: Scales the uncertainty. By default it follows the scale of the rewards.
+        random_timesteps: How many first steps choose uniformly.
     """
 
-    def preferences(self, dist: Any) -> tf.Tensor:
+    def preferences(self, dist: ArmDistribution) -> tf.Tensor:
         return tf.nn.softmax(dist.logits)
 
 
@@ -86,16 +94,16 @@ class _EpsilonGreedyArms(ArmExploration):
         super().__init__(plain.policy, random_timesteps=plain.random_timesteps)
         self.epsilon = plain.epsilon
 
-    def preferences(self, dist: Any) -> tf.Tensor:
+    def preferences(self, dist: ArmDistribution) -> tf.Tensor:
         epsilon, allowed = tf.cast(self.epsilon, tf.float64), dist.allowed()
         return (1 - epsilon) * dist.greedy() + epsilon * allowed / tf.reduce_sum(allowed, 1, keepdims=True)
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, tf.Tensor]:
         return {"epsilon": self.epsilon}
 
 
 def with_probabilities(exploration: Exploration) -> ArmExploration:
-    """The same way of exploring, in the form that states its probabilities and takes any number of arms."""
+    """The equivalent of `exploration` that computes propensities, for any number of arms."""
     if isinstance(exploration, ArmExploration):
         return exploration
     if type(exploration) is EpsilonGreedy:

@@ -1,14 +1,18 @@
-"""Choosing among K arms, where K may vary: the distribution, and the odds that a random score is the largest."""
+"""Linear models of a bandit's rewards, and the distribution over arms that their scores give.
+
+LinUCB: Li et al. 2010, arXiv:1003.0146. Linear Thompson sampling: Agrawal and Goyal 2013, arXiv:1209.3352.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
+from numpy.typing import ArrayLike
 
 from tfrl import nests, spaces
 from tfrl.bandits.encoding import ITEM_KEY
@@ -29,10 +33,12 @@ from tfrl.graph.chunks import in_chunks, size_of
 from tfrl.models.distributions import ActionDistribution, Categorical
 from tfrl.models.laws import CategoricalLaw
 from tfrl.models.rl_module import SaveableModule
-from tfrl.nests import Nest
+from tfrl.nests import Columns, Nest
 
-TIE = 1e-14  # Equal arms may be rounded differently, by their places in a product.
-NODES = 64
+Values: TypeAlias = tf.Tensor | ArrayLike
+
+TIE = 1e-14  # Relative. A matrix product may round the scores of equal arms differently.
+NODES = 64  # Of the numerical integration for Thompson sampling.
 _REACH = 5.5  # Standard deviations beyond which a normal density counts as 0.
 
 LINEAR_OPTIONS = {
@@ -47,11 +53,11 @@ LINEAR_OPTIONS = {
     "refit_rows": Option(50_000, "The latest rows that are kept to refit it on.", int, low=1),
 }
 ALPHA = Option(None, kind=float | None, low=0)
-_MANY_ROWS = 256
+_MANY_ROWS = 256  # From here on, float32 is worth the check of its accuracy.
 
 
 def mask_scores(scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    """Scores are in the units of the rewards, so no finite number is sure to be below all of them."""
+    """Sets forbidden arms to -inf. Scores are in the rewards' units, so no finite number is surely low enough."""
     return scores if mask is None else tf.where(mask, scores, tf.constant(-math.inf, scores.dtype))
 
 
@@ -59,7 +65,7 @@ class ArmDistribution(Categorical):
     """`Categorical` over float64 inputs [B, K], for any K."""
 
     @classmethod
-    def from_logits(cls, inputs: Any) -> Self:
+    def from_logits(cls, inputs: tf.Tensor) -> Self:
         dist = cls(CategoricalLaw(mask_scores(inputs, cls.mask)))
         dist.inputs = inputs
         return dist
@@ -82,7 +88,7 @@ class ArmDistribution(Categorical):
 
 
 def probability_of_largest(mean: tf.Tensor, std: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    """The probability that each of K independent normal scores is the largest. All are [B, K]."""
+    """The probability that each allowed one of K independent normal scores is the largest. All are [B, K]."""
     mask = tf.ones_like(mean, tf.bool) if mask is None else mask
     return in_chunks(_integrate, size_of(mean, 1) * NODES, mean, std, mask)
 
@@ -125,14 +131,19 @@ def normal_points(size: int) -> np.ndarray:
 
 
 class LinearModel(SaveableModule):
-    """What the linear models share. They take encoded observations and give float64 [B, K].
+    """The base of the linear models, which take encoded observations and give float64 scores [B, K].
 
     `model(obs)` gives the scores whose largest is played: expected rewards, upper bounds, or one posterior draw.
-    `alpha` scales the uncertainty; None follows the scale of the rewards.
+
+    Args:
+        observation_space: The space of the contexts, with the candidates' features if there are any.
+        action_space: A `Discrete` space of the arms.
+        model_config: The settings in `LINEAR_OPTIONS`, such as `lambda_` and `features`.
+        alpha: Scales the uncertainty. None follows the scale of the rewards.
     """
 
-    _share_of_error: ClassVar[float] = 1.0
-    _may_round: ClassVar[bool] = False  # Whether float32 will do for the uncertainty of a large batch.
+    _alpha_factor: ClassVar[float] = 1.0
+    _allows_float32: ClassVar[bool] = False  # Whether float32 will do for the uncertainty of a large batch.
     _featurizer_class: ClassVar[type[Featurizer]]
     reads_mask: ClassVar[bool] = False  # Whether what `forward_exploration` gives for one arm depends on the mask.
 
@@ -140,7 +151,7 @@ class LinearModel(SaveableModule):
         self,
         observation_space: gym_spaces.Space,
         action_space: gym_spaces.Space,
-        model_config: Mapping[str, Any] | None = None,
+        model_config: Mapping[str, Nest] | None = None,
         *,
         alpha: float | None = None,
     ) -> None:
@@ -149,36 +160,43 @@ class LinearModel(SaveableModule):
         self._fixed_alpha = ALPHA.check(alpha, "exploration_config.alpha")
         self.featurizer = featurizer = self._featurizer_class(without_mask(observation_space), action_space, settings)
         shape = featurizer.count, featurizer.size, settings["lambda_"]
-        # Checkpoints find variables by position, so the released ones come first.
+        # Checkpoints find variables by position, so these three must keep their order.
         self.ridge = BayesianRidge(*shape)
         self.features = featurizer.features
         self.level = RewardLevel(*shape, settings["intercept"], alpha is None) if featurizer.may_have_level else None
-        self.on_trial: Callable[[], tf.Tensor | None] = lambda: None  # [K], 1 or 0. A policy sets it.
-        self.is_refitted = False  # Whether a policy sees to `features`.
+        self.on_trial: Callable[[], tf.Tensor | None] = lambda: None  # A policy sets it to `ArmSet.on_trial`.
+        self.is_refitted = False  # Whether a policy refits `features`. A model alone cannot.
         self.built = True
 
     @property
     def has_fixed_alpha(self) -> bool:
         return self._fixed_alpha is not None
 
-    def expected_rewards(self, obs: Any) -> tf.Tensor:
+    def expected_rewards(self, obs: Nest) -> tf.Tensor:
         """theta . x for each arm."""
         raise NotImplementedError
 
-    def uncertainty(self, obs: Any) -> tf.Tensor:
+    def uncertainty(self, obs: Nest) -> tf.Tensor:
         """alpha sqrt(x^T A^-1 x) for each arm."""
         return self.alpha() * tf.sqrt(self._variances(obs))
 
     def alpha(self) -> tf.Tensor:
-        """Its present value for each regression."""
+        """The present alpha of each regression."""
         if self._fixed_alpha is None:
-            return self.ridge.reward_scale(self._share_of_error)
+            return self.ridge.reward_scale(self._alpha_factor)
         return tf.constant(self._fixed_alpha, tf.float64, [self.ridge.count])
 
-    def partial_fit(self, obs: Any, rewards: Any, arms: Any, weights: Any = None) -> tf.Tensor:
-        """Learns from B rows: `rewards`, zero-based `arms` and `weights` are [B]. It can run in a `tf.function`.
+    def partial_fit(self, obs: Nest, rewards: Values, arms: Values, weights: Values | None = None) -> tf.Tensor:
+        """Adds B rows to the regressions. It checks nothing, and can run in a `tf.function`.
 
-        Returns whether the result was finite. If not, nothing changes.
+        Args:
+            obs: Encoded observations.
+            rewards: What each row earned, [B].
+            arms: The zero-based arms that were played, [B].
+            weights: How many rows each counts as, [B]. By default 1.
+
+        Returns:
+            Whether the result was finite. If not, nothing has changed.
         """
         if self.features is not None and self.features.can_learn() and not self.is_refitted:
             raise ConfigError("Only a BanditTFPolicy fits model.features. A model alone takes a frozen Keras model.")
@@ -195,31 +213,31 @@ class LinearModel(SaveableModule):
         return self.ridge.fit(features, rewards, index, weights, None if self.has_fixed_alpha else self.level)
 
     def _bonus(self, obs: Nest) -> tf.Tensor:
-        """The uncertainty that exploring goes by. An arm on trial has a share of the traffic in its place."""
+        """The uncertainty that exploration uses. It is 0 for an arm on trial, which has a fixed share instead."""
         on_trial = self.on_trial()
         return self.uncertainty(obs) if on_trial is None else self.uncertainty(obs) * (1 - on_trial)
 
-    def call(self, obs: Any, training: bool = False) -> tf.Tensor:
+    def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
         return self.expected_rewards(obs)
 
-    def __call__(self, obs: Any, **kwargs: Any) -> tf.Tensor:
+    def __call__(self, obs: Nest, **kwargs: object) -> tf.Tensor:
         return super().__call__(self._as_tensors(obs), **kwargs)
 
-    def forward_inference(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def forward_inference(self, batch: Mapping[str, Nest]) -> Columns:
         return {"action_dist_inputs": self.expected_rewards(batch["obs"])}
 
-    def forward_exploration(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def forward_exploration(self, batch: Mapping[str, Nest]) -> Columns:
         return {"action_dist_inputs": self.call(batch["obs"])}
 
     def get_train_action_dist_cls(self) -> type[ActionDistribution]:
         return ArmDistribution.for_space(self.action_space)  # type: ignore[arg-type]
 
-    def _as_tensors(self, obs: Any) -> Any:
+    def _as_tensors(self, obs: Nest) -> Nest:
         space = without_mask(self.observation_space)  # type: ignore[arg-type]
         leaves = (spaces.pick(obs, path) for path, _ in spaces.leaves(space))
         return spaces.pack(space, (leaf if tf.is_tensor(leaf) else float64(leaf) for leaf in leaves))
 
-    def _variances(self, obs: Any) -> tf.Tensor:
+    def _variances(self, obs: Nest) -> tf.Tensor:
         """x^T A^-1 x for each arm."""
         raise NotImplementedError
 
@@ -231,20 +249,20 @@ class DiscreteLinearModel(LinearModel):
     _featurizer_class = ArmFeaturizer
     featurizer: ArmFeaturizer
 
-    def expected_rewards(self, obs: Any) -> tf.Tensor:
+    def expected_rewards(self, obs: Nest) -> tf.Tensor:
         return tf.matmul(self.featurizer.context(obs), self.ridge.theta.value, transpose_b=True)
 
-    def _variances(self, obs: Any) -> tf.Tensor:
+    def _variances(self, obs: Nest) -> tf.Tensor:
         arms, size = self.ridge.count, self.ridge.size
         root = tf.convert_to_tensor(self.ridge.root.value)
 
         def of_rows(x: tf.Tensor) -> tf.Tensor:
             rows = size_of(x, 0)
-            if not self._may_round or (isinstance(rows, int) and rows < _MANY_ROWS):
+            if not self._allows_float32 or (isinstance(rows, int) and rows < _MANY_ROWS):
                 return _squared_norms(root, x)
             if isinstance(rows, int):
-                return _fast_norms(root, x)
-            return tf.cond(rows < _MANY_ROWS, lambda: _squared_norms(root, x), lambda: _fast_norms(root, x))
+                return _squared_norms_float32(root, x)
+            return tf.cond(rows < _MANY_ROWS, lambda: _squared_norms(root, x), lambda: _squared_norms_float32(root, x))
 
         return tf.reshape(in_chunks(of_rows, arms * size, self.featurizer.context(obs)), [-1, arms])
 
@@ -260,7 +278,7 @@ class ParametricLinearModel(LinearModel):
     _featurizer_class = ItemFeaturizer
     featurizer: ItemFeaturizer
 
-    def expected_rewards(self, obs: Any) -> tf.Tensor:
+    def expected_rewards(self, obs: Nest) -> tf.Tensor:
         theta = tf.reshape(self.ridge.theta.value, [self.featurizer.user_size, self.featurizer.item_size])
 
         def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
@@ -275,7 +293,7 @@ class ParametricLinearModel(LinearModel):
         """M vectors of coefficients [M, u x d] as [u, d x M], so that a product with users gives their tastes."""
         return tf.reshape(tf.transpose(vectors), [self.featurizer.user_size, -1])
 
-    def _variances(self, obs: Any) -> tf.Tensor:
+    def _variances(self, obs: Nest) -> tf.Tensor:
         root, size = self.ridge.root.value[0], self.featurizer.item_size
         if not self.featurizer.has_users:
 
@@ -294,55 +312,55 @@ class ParametricLinearModel(LinearModel):
         return self.featurizer.over_rows(of_rows, size * (self.ridge.size + self.featurizer.count_items(obs)), obs)
 
 
-class _UpperBounds(LinearModel):
-    _may_round = True
+class _UCBScores(LinearModel):
+    _allows_float32 = True
 
-    def call(self, obs: Any, training: bool = False) -> tf.Tensor:
+    def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
         return self.expected_rewards(obs) + self._bonus(obs)
 
 
-class _PosteriorDraws(LinearModel):
-    # Random scores disturb the ranking of all arms at once, where bounds only lift the doubtful ones.
-    _share_of_error = 0.55
+class _ThompsonScores(LinearModel):
+    # Smaller than for UCB: random scores disturb the ranking of all arms, where bounds only lift uncertain ones.
+    _alpha_factor = 0.55
     reads_mask = True
 
-    def forward_exploration(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def forward_exploration(self, batch: Mapping[str, Nest]) -> Columns:
         """The log-probabilities that each arm's draw is the largest of those allowed."""
         probs = self._win_probabilities(batch["obs"], batch.get("action_mask"))
         return {"action_dist_inputs": tf.where(probs == 0, tf.constant(-1e9, tf.float64), tf.math.log(probs))}
 
-    def _win_probabilities(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
+    def _win_probabilities(self, obs: Nest, mask: tf.Tensor | None) -> tf.Tensor:
         raise NotImplementedError
 
 
 @keras.saving.register_keras_serializable("tfrl")
-class DiscreteLinearModelUCB(_UpperBounds, DiscreteLinearModel):
+class DiscreteLinearModelUCB(_UCBScores, DiscreteLinearModel):
     """A regression for each arm, scored by theta . x + alpha sqrt(x^T A^-1 x)."""
 
 
 @keras.saving.register_keras_serializable("tfrl")
-class ParametricLinearModelUCB(_UpperBounds, ParametricLinearModel):
+class ParametricLinearModelUCB(_UCBScores, ParametricLinearModel):
     """One regression over item features, scored by theta . x + alpha sqrt(x^T A^-1 x)."""
 
 
 @keras.saving.register_keras_serializable("tfrl")
-class DiscreteLinearModelThompsonSampling(_PosteriorDraws, DiscreteLinearModel):
+class DiscreteLinearModelThompsonSampling(_ThompsonScores, DiscreteLinearModel):
     """A regression for each arm, scored by a draw from N(theta, alpha^2 A^-1) for each row."""
 
-    def call(self, obs: Any, training: bool = False) -> tf.Tensor:
+    def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
         mean = self.expected_rewards(obs)
         return mean + self.uncertainty(obs) * _noise(tf.shape(mean))
 
-    def _win_probabilities(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
+    def _win_probabilities(self, obs: Nest, mask: tf.Tensor | None) -> tf.Tensor:
         mean = self.expected_rewards(obs)
         return tf.ensure_shape(probability_of_largest(mean, self._bonus(obs), mask), mean.shape)
 
 
 @keras.saving.register_keras_serializable("tfrl")
-class ParametricLinearModelThompsonSampling(_PosteriorDraws, ParametricLinearModel):
+class ParametricLinearModelThompsonSampling(_ThompsonScores, ParametricLinearModel):
     """One regression over item features, scored by a draw from N(theta, alpha^2 A^-1) for each row."""
 
-    def call(self, obs: Any, training: bool = False) -> tf.Tensor:
+    def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
         def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
             draws = self._coefficients(_noise([size_of(users, 0), self.ridge.size]))
             draws = tf.reshape(draws, [-1, self.featurizer.user_size, self.featurizer.item_size])
@@ -353,7 +371,7 @@ class ParametricLinearModelThompsonSampling(_PosteriorDraws, ParametricLinearMod
     def _coefficients(self, noise: tf.Tensor) -> tf.Tensor:
         return self.ridge.theta.value + self.alpha() * (noise @ self.ridge.root.value[0])
 
-    def _win_probabilities(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
+    def _win_probabilities(self, obs: Nest, mask: tf.Tensor | None) -> tf.Tensor:
         """Items share theta, so their scores are correlated and the odds have no closed form.
 
         They are the shares of wins among fixed points of the posterior: the same each time that they are asked for.
@@ -384,7 +402,7 @@ def _squared_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return tf.transpose(tf.reduce_sum(tf.reshape(whitened, [arms, size, -1]), 1))
 
 
-def _fast_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+def _squared_norms_float32(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     """`_squared_norms` in float32, at a third of the cost, unless cancellation would leave under five digits."""
     rough_root, rough_x = tf.cast(root, tf.float32), tf.cast(x, tf.float32)
     norms = _squared_norms(rough_root, rough_x)
@@ -393,5 +411,5 @@ def _fast_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return tf.cond(is_accurate, lambda: tf.cast(norms, tf.float64), lambda: _squared_norms(root, x))
 
 
-def _noise(shape: Any) -> tf.Tensor:
+def _noise(shape: tf.Tensor | list[int | tf.Tensor]) -> tf.Tensor:
     return tf.random.stateless_normal(shape, seeds.unseeded(), dtype=tf.float64)

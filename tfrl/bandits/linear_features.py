@@ -1,7 +1,12 @@
-"""What makes a linear bandit non-linear: a kernel's features, or a Keras model's."""
+"""From encoded observations to the features that a linear model regresses on.
+
+A `Featurizer` arranges them, for separate arms or for items. `KernelFeatures` and `NetworkFeatures` are the maps that
+make them non-linear.
+"""
 
 import math
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import keras
 import numpy as np
@@ -9,6 +14,7 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
+from tfrl.bandits.arm_set import DiscreteSpace
 from tfrl.bandits.encoding import ITEM_KEY, has_items
 from tfrl.codec.leaf_codecs import encode_observation
 from tfrl.errors import CheckpointError, ConfigError, UnsupportedSpaceError
@@ -18,12 +24,12 @@ from tfrl.nests import Nest
 
 LANDMARKS = 256
 _JITTER = 1e-6
-# Unit features under a penalty of 0.6. Each row has unit length, where a standardised one has sqrt(D).
+# Kernel features have unit length, where D standardised ones have sqrt(D). This acts as a ridge penalty of 0.6.
 _GAIN = 0.6**-0.5
-# A feature whose spread is further than this from the typical one is in other units, and is brought this near.
-_MOST_RATIO = 3.0
-# Among standardised features, one that looks small more likely has a long tail, which few rows do not show.
-_MOST_RATIO_BELOW_1 = 10.0
+# A feature whose spread differs from the typical one by more than this factor is rescaled to that factor.
+_MAX_RATIO = 3.0
+# The same limit for small spreads among standardised features: there the cause is more likely an unseen long tail.
+_MAX_RATIO_BELOW_1 = 10.0
 
 USER_KEY = "user"
 # A training pass is given a list, to which a Keras model adds its own losses.
@@ -49,7 +55,7 @@ class KernelFeatures(keras.Layer):
         return True
 
     def of(self, x: tf.Tensor) -> tf.Tensor:
-        """[B, width] -> [B, size]."""
+        """The features [B, size] of inputs `x` [B, width]."""
         (shift, factor), landmarks = tf.unstack(self.frame.value), self.landmarks.value
         x = (x - shift) * factor
         closeness = 2 * tf.matmul(x, landmarks, transpose_b=True) - tf.reduce_sum(tf.square(landmarks), 1)
@@ -57,14 +63,14 @@ class KernelFeatures(keras.Layer):
         return _GAIN * tf.concat([kernel @ self.whitener.value, x], 1)
 
     def fit(self, x: np.ndarray) -> None:
-        """Takes its scale from rows [N, width], and the first distinct ones as landmarks."""
+        """Fits the inputs' scale to rows `x` [N, width], and takes the first distinct ones as landmarks."""
         mean, spread, factor = x.mean(0), x.std(0), np.ones(x.shape[1])
-        is_measure = (spread > 1e-12 * abs(mean)) & ~np.isin(x, (0, 1)).all(0)  # Flags have no units.
-        if is_measure.any():
-            own, has_flags = spread[is_measure], (~is_measure & (spread > 0)).any()
+        has_units = (spread > 1e-12 * abs(mean)) & ~np.isin(x, (0, 1)).all(0)  # Flags have no units.
+        if has_units.any():
+            own, has_flags = spread[has_units], (~has_units & (spread > 0)).any()
             typical, is_standardised = 1.0 if has_flags else np.median(own), 0.5 < np.median(own) < 2
-            least = typical / (_MOST_RATIO_BELOW_1 if is_standardised else _MOST_RATIO)
-            factor[is_measure] = np.clip(own, least, typical * _MOST_RATIO) / own
+            least = typical / (_MAX_RATIO_BELOW_1 if is_standardised else _MAX_RATIO)
+            factor[has_units] = np.clip(own, least, typical * _MAX_RATIO) / own
         factor /= np.linalg.norm(spread * factor) or np.linalg.norm(mean) or 1.0
         first = np.sort(np.unique(x, axis=0, return_index=True)[1])[:LANDMARKS]
         chosen, count = (x[first] - mean) * factor, len(first)
@@ -77,9 +83,13 @@ class KernelFeatures(keras.Layer):
 
 
 class NetworkFeatures(keras.Layer):
-    """A user's model, run on weights of this layer's own, so that two policies that were given it stay apart.
+    """The outputs of a user's Keras model as features.
 
-    `example` is an input for it, of one row or more.
+    The model runs on this layer's copy of its weights, so that two policies can be given the same model.
+
+    Args:
+        network: The user's model.
+        example: An input for it, of one row or more.
     """
 
     def __init__(self, network: keras.Layer, example: Nest) -> None:
@@ -102,6 +112,7 @@ class NetworkFeatures(keras.Layer):
         )
 
     def _own(self, variables: list[keras.Variable]) -> list[keras.Variable]:
+        """This layer's copies of some of the user's variables."""
         copies = {id(given): own for given, own in zip(self.network().variables, self._copies, strict=True)}
         return [copies[id(each)] for each in variables]
 
@@ -109,11 +120,11 @@ class NetworkFeatures(keras.Layer):
         return bool(self.network().trainable_variables)
 
     def learned(self) -> list[keras.Variable]:
-        """The weights that a refit moves."""
+        """The weights that a refit trains."""
         return self._own(self.network().trainable_variables)
 
     def of(self, inputs: Nest, losses: list[tf.Tensor] | None = None) -> list[tf.Tensor]:
-        """Its outputs, in float64. Given `losses`, this is a training pass, which adds the model's own to them."""
+        """The model's outputs, in float64. Given a list `losses`, it is a training pass that adds its own."""
         network, is_training = self.network(), losses is not None
         fixed = self._own(network.non_trainable_variables)
         values = ([tf.convert_to_tensor(each.value) for each in group] for group in (self.learned(), fixed))
@@ -130,11 +141,11 @@ class NetworkFeatures(keras.Layer):
         return np.concatenate([np.ravel(leaf) for leaf in self.of(self.example())])
 
     def record_outputs(self) -> None:
-        """Keeps what the model gives under its present weights, for `check_same`."""
+        """Stores the model's outputs for the example, so that `check_outputs` can compare after a restore."""
         self._probe.assign(self._probed())
 
     def check_outputs(self) -> None:
-        """Raises if weights that were just restored belong to a model which computes something else with them."""
+        """Raises if the restored weights gave other outputs in the model that was saved."""
         saved = self._probe.numpy()
         if not np.allclose(self._probed(), saved, rtol=0, atol=0.02 * abs(saved).max() + 1e-9):
             raise CheckpointError(
@@ -144,7 +155,7 @@ class NetworkFeatures(keras.Layer):
 
 
 def _in_order(outputs: Nest) -> list[tf.Tensor]:
-    """Of two towers, the user's comes first."""
+    """A model's outputs as a list. Of two towers, the user's comes first."""
     if isinstance(outputs, Mapping):
         return [outputs[key] for key in sorted(outputs, key=lambda key: key == ITEM_KEY)]
     return nests.flatten(outputs)
@@ -157,7 +168,7 @@ def parse_features(given: object, current: object, name: str) -> object:
 
 
 class CatalogueSpace(gym_spaces.Dict):
-    """Observations that hold only a "user". The candidates are the rows of `items` [K, d], the same for all."""
+    """Observations that hold only a "user". The candidates are always the rows of `items` [K, d]."""
 
     def __init__(self, user: gym_spaces.Box, items: tf.Variable) -> None:
         super().__init__({USER_KEY: user})
@@ -165,22 +176,22 @@ class CatalogueSpace(gym_spaces.Dict):
 
 
 class Featurizer:
-    """Of `count` regressions on `size` features, of which the last is the intercept if there is one."""
+    """Makes the features of `count` regressions, `size` for each. The last is the intercept, if there is one."""
 
     count: int
     size: int
     may_have_level: bool
     features: KernelFeatures | NetworkFeatures | None = None
 
-    def __init__(self, space: Nest, action_space: Nest, settings: Mapping[str, Nest]) -> None:
+    def __init__(self, space: gym_spaces.Space, action_space: gym_spaces.Space, settings: Mapping[str, Nest]) -> None:
         self._intercept, self._leaves = settings["intercept"], _widths(space)
 
     def played(self, obs: Nest, arms: tf.Tensor, losses: Losses = None) -> tf.Tensor:
-        """The features [B, D] of the arms that were played."""
+        """The features [B, D] of the zero-based `arms` [B] that were played."""
         raise NotImplementedError
 
     def kernel_inputs(self, obs: Nest, arms: tf.Tensor) -> tf.Tensor:
-        """What a kernel sees of each row that was played, [B, width]."""
+        """The inputs [B, width] that a kernel gets for the `arms` that were played."""
         raise NotImplementedError
 
     def _joined(self, obs: Nest) -> tf.Tensor:
@@ -195,13 +206,13 @@ class Featurizer:
 
 
 class ArmFeaturizer(Featurizer):
-    """A regression for each arm, on all of the observation."""
+    """Features for a regression for each arm. All arms get the same: those of the whole observation."""
 
     may_have_level = True
 
-    def __init__(self, space: Nest, action_space: Nest, settings: Mapping[str, Nest]) -> None:
+    def __init__(self, space: gym_spaces.Space, action_space: gym_spaces.Space, settings: Mapping[str, Nest]) -> None:
         super().__init__(space, action_space, settings)
-        self.count, width = int(action_space.n), sum(width for _, width in self._leaves)
+        self.count, width = int(cast(DiscreteSpace, action_space).n), sum(width for _, width in self._leaves)
         if isinstance(given := settings["features"], str):
             self.features = KernelFeatures(width)
             width = self.features.size
@@ -213,7 +224,7 @@ class ArmFeaturizer(Featurizer):
         self.size = width + self._intercept
 
     def context(self, obs: Nest, losses: Losses = None) -> tf.Tensor:
-        """[B, D]."""
+        """The features [B, D] that all arms share."""
         if isinstance(self.features, NetworkFeatures):
             return self._with_intercept(tf.reshape(self.features.of(obs, losses)[0], [-1, self.size - self._intercept]))
         x = self._joined(obs)
@@ -227,14 +238,15 @@ class ArmFeaturizer(Featurizer):
 
 
 class ItemFeaturizer(Featurizer):
-    """One regression, on the product of each of a user's `user_size` features with each of an item's `item_size`.
+    """Features for one regression over all items: the outer product of the user's and the item's.
 
-    A kernel, or a Keras model with one output, gives the features of a pair at once. They count as the item's.
+    Those have `user_size` and `item_size` numbers. A kernel, or a Keras model with one output, gives the features of a
+    user and an item together. They count as the item's, and the user's are then a constant.
     """
 
     count = 1
 
-    def __init__(self, space: Nest, action_space: Nest, settings: Mapping[str, Nest]) -> None:
+    def __init__(self, space: gym_spaces.Space, action_space: gym_spaces.Space, settings: Mapping[str, Nest]) -> None:
         self.catalogue: tf.Variable | None = space.catalogue if isinstance(space, CatalogueSpace) else None
         if self.catalogue is None and not has_items(space):
             raise UnsupportedSpaceError(f'A model of items needs a Dict with "item", a Box [K, d], not {space}.')
@@ -242,7 +254,7 @@ class ItemFeaturizer(Featurizer):
         self._leaves = [(path, width) for path, width in self._leaves if path != (ITEM_KEY,)]
         self.may_have_level = self.catalogue is not None
         user = sum(width for _, width in self._leaves)
-        item = (space[ITEM_KEY] if self.catalogue is None else self.catalogue).shape[1]
+        item = (spaces.pick(space, (ITEM_KEY,)) if self.catalogue is None else self.catalogue).shape[1]
         self._takes_pairs = False
         if isinstance(given := settings["features"], str):
             self.features = KernelFeatures(user + item)
@@ -255,7 +267,7 @@ class ItemFeaturizer(Featurizer):
         self.size = self.user_size * self.item_size
 
     def _adopt(self, network: keras.Layer, lists: Nest) -> tuple[int, int]:
-        """The widths of (user, item) that it gives. It may take lists of items [B, K, d], or pairs of rows."""
+        """Wraps a Keras model, which takes lists [B, K, d] or a row for each item. Returns (user, item) widths."""
         pairs = _as_pairs(lists)
         self.features = features = _network(network, [pairs, lists])
         self._takes_pairs, shapes = features.example() is pairs, features.shapes
@@ -275,9 +287,10 @@ class ItemFeaturizer(Featurizer):
     def over_rows(
         self, function: Callable[..., tf.Tensor], cost: int | tf.Tensor | None, obs: Nest, *more: tf.Tensor
     ) -> tf.Tensor:
-        """`function(users [b, u], items [b, K, d], *more)` -> [b, K], on as many rows as its `cost` for each allows.
+        """Computes `function(users [b, u], items [b, K, d], *more)` -> [b, K], in chunks of b rows.
 
-        Where it `shares_items`, those are [1, K, d].
+        `cost` is the size of its temporaries for one row, or None if they are small. If `shares_items`, items are [1,
+        K, d].
         """
         if self.features is not None:
             cost = self.count_items(obs) * self.item_size + (0 if cost is None else cost)
@@ -295,9 +308,9 @@ class ItemFeaturizer(Featurizer):
         return tf.reshape(users[:, :, None] * items, [size_of(users, 0), self.size])
 
     def kernel_inputs(self, obs: Nest, arms: tf.Tensor) -> tf.Tensor:
-        return self._beside(obs, self._items_played(obs, arms))
+        return self._with_context(obs, self._items_played(obs, arms))
 
-    def _beside(self, obs: Nest, items: tf.Tensor) -> tf.Tensor:
+    def _with_context(self, obs: Nest, items: tf.Tensor) -> tf.Tensor:
         return tf.concat([self._joined(obs), items], 1) if self._leaves else items
 
     def _items_played(self, obs: Nest, arms: tf.Tensor) -> tf.Tensor:
@@ -309,6 +322,7 @@ class ItemFeaturizer(Featurizer):
     def _factors(
         self, obs: Nest, items: tf.Tensor, are_shared: bool, losses: Losses = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The users' features [B, u] and the items' [B, K, d], which are [1, K, d] if they `are_shared`."""
         rows, count = size_of(nests.flatten(obs)[0], 0), size_of(items, 1)
         users = None
         if self.features is None:
@@ -333,7 +347,7 @@ class ItemFeaturizer(Featurizer):
         assert self.features is not None
         inputs = _as_pairs(lists) if self._takes_pairs else lists
         if isinstance(self.features, KernelFeatures):
-            return [self.features.of(self._beside(inputs, inputs[ITEM_KEY]))]
+            return [self.features.of(self._with_context(inputs, inputs[ITEM_KEY]))]
         return self.features.of(inputs, losses)
 
 
@@ -342,14 +356,14 @@ def _for_rows(items: tf.Tensor, rows: int | tf.Tensor) -> tf.Tensor:
 
 
 def _as_pairs(lists: Nest) -> Nest:
-    """A row for each candidate, [B x K, ...]."""
+    """Turns observations with lists of items into a row for each candidate, [B x K, ...]."""
     items, context = lists[ITEM_KEY], {key: part for key, part in lists.items() if key != ITEM_KEY}
     context = nests.map_leaves(lambda leaf: tf.repeat(leaf, size_of(items, 1), 0), context)
     return context | {ITEM_KEY: tf.reshape(items, [-1, items.shape[2]])}
 
 
 def _network(network: keras.Layer, examples: list[Nest]) -> NetworkFeatures:
-    """With the first of these forms of input that it takes."""
+    """Wraps a Keras model, with the first of the `examples` that it accepts as its form of input."""
     for example in examples:
         try:
             return NetworkFeatures(network, example)

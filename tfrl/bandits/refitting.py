@@ -1,4 +1,4 @@
-"""Fits a bandit's features anew from time to time, and its regressions again on the rows that it has kept."""
+"""Refits a bandit's non-linear features from time to time, and rebuilds its regressions on the rows that it kept."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -17,17 +17,17 @@ from tfrl.nests import Columns, Nest
 
 REFIT_PREFIX = "refit/"
 _FIRST_REFIT = 100  # Rows.
-_GROWTH = 0.25  # Of the rows kept, from one refit of a network to the next.
-_FOR_A_SCALE = 4096  # Rows from which a kernel takes its scale.
+_GROWTH = 0.25  # Between two refits of a network, as a share of the rows kept.
+_KERNEL_SAMPLE = 4096  # Rows from which a kernel takes its scale.
 _REPLAYED_AT_ONCE = 8192
 
-_BATCH, _STEPS_IN_A_ROUND, _MOST_ROUNDS = 128, 50, 100
+_BATCH, _STEPS_IN_A_ROUND, _MAX_ROUNDS = 128, 50, 100
 _PATIENCE = 4  # Rounds without a better error on the rows that are held out.
-_HELD_OUT, _MOST_HELD_OUT = 8, 4096  # One row in so many, and so many at most.
+_HELD_OUT, _MAX_HELD_OUT = 8, 4096  # One row in 8 is held out, up to about this many.
 
 
 class PlayedRows(NamedTuple):
-    """Rows as `BanditCodec.to_keep` gives them."""
+    """Logged decisions, reduced by `BanditCodec.rows_for_refit`."""
 
     obs: Nest
     arms: np.ndarray
@@ -36,50 +36,57 @@ class PlayedRows(NamedTuple):
 
 
 class Refitter:
-    """A kernel is fitted each time that the rows double, until it has its landmarks. A network is for good."""
+    """Keeps the latest rows, and decides when to refit the features on them.
+
+    A kernel is refitted each time that the rows double, until it has all its landmarks. A network is refitted for as
+    long as it has trainable weights.
+    """
 
     def __init__(self, codec: BanditCodec, settings: Mapping[str, Nest], seed: int) -> None:
         self._codec, self._seed = codec, seed
         self._is_kernel = isinstance(settings["features"], str)
         self._every, self._capacity = settings["refit_every"], LANDMARKS if self._is_kernel else settings["refit_rows"]
         self._pieces: list[list[np.ndarray]] = []  # The leaves of each batch that is kept.
-        self._seen = self._fitted_at = self._missed = 0  # In rows. The last came while a network was frozen.
+        self._seen = self._fitted_at = self._missed = 0  # Rows. Missed ones came while a network was frozen.
 
     def use(self, model: LinearModel) -> None:
+        """Works on `model` from now on. Adding an arm replaces the model."""
         self._model, self._trainer = model, FeatureTrainer(model)
 
     def _is_active(self) -> bool:
         assert self._model.features is not None
         return self._fitted_at < LANDMARKS if self._is_kernel else self._model.features.can_learn()
 
-    def is_due(self, coming: int) -> bool:
+    def is_due(self, incoming: int) -> bool:
+        """Whether to refit before `incoming` more rows are learned."""
         if not self._is_active():
             return False
         if self._is_kernel:
-            return self._seen + coming >= min(2 * self._fitted_at, LANDMARKS)
+            return self._seen + incoming >= min(2 * self._fitted_at, LANDMARKS)
         if self._missed:
             raise ConfigError(
                 f"model.features was frozen while {self._missed:,} rows were learned, so they were not kept, and a "
                 "refit would lose them. Freeze it again, or learn the rows on a new policy."
             )
         gap = self._every or max(_FIRST_REFIT, _GROWTH * min(self._fitted_at, self._capacity))
-        return self._seen + coming >= self._fitted_at + gap
+        return self._seen + incoming >= self._fitted_at + gap
 
     def refit(self, batch: Columns) -> None:
-        """Before `coming` rows are learned, which `take` gives by their numbers. They help to fit the features."""
+        """Fits the features on the kept rows and the incoming `batch`, and the regressions on the kept rows."""
         model, rng = self._model, np.random.default_rng([self._seed, self._seen])
-        coming, most = len(batch["rewards"]), _FOR_A_SCALE if self._is_kernel else self._capacity
-        fresh = self._leaves_of(batch, np.sort(rng.choice(coming, min(coming, most), replace=False)))
+        incoming, most = len(batch["rewards"]), _KERNEL_SAMPLE if self._is_kernel else self._capacity
+        fresh = self._leaves_of(batch, np.sort(rng.choice(incoming, min(incoming, most), replace=False)))
         rows = self._unflattened(_joined([each for each in (self._kept(), fresh) if each]))
         if isinstance(model.features, KernelFeatures):
             rows = take_rows(rows, rng.permutation(len(rows.arms)))
             model.features.fit(model.featurizer.kernel_inputs(self._codec.encode_obs(rows.obs), rows.arms).numpy())
         else:
             self._trainer.train(self._codec.encode_obs(rows.obs), *rows[1:], rng)
-        self._fitted_at = self._seen + coming
+        self._fitted_at = self._seen + incoming
         self._replay()
 
     def _replay(self) -> None:
+        """Rebuilds the regressions in the new features."""
         model, arm_set = self._model, self._codec.arm_set
         model.ridge.clear()
         if model.level is not None:
@@ -100,7 +107,7 @@ class Refitter:
             self._model.partial_fit(self._codec.encode_obs(obs), rewards, arms, weights)
 
     def keep(self, batch: Columns) -> None:
-        """After `count` rows have been learned."""
+        """Keeps a `batch` that has just been learned, if a later refit will need it."""
         count = len(batch["rewards"])
         self._seen += count
         if self._is_active():
@@ -141,7 +148,10 @@ def _joined(pieces: list[list[np.ndarray]]) -> list[np.ndarray]:
 
 
 class FeatureTrainer:
-    """Each training starts from the present weights, with a new optimizer's state, so it has none to save."""
+    """Trains a Keras model's features to predict rewards: neural-linear (Riquelme et al. 2018, arXiv:1802.09127).
+
+    Each training starts from the present weights and a fresh optimizer, so there is no state to save.
+    """
 
     def __init__(self, model: LinearModel) -> None:
         self._model = model
@@ -154,7 +164,7 @@ class FeatureTrainer:
         given = getattr(features.network(), "optimizer", None)
         optimizer = keras.optimizers.Adam(3e-3) if given is None else type(given).from_config(given.get_config())
         optimizer.build(moved := [*learned, head])
-        self._fresh = [(each, each.numpy()) for each in optimizer.variables]
+        self._initial_optimizer_state = [(each, each.numpy()) for each in optimizer.variables]
 
         def error(rows: Nest, picked: tf.Tensor, losses: list[tf.Tensor] | None = None) -> tf.Tensor:
             obs, arms, targets, weights = nests.map_leaves(lambda leaf: tf.gather(leaf, picked), rows)
@@ -182,7 +192,7 @@ class FeatureTrainer:
     def train(
         self, obs: Nest, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray, rng: np.random.Generator
     ) -> None:
-        """On encoded rows, until the error on some that are held out stops falling."""
+        """Trains on encoded rows, until the error on held-out ones stops falling. The best weights stay."""
         features, level = self._model.features, self._model.level
         assert isinstance(features, NetworkFeatures)
         if self._traced_for != list(map(id, features.learned())):
@@ -190,7 +200,7 @@ class FeatureTrainer:
         mean, scale = rewards.mean() * self._model.model_config["intercept"], rewards.std()
         if not scale or not weights.any():
             return
-        for variable, value in self._fresh:
+        for variable, value in self._initial_optimizer_state:
             variable.assign(value)
         head = self._model.ridge.theta.numpy().copy()
         head[:, -1] -= mean if level is not None or head.any() else 0
@@ -203,9 +213,9 @@ class FeatureTrainer:
             self._traced = tf.function(self._run_round, input_signature=specs, autograph=False)
         # A row that was held out before is held out again, for as long as none has been dropped.
         numbers = np.arange(len(arms))
-        is_held = numbers % max(_HELD_OUT, len(arms) // _MOST_HELD_OUT) == 1
+        is_held = numbers % max(_HELD_OUT, len(arms) // _MAX_HELD_OUT) == 1
         least, best, waited = np.inf, features.get_weights(), 0
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             batches = rng.choice(numbers[~is_held], (_STEPS_IN_A_ROUND, _BATCH))
             found = float(self._traced(rows, batches, numbers[is_held]))
             if found < least:

@@ -1,8 +1,8 @@
-"""The arithmetic of Bayesian ridge regressions in square-root form: adding rows, and forgetting them.
+"""Bayesian ridge regressions in square-root form: adding rows, forgetting them, and the variables that hold them.
 
-With A = lambda I + sum of w x x^T, each keeps theta = A^-1 sum of w r x and a `root` with root^T root = A^-1.
-A itself is never formed: its condition number is the square of the root's, and large or collinear features would
-round lambda away. New rows are whitened by the root, and the root is corrected by their Cholesky factor.
+With A = lambda I + sum of w x x^T, each keeps theta = A^-1 sum of w r x and a `root` with root^T root = A^-1. A itself
+is never formed: its condition number is the square of the root's, and large or collinear features would round lambda
+away. New rows are whitened by the root, and the root is corrected by their Cholesky factor.
 """
 
 import math
@@ -23,13 +23,13 @@ _MAX_PASSES = 6
 _HALVINGS_IN_A_STEP = 20.0
 _MAX_STEPS = 10
 
-# The entries of `summary`. Weights that were learned without a level have the first at 0, and go on without one.
+# The entries of `RewardLevel.summary`. IS_ON is 0 in weights that were learned without a level.
 IS_ON, WEIGHT, MEAN, LOW, HIGH = range(5)
 _WORKING_COPIES = 8  # Of the roots, during an update that touches all of them.
 
 
 class Posterior(NamedTuple):
-    """Of K regressions on D features."""
+    """The posteriors of K regressions on D features."""
 
     root: tf.Tensor  # [K, D, D]
     theta: tf.Tensor  # [K, D]
@@ -45,14 +45,16 @@ def forget(old: Posterior, halvings: tf.Tensor, most: float, lambda_: float, pri
     identity = tf.eye(old.theta.shape[1], dtype=tf.float64)
 
     def fade(state: Posterior, halvings: tf.Tensor) -> Posterior:
-        # The new A, which is kept A + renewed I, whitened by the old root.
-        kept, renewed = tf.exp(-math.log(2) * halvings), -lambda_ * tf.math.expm1(-math.log(2) * halvings)
-        factor = tf.linalg.cholesky(kept * identity + renewed * tf.matmul(state.root, state.root, transpose_b=True))
+        # The new A, which is old_decay A + renewed I, whitened by the old root.
+        old_decay, renewed = tf.exp(-math.log(2) * halvings), -lambda_ * tf.math.expm1(-math.log(2) * halvings)
+        factor = tf.linalg.cholesky(
+            old_decay * identity + renewed * tf.matmul(state.root, state.root, transpose_b=True)
+        )
         root = tf.linalg.triangular_solve(factor, state.root)
         gap = state.theta - prior
         lost = renewed * tf.linalg.matvec(root, tf.linalg.matvec(root, gap), transpose_a=True)
         errors = renewed * tf.nn.relu(tf.reduce_sum(gap * (gap - lost), 1))
-        return Posterior(root, state.theta - lost, kept * state.tallies + tf.stack([0 * errors, errors], 1))
+        return Posterior(root, state.theta - lost, old_decay * state.tallies + tf.stack([0 * errors, errors], 1))
 
     if most <= _HALVINGS_IN_A_STEP:
         return fade(old, halvings)
@@ -71,7 +73,7 @@ def add_row(old: Posterior, x: tf.Tensor, reward: tf.Tensor, weight: tf.Tensor) 
     gain = tf.reduce_sum(old.root * z[:, :, None], 1)  # A^-1 x
     variance = 1 + tf.reduce_sum(z * z)
     error = scale * reward - tf.reduce_sum(x * old.theta)
-    # An infinite variance would pass for a row that says nothing.
+    # An infinite variance would silently drop the row. NaN makes the update fail.
     variance = tf.where(tf.math.is_finite(variance), variance, tf.constant(math.nan, tf.float64))
     return Posterior(
         old.root - (z / (variance + tf.sqrt(variance)))[:, :, None] * gain[:, None],
@@ -106,22 +108,24 @@ def add_rows(
         gram = moments[:, :size, :size] + prior
         diagonal = tf.linalg.diag_part(gram) * (1 + shift)
         factor = tf.linalg.cholesky(tf.linalg.set_diag(gram, diagonal))
-        is_rough = tf.reduce_min(tf.square(tf.linalg.diag_part(factor)) / diagonal) < 1e-3
+        is_ill_conditioned = tf.reduce_min(tf.square(tf.linalg.diag_part(factor)) / diagonal) < 1e-3
         solved = tf.linalg.triangular_solve(factor, tf.concat([root, moments[:, :size, size:]], 2))
-        # An infinite pivot would pass for certainty, and leave a finite root.
+        # An infinite pivot leaves a finite root, so the overflow is passed on through the errors.
         squared_errors = tf.where(tf.reduce_sum(diagonal, 1) < math.inf, moments[:, size, size], math.inf)
-        return is_rough, factor, solved, squared_errors
+        return is_ill_conditioned, factor, solved, squared_errors
 
     def refine() -> tf.Tensor:
         def again(_: tf.Tensor, factor: tf.Tensor, solved: tf.Tensor, change: tf.Tensor) -> tuple[tf.Tensor, ...]:
             change = tf.linalg.triangular_solve(factor, change)
             return *whiten(solved[..., :size], tf.matmul(change, change, transpose_b=True))[:3], change
 
-        start = (is_rough, factor, solved, tf.eye(size, batch_shape=[count], dtype=tf.float64))
+        start = (is_ill_conditioned, factor, solved, tf.eye(size, batch_shape=[count], dtype=tf.float64))
         return tf.while_loop(lambda rough, *_: rough, again, start, maximum_iterations=_MAX_PASSES)[2]
 
-    is_rough, factor, solved, squared_errors = whiten(old.root, tf.eye(size, batch_shape=[1], dtype=tf.float64))
-    root, explained = tf.split(tf.cond(is_rough, refine, lambda: solved), [size, 1], 2)
+    is_ill_conditioned, factor, solved, squared_errors = whiten(
+        old.root, tf.eye(size, batch_shape=[1], dtype=tf.float64)
+    )
+    root, explained = tf.split(tf.cond(is_ill_conditioned, refine, lambda: solved), [size, 1], 2)
     unexplained = tf.abs(squared_errors - tf.reduce_sum(explained * explained, [1, 2]))  # Rounding may flip a 0.
     total = tf.cast(sizes, tf.float64) if weights is None else tf.math.unsorted_segment_sum(weights, index, count)
     return Posterior(
@@ -152,7 +156,18 @@ def _blocks(index: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, t
 
 
 class RewardLevel(keras.Layer):
-    """For `count` regressions on `size` features, of which the last is the intercept if there is one."""
+    """The running mean of all rewards, which makes regressions indifferent to an offset.
+
+    The penalty pulls each intercept towards this mean, and not towards 0. When the mean moves, the regressions are
+    moved with it exactly, so the result is the same in any order of the rows.
+
+    Args:
+        count: The number of regressions.
+        size: The number of their features.
+        lambda_: Their ridge penalty.
+        has_intercept: Whether the last feature is the intercept.
+        is_on: Whether the mean has any effect.
+    """
 
     def __init__(self, count: int, size: int, lambda_: float, has_intercept: bool, is_on: bool) -> None:
         super().__init__(dtype="float64")
@@ -171,28 +186,28 @@ class RewardLevel(keras.Layer):
         self.pull.assign(np.broadcast_to(self._intercept, self.pull.shape))
 
     def prior_mean(self) -> tf.Tensor:
-        """Of each theta, [D]."""
+        """The prior mean of each theta, [D]."""
         summary = self.summary.value
         return summary[IS_ON] * summary[MEAN] * self._intercept
 
     def pull_of(self, root: tf.Tensor) -> tf.Tensor:
-        """[K, D], from roots [K, D, D]."""
+        """The value of `pull` [K, D] for the roots [K, D, D]."""
         return (self._penalty * self.has_intercept) * tf.reduce_sum(root * root[:, :, -1:], 1)
 
     def summary_after(
-        self, rewards: tf.Tensor, weights: tf.Tensor | None, fading: tf.Tensor | None, kept: tf.Tensor | None
+        self, rewards: tf.Tensor, weights: tf.Tensor | None, row_decay: tf.Tensor | None, old_decay: tf.Tensor | None
     ) -> tf.Tensor:
-        """`fading` [B] and `kept` are the shares of their weights that these rows and the earlier ones have left."""
+        """The `summary` after a batch. `row_decay` [B] and `old_decay` discount its rows and all earlier ones."""
         is_on, weight, mean, low, high = tf.unstack(self.summary.value)
         weights = tf.ones_like(rewards) if weights is None else weights
-        is_first, weight = weight == 0, (weight if kept is None else kept * weight) + tf.reduce_sum(weights)
-        # Counted from one of the rewards, equal ones have exactly their own mean.
+        is_first, weight = weight == 0, (weight if old_decay is None else old_decay * weight) + tf.reduce_sum(weights)
+        # Offsets from one of the rewards make the mean of equal rewards exact.
         start = tf.where(is_first, rewards[tf.argmax(weights)], mean)
         mean = start + tf.math.divide_no_nan(tf.reduce_sum(weights * (rewards - start)), weight)
         # An extreme fades towards the mean as an error would, so that it is forgotten too.
-        new = rewards - mean if fading is None else tf.sqrt(fading) * (rewards - mean)
+        new = rewards - mean if row_decay is None else tf.sqrt(row_decay) * (rewards - mean)
         old = tf.where(is_first, tf.zeros_like(mean), tf.stack([low, high]) - mean)
-        gaps = tf.concat([new, old if kept is None else tf.sqrt(kept) * old], 0)
+        gaps = tf.concat([new, old if old_decay is None else tf.sqrt(old_decay) * old], 0)
         return tf.stack([is_on, weight, mean, mean + tf.reduce_min(gaps), mean + tf.reduce_max(gaps)])
 
     def recentred(self, old: Posterior, pull: tf.Tensor, summary: tf.Tensor) -> Posterior:
@@ -206,13 +221,13 @@ class RewardLevel(keras.Layer):
         errors = tf.where(weight > 0, tf.nn.relu(errors + more), errors)
         return Posterior(old.root, old.theta + shift * pull, tf.stack([weight, errors], 1))
 
-    def spread(self, summary: tf.Tensor, largest: tf.Tensor) -> tf.Tensor:
-        """What stands for the `largest` reward where 0 means nothing."""
+    def reward_range(self, summary: tf.Tensor, largest: tf.Tensor) -> tf.Tensor:
+        """The range of the rewards in `summary`. Without a level or an intercept, the `largest` reward."""
         return tf.where(summary[IS_ON] > 0, summary[HIGH] - summary[LOW], largest) if self.has_intercept else largest
 
 
 class BayesianRidge(keras.Layer):
-    """`count` independent regressions on `size` features, in float64."""
+    """`count` independent regressions on `size` features with the penalty `lambda_`, as float64 variables."""
 
     def __init__(self, count: int, size: int, lambda_: float) -> None:
         _check_fits(count, size)
@@ -226,7 +241,7 @@ class BayesianRidge(keras.Layer):
             return variable
 
         self.root, self.theta, self.tallies = map(weight, Posterior._fields, self._prior())
-        # Under a `RewardLevel`, the largest counted from the least.
+        # With a `RewardLevel` it holds the range of the rewards instead.
         self.largest_reward = weight("largest_reward", tf.zeros([], tf.float64))
         # Saved, so that statistics gathered under another penalty can be refused.
         self.lambda_ = weight("lambda", tf.constant(lambda_, tf.float64))
@@ -265,28 +280,38 @@ class BayesianRidge(keras.Layer):
         weights: tf.Tensor | None,
         level: RewardLevel | None = None,
     ) -> tf.Tensor:
-        """Adds B rows, each to the regression that `index` names. `features(rows)` gives [b, D] for a slice.
+        """Adds B rows, all of them or none. A tensor function.
 
-        `weights` is [B] or None. Returns whether the result was finite. If not, nothing changes.
+        Args:
+            features: Gives the features [b, D] of a slice of the rows, so that they need not all be in memory.
+            rewards: Their rewards, [B].
+            index: The regression of each, [B].
+            weights: Their weights, [B], or None for 1.
+            level: The reward level to keep up to date, if there is one.
+
+        Returns:
+            Whether the result was finite. If not, nothing has changed.
         """
         variables = Posterior(*map(as_tf, (self.root, self.theta, self.tallies)))
         whole, rows, largest = variables, size_of(rewards, 0), self.largest_reward.value
         # How much of its weight each row has left after this batch, and how much all earlier rows have.
-        fading, kept = None if weights is None else tf.cast(weights > 0, tf.float64), None
+        row_decay, old_decay = None if weights is None else tf.cast(weights > 0, tf.float64), None
         if self.half_life is not None:
-            counted = tf.ones_like(rewards) if fading is None else fading
-            fading = counted * 0.5 ** (tf.cumsum(counted, exclusive=True, reverse=True) / self.half_life)
-            weights = fading if weights is None else fading * weights
+            counted = tf.ones_like(rewards) if row_decay is None else row_decay
+            row_decay = counted * 0.5 ** (tf.cumsum(counted, exclusive=True, reverse=True) / self.half_life)
+            weights = row_decay if weights is None else row_decay * weights
             halvings, most = tf.reduce_sum(counted) / self.half_life, rows if isinstance(rows, int) else math.inf
             prior = tf.zeros([self.size], tf.float64) if level is None else level.prior_mean()
             whole = forget(Posterior(*map(tf.identity, whole)), halvings, most / self.half_life, self.penalty, prior)
-            kept = 0.5**halvings
-            largest = largest * tf.sqrt(kept)
-        largest = tf.maximum(largest, tf.reduce_max(tf.abs(rewards if fading is None else rewards * tf.sqrt(fading))))
+            old_decay = 0.5**halvings
+            largest = largest * tf.sqrt(old_decay)
+        largest = tf.maximum(
+            largest, tf.reduce_max(tf.abs(rewards if row_decay is None else rewards * tf.sqrt(row_decay)))
+        )
         if level is not None:
-            summary = level.summary_after(rewards, weights, fading, kept)
-            pull = as_tf(level.pull) if kept is None else level.pull_of(whole.root)
-            whole, largest = level.recentred(whole, pull, summary), level.spread(summary, largest)
+            summary = level.summary_after(rewards, weights, row_decay, old_decay)
+            pull = as_tf(level.pull) if old_decay is None else level.pull_of(whole.root)
+            whole, largest = level.recentred(whole, pull, summary), level.reward_range(summary, largest)
         is_single = isinstance(rows, int) and rows == 1
         touched, local = (index, index) if is_single else tf.unique(index)
         old = Posterior(*(tf.gather(part, touched) for part in whole))
@@ -337,7 +362,7 @@ class BayesianRidge(keras.Layer):
 
 
 def rows_at_once(size: int) -> int:
-    """As many rows as the budget allows, but never so few that factorising costs more than reading them."""
+    """The rows in a chunk: as many as `BUDGET` allows, and enough that factorising costs less than reading them."""
     return max(BUDGET // size, 8 * size)
 
 

@@ -1,4 +1,4 @@
-"""Running a bandit's tensor functions: one thread at a time, and one trace for any number of candidates."""
+"""What a bandit needs to answer requests: a lock, compiled calls, slates, and the checks inside an export."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -27,16 +27,19 @@ SCORES = "action_dist_inputs"  # The column [B, K] that every answer has, so tha
 
 
 class FairLock:
-    """A re-entrant lock that a thread in a tight loop cannot take again ahead of one that is waiting."""
+    """A re-entrant lock that a thread in a tight loop cannot take again ahead of one that is waiting.
+
+    With `threading.RLock`, a thread that serves without pause would starve the one that learns.
+    """
 
     def __init__(self) -> None:
-        self._gate, self._lock = threading.Lock(), threading.Lock()
+        self._queue, self._lock = threading.Lock(), threading.Lock()
         self._owner: int | None = None
         self._depth = 0
 
     def __enter__(self) -> None:
         if self._owner != threading.get_ident():
-            with self._gate:
+            with self._queue:
                 self._lock.acquire()
             self._owner = threading.get_ident()
         self._depth += 1
@@ -152,14 +155,19 @@ def next_slot_probabilities(parts: Parts, obs: Nest, before: tf.Tensor, explore:
 
 
 class RequestGuard:
-    """Finds the rows that have no answer. `scores` gives [B, K] for raw observations."""
+    """Checks requests inside an export, which has no Python to do it. The argmax of NaN scores would be arm 0.
+
+    Args:
+        codec: The bandit's encoder.
+        scores: A tensor function from raw observations and a state to scores [B, K].
+    """
 
     def __init__(self, codec: BanditCodec, scores: Callable[[Nest, list[tf.Tensor]], tf.Tensor]) -> None:
         self._codec, self._scores = codec, scores
         self._no_answer = {"actions": codec.no_arm, "action_logp": -np.inf}
 
     def around(self, endpoints: dict[str, Endpoint]) -> dict[str, Endpoint]:
-        """Each endpoint twice: refusing a request with such a row, and answering its other rows."""
+        """Wraps each endpoint twice: one refuses a request with a bad row, and one answers its other rows."""
         refusing = {name: self._refusing(endpoint, name != SLATE) for name, endpoint in endpoints.items()}
         return refusing | {name + BY_ROW: self._by_row(endpoint) for name, endpoint in endpoints.items()}
 
@@ -185,7 +193,7 @@ class RequestGuard:
         return serve
 
     def _check_rows(self, obs: Nest, state: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        """For each row: (whether its scores are finite, whether it has an arm to choose)."""
+        """Returns, for each row, whether its features and scores are finite, and whether it allows an arm."""
         scores, mask = self._scores(obs, state), self._codec.encode_mask(obs)
         has_choice = tf.shape(scores)[1] > 0 if mask is None else tf.reduce_any(mask, 1)
         # A user's model may turn NaN into a number, so what it is given is looked at too.
@@ -201,12 +209,13 @@ class RequestGuard:
 
 
 def _asserted(conditions: dict[str, tf.Tensor], obs: Nest) -> Nest:
-    """`obs`, which fails when run with the text of a condition that is false anywhere."""
+    """Returns `obs`, made to fail at run time if any of the `conditions` is false. Their keys are the messages."""
     checks = [tf.raw_ops.Assert(condition=tf.reduce_all(holds), data=[text]) for text, holds in conditions.items()]
     with tf.control_dependencies(checks):
         return nests.map_leaves(tf.identity, obs)
 
 
 def _filled(rows: tf.Tensor, valid: tf.Tensor, filler: float) -> tf.Tensor:
+    """Replaces the `rows` that are not `valid` [B] by `filler`."""
     valid = tf.reshape(valid, [-1] + [1] * (rows.shape.rank - 1))
     return tf.where(valid, rows, tf.cast(filler, rows.dtype))

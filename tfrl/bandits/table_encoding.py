@@ -1,4 +1,4 @@
-"""The codec of a bandit from `from_logs`: columns by name in, and ids out."""
+"""The encoder of a bandit from `from_logs`, which takes columns by name and gives item ids."""
 
 import functools
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests
-from tfrl.bandits.encoding import ITEM_KEY, BanditCodec, with_whole_mask
+from tfrl.bandits.encoding import ITEM_KEY, BanditCodec, with_full_mask
 from tfrl.bandits.linear_features import USER_KEY, CatalogueSpace
 from tfrl.bandits.ridge import rows_at_once
 from tfrl.bandits.tables import (
@@ -34,12 +34,16 @@ CELLS = "tfrl cells"
 
 
 class TableSpace(gym_spaces.Dict):
+    """The observation space of tables that follow `schema`."""
+
     def __init__(self, schema: LogSchema) -> None:
         super().__init__({CELLS: _vector(len(schema.columns))})
         self.schema = schema
 
 
 class TableCodec(BanditCodec):
+    """Reads tables into cells, encodes those as features, and converts between item ids and arms."""
+
     def use_spaces(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
         assert isinstance(observation_space, TableSpace)
         super().use_spaces(observation_space, action_space)
@@ -85,20 +89,21 @@ class TableCodec(BanditCodec):
                 raise DataError(f"{name} must be a dict of one row's values, by column, not {type(obs).__name__}.")
             row = self.check_obs({key: [value] for key, value in obs.items()}, name)
             return nests.map_leaves(lambda leaf: leaf[0], row)
-        obs = self._read(TableReader(obs, name), int(self.action_space.n), is_late=False)
+        obs = self._read(TableReader(obs, name), int(self.action_space.n), is_logged=False)
         return self._check_has_arm(obs | {CELLS: obs[CELLS][:]}, name, final)
 
     def check_logged_obs(self, obs: Nest) -> Nest:
-        obs = self._read(TableReader(obs, "obs"), int(self.action_space.n), is_late=True)
+        obs = self._read(TableReader(obs, "obs"), int(self.action_space.n), is_logged=True)
         return obs | {CELLS: obs[CELLS][:]}
 
-    def _read(self, frame: TableReader, arms: int, is_late: bool) -> Columns:
+    def _read(self, frame: TableReader, arms: int, is_logged: bool) -> Columns:
+        """A table's cells, and its mask for `arms` arms if it has one. A logged mask may predate some arms."""
         if CELLS in frame.names:
             return frame.as_given
         obs: Columns = {CELLS: LazyCells(self.schema.columns, frame)}
         if MASK_KEY in frame.names and all(each.name != MASK_KEY for each in self.schema.columns):
             given, title = {MASK_KEY: frame.as_given[MASK_KEY]}, f"The column {MASK_KEY!r}"
-            mask = as_array((with_whole_mask(given, arms) if is_late else given)[MASK_KEY], title) > 0
+            mask = as_array((with_full_mask(given, arms) if is_logged else given)[MASK_KEY], title) > 0
             if mask.shape != (wanted := (len(obs[CELLS]), arms)):
                 raise DataError(f"{title} has shape {mask.shape}, but needs {wanted}: an entry for each of arm_ids().")
             obs[MASK_KEY] = mask
@@ -110,7 +115,7 @@ class TableCodec(BanditCodec):
         return super()._check_has_arm(obs, name, final)
 
     def as_batch(self, batch: Nest) -> Mapping[str, Nest]:
-        """A log as obs, actions, rewards and action_prob, if it is a table with the columns of the first."""
+        """A log as obs, actions, rewards and action_prob. It may be a table like the one given to `from_logs`."""
         schema = self.schema
         if isinstance(batch, Mapping) and "obs" in batch and all(each.name != "obs" for each in schema.columns):
             return super().as_batch(batch)
@@ -124,13 +129,13 @@ class TableCodec(BanditCodec):
         return batch
 
     def check_log(self, batch: Mapping[str, Nest]) -> tuple[Columns, list[RawValue]]:
-        """(checked rows, whose cells are made as they are asked for; the ids that need new arms)."""
+        """Returns checked rows, whose cells are stacked only on demand, and the ids that need new arms."""
         if getattr(batch["actions"], "ndim", 1) != 1 or not hasattr(batch["actions"], "__len__"):
             raise DataError("actions must hold one id for each row.")
         if "loss_mask" in batch and not np.all(batch["loss_mask"]):
             raise DataError("A bandit from from_logs takes no loss_mask. Leave those rows out, or give weights of 0.")
         actions, new = self.schema.arms_of(batch["actions"], self.schema.action)
-        obs = self._read(TableReader(batch["obs"], "obs"), len(self.schema.ids) + len(new), is_late=True)
+        obs = self._read(TableReader(batch["obs"], "obs"), len(self.schema.ids) + len(new), is_logged=True)
         rows = super().check_batch({key: batch[key] for key in ("rewards", "weights", "action_prob") if key in batch})
         if len(counts := {len(obs[CELLS]), len(actions), len(rows["rewards"])}) > 1:
             raise DataError(f"obs, actions and rewards differ in their number of rows: {sorted(counts)}.")
@@ -149,6 +154,7 @@ class TableCodec(BanditCodec):
         return {USER_KEY: features} | ({ITEM_KEY: obs[ITEM_KEY]} if ITEM_KEY in obs else {})
 
     def rows_for_refit(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:
+        """With a catalogue, rows keep their item's present features, which `add_items` may change later."""
         obs, arms = super().rows_for_refit(obs, actions)
         return obs if self.catalogue is None else obs | {ITEM_KEY: self.catalogue.numpy()[arms]}, arms
 

@@ -1,4 +1,9 @@
-"""Reading the columns of a table, whatever holds them: pandas, Arrow, Polars, NumPy, or dicts and lists."""
+"""Reading tables for `from_logs`: pandas, Arrow, Polars, NumPy, or dicts and lists.
+
+`TableReader` gives a table's columns. `infer_schema` finds their kinds, scales and vocabularies in the first log. Later
+tables are read into cells, and `encode_cells` makes features of those. A cell is one float64: a number as it is, with
+NaN if it is missing, or a category's index in its vocabulary.
+"""
 
 import collections
 import dataclasses
@@ -23,23 +28,23 @@ from tfrl.nests import Nest
 from tfrl.spaces.checks import refuse
 
 ColumnName: TypeAlias = str | int
-RawValue: TypeAlias = str | bool | int | float | None  # A cell, in plain form. None is missing.
+RawValue: TypeAlias = str | bool | int | float | None  # An entry of a table, as a Python value. None is missing.
 
-_TRUTHS = {"true": 1.0, "false": 0.0}
+_BOOLEAN_WORDS = {"true": 1.0, "false": 0.0}
 _EXACT_IN_FLOAT64 = 2**53
 
 _LIKE_A_NUMBER = re.compile(r"\W{0,3}\d[\d.,' ]*(e[-+]?\d+)?\W{0,3}", re.IGNORECASE)
-# A fit takes rows x features^2 steps. In a long log that bounds the long tails of categories, and only those.
-_MOST_WORK, _FEW_FEATURES, _FEW_CATEGORIES = 2**36, 256, 50
-_FAR = 30  # Standard deviations.
-SCHEMA_KEY = "table"  # Among a policy's weights.
-_MOST_FEATURES = 512
-_MOST_NUMBERS = 2**25  # In the roots of all arms together.
-_MOST_OF_A_FACTOR = 48  # With a catalogue, the user's features are multiplied with the item's.
+# A fit takes rows x features^2 steps. To bound that, a long log drops rare categories from columns that have many.
+_MAX_WORK, _FEW_FEATURES, _FEW_CATEGORIES = 2**36, 256, 50
+_FAR = 30  # Standard deviations from the first log at which numbers get a warning.
+SCHEMA_KEY = "table"  # In a bandit's weights.
+_MAX_FEATURES = 512
+_MAX_ROOT_ENTRIES = 2**25  # In the roots of all arms together.
+_MAX_FACTOR_FEATURES = 48  # Features of the user, and of the item: a catalogue multiplies the two.
 
 
 class TableReader:
-    """A table's columns, by name. `title` names it in errors."""
+    """Gives the columns of `table` by name, and checks that they are equally long. `title` is for error messages."""
 
     def __init__(self, table: Nest, title: str) -> None:
         self.as_given: Nest = table.as_given if isinstance(table, TableReader) else as_columns(table, title)
@@ -73,7 +78,7 @@ class TableReader:
 
 
 def is_categorical(column: Nest) -> bool:
-    """Whether its owner has declared that it holds categories, as numbers may."""
+    """Whether a column's dtype declares it categorical, as a column of numeric codes may."""
     kind = str(getattr(column, "dtype", getattr(column, "type", ""))).lower()
     return kind.startswith(("categor", "dictionary", "enum"))
 
@@ -89,7 +94,7 @@ def plain_numbers(column: Nest) -> np.ndarray | None:
 
 
 def factorize(column: Nest, name: ColumnName) -> tuple[np.ndarray, list[RawValue]]:
-    """(for each row, which of the values it holds; those values). Two of them may be equal in plain form."""
+    """Returns each row's index [N] into the column's distinct values, and those. Two may be equal, as 7 and 7.0."""
     try:
         if hasattr(column, "factorize"):
             places, found = column.factorize(use_na_sentinel=False)
@@ -103,10 +108,10 @@ def factorize(column: Nest, name: ColumnName) -> tuple[np.ndarray, list[RawValue
             places, found = np.fromiter((seen.setdefault(each, len(seen)) for each in cells), np.int64), list(seen)
     except (TypeError, NotImplementedError) as error:
         raise DataError(f"The column {name!r} must hold one number, text or flag in each row ({error}).") from None
-    return places, [_plain(each, name) for each in found]
+    return places, [_python_value(each, name) for each in found]
 
 
-def _plain(value: object, name: ColumnName) -> RawValue:
+def _python_value(value: object, name: ColumnName) -> RawValue:
     if type(value) is str:
         return value or None
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
@@ -131,17 +136,17 @@ def key_of(value: RawValue) -> str:
 
 
 def as_number(value: RawValue) -> float | None:
-    """NaN if it is missing, and None if it is no number."""
+    """A value as a float: NaN if it is missing, and None if it is text that holds no number."""
     if not isinstance(value, str):
         return math.nan if value is None else float(value)
     try:
         return float(value.strip() or "nan")
     except ValueError:
-        return _TRUTHS.get(value.strip().lower())
+        return _BOOLEAN_WORDS.get(value.strip().lower())
 
 
 def read_numbers(column: Nest, name: ColumnName, may_be_missing: bool = True) -> np.ndarray:
-    """[N], of any dtype that holds numbers, with NaN where one is missing."""
+    """A column as a numeric array [N], with NaN where a value is missing. Text and infinity are refused."""
     array, title = plain_numbers(column), f"The column {name!r}"
     if array is None or array.dtype.kind == "O":
         places, values = factorize(column, name)
@@ -158,7 +163,10 @@ def read_numbers(column: Nest, name: ColumnName, may_be_missing: bool = True) ->
 
 @dataclasses.dataclass(frozen=True)
 class ColumnSpec:
-    """Of numbers, unless it has a `vocabulary`. In that, "" is missing, and all other categories share a last place."""
+    """How to read and encode one column. It holds numbers, unless it has a `vocabulary` of categories.
+
+    In a vocabulary, "" stands for a missing value. All categories that it lacks share the index after its last.
+    """
 
     name: ColumnName
     dtype: str  # Of its input in an export.
@@ -172,7 +180,7 @@ class ColumnSpec:
         return {key: place for place, key in enumerate(self.vocabulary or ())}
 
     def read(self, column: Nest) -> np.ndarray:
-        """Its cells [N], in as small a dtype as will do."""
+        """The cells [N] of a table's `column`, in as small a dtype as will do."""
         if self.vocabulary is None:
             self._warn_of_scale(numbers := read_numbers(column, self.name))
             return numbers
@@ -207,22 +215,22 @@ class ColumnSpec:
 
 
 def loose_key(key: str) -> str:
-    """Without what a file or its reader may change: spaces around it, capitals, zeros before it, flags as digits."""
+    """A category without what a file or its reader may change: outer spaces, case, leading zeros, flags as digits."""
     key = key.strip().casefold()
     return {"true": "1", "false": "0"}.get(key, key).removesuffix(".0").lstrip("0")
 
 
-def infer_columns(frame: TableReader, names: Sequence[ColumnName], most_features: int) -> list[ColumnSpec]:
-    """If the categories would make over `most_features`, the columns that have most lose their rarest."""
+def infer_columns(frame: TableReader, names: Sequence[ColumnName], max_features: int) -> list[ColumnSpec]:
+    """Infers the specs of the columns `names`. To fit `max_features`, the largest vocabularies are cut."""
     found = [_infer_column(name, frame[name]) for name in names]
     sizes = np.array([len(counts) for _, counts in found if counts])
     plain = len(names) + sum(column.has_gaps for column, _ in found)
 
-    def most_categories(features: int) -> int:
+    def max_categories(features: int) -> int:
         return max((n for n in range(features + 1) if plain + np.minimum(sizes, n).sum() <= features), default=0)
 
-    in_time = most_categories(int(np.clip((_MOST_WORK / len(frame[names[0]])) ** 0.5, _FEW_FEATURES, most_features)))
-    limit, columns = max(min(most_categories(most_features), max(in_time, _FEW_CATEGORIES)), 2), []
+    in_time = max_categories(int(np.clip((_MAX_WORK / len(frame[names[0]])) ** 0.5, _FEW_FEATURES, max_features)))
+    limit, columns = max(min(max_categories(max_features), max(in_time, _FEW_CATEGORIES)), 2), []
     for column, counts in found:
         if counts:
             kept = sorted(counts, key=lambda key: (-counts[key], key))
@@ -246,7 +254,7 @@ def infer_columns(frame: TableReader, names: Sequence[ColumnName], most_features
 
 
 def _infer_column(name: ColumnName, given: Nest) -> tuple[ColumnSpec, collections.Counter[str]]:
-    """The column without its vocabulary, and how often each category comes, if it has any."""
+    """Returns a column's spec without its vocabulary, and the count of each category if it has any."""
     counts: collections.Counter[str] = collections.Counter()
     array = plain_numbers(given)
     is_flag = array is not None and array.dtype == bool
@@ -290,7 +298,7 @@ def _warn_of_numbers(name: ColumnName, keys: list[str]) -> None:
 
 
 class LazyCells:
-    """The cells [N, C] of a table's rows. Only those that are asked for are ever side by side."""
+    """The cells [N, C] of a table. Columns are stacked only for the rows that are indexed, to save memory."""
 
     def __init__(self, columns: Sequence[ColumnSpec], frame: TableReader) -> None:
         self._arrays = [column.read(frame[column.name]) for column in columns]
@@ -303,11 +311,12 @@ class LazyCells:
 
 
 def encoded_width(columns: Sequence[ColumnSpec]) -> int:
+    """The number of features that `encode_cells` gives."""
     return sum(1 + (each.has_gaps if each.vocabulary is None else len(each.vocabulary)) for each in columns)
 
 
 def encode_cells(columns: Sequence[ColumnSpec], cells: tf.Tensor) -> tf.Tensor:
-    """[B, C] -> [B, width]: standardised numbers, flags for those that are missing, and then categories one-hot."""
+    """Features [B, width] of `cells` [B, C]: standardised numbers, missing flags, and then one-hot categories."""
     numbers = [(place, each.mean, each.scale) for place, each in enumerate(columns) if each.vocabulary is None]
     gaps = [place for place, each in enumerate(columns) if each.has_gaps]
     slots = [
@@ -331,6 +340,8 @@ def encode_cells(columns: Sequence[ColumnSpec], cells: tf.Tensor) -> tf.Tensor:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LogSchema:
+    """All that `from_logs` infers from a log. It is immutable, and is saved with the weights as JSON."""
+
     columns: list[ColumnSpec]
     action: ColumnName
     reward: ColumnName
@@ -341,14 +352,14 @@ class LogSchema:
 
     @functools.cached_property
     def names(self) -> np.ndarray:
-        """[K + 1]: the ids, and last what an empty slot holds."""
+        """The ids, followed by the id of an empty slot: [K + 1]."""
         if isinstance(self.ids[0], str):
             return np.array([*self.ids, ""], object)
         return np.array([*self.ids, -1], np.int64 if all(isinstance(each, int) for each in self.ids) else np.float64)
 
     @functools.cached_property
     def inputs(self) -> dict[str, ColumnSpec]:
-        """The columns by their keys in an export. Those whose names would be alike there get their place as well."""
+        """The columns by their input names in an export. Names that would clash end in the column's index."""
         keys = [plain_name(str(each.name)) for each in self.columns]
         while (counts := collections.Counter(map(str.lower, keys))).total() > len(counts):
             keys = [f"{key}_{place}" if counts[key.lower()] > 1 else key for place, key in enumerate(keys)]
@@ -359,7 +370,7 @@ class LogSchema:
         return {key_of(each): arm for arm, each in enumerate(self.ids)}
 
     def arms_of(self, ids: Nest, name: ColumnName) -> tuple[np.ndarray, list[RawValue]]:
-        """(each row's arm, the ids that are new). Those have the arms that follow the known ones."""
+        """Returns each row's arm, and the `ids` that are new. Those are numbered after the known arms."""
         places, values = _read_ids(ids, name)
         values = [each if key_of(each) in self._arms else self._as_id(each, name) for each in values]
         new = sorted({each for each in values if key_of(each) not in self._arms})  # type: ignore[type-var]
@@ -372,7 +383,7 @@ class LogSchema:
         return {loose_key(key_of(each)): each for each in self.ids}
 
     def is_empty(self, key: str) -> bool:
-        """Whether this is what an empty slot holds, also after a way through a file."""
+        """Whether `key` marks an empty slot, also after a round trip through a file."""
         return key in ("", "-1", "-1.0") and key not in self._arms and key.removesuffix(".0") not in self._arms
 
     def _as_id(self, value: RawValue, name: ColumnName) -> RawValue:
@@ -394,12 +405,13 @@ class LogSchema:
         raise DataError(f"{name!r} has the id {value!r}, but the ids of this bandit are {self.names.dtype} numbers.")
 
     def with_ids(self, new: list[RawValue]) -> "LogSchema":
+        """A copy with the arms `new`."""
         if self.item_columns:
             raise DataError(f"The item {new[0]!r} is not in the catalogue. Give its row to policy.add_items first.")
         return dataclasses.replace(self, ids=[*self.ids, *new])
 
     def with_items(self, catalogue: TableReader) -> "LogSchema":
-        """With these rows in place of those of the same ids, or after the rest."""
+        """A copy with the rows of `catalogue`, which replace items of the same id or come after the rest."""
         arms, new = self.arms_of(catalogue[self.action], self.action)
         ids = [*self.ids, *new]
         if (counts := np.bincount(arms)).max() > 1:
@@ -433,6 +445,7 @@ def infer_schema(
     propensity: ColumnName | None,
     catalogue: TableReader | None,
 ) -> LogSchema:
+    """Infers the schema of the log `frame`. The arguments are those of `from_logs`."""
     names = [] if isinstance(features, str | int) else list(map(_as_name, features))
     if not names:
         raise ConfigError(f"features must list at least one column, not {features!r}. With no context, add a constant.")
@@ -445,14 +458,14 @@ def infer_schema(
     _, ids = _read_ids((frame if catalogue is None else catalogue)[action], action)
     ids = sorted(set(map(key_of, ids) if any(isinstance(each, str) for each in ids) else ids))  # type: ignore[type-var]
     if catalogue is None:
-        most = min(_MOST_FEATURES, int((_MOST_NUMBERS / len(ids)) ** 0.5))
+        most = min(_MAX_FEATURES, int((_MAX_ROOT_ENTRIES / len(ids)) ** 0.5))
         return LogSchema(infer_columns(frame, names, most), action, reward, propensity, ids)
     described = [_as_name(name) for name in catalogue.names if name != action]
     if not described:
         raise DataError(f"The catalogue needs columns that describe its items, beside {action!r}.")
     users, items = (
-        infer_columns(frame, names, _MOST_OF_A_FACTOR),
-        infer_columns(catalogue, described, _MOST_OF_A_FACTOR),
+        infer_columns(frame, names, _MAX_FACTOR_FEATURES),
+        infer_columns(catalogue, described, _MAX_FACTOR_FEATURES),
     )
     return LogSchema(users, action, reward, propensity, ids, items).with_items(catalogue)
 

@@ -15,7 +15,7 @@ from tfrl.bandits.encoding import (
     check_candidates,
     holds_slates,
     refuse_unknown_items,
-    with_whole_mask,
+    with_full_mask,
 )
 from tfrl.bandits.table_encoding import CELLS, TableCodec
 from tfrl.errors import DataError
@@ -123,7 +123,7 @@ def _of_probabilities(target: Nest, batch: Mapping[str, Nest]) -> Judged:
     refuse(abs(totals - 1) > 1e-3, totals, "The sum of target", "each row's probabilities must add up to 1")
     if items is not None and items.shape[1] != probs.shape[1]:
         raise DataError(f"target has {probs.shape[1]} columns, but obs[{ITEM_KEY!r}] has {items.shape[1]} items.")
-    mask = _mask(with_whole_mask(obs, probs.shape[1]))
+    mask = _mask(with_full_mask(obs, probs.shape[1]))
     mask = mask if mask is not None and mask.shape == probs.shape else None
     refuse_unknown_items(actions, np.ones(probs.shape, bool) if mask is None else mask, start)
     return Judged(batch, actions - start, probs.shape[1], context, lambda some, _: probs[some], items, mask)
