@@ -10,7 +10,7 @@ from probes import assert_identical, box
 import tfrl
 from tfrl import Dataset
 from tfrl.ope import fitted_q
-from tfrl.ope.fixed_point import FixedPoint
+from tfrl.ope.q_function import FixedPoint
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 

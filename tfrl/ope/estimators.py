@@ -1,16 +1,18 @@
-"""The four estimators, and intervals that stay wide where the logs say little."""
+"""Off-policy estimates for one-step decisions: IPS, SNIPS, the direct method and doubly robust, with intervals."""
 
 import dataclasses
 import math
 import statistics
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tfrl.config import Option
-from tfrl.ope.logs import Logs, read_logs
-from tfrl.ope.reward_model import cross_fit
+from tfrl.nests import Nest
+from tfrl.ope.logs import WeightedLog, read_log
+from tfrl.ope.regressors import predict_rewards
+from tfrl.policy.policy import Policy
 
 _FEW_ROWS = 100
 _FEW_REWARDS = 10
@@ -28,7 +30,18 @@ class Estimate:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Estimates:
-    """What `estimate` found. It prints as a table."""
+    """What `estimate` found. It prints as a table.
+
+    Attributes:
+        ips: By inverse propensity scoring.
+        snips: The same, self-normalised.
+        dm: By the direct method.
+        dr: The doubly robust estimate. Start with this one.
+        effective_sample_size: How many equally weighted rows would be as informative.
+        warnings: Reasons not to trust the estimates.
+        count: The number of decisions.
+        confidence: The intervals' level.
+    """
 
     ips: Estimate
     snips: Estimate
@@ -52,8 +65,8 @@ class Estimates:
 
 
 def estimate(
-    target: Any,
-    batch: Mapping[str, Any],
+    target: Policy | ArrayLike,
+    batch: Nest,
     *,
     confidence: float = 0.95,
     folds: int = 5,
@@ -87,9 +100,9 @@ def estimate(
     folds = Option(None, kind=int, low=2).check(folds, "folds")
     if first_position is not None:
         Option(None, kind=int, low=0, high=1).check(first_position, "first_position")
-    logs = read_logs(target, batch, explore, position, first_position, folds, seed)
+    logs = read_log(target, batch, explore, position, first_position, folds, seed)
     rewards, weights, count = logs.rewards, logs.weights, logs.num_decisions
-    logged, predicted = cross_fit(logs.context, logs.choices, rewards, logs.fold)
+    logged, predicted = predict_rewards(logs.context, logs.choices, rewards, logs.fold)
     z = statistics.NormalDist().inv_cdf((1 + confidence) / 2)
     limits, length = _reward_limits(rewards), len(rewards) / count
 
@@ -102,10 +115,10 @@ def estimate(
 
     mass = weights.mean()
     # The root mean square weight, as the target meets rows. The largest weight would let one row decide.
-    heavy = math.sqrt((weights**3).mean() / mass) if mass else 0.0
+    heavy_weight = math.sqrt((weights**3).mean() / mass) if mass else 0.0
     # The weights average 1 if the logs cover all that the target does. What is clearly missing could pay anything.
-    doubt = math.hypot(by_decision(weights - mass).std() / length / math.sqrt(count), heavy / count)
-    is_off = abs(mass - 1) > 3.5 * doubt + (_FITTED_MASS if logs.has_fitted_propensities else 1e-3)
+    mass_error = math.hypot(by_decision(weights - mass).std() / length / math.sqrt(count), heavy_weight / count)
+    is_off = abs(mass - 1) > 3.5 * mass_error + (_FITTED_MASS if logs.has_fitted_propensities else 1e-3)
     unseen = 1 - mass if is_off and mass < 1 else 0.0
 
     def interval(value: float, terms: np.ndarray, baseline: float, scale: float = 1.0) -> Estimate:
@@ -116,7 +129,7 @@ def estimate(
         """
         ends = []
         for sign, reach in zip((-1, 1), length * (limits - baseline), strict=True):
-            more = sign * max(sign * reach, 0.0) * heavy / scale / count
+            more = sign * max(sign * reach, 0.0) * heavy_weight / scale / count
             margin = z * math.hypot(by_decision(terms).std() / math.sqrt(count), more)
             ends.append(value + more + sign * (margin + unseen * max(sign * reach, 0.0)))
         low, high = (max(ends[0], 0.0) if limits[0] >= 0 else ends[0]), ends[1]
@@ -140,7 +153,7 @@ def estimate(
 
 
 def _reward_limits(rewards: np.ndarray) -> np.ndarray:
-    """[least, greatest]. Rewards that never varied say nothing of their range: then it reaches from 0, to 1 for 0."""
+    """The least and the greatest reward. If all are equal, the range is from 0 to that, or to 1 if they are 0."""
     low, high = rewards.min(), rewards.max()
     return np.array([low, high] if low < high else sorted([0.0, high or 1.0]))
 
@@ -151,7 +164,7 @@ def _effective_size(weights: np.ndarray) -> float:
     return float(abs(weights / largest).sum() ** 2 / np.square(weights / largest).sum()) if largest else 0.0
 
 
-def _warnings(logs: Logs, size: float, odd_mass: float | None) -> list[str]:
+def _warnings(logs: WeightedLog, size: float, odd_mass: float | None) -> list[str]:
     found, earned = [], logs.weights * logs.rewards
     if logs.was_learned:
         found.append(
