@@ -90,3 +90,7 @@ class LinearTask:
             learn(policy, x, arms, rewards)
             lost += means.max(1).sum() - np.array([earned.sum(), means.mean(1).sum()])
         return 100 * lost[0] / lost[1]
+
+
+def linear_regret(kind=UCB, seed=0, days=10, config=None, **task):
+    return LinearTask(seed, **task).play(bandit(box(5), 10, kind, config=config), days)

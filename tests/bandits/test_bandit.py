@@ -221,3 +221,15 @@ def test_threads_never_see_a_half_made_update():
         finally:
             done.set()
     assert len(set.union(*(reader.result() for reader in readers))) > 3
+
+
+def test_a_hook_may_set_attributes_of_any_ordinary_name():
+    def set_attributes(policy, obs_space, action_space, config):
+        for name in ("_lock", "_calls", "_regression", "_regret", "_update", "_answer", "_resize", "_write"):
+            setattr(policy, name, "mine")
+
+    policy_class = tfrl.BanditTFPolicy.with_updates(before_loss_init=set_attributes)
+    policy = policy_class(box(1), spaces.Discrete(2), {"compile": "eager"})
+    learn(policy, [[1], [1]], [0, 1], [0, 1])
+    policy.set_state(policy.get_state())
+    assert policy.top_k([[1]], 1).tolist() == [[1]] and policy.add_arm() == 2
