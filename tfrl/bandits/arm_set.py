@@ -28,8 +28,7 @@ class ArmSet:
 
     An arm on trial is guaranteed an even share of the traffic. The `is_` properties are bool arrays [K], and
     `available` and `on_trial` are tensor masks for traces. A mask is None while it would have no effect, so that most
-    bandits pay nothing for it. Traces are therefore stale once a mask appears or goes, which `on_masks_changed` is told
-    of.
+    bandits pay nothing for it. When one appears or goes, traces are stale, and `on_masks_changed` is called.
     """
 
     def __init__(self, arms: int) -> None:
@@ -81,9 +80,8 @@ class ArmSet:
         entries, was_on_trial = self._entries, self.is_on_trial
         rows, short = (np.bincount(arms, each, len(entries)) for each in (None, shortfalls))
         entries[was_on_trial, _ROWS_LEFT:] += np.column_stack([-rows, rows, short])[was_on_trial]
-        is_over = (entries[:, _ROWS_LEFT] <= 0) | (
-            entries[:, _SHORTFALL] > _STOP_THRESHOLD * np.sqrt(entries[:, _ROWS_SEEN] + 10)
-        )
+        is_losing = entries[:, _SHORTFALL] > _STOP_THRESHOLD * np.sqrt(entries[:, _ROWS_SEEN] + 10)
+        is_over = is_losing | (entries[:, _ROWS_LEFT] <= 0)
         entries[is_over, _ROWS_LEFT:] = 0
         if (is_over & was_on_trial).any():
             self._update_masks()
@@ -162,9 +160,8 @@ def cold_start(ridge: BayesianRidge, level: RewardLevel, new: np.ndarray, is_pee
         return 0.0
     weights, errors = tallies[peers].T
     typical, noise = np.median(weights), errors.sum() / weights.sum()
-    shares = (
-        np.minimum(weights, typical) / np.minimum(weights, typical).sum()
-    )  # A much-played arm is still just one arm.
+    capped = np.minimum(weights, typical)  # A much-played arm is still just one arm.
+    shares = capped / capped.sum()
     mean = shares @ theta[peers]
     # The second moments of the contexts are axes^T diag(sizes^2) axes.
     consulted = peers[np.argsort(-weights, kind="stable")[:_MAX_CONSULTED]]

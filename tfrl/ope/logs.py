@@ -86,9 +86,8 @@ def _positions(batch: Nest, name: str, first: int | None, view: TargetView) -> n
     """The zero-based slots [N] in the column `name`. It counts from `first`, or else from 1 unless it has a 0."""
     if not view.draws_slates:
         raise DataError("position needs a bandit policy as the target, to say what it would show in each slot.")
-    places = check_column(
-        read_numbers(TableReader(batch, "The log")[name], name, False), name, np.int64, len(view.actions)
-    )
+    column = read_numbers(TableReader(batch, "The log")[name], name, may_be_missing=False)
+    places = check_column(column, name, np.int64, len(view.actions))
     if first is None and (places.min() > 1 or places.min() == places.max() == 1):
         raise DataError(f"{name!r} does not show whether it counts from 0 or from 1. Give first_position.")
     slots = places - (int(places.min() > 0) if first is None else first)
