@@ -1,31 +1,45 @@
-"""Linear models of a bandit's rewards.
+"""Linear models of a bandit's rewards, and the distribution over arms that their scores give.
 
 LinUCB: Li et al. 2010, arXiv:1003.0146. Linear Thompson sampling: Agrawal and Goyal 2013, arXiv:1209.3352.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar, Self, TypeAlias
 
 import keras
+import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
+from numpy.typing import ArrayLike
 
 from tfrl import nests, spaces
-from tfrl.bandits.arm_choice import ArmDistribution, normal_points, odds_of_largest, without_masked
-from tfrl.bandits.candidates import ITEM_KEY
-from tfrl.bandits.designs import ArmDesign, CatalogueSpace, Design, ItemDesign, float64
-from tfrl.bandits.feature_maps import parse_features
-from tfrl.bandits.level import RewardLevel
-from tfrl.bandits.ridge import BayesianRidge
+from tfrl.bandits.encoding import ITEM_KEY
+from tfrl.bandits.linear_features import (
+    ArmFeaturizer,
+    CatalogueSpace,
+    Featurizer,
+    ItemFeaturizer,
+    float64,
+    parse_features,
+)
+from tfrl.bandits.ridge import BayesianRidge, RewardLevel
 from tfrl.codec.features import without_mask
 from tfrl.config.options import Option, check_keys
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.graph.chunks import in_chunks, size_of
-from tfrl.models.distributions import ActionDistribution
+from tfrl.models.distributions import ActionDistribution, Categorical
+from tfrl.models.laws import CategoricalLaw
 from tfrl.models.rl_module import SaveableModule
-from tfrl.nests import Nest
+from tfrl.nests import Columns, Nest
+
+Values: TypeAlias = tf.Tensor | ArrayLike
+
+TIE = 1e-14  # Relative. A matrix product may round the scores of equal arms differently.
+NODES = 64  # Of the numerical integration for Thompson sampling.
+_REACH = 5.5  # Standard deviations beyond which a normal density counts as 0.
 
 LINEAR_OPTIONS = {
     "lambda_": Option(1.0, "The ridge penalty. Without one, the first matrices would be singular.", float, above=0),
@@ -39,64 +53,150 @@ LINEAR_OPTIONS = {
     "refit_rows": Option(50_000, "The latest rows that are kept to refit it on.", int, low=1),
 }
 ALPHA = Option(None, kind=float | None, low=0)
-_MANY_ROWS = 256
+_MANY_ROWS = 256  # From here on, float32 is worth the check of its accuracy.
+
+
+def mask_scores(scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """Sets forbidden arms to -inf. Scores are in the rewards' units, so no finite number is surely low enough."""
+    return scores if mask is None else tf.where(mask, scores, tf.constant(-math.inf, scores.dtype))
+
+
+class ArmDistribution(Categorical):
+    """`Categorical` over float64 inputs [B, K], for any K."""
+
+    @classmethod
+    def from_logits(cls, inputs: tf.Tensor) -> Self:
+        dist = cls(CategoricalLaw(mask_scores(inputs, cls.mask)))
+        dist.inputs = inputs
+        return dist
+
+    @property
+    def logits(self) -> tf.Tensor:
+        """The inputs, with -inf for each arm that is not allowed."""
+        return self._law.logits
+
+    def greedy(self) -> tf.Tensor:
+        """Probabilities [B, K] that the best allowed arms share equally."""
+        scores = self.logits
+        best = tf.reduce_max(scores, 1, keepdims=True)
+        is_best = tf.cast(scores >= best - TIE * tf.abs(best), tf.float64)
+        return is_best / tf.reduce_sum(is_best, 1, keepdims=True)
+
+    def allowed(self) -> tf.Tensor:
+        """[B, K]: 1 for each arm that may be chosen, and 0 for the rest."""
+        return tf.ones_like(self.inputs) if self.mask is None else tf.cast(self.mask, tf.float64)
+
+
+def probability_of_largest(mean: tf.Tensor, std: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """The probability that each allowed one of K independent normal scores is the largest. All are [B, K]."""
+    mask = tf.ones_like(mean, tf.bool) if mask is None else mask
+    return in_chunks(_integrate, size_of(mean, 1) * NODES, mean, std, mask)
+
+
+def _integrate(mean: tf.Tensor, std: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """The integral over t of density_k(t) x product over the other arms of P(score < t), by the midpoint rule.
+
+    The largest score is above the largest lower limit, `low`, so each arm matters only from there to at most
+    2 `_REACH` of its own deviations further. Nodes whose spacing grows with their distance from `low` therefore
+    resolve a well-known arm and an untried one at once.
+    """
+    mean -= tf.reduce_max(mask_scores(mean, mask), 1, keepdims=True)
+    unit = tf.reduce_max(tf.where(mask, std, 0.0), 1, keepdims=True) + 1e-150
+    mean, std = mean / unit, tf.maximum(std / unit, 1e-6)  # A score that is certain has no density.
+    mean = mask_scores(mean, mask)
+    low = tf.reduce_max(mean - _REACH * std, 1, keepdims=True)
+    span = mean + _REACH * std - low
+    matters = span > 0
+    finest = _REACH * tf.reduce_min(tf.where(matters, std, 1.0), 1, keepdims=True)
+    stretch = tf.math.log1p(tf.reduce_max(span, 1, keepdims=True) / finest) * ((np.arange(NODES) + 0.5) / NODES)
+    # From here on all numbers are moderate, and float32 is several times as fast.
+    start, slope = (tf.cast(tf.where(matters, part / std, 40.0), tf.float32) for part in (low - mean, finest))
+    growth = tf.exp(tf.cast(stretch, tf.float32))[:, None]  # [B, 1, nodes]
+    z = tf.minimum(start[..., None] + slope[..., None] * (growth - 1), 10.0) * 0.5**0.5  # [B, K, nodes]
+    below = tf.maximum(tf.math.erfc(-z), 1e-9)
+    all_below = tf.reduce_prod(0.5 * below, 1, keepdims=True)
+    probs = slope * tf.reduce_sum(tf.exp(-z * z) / below * (all_below * growth), 2)
+    probs = tf.where(matters, tf.cast(probs, tf.float64), 0.0)
+    return probs / tf.reduce_sum(probs, 1, keepdims=True)
+
+
+@functools.lru_cache(maxsize=4)
+def normal_points(size: int) -> np.ndarray:
+    """1,023 fixed points [1023, size] that cover a standard normal more evenly than random ones would."""
+    # Short Sobol sequences repeat themselves in their later dimensions, so those come from a Latin hypercube.
+    with tf.init_scope():
+        even = tf.math.ndtri(tf.math.sobol_sample(min(size, 32), 1023, dtype=tf.float64)).numpy()
+    rest = np.random.default_rng(0).permuted(np.repeat(even[:, :1], size - even.shape[1], 1), axis=0)
+    return np.concatenate([even, rest], 1) / even[:, 0].std()
 
 
 class LinearModel(SaveableModule):
-    """What the linear models share. They take encoded observations and give float64 [B, K].
+    """The base of the linear models, which take encoded observations and give float64 scores [B, K].
 
     `model(obs)` gives the scores whose largest is played: expected rewards, upper bounds, or one posterior draw.
-    `alpha` scales the uncertainty; None follows the scale of the rewards.
+
+    Args:
+        observation_space: The space of the contexts, with the candidates' features if there are any.
+        action_space: A `Discrete` space of the arms.
+        model_config: The settings in `LINEAR_OPTIONS`, such as `lambda_` and `features`.
+        alpha: Scales the uncertainty. None follows the scale of the rewards.
     """
 
-    _share_of_error: ClassVar[float] = 1.0
-    _may_round: ClassVar[bool] = False  # Whether float32 will do for the uncertainty of a large batch.
-    _design_class: ClassVar[type[Design]]
+    _alpha_factor: ClassVar[float] = 1.0
+    _allows_float32: ClassVar[bool] = False  # Whether float32 will do for the uncertainty of a large batch.
+    _featurizer_class: ClassVar[type[Featurizer]]
     reads_mask: ClassVar[bool] = False  # Whether what `forward_exploration` gives for one arm depends on the mask.
 
     def __init__(
         self,
         observation_space: gym_spaces.Space,
         action_space: gym_spaces.Space,
-        model_config: Mapping[str, Any] | None = None,
+        model_config: Mapping[str, Nest] | None = None,
         *,
         alpha: float | None = None,
     ) -> None:
         settings = check_keys(LINEAR_OPTIONS, model_config or {}, "model")
         super().__init__(observation_space, action_space, settings, arguments={"alpha": alpha}, dtype="float64")
         self._fixed_alpha = ALPHA.check(alpha, "exploration_config.alpha")
-        self.design = design = self._design_class(without_mask(observation_space), action_space, settings)
-        shape = design.count, design.size, settings["lambda_"]
-        # Checkpoints find variables by position, so the released ones come first.
+        self.featurizer = featurizer = self._featurizer_class(without_mask(observation_space), action_space, settings)
+        shape = featurizer.count, featurizer.size, settings["lambda_"]
+        # Checkpoints find variables by position, so these three must keep their order.
         self.ridge = BayesianRidge(*shape)
-        self.features = design.features
-        self.level = RewardLevel(*shape, settings["intercept"], alpha is None) if design.may_have_level else None
-        self.on_trial: Callable[[], tf.Tensor | None] = lambda: None  # [K], 1 or 0. A policy sets it.
-        self.is_refitted = False  # Whether a policy sees to `features`.
+        self.features = featurizer.features
+        self.level = RewardLevel(*shape, settings["intercept"], alpha is None) if featurizer.may_have_level else None
+        self.on_trial: Callable[[], tf.Tensor | None] = lambda: None  # A policy sets it to `ArmSet.on_trial`.
+        self.is_refitted = False  # Whether a policy refits `features`. A model alone cannot.
         self.built = True
 
     @property
     def has_fixed_alpha(self) -> bool:
         return self._fixed_alpha is not None
 
-    def expected_rewards(self, obs: Any) -> tf.Tensor:
+    def expected_rewards(self, obs: Nest) -> tf.Tensor:
         """theta . x for each arm."""
         raise NotImplementedError
 
-    def uncertainty(self, obs: Any) -> tf.Tensor:
+    def uncertainty(self, obs: Nest) -> tf.Tensor:
         """alpha sqrt(x^T A^-1 x) for each arm."""
         return self.alpha() * tf.sqrt(self._variances(obs))
 
     def alpha(self) -> tf.Tensor:
-        """Its present value for each regression."""
+        """The present alpha of each regression."""
         if self._fixed_alpha is None:
-            return self.ridge.reward_scale(self._share_of_error)
+            return self.ridge.reward_scale(self._alpha_factor)
         return tf.constant(self._fixed_alpha, tf.float64, [self.ridge.count])
 
-    def partial_fit(self, obs: Any, rewards: Any, arms: Any, weights: Any = None) -> tf.Tensor:
-        """Learns from B rows: `rewards`, zero-based `arms` and `weights` are [B]. It can run in a `tf.function`.
+    def partial_fit(self, obs: Nest, rewards: Values, arms: Values, weights: Values | None = None) -> tf.Tensor:
+        """Adds B rows to the regressions. It checks nothing, and can run in a `tf.function`.
 
-        Returns whether the result was finite. If not, nothing changes.
+        Args:
+            obs: Encoded observations.
+            rewards: What each row earned, [B].
+            arms: The zero-based arms that were played, [B].
+            weights: How many rows each counts as, [B]. By default 1.
+
+        Returns:
+            Whether the result was finite. If not, nothing has changed.
         """
         if self.features is not None and self.features.can_learn() and not self.is_refitted:
             raise ConfigError("Only a BanditTFPolicy fits model.features. A model alone takes a frozen Keras model.")
@@ -107,37 +207,37 @@ class LinearModel(SaveableModule):
         arms = tf.cast(arms, tf.int32)
 
         def features(rows: slice) -> tf.Tensor:
-            return self.design.played(nests.map_leaves(lambda leaf: leaf[rows], obs), arms[rows])
+            return self.featurizer.played(nests.map_leaves(lambda leaf: leaf[rows], obs), arms[rows])
 
         index = arms if self.ridge.count > 1 else tf.zeros_like(arms)
         return self.ridge.fit(features, rewards, index, weights, None if self.has_fixed_alpha else self.level)
 
     def _bonus(self, obs: Nest) -> tf.Tensor:
-        """The uncertainty that exploring goes by. An arm on trial has a share of the traffic in its place."""
+        """The uncertainty that exploration uses. It is 0 for an arm on trial, which has a fixed share instead."""
         on_trial = self.on_trial()
         return self.uncertainty(obs) if on_trial is None else self.uncertainty(obs) * (1 - on_trial)
 
-    def call(self, obs: Any, training: bool = False) -> tf.Tensor:
+    def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
         return self.expected_rewards(obs)
 
-    def __call__(self, obs: Any, **kwargs: Any) -> tf.Tensor:
+    def __call__(self, obs: Nest, **kwargs: object) -> tf.Tensor:
         return super().__call__(self._as_tensors(obs), **kwargs)
 
-    def forward_inference(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def forward_inference(self, batch: Mapping[str, Nest]) -> Columns:
         return {"action_dist_inputs": self.expected_rewards(batch["obs"])}
 
-    def forward_exploration(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def forward_exploration(self, batch: Mapping[str, Nest]) -> Columns:
         return {"action_dist_inputs": self.call(batch["obs"])}
 
     def get_train_action_dist_cls(self) -> type[ActionDistribution]:
         return ArmDistribution.for_space(self.action_space)  # type: ignore[arg-type]
 
-    def _as_tensors(self, obs: Any) -> Any:
+    def _as_tensors(self, obs: Nest) -> Nest:
         space = without_mask(self.observation_space)  # type: ignore[arg-type]
         leaves = (spaces.pick(obs, path) for path, _ in spaces.leaves(space))
         return spaces.pack(space, (leaf if tf.is_tensor(leaf) else float64(leaf) for leaf in leaves))
 
-    def _variances(self, obs: Any) -> tf.Tensor:
+    def _variances(self, obs: Nest) -> tf.Tensor:
         """x^T A^-1 x for each arm."""
         raise NotImplementedError
 
@@ -146,25 +246,25 @@ class LinearModel(SaveableModule):
 class DiscreteLinearModel(LinearModel):
     """A regression for each arm, on all of the observation's features."""
 
-    _design_class = ArmDesign
-    design: ArmDesign
+    _featurizer_class = ArmFeaturizer
+    featurizer: ArmFeaturizer
 
-    def expected_rewards(self, obs: Any) -> tf.Tensor:
-        return tf.matmul(self.design.context(obs), self.ridge.theta.value, transpose_b=True)
+    def expected_rewards(self, obs: Nest) -> tf.Tensor:
+        return tf.matmul(self.featurizer.context(obs), self.ridge.theta.value, transpose_b=True)
 
-    def _variances(self, obs: Any) -> tf.Tensor:
+    def _variances(self, obs: Nest) -> tf.Tensor:
         arms, size = self.ridge.count, self.ridge.size
         root = tf.convert_to_tensor(self.ridge.root.value)
 
         def of_rows(x: tf.Tensor) -> tf.Tensor:
             rows = size_of(x, 0)
-            if not self._may_round or (isinstance(rows, int) and rows < _MANY_ROWS):
+            if not self._allows_float32 or (isinstance(rows, int) and rows < _MANY_ROWS):
                 return _squared_norms(root, x)
             if isinstance(rows, int):
-                return _fast_norms(root, x)
-            return tf.cond(rows < _MANY_ROWS, lambda: _squared_norms(root, x), lambda: _fast_norms(root, x))
+                return _squared_norms_float32(root, x)
+            return tf.cond(rows < _MANY_ROWS, lambda: _squared_norms(root, x), lambda: _squared_norms_float32(root, x))
 
-        return tf.reshape(in_chunks(of_rows, arms * size, self.design.context(obs)), [-1, arms])
+        return tf.reshape(in_chunks(of_rows, arms * size, self.featurizer.context(obs)), [-1, arms])
 
 
 @keras.saving.register_keras_serializable("tfrl")
@@ -175,32 +275,32 @@ class ParametricLinearModel(LinearModel):
     features with each of the item's. The intercept is added to both, which brings in their own effects too.
     """
 
-    _design_class = ItemDesign
-    design: ItemDesign
+    _featurizer_class = ItemFeaturizer
+    featurizer: ItemFeaturizer
 
-    def expected_rewards(self, obs: Any) -> tf.Tensor:
-        theta = tf.reshape(self.ridge.theta.value, [self.design.user_size, self.design.item_size])
+    def expected_rewards(self, obs: Nest) -> tf.Tensor:
+        theta = tf.reshape(self.ridge.theta.value, [self.featurizer.user_size, self.featurizer.item_size])
 
         def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
             tastes = users @ theta  # [B, d]
-            if self.design.shares_items:
+            if self.featurizer.shares_items:
                 return tf.matmul(tastes, items[0], transpose_b=True)
             return tf.linalg.matvec(items, tastes)
 
-        return self.design.over_rows(of_rows, None, obs)
+        return self.featurizer.over_rows(of_rows, None, obs)
 
     def _by_user(self, vectors: tf.Tensor) -> tf.Tensor:
         """M vectors of coefficients [M, u x d] as [u, d x M], so that a product with users gives their tastes."""
-        return tf.reshape(tf.transpose(vectors), [self.design.user_size, -1])
+        return tf.reshape(tf.transpose(vectors), [self.featurizer.user_size, -1])
 
-    def _variances(self, obs: Any) -> tf.Tensor:
-        root, size = self.ridge.root.value[0], self.design.item_size
-        if not self.design.has_users:
+    def _variances(self, obs: Nest) -> tf.Tensor:
+        root, size = self.ridge.root.value[0], self.featurizer.item_size
+        if not self.featurizer.has_users:
 
             def of_items(_: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
                 return tf.reduce_sum(tf.square(tf.tensordot(items, root, [[2], [1]])), 2)
 
-            return self.design.over_rows(of_items, None, obs)
+            return self.featurizer.over_rows(of_items, None, obs)
         by_user = self._by_user(root)
 
         def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
@@ -209,90 +309,90 @@ class ParametricLinearModel(LinearModel):
             covariance = tf.matmul(spread, spread, transpose_b=True)
             return tf.maximum(tf.reduce_sum((items @ covariance) * items, 2), 0.0)
 
-        return self.design.over_rows(of_rows, size * (self.ridge.size + self.design.count_items(obs)), obs)
+        return self.featurizer.over_rows(of_rows, size * (self.ridge.size + self.featurizer.count_items(obs)), obs)
 
 
-class _UpperBounds(LinearModel):
-    _may_round = True
+class _UCBScores(LinearModel):
+    _allows_float32 = True
 
-    def call(self, obs: Any, training: bool = False) -> tf.Tensor:
+    def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
         return self.expected_rewards(obs) + self._bonus(obs)
 
 
-class _PosteriorDraws(LinearModel):
-    # Random scores disturb the ranking of all arms at once, where bounds only lift the doubtful ones.
-    _share_of_error = 0.55
+class _ThompsonScores(LinearModel):
+    # Smaller than for UCB: random scores disturb the ranking of all arms, where bounds only lift uncertain ones.
+    _alpha_factor = 0.55
     reads_mask = True
 
-    def forward_exploration(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def forward_exploration(self, batch: Mapping[str, Nest]) -> Columns:
         """The log-probabilities that each arm's draw is the largest of those allowed."""
-        odds = self._odds(batch["obs"], batch.get("action_mask"))
-        return {"action_dist_inputs": tf.where(odds == 0, tf.constant(-1e9, tf.float64), tf.math.log(odds))}
+        probs = self._win_probabilities(batch["obs"], batch.get("action_mask"))
+        return {"action_dist_inputs": tf.where(probs == 0, tf.constant(-1e9, tf.float64), tf.math.log(probs))}
 
-    def _odds(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
+    def _win_probabilities(self, obs: Nest, mask: tf.Tensor | None) -> tf.Tensor:
         raise NotImplementedError
 
 
 @keras.saving.register_keras_serializable("tfrl")
-class DiscreteLinearModelUCB(_UpperBounds, DiscreteLinearModel):
+class DiscreteLinearModelUCB(_UCBScores, DiscreteLinearModel):
     """A regression for each arm, scored by theta . x + alpha sqrt(x^T A^-1 x)."""
 
 
 @keras.saving.register_keras_serializable("tfrl")
-class ParametricLinearModelUCB(_UpperBounds, ParametricLinearModel):
+class ParametricLinearModelUCB(_UCBScores, ParametricLinearModel):
     """One regression over item features, scored by theta . x + alpha sqrt(x^T A^-1 x)."""
 
 
 @keras.saving.register_keras_serializable("tfrl")
-class DiscreteLinearModelThompsonSampling(_PosteriorDraws, DiscreteLinearModel):
+class DiscreteLinearModelThompsonSampling(_ThompsonScores, DiscreteLinearModel):
     """A regression for each arm, scored by a draw from N(theta, alpha^2 A^-1) for each row."""
 
-    def call(self, obs: Any, training: bool = False) -> tf.Tensor:
+    def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
         mean = self.expected_rewards(obs)
         return mean + self.uncertainty(obs) * _noise(tf.shape(mean))
 
-    def _odds(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
+    def _win_probabilities(self, obs: Nest, mask: tf.Tensor | None) -> tf.Tensor:
         mean = self.expected_rewards(obs)
-        return tf.ensure_shape(odds_of_largest(mean, self._bonus(obs), mask), mean.shape)
+        return tf.ensure_shape(probability_of_largest(mean, self._bonus(obs), mask), mean.shape)
 
 
 @keras.saving.register_keras_serializable("tfrl")
-class ParametricLinearModelThompsonSampling(_PosteriorDraws, ParametricLinearModel):
+class ParametricLinearModelThompsonSampling(_ThompsonScores, ParametricLinearModel):
     """One regression over item features, scored by a draw from N(theta, alpha^2 A^-1) for each row."""
 
-    def call(self, obs: Any, training: bool = False) -> tf.Tensor:
+    def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
         def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
             draws = self._coefficients(_noise([size_of(users, 0), self.ridge.size]))
-            draws = tf.reshape(draws, [-1, self.design.user_size, self.design.item_size])
+            draws = tf.reshape(draws, [-1, self.featurizer.user_size, self.featurizer.item_size])
             return tf.linalg.matvec(items, tf.einsum("bu,bud->bd", users, draws))
 
-        return self.design.over_rows(of_rows, None, obs)
+        return self.featurizer.over_rows(of_rows, None, obs)
 
     def _coefficients(self, noise: tf.Tensor) -> tf.Tensor:
         return self.ridge.theta.value + self.alpha() * (noise @ self.ridge.root.value[0])
 
-    def _odds(self, obs: Any, mask: tf.Tensor | None) -> tf.Tensor:
+    def _win_probabilities(self, obs: Nest, mask: tf.Tensor | None) -> tf.Tensor:
         """Items share theta, so their scores are correlated and the odds have no closed form.
 
         They are the shares of wins among fixed points of the posterior: the same each time that they are asked for.
         """
-        count, size = self.design.count_items(obs), self.design.item_size
+        count, size = self.featurizer.count_items(obs), self.featurizer.item_size
         points = normal_points(self.ridge.size)
-        if self.design.catalogue is not None:  # The first 2^n - 1 points are as evenly spread as all of them.
+        if self.featurizer.catalogue is not None:  # The first 2^n - 1 points are as evenly spread as all of them.
             points = points[: 1023 if count <= 1024 else 255 if count <= 4096 else 127]
         draws = self._by_user(self._coefficients(tf.constant(points)))
 
         def of_rows(users: tf.Tensor, items: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
             tastes = tf.reshape(users @ draws, [-1, size, len(points)])
             scores = tf.matmul(tastes, items, transpose_a=True, transpose_b=True)  # [b, points, K]
-            allowed = without_masked(scores, mask[:, None])
+            allowed = mask_scores(scores, mask[:, None])
             # Equal items share their wins.
             wins = tf.cast(allowed == tf.reduce_max(allowed, 2, keepdims=True), tf.float64)
-            odds = tf.reduce_mean(wins / tf.reduce_sum(wins, 2, keepdims=True), 1)
-            return tf.where(tf.math.is_finite(scores[:, 0]), odds, math.nan)
+            probs = tf.reduce_mean(wins / tf.reduce_sum(wins, 2, keepdims=True), 1)
+            return tf.where(tf.math.is_finite(scores[:, 0]), probs, math.nan)
 
         mask = tf.ones([size_of(nests.flatten(obs)[0], 0), count], tf.bool) if mask is None else mask
-        return self.design.over_rows(of_rows, len(points) * (count + size), obs, mask)
+        return self.featurizer.over_rows(of_rows, len(points) * (count + size), obs, mask)
 
 
 def _squared_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -302,14 +402,14 @@ def _squared_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return tf.transpose(tf.reduce_sum(tf.reshape(whitened, [arms, size, -1]), 1))
 
 
-def _fast_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+def _squared_norms_float32(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     """`_squared_norms` in float32, at a third of the cost, unless cancellation would leave under five digits."""
     rough_root, rough_x = tf.cast(root, tf.float32), tf.cast(x, tf.float32)
     norms = _squared_norms(rough_root, rough_x)
     uncancelled = tf.matmul(tf.square(rough_x), tf.reduce_sum(tf.square(rough_root), 1), transpose_b=True)
-    is_sound = tf.reduce_all((norms > 1e-3 * uncancelled + 1e-20) & (norms < 1e20))
-    return tf.cond(is_sound, lambda: tf.cast(norms, tf.float64), lambda: _squared_norms(root, x))
+    is_accurate = tf.reduce_all((norms > 1e-3 * uncancelled + 1e-20) & (norms < 1e20))
+    return tf.cond(is_accurate, lambda: tf.cast(norms, tf.float64), lambda: _squared_norms(root, x))
 
 
-def _noise(shape: Any) -> tf.Tensor:
+def _noise(shape: tf.Tensor | list[int | tf.Tensor]) -> tf.Tensor:
     return tf.random.stateless_normal(shape, seeds.unseeded(), dtype=tf.float64)

@@ -98,7 +98,7 @@ def test_users_with_opposite_tastes_get_their_own_item_among_any_number(tmp_path
         np.testing.assert_allclose(serve["scores"](**inputs)["scores"], policy.scores(obs))
         drawn = serve["explore"](**inputs)
         np.testing.assert_allclose(drawn["action_prob"], policy.action_probabilities(obs)[[0, 1], drawn["actions"]])
-    assert len(policy._calls._functions) <= 5  # Not one for each number of items.
+    assert len(policy._Bandit__calls._functions) <= 5  # Not one for each number of items.
     del loaded
 
 
@@ -221,3 +221,15 @@ def test_threads_never_see_a_half_made_update():
         finally:
             done.set()
     assert len(set.union(*(reader.result() for reader in readers))) > 3
+
+
+def test_a_hook_may_set_attributes_of_any_ordinary_name():
+    def set_attributes(policy, obs_space, action_space, config):
+        for name in ("_lock", "_calls", "_regression", "_regret", "_update", "_answer", "_resize", "_write"):
+            setattr(policy, name, "mine")
+
+    policy_class = tfrl.BanditTFPolicy.with_updates(before_loss_init=set_attributes)
+    policy = policy_class(box(1), spaces.Discrete(2), {"compile": "eager"})
+    learn(policy, [[1], [1]], [0, 1], [0, 1])
+    policy.set_state(policy.get_state())
+    assert policy.top_k([[1]], 1).tolist() == [[1]] and policy.add_arm() == 2

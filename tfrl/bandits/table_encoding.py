@@ -1,0 +1,221 @@
+"""The encoder of a bandit from `from_logs`, which takes columns by name and gives item ids."""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces as gym_spaces
+
+from tfrl import nests
+from tfrl.bandits.encoding import ITEM_KEY, BanditCodec, with_full_mask
+from tfrl.bandits.linear_features import USER_KEY, CatalogueSpace
+from tfrl.bandits.ridge import rows_at_once
+from tfrl.bandits.tables import (
+    ColumnSpec,
+    LazyCells,
+    LogSchema,
+    RawValue,
+    TableReader,
+    encode_cells,
+    encoded_width,
+    factorize,
+    key_of,
+    read_numbers,
+)
+from tfrl.errors import DataError
+from tfrl.export.signatures import Endpoint
+from tfrl.nests import Columns, Nest
+from tfrl.spaces import MASK_KEY
+from tfrl.spaces.checks import as_array, refuse
+
+# A checked observation is {CELLS: float64 [B, C]}, with an action mask if the table has one.
+CELLS = "tfrl cells"
+
+
+class TableSpace(gym_spaces.Dict):
+    """The observation space of tables that follow `schema`."""
+
+    def __init__(self, schema: LogSchema) -> None:
+        super().__init__({CELLS: _vector(len(schema.columns))})
+        self.schema = schema
+
+
+class TableCodec(BanditCodec):
+    """Reads tables into cells, encodes those as features, and converts between item ids and arms."""
+
+    def use_spaces(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
+        assert isinstance(observation_space, TableSpace)
+        super().use_spaces(observation_space, action_space)
+        self.schema = schema = observation_space.schema
+        self.width = encoded_width(schema.columns)
+        self.catalogue: tf.Variable | None = None  # [K, d]
+        if schema.item_columns:
+            items = encode_cells(schema.item_columns, tf.constant(np.array(schema.item_cells)))
+            self.catalogue = tf.Variable(items, trainable=False)
+
+    @property
+    def model_space(self) -> gym_spaces.Space:
+        return _vector(self.width) if self.catalogue is None else CatalogueSpace(_vector(self.width), self.catalogue)
+
+    @property
+    def rows_at_once(self) -> int | None:
+        return rows_at_once(self.width + 1)
+
+    # Ids.
+
+    def ids_of(self, actions: np.ndarray) -> np.ndarray:
+        return self.schema.names[actions]
+
+    def actions_of(self, names: Nest, name: str = "actions") -> np.ndarray:
+        arms, new = self.schema.arms_of(names, name)
+        if new:
+            raise DataError(f"{name} has the id {new[0]!r}, which is none of this bandit's.")
+        return arms
+
+    def is_filled(self, names: Nest) -> np.ndarray:
+        places, values = factorize(np.array(names, object).ravel(), "actions")
+        return ~np.array([self.schema.is_empty(key_of(each)) for each in values])[places].reshape(np.shape(names))
+
+    # Checks.
+
+    def check_obs(
+        self, obs: Nest, name: str = "obs", lead: int = 1, final: np.ndarray | np.bool_ | None = None
+    ) -> Nest:
+        if isinstance(obs, dict) and CELLS in obs:
+            return obs
+        if not lead:
+            if not hasattr(obs, "items"):
+                raise DataError(f"{name} must be a dict of one row's values, by column, not {type(obs).__name__}.")
+            row = self.check_obs({key: [value] for key, value in obs.items()}, name)
+            return nests.map_leaves(lambda leaf: leaf[0], row)
+        obs = self._read(TableReader(obs, name), int(self.action_space.n), is_logged=False)
+        return self._check_has_arm(obs | {CELLS: obs[CELLS][:]}, name, final)
+
+    def check_logged_obs(self, obs: Nest) -> Nest:
+        obs = self._read(TableReader(obs, "obs"), int(self.action_space.n), is_logged=True)
+        return obs | {CELLS: obs[CELLS][:]}
+
+    def _read(self, frame: TableReader, arms: int, is_logged: bool) -> Columns:
+        """A table's cells, and its mask for `arms` arms if it has one. A logged mask may predate some arms."""
+        if CELLS in frame.names:
+            return frame.as_given
+        obs: Columns = {CELLS: LazyCells(self.schema.columns, frame)}
+        if MASK_KEY in frame.names and all(each.name != MASK_KEY for each in self.schema.columns):
+            given, title = {MASK_KEY: frame.as_given[MASK_KEY]}, f"The column {MASK_KEY!r}"
+            mask = as_array((with_full_mask(given, arms) if is_logged else given)[MASK_KEY], title) > 0
+            if mask.shape != (wanted := (len(obs[CELLS]), arms)):
+                raise DataError(f"{title} has shape {mask.shape}, but needs {wanted}: an entry for each of arm_ids().")
+            obs[MASK_KEY] = mask
+        return obs
+
+    def _check_has_arm(self, obs: Nest, name: str, final: np.ndarray | np.bool_ | None) -> Nest:
+        if MASK_KEY in obs and final is None:
+            refuse(~obs[MASK_KEY].any(1), obs[MASK_KEY], f"The column {MASK_KEY!r}", "it must allow an arm")
+        return super()._check_has_arm(obs, name, final)
+
+    def as_batch(self, batch: Nest) -> Mapping[str, Nest]:
+        """A log as obs, actions, rewards and action_prob. It may be a table like the one given to `from_logs`."""
+        schema = self.schema
+        if isinstance(batch, Mapping) and "obs" in batch and all(each.name != "obs" for each in schema.columns):
+            return super().as_batch(batch)
+        frame = TableReader(batch, "The log")
+        batch = {"obs": frame, "actions": frame[schema.action]}
+        batch["rewards"] = read_numbers(frame[schema.reward], schema.reward, may_be_missing=False)
+        if (name := "action_prob" if schema.propensity is None else schema.propensity) in frame.names:
+            probs = read_numbers(frame[name], name, may_be_missing=False)
+            refuse((probs <= 0) | (probs > 1), probs, f"The column {name!r}", "it must be in (0, 1]")
+            batch["action_prob"] = probs
+        return batch
+
+    def check_log(self, batch: Mapping[str, Nest]) -> tuple[Columns, list[RawValue]]:
+        """Returns checked rows, whose cells are stacked only on demand, and the ids that need new arms."""
+        if getattr(batch["actions"], "ndim", 1) != 1 or not hasattr(batch["actions"], "__len__"):
+            raise DataError("actions must hold one id for each row.")
+        if "loss_mask" in batch and not np.all(batch["loss_mask"]):
+            raise DataError("A bandit from from_logs takes no loss_mask. Leave those rows out, or give weights of 0.")
+        actions, new = self.schema.arms_of(batch["actions"], self.schema.action)
+        obs = self._read(TableReader(batch["obs"], "obs"), len(self.schema.ids) + len(new), is_logged=True)
+        rows = super().check_batch({key: batch[key] for key in ("rewards", "weights", "action_prob") if key in batch})
+        if len(counts := {len(obs[CELLS]), len(actions), len(rows["rewards"])}) > 1:
+            raise DataError(f"obs, actions and rewards differ in their number of rows: {sorted(counts)}.")
+        if MASK_KEY in obs:
+            is_forbidden, ids = ~obs[MASK_KEY][np.arange(len(actions)), actions], np.array([*self.schema.ids, *new])
+            hint = f". It has no entry for the new {new[0]!r}: call add_arm first" if new else ""
+            refuse(is_forbidden, ids[actions], "actions", f"the row's own action_mask forbids that{hint}")
+        return rows | {"obs": {CELLS: obs[CELLS]}, "actions": actions}, new
+
+    # Conversions.
+
+    def encode_obs(self, obs: Nest) -> Nest:
+        features = encode_cells(self.schema.columns, tf.convert_to_tensor(obs[CELLS]))
+        if self.catalogue is None:
+            return features
+        return {USER_KEY: features} | ({ITEM_KEY: obs[ITEM_KEY]} if ITEM_KEY in obs else {})
+
+    def rows_for_refit(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:
+        """With a catalogue, rows keep their item's present features, which `add_items` may change later."""
+        obs, arms = super().rows_for_refit(obs, actions)
+        return obs if self.catalogue is None else obs | {ITEM_KEY: self.catalogue.numpy()[arms]}, arms
+
+    def obs_from_leaves(self, leaves: list[np.ndarray]) -> Nest:
+        return nests.unflatten_as({CELLS: 0} if self.catalogue is None else {CELLS: 0, ITEM_KEY: 0}, leaves)
+
+    def _own_mask(self, obs: Nest) -> tf.Tensor | None:
+        return tf.convert_to_tensor(obs[MASK_KEY]) if MASK_KEY in obs else None
+
+    # Exports.
+
+    def obs_specs(self) -> Nest:
+        return {key: tf.TensorSpec([None], each.dtype) for key, each in self.schema.inputs.items()}
+
+    def as_inputs(self, obs: Nest) -> Nest:
+        return {key: obs[each.name] for key, each in self.schema.inputs.items()}
+
+    def on_raw_columns(self, endpoints: dict[str, Endpoint]) -> dict[str, Endpoint]:
+        """The same endpoints, taking the table's columns by name and giving ids, in TensorFlow's own ops."""
+        schema = self.schema
+        lookups = {each.name: _lookup_table(each.vocabulary) for each in schema.columns if each.vocabulary}
+        self.tables = list(lookups.values())
+
+        def serve(endpoint: Endpoint, obs: Nest, state: list[tf.Tensor]) -> Columns:
+            cells = [_as_cells(each, obs[key], lookups.get(each.name)) for key, each in schema.inputs.items()]
+            outputs = endpoint({CELLS: tf.stack(cells, 1)}, state)
+            if "actions" not in outputs:
+                return outputs
+            arms = outputs["actions"]
+            places = tf.where(arms < 0, len(schema.ids) + 0 * arms, arms)  # The name of an empty slot comes last.
+            return outputs | {"actions": tf.gather(tf.constant(schema.names), places)}
+
+        return {name: functools.partial(serve, endpoint) for name, endpoint in endpoints.items()}
+
+    def made_up_requests(self, size: int, rng: np.random.Generator) -> Nest:
+        def values(column: ColumnSpec) -> np.ndarray:
+            if column.dtype == "bool":
+                return rng.random(size) < 0.5
+            if column.vocabulary is None:
+                return np.where(rng.random(size) < 0.1, np.nan, rng.normal(column.mean, column.scale, size))
+            keys = rng.choice(np.array([*column.vocabulary, "-987654321"], object), size)
+            return keys if column.dtype == "string" else keys.astype(np.int64)
+
+        return {each.name: values(each) for each in self.schema.columns}
+
+
+def _vector(width: int) -> gym_spaces.Box:
+    return gym_spaces.Box(-np.inf, np.inf, (width,), np.float64)
+
+
+def _as_cells(column: ColumnSpec, values: tf.Tensor, lookup: tf.lookup.StaticHashTable | None) -> tf.Tensor:
+    """What `ColumnSpec.read` does, for an export's input [B]. An empty vocabulary has no `lookup`."""
+    if column.vocabulary is None:
+        return tf.cast(values, tf.float64)
+    if lookup is None:
+        return tf.zeros(tf.shape(values), tf.float64)
+    if column.dtype != "string":
+        values = tf.where(values, "True", "False") if column.dtype == "bool" else tf.strings.as_string(values)
+    return tf.cast(lookup.lookup(values), tf.float64)
+
+
+def _lookup_table(vocabulary: list[str]) -> tf.lookup.StaticHashTable:
+    places = tf.lookup.KeyValueTensorInitializer(vocabulary, np.arange(len(vocabulary), dtype=np.int64))
+    return tf.lookup.StaticHashTable(places, len(vocabulary))
