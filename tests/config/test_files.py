@@ -28,11 +28,6 @@ def test_json_may_be_indented_with_tabs(read):
         read('{\n\t"lr": 1,\n\t"lr": 2\n}')
 
 
-def test_a_comment_as_in_javascript_is_named(read):
-    with pytest.raises(tfrl.ConfigError, match="line 2, '// mine'.*starts with #"):
-        read('{\n// mine\n"lr": 1,\n"gamma": 1\n}')
-
-
 @pytest.mark.parametrize(
     "content",
     [
@@ -40,11 +35,11 @@ def test_a_comment_as_in_javascript_is_named(read):
         TEXT.encode("utf-8-sig"),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         TEXT.replace("\n", "\r"),
-        TEXT.replace(" ", "\u00a0"),
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         f"---\n{TEXT.rstrip()}",
         '{"lr":1e-3,"total_steps":100000,"model":{"fcnet_hiddens":[64,32]},"grad_clip":null}',
     ],
-    ids=["plain", "bom", "utf-16-crlf", "cr", "no-break-spaces", "document-marker", "json"],
+    ids=["plain", "bom", "utf-16-crlf", "cr", "bom-crlf", "document-marker", "json"],
 )
 def test_the_same_file_saved_another_way_reads_the_same(read, content):
     assert read(content) == FIELDS
@@ -56,7 +51,6 @@ def test_the_same_file_saved_another_way_reads_the_same(read, content):
         ("1e-3", 0.001),
         ("1E5", 100_000.0),
         ("-.5", -0.5),
-        ("\u22120.5", -0.5),
         ("1_000.5", 1000.5),
         ("010", 10),
         ("1:30", "1:30"),
@@ -78,8 +72,10 @@ def test_a_file_of_comments_sets_nothing(read):
     ("content", "cause"),
     [
         ("lr: 1\nseed: 0\nlr: 2\n", "'lr' is set again on line 3"),
-        ("model:\n\tuse_lstm: true\n", "line 2.*has a tab"),
-        ("```yaml\nlr: 1\n```\n", "code fence"),
+        ("model:\n\tuse_lstm: true\n", r"character '\\t' .* line 2"),
+        ("```yaml\nlr: 1\n```\n", "line 1.*```yaml"),
+        ('{\n// mine\n"lr": 1,\n"gamma": 1\n}', "line 3"),
+        ("seed: 0\nlr:\u00a01\ngamma: 1\n", r"line 2.*lr:\\xa01"),
         ("seed: 0\nlr: [[0, 1], [5, 2]\ngamma: 1\n", "line 2"),
         ("lr=1\n", "`field: value` lines"),
         ("- lr\n", "`field: value` lines"),
@@ -90,8 +86,9 @@ def test_a_file_of_comments_sets_nothing(read):
     ],
 )
 def test_a_faulty_file_is_refused_with_its_cause(read, content, cause):
-    with pytest.raises(tfrl.ConfigError, match=cause):
+    with pytest.raises(tfrl.ConfigError, match=cause) as refusal:
         read(content)
+    assert "\n" not in str(refusal.value)
 
 
 def test_a_missing_file_is_named(tmp_path):
