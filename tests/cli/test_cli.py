@@ -18,8 +18,8 @@ from PIL import Image
 import tfrl
 from tfrl import registry
 from tfrl.cli import interruption, keeping, main, quiet
-from tfrl.storage import checkpoint, files
-from tfrl.storage.files import WriteError
+from tfrl.storage import atomic, checkpoint
+from tfrl.storage.atomic import WriteError
 from tfrl.storage.paths import locate, read_bytes
 from tfrl.training import presets
 
@@ -311,7 +311,7 @@ def test_overwriting_a_run_keeps_the_users_files_in_it(cli, run):
 
 def test_every_command_works_on_a_remote_file_system(cli, tmp_path):
     run = f"ram://{tmp_path.name}"
-    files.replace_file(locate(f"{run}/c.json"), b'{\n\t"total_steps":\t16\n}')
+    atomic.replace_file(locate(f"{run}/c.json"), b'{\n\t"total_steps":\t16\n}')
     cli(f"train ppo {MATCH} {SMALL} --config {run}/c.json --eval-episodes 0 --out {run}")
     assert "at step 16" in cli(f"train ppo {MATCH} --out {run} --resume --total-steps 32 --eval-episodes 0")
     assert "mean length 2" in cli(f"evaluate {run} --episodes 1 --max-episode-steps 2")

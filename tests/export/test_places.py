@@ -11,7 +11,7 @@ from probes import TINY, assert_identical
 
 import tfrl
 from tfrl.export import warmup
-from tfrl.storage import files, folders
+from tfrl.storage import atomic
 from tfrl.storage.paths import files_in, locate, read_bytes
 
 pytestmark = pytest.mark.slow
@@ -44,11 +44,11 @@ def test_an_export_replaces_the_model_and_keeps_all_else(dqn, root, monkeypatch)
     dqn.export(str(root))
     dqn.save(str(root / "checkpoint"))
     for name in ("notes.md", "model.onnx", "assets.extra/labels", "assets/words", "variables/mine", warmup.FILE):
-        files.replace_file(root / name, name.encode())
+        atomic.replace_file(root / name, name.encode())
     before, old = contents(root), served(root)
     dqn.policy.model.set_weights([each + 0.5 for each in dqn.policy.model.get_weights()])
     with monkeypatch.context() as patch, pytest.raises(tfrl.CheckpointError, match="No space"):
-        patch.setattr(folders.files, "copy", lambda *_: (_ for _ in ()).throw(OSError(28, "No space")))
+        patch.setattr(atomic, "copy", lambda *_: (_ for _ in ()).throw(OSError(28, "No space")))
         dqn.export(str(root))
     assert contents(root) == before
     dqn.export(str(root))

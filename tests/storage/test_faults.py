@@ -18,7 +18,7 @@ from probes import assert_identical
 from savers import arrays_of, save_in_step
 
 import tfrl
-from tfrl.storage import checkpoint, files, folders
+from tfrl.storage import atomic, checkpoint
 from tfrl.storage.paths import files_in, locate, read_bytes
 
 LOCAL_CALLS = ["open", "mkdir", "rename", "replace", "unlink", "rmdir", "link", "fsync", "listdir", "scandir", "chmod"]
@@ -61,7 +61,7 @@ class Faults:
             return tf.errors.UnavailableError(None, None, "The store is away.")
 
         calls = [(os, name, local) for name in LOCAL_CALLS] + [(io, "open", local), (builtins, "open", local)]
-        calls += [(folders, "_exchange", local)]
+        calls += [(atomic, "_exchange", local)]
         calls += [(tf.io.gfile.GFile, name, remote) for name in ("write", "read", "close")]
         calls += [(tf.io.gfile, name, remote) for name in REMOTE_CALLS]
         with pytest.MonkeyPatch.context() as patch:
@@ -104,7 +104,7 @@ def contents(folder):
 
 def fill(folder, given):
     for name, content in given.items():
-        files.replace_file(folder / name, content)
+        atomic.replace_file(folder / name, content)
     return folder
 
 
@@ -133,7 +133,7 @@ def own_files(folder):
 @pytest.fixture
 def publish(tmp_path):
     sources = [fill(tmp_path / f"source{number}", model(number)) for number in range(4)]
-    return lambda folder, number: folders.publish(sources[number], folder, "graph", own_files)
+    return lambda folder, number: atomic.replace_files(sources[number], folder, "graph", own_files)
 
 
 @pytest.mark.medium
@@ -158,7 +158,7 @@ def test_each_operation_of_an_export_fails_in_turn(root, publish, earlier, lasti
 
 
 def test_a_folder_that_cannot_be_swapped_is_replaced_file_by_file(tmp_path, publish, monkeypatch):
-    monkeypatch.setattr(folders, "_exchange", lambda *_: False)
+    monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
     fill(tmp_path / "1/model", model(1) | USERS)
     for number, succeeded in each_fault(lambda number: publish(tmp_path / f"{number}/model", 2), lasting=False):
         assert contents(tmp_path / f"{number}/model") in [model(2) | USERS] + [model(1) | USERS] * (not succeeded)
@@ -166,7 +166,7 @@ def test_a_folder_that_cannot_be_swapped_is_replaced_file_by_file(tmp_path, publ
 
 
 def test_an_export_that_arrives_during_another_leaves_no_mix(tmp_path, publish, monkeypatch):
-    folder, link_all, others = fill(tmp_path / "model", model(0) | USERS), folders._link_all, []
+    folder, link_all, others = fill(tmp_path / "model", model(0) | USERS), atomic._link_all, []
 
     def overtaken(*args):
         if not others:
@@ -175,7 +175,7 @@ def test_an_export_that_arrives_during_another_leaves_no_mix(tmp_path, publish, 
             others[0].join(0.3)  # Time enough to finish, unless it waits for its turn.
         link_all(*args)
 
-    monkeypatch.setattr(folders, "_link_all", overtaken)
+    monkeypatch.setattr(atomic, "_link_all", overtaken)
     publish(folder, 2)
     others[0].join()
     assert contents(folder) == model(1) | USERS
@@ -213,9 +213,9 @@ def test_an_export_can_be_read_by_whoever_can_read_any_new_folder(tmp_path, publ
 
 
 def test_a_file_that_arrives_during_an_export_is_kept(tmp_path, publish, monkeypatch):
-    folder, exchange = fill(tmp_path / "model", model(1) | USERS), folders._exchange
+    folder, exchange = fill(tmp_path / "model", model(1) | USERS), atomic._exchange
     late = {"late/news": b"new", "notes.txt": b"rewritten"}
-    monkeypatch.setattr(folders, "_exchange", lambda *both: fill(folder, late) and exchange(*both))
+    monkeypatch.setattr(atomic, "_exchange", lambda *both: fill(folder, late) and exchange(*both))
     publish(folder, 2)
     assert contents(folder) == model(2) | USERS | late
 
@@ -271,7 +271,7 @@ def test_an_open_checkpoint_outlives_the_next_save(root):
 
 def test_a_folder_that_is_removed_during_a_save_is_an_error(tmp_path, monkeypatch):
     save(tmp_path, 1)
-    monkeypatch.setattr(files, "sync_folder", lambda folder: [file.unlink() for file in folder.iterdir()])
+    monkeypatch.setattr(atomic, "sync_folder", lambda folder: [file.unlink() for file in folder.iterdir()])
     with pytest.raises(tfrl.CheckpointError, match="Could not save"):
         save(tmp_path, 2)
 

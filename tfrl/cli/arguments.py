@@ -12,7 +12,7 @@ import tfrl
 from tfrl.config import Option, files
 from tfrl.errors import ConfigError, suggest
 from tfrl.storage import checkpoint
-from tfrl.storage.paths import Place, SchemeError, locate
+from tfrl.storage.paths import AnyPath, SchemeError, locate
 from tfrl.storage.state import Json
 
 T = TypeVar("T", str, str | None)
@@ -71,7 +71,7 @@ def number(kind: type, low: float = -math.inf) -> Callable[[str], Any]:
     return convert
 
 
-def path(text: str) -> Place:
+def path(text: str) -> AnyPath:
     if not text:  # Usually a shell variable that is not set. `Path` would take it for the current folder.
         raise argparse.ArgumentTypeError("the path is empty.")
     try:
@@ -80,7 +80,7 @@ def path(text: str) -> Place:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def checkpoint_in(folder: Place) -> Place:
+def checkpoint_in(folder: AnyPath) -> AnyPath:
     """A run's checkpoint, or `folder` if that is not a run."""
     is_run = not (folder / checkpoint.MANIFEST).exists() and (folder / "checkpoint").is_dir()
     return folder / "checkpoint" if is_run else folder
@@ -111,7 +111,7 @@ def policy_ids(manifest: Json) -> list[str]:
     return [str(own.get("id")) for own in manifest.get("policies", [{}])]
 
 
-def load_policies(path: Place, ids: Sequence[T], class_name: str | None) -> "dict[T, tfrl.Policy]":
+def load_policies(path: AnyPath, ids: Sequence[T], class_name: str | None) -> "dict[T, tfrl.Policy]":
     """`class_name` is that of `--policy-class`. Among several policies, it is for those that are not built in."""
     members, given = checkpoint.read_manifest(path).get("policies", ()), policy_class(class_name)
     built_in = [own["id"] for own in members if own["policy"]["built_in"]] if len(members) > 1 else []

@@ -15,7 +15,7 @@ from tfrl.cli.run_folder import METRICS
 from tfrl.errors import CheckpointError, DataError, suggest
 from tfrl.metrics import flatten
 from tfrl.storage import checkpoint
-from tfrl.storage.paths import Place, files_in
+from tfrl.storage.paths import AnyPath, files_in
 
 _STEPS = "env_runners/num_env_steps_sampled_lifetime"
 _UPDATES = "learners/num_updates_lifetime"  # The steps of a run that learns from data.
@@ -31,9 +31,9 @@ class Curve:
     values: np.ndarray
 
 
-def find_logs(paths: Sequence[Place]) -> list[Place]:
+def find_logs(paths: Sequence[AnyPath]) -> list[AnyPath]:
     """Each path is a run's folder, a folder of runs at any depth, or a log itself."""
-    logs: dict[Place, Place] = {}
+    logs: dict[AnyPath, AnyPath] = {}
     for path in paths:
         if not path.exists():
             raise DataError(f"{path} does not exist.")
@@ -48,7 +48,7 @@ def find_logs(paths: Sequence[Place]) -> list[Place]:
     return list(logs.values())
 
 
-def read(log: Place, metric: str) -> Curve:
+def read(log: AnyPath, metric: str) -> Curve:
     """A resumed run repeats the steps after its checkpoint. The later values replace those that were lost."""
     points: list[tuple[float, float]] = []
     names: set[str] = set()
@@ -76,10 +76,10 @@ def read(log: Place, metric: str) -> Curve:
     return Curve(*np.array(points, float).T)
 
 
-def group(logs: Sequence[Place]) -> dict[str, dict[str, list[Place]]]:
+def group(logs: Sequence[AnyPath]) -> dict[str, dict[str, list[AnyPath]]]:
     """{environment: {label: logs}}. A label names the algorithm, and the fields that set its runs apart."""
     runs = {log: _identity(log) for log in logs}
-    groups: dict[str, dict[str, list[Place]]] = {}
+    groups: dict[str, dict[str, list[AnyPath]]] = {}
     for log, (env, name, settings) in runs.items():
         peers = [theirs for other_env, other, theirs in runs.values() if (other_env, other) == (env, name)]
         differences = [f"{key}={value}" for key, value in settings.items() if any(p.get(key) != value for p in peers)]
@@ -87,7 +87,7 @@ def group(logs: Sequence[Place]) -> dict[str, dict[str, list[Place]]]:
     return groups
 
 
-def _identity(log: Place) -> tuple[str, str, dict[str, Any]]:
+def _identity(log: AnyPath) -> tuple[str, str, dict[str, Any]]:
     """(environment, algorithm, settings). Without a checkpoint, the folder's name, less its seed, must do."""
     folder = log.resolve().parent
     try:

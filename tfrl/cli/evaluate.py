@@ -10,7 +10,7 @@ from tfrl.cli.arguments import Parser, number
 from tfrl.config import Config
 from tfrl.errors import CheckpointError
 from tfrl.storage import checkpoint
-from tfrl.storage.paths import Place
+from tfrl.storage.paths import AnyPath
 from tfrl.storage.state import Json
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def run(words: list[str]) -> int:
     return 0
 
 
-def _play_several(given: argparse.Namespace, path: Place, manifest: Json) -> int:
+def _play_several(given: argparse.Namespace, path: AnyPath, manifest: Json) -> int:
     from tfrl.envs.making import make_games
     from tfrl.training.evaluation import MultiAgentEvaluator
     from tfrl.training.policy_specs import first_policies
@@ -75,7 +75,7 @@ def _play_several(given: argparse.Namespace, path: Place, manifest: Json) -> int
     return 0
 
 
-def _with_name(config: Config, env: str | None, path: Place) -> Config:
+def _with_name(config: Config, env: str | None, path: AnyPath) -> Config:
     """The config with the environment to play."""
     from tfrl.loading import check_saved_env
 
@@ -90,7 +90,7 @@ def _with_name(config: Config, env: str | None, path: Place) -> Config:
     return config
 
 
-def _with_env(policy: "Policy", env: str | None, path: Place) -> Config:
+def _with_env(policy: "Policy", env: str | None, path: AnyPath) -> Config:
     """The policy's config with the environment to play, once that is known to fit."""
     from tfrl import spaces
     from tfrl.envs.making import make_envs

@@ -3,7 +3,7 @@
 from tfrl.cli import arguments, quiet
 from tfrl.cli.arguments import Parser
 from tfrl.storage import checkpoint
-from tfrl.storage.paths import Place
+from tfrl.storage.paths import AnyPath
 
 SUMMARY = "Write a checkpoint's policy for serving: SavedModel, ONNX or LiteRT."
 
@@ -57,7 +57,7 @@ def run(words: list[str]) -> int:
     return 0
 
 
-def _beside(path: Place, name: str) -> Place:
+def _beside(path: AnyPath, name: str) -> AnyPath:
     """Only a run's own checkpoint takes the plain name, so that exporting `best` does not replace its export."""
     path = path.resolve() if path.name in ("", "..") else path
     return path.parent / (name if path.name == "checkpoint" else f"{path.name}_{name}")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from tfrl.callbacks import Callback
 from tfrl.cli.run_folder import RunFolder
 from tfrl.errors import TfrlError
-from tfrl.storage import checkpoint, files
-from tfrl.storage.paths import Place, locate
+from tfrl.storage import atomic, checkpoint
+from tfrl.storage.paths import AnyPath, locate
 
 if TYPE_CHECKING:
     from tfrl.training.algorithm import Algorithm
@@ -45,16 +45,16 @@ class Keeper(Callback):
         """The last save. If the run's folder refuses it, a temporary one may still take it."""
         try:
             self._save_in(self._folder.out)
-        except files.WriteError:
+        except atomic.WriteError:
             rescue = None
             try:
                 self._save_in(rescue := locate(tempfile.mkdtemp(prefix="tfrl-run-")))
             except OSError:
                 if rescue is not None:
-                    files.prune(rescue)
+                    atomic.prune(rescue)
             raise
 
-    def _save_in(self, out: Place) -> None:
+    def _save_in(self, out: AnyPath) -> None:
         self._algorithm.save(out / "checkpoint")
         self._out = out
         say(f"Checkpoint at step {self._algorithm.env_steps:,}: {out / 'checkpoint'}")

@@ -9,8 +9,8 @@ from typing import Any
 from tfrl.cli import arguments, curves
 from tfrl.cli.arguments import Parser
 from tfrl.errors import ConfigError, DataError, import_extra
-from tfrl.storage import files
-from tfrl.storage.paths import Place
+from tfrl.storage import atomic
+from tfrl.storage.paths import AnyPath
 
 SUMMARY = "Draw learning curves, with the mean and range across seeds."
 
@@ -61,12 +61,12 @@ def run(words: list[str]) -> int:
         axes.grid(alpha=0.25)
         axes.legend(frameon=False, fontsize="small")
     figure.savefig(picture := io.BytesIO(), format=given.out.suffix[1:].lower())
-    files.replace_file(given.out, picture.getvalue())
+    atomic.replace_file(given.out, picture.getvalue())
     print(f"Wrote {given.out}")
     return 0
 
 
-def _read_all(logs: list[Place], metric: str) -> dict[Place, curves.Curve]:
+def _read_all(logs: list[AnyPath], metric: str) -> dict[AnyPath, curves.Curve]:
     """A run that has no values yet is left out, unless all are."""
     by_log, failures = {}, []
     for log in logs:

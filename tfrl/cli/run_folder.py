@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tfrl.errors import CheckpointError
 from tfrl.storage import checkpoint
-from tfrl.storage.paths import Place, read_bytes
+from tfrl.storage.paths import AnyPath, read_bytes
 
 METRICS = "metrics.jsonl"
 _EVENTS = "events.out.tfevents."
@@ -14,7 +14,7 @@ _IN_EVERY_RESULT = b"num_env_steps_sampled_lifetime"
 class RunFolder:
     """The paths of a run. Its logs are in `out` too, unless the config names another `log_dir`."""
 
-    def __init__(self, out: Place, logs: Place) -> None:
+    def __init__(self, out: AnyPath, logs: AnyPath) -> None:
         from tfrl.export import place
 
         self.out, self.logs = out, logs
@@ -33,11 +33,11 @@ class RunFolder:
         if not (self._exports and _holds_several(self.checkpoint)):
             place.check_replaceable(self.saved_model)
 
-    def earlier_run(self) -> dict[Place, Callable[[Place], None]]:
+    def earlier_run(self) -> dict[AnyPath, Callable[[AnyPath], None]]:
         """The parts of an earlier run, each with what removes it. One that failed before it began has none."""
         from tfrl.export import place
 
-        found: dict[Place, Callable[[Place], None]] = {}
+        found: dict[AnyPath, Callable[[AnyPath], None]] = {}
         for folder in (self.checkpoint, self.best):
             if (folder / checkpoint.MANIFEST).exists():
                 checkpoint.check_replaceable(folder)
@@ -54,10 +54,10 @@ class RunFolder:
         return found
 
 
-def _holds_several(folder: Place) -> bool:
+def _holds_several(folder: AnyPath) -> bool:
     return (folder / checkpoint.MANIFEST).is_file() and "policies" in checkpoint.read_manifest(folder)
 
 
-def _is_own_log(file: Place) -> bool:
+def _is_own_log(file: AnyPath) -> bool:
     """Keras, for one, writes event files too."""
     return file.is_file() and _IN_EVERY_RESULT in read_bytes(file, 2**20)

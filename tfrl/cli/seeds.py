@@ -12,7 +12,7 @@ from tfrl.cli.keeping import say
 from tfrl.cli.quiet import ENDING_SIGNALS
 from tfrl.memory import num_cores
 from tfrl.storage.checkpoint import MANIFEST
-from tfrl.storage.paths import Place
+from tfrl.storage.paths import AnyPath
 
 
 def without_flag(words: list[str], count: int) -> list[str]:
@@ -24,7 +24,7 @@ def without_flag(words: list[str], count: int) -> list[str]:
 class SideBySide:
     """Each seed is the run that `words` would be, in `seed-N` under `out`, and under `logs`."""
 
-    def __init__(self, words: list[str], out: Place, logs: Place) -> None:
+    def __init__(self, words: list[str], out: AnyPath, logs: AnyPath) -> None:
         self._words, self._out, self._logs = words, out, logs
         self._running: set[subprocess.Popen[str]] = set()
         self._signal: int | None = None

@@ -17,8 +17,8 @@ from tfrl.config import Config
 from tfrl.errors import ConfigError, MissingExtraError, import_extra
 from tfrl.metrics import readable
 from tfrl.nests import Nest
-from tfrl.storage import files
-from tfrl.storage.paths import Place
+from tfrl.storage import atomic
+from tfrl.storage.paths import AnyPath
 
 if TYPE_CHECKING:
     from tfrl.envs.stepping import Envs
@@ -31,7 +31,7 @@ _CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}
 _ATARI_STEPS_PER_SECOND = 15
 
 
-def check_writable(file: Place) -> None:
+def check_writable(file: AnyPath) -> None:
     """Raises unless the name asks for a known kind of video and the package that writes it is there."""
     suffix = file.suffix.lower()
     if suffix not in (*_CODECS, ".gif") or file.is_dir():
@@ -39,7 +39,7 @@ def check_writable(file: Place) -> None:
     import_extra("PIL.Image" if suffix == ".gif" else "imageio_ffmpeg", "video", f"Writing a {suffix} file")
 
 
-def record(policy: "Policy", config: Config, seed: int, file: Place) -> str:
+def record(policy: "Policy", config: Config, seed: int, file: AnyPath) -> str:
     """Plays an episode without exploration, writes it to `file`, and describes it."""
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # Some environments start all of pygame in order to draw.
     envs, picture, rate = _watched_env(config)
@@ -62,7 +62,7 @@ def record(policy: "Policy", config: Config, seed: int, file: Place) -> str:
 
 
 def record_several(
-    policies: Mapping[str, "Policy"], mapping: "PolicyMapping", config: Config, seed: int, file: Place
+    policies: Mapping[str, "Policy"], mapping: "PolicyMapping", config: Config, seed: int, file: AnyPath
 ) -> str:
     """`record`, for several agents."""
     from tfrl.envs.making import make_games
@@ -87,11 +87,11 @@ def record_several(
     return _described(steps, ended[0] if ended else math.nan)
 
 
-def _write(frames: Iterator[np.ndarray], rate: float, file: Place) -> None:
+def _write(frames: Iterator[np.ndarray], rate: float, file: AnyPath) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         first, draft = next(frames), Path(scratch, file.name)
         (_write_gif if file.suffix.lower() == ".gif" else _write_movie)(draft, first, frames, rate)
-        files.replace_file(file, draft.read_bytes())
+        atomic.replace_file(file, draft.read_bytes())
 
 
 def _described(steps: int, total: float) -> str:

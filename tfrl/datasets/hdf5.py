@@ -14,12 +14,12 @@ from tfrl.datasets.steps import joined
 from tfrl.errors import DataError, import_extra
 from tfrl.nests import Columns, Nest
 from tfrl.spaces.checks import as_array
-from tfrl.storage import files
-from tfrl.storage.paths import Place
+from tfrl.storage import atomic
+from tfrl.storage.paths import AnyPath
 
 
 @contextlib.contextmanager
-def opened(file: Place) -> Iterator[Nest]:
+def opened(file: AnyPath) -> Iterator[Nest]:
     """An `h5py.File`. HDF5 seeks about, so a remote one is copied first."""
     h5py = import_extra("h5py", "data", "Reading an HDF5 file")
     with contextlib.ExitStack() as resources:
@@ -27,7 +27,7 @@ def opened(file: Place) -> Iterator[Nest]:
         try:
             if not isinstance(file, Path):
                 local = Path(resources.enter_context(tempfile.TemporaryDirectory())) / "copy"
-                files.copy(file, local)
+                atomic.copy(file, local)
             if not h5py.is_hdf5(local):
                 raise DataError(
                     f"{file} is not an HDF5 file. Dataset.load reads those of d3rlpy and D4RL, a Minari folder, or a "
@@ -38,7 +38,7 @@ def opened(file: Place) -> Iterator[Nest]:
             raise DataError(f"{file} is damaged or incomplete: {error}") from error
 
 
-def read(file: Place) -> Columns:
+def read(file: AnyPath) -> Columns:
     with opened(file) as content:
         if "num_episodes" in content:
             return _by_episode(content, file)
@@ -72,7 +72,7 @@ def _flat(content: Mapping[str, Nest]) -> Columns:
     return columns | {"terminateds": ends & terminals, "truncateds": ends & ~terminals}
 
 
-def _by_episode(content: Mapping[str, Nest], file: Place) -> Columns:
+def _by_episode(content: Mapping[str, Nest], file: AnyPath) -> Columns:
     """d3rlpy 2.x."""
 
     def nest(name: str) -> Nest:

@@ -15,19 +15,19 @@ from tfrl.datasets.columns import Reader, Spaces
 from tfrl.datasets.steps import Steps
 from tfrl.errors import DataError, UnsupportedSpaceError
 from tfrl.nests import Nest
-from tfrl.storage.paths import Place, read_bytes
+from tfrl.storage.paths import AnyPath, read_bytes
 from tfrl.storage.state import Json
 
 FILE, _METADATA = "main_data.hdf5", "metadata.json"
 
 
-def folder_of(place: Place) -> Place | None:
+def folder_of(place: AnyPath) -> AnyPath | None:
     """Where the files lie, given a data set's folder, the `data` inside it, or the HDF5 file itself."""
     candidates = [place / "data", place] if place.is_dir() else [place.parent] * (place.name == FILE)
     return next((each for each in candidates if (each / FILE).is_file() or (each / _METADATA).is_file()), None)
 
 
-def read(folder: Place, observation_space: Space | None, action_space: Space | None) -> tuple[Steps, Spaces]:
+def read(folder: AnyPath, observation_space: Space | None, action_space: Space | None) -> tuple[Steps, Spaces]:
     """Spaces that are given take the place of those that the folder states."""
     try:
         metadata = json.loads(read_bytes(folder / _METADATA)) if (folder / _METADATA).is_file() else {}
@@ -50,7 +50,7 @@ def read(folder: Place, observation_space: Space | None, action_space: Space | N
     return Steps.concat(episodes), given
 
 
-def _episodes(content: Mapping[str, Nest], given: Spaces, folder: Place) -> Iterator[Steps]:
+def _episodes(content: Mapping[str, Nest], given: Spaces, folder: AnyPath) -> Iterator[Steps]:
     reader, number = Reader(given), 0
     for index in sorted(int(match[1]) for name in content if (match := re.fullmatch(r"episode_(\d+)", name))):
         group = content[f"episode_{index}"]
@@ -84,7 +84,7 @@ def _nest(node: Nest, space: Space) -> Nest:
     return spaces.pack(space, (leaf_at(path, leaf) for path, leaf in spaces.leaves(space)))
 
 
-def _stated(metadata: Json, name: str, folder: Place) -> Space:
+def _stated(metadata: Json, name: str, folder: AnyPath) -> Space:
     if name not in metadata:
         raise DataError(f"{folder} does not state its {name}. Pass {name}= to Dataset.load.")
     try:

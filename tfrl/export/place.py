@@ -5,8 +5,8 @@ import re
 
 from tfrl.errors import CheckpointError
 from tfrl.export import warmup
-from tfrl.storage import files, folders
-from tfrl.storage.paths import Place, read_bytes
+from tfrl.storage import atomic
+from tfrl.storage.paths import AnyPath, read_bytes
 
 GRAPH = "saved_model.pb"
 # Every export has these two signatures, and this output. A protocol buffer puts a tag and the length before a key.
@@ -15,24 +15,24 @@ _PLACEHOLDER = ".tfrl-export"  # Where an export was removed and other files sta
 _VARIABLES = re.compile(r"variables\.(index|data-\d{5}-of-\d{5})")
 
 
-def holds_export(folder: Place) -> bool:
+def holds_export(folder: AnyPath) -> bool:
     if not (folder / GRAPH).is_file():
         return False
     graph = read_bytes(folder / GRAPH)
     return all(mark in graph for mark in _MARKS)
 
 
-def check_replaceable(folder: Place) -> None:
+def check_replaceable(folder: AnyPath) -> None:
     """Raises unless `folder` is free, empty, or holds an earlier export."""
     if not folder.exists():
         return
     is_free = folder.is_dir() and (not any(folder.iterdir()) or (folder / _PLACEHOLDER).exists())
-    if is_free or (folder.is_dir() and (folders.is_unfinished(folder) or holds_export(folder))):
+    if is_free or (folder.is_dir() and (atomic.is_unfinished(folder) or holds_export(folder))):
         return
     raise CheckpointError(f"{folder} exists and is not a SavedModel from tfrl, so it is left alone. Export elsewhere.")
 
 
-def own_files(folder: Place) -> set[str]:
+def own_files(folder: AnyPath) -> set[str]:
     names = {name for name in (GRAPH, "fingerprint.pb", _PLACEHOLDER) if (folder / name).exists()}
     if (folder / "variables").is_dir():
         names |= {f"variables/{f.name}" for f in (folder / "variables").iterdir() if _VARIABLES.fullmatch(f.name)}
@@ -41,7 +41,7 @@ def own_files(folder: Place) -> set[str]:
     return names
 
 
-def remove(folder: Place) -> None:
+def remove(folder: AnyPath) -> None:
     """Removes an export's own files, and the folders that this leaves empty."""
     names = own_files(folder)
     for name in sorted(names, key=lambda name: name != GRAPH):
@@ -50,4 +50,4 @@ def remove(folder: Place) -> None:
         with contextlib.suppress(OSError):
             each.rmdir()
     if folder.exists():
-        files.replace_file(folder / _PLACEHOLDER, b"")
+        atomic.replace_file(folder / _PLACEHOLDER, b"")

@@ -13,9 +13,9 @@ from tfrl.errors import CheckpointError, ConfigError, TfrlError, suggest
 from tfrl.export import edge, place, signatures, warmup
 from tfrl.export.checking import check_against
 from tfrl.export.signatures import Servable
-from tfrl.storage import files, folders
-from tfrl.storage.files import WriteError
-from tfrl.storage.paths import PathLike, Place, locate, read_bytes
+from tfrl.storage import atomic
+from tfrl.storage.atomic import WriteError
+from tfrl.storage.paths import AnyPath, PathLike, locate, read_bytes
 
 
 def write(servable: Servable, path: PathLike, format: str | None) -> None:
@@ -35,7 +35,7 @@ def write(servable: Servable, path: PathLike, format: str | None) -> None:
         raise WriteError(f"Could not write {target}: {error}. An earlier version there is kept.") from error
 
 
-def destination(path: PathLike, format: str | None) -> tuple[Place, edge.Format | None]:
+def destination(path: PathLike, format: str | None) -> tuple[AnyPath, edge.Format | None]:
     """Where an export goes, and its format unless that is a SavedModel."""
     target = locate(path)
     if format is None:
@@ -65,7 +65,7 @@ def write_each(exports: Mapping[str, Callable[..., None]], path: PathLike, **opt
         export(folder / (name + ("" if file_format is None else file_format.suffix)), **options)
 
 
-def _write_saved_model(servable: Servable, folder: Place) -> None:
+def _write_saved_model(servable: Servable, folder: AnyPath) -> None:
     place.check_replaceable(folder)
     functions = signatures.all_signatures(servable)
     with tempfile.TemporaryDirectory(prefix="tfrl-export-", ignore_cleanup_errors=True) as draft:
@@ -82,10 +82,10 @@ def _write_saved_model(servable: Servable, folder: Place) -> None:
             lambda inputs: serve(**{name: tf.constant(value) for name, value in inputs.items()}),
             "TensorFlow",
         )
-        folders.publish(Path(draft), folder, place.GRAPH, place.own_files)
+        atomic.replace_files(Path(draft), folder, place.GRAPH, place.own_files)
 
 
-def _write_edge_model(servable: Servable, file: Place, format: edge.Format) -> None:
+def _write_edge_model(servable: Servable, file: AnyPath, format: edge.Format) -> None:
     if file.exists() and not (file.is_file() and _is_empty_or_of(format, file)):
         raise CheckpointError(f"{file} exists and is no {format.name} model, so it is left alone. Export elsewhere.")
     function = signatures.signature(servable, servable.endpoints["serving_default"])
@@ -93,10 +93,10 @@ def _write_edge_model(servable: Servable, file: Place, format: edge.Format) -> N
         content = format.convert(function)
         run = format.load(content)
     check_against(servable, run, format.name)
-    files.replace_file(file, content)
+    atomic.replace_file(file, content)
 
 
-def _is_empty_or_of(format: edge.Format, file: Place) -> bool:
+def _is_empty_or_of(format: edge.Format, file: AnyPath) -> bool:
     start = read_bytes(file, 8)
     return not start or format.magic.match(start) is not None
 

@@ -1,1 +1,1 @@
-"""What is kept in files, on this machine or behind a scheme of `tf.io.gfile`. Local paths load no TensorFlow."""
+"""Checkpoints and other files, on this machine or behind a scheme of `tf.io.gfile`. Local paths load no TensorFlow."""

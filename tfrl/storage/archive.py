@@ -19,8 +19,8 @@ from tfrl.storage.state import Array, Json, Large, LazyArray, State, array_name,
 _ENTRY_HEADER = struct.Struct("<26xHH")
 
 
-class _Hashing(io.RawIOBase):
-    """It cannot seek, so `zipfile` writes each byte once and in order, as object stores need."""
+class _HashingWriter(io.RawIOBase):
+    """Hashes what it passes on. It cannot seek, so `zipfile` writes each byte once, as object stores need."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream, self.digest = stream, hashlib.sha256()
@@ -31,8 +31,8 @@ class _Hashing(io.RawIOBase):
 
 
 def write(stream: IO[bytes], arrays: Mapping[str, Array] | Iterable[tuple[str, Array]]) -> str:
-    """Gives the SHA-256 of what it wrote."""
-    hashing = _Hashing(stream)
+    """Writes named `arrays` to `stream` as an .npz file, and returns the file's SHA-256."""
+    hashing = _HashingWriter(stream)
     with zipfile.ZipFile(hashing, "w") as archive:
         for name, given in arrays.items() if isinstance(arrays, Mapping) else arrays:
             array = given if isinstance(given, LazyArray) else np.asarray(given)
@@ -49,7 +49,7 @@ def write(stream: IO[bytes], arrays: Mapping[str, Array] | Iterable[tuple[str, A
 
 
 class Archive:
-    """The arrays in an open file."""
+    """The arrays in an open .npz file."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream, self._zip, self._prefix = stream, zipfile.ZipFile(stream), ""
@@ -77,6 +77,7 @@ class Archive:
         return state
 
     def whole(self, name: str) -> np.ndarray:
+        """Reads the array `name` into memory."""
         with self._zip.open(f"{self._prefix}{name}.npy") as entry:
             return np.lib.format.read_array(entry, allow_pickle=False)
 

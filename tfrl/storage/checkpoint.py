@@ -22,22 +22,21 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from tfrl.errors import CheckpointError
-from tfrl.storage import archive, files
-from tfrl.storage.files import WriteError
-from tfrl.storage.paths import PathLike, Place, locate, read_bytes
+from tfrl.storage import archive, atomic
+from tfrl.storage.atomic import WriteError
+from tfrl.storage.paths import AnyPath, PathLike, locate, read_bytes
 from tfrl.storage.state import PIECE_BYTES, Array, Json
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 16 * 2**20
 MAX_MANIFEST_DEPTH = 64
 _ARRAYS = re.compile(r"arrays-([0-9a-f]{16})\.npz")
-_OF_ANY_KIND = re.compile(rb'"format": "tfrl [a-z ]+"')
+_ANY_FORMAT = re.compile(rb'"format": "tfrl [a-z ]+"')
 _DRAFT = re.compile(r"(?:arrays|manifest)-([0-9a-f]{16})\.tmp")
 
 
 class Kind(NamedTuple):
-    """What such a folder holds. One kind never replaces another."""
+    """What a folder of this layout holds, a checkpoint or a data set. One kind never replaces another."""
 
     noun: str
     version: int
@@ -47,7 +46,7 @@ class Kind(NamedTuple):
         return f"tfrl {self.noun}"
 
 
-CHECKPOINT, DATA_SET = Kind("checkpoint", FORMAT_VERSION), Kind("data set", 1)
+CHECKPOINT, DATA_SET = Kind("checkpoint", 1), Kind("data set", 1)
 
 
 def write(
@@ -56,8 +55,15 @@ def write(
     arrays: Mapping[str, Array] | Iterable[tuple[str, Array]],
     kind: Kind = CHECKPOINT,
 ) -> None:
-    """Saves a checkpoint, in place of an earlier one or of nothing. Of saves that overlap, one stays."""
-    folder, token = locate(path), files.new_token()
+    """Saves a checkpoint atomically. Of saves that overlap, one stays.
+
+    Args:
+        path: A folder that is new, is empty, or holds an earlier checkpoint.
+        manifest: The JSON values.
+        arrays: The arrays by name. Pairs are written as they come, so a generator need not hold them all.
+        kind: Whether this is a checkpoint or a data set.
+    """
+    folder, token = locate(path), atomic.new_token()
     arrays_draft, manifest_draft = _drafts(folder, token)
     is_new, earlier = False, b""
     try:
@@ -69,22 +75,22 @@ def write(
                 "it. Use algorithm.save, or save the policy elsewhere."
             )
         folder.mkdir(parents=True, exist_ok=True)
-        with files.creating(arrays_draft) as stream:
+        with atomic.creating(arrays_draft) as stream:
             digest = archive.write(stream, arrays)
         content = {"format": kind.format, "format_version": kind.version, **json.loads(json.dumps(manifest))}
         content["arrays"] = {"file": f"arrays-{token}.npz", "sha256": digest}
         text = json.dumps({**content, "sha256": _digest(content)}, indent=1).encode()
         _check_limits(text, folder)
-        with files.creating(manifest_draft) as stream:
+        with atomic.creating(manifest_draft) as stream:
             stream.write(text)
         arrays_draft.replace(folder / content["arrays"]["file"])
-        files.sync_folder(folder)
+        atomic.sync_folder(folder)
         overtaken = _tokens(folder, _DRAFT) - {token}
         manifest_draft.replace(folder / MANIFEST)
     except BaseException as error:
         was_overtaken = False
         with contextlib.suppress(OSError):
-            _withdraw(folder, token)
+            _remove_drafts(folder, token)
             now = _manifest_text(folder)
             was_overtaken = isinstance(error, FileNotFoundError) and now not in (earlier, b"")
             if token.encode() not in now:  # An interrupt can land just after the rename.
@@ -96,39 +102,40 @@ def write(
         if isinstance(error, OSError):
             raise WriteError(f"Could not save to {folder}: {error}. An earlier save there is whole.") from error
         raise
-    files.sync_folder(folder)
+    atomic.sync_folder(folder)
     with contextlib.suppress(OSError):  # What stays is harmless, and the next save tries again.
-        _tidy(folder, overtaken)
+        _remove_stale(folder, overtaken)
 
 
-def _drafts(folder: Place, token: str) -> tuple[Place, Place]:
-    """In the order in which they are renamed."""
+def _drafts(folder: AnyPath, token: str) -> tuple[AnyPath, AnyPath]:
+    """One save's drafts of the arrays and of the manifest, in the order in which they are renamed."""
     return folder / f"arrays-{token}.tmp", folder / f"manifest-{token}.tmp"
 
 
-def _withdraw(folder: Place, token: str) -> None:
+def _remove_drafts(folder: AnyPath, token: str) -> None:
     for draft in _drafts(folder, token):
         draft.unlink(missing_ok=True)
 
 
-def _tokens(folder: Place, pattern: re.Pattern[str]) -> set[str]:
+def _tokens(folder: AnyPath, pattern: re.Pattern[str]) -> set[str]:
+    """The saves that have a file in `folder` whose name matches `pattern`."""
     return {match[1] for entry in folder.iterdir() if (match := pattern.fullmatch(entry.name))}
 
 
-def _manifest_text(folder: Place) -> bytes:
+def _manifest_text(folder: AnyPath) -> bytes:
     try:
         return read_bytes(folder / MANIFEST, MAX_MANIFEST_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
         return b""
 
 
-def _tidy(folder: Place, overtaken: set[str], keep_live: bool = True) -> None:
-    """Removes what earlier saves left, and those that were killed or that this one overtook."""
+def _remove_stale(folder: AnyPath, overtaken: set[str], keep_live: bool = True) -> None:
+    """Removes the drafts of the `overtaken` saves, and then the arrays that no manifest names or can come to name."""
     for token in overtaken:
         with contextlib.suppress(OSError):
             # An object store renames by copying, and a copy that has begun outlives its source.
-            if isinstance(folder, Path) or all(files.is_abandoned(f) for f in _drafts(folder, token) if f.exists()):
-                _withdraw(folder, token)
+            if isinstance(folder, Path) or all(atomic.is_abandoned(f) for f in _drafts(folder, token) if f.exists()):
+                _remove_drafts(folder, token)
     settled = [token for token in _tokens(folder, _ARRAYS) if not _drafts(folder, token)[1].exists()]
     live = read_bytes(folder / MANIFEST) if keep_live else b""
     for token in settled:
@@ -141,9 +148,9 @@ def remove(path: PathLike) -> None:
     folder = locate(path)
     check_replaceable(folder)
     (folder / MANIFEST).unlink(missing_ok=True)
-    _tidy(folder, _tokens(folder, _DRAFT), keep_live=False)
+    _remove_stale(folder, _tokens(folder, _DRAFT), keep_live=False)
     if any(folder.iterdir()):  # A draft tells the next save that the folder is a checkpoint's.
-        files.replace_file(_drafts(folder, files.new_token())[1], b"")
+        atomic.replace_file(_drafts(folder, atomic.new_token())[1], b"")
     else:
         with contextlib.suppress(OSError):
             folder.rmdir()
@@ -160,13 +167,13 @@ def check_replaceable(path: PathLike, kind: Kind = CHECKPOINT) -> None:
         start = read_bytes(folder / MANIFEST, 64) if (folder / MANIFEST).is_file() else b""
         if f'"format": "{kind.format}"'.encode() in start:
             return
-        if not names or (any(is_own) and not _OF_ANY_KIND.search(start)):
+        if not names or (any(is_own) and not _ANY_FORMAT.search(start)):
             return
     raise CheckpointError(f"{folder} exists and is not a {kind.format}, so it is left alone. Save elsewhere.")
 
 
 def read_manifest(path: PathLike, kind: Kind = CHECKPOINT) -> Json:
-    """A checkpoint's manifest, checked."""
+    """The manifest in the folder `path`, once its `kind`, version and checksum have been checked."""
     folder = locate(path)
     try:
         if not (folder / MANIFEST).is_file():
@@ -201,7 +208,7 @@ def read_manifest(path: PathLike, kind: Kind = CHECKPOINT) -> Json:
 
 @contextlib.contextmanager
 def opened(path: PathLike, kind: Kind = CHECKPOINT) -> Iterator[tuple[Json, archive.Archive]]:
-    """The manifest and arrays of one save, which stay readable whatever is saved meanwhile."""
+    """Opens the manifest and arrays in the folder `path`. They stay readable whatever is saved there meanwhile."""
     folder = locate(path)
     manifest = read_manifest(folder, kind)
     with contextlib.ExitStack() as resources:
@@ -211,21 +218,20 @@ def opened(path: PathLike, kind: Kind = CHECKPOINT) -> Iterator[tuple[Json, arch
                 break
             except CheckpointError:
                 resources.close()
-                if manifest == (
-                    manifest := read_manifest(folder, kind)
-                ):  # Otherwise a save came between the two files.
+                earlier, manifest = manifest, read_manifest(folder, kind)
+                if manifest == earlier:  # Otherwise a save came between the two files.
                     raise
         yield manifest, arrays
 
 
 def read_arrays(path: PathLike, manifest: Json) -> dict[str, np.ndarray]:
-    """All the arrays that a manifest names, at once."""
+    """Reads all the arrays of `manifest` from the folder `path` into memory."""
     with contextlib.ExitStack() as resources:
         arrays = _open_arrays(locate(path), manifest, resources)
         return {name: arrays.whole(name) for name in arrays.names}
 
 
-def _open_arrays(folder: Place, manifest: Json, resources: contextlib.ExitStack) -> archive.Archive:
+def _open_arrays(folder: AnyPath, manifest: Json, resources: contextlib.ExitStack) -> archive.Archive:
     name = MANIFEST
     try:
         name = manifest["arrays"]["file"]
@@ -247,9 +253,10 @@ def _open_arrays(folder: Place, manifest: Json, resources: contextlib.ExitStack)
         raise CheckpointError(f"Could not read {folder / name}: {error}") from error
 
 
-def _check_limits(text: bytes, folder: Place) -> None:
+def _check_limits(text: bytes, folder: AnyPath) -> None:
     if len(text) > MAX_MANIFEST_BYTES:
         raise CheckpointError(f"The manifest of {folder} is over the size limit of {MAX_MANIFEST_BYTES:,} bytes.")
+    # The depth is counted before parsing, because `json` recurses.
     codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))]
     steps = np.isin(outside_strings, list(b"[{")).astype(np.int8) - np.isin(outside_strings, list(b"]}"))

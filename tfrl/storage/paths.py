@@ -1,4 +1,4 @@
-"""From what a user typed to a place: a `pathlib.Path`, or its likeness for a scheme of `tf.io.gfile`."""
+"""Local and remote paths: a `pathlib.Path`, or a `RemotePath` with the same methods for a scheme of `tf.io.gfile`."""
 
 import contextlib
 import dataclasses
@@ -39,7 +39,7 @@ def _gfile() -> Iterator[ModuleType]:
         raise OSError(code, error.message or os.strerror(code)) from error
 
 
-class _Stream(io.RawIOBase):
+class _RemoteFile(io.RawIOBase):
     """A remote file, to be read or written from start to end."""
 
     def __init__(self, url: str, mode: str) -> None:
@@ -72,7 +72,7 @@ class _Stream(io.RawIOBase):
             self._file.close()
 
 
-class Stat(NamedTuple):
+class RemoteStat(NamedTuple):
     st_size: int
     st_mtime: float
 
@@ -125,10 +125,10 @@ class RemotePath:
     def is_file(self) -> bool:
         return self.exists() and not self.is_dir()
 
-    def stat(self) -> Stat:
+    def stat(self) -> RemoteStat:
         with _gfile() as gfile:
             found = gfile.stat(str(self))
-        return Stat(found.length, found.mtime_nsec / 1e9)
+        return RemoteStat(found.length, found.mtime_nsec / 1e9)
 
     def iterdir(self) -> Iterator["RemotePath"]:
         with _gfile() as gfile:
@@ -137,7 +137,7 @@ class RemotePath:
 
     def open(self, mode: str) -> IO[bytes]:
         """For "rb", "ab", or "xb" with a name that nothing else has."""
-        stream = _Stream(str(self), mode.replace("x", "w"))
+        stream = _RemoteFile(str(self), mode.replace("x", "w"))
         return io.BufferedReader(stream) if mode == "rb" else io.BufferedWriter(stream)
 
     def mkdir(self, *, parents: bool, exist_ok: bool) -> None:
@@ -154,18 +154,18 @@ class RemotePath:
             gfile.remove(str(self))
 
     def rmdir(self) -> None:
-        """gfile can only remove a folder with all that is in it, and another writer may just have put a file there."""
+        # Not gfile's `rmtree`, which would also remove a file that another writer has just put there.
         if any(self.iterdir()):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), str(self))
         with _gfile() as gfile:
             gfile.remove(str(self) if self.scheme == "ram" else f"{self}/")  # The entry that stands for the folder.
 
 
-Place: TypeAlias = Path | RemotePath
+AnyPath: TypeAlias = Path | RemotePath
 
 
-def locate(path: PathLike) -> Place:
-    """Where `path` leads. Only one with a scheme loads TensorFlow."""
+def locate(path: PathLike) -> AnyPath:
+    """`path` as a local or a remote path object. Only one with a scheme loads TensorFlow."""
     text = os.fspath(path)
     if (match := _SCHEME.fullmatch(text)) is None:
         return Path(text).expanduser()
@@ -182,8 +182,8 @@ def locate(path: PathLike) -> Place:
     return RemotePath(scheme, PurePosixPath(key))
 
 
-def files_in(folder: Place, prefix: str = "") -> Iterator[str]:
-    """The path within `folder` of all that is no folder, at any depth. Links are not followed."""
+def files_in(folder: AnyPath, prefix: str = "") -> Iterator[str]:
+    """The relative path, after `prefix`, of every file in `folder` at any depth. Links are not followed."""
     for entry in folder.iterdir():
         if entry.is_dir() and not entry.is_symlink():
             yield from files_in(entry, f"{prefix}{entry.name}/")
@@ -191,9 +191,9 @@ def files_in(folder: Place, prefix: str = "") -> Iterator[str]:
             yield prefix + entry.name
 
 
-def read_bytes(file: Place, limit: int = sys.maxsize) -> bytes:
-    """The start of a file. `read(limit)` would allocate all of `limit` first."""
-    content = bytearray()
+def read_bytes(file: AnyPath, limit: int = sys.maxsize) -> bytes:
+    """The content of `file`, up to `limit` bytes."""
+    content = bytearray()  # In pieces, because `read(limit)` would allocate all of `limit` first.
     with file.open("rb") as stream:
         while piece := stream.read(min(limit - len(content), PIECE_BYTES)):
             content += piece

@@ -1,4 +1,4 @@
-"""What a part hands to a checkpoint, and gets back."""
+"""The types of saved state, and its split into the JSON values and the arrays that a checkpoint holds."""
 
 import dataclasses
 import math

@@ -19,7 +19,7 @@ from tfrl.policy.policy import Policy
 from tfrl.runners.group import EnvRunnerGroup
 from tfrl.runners.multi_worker import agreed_seed, workers_in_scope
 from tfrl.storage import checkpoint
-from tfrl.storage.files import WriteError
+from tfrl.storage.atomic import WriteError
 from tfrl.storage.paths import PathLike, locate
 from tfrl.storage.state import State, copied, split
 from tfrl.training.callbacks import Callback, Callbacks

@@ -12,8 +12,8 @@ from pathlib import Path
 import tensorflow as tf
 
 from tfrl.metrics import flatten
-from tfrl.storage.files import WriteError
-from tfrl.storage.paths import Place, locate
+from tfrl.storage.atomic import WriteError
+from tfrl.storage.paths import AnyPath, locate
 
 _FAULTS = (OSError, tf.errors.OpError)
 _MOST_WAITING_LINES = 10_000
@@ -62,7 +62,7 @@ class LogFolder:
 class _Lines:
     """Lines that could not be written wait for the next try."""
 
-    def __init__(self, file: Place) -> None:
+    def __init__(self, file: AnyPath) -> None:
         file.open("ab").close()
         self._file = file
         self._waiting: deque[bytes] = deque(maxlen=_MOST_WAITING_LINES)
@@ -103,7 +103,7 @@ class _Lines:
 class _Events:
     """TensorBoard reads no further than a torn record, so after a failure a new file is begun."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: AnyPath) -> None:
         self._folder, self._retry_at = folder, -math.inf
         self._writer: tf.summary.SummaryWriter | None = self._new_writer()
 

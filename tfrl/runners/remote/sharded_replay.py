@@ -22,7 +22,7 @@ from tfrl.runners.remote.cluster import Connection, ray
 from tfrl.runners.remote.host import ReplayShard
 from tfrl.runners.remote.pool import Member, Pool
 from tfrl.runners.remote.shard import Priorities, Shard
-from tfrl.storage.files import WriteError
+from tfrl.storage.atomic import WriteError
 from tfrl.storage.state import Arrays, Json, LazyArray, under
 
 _RESTARTS = ("replay", "num_shard_restarts_lifetime")
