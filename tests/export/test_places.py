@@ -10,7 +10,7 @@ import tensorflow as tf
 from probes import TINY, assert_identical
 
 import tfrl
-from tfrl.export import warmup
+from tfrl.export import saved_model
 from tfrl.storage import atomic
 from tfrl.storage.paths import files_in, locate, read_bytes
 
@@ -43,7 +43,14 @@ def served(folder):
 def test_an_export_replaces_the_model_and_keeps_all_else(dqn, root, monkeypatch):
     dqn.export(str(root))
     dqn.save(str(root / "checkpoint"))
-    for name in ("notes.md", "model.onnx", "assets.extra/labels", "assets/words", "variables/mine", warmup.FILE):
+    for name in (
+        "notes.md",
+        "model.onnx",
+        "assets.extra/labels",
+        "assets/words",
+        "variables/mine",
+        saved_model.WARMUP_FILE,
+    ):
         atomic.replace_file(root / name, name.encode())
     before, old = contents(root), served(root)
     dqn.policy.model.set_weights([each + 0.5 for each in dqn.policy.model.get_weights()])

@@ -15,36 +15,36 @@ class RunFolder:
     """The paths of a run. Its logs are in `out` too, unless the config names another `log_dir`."""
 
     def __init__(self, out: AnyPath, logs: AnyPath) -> None:
-        from tfrl.export import place
+        from tfrl.export import saved_model
 
         self.out, self.logs = out, logs
         self.checkpoint, self.best, self.saved_model = out / "checkpoint", out / "best", out / "saved_model"
         for folder in (out, logs):
             if folder.exists() and not folder.is_dir():
                 raise CheckpointError(f"{folder} is a file. A run needs a folder.")
-        if (out / checkpoint.MANIFEST).exists() or (out / place.GRAPH).exists():
+        if (out / checkpoint.MANIFEST).exists() or (out / saved_model.GRAPH).exists():
             raise CheckpointError(f"{out} is part of a run. Give the run's own folder, such as {out.parent}.")
         checkpoint.check_replaceable(self.checkpoint)
         # Several policies have a folder each.
         inner = (
             [self.saved_model / each.name for each in self.saved_model.iterdir()] if self.saved_model.is_dir() else []
         )
-        self._exports = [each for each in inner if place.holds_export(each)]
+        self._exports = [each for each in inner if saved_model.holds_export(each)]
         if not (self._exports and _holds_several(self.checkpoint)):
-            place.check_replaceable(self.saved_model)
+            saved_model.check_replaceable(self.saved_model)
 
     def earlier_run(self) -> dict[AnyPath, Callable[[AnyPath], None]]:
         """The parts of an earlier run, each with what removes it. One that failed before it began has none."""
-        from tfrl.export import place
+        from tfrl.export import saved_model
 
         found: dict[AnyPath, Callable[[AnyPath], None]] = {}
         for folder in (self.checkpoint, self.best):
             if (folder / checkpoint.MANIFEST).exists():
                 checkpoint.check_replaceable(folder)
                 found[folder] = checkpoint.remove
-        if place.holds_export(self.saved_model):
-            found[self.saved_model] = place.remove
-        found |= dict.fromkeys(self._exports, place.remove)
+        if saved_model.holds_export(self.saved_model):
+            found[self.saved_model] = saved_model.remove
+        found |= dict.fromkeys(self._exports, saved_model.remove)
         metrics = self.logs / METRICS
         if metrics.is_file() and metrics.stat().st_size:
             if not _is_own_log(metrics):

@@ -1,6 +1,8 @@
 """Compares an export with the live policy. Converters can give a model that loads and computes nonsense."""
 
-from typing import Any
+import re
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -8,8 +10,11 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.errors import CheckpointError, DataError
-from tfrl.export.edge import Runtime, cause_of
 from tfrl.export.signatures import Servable, named_leaves
+from tfrl.nests import Columns, Nest
+
+# A loaded export: named arrays in, named arrays out.
+Runtime: TypeAlias = Callable[[Columns], Columns]
 
 # One size is 1, to which converters like to fix the batch axis.
 _BATCH_SIZES = (16, 1)
@@ -17,13 +22,18 @@ _RECURRENT_STEPS = 3
 
 
 def check_against(servable: Servable, run: Runtime, runtime_name: str) -> None:
-    """Raises unless `run` gives the policy's actions and state for made-up observations."""
+    """Raises unless an export gives the policy's actions and state for random observations.
+
+    Args:
+        servable: The live policy.
+        run: The export, loaded in its runtime.
+        runtime_name: What an error calls that runtime.
+    """
     rng = np.random.default_rng(0)
     for size in _BATCH_SIZES:
         state = [np.repeat(part[None], size, 0) for part in servable.initial_state]
         for _ in range(_RECURRENT_STEPS if state else 1):
-            obs = made_up_observations(servable, size, rng)
-            inputs = named_leaves({"obs": servable.codec.as_inputs(obs), "state_in": state})
+            obs, inputs = sample_inputs(servable, size, state, rng)
             try:
                 got, again = ({name: np.array(value) for name, value in run(inputs).items()} for _ in range(2))
             except Exception as error:  # Each runtime has error classes of its own.
@@ -34,13 +44,21 @@ def check_against(servable: Servable, run: Runtime, runtime_name: str) -> None:
                 return  # It draws random numbers even without exploration, so there is no one right answer.
             actions, state_out, _ = servable.greedy(obs, state or None)
             for name, expected in named_leaves({"actions": actions, "state_out": state_out}).items():
-                fault = _fault(got.get(name), expected)
-                if fault is not None and not _is_a_tie(servable, name, got, actions, obs, state):
+                mismatch = _mismatch(got.get(name), expected)
+                if mismatch is not None and not _is_a_tie(servable, name, got, actions, obs, state):
                     raise CheckpointError(
                         f"In {runtime_name} the export does not match the policy, so nothing was written: "
-                        f"its output {name!r} {fault}."
+                        f"its output {name!r} {mismatch}."
                     )
             state = state_out
+
+
+def cause_of(error: Exception) -> str:
+    """The ops that a converter or runtime lacks, if its message names any, and otherwise the message's start."""
+    lacking = re.findall(r"'tf\.(\w+)' op is neither|No Op registered for (\w+)", str(error))
+    if lacking:
+        return f"it lacks the ops {', '.join(sorted({first or second for first, second in lacking}))}."
+    return f"{' '.join(str(error).split())[:300].rstrip('.')}."
 
 
 def _tolerance() -> float:
@@ -49,7 +67,8 @@ def _tolerance() -> float:
     return 1e-2 if coarse else 1e-4
 
 
-def _fault(got: np.ndarray | None, expected: np.ndarray) -> str | None:
+def _mismatch(got: np.ndarray | None, expected: np.ndarray) -> str | None:
+    """How an output differs from the expected one, as the end of a sentence. None if they agree."""
     if got is None:
         return "is missing"
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
@@ -63,7 +82,7 @@ def _fault(got: np.ndarray | None, expected: np.ndarray) -> str | None:
     return None if error <= allowed else f"is off by {error:.3g}"
 
 
-def _is_a_tie(servable: Servable, name: str, got: dict[str, np.ndarray], actions: Any, obs: Any, state: Any) -> bool:
+def _is_a_tie(servable: Servable, name: str, got: Columns, actions: Nest, obs: Nest, state: Nest) -> bool:
     """Whether the export only chose other discrete actions that are as good, so that rounding decides."""
     own = named_leaves({"actions": actions})
     if name not in own or name not in got or (own[name].dtype.kind == "f" and not servable.codec.is_discrete):
@@ -78,12 +97,20 @@ def _is_a_tie(servable: Servable, name: str, got: dict[str, np.ndarray], actions
     return bool(np.allclose(first, second, rtol=0, atol=_tolerance() / 10))
 
 
-def made_up_observations(servable: Servable, size: int, rng: np.random.Generator) -> Any:
+def sample_inputs(
+    servable: Servable, size: int, state: list[np.ndarray], rng: np.random.Generator
+) -> tuple[Nest, Columns]:
+    """A batch of `size` random observations, and the inputs of a signature that hold it and the recurrent `state`."""
+    obs = _sample_observations(servable, size, rng)
+    return obs, named_leaves({"obs": servable.codec.as_inputs(obs), "state_in": state})
+
+
+def _sample_observations(servable: Servable, size: int, rng: np.random.Generator) -> Nest:
     """A batch of raw observations that the policy accepts."""
     if (own := servable.codec.made_up_requests(size, rng)) is not None:
         return own
     space = servable.codec.observation_space
-    obs = spaces.pack(space, (_draw(servable, path, leaf, size, rng) for path, leaf in spaces.leaves(space)))
+    obs = spaces.pack(space, (_sample_leaf(servable, path, leaf, size, rng) for path, leaf in spaces.leaves(space)))
     for row in range(size):
         try:
             servable.codec.check_obs(nests.map_leaves(lambda leaf, row=row: leaf[row : row + 1], obs))
@@ -93,7 +120,9 @@ def made_up_observations(servable: Servable, size: int, rng: np.random.Generator
     return obs
 
 
-def _draw(servable: Servable, path: spaces.Path, leaf: Any, size: int, rng: np.random.Generator) -> np.ndarray:
+def _sample_leaf(
+    servable: Servable, path: spaces.Path, leaf: gym_spaces.Space, size: int, rng: np.random.Generator
+) -> np.ndarray:
     """Values of a plausible size. `Box.sample` would take a bound of 1e38 at its word."""
     shape = (size, *leaf.shape)
     if path[:1] == (spaces.MASK_KEY,) or isinstance(leaf, gym_spaces.MultiBinary):

@@ -1,20 +1,21 @@
-"""ONNX and LiteRT: from one signature to a file's bytes, and from those to something that runs."""
+"""Writes the `serving_default` signature as an ONNX or a LiteRT file."""
 
 import dataclasses
 import re
 import tempfile
 from collections.abc import Callable
-from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
-from tfrl.errors import import_extra
+from tfrl.errors import CheckpointError, TfrlError, import_extra
 from tfrl.export import signatures
-
-# Named arrays in, named arrays out.
-Runtime: TypeAlias = Callable[[dict[str, np.ndarray]], dict[str, Any]]
+from tfrl.export.checking import Runtime, cause_of, check_against
+from tfrl.export.signatures import Servable
+from tfrl.graph.compilation import Concrete
+from tfrl.storage import atomic
+from tfrl.storage.paths import AnyPath, read_bytes
 
 ONNX_OPSET = 17
 _DOUBLE = tf.float64.as_datatype_enum
@@ -22,14 +23,16 @@ _DOUBLE = tf.float64.as_datatype_enum
 
 @dataclasses.dataclass(frozen=True)
 class Format:
+    """A single-file model format, with its converter and its runtime."""
+
     name: str
     suffix: str
     magic: re.Pattern[bytes]  # How such a file starts.
-    convert: Callable[[Any], bytes]
+    convert: Callable[[Concrete], bytes]
     load: Callable[[bytes], Runtime]
 
 
-def _to_onnx(function: Any) -> bytes:
+def _to_onnx(function: Concrete) -> bytes:
     import_extra("onnxruntime", "onnx", "Export to ONNX")
     converter = import_extra("tf2onnx.convert", "onnx", "Export to ONNX")
     wrapper = tf.function(lambda *tensors: function(*tensors), autograph=False)
@@ -44,7 +47,7 @@ def _load_onnx(content: bytes) -> Runtime:
     return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
-def _to_litert(function: Any) -> bytes:
+def _to_litert(function: Concrete) -> bytes:
     import_extra("ai_edge_litert.interpreter", "litert", "Export to LiteRT")
     if _computes_in_double(function):
         function = _in_single_precision(function)
@@ -60,7 +63,7 @@ def _load_litert(content: bytes) -> Runtime:
     return lambda inputs: runner(**inputs)
 
 
-def _computes_in_double(function: Any) -> bool:
+def _computes_in_double(function: Concrete) -> bool:
     """Whether float64 values depend on the inputs. The converter folds away those that do not."""
     varying = {tensor.name for tensor in function.inputs[: len(_input_specs(function))]}
     for op in function.graph.get_operations():  # In the order of their making, so inputs come first.
@@ -71,7 +74,7 @@ def _computes_in_double(function: Any) -> bool:
     return False
 
 
-def _in_single_precision(function: Any) -> Any:
+def _in_single_precision(function: Concrete) -> Concrete:
     """The same signature, computing in float32 between its inputs and outputs. LiteRT has no float64 arithmetic."""
     graph = _frozen(function)
     limit = np.finfo(np.float32).max
@@ -94,7 +97,7 @@ def _in_single_precision(function: Any) -> Any:
     return tf.function(serve, autograph=False).get_concrete_function(*_input_specs(function))
 
 
-def _frozen(function: Any) -> Any:
+def _frozen(function: Concrete) -> tf.compat.v1.GraphDef:
     """A concrete function's `GraphDef`, with constants in place of the variables and tensors that it captured."""
     graph = function.graph.as_graph_def()
     variables = {id(variable.handle): variable for variable in function.variables}
@@ -121,16 +124,32 @@ def _frozen(function: Any) -> Any:
     return graph
 
 
-def _input_specs(function: Any) -> list[tf.TensorSpec]:
+def _input_specs(function: Concrete) -> list[tf.TensorSpec]:
     return nests.flatten(function.structured_input_signature)
 
 
-def cause_of(error: Exception) -> str:
-    """The ops that a converter or runtime lacks, if its message names any, and otherwise the message's start."""
-    lacking = re.findall(r"'tf\.(\w+)' op is neither|No Op registered for (\w+)", str(error))
-    if lacking:
-        return f"it lacks the ops {', '.join(sorted({first or second for first, second in lacking}))}."
-    return f"{' '.join(str(error).split())[:300].rstrip('.')}."
+def write(servable: Servable, file: AnyPath, format: Format) -> None:
+    """Converts `servable` to `format` and writes it to `file`, once its runtime has matched the live policy."""
+    if file.exists() and not (file.is_file() and _is_empty_or_of(format, file)):
+        raise CheckpointError(f"{file} exists and is no {format.name} model, so it is left alone. Export elsewhere.")
+    function = signatures.signature(servable, servable.endpoints["serving_default"])
+    try:
+        content = format.convert(function)
+        run = format.load(content)
+    except TfrlError:
+        raise
+    except Exception as error:  # Converters and runtimes share no error class.
+        raise CheckpointError(
+            f"This policy could not be converted to {format.name}, so nothing was written: {cause_of(error)} "
+            "A SavedModel can hold any op."
+        ) from error
+    check_against(servable, run, format.name)
+    atomic.replace_file(file, content)
+
+
+def _is_empty_or_of(format: Format, file: AnyPath) -> bool:
+    start = read_bytes(file, 8)
+    return not start or format.magic.match(start) is not None
 
 
 FORMATS = {

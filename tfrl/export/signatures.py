@@ -11,7 +11,6 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.errors import ConfigError
-from tfrl.export import shapes
 from tfrl.graph import seeds
 from tfrl.graph.compilation import Compiler, Concrete, nodes_of
 from tfrl.nests import Columns, Nest
@@ -19,7 +18,7 @@ from tfrl.nests import Columns, Nest
 # (raw observations, recurrent state) -> a dict of nests.
 Endpoint: TypeAlias = Callable[[Nest, list[tf.Tensor]], Columns]
 
-# Ends the name of a signature that a server can merge requests to, where it cannot for the plain one.
+# The suffix of a signature's variant for servers that batch requests.
 BY_ROW = "_by_row"
 
 _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
@@ -27,7 +26,17 @@ _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
 @dataclasses.dataclass(frozen=True)
 class Servable:
-    """What an export is made from, and what it is checked against."""
+    """What an export is made from, and what it is checked against.
+
+    Attributes:
+        codec: Describes and encodes the policy's observations and actions.
+        initial_state: The recurrent state at the start of an episode, without a batch axis. Empty if there is none.
+        endpoints: The function behind each signature that takes observations, by the signature's name.
+        compiler: Traces those functions.
+        greedy: The live policy without exploration: (observations, state) -> (actions, state, extra outputs).
+        log_likelihoods: The live policy's log-probabilities of (actions, observations, state).
+        tables: Lookup tables that the endpoints read, beside the codec's.
+    """
 
     codec: Codec
     initial_state: list[np.ndarray]
@@ -39,6 +48,8 @@ class Servable:
 
 
 def action_endpoints(act: Callable[[Nest, list[tf.Tensor], bool], tuple[Columns, object]]) -> dict[str, Endpoint]:
+    """The two endpoints that every policy has, from its `act(obs, state, explore)`."""
+
     def only(names: set[str], explore: bool) -> Endpoint:
         return lambda obs, state: {name: each for name, each in act(obs, state, explore)[0].items() if name in names}
 
@@ -60,23 +71,49 @@ def named_leaves(columns: Columns) -> Columns:
 
 
 def plain_name(name: str) -> str:
+    """`name` with `_` for each character that a tensor's name cannot hold."""
     return re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
 def signature(servable: Servable, endpoint: Endpoint, checks_shapes: bool = False) -> Concrete:
-    """An endpoint as a concrete function from named tensors, with any batch size, to named tensors."""
+    """Traces an endpoint as a function from named tensors, with any batch size, to named tensors.
+
+    Args:
+        servable: Gives the inputs' names, shapes and dtypes.
+        endpoint: What the function computes.
+        checks_shapes: Whether the graph asserts its inputs' shapes, which ONNX and LiteRT have no ops for.
+    """
     state = [tf.TensorSpec([None, *part.shape]) for part in servable.initial_state]
     layout = {"obs": servable.codec.obs_specs(), "state_in": state}
     specs = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in named_leaves(layout).items()]
 
     def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        given = nests.unflatten_as(layout, shapes.checked(list(tensors), specs) if checks_shapes else list(tensors))
+        given = nests.unflatten_as(layout, _with_shape_checks(list(tensors), specs) if checks_shapes else list(tensors))
         return named_leaves(endpoint(given["obs"], given["state_in"]))
 
     with seeds.without_streams():
         function = servable.compiler.trace(serve, *specs)
     _check_portable(function)
     return function
+
+
+def _with_shape_checks(tensors: list[tf.Tensor], specs: list[tf.TensorSpec]) -> list[tf.Tensor]:
+    """The same tensors, which fail when run unless they have the shapes of `specs` and equally many rows.
+
+    The C++ loader checks no shapes, and most ops would broadcast.
+    """
+    pairs = zip(tensors, specs, strict=True)
+    tensors = [tf.ensure_shape(tensor, spec.shape, name=f"shape_of_{spec.name}") for tensor, spec in pairs]
+    rows = [tf.shape(tensor)[0] for tensor in tensors]
+    checks = [
+        tf.raw_ops.Assert(
+            condition=tf.equal(count, rows[0]),
+            data=[f"{specs[0].name} and {spec.name} differ in their number of rows:", rows[0], count],
+        )
+        for spec, count in zip(specs[1:], rows[1:], strict=True)
+    ]
+    with tf.control_dependencies(checks):
+        return [tf.identity(tensor) for tensor in tensors]
 
 
 def _check_portable(function: Concrete) -> None:
