@@ -12,7 +12,13 @@ _ALWAYS_FITS = 2**27  # Less than TensorFlow itself takes, and not worth reading
 
 
 def refuse_beyond_memory(size: float, what: str, settings: str) -> None:
-    """Raises ConfigError if `what`, which takes `size` bytes because of `settings`, cannot fit."""
+    """Raises ConfigError if an allocation cannot fit in memory.
+
+    Args:
+        size: Its size in bytes.
+        what: What it is for, as the subject of a sentence.
+        settings: The settings that make it so large.
+    """
     if size > _ALWAYS_FITS and size > (limit := machine_memory()[0]):
         raise ConfigError(
             f"{settings} is too large. {what} needs at least {size / 1e9:,.1f} GB, but this machine has "
@@ -61,5 +67,5 @@ def _read(file: Path) -> str:
 
 
 def num_cores() -> int:
-    """Those that this process may use."""
+    """The number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -15,33 +15,34 @@ from tfrl.metrics import flatten
 from tfrl.storage.atomic import WriteError
 from tfrl.storage.paths import AnyPath, locate
 
-_FAULTS = (OSError, tf.errors.OpError)
-_MOST_WAITING_LINES = 10_000
+_WRITE_ERRORS = (OSError, tf.errors.OpError)
+_MAX_WAITING_LINES = 10_000
 _WAIT_PER_SECOND_WRITING = 20  # An object store uploads the whole file for each append.
 _RETRY_EVENTS_S = 60.0  # Each try leaves a file.
 
 
 class LogFolder:
-    """`metrics.jsonl`, one line for each iteration, and TensorBoard events, both against steps sampled."""
+    """Writes `metrics.jsonl`, one line for each iteration, and TensorBoard events, in the folder `path`."""
 
     def __init__(self, path: str) -> None:
         self._folder = locate(path)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._lines, self._events = _Lines(self._folder / "metrics.jsonl"), _Events(self._folder)
-        except _FAULTS as error:
-            raise WriteError(f"Could not write to log_dir {self._folder}: {_reason(error)}.") from error
+            self._lines, self._events = _JsonLinesWriter(self._folder / "metrics.jsonl"), _EventWriter(self._folder)
+        except _WRITE_ERRORS as error:
+            raise WriteError(self._describe(error)) from error
         self._has_warned = False
 
     def write(self, result: Mapping[str, object], step: int) -> None:
-        with self._going_on():
+        """Logs an iteration's `result`. `step` is its place on TensorBoard's x axis."""
+        with self._warning_on_failure():
             self._lines.write(result)
-        with self._going_on():
+        with self._warning_on_failure():
             self._events.write(result, step)
 
     def flush(self) -> None:
         for writer in (self._lines, self._events):
-            with self._going_on():
+            with self._warning_on_failure():
                 writer.flush()
 
     def close(self) -> None:
@@ -49,35 +50,39 @@ class LogFolder:
         self._events.close()
 
     @contextlib.contextmanager
-    def _going_on(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except _FAULTS as error:
+        except _WRITE_ERRORS as error:
             if not self._has_warned:
                 self._has_warned = True
-                message = f"Could not write to log_dir {self._folder}: {_reason(error)}."
-                warnings.warn(f"{message} Training goes on, and logging when it can.", RuntimeWarning, stacklevel=2)
+                message = f"{self._describe(error)} Training goes on, and logging when it can."
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _describe(self, error: Exception) -> str:
+        text = error.message if isinstance(error, tf.errors.OpError) else getattr(error, "strerror", None) or str(error)
+        return f"Could not write to log_dir {self._folder}: {' '.join(text.split())}."
 
 
-class _Lines:
-    """Lines that could not be written wait for the next try."""
+class _JsonLinesWriter:
+    """Appends results to a JSON Lines file. Lines that could not be written wait for the next try."""
 
     def __init__(self, file: AnyPath) -> None:
         file.open("ab").close()
         self._file = file
-        self._waiting: deque[bytes] = deque(maxlen=_MOST_WAITING_LINES)
-        self._next_append = -math.inf
+        self._waiting: deque[bytes] = deque(maxlen=_MAX_WAITING_LINES)
+        self._next_append = -math.inf  # Only a remote file ever waits.
 
     def write(self, result: Mapping[str, object]) -> None:
         self._waiting.append(json.dumps(_without_nan(result)).encode() + b"\n")
-        if isinstance(self._file, Path) or time.monotonic() >= self._next_append:
+        if time.monotonic() >= self._next_append:
             self.flush()
 
     def flush(self) -> None:
         if not self._waiting:
             return
         if isinstance(self._file, Path):
-            self._append_here(self._file)
+            self._append_locally(self._file)
             return
         start = time.monotonic()
         try:
@@ -87,7 +92,7 @@ class _Lines:
         finally:
             self._next_append = time.monotonic() + _WAIT_PER_SECOND_WRITING * (time.monotonic() - start)
 
-    def _append_here(self, file: Path) -> None:
+    def _append_locally(self, file: Path) -> None:
         with file.open("a+b", buffering=0) as stream:
             if stream.tell():  # A run that was killed may have left half a line, which would spoil the next too.
                 stream.seek(-1, 2)
@@ -100,8 +105,8 @@ class _Lines:
                 self._waiting.popleft()
 
 
-class _Events:
-    """TensorBoard reads no further than a torn record, so after a failure a new file is begun."""
+class _EventWriter:
+    """Writes TensorBoard events. It begins a new file after a failure, since TensorBoard stops at a torn record."""
 
     def __init__(self, folder: AnyPath) -> None:
         self._folder, self._retry_at = folder, -math.inf
@@ -118,35 +123,30 @@ class _Events:
         for path, value in flatten(result):
             if math.isfinite(value):
                 summary.value.add(tag="/".join(path), simple_value=value)
-        with self._giving_up_on_failure():
+        with self._closing_on_failure():
             self._writer = self._writer or self._new_writer()
             with self._writer.as_default():
                 tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step)
 
     def flush(self) -> None:
         if self._writer is not None:
-            with self._giving_up_on_failure():
+            with self._closing_on_failure():
                 self._writer.flush()
 
     def close(self) -> None:
         writer, self._writer = self._writer, None
         if writer is not None:
-            with contextlib.suppress(*_FAULTS):
+            with contextlib.suppress(*_WRITE_ERRORS):
                 writer.close()
 
     @contextlib.contextmanager
-    def _giving_up_on_failure(self) -> Iterator[None]:
+    def _closing_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except _FAULTS:
+        except _WRITE_ERRORS:
             self._retry_at = time.monotonic() + _RETRY_EVENTS_S
             self.close()
             raise
-
-
-def _reason(error: Exception) -> str:
-    text = error.message if isinstance(error, tf.errors.OpError) else getattr(error, "strerror", None) or str(error)
-    return " ".join(text.split())
 
 
 def _without_nan(value: object) -> object:
