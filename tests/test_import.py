@@ -97,7 +97,7 @@ print("tensorflow_probability" in sys.modules)
 
 
 def test_the_command_turns_on_onednn_unless_the_user_has_chosen():
-    script = "from tfrl.cli import startup; import gc, platform; platform.machine = lambda: 'x86_64'\n{}\n"
-    script += "startup.load_tensorflow(); print(os.environ['TF_ENABLE_ONEDNN_OPTS'], gc.isenabled())"
+    script = "from tfrl import backend; import gc, platform; platform.machine = lambda: 'x86_64'\n{}\n"
+    script += "backend.load_tensorflow(); print(os.environ['TF_ENABLE_ONEDNN_OPTS'], gc.isenabled())"
     assert run(script.format("os.environ.pop('TF_ENABLE_ONEDNN_OPTS', None)")).stdout == "1 True\n"
     assert run(script.format("os.environ['TF_ENABLE_ONEDNN_OPTS'] = '0'")).stdout == "0 True\n"

@@ -31,9 +31,9 @@ def _settings(config: Any) -> dict[str, Any]:
 def main() -> None:
     job = stopwatch.read_job()
     if job.get("as_command"):
-        from tfrl.cli import startup
+        from tfrl import backend
 
-        startup.load_tensorflow()
+        backend.load_tensorflow()
     kind = getattr(tfrl, job["algorithm"])
     if job["task"] == "solve":
         algorithm = kind.from_preset("CartPole-v1", env=job["env"], seed=job["seed"])

@@ -17,7 +17,7 @@ from PIL import Image
 
 import tfrl
 from tfrl import registry
-from tfrl.cli import interruption, keeping, main, quiet
+from tfrl.cli import autosave, main
 from tfrl.storage import atomic, checkpoint
 from tfrl.storage.atomic import WriteError
 from tfrl.storage.paths import locate, read_bytes
@@ -280,7 +280,7 @@ def test_an_exception_saves_and_says_how_to_resume(cli, capsys):
 
 def test_a_checkpoint_is_written_every_few_minutes_by_default(cli, monkeypatch):
     saves, minutes = [], iter(range(0, 1000, 2))
-    monkeypatch.setattr(keeping, "time", types.SimpleNamespace(monotonic=lambda: 60 * next(minutes)))
+    monkeypatch.setattr(autosave, "time", types.SimpleNamespace(monotonic=lambda: 60 * next(minutes)))
     save = tfrl.Algorithm.save
     monkeypatch.setattr(tfrl.Algorithm, "save", lambda self, path: saves.append(self.env_steps) or save(self, path))
     monkeypatch.setattr(tfrl.Algorithm, "export", lambda *_: None)
@@ -335,7 +335,7 @@ def test_every_command_works_on_a_remote_file_system(cli, tmp_path):
 def test_a_signal_saves_before_the_exit(cli, monkeypatch, request, settings, status, steps):
     inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup it is ignored, which tfrl respects.
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
-    monkeypatch.setattr(interruption, "_PATIENCE_S", 0.1 if "SIGHUP" in settings else 600)
+    monkeypatch.setattr(autosave, "_PATIENCE_S", 0.1 if "SIGHUP" in settings else 600)
     before = signal.getsignal(signal.SIGINT)
     printed = cli(f"train ppo {MATCH} {SMALL} --env-config '{{at: 20, {settings}}}' --out run", status)
     assert f"To resume: tfrl train ppo {MATCH} --out run --resume" in printed
@@ -371,25 +371,6 @@ def test_ctrl_c_at_a_terminal_saves_a_run_with_subprocess_environments_quietly(t
     assert done.returncode == 130, done.stderr
     assert saved_steps(tmp_path) == 32
     assert [line for line in done.stderr.splitlines() if line and not line.startswith(("PPO ", "Stopping"))] == []
-
-
-def test_the_noise_filter_lets_real_errors_through():
-    noise = [
-        b"WARNING: All log messages before absl::InitializeLog() is called are written to STDERR\n",
-        b"I0000 00:00:17.371547    9406 port.cc:153] oneDNN custom operations are on.\n",
-        b"E0000 00:00:17.790791    9406 cuda_dnn.cc:8579] Unable to register cuDNN factory: Attempting to register\n",
-        b"2026-01-05 18:49:08.504516: E cuda_platform.cc:51] failed call to cuInit: UNKNOWN ERROR (303)\n",
-        b"E0000 00:00:17.459594    9406 cuda_platform.cc:57] failed call to cuInit: UNKNOWN ERROR (303)\n",
-        b"=== Source Location Trace: === \n",
-        b"external/xla/xla/stream_executor/cuda/cuda_status.cc:50\n",
-        b"\n",
-    ]
-    errors = [
-        b"E0000 00:00:17.459594 9406 cuda_platform.cc:57] failed call to cuInit: CUDA_ERROR_SYSTEM_DRIVER_MISMATCH\n",
-        *noise[5:],
-        b"F0000 00:00:17.459594    9406 cpu_feature_guard.cc:40] This machine has no AVX instructions\n",
-    ]
-    assert list(quiet.without_noise(noise + errors + noise)) == errors
 
 
 # Evaluating and exporting.

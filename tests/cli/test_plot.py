@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tfrl.cli import curves, main
+from tfrl.cli import main, plot
 from tfrl.storage import checkpoint
 
 RETURN = "env_runners/episode_return_mean"
@@ -31,14 +31,14 @@ def write_run(folder, points, **config):
 def test_steps_that_a_resume_repeats_take_their_later_values(capsys):
     log = write_run("run", [(5, None), (10, 1), (20, 2), (30, 3), (20, 7), (25, 8)])
     log.write_text(log.read_text() + '{"env_runn')
-    curve = curves.read(log, RETURN)
+    curve = plot.read_curve(log, RETURN)
     assert (curve.steps.tolist(), curve.values.tolist()) == ([10, 20, 25], [1, 7, 8])
     assert "line 7" in capsys.readouterr().err
 
 
 def test_runs_are_compared_at_the_steps_that_all_cover():
     logs = [write_run("a", [(0, 0), (40, 4)]), write_run("b", [(10, 5), (20, 7)])]
-    steps, values = curves.across([curves.read(log, RETURN) for log in logs])
+    steps, values = plot.align([plot.read_curve(log, RETURN) for log in logs])
     assert steps.tolist() == [10, 20]
     np.testing.assert_allclose(values, [[1, 2], [5, 7]])
 

@@ -6,33 +6,39 @@ from collections.abc import Sequence
 
 import tfrl
 from tfrl import backend
-from tfrl.cli import evaluate, export, plot, record, train
-from tfrl.cli.arguments import Parser, dashed
-from tfrl.cli.keeping import say
+from tfrl.cli import plot, policy_commands, train
+from tfrl.cli.console import Parser, dashed, note
 from tfrl.errors import TfrlError, suggest
 
-_COMMANDS = {"train": train, "evaluate": evaluate, "export": export, "record": record, "plot": plot}
+# Each takes the words after its name. Its docstring is its help.
+_COMMANDS = {
+    "train": train.train,
+    "evaluate": policy_commands.evaluate,
+    "export": policy_commands.export,
+    "record": policy_commands.record,
+    "plot": plot.plot,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command line, by default this process's, and returns its exit status."""
+    """Runs the command line `argv`, by default this process's, and returns its exit status."""
     words = [dashed(word) for word in (sys.argv[1:] if argv is None else map(str, argv))]
     try:
         if words and words[0] in _COMMANDS:
             with backend.explaining_imports():
-                return _COMMANDS[words[0]].run(words[1:])
+                return _COMMANDS[words[0]](words[1:])
         return _overview(words)
     except SystemExit as request:  # How argparse ends after help or a wrong argument.
         if not isinstance(request.code, int):
             raise
         return request.code
     except KeyboardInterrupt:
-        say("Interrupted.", is_result=False)
+        note("Interrupted.")
         return 130
     except (TfrlError, OSError, MemoryError) as error:
-        for note in getattr(error, "__notes__", ()):  # Such as a traceback from another process.
-            say(note, is_result=False)
-        say(f"tfrl: error: {_in_terms_of_flags(str(error) or type(error).__name__)}", is_result=False)
+        for line in getattr(error, "__notes__", ()):  # Such as a traceback from another process.
+            note(line)
+        note(f"tfrl: error: {_in_terms_of_flags(str(error) or type(error).__name__)}")
         return 1
 
 
@@ -44,8 +50,8 @@ def _overview(words: list[str]) -> int:
     )
     parser.add_argument("--version", action="version", version=f"tfrl {tfrl.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        commands.add_parser(name, help=module.SUMMARY)
+    for name, command in _COMMANDS.items():
+        commands.add_parser(name, help=command.__doc__)
     if words and not words[0].startswith("-"):
         parser.error(f"there is no command {words[0]!r}. {suggest(words[0], _COMMANDS)}")
     parser.parse_args(words)
@@ -54,6 +60,6 @@ def _overview(words: list[str]) -> int:
 
 
 def _in_terms_of_flags(message: str) -> str:
-    """The library's advice names keyword arguments."""
+    """Rewrites the library's advice to pass a keyword argument as advice to pass a flag."""
     message = re.sub(r"\b([Pp]ass) policy_class=", r"\1 --policy-class MODULE:", message)
     return re.sub(r"\b([Pp]ass) (env|data)=", r"\1 --\2 ", message)

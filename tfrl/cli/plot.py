@@ -1,46 +1,69 @@
 """`tfrl plot`: draws learning curves across seeds."""
 
+import dataclasses
 import io
-import sys
+import json
+import math
+import re
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from tfrl.cli import arguments, curves
-from tfrl.cli.arguments import Parser
-from tfrl.errors import ConfigError, DataError, import_extra
-from tfrl.storage import atomic
-from tfrl.storage.paths import AnyPath
+import numpy as np
 
-SUMMARY = "Draw learning curves, with the mean and range across seeds."
+from tfrl.cli import console
+from tfrl.cli.console import Parser, note
+from tfrl.cli.run_folder import METRICS
+from tfrl.errors import CheckpointError, ConfigError, DataError, import_extra, suggest
+from tfrl.metrics import flatten
+from tfrl.storage import atomic, checkpoint
+from tfrl.storage.paths import AnyPath, files_in
+from tfrl.storage.state import Json
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _RETURN = "env_runners/episode_return_mean"
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+_STEPS = "env_runners/num_env_steps_sampled_lifetime"
+_UPDATES = "learners/num_updates_lifetime"  # The steps of a run that learns from data.
+# Runs that differ only in these fields are repeats of one experiment.
+_INCIDENTAL = ("seed", "log_dir", "checkpoint_every", "total_steps", "env")
 
 
-def run(words: list[str]) -> int:
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    """One run's values of a metric, against rising steps."""
+
+    steps: np.ndarray
+    values: np.ndarray
+
+
+def plot(words: list[str]) -> int:
+    """Draw learning curves, with the mean and range across seeds."""
     parser = Parser(
         "tfrl plot",
-        f"{SUMMARY}\nRuns that differ only in their seed share a curve, and each environment has a panel.",
+        f"{plot.__doc__}\nRuns that differ only in their seed share a curve, and each environment has a panel.",
         examples=["tfrl plot runs/ppo-0 runs/ppo-1 runs/dqn-0", "tfrl plot runs --metric learners/entropy"],
     )
-    parser.add_argument("paths", type=arguments.path, nargs="+", metavar="DIR", help="A run, or a folder of runs.")
+    parser.add_argument("paths", type=console.path, nargs="+", metavar="DIR", help="A run, or a folder of runs.")
     parser.flag(
         "-o",
         "--out",
-        type=arguments.path,
+        type=console.path,
         default=Path("learning_curves.png"),
         metavar="FILE",
         help="A .png, .svg, .pdf or .jpg file. (default: learning_curves.png)",
     )
     parser.flag("--metric", default=_RETURN, metavar="KEY", help=f"A key of metrics.jsonl. (default: {_RETURN})")
-    given = parser.read(words)
-    if given.out.suffix.lower() not in _SUFFIXES:
-        raise ConfigError(f"--out takes a file that ends in .png, .svg, .pdf or .jpg, not {given.out}.")
-    by_log = _read_all(curves.find_logs(given.paths), given.metric)
-    panels = curves.group(list(by_log))
+    args = parser.read(words)
+    if args.out.suffix.lower() not in _SUFFIXES:
+        raise ConfigError(f"--out takes a file that ends in .png, .svg, .pdf or .jpg, not {args.out}.")
+    by_log = _read_all(find_logs(args.paths), args.metric)
+    panels = group_runs(list(by_log))
     columns = min(len(panels), 3)
-    rows = -(-len(panels) // columns)
+    rows = math.ceil(len(panels) / columns)
     figure = import_extra("matplotlib.figure", "plot", "tfrl plot").Figure(
         (6.4 * columns, 4.2 * rows), dpi=130, layout="constrained"
     )
@@ -53,36 +76,109 @@ def run(words: list[str]) -> int:
             last = sorted(each.values[-1] for each in runs)
             spread = f", from {last[0]:.4g} to {last[-1]:.4g}" if len(runs) > 1 else ""
             print(f"{env} {label}: ends at {sum(last) / len(last):.4g}{spread}".strip())
-        name = "Mean episode return while training" if given.metric == _RETURN else given.metric
+        name = "Mean episode return while training" if args.metric == _RETURN else args.metric
         axes.set(title=env, xlabel="Environment steps", ylabel=name, xlim=(0, None))
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.locator_params("x", nbins=6)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         axes.legend(frameon=False, fontsize="small")
-    figure.savefig(picture := io.BytesIO(), format=given.out.suffix[1:].lower())
-    atomic.replace_file(given.out, picture.getvalue())
-    print(f"Wrote {given.out}")
+    figure.savefig(picture := io.BytesIO(), format=args.out.suffix[1:].lower())
+    atomic.replace_file(args.out, picture.getvalue())
+    print(f"Wrote {args.out}")
     return 0
 
 
-def _read_all(logs: list[AnyPath], metric: str) -> dict[AnyPath, curves.Curve]:
-    """A run that has no values yet is left out, unless all are."""
+def find_logs(paths: Sequence[AnyPath]) -> list[AnyPath]:
+    """The logs in `paths`, each of which is a run's folder, a folder of runs at any depth, or a log itself."""
+    logs: dict[AnyPath, AnyPath] = {}
+    for path in paths:
+        if not path.exists():
+            raise DataError(f"{path} does not exist.")
+        files = [] if path.is_file() else sorted(path / name for name in files_in(path))
+        found = [path] if path.is_file() else [file for file in files if file.name == METRICS]
+        if not found:
+            raise DataError(f"There is no {METRICS} in {path}. Give the --out of `tfrl train`, or a log_dir.")
+        logs |= {log.resolve(): log for log in found}
+    return list(logs.values())
+
+
+def read_curve(log: AnyPath, metric: str) -> Curve:
+    """The curve of `metric` in `log`. Where a resumed run repeats steps, the later values count."""
+    points: list[tuple[float, float]] = []
+    names: set[str] = set()
+    damaged = []
+    with io.TextIOWrapper(log.open("rb"), encoding="utf-8-sig", errors="replace") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                row = {"/".join(path): value for path, value in flatten(json.loads(line))}
+                step, value = float(row[_STEPS if _STEPS in row else _UPDATES]), row.get(metric)
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                damaged += [number] if line.strip() else []
+                continue
+            names.update(row)
+            while points and points[-1][0] >= step:
+                points.pop()
+            # An evaluation's figures are repeated in each line until the next one.
+            is_fresh = not metric.startswith("evaluation/") or row.get("evaluation/env_steps", step) == step
+            if isinstance(value, int | float) and math.isfinite(value) and is_fresh:
+                points.append((step, value))
+    if damaged:
+        note(f"{log}: skipped {len(damaged)} unreadable line(s), from line {damaged[0]}.")
+    if not points:
+        hint = f" {suggest(metric, names)}" if names and metric not in names else ""
+        raise DataError(f"{log} has no values of {metric}.{hint}")
+    return Curve(*np.array(points, float).T)
+
+
+def group_runs(logs: Sequence[AnyPath]) -> dict[str, dict[str, list[AnyPath]]]:
+    """Groups `logs` by environment and then by label: the algorithm, and the fields that set its runs apart."""
+    runs = {log: _identity(log) for log in logs}
+    groups: dict[str, dict[str, list[AnyPath]]] = {}
+    for log, (env, name, settings) in runs.items():
+        peers = [theirs for other_env, other, theirs in runs.values() if (other_env, other) == (env, name)]
+        differences = [f"{key}={value}" for key, value in settings.items() if any(p.get(key) != value for p in peers)]
+        groups.setdefault(env, {}).setdefault(", ".join([name, *differences]), []).append(log)
+    return groups
+
+
+def _identity(log: AnyPath) -> tuple[str, str, Json]:
+    """A run's environment, algorithm and settings. Without a checkpoint, its folder's name less its seed must do."""
+    folder = log.resolve().parent
+    try:
+        manifest = checkpoint.read_manifest(folder / "checkpoint")
+    except CheckpointError:
+        return "", re.sub(r"(^|[-_ .]+|(?=seed))(seed|s)?[-_=]?\d+$", "", folder.name) or folder.parent.name, {}
+    config = manifest["config"]
+    settings = {".".join(path): value for path, value in flatten(config) if path[0] not in _INCIDENTAL}
+    return config.get("env") or "", (manifest.get("algorithm") or manifest["policy"])["name"], settings
+
+
+def align(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray]:
+    """Interpolates `curves` as steps [S] and values [runs, S], over the steps that all cover so that no mean jumps."""
+    first, last = max(curve.steps[0] for curve in curves), min(curve.steps[-1] for curve in curves)
+    steps = np.unique(np.concatenate([curve.steps for curve in curves]))
+    steps = steps[(first <= steps) & (steps <= last)]
+    return steps, np.array([np.interp(steps, curve.steps, curve.values) for curve in curves])
+
+
+def _read_all(logs: list[AnyPath], metric: str) -> dict[AnyPath, Curve]:
+    """Each log's curve. A run that has no values yet is left out, unless all are."""
     by_log, failures = {}, []
     for log in logs:
         try:
-            by_log[log] = curves.read(log, metric)
+            by_log[log] = read_curve(log, metric)
         except DataError as error:
             failures.append(error)
     if not by_log:
         raise failures[0]
     for failure in failures:
-        print(f"Left out: {failure}", file=sys.stderr)
+        note(f"Left out: {failure}")
     return by_log
 
 
-def _draw(axes: Any, runs: list[curves.Curve], label: str) -> None:
-    steps, values = curves.across(runs)
+def _draw(axes: "Axes", runs: list[Curve], label: str) -> None:
+    steps, values = align(runs)
     legend = textwrap.fill(label, 60).replace("$", r"\$")
     (mean,) = axes.plot(steps, values.mean(0), marker="o" if len(steps) == 1 else None, label=f" {legend}")
     if len(runs) > 1:

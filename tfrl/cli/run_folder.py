@@ -1,4 +1,4 @@
-"""What `tfrl train` leaves in its folder, and what stands in the way of a new run."""
+"""The layout of the folder that `tfrl train` writes, and which files in it are an earlier run's."""
 
 from collections.abc import Callable
 
@@ -12,10 +12,15 @@ _IN_EVERY_RESULT = b"num_env_steps_sampled_lifetime"
 
 
 class RunFolder:
-    """The paths of a run. Its logs are in `out` too, unless the config names another `log_dir`."""
+    """The paths of a run. It refuses folders in which a run could not be saved.
+
+    Args:
+        out: The folder for checkpoints and the SavedModel.
+        logs: The folder for logs, which is `out` unless the config names another `log_dir`.
+    """
 
     def __init__(self, out: AnyPath, logs: AnyPath) -> None:
-        from tfrl.export import saved_model
+        from tfrl.export import saved_model  # It imports TensorFlow.
 
         self.out, self.logs = out, logs
         self.checkpoint, self.best, self.saved_model = out / "checkpoint", out / "best", out / "saved_model"
@@ -26,9 +31,7 @@ class RunFolder:
             raise CheckpointError(f"{out} is part of a run. Give the run's own folder, such as {out.parent}.")
         checkpoint.check_replaceable(self.checkpoint)
         # Several policies have a folder each.
-        inner = (
-            [self.saved_model / each.name for each in self.saved_model.iterdir()] if self.saved_model.is_dir() else []
-        )
+        inner = self.saved_model.iterdir() if self.saved_model.is_dir() else ()
         self._exports = [each for each in inner if saved_model.holds_export(each)]
         if not (self._exports and _holds_several(self.checkpoint)):
             saved_model.check_replaceable(self.saved_model)
@@ -59,5 +62,5 @@ def _holds_several(folder: AnyPath) -> bool:
 
 
 def _is_own_log(file: AnyPath) -> bool:
-    """Keras, for one, writes event files too."""
+    """Whether tfrl wrote a log. Keras, for one, writes event files too."""
     return file.is_file() and _IN_EVERY_RESULT in read_bytes(file, 2**20)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import gymnasium
 import numpy as np
@@ -32,7 +32,7 @@ _ATARI_STEPS_PER_SECOND = 15
 
 
 def check_writable(file: AnyPath) -> None:
-    """Raises unless the name asks for a known kind of video and the package that writes it is there."""
+    """Raises unless the name of `file` asks for a known kind of video and the package that writes it is there."""
     suffix = file.suffix.lower()
     if suffix not in (*_CODECS, ".gif") or file.is_dir():
         raise ConfigError(f"--video takes a file that ends in .mp4, .webm or .gif, not {file}.")
@@ -40,15 +40,22 @@ def check_writable(file: AnyPath) -> None:
 
 
 def record(policy: "Policy", config: Config, seed: int, file: AnyPath) -> str:
-    """Plays an episode without exploration, writes it to `file`, and describes it."""
+    """Plays an episode without exploration, writes it as a video, and returns its length and return in words.
+
+    Args:
+        policy: Who plays.
+        config: Names the environment.
+        seed: Seeds the episode.
+        file: Where to write. Its suffix decides the format.
+    """
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # Some environments start all of pygame in order to draw.
-    envs, picture, rate = _watched_env(config)
+    envs, draw, rate = _make_rendering_env(config)
     rewards: list[float] = []
 
     def frames() -> Iterator[np.ndarray]:
         obs, state = envs.reset(seed), None
         while len(rewards) < MAX_STEPS:
-            yield picture(obs)
+            yield draw(obs)
             actions, state, _ = policy.compute_actions(obs, state or None, explore=False)
             step = envs.step(actions)
             rewards.append(float(step.rewards[0]))
@@ -58,13 +65,13 @@ def record(policy: "Policy", config: Config, seed: int, file: AnyPath) -> str:
 
     with contextlib.closing(envs):
         _write(frames(), rate, file)
-    return _described(len(rewards), sum(rewards))
+    return _describe(len(rewards), sum(rewards))
 
 
-def record_several(
+def record_multi_agent(
     policies: Mapping[str, "Policy"], mapping: "PolicyMapping", config: Config, seed: int, file: AnyPath
 ) -> str:
-    """`record`, for several agents."""
+    """`record` for several agents: `mapping` says which of `policies` plays each."""
     from tfrl.envs.making import make_games
     from tfrl.runners.multi_agent.collector import MultiAgentCollector
 
@@ -80,11 +87,11 @@ def record_several(
         while not ended and steps < MAX_STEPS:
             ended.extend(each.total_reward for each in runner.play_steps(1, mapping.lazily()).episodes)
             steps += 1
-            yield _picture(envs.envs[0].render, config)
+            yield _render(envs.envs[0].render, config)
 
     with contextlib.closing(runner):
         _write(frames(), getattr(envs.envs[0], "metadata", {}).get("render_fps") or 30, file)
-    return _described(steps, ended[0] if ended else math.nan)
+    return _describe(steps, ended[0] if ended else math.nan)
 
 
 def _write(frames: Iterator[np.ndarray], rate: float, file: AnyPath) -> None:
@@ -94,7 +101,7 @@ def _write(frames: Iterator[np.ndarray], rate: float, file: AnyPath) -> None:
         atomic.replace_file(file, draft.read_bytes())
 
 
-def _described(steps: int, total: float) -> str:
+def _describe(steps: int, total: float) -> str:
     played = f"the first {MAX_STEPS:,} steps of an episode" if steps == MAX_STEPS else f"{steps:,} steps"
     return f"{played} with return {readable(total)}"
 
@@ -103,7 +110,7 @@ def _cannot_draw(config: Config) -> ConfigError:
     return ConfigError(f"{config.env} cannot be recorded: it does not draw in the render mode 'rgb_array'.")
 
 
-def _picture(render: Callable[[], Nest], config: Config) -> np.ndarray:
+def _render(render: Callable[[], Nest], config: Config) -> np.ndarray:
     try:
         frame = render()
     except gymnasium.error.DependencyNotInstalled as error:
@@ -115,8 +122,8 @@ def _picture(render: Callable[[], Nest], config: Config) -> np.ndarray:
     return np.asarray(frame, np.uint8)
 
 
-def _watched_env(config: Config) -> tuple["Envs", Callable[[Any], np.ndarray], float]:
-    """(one environment, its picture given its observations, pictures a second)."""
+def _make_rendering_env(config: Config) -> tuple["Envs", Callable[[Nest], np.ndarray], float]:
+    """Makes one environment. Returns it, a function from its observations to a frame, and the frames a second."""
     from tfrl.envs.atari import is_atari
     from tfrl.envs.making import Adaptations, make_envs, make_one
     from tfrl.envs.stepping import EnvList, Vectorized
@@ -132,7 +139,7 @@ def _watched_env(config: Config) -> tuple["Envs", Callable[[Any], np.ndarray], f
             env = make_one(config.env, config.env_config | {"render_mode": "rgb_array"}, Adaptations.of(config))
     except ConfigError as error:  # The same settings worked without a render mode.
         raise _cannot_draw(config) from error
-    return EnvList([env], owned=True), lambda _: _picture(env.render, config), env.metadata.get("render_fps") or 30
+    return EnvList([env], owned=True), lambda _: _render(env.render, config), env.metadata.get("render_fps") or 30
 
 
 def _write_gif(file: Path, first: np.ndarray, rest: Iterator[np.ndarray], rate: float) -> None:

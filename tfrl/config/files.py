@@ -35,7 +35,7 @@ class _Loader(yaml.SafeLoader):
             self.forward()
             super().scan_to_next_token()
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         # Checked while parsing, which would otherwise take seconds or overflow the stack.
         self._depth, self._count = self._depth + 1, self._count + 1
         _check_limits(self._count, self._depth)

@@ -15,6 +15,7 @@ from tfrl.nests import Columns, Nest
 
 # A loaded export: named arrays in, named arrays out.
 Runtime: TypeAlias = Callable[[Columns], Columns]
+_Leaf: TypeAlias = gym_spaces.Box | gym_spaces.Discrete | gym_spaces.MultiDiscrete | gym_spaces.MultiBinary
 
 # One size is 1, to which converters like to fix the batch axis.
 _BATCH_SIZES = (16, 1)
@@ -120,9 +121,7 @@ def _sample_observations(servable: Servable, size: int, rng: np.random.Generator
     return obs
 
 
-def _sample_leaf(
-    servable: Servable, path: spaces.Path, leaf: gym_spaces.Space, size: int, rng: np.random.Generator
-) -> np.ndarray:
+def _sample_leaf(servable: Servable, path: spaces.Path, leaf: _Leaf, size: int, rng: np.random.Generator) -> np.ndarray:
     """Values of a plausible size. `Box.sample` would take a bound of 1e38 at its word."""
     shape = (size, *leaf.shape)
     if path[:1] == (spaces.MASK_KEY,) or isinstance(leaf, gym_spaces.MultiBinary):

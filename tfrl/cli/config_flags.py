@@ -1,4 +1,8 @@
-"""A flag for every config field: its help, and the way from its text to a value. The `Config` does the checking."""
+"""A flag for every config field. The `Config` checks the values.
+
+These flags are read before argparse sees the rest. It cannot know the keys of a dict such as `--env-config.KEY`, and
+would take ALGO for the value of a switch or a list that stands before it.
+"""
 
 import argparse
 import difflib
@@ -12,15 +16,15 @@ from typing import Any, Literal
 
 from tfrl.config import Config, Option, aliases, files
 from tfrl.errors import ConfigError
+from tfrl.storage.state import Json
 
-# These two have flags of their own.
-_NOT_PLAIN = ("env", "policy_class")
+_HAVE_OWN_FLAGS = ("env", "policy_class")
 _BOOLEANS = ("true", "false", "yes", "no", "on", "off", "none", "null")
 _NUMBERS = re.compile(r"[-+]?\.?\d[\d_.,eE+-]*")
 
 
 def add_help(parser: argparse.ArgumentParser, options: Mapping[str, Option], title: str, defaults: bool) -> None:
-    """Lists the fields in the parser's help. `take` is what reads them."""
+    """Lists the fields of `options` in the help of `parser`, under `title`, and with `defaults` their defaults."""
     group = parser.add_argument_group(title)
     for name, option in _flattened(options):
         words = option.help
@@ -36,15 +40,16 @@ def add_help(parser: argparse.ArgumentParser, options: Mapping[str, Option], tit
 
 
 def _flattened(options: Mapping[str, Option]) -> Iterator[tuple[str, Option]]:
+    """The fields that have a flag, with each key of a dict of settings as `field.key`."""
     for name, option in options.items():
-        if name not in _NOT_PLAIN:
+        if name not in _HAVE_OWN_FLAGS:
             yield name, option
         for key, inner in (option.keys or {}).items():
             default = option.default.get(key, inner.default)
             yield f"{name}.{key}", Option(default, inner.help, inner.kind, parse=inner.parse)
 
 
-def _kinds(option: Option | None) -> list[Any]:
+def _kinds(option: Option | None) -> list[object]:
     """The types that an option takes, with `list[int]` as `list`."""
     if option is None:
         return []
@@ -61,20 +66,35 @@ def _choices(option: Option | None) -> list[str]:
 def _placeholder(option: Option) -> str:
     if typing.get_origin(option.kind) is Literal:
         return "|".join(map(str, typing.get_args(option.kind)))
-    names = {os.PathLike: "PATH", bool: "BOOL", int: "N", float: "X", str: "TEXT", list: "LIST", dict: "DICT"}
+    names: dict[object, str] = {
+        os.PathLike: "PATH",
+        bool: "BOOL",
+        int: "N",
+        float: "X",
+        str: "TEXT",
+        list: "LIST",
+        dict: "DICT",
+    }
     return next((names[kind] for kind in _kinds(option) if kind in names), "VALUE")
 
 
-def take(
-    words: Sequence[str], options: Mapping[str, Option], other_flags: Sequence[str]
-) -> tuple[dict[str, Any], list[str]]:
-    """(the fields that the config flags set; the words that are left for the command's parser)."""
+def extract(words: Sequence[str], options: Mapping[str, Option], other_flags: Sequence[str]) -> tuple[Json, list[str]]:
+    """Takes the config flags out of a command line.
+
+    Args:
+        words: The command line.
+        options: The config's fields.
+        other_flags: The command's own flags.
+
+    Returns:
+        The fields that were set, and the words that are left for the command's parser.
+    """
     known = dict(_flattened(options))
-    fields: dict[str, Any] = {}
+    fields: Json = {}
     rest: list[str] = []
-    waiting = list(words)
-    while waiting:
-        word = waiting.pop(0)
+    remaining = list(words)
+    while remaining:
+        word = remaining.pop(0)
         flag, equals, text = word.partition("=")
         if not flag.startswith("--") or flag in (*other_flags, "--"):
             # argparse takes a negative number in any but the plainest form for a flag.
@@ -88,45 +108,45 @@ def take(
             continue
         option = known.get(name) or known.get(aliases.ALIASES.get(name, ""))
         if option is None:
-            _point_to_nearer_flag(name, known, other_flags)
-        texts = [text] if equals else _take_texts(waiting, _kinds(option), _choices(option))
+            _suggest_flag(name, known, other_flags)
+        texts = [text] if equals else _pop_value(remaining, _kinds(option), _choices(option))
         if not texts and option is not None and bool not in _kinds(option):
             raise ConfigError(f"{flag} needs a value. {option.help}")
-        fields[name] = _value(" ".join(texts), option, flag) if texts else True
+        fields[name] = _parse_value(" ".join(texts), option, flag) if texts else True
     # Whole dicts first, so that a flag for one key changes the dict wherever it stands.
     result = nested({name: value for name, value in fields.items() if "." not in name})
-    return _over(result, nested({name: value for name, value in fields.items() if "." in name}), True), rest
+    return _merged(result, nested({name: value for name, value in fields.items() if "." in name}), True), rest
 
 
-def _point_to_nearer_flag(name: str, known: Mapping[str, Option], other_flags: Sequence[str]) -> None:
-    """Raises for a name that is nearer to a flag that the `Config` could not suggest."""
+def _suggest_flag(name: str, known: Mapping[str, Option], other_flags: Sequence[str]) -> None:
+    """Raises if an unknown name resembles a flag of the command, or a dict's key. The `Config` suggests fields."""
     if "." in name or name in {*aliases.ALIASES, *aliases.REFUSED, *aliases.COUNTERPARTS}:
         return
-    beyond = {flag[2:].replace("-", "_"): flag for flag in other_flags}
-    beyond |= {field.partition(".")[2]: "--" + field.replace("_", "-") for field in known if "." in field}
-    close = difflib.get_close_matches(name, [*known, *beyond], n=1, cutoff=0.7)
+    others = {flag[2:].replace("-", "_"): flag for flag in other_flags}
+    others |= {field.partition(".")[2]: "--" + field.replace("_", "-") for field in known if "." in field}
+    close = difflib.get_close_matches(name, [*known, *others], n=1, cutoff=0.7)
     if close and close[0] not in known:
-        raise ConfigError(f"There is no flag --{name.replace('_', '-')}. Did you mean {beyond[close[0]]}?")
+        raise ConfigError(f"There is no flag --{name.replace('_', '-')}. Did you mean {others[close[0]]}?")
 
 
-def _take_texts(waiting: list[str], kinds: list[Any], choices: Sequence[str]) -> list[str]:
+def _pop_value(remaining: list[str], kinds: list[object], choices: Sequence[str]) -> list[str]:
     """Removes and returns the words that are a flag's value."""
-    if not waiting or waiting[0].startswith("--"):
+    if not remaining or remaining[0].startswith("--"):
         return []
-    if bool in kinds and waiting[0].lower() not in (*_BOOLEANS, *choices) and not _NUMBERS.fullmatch(waiting[0]):
+    if bool in kinds and remaining[0].lower() not in (*_BOOLEANS, *choices) and not _NUMBERS.fullmatch(remaining[0]):
         return []
-    texts = [waiting.pop(0)]
+    texts = [remaining.pop(0)]
     # A shell splits `[64, 64]` at the space, and a list may also be written `64 64`.
-    while waiting and not waiting[0].startswith("--"):
+    while remaining and not remaining[0].startswith("--"):
         text = "".join(texts)
         is_open = text.startswith(("[", "{")) and sum(map(text.count, "[{")) > sum(map(text.count, "]}"))
-        if not (is_open or (kinds == [list] and _NUMBERS.fullmatch(waiting[0]))):
+        if not (is_open or (kinds == [list] and _NUMBERS.fullmatch(remaining[0]))):
             break
-        texts.append(waiting.pop(0))
+        texts.append(remaining.pop(0))
     return texts
 
 
-def _value(text: str, option: Option | None, flag: str) -> Any:
+def _parse_value(text: str, option: Option | None, flag: str) -> object:
     kinds = _kinds(option)
     if text.lower() in ("none", "null") and kinds != [str] and Literal not in kinds:
         return None
@@ -143,9 +163,9 @@ def _value(text: str, option: Option | None, flag: str) -> Any:
     return files.parse(text, f"The value of {flag}")
 
 
-def nested(given: Mapping[Any, Any]) -> dict[str, Any]:
+def nested(given: Json) -> Json:
     """`{"model.use-lstm": x}` as `{"model": {"use_lstm": x}}`, so that a file may spell a field as its flag does."""
-    result: dict[str, Any] = {}
+    result: Json = {}
     for key, value in given.items():
         *groups, last = str(key).replace("-", "_").split(".")
         branch = result
@@ -161,23 +181,23 @@ def nested(given: Mapping[Any, Any]) -> dict[str, Any]:
     return result
 
 
-def apply(config: Config, given: Mapping[str, Any]) -> None:
-    """Sets fields. A dict adds to the one beneath it, unless it names another `type`."""
-    merged = dict(given)
-    for name, value in given.items():
+def apply(config: Config, layer: Json) -> None:
+    """Sets the fields of `layer` in `config`. A dict adds to the one beneath it, unless it names a `type`."""
+    fields = dict(layer)
+    for name, value in layer.items():
         if name in config and isinstance(config[name], dict) and not config.options[name].is_schedule:
-            merged[name] = {} if value is None else value  # A heading with nothing under it.
-            if isinstance(merged[name], dict) and "type" not in merged[name]:
-                over = _over(
-                    config[name], merged[name]
-                )  # A dict of settings merges by itself, but for those inside it.
-                merged[name] = over if config.options[name].keys is None else {key: over[key] for key in merged[name]}
-    config.set_fields(merged)
+            fields[name] = value = {} if value is None else value  # A heading with nothing under it.
+            if isinstance(value, dict) and "type" not in value:
+                merged = _merged(config[name], value)
+                # The config merges a dict of settings by itself, and must be told only the keys that were chosen.
+                fields[name] = merged if config.options[name].keys is None else {key: merged[key] for key in value}
+    config.set_fields(fields)
 
 
-def _over(below: Any, above: Any, across_types: bool = False) -> Any:
+def _merged(below: object, above: Any, across_types: bool = False) -> Any:
+    """Merges nested dicts. One of another `type` replaces the one below it, unless `across_types`."""
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
     if not across_types and above.get("type", below.get("type")) != below.get("type"):
         return above
-    return below | {key: _over(below.get(key), value, across_types) for key, value in above.items()}
+    return below | {key: _merged(below.get(key), value, across_types) for key, value in above.items()}

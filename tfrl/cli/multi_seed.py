@@ -1,53 +1,49 @@
 """`tfrl train --seeds`: one process for each seed, as many at once as there are cores."""
 
-import contextlib
 import os
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
-from tfrl.cli.keeping import say
-from tfrl.cli.quiet import ENDING_SIGNALS
+from tfrl.cli.autosave import handling_signals
+from tfrl.cli.console import note, say
+from tfrl.cli.run_folder import RunFolder
 from tfrl.memory import num_cores
 from tfrl.storage.checkpoint import MANIFEST
-from tfrl.storage.paths import AnyPath
 
 
-def without_flag(words: list[str], count: int) -> list[str]:
-    """A command line less `--seeds` and its `count` values."""
-    place = next(index for index, word in enumerate(words) if word.partition("=")[0] == "--seeds")
-    return words[:place] + words[place + 1 + (0 if "=" in words[place] else count) :]
+class MultiSeedRun:
+    """Runs one command for each seed.
 
+    Args:
+        words: The words after `tfrl train`, with `--seeds` among them.
+        seeds: The values of `--seeds`.
+        folder: Each seed's run and logs go to `seed-N` in it.
+    """
 
-class SideBySide:
-    """Each seed is the run that `words` would be, in `seed-N` under `out`, and under `logs`."""
-
-    def __init__(self, words: list[str], out: AnyPath, logs: AnyPath) -> None:
-        self._words, self._out, self._logs = words, out, logs
+    def __init__(self, words: list[str], seeds: list[int], folder: RunFolder) -> None:
+        flag = next(index for index, word in enumerate(words) if word.partition("=")[0] == "--seeds")
+        self._words = words[:flag] + words[flag + 1 + (0 if "=" in words[flag] else len(seeds)) :]
+        self._seeds, self._out, self._logs = seeds, folder.out, folder.logs
+        # A stop may have come before some seeds' turn, and those cannot resume. If none can, each says so.
+        begun = {seed for seed in seeds if (folder.out / f"seed-{seed}" / "checkpoint" / MANIFEST).exists()}
+        self._not_begun = set(seeds) - begun if begun else set()
+        self._width = min(len(seeds), num_cores())
+        threads = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"), str(num_cores() // self._width))
+        self._environment = threads | dict(os.environ) | {"PYTHONUNBUFFERED": "1"}
         self._running: set[subprocess.Popen[str]] = set()
         self._signal: int | None = None
 
-    def run(self, seeds: list[int]) -> int:
-        """Gives the exit status: 0 only if every seed's is."""
-        # A stop may have come before some seeds' turn. If none has a checkpoint, each says so.
-        begun = {seed for seed in seeds if (self._out / f"seed-{seed}" / "checkpoint" / MANIFEST).exists()}
-        self._not_begun = set(seeds) - begun if begun else set()
-        cores = num_cores()
-        width = min(len(seeds), cores)
-        threads = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"), str(cores // width))
-        self._environment = threads | dict(os.environ) | {"PYTHONUNBUFFERED": "1"}
-        with contextlib.ExitStack() as stack:
-            for number in ENDING_SIGNALS:
-                if signal.getsignal(number) != signal.SIG_IGN:
-                    stack.callback(signal.signal, number, signal.signal(number, self._pass_on))
-            statuses = list(stack.enter_context(ThreadPoolExecutor(width)).map(self._train, seeds))
+    def run(self) -> int:
+        """Trains all the seeds, and returns the exit status: 0 only if every seed's is."""
+        with handling_signals(self._pass_on), ThreadPoolExecutor(self._width) as pool:
+            statuses = list(pool.map(self._train, self._seeds))
         if self._signal is not None:
             say("Stopped. Each seed that had begun is saved. To go on with all, repeat the command with --resume.")
             return 128 + self._signal
-        if failed := [str(seed) for seed, status in zip(seeds, statuses, strict=True) if status]:
-            say(f"tfrl: error: these seeds failed: {', '.join(failed)}.", is_result=False)
+        if failed := [str(seed) for seed, status in zip(self._seeds, statuses, strict=True) if status]:
+            note(f"tfrl: error: these seeds failed: {', '.join(failed)}.")
             return 1
         say(f"To draw their spread: tfrl plot {self._logs}")
         return 0

@@ -1,27 +1,48 @@
-"""The parser and the kinds of argument that the commands share."""
+"""What the commands share: the argument parser, the types of arguments, and printing."""
 
 import argparse
+import contextlib
 import math
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import tfrl
 from tfrl.config import Option, files
 from tfrl.errors import ConfigError, suggest
-from tfrl.storage import checkpoint
 from tfrl.storage.paths import AnyPath, SchemeError, locate
-from tfrl.storage.state import Json
 
-T = TypeVar("T", str, str | None)
+EPISODE_LIMIT_HELP = "Cut evaluation episodes here. (default: 10,000 steps, if the environment has no time limit)"
+POLICY_CLASS_HELP = "A policy class of your own, from build_tf_policy. Its module is imported."
+
+
+def say(message: str) -> None:
+    """Prints a result. A closed pipe or a lost terminal is ignored, since the run must still be saved."""
+    with contextlib.suppress(OSError):
+        print(message, flush=True)
+
+
+def note(message: str) -> None:
+    """Prints progress, a warning or an error to standard error, as `say` does."""
+    with contextlib.suppress(OSError):
+        print(message, file=sys.stderr, flush=True)
 
 
 class Parser(argparse.ArgumentParser):
-    """Says what is wrong in one line. It takes no abbreviations, which a later flag could make ambiguous."""
+    """A parser whose errors take one line. It accepts no abbreviations, which a new flag could make ambiguous.
 
-    def __init__(self, prog: str, description: str = "", examples: Sequence[str] = (), **settings: Any) -> None:
+    Args:
+        prog: The command, such as "tfrl train".
+        description: The top of its help.
+        examples: Command lines for the end of its help.
+        **settings: Other arguments of `ArgumentParser`.
+    """
+
+    def __init__(
+        self, prog: str, description: str | None = None, examples: Sequence[str] = (), **settings: Any
+    ) -> None:
         super().__init__(
             prog,
             description=description,
@@ -33,25 +54,27 @@ class Parser(argparse.ArgumentParser):
         self.flags = ["--help"]
 
     def flag(self, *names: str, **settings: Any) -> None:
+        """`add_argument` for a flag, which is then suggested in place of a misspelt one."""
         self.flags += [name for name in names if name.startswith("--")]
         self.add_argument(*names, **settings)
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
-        given, unknown = self.parse_known_intermixed_args(words)
+        """Parses `words`, in which flags and positional arguments may be mixed."""
+        args, unknown = self.parse_known_intermixed_args(words)
         for word in unknown:
             name = word.partition("=")[0]
             if name.startswith("-"):
                 self.error(f"there is no flag {name}. {suggest(name, self.flags)}")
         if unknown:
             self.error(f"did not expect {' '.join(unknown)!r}.")
-        return given
+        return args
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
 def dashed(word: str) -> str:
-    """A flag's name may have underscores for dashes. The keys after a dot are not ours to change."""
+    """`word` with dashes for the underscores in a flag's name. A dict's key, after a dot, stays as it is."""
     if not word.startswith("--"):
         return word
     name, equals, value = word.partition("=")
@@ -59,10 +82,10 @@ def dashed(word: str) -> str:
     return head.replace("_", "-") + dot + keys + equals + value
 
 
-def number(kind: type, low: float = -math.inf) -> Callable[[str], Any]:
+def number(kind: type, low: float = -math.inf) -> Callable[[str], float]:
     """An argument type that reads numbers as config fields do, so `1e5` and `100_000` are whole numbers."""
 
-    def convert(text: str) -> Any:
+    def convert(text: str) -> float:
         try:
             return Option(None, kind=kind, low=low).check(files.parse(text, "it"), "it")
         except ConfigError as error:
@@ -72,6 +95,7 @@ def number(kind: type, low: float = -math.inf) -> Callable[[str], Any]:
 
 
 def path(text: str) -> AnyPath:
+    """An argument type for a local or a remote path."""
     if not text:  # Usually a shell variable that is not set. `Path` would take it for the current folder.
         raise argparse.ArgumentTypeError("the path is empty.")
     try:
@@ -80,19 +104,13 @@ def path(text: str) -> AnyPath:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def checkpoint_in(folder: AnyPath) -> AnyPath:
-    """A run's checkpoint, or `folder` if that is not a run."""
-    is_run = not (folder / checkpoint.MANIFEST).exists() and (folder / "checkpoint").is_dir()
-    return folder / "checkpoint" if is_run else folder
-
-
-def allow_local_module(name: Any) -> None:
+def allow_local_module(name: str | None) -> None:
     """Lets a name "module:Thing" refer to a file in the current folder, as it would under `python -m`."""
-    if isinstance(name, str) and ":" in name and str(Path.cwd()) not in sys.path:
+    if name and ":" in name and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
 
 
-def policy_class(name: str | None) -> Any:
+def policy_class(name: str | None) -> "type[tfrl.Policy] | None":
     """The class that `--policy-class MODULE:NAME` names."""
     if name is None:
         return None
@@ -104,21 +122,3 @@ def policy_class(name: str | None) -> Any:
     if not (isinstance(found, type) and hasattr(found, "get_default_config")):
         raise ConfigError(f"{name} is not a class from build_tf_policy. Write it as MODULE:NAME.")
     return found
-
-
-def policy_ids(manifest: Json) -> list[str]:
-    """Those of a checkpoint of several agents; for any other, one that stands for its only policy."""
-    return [str(own.get("id")) for own in manifest.get("policies", [{}])]
-
-
-def load_policies(path: AnyPath, ids: Sequence[T], class_name: str | None) -> "dict[T, tfrl.Policy]":
-    """`class_name` is that of `--policy-class`. Among several policies, it is for those that are not built in."""
-    members, given = checkpoint.read_manifest(path).get("policies", ()), policy_class(class_name)
-    built_in = [own["id"] for own in members if own["policy"]["built_in"]] if len(members) > 1 else []
-    return {
-        each: tfrl.load_policy(path, policy_class=None if each in built_in else given, policy_id=each) for each in ids
-    }
-
-
-LIMIT_HELP = "Cut evaluation episodes here. (default: 10,000 steps, if the environment has no time limit)"
-POLICY_CLASS_HELP = "A policy class of your own, from build_tf_policy. Its module is imported."
