@@ -1,7 +1,10 @@
 import shlex
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
+from cli_support import SMALL
 
 from tfrl.cli import main
 
@@ -19,3 +22,16 @@ def cli(tmp_path, monkeypatch, capsys):
         return printed
 
     return run
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    assert main(shlex.split(f"train ppo CartPole-v1 {SMALL} --total-steps 32 --out {folder}")) == 0
+    return folder
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    """A finished run in ./run."""
+    return Path(shutil.copytree(trained, tmp_path / "run"))
