@@ -123,7 +123,7 @@ def _sample_observations(servable: Servable, size: int, rng: np.random.Generator
 
 def _sample_leaf(servable: Servable, path: spaces.Path, leaf: _Leaf, size: int, rng: np.random.Generator) -> np.ndarray:
     """Values of a plausible size. `Box.sample` would take a bound of 1e38 at its word."""
-    shape = (size, *leaf.shape)
+    shape = (size, *(leaf.shape or ()))
     if path[:1] == (spaces.MASK_KEY,) or isinstance(leaf, gym_spaces.MultiBinary):
         return rng.integers(0, 2, shape).astype(leaf.dtype)
     if not isinstance(leaf, gym_spaces.Box):
