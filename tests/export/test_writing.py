@@ -88,7 +88,8 @@ def test_a_run_lives_on_a_remote_file_system(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = f"ram://{uuid.uuid4().hex}"
     settings = {"model": TINY, "compile": "graph", "min_sample_timesteps_per_reporting": 0, "checkpoint_every": 4}
-    with tfrl.DQN("CartPole-v1", log_dir=run, **settings) as live:
+    # With longer returns, a checkpoint also holds the rows that still wait for their rewards.
+    with tfrl.DQN("CartPole-v1", log_dir=run, n_step=1, rollout_fragment_length=4, **settings) as live:
         live.learn(8, progress=False).export(f"{run}/model.tflite")
     with tfrl.load(f"{run}/checkpoint") as resumed:
         assert_identical(resumed.replay.rows(), live.replay.rows())
