@@ -20,6 +20,7 @@ from tfrl.storage.state import Json
 
 _HAVE_OWN_FLAGS = ("env", "policy_class")
 _BOOLEANS = ("true", "false", "yes", "no", "on", "off", "none", "null")
+_PLACEHOLDERS = {os.PathLike: "PATH", bool: "BOOL", int: "N", float: "X", str: "TEXT", list: "LIST", dict: "DICT"}
 _NUMBERS = re.compile(r"[-+]?\.?\d[\d_.,eE+-]*")
 
 
@@ -49,7 +50,7 @@ def _flattened(options: Mapping[str, Option]) -> Iterator[tuple[str, Option]]:
             yield f"{name}.{key}", Option(default, inner.help, inner.kind, parse=inner.parse)
 
 
-def _kinds(option: Option | None) -> list[object]:
+def _kinds(option: Option | None) -> list[Any]:
     """The types that an option takes, with `list[int]` as `list`."""
     if option is None:
         return []
@@ -66,16 +67,7 @@ def _choices(option: Option | None) -> list[str]:
 def _placeholder(option: Option) -> str:
     if typing.get_origin(option.kind) is Literal:
         return "|".join(map(str, typing.get_args(option.kind)))
-    names: dict[object, str] = {
-        os.PathLike: "PATH",
-        bool: "BOOL",
-        int: "N",
-        float: "X",
-        str: "TEXT",
-        list: "LIST",
-        dict: "DICT",
-    }
-    return next((names[kind] for kind in _kinds(option) if kind in names), "VALUE")
+    return next((_PLACEHOLDERS[kind] for kind in _kinds(option) if kind in _PLACEHOLDERS), "VALUE")
 
 
 def extract(words: Sequence[str], options: Mapping[str, Option], other_flags: Sequence[str]) -> tuple[Json, list[str]]:
@@ -129,7 +121,7 @@ def _suggest_flag(name: str, known: Mapping[str, Option], other_flags: Sequence[
         raise ConfigError(f"There is no flag --{name.replace('_', '-')}. Did you mean {others[close[0]]}?")
 
 
-def _pop_value(remaining: list[str], kinds: list[object], choices: Sequence[str]) -> list[str]:
+def _pop_value(remaining: list[str], kinds: list[Any], choices: Sequence[str]) -> list[str]:
     """Removes and returns the words that are a flag's value."""
     if not remaining or remaining[0].startswith("--"):
         return []
