@@ -19,8 +19,8 @@ from tfrl.datasets.validation import EPISODE_ID, ColumnValidator, Spaces, choice
 from tfrl.errors import CheckpointError, DataError, UnsupportedSpaceError, import_extra
 from tfrl.nests import Columns, Nest
 from tfrl.spaces.checks import as_array
-from tfrl.storage import checkpoint, files
-from tfrl.storage.paths import PathLike, Place, read_bytes
+from tfrl.storage import atomic, checkpoint
+from tfrl.storage.paths import AnyPath, PathLike, read_bytes
 from tfrl.storage.state import Json
 
 _SCALAR_COLUMNS = ("rewards", "terminateds", "truncateds")
@@ -78,7 +78,7 @@ def read_saved(path: PathLike) -> tuple[LoggedSteps, Spaces, list[str]]:
 
 
 @contextlib.contextmanager
-def _open_hdf5(file: Place) -> Iterator[Nest]:
+def _open_hdf5(file: AnyPath) -> Iterator[Nest]:
     """An `h5py.File`. HDF5 seeks about, so a remote one is copied first."""
     h5py = import_extra("h5py", "data", "Reading an HDF5 file")
     with contextlib.ExitStack() as resources:
@@ -86,7 +86,7 @@ def _open_hdf5(file: Place) -> Iterator[Nest]:
         try:
             if not isinstance(file, Path):
                 local = Path(resources.enter_context(tempfile.TemporaryDirectory())) / "copy"
-                files.copy(file, local)
+                atomic.copy(file, local)
             if not h5py.is_hdf5(local):
                 raise DataError(
                     f"{file} is not an HDF5 file. Dataset.load reads those of d3rlpy and D4RL, a Minari folder, or a "
@@ -97,7 +97,7 @@ def _open_hdf5(file: Place) -> Iterator[Nest]:
             raise DataError(f"{file} is damaged or incomplete: {error}") from error
 
 
-def read_hdf5(file: Place) -> Columns:
+def read_hdf5(file: AnyPath) -> Columns:
     """The columns in an HDF5 `file` of d3rlpy or D4RL. They are not yet validated."""
     with _open_hdf5(file) as content:
         if "num_episodes" in content:
@@ -132,7 +132,7 @@ def _flat_layout(content: Mapping[str, Nest]) -> Columns:
     return columns | {"terminateds": ends & terminals, "truncateds": ends & ~terminals}
 
 
-def _episode_layout(content: Mapping[str, Nest], file: Place) -> Columns:
+def _episode_layout(content: Mapping[str, Nest], file: AnyPath) -> Columns:
     """Reads the layout of d3rlpy 2.x, with arrays for each episode."""
 
     def nest(name: str) -> Nest:
@@ -156,7 +156,7 @@ def _episode_layout(content: Mapping[str, Nest], file: Place) -> Columns:
     return columns | {"actions": choices_as_integers(actions)} if is_one_number else columns
 
 
-def minari_folder(place: Place) -> Place | None:
+def minari_folder(place: AnyPath) -> AnyPath | None:
     """The folder with Minari's files, or None. `place` is the data set's folder, its `data`, or the HDF5 file."""
     candidates = [place / "data", place] if place.is_dir() else [place.parent] * (place.name == MINARI_FILE)
     return next(
@@ -165,7 +165,7 @@ def minari_folder(place: Place) -> Place | None:
 
 
 def read_minari(
-    folder: Place, observation_space: Space | None, action_space: Space | None
+    folder: AnyPath, observation_space: Space | None, action_space: Space | None
 ) -> tuple[LoggedSteps, Spaces]:
     """Reads a Minari `folder` with h5py alone. `observation_space` and `action_space`, if given, replace its own."""
     try:
@@ -191,7 +191,7 @@ def read_minari(
     return LoggedSteps.concat(episodes), given
 
 
-def _minari_episodes(content: Mapping[str, Nest], given: Spaces, folder: Place) -> Iterator[LoggedSteps]:
+def _minari_episodes(content: Mapping[str, Nest], given: Spaces, folder: AnyPath) -> Iterator[LoggedSteps]:
     validator, number = ColumnValidator(given), 0
     for index in sorted(int(match[1]) for name in content if (match := re.fullmatch(r"episode_(\d+)", name))):
         group = content[f"episode_{index}"]
@@ -225,7 +225,7 @@ def _minari_nest(node: Nest, space: Space) -> Nest:
     return spaces.pack(space, (leaf_at(path, leaf) for path, leaf in spaces.leaves(space)))
 
 
-def _stated_minari_space(metadata: Json, name: str, folder: Place) -> Space:
+def _stated_minari_space(metadata: Json, name: str, folder: AnyPath) -> Space:
     if name not in metadata:
         raise DataError(f"{folder} does not state its {name}. Pass {name}= to Dataset.load.")
     try:

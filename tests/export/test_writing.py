@@ -10,8 +10,8 @@ import tensorflow as tf
 from probes import TINY, assert_identical
 
 import tfrl
-from tfrl.export import warmup
-from tfrl.storage import files, folders
+from tfrl.export import saved_model
+from tfrl.storage import atomic
 from tfrl.storage.paths import files_in, locate, read_bytes
 
 pytestmark = pytest.mark.slow
@@ -43,12 +43,19 @@ def served(folder):
 def test_an_export_replaces_the_model_and_keeps_all_else(dqn, root, monkeypatch):
     dqn.export(str(root))
     dqn.save(str(root / "checkpoint"))
-    for name in ("notes.md", "model.onnx", "assets.extra/labels", "assets/words", "variables/mine", warmup.FILE):
-        files.replace_file(root / name, name.encode())
+    for name in (
+        "notes.md",
+        "model.onnx",
+        "assets.extra/labels",
+        "assets/words",
+        "variables/mine",
+        saved_model.WARMUP_FILE,
+    ):
+        atomic.replace_file(root / name, name.encode())
     before, old = contents(root), served(root)
     dqn.policy.model.set_weights([each + 0.5 for each in dqn.policy.model.get_weights()])
     with monkeypatch.context() as patch, pytest.raises(tfrl.CheckpointError, match="No space"):
-        patch.setattr(folders.files, "copy", lambda *_: (_ for _ in ()).throw(OSError(28, "No space")))
+        patch.setattr(atomic, "copy", lambda *_: (_ for _ in ()).throw(OSError(28, "No space")))
         dqn.export(str(root))
     assert contents(root) == before
     dqn.export(str(root))
@@ -81,7 +88,8 @@ def test_a_run_lives_on_a_remote_file_system(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = f"ram://{uuid.uuid4().hex}"
     settings = {"model": TINY, "compile": "graph", "min_sample_timesteps_per_reporting": 0, "checkpoint_every": 4}
-    with tfrl.DQN("CartPole-v1", log_dir=run, **settings) as live:
+    # With longer returns, a checkpoint also holds the rows that still wait for their rewards.
+    with tfrl.DQN("CartPole-v1", log_dir=run, n_step=1, rollout_fragment_length=4, **settings) as live:
         live.learn(8, progress=False).export(f"{run}/model.tflite")
     with tfrl.load(f"{run}/checkpoint") as resumed:
         assert_identical(resumed.replay.rows(), live.replay.rows())
