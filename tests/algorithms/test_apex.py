@@ -78,7 +78,7 @@ def stat(apex, *key):
 
 
 def test_runners_write_n_step_rows_with_their_td_errors_as_priorities(apex):
-    apex.env_runner_group.request()
+    apex.trainer.collector.request(apex.env_steps, False)
     shards = saved_shards(apex)
     assert len(shards) == 2
     for rows, priorities in shards:
@@ -110,7 +110,7 @@ def test_statistics_and_callbacks_see_each_step_once(apex):
             self.steps += len([info["pid"] for info in fragment["infos"].ravel()])
 
     runner_pids(apex)
-    apex.env_runner_group.collect(0)
+    apex.trainer.count_finished()
     before, count = apex.env_steps, Count()
     weights = apex.learn(400, callbacks=[count], progress=False).policy.get_weights()
     assert count.steps == apex.env_steps - before
@@ -139,7 +139,7 @@ def test_runners_refresh_after_max_weight_sync_delay_steps_with_the_target_netwo
 
 
 def test_a_slow_learner_holds_back_the_runners_and_every_queue_is_bounded(apex, monkeypatch):
-    group, learn, seen = apex.env_runner_group, apex.policy.learn_on_batch, []
+    group, learn, seen = apex.trainer.collector, apex.policy.learn_on_batch, []
 
     def slowly(batch, **options):
         time.sleep(0.05)
@@ -167,7 +167,7 @@ def test_shards_do_not_load_tensorflow(apex):
 
 
 def test_training_goes_on_when_a_runner_and_a_shard_are_killed(apex, monkeypatch):
-    group, calls = apex.env_runner_group, []
+    group, calls = apex.trainer.collector, []
     monkeypatch.setattr(apex, "on_worker_failures", lambda *actors: calls.append(actors))
     runner, shard = group.runners.members[1], group.replay.members[0]
     victims = runner_pids(apex)[1], shard_pid(shard)
@@ -184,7 +184,7 @@ def test_training_goes_on_when_a_runner_and_a_shard_are_killed(apex, monkeypatch
     assert calls == [([runner.actor], [group.runners.members[1].actor])]
     assert stat(apex, "env_runners", "num_restarts_lifetime") == 1
     assert stat(apex, "replay", "num_rows_lost_lifetime") >= shard.size > 0
-    epsilon, weights = group.foreach_env_runner(
+    epsilon, weights = apex.env_runner_group.foreach_env_runner(
         lambda runner: (float(runner.policy.exploration.sub_exploration.epsilon), runner.policy.model.get_weights())
     )[1]
     assert epsilon == pytest.approx(0.4**8)

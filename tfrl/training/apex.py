@@ -122,10 +122,7 @@ class ApexTrainer(ReplayTrainer):
         """Turns the loop until at least one more fragment is in replay."""
         group, start = self.env_runner_group, self.env_steps
         while self.env_steps == start:
-            for report in self.collector.finished(self.config.timeout_s_sampler_manager):
-                group.count(report.rollout)
-                for listener in group.listeners if report.fragment is not None else ():
-                    listener(SampleBatch(report.fragment))
+            self.count_finished()
             if self._is_paced and len(self.replay):
                 self._pacer.earn(start, self.env_steps)
             # Back-pressure. With nothing in replay the learner cannot catch up, so sampling must go on.
@@ -135,6 +132,13 @@ class ApexTrainer(ReplayTrainer):
                 with self.metrics.log_time(("timers", "wait")):
                     self.collector.wait()
         self.sync_weights()
+
+    def count_finished(self) -> None:
+        """Counts each fragment that has reached replay, once, in the metrics, schedules and normalisers."""
+        for report in self.collector.finished(self.config.timeout_s_sampler_manager):
+            self.env_runner_group.count(report.rollout)
+            for listener in self.env_runner_group.listeners if report.fragment is not None else ():
+                listener(SampleBatch(report.fragment))
 
     def sync_weights(self) -> None:
         """Only the normaliser takes in what was sampled. Runners refresh when they are due."""

@@ -185,7 +185,7 @@ def test_training_goes_on_when_a_node_is_removed(two_nodes):
             return sys.modules["ray"].get_runtime_context().get_node_id()
 
         assert set(group.foreach_env_runner(node_of)) == {here, second.node_id}
-        assert {ray.get(shard.actor.__ray_call__.remote(node_of)) for shard in group.replay.members} == {here}
+        assert {ray.get(shard.actor.__ray_call__.remote(node_of)) for shard in apex.trainer.replay.members} == {here}
         apex.train()
         nodes.remove_node(second, allow_graceful=False)
         until(lambda: apex.metrics.peek(("env_runners", "num_restarts_lifetime")), apex.train)

@@ -40,6 +40,7 @@ class TestWholeEpisodes:
         # A field of its own makes the config's class a new one, which no other process can import.
         policy_class = tfrl.VPGPolicy.with_updates(get_default_config=lambda: {"mine": 1}, after_init=after_init)
         settings = {"exploration_config": {"type": "Counting"}, "num_env_runners": 3, "mine": 5, "seed": 0}
+        settings["normalize_rewards"] = False
         with tfrl.VPG("KnownOnlyHere-v0", policy_class=policy_class, **settings) as vpg:
             yield vpg
         del gymnasium.registry["KnownOnlyHere-v0"]
@@ -88,9 +89,9 @@ class TestWholeEpisodes:
     def test_a_runners_own_variables_are_in_the_saved_state(self, vpg):
         group = vpg.env_runner_group
         group.foreach_env_runner(lambda runner: int(runner.policy.visits.assign(runner.policy.runner_index + 4)))
-        state = group.get_state()
+        state = vpg.trainer.get_state()
         group.foreach_env_runner(lambda runner: int(runner.policy.visits.assign(0)))
-        group.set_state(state)
+        vpg.trainer.set_state(state)
         assert group.foreach_env_runner(lambda runner: int(runner.policy.visits)) == [4, 5, 6]
 
     def test_close_ends_the_runners_but_not_a_ray_that_others_use(self, vpg):
