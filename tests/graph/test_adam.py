@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfrl.graph.adam import JoinedAdam
+from tfrl.graph.packing import JoinedAdam
 
 SHAPES = [((3, 2), "float32"), ((), "float32"), ((200, 100), "float32"), ((2,), "float64"), ((4,), "float32")]
 

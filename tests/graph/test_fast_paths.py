@@ -10,7 +10,7 @@ from probes import RAW
 import tfrl
 from tfrl.graph.compilation import Compiler, nodes_of
 from tfrl.graph.packing import SMALL, side_by_side
-from tfrl.models.lstm import run_sequences
+from tfrl.models.recurrent import run_sequences
 from tfrl.policy.minibatches import permutation
 
 

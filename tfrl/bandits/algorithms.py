@@ -12,7 +12,7 @@ from tfrl.bandits.exploration import ThompsonSampling, UpperConfidenceBound, wit
 from tfrl.bandits.mixin import Bandit
 from tfrl.config import Config, Option, option
 from tfrl.errors import ConfigError, UnsupportedSpaceError
-from tfrl.exploration.factory import exploration_class
+from tfrl.exploration.base import exploration_class
 from tfrl.policy.template import build_tf_policy
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.trainer import Trainer

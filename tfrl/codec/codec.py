@@ -9,9 +9,8 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.codec import leaf_codecs
-from tfrl.codec.centering import RewardCentering
 from tfrl.codec.features import Feature, features_of, state_settings, without_mask
-from tfrl.codec.normalizers import ObservationNormalizer, RewardNormalizer
+from tfrl.codec.normalizers import ObservationNormalizer, RewardCentering, RewardNormalizer
 from tfrl.data.sample_batch import GLOBAL_STATES, STATE_COLUMNS, SampleBatch
 from tfrl.errors import DataError
 from tfrl.nests import Nest

@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from tfrl import spaces
 from tfrl.codec.features import Feature
-from tfrl.codec.moments import Moments
 from tfrl.data.returns import discounted_sums
 from tfrl.graph.variables import AddVariable
 from tfrl.spaces.lists import PRESENT
@@ -16,6 +15,53 @@ from tfrl.spaces.lists import PRESENT
 CLIP = 10.0
 _RESOLUTION = 1e-13  # Of the float64 statistics, whose sums round a constant into a little spread.
 _LEGACY_FLOOR = 1e-8  # On a variance. It flattens whatever comes in small units.
+_LONGEST_HORIZON = 1000.0  # Steps. Without discounting, a sum of rewards has no spread to measure.
+_REWARD_RESOLUTION = 1e-6  # Of a float32 reward, with a margin. A spread below this share of its size is rounding.
+_LARGEST_REWARD = 10.0  # A rare reward adds little to the spread, and would otherwise swamp a network.
+
+
+class RunningMoments:
+    """The mean and variance of all values seen, in float64, merged as by Chan, Golub and LeVeque (1979).
+
+    Before any value they are 0 and 1.
+    """
+
+    def __init__(self, add_variable: AddVariable, name: str, shape: tuple[int, ...], scope: str) -> None:
+        self.count = add_variable(f"{name}/count", np.float64(0), scope)
+        self.mean = add_variable(f"{name}/mean", np.zeros(shape), scope)
+        self.variance = add_variable(f"{name}/variance", np.ones(shape), scope)
+        self.variables = [self.count, self.mean, self.variance]
+
+    def update(self, values: tf.Tensor, mask: tf.Tensor | None = None) -> None:
+        """Adds `values` [..., *shape], where `mask` [...] is true."""
+        shape = self.mean.shape
+        values = tf.reshape(tf.cast(values, tf.float64), [-1, *shape])
+        mask = tf.ones(tf.shape(values)[:1], tf.bool) if mask is None else mask
+        # A compiled loop reports a NaN only afterwards, and it must not have stuck here.
+        is_finite = tf.reduce_all(tf.math.is_finite(values), list(range(1, len(shape) + 1)))
+        mask = tf.reshape(tf.reshape(mask, [-1]) & is_finite, [-1] + [1] * len(shape))
+        count = tf.reduce_sum(tf.cast(mask, tf.float64))
+        zero = tf.zeros((), tf.float64)
+        mean = tf.math.divide_no_nan(tf.reduce_sum(tf.where(mask, values, zero), 0), count)
+        squares = tf.reduce_sum(tf.where(mask, tf.square(values - mean), zero), 0)
+        self._merge(count, mean, tf.math.divide_no_nan(squares, count))
+
+    def absorb(self, other: "RunningMoments") -> None:
+        """Moves all that `other` has seen into these."""
+        self._merge(other.count, other.mean, other.variance)
+        other.clear()
+
+    def clear(self) -> None:
+        self.count.assign(0.0)
+        self.mean.assign(tf.zeros_like(self.mean))
+        self.variance.assign(tf.ones_like(self.variance))
+
+    def _merge(self, count: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> None:
+        share = tf.math.divide_no_nan(count, self.count + count)
+        gap = mean - self.mean
+        self.variance.assign((1 - share) * self.variance + share * variance + share * (1 - share) * gap**2)
+        self.mean.assign_add(share * gap)
+        self.count.assign_add(count)
 
 
 class ObservationNormalizer:
@@ -43,15 +89,15 @@ class ObservationNormalizer:
         self._column, prefix = column, "obs" if column == "obs" else f"obs_{column}"
         self._is_legacy = is_legacy
         self.followers: list[ObservationNormalizer] = []  # Of other columns, which move when this does.
-        self.moments: dict[spaces.Path, Moments] = {}
-        self._waiting: dict[spaces.Path, Moments] = {}
+        self.moments: dict[spaces.Path, RunningMoments] = {}
+        self._waiting: dict[spaces.Path, RunningMoments] = {}
         self._features = {feature.path: feature for feature in features}
-        self._twins: dict[spaces.Path, spaces.Path] = {}
+        self._pooled_with: dict[spaces.Path, spaces.Path] = {}
         for index, feature in enumerate(features):
             if is_wanted(feature):
                 path, shape = feature.path, feature.leaf.shape or ()
-                self.moments[path] = Moments(add_variable, f"{prefix}_moments/{index}", shape, "shared")
-                self._waiting[path] = Moments(add_variable, f"{prefix}_waiting/{index}", shape, "learner")
+                self.moments[path] = RunningMoments(add_variable, f"{prefix}_moments/{index}", shape, "shared")
+                self._waiting[path] = RunningMoments(add_variable, f"{prefix}_waiting/{index}", shape, "learner")
 
     @property
     def columns(self) -> list[str]:
@@ -72,9 +118,9 @@ class ObservationNormalizer:
     def pool(self, first: str, second: str) -> None:
         """Makes two keys of the observation count each other's values too, for one may come to stand for the other."""
         for path in self.moments:
-            twin = (second if path[:1] == (first,) else first, *path[1:])
-            if path[:1] in ((first,), (second,)) and twin in self.moments:
-                self._twins[path] = twin
+            partner = (second if path[:1] == (first,) else first, *path[1:])
+            if path[:1] in ((first,), (second,)) and partner in self.moments:
+                self._pooled_with[path] = partner
 
     def observe(self, fragment: Mapping[str, tf.Tensor]) -> None:
         for path, waiting in self._waiting.items():
@@ -82,8 +128,8 @@ class ObservationNormalizer:
             if (home := self._features[path].list_path) is not None:  # The items of a list share their statistics.
                 is_real = is_real[..., None] & (tf.cast(spaces.pick(seen, home)[PRESENT], tf.int32) > 0)
             waiting.update(spaces.pick(seen, path), is_real)
-            if path in self._twins:
-                self._waiting[self._twins[path]].update(spaces.pick(seen, path), is_real)
+            if path in self._pooled_with:
+                self._waiting[self._pooled_with[path]].update(spaces.pick(seen, path), is_real)
         for each in self.followers:
             each.observe(fragment)
 
@@ -103,7 +149,7 @@ class RewardNormalizer:
 
     def __init__(self, gamma: float, add_variable: AddVariable, is_legacy: bool = False) -> None:
         self._gamma, self._floor = gamma, _LEGACY_FLOOR if is_legacy else 0.0
-        self.moments = Moments(add_variable, "return_moments", (), "shared")
+        self.moments = RunningMoments(add_variable, "return_moments", (), "shared")
 
     def scale(self) -> tf.Tensor:
         # Returns that never vary, as in one-step episodes with one reward, have no spread to divide by.
@@ -133,3 +179,84 @@ class RewardNormalizer:
         returns = discounted_sums(rewards[::-1], carried[::-1])[::-1][1:]
         self.moments.update(returns, valid)
         return returns[-1] * going_on[-1]
+
+
+class RewardCentering:
+    """Changes rewards so that each value V becomes (V - offset) / scale, whatever the policy.
+
+    The offset is what the mean step is worth, for as long as episodes go on. Where nothing terminates, this is reward
+    centring (Naik et al. 2024, arXiv:2405.09999). A step that terminates gives up the whole offset, which makes it
+    shaping by a constant potential (Ng, Harada and Russell 1999), so the best policy stays the same there too.
+
+    The scale is the spread that a return would have if its rewards were independent. No reward is clipped.
+
+    Args:
+        gamma: The discount per step.
+        add_variable: Registers the statistics.
+    """
+
+    def __init__(self, gamma: float, add_variable: AddVariable) -> None:
+        self._gamma = float(np.float32(gamma))  # As losses have it.
+        # Of the steps that go on, and of those that terminate.
+        self._moments = [RunningMoments(add_variable, f"reward_{kind}", (), "shared") for kind in ("ongoing", "final")]
+        self._lowest = add_variable("reward_lowest", np.zeros(2), "shared")
+        self._highest = add_variable("reward_highest", np.zeros(2), "shared")
+        self._offset = add_variable("reward_offset", np.float64(0), "shared")
+        self._scale = add_variable("reward_scale", np.float64(1), "shared")
+        self._is_flat = add_variable("reward_is_flat", False, "shared")
+
+    def scale(self) -> tf.Tensor:
+        return tf.cast(self._scale, tf.float32)
+
+    def offset(self) -> tf.Tensor:
+        return tf.cast(self._offset, tf.float32)
+
+    def is_flat(self) -> tf.Tensor:
+        """Whether steps were counted, and centring leaves nothing of their rewards."""
+        return self._is_flat.read_value()
+
+    def __call__(self, rewards: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        return tf.cast((tf.cast(rewards, tf.float64) - self._offset * self._share(batch)) / self._scale, tf.float32)
+
+    def restored(self, rewards: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        return tf.cast(tf.cast(rewards, tf.float64) * self._scale + self._offset * self._share(batch), tf.float32)
+
+    def _share(self, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        """How much of the offset each row uses up: what its target does not get back from the next value."""
+        discounts = tf.cast(batch["discounts"], tf.float64) if "discounts" in batch else np.float64(self._gamma)
+        return 1 - discounts * (1 - tf.cast(batch.get("terminateds", False), tf.float64))
+
+    def observe(self, batch: Mapping[str, tf.Tensor], running: tf.Tensor) -> tf.Tensor:
+        """Counts steps, in any order and shape. `running` is handed back, for no return need be carried."""
+        rewards = tf.cast(batch["rewards"], tf.float64)
+        is_real = batch["loss_mask"] & tf.math.is_finite(rewards)
+        kinds = [is_real & ~batch["terminateds"], is_real & batch["terminateds"]]
+        if "discounts" in batch and self._gamma < 1:  # A sum of several steps counts as their mean.
+            rewards = tf.where(kinds[0], rewards * (1 - self._gamma) / self._share(batch), rewards)
+        had_any, endless = tf.stack([each.count > 0 for each in self._moments]), np.float64(np.inf)
+        for moments, is_kind in zip(self._moments, kinds, strict=True):
+            moments.update(rewards, is_kind)
+        for bound, sign in ((self._lowest, -1), (self._highest, 1)):
+            new = tf.stack([tf.reduce_max(tf.where(is_kind, sign * rewards, -endless)) for is_kind in kinds])
+            furthest = tf.maximum(new, tf.where(had_any, sign * bound, -endless))
+            bound.assign(tf.where(tf.math.is_finite(furthest), sign * furthest, bound))
+        self._update_units()
+        return running
+
+    def _update_units(self) -> None:
+        counts, means, variances = (tf.stack(each) for each in zip(*(m.variables for m in self._moments), strict=True))
+        odds = tf.math.divide_no_nan(counts, tf.reduce_sum(counts))  # [2], as are the others.
+        discounts = np.array([self._gamma, 0.0])
+        offset = tf.math.divide_no_nan(tf.reduce_sum(odds * means), tf.reduce_sum(odds * (1 - discounts)))
+        centres = offset * (1 - discounts)
+        spread = tf.sqrt(tf.reduce_sum(odds * (variances + tf.square(means - centres))))
+        reach = tf.reduce_max(tf.sign(counts) * tf.maximum(self._highest - centres, centres - self._lowest))
+        horizon = 1 / tf.maximum(1 - tf.reduce_sum(odds * discounts**2), 1 / _LONGEST_HORIZON)
+        # While all rewards are alike, their size is the only unit there is.
+        size = tf.reduce_sum(odds * tf.abs(means))
+        has_spread = spread > _REWARD_RESOLUTION * size
+        self._is_flat.assign(~has_spread & (tf.reduce_sum(counts) > 0))
+        spread = tf.where(has_spread, spread, size)
+        scale = tf.maximum(spread * tf.sqrt(horizon), reach / _LARGEST_REWARD)
+        self._offset.assign(offset)
+        self._scale.assign(tf.where(scale > 0, scale, np.float64(1)))

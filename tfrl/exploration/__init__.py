@@ -7,10 +7,9 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     "tfrl",
     submod_attrs={
         "exploration.base": ["Draw", "Exploration", "Greedy", "StochasticSampling"],
-        "exploration.epsilon_greedy": ["EpsilonGreedy"],
+        "exploration.epsilon_greedy": ["EpsilonGreedy", "PerWorkerEpsilonGreedy"],
         "exploration.neighbours": ["compute_states_entropy"],
-        "exploration.noise": ["GaussianNoise", "OrnsteinUhlenbeckNoise"],
-        "exploration.per_worker": ["PerWorkerEpsilonGreedy", "PerWorkerOrnsteinUhlenbeckNoise"],
+        "exploration.noise": ["GaussianNoise", "OrnsteinUhlenbeckNoise", "PerWorkerOrnsteinUhlenbeckNoise"],
         "exploration.re3": ["RE3", "update_beta"],
         "bandits.exploration": ["ThompsonSampling", "UpperConfidenceBound"],
     },

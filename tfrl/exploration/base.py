@@ -1,6 +1,7 @@
 """`Exploration`: how a policy turns its distribution into the action that it takes."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
@@ -8,14 +9,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrl import nests
+import tfrl.exploration
+from tfrl import nests, registry
 from tfrl.codec.codec import Codec
 from tfrl.config import Config
+from tfrl.config.frozen import copy_plain
 from tfrl.config.options import Option
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.graph import control_flow, seeds
+from tfrl.errors import ConfigError, suggest
+from tfrl.graph import seeds
+from tfrl.graph.compilation import call_traced
 from tfrl.models.distributions import ActionDistribution, uniform
 from tfrl.schedules import Schedule
+
+_PACKAGE = "tfrl.exploration"
 
 
 class Explorer(Protocol):
@@ -83,11 +90,11 @@ class Exploration:
 
     def prepare_for_update(self, batch: SampleBatch) -> Mapping[str, Any]:
         """`before_loss` for a batch that is about to be learned from. Unlike that, it may move state."""
-        return control_flow.call(self.before_loss, batch)
+        return call_traced(self.before_loss, batch)
 
     def explore_or_warm_up(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         """`explore`, or a uniform draw while `random_timesteps` last."""
-        draw = control_flow.call(self.explore, dist, state, seed)
+        draw = call_traced(self.explore, dist, state, seed)
         if not self.random_timesteps:
             return draw
         random = uniform(self.policy.action_space, num_rows(draw.actions), dist.mask)
@@ -117,6 +124,11 @@ def setting(name: str, value: Any, kind: Any, **rules: Any) -> Any:
     return Option(None, kind=kind, **rules).check(value, f"exploration_config.{name}")
 
 
+def per_worker_level(policy: Explorer) -> float:
+    """0.4 ** (1 + 7 i / max(N - 1, 1)) for runner i of N. The learner's own policy counts as runner 0."""
+    return 0.4 ** (1 + 7 * (policy.runner_index or 0) / max(policy.config.num_env_runners - 1, 1))
+
+
 def num_rows(actions: Any) -> tf.Tensor:
     return tf.shape(nests.flatten(actions)[0])[0]
 
@@ -130,3 +142,45 @@ def choose(condition: tf.Tensor, if_true: Any, if_false: Any) -> Any:
         return tf.where(wide, tf.cast(first, second.dtype), second)
 
     return nests.map_leaves(pick, if_true, if_false)
+
+
+def make_exploration(policy: Explorer, config: Mapping[str, Any]) -> Exploration:
+    if not isinstance(config, Mapping) or "type" not in config:
+        raise ConfigError(f'An exploration is a dict such as {{"type": "EpsilonGreedy"}}, not {config!r}.')
+    settings = copy_plain(dict(config))
+    cls = exploration_class(settings.pop("type"))
+    known = set(_keywords(cls))
+    for name in settings.keys() - known:
+        raise ConfigError(f"exploration_config: {cls.__name__} has no setting {name!r}. {suggest(name, known)}")
+    return cls(policy, **settings)
+
+
+def exploration_class(kind: object) -> type[Exploration]:
+    """The class itself, or by name a built-in one or one that this program has defined. Nothing is imported."""
+    if isinstance(kind, type) and issubclass(kind, Exploration):
+        return kind
+    module, _, name = str(kind).rpartition(".")
+    found = None if module else registry.built_in(name, Exploration, _PACKAGE)
+    if found := found or registry.users_own(name, Exploration, module, _PACKAGE):
+        return found
+    known = [name for name in tfrl.exploration.__all__ if name[0].isupper() and name not in ("Draw", "Exploration")]
+    raise ConfigError(
+        f"Unknown exploration type {kind!r}. {suggest(kind, known)} A class of your own must subclass "
+        "tfrl.exploration.Exploration, and be defined before it is named."
+    )
+
+
+def saved_name(cls: type) -> str:
+    """The name that leads back to a class. With its module, if the bare one would lead to a built-in namesake."""
+    is_hidden = registry.built_in(cls.__name__, object, _PACKAGE) not in (None, cls)
+    return f"{cls.__module__}.{cls.__name__}" if is_hidden else cls.__name__
+
+
+def _keywords(cls: type) -> Iterator[str]:
+    """The settings that a class takes, through `**settings` too."""
+    for base in cls.__mro__:
+        if "__init__" in vars(base):
+            parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[2:]
+            yield from (each.name for each in parameters if each.kind is not each.VAR_KEYWORD)
+            if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+                return

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.errors import ConfigError, UnsupportedSpaceError
-from tfrl.exploration.base import Draw, Exploration, Explorer, choose, num_rows, setting
+from tfrl.exploration.base import Draw, Exploration, Explorer, choose, num_rows, per_worker_level, setting
 from tfrl.graph import seeds
 from tfrl.models.distributions import ActionDistribution, uniform
 from tfrl.schedules import Schedule
@@ -67,3 +67,13 @@ class EpsilonGreedy(Exploration):
 
     def stats(self) -> dict[str, Any]:
         return {"epsilon": self.epsilon}
+
+
+class PerWorkerEpsilonGreedy(EpsilonGreedy):
+    """Epsilon falls from 0.4 on the first runner to 0.4 ** 8 on the last, and never changes."""
+
+    def __init__(self, policy: Explorer, *, random_timesteps: int = 0) -> None:
+        super().__init__(policy, epsilon=per_worker_level(policy), random_timesteps=random_timesteps)
+
+    def stats(self) -> dict[str, Any]:
+        return {}  # The learner's epsilon says nothing about the runners'.

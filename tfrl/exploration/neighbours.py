@@ -16,6 +16,7 @@ import tensorflow as tf
 from tfrl.config.options import Option
 from tfrl.errors import DataError
 from tfrl.graph.chunks import size_of
+from tfrl.graph.variables import AddVariable, first_copy
 
 _MAX_SCORES = 2**23  # In one block: 32 MB of float32.
 _MAX_ROWS = 256  # In one block.
@@ -23,6 +24,9 @@ _GROUP = 16  # Scores that one maximum stands for.
 _SPARE = 2  # Candidates beyond the k-th. The gap to the last of them is what proves the k-th right.
 _TIE = 1e-5  # Squared distances that differ by less than this share count as equal.
 _POSITIVE = Option(None, kind=int, low=1)
+_EMPTY = np.iinfo(np.int64).min
+# One observation gives embeddings this far apart, as a share of their norm, in batches of different sizes.
+_RESOLUTION = 1e-5
 
 # Indices of rows [B] -> (their squared distances [B], whether each is proved right [B]).
 _Search: TypeAlias = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
@@ -89,7 +93,7 @@ def kth_distances(
     total, width = size_of(points, 0), size_of(points, 1)
     queries, wanted = points[:num_queries], counted[:num_queries]
     rank = tf.minimum(k, tf.reduce_sum(tf.cast(counted, tf.int32)) - 1)  # k, or as many others as there are.
-    num_candidates = at_most(k + 1 + _SPARE, total)  # A row nominates itself too.
+    num_candidates = _at_most(k + 1 + _SPARE, total)  # A row nominates itself too.
     floor = resolution**2 * _squared_norms(queries)
 
     def measure(rows: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
@@ -130,12 +134,12 @@ def kth_distances(
         return measure(rows, nearest.indices), tf.constant([True])
 
     # A block holds a score for each point, and then a difference for each candidate.
-    block = at_most(at_most(_MAX_SCORES // (total + num_candidates * width + 1) + 1, _MAX_ROWS), num_queries)
+    block = _at_most(_at_most(_MAX_SCORES // (total + num_candidates * width + 1) + 1, _MAX_ROWS), num_queries)
     state = tf.zeros([num_queries], points.dtype), wanted & (rank > 0)
     # A GPU may multiply float32 with 10 bits of precision, for which the bound above does not hold.
     for dtype in [tf.float64] if tf.config.get_visible_devices("GPU") else [tf.float32, tf.float64]:
         state = _refine(functools.partial(by_product, dtype), block, *state)
-        block = at_most(block, _MAX_ROWS // 4)  # Few rows are left, and a block costs the same however full.
+        block = _at_most(block, _MAX_ROWS // 4)  # Few rows are left, and a block costs the same however full.
     return tf.sqrt(_refine(lambda: by_subtraction, 1, *state)[0])
 
 
@@ -146,7 +150,7 @@ def _refine(
     count = tf.reduce_sum(tf.cast(pending, tf.int32))
 
     def run() -> tuple[tf.Tensor, tf.Tensor]:
-        search, queue = make_search(), true_indices(pending, size_of(pending, 0))
+        search, queue = make_search(), _true_indices(pending, size_of(pending, 0))
 
         def step(start: tf.Tensor, squares: tf.Tensor, pending: tf.Tensor) -> tuple[tf.Tensor, ...]:
             rows = tf.gather(queue, tf.minimum(start + tf.range(block), count - 1))  # The last may repeat.
@@ -172,7 +176,7 @@ def _highest(scores: tf.Tensor, count: Any) -> tuple[tf.Tensor, tf.Tensor]:
     """
     rows, num_groups = size_of(scores, 0), size_of(scores, 1) // _GROUP
     groups = tf.reshape(scores, [-1, _GROUP])
-    maxima, chosen = tf.math.top_k(tf.reshape(tf.reduce_max(groups, 1), [rows, -1]), at_most(count, num_groups))
+    maxima, chosen = tf.math.top_k(tf.reshape(tf.reduce_max(groups, 1), [rows, -1]), _at_most(count, num_groups))
     members = tf.reshape(tf.gather(groups, chosen + num_groups * tf.range(rows)[:, None]), [rows, -1])
     # `count` members reach the lowest of those maxima. Levelling the rest spares `top_k` most of its swaps.
     bar = tf.where(count <= num_groups, maxima[:, -1:], scores.dtype.min)
@@ -184,7 +188,7 @@ def _squared_norms(points: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.square(points), -1)
 
 
-def true_indices(flags: tf.Tensor, size: Any) -> tf.Tensor:
+def _true_indices(flags: tf.Tensor, size: Any) -> tf.Tensor:
     """Where the last `size` true `flags` are, in order, and then zeros: `tf.where` with a fixed shape."""
     ones = tf.cast(flags, tf.int32)
     places = tf.cumsum(ones, exclusive=True) - tf.maximum(tf.reduce_sum(ones) - size, 0)
@@ -192,6 +196,77 @@ def true_indices(flags: tf.Tensor, size: Any) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(tf.range(size_of(flags, 0)), tf.where(flags, places, -1), size)
 
 
-def at_most(size: Any, limit: Any) -> Any:
+def _at_most(size: Any, limit: Any) -> Any:
     """The smaller of two sizes, as a Python int if both are."""
     return min(size, limit) if isinstance(size, int) and isinstance(limit, int) else tf.minimum(size, limit)
+
+
+class EmbeddingMemory:
+    """The newest `size` embeddings, each under the id of its row.
+
+    Ids tell a row from its copies: replay draws it again while it is still here, or twice in one batch. Two rows
+    with equal embeddings are two visits, and each other's neighbours.
+    """
+
+    def __init__(self, add_variable: AddVariable, name: str, size: int, width: int) -> None:
+        self.size = size
+        if size:
+            # A mirrored variable takes no scatter of this kind, and only the first device ever searches.
+            self._embeds = first_copy(add_variable(f"{name}/embeds", np.zeros((size, width), np.float32), "learner"))
+            self._ids = add_variable(f"{name}/ids", np.full(size, _EMPTY), "learner")
+            self._num_added = add_variable(f"{name}/num_added", 0, "learner")
+
+    def distances(
+        self, embeds: tf.Tensor, is_real: tf.Tensor, ids: tf.Tensor | None, k: int
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """From each of `embeds` [B, D] to its k-th nearest other row, in the batch or here.
+
+        Without `ids` [B], every row is distinct and new. Rows where `is_real` [B] is false take no part.
+        Gives (distances [B], whether each had a neighbour to measure [B]).
+        """
+        count, counted = size_of(embeds, 0), is_real
+        if ids is not None:
+            firsts = _first_copies(ids, is_real)
+            counted &= firsts == tf.range(count)
+        if self.size:
+            held = self._ids != _EMPTY
+            if ids is not None:  # The copy in the batch stands for the one here.
+                held &= ~_is_among(self._ids, tf.where(is_real, ids, _EMPTY))
+            embeds, counted = tf.concat([embeds, self._embeds], 0), tf.concat([counted, held], 0)
+        found = kth_distances(embeds, counted, count, k, _RESOLUTION)
+        is_measured = is_real & (tf.reduce_sum(tf.cast(counted, tf.int32)) > 1)
+        return tf.where(is_measured, found if ids is None else tf.gather(found, firsts), 0.0), is_measured
+
+    def lacks(self, ids: tf.Tensor, is_real: tf.Tensor) -> tf.Tensor:
+        """Which rows [B] are neither here nor copies of an earlier row of the batch."""
+        is_first = is_real & (_first_copies(ids, is_real) == tf.range(size_of(ids, 0)))
+        return is_first & ~_is_among(ids, self._ids) if self.size else is_first
+
+    def add(self, embeds: tf.Tensor, ids: tf.Tensor, wanted: tf.Tensor) -> None:
+        """Writes the `wanted` [B] rows over the oldest. If they do not all fit, the last ones stay."""
+        if not self.size:
+            return
+        span = _at_most(size_of(embeds, 0), self.size)
+        rows, steps = _true_indices(wanted, span), tf.range(span, dtype=tf.int64)
+        count = tf.minimum(tf.reduce_sum(tf.cast(wanted, tf.int64)), tf.cast(span, tf.int64))
+        slots = (self._num_added + steps) % self.size
+        # Slots beyond `count` are given what they hold, so that no shape depends on the data.
+        for variable, new, is_new in (
+            (self._embeds, embeds, steps[:, None] < count),
+            (self._ids, ids, steps < count),
+        ):
+            values = tf.where(is_new, tf.gather(new, rows), tf.gather(variable, slots))
+            variable.scatter_nd_update(slots[:, None], values)
+        self._num_added.assign_add(count)
+
+
+def _first_copies(ids: tf.Tensor, is_real: tf.Tensor) -> tf.Tensor:
+    """For each row [B], the index of the first real row with its id. Padding gets any index."""
+    count = size_of(ids, 0)
+    return tf.reduce_min(tf.where((ids[:, None] == ids) & is_real, tf.range(count), count - 1), 1)
+
+
+def _is_among(ids: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
+    """Whether each of `ids` [A] is one of `others` [B], without an [A, B] table."""
+    ordered = tf.math.top_k(others, size_of(others, 0)).values[::-1]
+    return tf.gather(ordered, tf.searchsorted(ordered[:-1], ids)) == ids

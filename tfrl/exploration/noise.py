@@ -8,7 +8,7 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl.errors import ConfigError, UnsupportedSpaceError
-from tfrl.exploration.base import Draw, Exploration, Explorer, setting
+from tfrl.exploration.base import Draw, Exploration, Explorer, per_worker_level, setting
 from tfrl.graph import seeds
 from tfrl.models.distributions import ActionDistribution
 from tfrl.schedules import Schedule
@@ -97,3 +97,32 @@ class OrnsteinUhlenbeckNoise(ActionNoise):
         kick = self.sigma * seeds.normal(tf.shape(best), seed)
         noise = (1 - self.theta) * state[0] + kick if state else kick / math.sqrt(1 - (1 - self.theta) ** 2)
         return Draw(self._add(best, self.base_scale * noise), state=[noise])
+
+
+class PerWorkerOrnsteinUhlenbeckNoise(OrnsteinUhlenbeckNoise):
+    """The noise's scale falls from 0.4 on the first runner to 0.4 ** 8 on the last, and never changes.
+
+    `ou_base_scale` is 1 / 0.4 unless given, so the first runner explores as much as DDPG does alone. With
+    one or two runners it is the only one that explores.
+    """
+
+    def __init__(
+        self,
+        policy: Explorer,
+        *,
+        ou_theta: float = 0.15,
+        ou_sigma: float = 0.2,
+        ou_base_scale: float = 2.5,
+        random_timesteps: int = 0,
+    ) -> None:
+        super().__init__(
+            policy,
+            ou_theta=ou_theta,
+            ou_sigma=ou_sigma,
+            ou_base_scale=ou_base_scale,
+            initial_scale=per_worker_level(policy),
+            random_timesteps=random_timesteps,
+        )
+
+    def stats(self) -> dict[str, Any]:
+        return {}  # The learner's scale says nothing about the runners'.

@@ -1,23 +1,22 @@
 """RE3: a reward for novel states, from a random encoder (Seo et al. 2021, arXiv:2102.09430)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
 
 from tfrl import losses, schedules
-from tfrl.codec.moments import Moments
+from tfrl.codec.normalizers import RunningMoments
 from tfrl.config.options import Option, check_keys
 from tfrl.config.sections import ENCODER_OPTIONS, merge_exploration
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError, suggest, warn_idle
-from tfrl.exploration.auto_weight import AutoWeight
-from tfrl.exploration.base import Draw, Exploration, Explorer, setting
-from tfrl.exploration.embedding_memory import EmbeddingMemory
-from tfrl.exploration.factory import exploration_class, make_exploration
+from tfrl.exploration.base import Draw, Exploration, Explorer, exploration_class, make_exploration, setting
+from tfrl.exploration.neighbours import EmbeddingMemory
 from tfrl.exploration.random_encoder import RandomEncoder
 from tfrl.graph import seeds
+from tfrl.graph.variables import AddVariable
 from tfrl.models.distributions import ActionDistribution
 from tfrl.schedules import Schedule
 
@@ -25,6 +24,9 @@ LEARNER_COLUMNS = ("obs_embeds", "embed_ids")  # Only the learner's postprocessi
 _NAMED_SCHEDULES = ("constant", "linear_decay")
 _BETA, _RHO = 0.005, 0.01
 _WEIGHT = Option(None, kind=Schedule, low=0)
+# A bonus at every step pays for not finishing. Some hundreds of steps must together stay below a rare prize.
+_SHARE_OF_PRIZE = 0.005
+_ROUNDING = 1e-6  # What centring leaves of rewards that are all alike, as a share of its offset.
 
 
 def update_beta(beta_schedule: str | Schedule, beta: float, rho: float, step: int) -> float:
@@ -114,7 +116,7 @@ class RE3(Exploration):
         for index, variable in enumerate(self._encoder.variables):
             policy.add_variable(f"re3/encoder/{index}", variable)
         self._memory = EmbeddingMemory(policy.add_variable, "re3/memory", memory_size, self._width)
-        self._moments = Moments(policy.add_variable, "re3/distances", (), "learner")
+        self._moments = RunningMoments(policy.add_variable, "re3/distances", (), "learner")
         self._weight = policy.add_schedule("re3/beta", weight)
         self._auto = None
         if is_auto and isinstance(beta_schedule, str):
@@ -260,3 +262,35 @@ def _warn_if_overruled(beta_schedule: Any, beta: Any, rho: float) -> None:
         warn_idle("exploration_config.rho", 'beta_schedule is not "linear_decay"')
     if not is_named and beta != _BETA:
         warn_idle("exploration_config.beta", "the values of beta_schedule are the weights")
+
+
+class AutoWeight:
+    """The larger of the rewards' steady part, |mean| - std, and a small share of the largest reward.
+
+    A reward that comes at every step, such as a cost of 1, teaches nothing until the goal is found, and a bonus must be
+    as large to show beside it. A rare reward has no steady part. Nor has a centred one.
+
+    Args:
+        add_variable: Registers the statistics.
+        name: Their prefix.
+        units: Gives the (scale, offset) of the rewards at present.
+    """
+
+    def __init__(self, add_variable: AddVariable, name: str, units: Callable[[], tuple[tf.Tensor, tf.Tensor]]) -> None:
+        self._moments = RunningMoments(add_variable, name, (), "learner")
+        self._largest, self._units = add_variable(f"{name}/largest", 0.0, "learner"), units
+        self.variables = [*self._moments.variables, self._largest]
+
+    def observe(self, rewards: tf.Tensor, is_real: tf.Tensor) -> None:
+        """Both are [rows]."""
+        rewards = tf.cast(rewards, tf.float32) * self._units()[0]
+        is_real &= tf.math.is_finite(rewards)
+        self._moments.update(rewards, is_real)
+        self._largest.assign(tf.maximum(self._largest, tf.reduce_max(tf.where(is_real, tf.abs(rewards), 0.0))))
+
+    def value(self) -> tf.Tensor:
+        steady = tf.cast(tf.abs(self._moments.mean) - tf.sqrt(self._moments.variance), tf.float32)
+        scale, offset = self._units()
+        weight = tf.maximum(steady, _SHARE_OF_PRIZE * self._largest) / scale
+        # Before any reward, the prize counts as 1.
+        return tf.where(self._largest > _ROUNDING * tf.abs(offset), weight, _SHARE_OF_PRIZE)

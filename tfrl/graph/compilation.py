@@ -7,13 +7,13 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
-from tfrl.graph import control_flow, reuse
+from tfrl.graph import reuse
 from tfrl.nests import Nest
 
 T = TypeVar("T")
@@ -21,6 +21,8 @@ Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
 
 # True while a trace is bound for XLA whatever its ops, as under compile="xla".
 tracing_for_xla = contextvars.ContextVar("tracing_for_xla", default=False)
+# AutoGraph slows tracing and rewords errors, so it is on only for a second try at a trace that needs it.
+_use_autograph = contextvars.ContextVar("converting", default=False)
 
 _CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative"}
 # Ops that XLA cannot compile or whose seeds it ignores, and ops that it makes much slower on a CPU.
@@ -202,8 +204,8 @@ class Compiler:
             return Compiled(
                 lambda flat: _arrays(concrete(*(flat[index] for index in used))), concrete.variables, concrete
             )
-        twin = reuse.registered(concrete)
-        name = twin.name  # Were the op to look it up, it would swallow a Ctrl-C that came just then.
+        shared = reuse.registered(concrete)
+        name = shared.name  # Were the op to look it up, it would swallow a Ctrl-C that came just then.
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
         as_nest = nests.picker(nests.unflatten_as(concrete.structured_outputs, list(range(len(dtypes)))))
         as_array: Callable[[tf.Tensor], Nest] = np.asarray if as_views else operator.methodcaller("numpy")
@@ -214,12 +216,12 @@ class Compiler:
             outputs = tf.raw_ops.StatefulPartitionedCall(args=args, Tout=dtypes, f=name)
             return as_nest(list(map(as_array, outputs)) if dtypes else [])
 
-        return Compiled(call, concrete.variables, twin)
+        return Compiled(call, concrete.variables, shared)
 
     def trace(self, function: Callable[..., Nest], *args: Nest, jit: bool = False) -> Concrete:
         """The concrete function for nests of tensors or their specs."""
         specs = nests.map_leaves(_spec, args)
-        xla_token, flow_token = tracing_for_xla.set(jit), control_flow.converting.set(self._autograph)
+        xla_token, flow_token = tracing_for_xla.set(jit), _use_autograph.set(self._autograph)
         try:
             return tf.function(function, autograph=False, jit_compile=jit or None).get_concrete_function(*specs)
         except tf.errors.OperatorNotAllowedInGraphError:
@@ -229,7 +231,7 @@ class Compiler:
             return self.trace(function, *args, jit=jit)
         finally:
             tracing_for_xla.reset(xla_token)
-            control_flow.converting.reset(flow_token)
+            _use_autograph.reset(flow_token)
 
     def stage(self, function: Callable[..., Nest], *examples: Nest) -> Stage:
         """A part of a larger trace, for arguments like `examples`, under XLA if that suits it."""
@@ -291,3 +293,41 @@ def ops_in_use(graph: tf.Graph, with_reads: bool = True) -> set[tf.Operation]:
             reached.add(op)
             waiting += [tensor.op for tensor in op.inputs] + (op.control_inputs if with_reads else [])
     return reached
+
+
+def call_traced(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, for a function that a user may have written."""
+    if not _use_autograph.get():
+        return function(*args)
+    return _converted()(function, args)
+
+
+def _apply(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    return function(*args)
+
+
+@functools.cache
+def _converted() -> Callable[..., Any]:
+    return tf.autograph.to_graph(_apply, recursive=True)
+
+
+def scan(turn: Stage, carry: Nest, count: tf.Tensor | int, room: int) -> tuple[Nest, Nest]:
+    """Runs `outputs, carry = turn(carry)` so many times. Gives (the outputs [room, ...], the last carry).
+
+    Rows from `count` on are zero.
+    """
+    if turn.outputs is None:
+        rows = []
+        for _ in range(int(count)):
+            outputs, carry = turn.call(carry)
+            rows.append(outputs)
+        rows += [nests.map_leaves(tf.zeros_like, rows[0])] * (room - len(rows))
+        return nests.map_leaves(lambda *leaves: tf.stack(leaves), *rows), carry
+
+    def body(index: tf.Tensor, arrays: Nest, carry: Nest) -> tuple[tf.Tensor, Nest, Nest]:
+        outputs, carry = turn.call(carry)
+        return index + 1, nests.map_leaves(lambda array, leaf: array.write(index, leaf), arrays, outputs), carry
+
+    arrays = nests.map_leaves(lambda leaf: tf.TensorArray(leaf.dtype, room, element_shape=leaf.shape), turn.outputs[0])
+    _, arrays, carry = tf.while_loop(lambda index, *_: index < count, body, (0, arrays, carry), parallel_iterations=1)
+    return nests.map_leaves(lambda array: array.stack(), arrays), carry

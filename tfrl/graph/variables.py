@@ -26,7 +26,7 @@ def first_copy(variable: tf.Variable) -> tf.Variable:
     return variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable
 
 
-class Part:
+class VariableSlice:
     """Some consecutive numbers of a vector, which are saved as if they were a variable of this shape."""
 
     def __init__(self, vector: tf.Variable, start: int, shape: tf.TensorShape) -> None:
@@ -50,7 +50,7 @@ class Variables:
     """Named variables, each with a scope."""
 
     def __init__(self) -> None:
-        self.by_name: dict[str, tf.Variable | Part] = {}
+        self.by_name: dict[str, tf.Variable | VariableSlice] = {}
         self._scopes: dict[str, str] = {}
 
     def add(self, name: str, value: object, scope: str, may_be_trained: bool = False) -> tf.Variable:
@@ -60,7 +60,7 @@ class Variables:
         if name in self.by_name:
             raise ConfigError(f"The policy already has a variable named {name!r}.")
         variable = as_tf(value)
-        if not isinstance(variable, tf.Variable | Part):
+        if not isinstance(variable, tf.Variable | VariableSlice):
             # int64, because TensorFlow keeps int32 variables off accelerators.
             with tf.init_scope():
                 variable = tf.Variable(value, dtype=tf.int64 if type(value) is int else None)
@@ -69,13 +69,13 @@ class Variables:
         self.by_name[name], self._scopes[name] = variable, scope
         return variable
 
-    def add_all(self, prefix: str, variables: Iterable[keras.Variable | Part], scope: str) -> None:
+    def add_all(self, prefix: str, variables: Iterable[keras.Variable | VariableSlice], scope: str) -> None:
         """Registers a model's or an optimizer's variables by position, since Keras's names vary between runs."""
         for index, variable in enumerate(variables):
             self.add(f"{prefix}/{index}", variable, scope)
 
     def identities(self) -> set[int]:
-        return {id(each.vector if isinstance(each, Part) else each) for each in self.by_name.values()}
+        return {id(each.vector if isinstance(each, VariableSlice) else each) for each in self.by_name.values()}
 
     def names(self, *scopes: str) -> list[str]:
         return [name for name, scope in self._scopes.items() if scope in scopes]

@@ -6,12 +6,11 @@ import lazy_loader
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     "tfrl",
     submod_attrs={
-        "models.action_checks": ["need_bounded_box", "need_discrete"],
         "models.actor_critic": ["ActorCritic"],
-        "models.histories": ["history"],
         "models.passes": ["training_pass"],
-        "models.q_networks": ["ActorQCritics", "QNetwork"],
-        "models.values": ["fragment_outputs", "fragment_values"],
+        "models.q_networks": ["ActorQCritics", "QNetwork", "need_bounded_box", "need_discrete"],
+        "models.recurrent": ["history"],
+        "models.rl_module": ["fragment_outputs", "fragment_values"],
         "bandits.linear": [
             "DiscreteLinearModel",
             "DiscreteLinearModelThompsonSampling",

@@ -6,11 +6,15 @@ from ..bandits.linear import (
     ParametricLinearModelThompsonSampling as ParametricLinearModelThompsonSampling,
     ParametricLinearModelUCB as ParametricLinearModelUCB,
 )
-from .action_checks import need_bounded_box as need_bounded_box, need_discrete as need_discrete
 from .actor_critic import ActorCritic as ActorCritic
-from .histories import history as history
 from .passes import training_pass as training_pass
-from .q_networks import ActorQCritics as ActorQCritics, QNetwork as QNetwork
-from .values import fragment_outputs as fragment_outputs, fragment_values as fragment_values
+from .q_networks import (
+    ActorQCritics as ActorQCritics,
+    QNetwork as QNetwork,
+    need_bounded_box as need_bounded_box,
+    need_discrete as need_discrete,
+)
+from .recurrent import history as history
+from .rl_module import fragment_outputs as fragment_outputs, fragment_values as fragment_values
 
 __all__: list[str]

@@ -10,10 +10,10 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
+from tfrl.codec.features import state_settings
 from tfrl.marker import normalized
-from tfrl.models.central import CentralCritic
-from tfrl.models.encoders import Encoder, blank_obs, features_in, orthogonal
-from tfrl.models.lstm import run_cell
+from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, features_in, orthogonal
+from tfrl.models.recurrent import run_cell
 from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, overrides, warn_of_idle
 from tfrl.nests import Nest
 from tfrl.spaces import masks
@@ -60,6 +60,26 @@ class ActionHead(keras.Layer):
         for part, is_box in zip(tf.split(outputs, list(self._widths), -1), self._is_box, strict=True):
             pieces += [part, tf.zeros_like(part) + next(log_stds)] if is_box else [part]
         return tf.concat(pieces, -1)
+
+
+class CentralCritic(keras.Layer):
+    """Values from the whole environment's state and the agent's own observation, which tells agents apart."""
+
+    def __init__(self, observation_space: gym_spaces.Space, config: Mapping[str, Nest]) -> None:
+        super().__init__()
+        state_space, settings = spaces.from_json(config["state_space"]), state_settings(config)
+        # Vectors are only joined, so that the dense layers see them together. Images are convolved first.
+        bare = {**config, "fcnet_hiddens": []}
+        self.own = Encoder(features_in(observation_space, config), bare, orthogonal)
+        self.whole = Encoder(features_in(state_space, settings), bare | {"conv_filters": None}, orthogonal)
+        self.hidden = Stack(dense_layers(config["fcnet_hiddens"], config["fcnet_activation"], orthogonal))
+        self.head = keras.layers.Dense(1, kernel_initializer=orthogonal(1.0), dtype="float32")
+        self.values(blank_obs(observation_space, config), blank_obs(state_space, settings))
+
+    def values(self, obs: Nest, state: Nest) -> tf.Tensor:
+        """Nests of [..., *leaf] -> [...]."""
+        features = tf.concat([self.own.encode(obs), self.whole.encode(state)], -1)
+        return tf.squeeze(self.head(self.hidden(features)), -1)
 
 
 @normalized

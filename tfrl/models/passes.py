@@ -14,14 +14,14 @@ import keras
 import tensorflow as tf
 
 from tfrl import nests
-from tfrl.graph import control_flow
+from tfrl.graph.compilation import call_traced
 from tfrl.nests import Nest
 
 T = TypeVar("T")
 
 
 @dataclasses.dataclass
-class Fitting:
+class LossContext:
     """The computing of one loss."""
 
     variables: Sequence[keras.Variable]  # Those that it moves.
@@ -36,18 +36,18 @@ class Fitting:
             self.added = [*(self.added or ()), *added_losses(model)]
 
 
-_fitting: contextvars.ContextVar[Fitting | None] = contextvars.ContextVar("fitting", default=None)
-present_fitting = _fitting.get
+_loss_context: contextvars.ContextVar[LossContext | None] = contextvars.ContextVar("fitting", default=None)
+current_loss = _loss_context.get
 
 
 @contextlib.contextmanager
-def within(fitting: Fitting | None) -> Iterator[None]:
+def within(context: LossContext | None) -> Iterator[None]:
     """The passes inside serve this loss; or, with None, follow the pass that they are part of."""
-    token = _fitting.set(fitting)
+    token = _loss_context.set(context)
     try:
         yield
     finally:
-        _fitting.reset(token)
+        _loss_context.reset(token)
 
 
 def training_pass(model: keras.Layer, function: Callable[..., T], *args: Nest) -> T:
@@ -55,11 +55,11 @@ def training_pass(model: keras.Layer, function: Callable[..., T], *args: Nest) -
 
     Its layers are in training mode, their `add_loss` joins the loss, and 16-bit floats come back as float32.
     """
-    fitting = present_fitting()
+    context = current_loss()
     with within(None):
-        out = call_as(model, fitting is None or fitting.is_training, function, *args)
-    if fitting is not None:
-        fitting.note_training_pass(model)
+        out = call_as(model, context is None or context.is_training, function, *args)
+    if context is not None:
+        context.note_training_pass(model)
     return in_float32(out)
 
 
@@ -70,7 +70,7 @@ def call_as(model: keras.Layer, training: bool, function: Callable[..., T], *arg
 
     def run() -> None:
         try:
-            results.append(control_flow.call(function, *args))
+            results.append(call_traced(function, *args))
         except Exception as error:  # Keras would reword it as an error of the layer below.
             errors.append(error)
 
@@ -107,7 +107,7 @@ def in_float32(out: T) -> T:
     return nests.map_leaves(lambda leaf: tf.cast(leaf, tf.float32) if is_other(leaf) else leaf, out)
 
 
-class AtRest:
+class InferenceOnly:
     """A plain Keras model, for a loss that is only measured: `training=True` has no effect on it."""
 
     def __init__(self, model: keras.Model) -> None:

@@ -10,13 +10,12 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import spaces
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.errors import ConfigError
+from tfrl.errors import ConfigError, UnsupportedSpaceError
 from tfrl.losses import value_of
 from tfrl.marker import normalized
 from tfrl.models.distributions import ActionDistribution, Deterministic, SquashedGaussian
 from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform, features_in
-from tfrl.models.histories import History
-from tfrl.models.memory import Memory, Recall
+from tfrl.models.recurrent import History, Memory, MemoryOutput
 from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, warn_of_idle
 from tfrl.nests import Nest
 from tfrl.spaces import masks
@@ -94,8 +93,8 @@ class QNetwork(TrainPassModule):
         if self.recurrent_memory is None:
             features = self.encoder.encode(batch["obs"])
         else:
-            recall, out["state_out"] = self.recurrent_memory.features(batch["obs"], list(batch.get("state_in", [])))
-            features = tf.concat([recall.present, recall.past], -1)
+            memory, out["state_out"] = self.recurrent_memory.features(batch["obs"], list(batch.get("state_in", [])))
+            features = tf.concat([memory.present, memory.past], -1)
         features = features if self.hidden_stack is None else self.hidden_stack(features)
         q_values = self.action_head(features)
         if self.value_head is not None:
@@ -112,7 +111,7 @@ class QNetwork(TrainPassModule):
 class Network(keras.Layer):
     """Dense layers over all the leaves of an observation, images after convolutions, and perhaps an action.
 
-    With an LSTM it gets a `Recall`. The action still joins in a first layer of its own, where it is not one input
+    With an LSTM it gets a `MemoryOutput`. The action still joins in a first layer of its own, where it is not one input
     among hundreds, and the LSTM's output joins after that.
     """
 
@@ -202,7 +201,7 @@ class ActorQCritics(TrainPassModule):
         if not isinstance(obs, History):
             raise ConfigError('Recurrent critics need more than observations: pass tfrl.models.history(batch, "obs").')
         state = list(obs.batch["state_in"])
-        return Recall(
+        return MemoryOutput(
             *map(obs.pick, self.recurrent_memories[1].features(obs.batch["obs"], state[len(state) // 2 :])[0])
         )
 
@@ -230,3 +229,34 @@ class ActorQCritics(TrainPassModule):
         if isinstance(self.action_space, gym_spaces.Discrete):
             return super().get_train_action_dist_cls()
         return (SquashedGaussian if self.stochastic else Deterministic).for_space(self.action_space)
+
+
+def _are_choices(space: gym_spaces.Space) -> bool:
+    return all(isinstance(leaf, gym_spaces.Discrete | gym_spaces.MultiDiscrete) for _, leaf in spaces.leaves(space))
+
+
+def need_discrete(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
+    """A `validate_spaces` for policies that value each choice of each part of an action."""
+    if not _are_choices(action_space):
+        advice = "Use PPO, or SAC or TD3 if it has bounds." if isinstance(action_space, gym_spaces.Box) else "Use PPO."
+        if isinstance(action_space, gym_spaces.MultiBinary):
+            advice = "Declare it as a MultiDiscrete of 2s, or use PPO."
+        raise UnsupportedSpaceError(
+            f"DQN needs a Discrete action space, a MultiDiscrete or a nest of those, not {action_space}. {advice}"
+        )
+
+
+def need_bounded_box(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
+    """A `validate_spaces` for policies whose actor gives actions in [-1, 1]."""
+    if not isinstance(action_space, gym_spaces.Box):
+        advice = f"Use {'DQN or ' if _are_choices(action_space) else ''}PPO. From data, use BC."
+        if isinstance(action_space, gym_spaces.Discrete):
+            advice = "Use DQN, SAC or PPO. From data, use CQL or BC."
+        raise UnsupportedSpaceError(
+            f"DDPG, TD3, IQL and TD3BC need Box actions, and SAC Box or Discrete ones, not {action_space}. {advice}"
+        )
+    if not spaces.is_bounded(action_space).all():
+        raise UnsupportedSpaceError(
+            f"DDPG, TD3, SAC, IQL and TD3BC need finite action bounds, and {action_space} is unbounded. "
+            "Give the space the bounds that a real action has."
+        )

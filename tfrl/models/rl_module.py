@@ -11,16 +11,18 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl import migrations, spaces
+from tfrl import migrations, nests, spaces
 from tfrl.config.frozen import copy_plain
 from tfrl.config.options import check_keys, chosen_keys
 from tfrl.config.sections import MODEL_OPTIONS
+from tfrl.data.returns import continues
+from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
 from tfrl.errors import ConfigError, warn_idle
-from tfrl.graph import control_flow
+from tfrl.graph.compilation import call_traced
 from tfrl.marker import is_marked, unmark
 from tfrl.models import passes
 from tfrl.models.distributions import ActionDistribution, distribution_class
-from tfrl.models.histories import History
+from tfrl.models.recurrent import History
 from tfrl.nests import Columns, Nest
 from tfrl.spaces.lists import with_padding
 
@@ -32,11 +34,11 @@ def _as_pass(method: Callable[..., Nest], is_training: bool) -> Callable[..., Ne
 
     @functools.wraps(method)
     def run(model: keras.Model, *args: Nest, **kwargs: Nest) -> Nest:
-        fitting = passes.present_fitting()
-        if fitting is None:
+        context = passes.current_loss()
+        if context is None:
             return passes.in_float32(method(model, *args, **kwargs))
         bound = functools.partial(method, model, **kwargs)
-        if is_training and fitting.moves(model):
+        if is_training and context.moves(model):
             return passes.training_pass(model, bound, *args)
         with passes.within(None):
             return passes.in_float32(bound(*args))
@@ -72,13 +74,13 @@ class RLModule(keras.Model):
     def __call__(self, *args: Nest, **kwargs: Nest) -> Nest:
         if args and isinstance(args[0], History):
             return _unrolled(self, *args, **kwargs)
-        fitting = passes.present_fitting()
-        if fitting is not None and kwargs.get("training") and not fitting.is_training:
+        context = passes.current_loss()
+        if context is not None and kwargs.get("training") and not context.is_training:
             kwargs["training"] = False
         with passes.within(None):
             out = super().__call__(*args, **kwargs)
-        if fitting is not None and kwargs.get("training"):
-            fitting.note_training_pass(self)
+        if context is not None and kwargs.get("training"):
+            context.note_training_pass(self)
         return passes.in_float32(out)
 
     def forward_inference(self, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,7 +98,7 @@ class RLModule(keras.Model):
     def _forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         for name in _FORWARDS:
             if overrides(self, name):
-                return control_flow.call(getattr(self, name), batch)
+                return call_traced(getattr(self, name), batch)
         if overrides(self, "call"):
             return {"action_dist_inputs": self(batch["obs"])}
         raise ConfigError(f"{type(self).__name__} must define one of {', '.join(_FORWARDS)}.")
@@ -108,7 +110,7 @@ class RLModule(keras.Model):
     def compute_values(self, batch: Mapping[str, Any]) -> tf.Tensor:
         """The value of each observation: [B], or [B, T] for sequences. By default the `vf_preds` of a pass."""
         for name in _FORWARDS:
-            if "vf_preds" in (out := control_flow.call(getattr(self, name), batch)):
+            if "vf_preds" in (out := call_traced(getattr(self, name), batch)):
                 return out["vf_preds"]
         raise ConfigError(f"{type(self).__name__} gives no values. Define compute_values, or return vf_preds.")
 
@@ -139,7 +141,7 @@ class RLModule(keras.Model):
                 'model(tfrl.models.history(train_batch, "obs")).'
             )
         forward = self.forward_train if training else self.forward_inference
-        return control_flow.call(forward, {"obs": obs})["action_dist_inputs"]
+        return call_traced(forward, {"obs": obs})["action_dist_inputs"]
 
 
 def _unrolled(model: RLModule, seen: History, training: bool = False) -> tf.Tensor:
@@ -147,7 +149,7 @@ def _unrolled(model: RLModule, seen: History, training: bool = False) -> tf.Tens
         out = passes.training_pass(model, model.forward_train, seen.batch.copy())
     else:
         with passes.within(None):
-            out = control_flow.call(model.forward_train, seen.batch.copy())
+            out = call_traced(model.forward_train, seen.batch.copy())
     return seen.pick(out["action_dist_inputs"])
 
 
@@ -202,7 +204,7 @@ class TrainPassModule(SaveableModule):
     """Its other passes always follow `forward_train`, so a subclass can extend one of them through `super()`."""
 
     def _forward(self, batch: Mapping[str, Nest]) -> Columns:
-        return control_flow.call(self.forward_train, batch)
+        return call_traced(self.forward_train, batch)
 
 
 def _refuse_object(value: object) -> None:
@@ -228,3 +230,50 @@ def warn_of_idle(given: Mapping[str, Nest] | None, reasons: Mapping[str, str]) -
     """Warns of each setting in `reasons` that somebody chose."""
     for name in sorted(chosen_keys(given or {}, MODEL_OPTIONS) & reasons.keys()):
         warn_idle(f"model.{name}", reasons[name])
+
+
+def fragment_values(model: RLModule, fragment: SampleBatch) -> tuple[tf.Tensor, tf.Tensor]:
+    """The values of `obs` and of `new_obs` in the fragment that `postprocess_fn` gets: [T, N] each."""
+    values = fragment["vf_preds"] if "vf_preds" in fragment else values_of(model, fragment, "obs")
+    following = tf.concat([values[1:], values_of(model, fragment, "new_obs", slice(-1, None))], 0)
+    # Inside the fragment, only an episode that is cut short needs another pass, and that is rare.
+    cut = fragment["loss_mask"] & ~continues(fragment) & ~fragment["terminateds"]
+    return values, tf.cond(
+        tf.reduce_any(cut[:-1]),
+        lambda: tf.where(cut, values_of(model, fragment, "new_obs"), following),
+        lambda: following,
+    )
+
+
+def fragment_outputs(model: RLModule, fragment: SampleBatch) -> Columns:
+    """What the model, as it is now, would give while sampling each step of that fragment: [T, N, ...]."""
+    shape = tf.shape(fragment["loss_mask"])
+    out = call_traced(model.forward_exploration, _steps_as_rows(model, fragment, "obs", slice(None)))
+    return nests.map_leaves(lambda leaf: tf.reshape(leaf, [shape[0], shape[1], *leaf.shape[1:]]), dict(out))
+
+
+def values_of(model: RLModule, fragment: SampleBatch, name: str, steps: slice = slice(None)) -> tf.Tensor:
+    """The values of some steps of the column `name`, which is "obs" or "new_obs"."""
+    values = one_value_each(call_traced(model.compute_values, _steps_as_rows(model, fragment, name, steps)))
+    return tf.reshape(values, tf.shape(fragment["loss_mask"][steps]))
+
+
+def _steps_as_rows(model: RLModule, fragment: SampleBatch, name: str, steps: slice) -> SampleBatch:
+    """A recurrent model takes each step from its recorded state."""
+
+    def rows(column: Nest) -> Nest:
+        return nests.map_leaves(lambda leaf: tf.reshape(leaf[steps], [-1, *leaf.shape[2:]]), column)
+
+    batch = SampleBatch(obs=rows(fragment[name]))
+    if len(model.get_initial_state()):
+        batch["state_in"] = rows(fragment["state_in" if name == "obs" else "state_out"])
+    if GLOBAL_STATES[name] in fragment:
+        batch[GLOBAL_STATES["obs"]] = rows(fragment[GLOBAL_STATES[name]])
+    if fragment.raw is not None:
+        batch.raw = {**batch, "obs": rows(fragment.raw[name])}
+    return batch
+
+
+def one_value_each(values: tf.Tensor) -> tf.Tensor:
+    """A model's values as [B]. A trailing axis of 1 would broadcast against rewards unnoticed."""
+    return tf.cast(tf.squeeze(values, -1) if values.shape.rank == 2 else values, tf.float32)

@@ -17,9 +17,9 @@ from tfrl.exploration.base import Draw, Exploration, choose, num_rows
 from tfrl.graph import packing, seeds
 from tfrl.graph.compilation import Compiler
 from tfrl.graph.kernels import Unsupported
-from tfrl.graph.light import Light, Split
+from tfrl.graph.numpy_function import NumpyFunction, SplitFunction
 from tfrl.models.distributions import ActionDistribution
-from tfrl.models.values import one_value_each
+from tfrl.models.rl_module import one_value_each
 from tfrl.nests import Columns, Nest
 from tfrl.policy.hooks import Function
 from tfrl.policy.network import Network, model_columns
@@ -122,7 +122,7 @@ class Actor:
 
     # From NumPy to NumPy.
 
-    def stepper(self, explore: bool, obs: Nest, carry: Carry, num_steps: int = 1, waits: bool = True) -> Split:
+    def stepper(self, explore: bool, obs: Nest, carry: Carry, num_steps: int = 1, waits: bool = True) -> SplitFunction:
         """`step` for one sample of at least `num_steps`, with arguments like these. It may keep the present variables.
 
         `call(obs, carry, starts)` gives ((actions, the next carry), a note), and `finish` the other columns. Unless it
@@ -137,10 +137,10 @@ class Actor:
             first, columns = step(*args)
             return first, packing.pack(columns, 1)
 
-        def lighten() -> Light | None:
+        def lighten() -> NumpyFunction | None:
             function = step if waits else lambda *args: (at_once(*args), {})
             try:
-                return Light(compiler, key, function, obs, carry, np.ones(num_envs, bool))
+                return NumpyFunction(compiler, key, function, obs, carry, np.ones(num_envs, bool))
             except Unsupported as reason:
                 logging.getLogger("tfrl").debug("Acting calls TensorFlow at each step, since %s.", reason)
                 return None
@@ -148,9 +148,9 @@ class Actor:
         compiler, num_envs = self._compiler, len(nests.flatten(obs)[0])
         key = ("step", explore, waits, *[leaf.shape for leaf in nests.flatten(obs)])
         if compiler.mode != "auto" or compiler.is_eager or not (light := compiler.derived(key, lighten)):
-            return Split(compiler.repeated(("step", explore), functools.partial(at_once, None)), _unpacked)
+            return SplitFunction(compiler.repeated(("step", explore), functools.partial(at_once, None)), _unpacked)
         split = light.bound(seeds.taken(self.stream, num_steps) if explore else itertools.repeat((0, 0)))
-        return split if waits else Split(lambda *args: split.call(*args)[0], _unpacked)
+        return split if waits else SplitFunction(lambda *args: split.call(*args)[0], _unpacked)
 
     def checked(self, obs: Nest, state: Sequence[Nest] | None) -> tuple[Nest, list[np.ndarray]]:
         """A caller's (obs, state) as arrays with one leading axis. No state means the start of an episode."""

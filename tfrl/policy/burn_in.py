@@ -9,8 +9,8 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.exploration.base import choose
-from tfrl.graph import control_flow
-from tfrl.models.histories import BRIDGE_MASK
+from tfrl.graph.compilation import call_traced
+from tfrl.models.recurrent import BRIDGE_MASK
 from tfrl.nests import Columns
 from tfrl.replay.sequences import BRIDGE_OBS, BURN_IN_OBS, BURN_IN_STEPS
 
@@ -36,6 +36,6 @@ def _burnt_in(model: keras.Model, raw: Columns, codec: Codec) -> list[tf.Tensor]
     # A model gives only its last state, and near an episode's start fewer steps are real. Those are whole blocks.
     for start, stop in itertools.pairwise(sorted({0, *range(steps, 0, -length)})):
         obs = nests.map_leaves(lambda leaf, part=slice(start, stop): leaf[:, part], raw[BURN_IN_OBS])
-        after = control_flow.call(model.forward_train, codec.encode_step(obs, state))["state_out"]
+        after = call_traced(model.forward_train, codec.encode_step(obs, state))["state_out"]
         state = choose(raw[BURN_IN_STEPS] >= steps - start, nests.flatten(after), state)
     return [tf.stop_gradient(part) for part in state]

@@ -9,19 +9,18 @@ import tensorflow as tf
 
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
-from tfrl.graph.adam import JoinedAdam
-from tfrl.graph.packing import side_by_side
+from tfrl.graph.packing import JoinedAdam, side_by_side
 from tfrl.graph.replicas import Replicas, Share, check_placement, own_draws
 from tfrl.graph.variables import as_tf
 from tfrl.models.layers import statistics_of
-from tfrl.models.passes import Fitting
+from tfrl.models.passes import LossContext
 from tfrl.policy.objectives import Loss, Objective
 from tfrl.policy.penalties import Penalties, missing_from, with_own_added_losses
 from tfrl.policy.reports import SKIPPED, Stats
 
 T = TypeVar("T")
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None  # None where the loss does not reach a variable.
-LossFn: TypeAlias = Callable[[SampleBatch, Fitting], tuple[Loss | tf.Tensor, list[tf.Tensor]]]
+LossFn: TypeAlias = Callable[[SampleBatch, LossContext], tuple[Loss | tf.Tensor, list[tf.Tensor]]]
 
 # A smaller table is updated whole: that is as quick, and suits XLA.
 _SPARSE_FROM_ROWS = 1_000
@@ -81,9 +80,9 @@ class Descent:
         """Which variables have not been frozen since they were given."""
         return [each.trainable or not was for each, was in zip(self.variables, self._were_trainable, strict=True)]
 
-    def loss(self, batch: SampleBatch, fitting: Fitting | None = None) -> tuple[Loss, list[tf.Tensor]]:
+    def loss(self, batch: SampleBatch, fitting: LossContext | None = None) -> tuple[Loss, list[tf.Tensor]]:
         """(the loss, what the model's last pass would add). By default no pass is in training mode."""
-        result, added = self._loss_fn(batch, fitting or Fitting(self.variables, is_training=False))
+        result, added = self._loss_fn(batch, fitting or LossContext(self.variables, is_training=False))
         loss = result if isinstance(result, Loss) else Loss(result)
         if not tf.is_tensor(loss.value) or loss.value.shape.rank != 0:
             found = f"shape {loss.value.shape}" if tf.is_tensor(loss.value) else repr(loss.value)
@@ -116,7 +115,7 @@ class Descent:
         self, batch: SampleBatch, moving: list[keras.Variable], penalties: Penalties, share: Share | None = None
     ) -> tuple[list[Gradient], Stats]:
         """The gradients are of the scaled loss; and of a share's, by its part of all rows."""
-        sources, fitting = list(map(as_tf, moving)), Fitting(moving, is_training=True)
+        sources, fitting = list(map(as_tf, moving)), LossContext(moving, is_training=True)
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(sources)
             if share is None:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from tfrl.graph import control_flow
+from tfrl.graph.compilation import call_traced
 from tfrl.marker import is_marked
 from tfrl.nests import Nest
 
@@ -39,7 +39,7 @@ class Hooks:
 
         def bound(hook: Function) -> Function:
             def call(*args: Nest) -> Nest:
-                return control_flow.call(hook, policy, *args)
+                return call_traced(hook, policy, *args)
 
             return call
 
@@ -56,6 +56,6 @@ def method_of(policy: object, name: str) -> Function:
     """A traced method that a mixin may have overridden, as a plain function."""
 
     def call(*args: Nest) -> Nest:
-        return control_flow.call(getattr(policy, name), *args)
+        return call_traced(getattr(policy, name), *args)
 
     return call

@@ -13,7 +13,7 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.export.signatures import Endpoint
 from tfrl.graph.variables import as_tf
-from tfrl.models.twin import apart_from
+from tfrl.models.target_network import with_own_weights
 from tfrl.nests import Nest
 from tfrl.policy.policy import ConfigT
 from tfrl.policy.reports import SKIPPED, Stats
@@ -86,7 +86,7 @@ class TargetNetwork(Mixin[ConfigT]):
         second = self.parts.network.built(self.parts.make_model())
         if second is self.model:
             raise ConfigError("make_model must make a new model on each call: the second is the target network.")
-        self.target_model: keras.Model = apart_from(self.model, second)
+        self.target_model: keras.Model = with_own_weights(self.model, second)
         self.parts.variables.add_all("target", self.target_model.variables, "learner")
         self._target_moved_at = self.add_variable("target_moved_at", 0, "learner")
         self.update_target(1.0)

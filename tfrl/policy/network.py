@@ -11,7 +11,7 @@ from tfrl import nests, spaces
 from tfrl.codec.codec import Codec
 from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
 from tfrl.errors import ConfigError
-from tfrl.graph import control_flow
+from tfrl.graph.compilation import call_traced
 from tfrl.graph.variables import as_tf
 from tfrl.models import passes
 from tfrl.models.actor_critic import ActorCritic
@@ -148,7 +148,7 @@ class Network:
         dist_class, out = self.dist_class, None
         if isinstance(model, RLModule):
             run = model.forward_exploration if explore else model.forward_inference
-            out = control_flow.call((model.get_actor_pass() if skip_critic else None) or run, batch.copy())
+            out = call_traced((model.get_actor_pass() if skip_critic else None) or run, batch.copy())
             chosen = model.get_exploration_action_dist_cls() if explore else model.get_inference_action_dist_cls()
             dist_class = chosen.bind(None, self._next_seed)
         elif self._distribution_fn is None or with_output:
@@ -170,9 +170,11 @@ class Network:
             raise ConfigError("With an action_mask, action_distribution_fn must use policy.distribution(inputs, mask).")
         return self.dist_class.bind(mask).from_logits(dist.logits_parameter())
 
-    def loss(self, loss_fn: Function, batch: SampleBatch, fitting: passes.Fitting) -> tuple[Nest, list[tf.Tensor]]:
+    def loss(self, loss_fn: Function, batch: SampleBatch, fitting: passes.LossContext) -> tuple[Nest, list[tf.Tensor]]:
         """(what a `loss_fn` makes of the model and a network-ready batch, what the model's last pass would add)."""
-        model = self.model if fitting.is_training or isinstance(self.model, RLModule) else passes.AtRest(self.model)
+        model = (
+            self.model if fitting.is_training or isinstance(self.model, RLModule) else passes.InferenceOnly(self.model)
+        )
         passes.call_as(self.model, False, tuple)  # Makes Keras forget the added losses of earlier traces.
         with passes.within(fitting):
             result = loss_fn(model, self.dist_class.bind(batch.get("action_mask")), batch.copy())

@@ -2,10 +2,9 @@
 
 import tensorflow as tf
 
-from tfrl.codec.centering import RewardCentering
 from tfrl.codec.codec import Codec
 from tfrl.codec.features import Feature
-from tfrl.codec.normalizers import ObservationNormalizer, RewardNormalizer
+from tfrl.codec.normalizers import ObservationNormalizer, RewardCentering, RewardNormalizer
 from tfrl.config.base import Config
 from tfrl.data.sample_batch import GLOBAL_STATES
 from tfrl.errors import warn_idle

@@ -12,13 +12,13 @@ from tfrl.codec.codec import Codec
 from tfrl.config import Config
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
-from tfrl.graph import control_flow, seeds
-from tfrl.graph.compilation import Compiler
+from tfrl.graph import seeds
+from tfrl.graph.compilation import Compiler, call_traced
 from tfrl.graph.replicas import Replicas
 from tfrl.graph.variables import LOSS_SCALE, Variables, as_tf
-from tfrl.models.histories import TARGET_STATE
 from tfrl.models.layers import layers_in
-from tfrl.models.values import values_of
+from tfrl.models.recurrent import TARGET_STATE
+from tfrl.models.rl_module import values_of
 from tfrl.nests import Columns
 from tfrl.policy.actor import Actor
 from tfrl.policy.batch_statistics import BatchStatistics
@@ -162,7 +162,7 @@ class Parts:
         if self.network.defers_values and "obs" in fragment and "vf_preds" not in fragment:
             columns["vf_preds"] = values_of(self.network.model, fragment, "obs")
         fragment.update(columns)
-        return columns | dict(control_flow.call(self.actor.exploration.postprocess, fragment))
+        return columns | dict(call_traced(self.actor.exploration.postprocess, fragment))
 
     def _decoded(self, stats: Stats) -> Stats:
         return stats if self.codec.is_legacy else self.codec.decode_stats(stats)

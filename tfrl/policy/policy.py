@@ -17,12 +17,11 @@ from tfrl.config.resolution import with_policy_defaults
 from tfrl.config.settings import noting_reads
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
-from tfrl.exploration.base import Exploration
-from tfrl.exploration.factory import make_exploration
+from tfrl.exploration.base import Exploration, make_exploration
 from tfrl.export import writing
 from tfrl.export.signatures import Endpoint, Servable, action_endpoints
 from tfrl.graph import seeds
-from tfrl.graph.adam import JoinedAdam
+from tfrl.graph.packing import JoinedAdam
 from tfrl.graph.variables import SCOPES, Variables
 from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.distributions import ActionDistribution

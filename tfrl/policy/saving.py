@@ -10,7 +10,7 @@ import numpy as np
 from tfrl import __version__, migrations, registry, spaces
 from tfrl.config import Config
 from tfrl.errors import NonFiniteError
-from tfrl.exploration.factory import saved_name
+from tfrl.exploration.base import saved_name
 from tfrl.spaces.fitting import HasSpaces
 from tfrl.storage.state import Arrays, Json
 

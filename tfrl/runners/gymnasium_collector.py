@@ -7,7 +7,7 @@ import numpy as np
 from tfrl import nests
 from tfrl.envs.faults import EnvError
 from tfrl.envs.stepping import Envs, Report, Step
-from tfrl.graph.light import Split
+from tfrl.graph.numpy_function import SplitFunction
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector, Rollout, env_seed
@@ -126,7 +126,7 @@ class _Record:
     search all of TensorFlow's objects.
     """
 
-    def __init__(self, stepper: Split, keep_steps: bool = True) -> None:
+    def __init__(self, stepper: SplitFunction, keep_steps: bool = True) -> None:
         self.act, self._other_columns, self._keep_steps = stepper.call, stepper.finish, keep_steps
         self._outcomes: list[tuple[Nest, ...]] = []
         self._data: list[tuple[Nest, ...]] = []

@@ -10,8 +10,8 @@ from tfrl.envs.making import TensorEnvs
 from tfrl.envs.members import call_member
 from tfrl.errors import DataError
 from tfrl.exploration.base import choose
-from tfrl.graph import control_flow, seeds
-from tfrl.graph.loops import scan
+from tfrl.graph import seeds
+from tfrl.graph.compilation import call_traced, scan
 from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector, Rollout, env_seed
@@ -56,7 +56,7 @@ class TensorCollector(Collector):
         """One step of all environments: (its columns, the next carry)."""
         env, limit, seed = self.envs.env, self.envs.time_limit, carry["seed"] + [0, 1]
         columns, memory = self._actor.step(carry["obs"], carry["policy"], carry["age"] == 0, self._explore)
-        state, new_obs, rewards, terminateds = control_flow.call(
+        state, new_obs, rewards, terminateds = call_traced(
             env.step, carry["env"], columns["actions"], seeds.fold(seed, 0)
         )
         new_obs, age = self._conform(new_obs), carry["age"] + 1
@@ -65,7 +65,7 @@ class TensorCollector(Collector):
                 raise DataError(f"The environment's {name} must have shape {age.shape}, not {column.shape}.")
         terminateds, truncateds = tf.cast(terminateds, tf.bool), age < 0 if limit is None else age >= limit
         ended = terminateds | truncateds
-        fresh_state, fresh_obs = control_flow.call(env.reset, self.envs.num_envs, seeds.fold(seed, 1))
+        fresh_state, fresh_obs = call_traced(env.reset, self.envs.num_envs, seeds.fold(seed, 1))
         state, obs = choose(ended, (fresh_state, self._conform(fresh_obs)), (state, new_obs))
         columns |= {"obs": carry["obs"], "new_obs": new_obs, "rewards": tf.cast(rewards, self._actor.codec.float_dtype)}
         columns |= {"terminateds": terminateds, "truncateds": truncateds}

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tfrl.codec.centering import RewardCentering
 from tfrl.codec.codec import Codec
-from tfrl.codec.normalizers import RewardNormalizer
+from tfrl.codec.normalizers import RewardCentering, RewardNormalizer
 from tfrl.metrics import readable
 from tfrl.nests import Columns
 

@@ -8,7 +8,7 @@ from tfrl import nests
 from tfrl.envs.stepping import each_row
 from tfrl.envs.views import AgentId, Leaves, stacked
 from tfrl.errors import DataError
-from tfrl.graph.light import Split
+from tfrl.graph.numpy_function import SplitFunction
 from tfrl.nests import Nest
 from tfrl.policy.actor import Actor
 from tfrl.runners.multi_agent.rows import Move
@@ -35,7 +35,7 @@ class Acting:
     def __init__(self, actor: Actor, explore: bool, num_envs: int, num_steps: int, first_carry: Nest) -> None:
         self._actor, self._explore, self._num_envs, self._num_steps = actor, explore, num_envs, num_steps
         self._carry_nest, self._first_carry = first_carry, nests.flatten(first_carry)
-        self._steppers: dict[int, Split] = {}
+        self._steppers: dict[int, SplitFunction] = {}
 
     def __call__(self, turns: list[Trajectory]) -> list[Nest]:
         """Each one's action, from one call."""

@@ -13,7 +13,7 @@ from tfrl.config import Config, resolve
 from tfrl.envs import making
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
-from tfrl.exploration.factory import exploration_class
+from tfrl.exploration.base import exploration_class
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector
 from tfrl.runners.local import local_collector

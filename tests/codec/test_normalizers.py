@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfrl.codec.centering import RewardCentering
+from tfrl.codec.normalizers import RewardCentering
 from tfrl.graph.variables import Variables
 
 GAMMA = float(np.float32(0.9))

@@ -52,7 +52,7 @@ class _Op(NamedTuple):
         return _Step(kernel, arguments, self.inputs[0], self.output)
 
 
-class Split(NamedTuple):
+class SplitFunction(NamedTuple):
     """A function whose later outputs wait. `call(*arguments)` gives (the first outputs, a note).
 
     `finish(notes)` gives the later outputs of those calls, [calls, ...].
@@ -110,7 +110,7 @@ class _Plan:
             raise Unsupported("it is large enough for TensorFlow to be quicker")
 
 
-class Light:
+class NumpyFunction:
     """`function(seed, *arguments)`, from nests of tensors to (first outputs, later ones), for arrays like `examples`.
 
     It raises `Unsupported` if the function has effects, is large, or has an op that has no kernel, or whose kernel
@@ -183,7 +183,7 @@ class Light:
         self._steady = sorted(kept - set(self._noted))
         self._first, self._later = nests.picker(first), nests.picker(later)
 
-    def bound(self, seeds: Iterator[tuple[int, int]]) -> Split:
+    def bound(self, seeds: Iterator[tuple[int, int]]) -> SplitFunction:
         """The function of its arguments alone, with the variables as they are now. Each call takes the next seed."""
         run = _run_on_one_thread if self._plan.has_large_product else _run
         values: list[Nest] = list(self._constants)  # By slot.
@@ -216,7 +216,7 @@ class Light:
             _run(self._waiting, stacked)
             return self._later(stacked)
 
-        return Split(call, finish)
+        return SplitFunction(call, finish)
 
     def _draws(self, key: int, block: int) -> list[np.ndarray]:
         """For each tensor that depends on the seed alone, its values [block size, ...] under that block's seeds."""

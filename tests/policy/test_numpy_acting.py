@@ -123,8 +123,8 @@ def test_the_next_sample_and_compute_actions_see_loaded_weights(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_a_sample_is_the_one_that_xla_takes(env):
-    light, traced = (tfrl.PPO(env, seed=0, model=TINY, compile=mode).env_runner_group for mode in ("auto", "xla"))
-    ours, theirs = light.sample(num_steps=64), traced.sample(num_steps=64)
+    in_numpy, traced = (tfrl.PPO(env, seed=0, model=TINY, compile=mode).env_runner_group for mode in ("auto", "xla"))
+    ours, theirs = in_numpy.sample(num_steps=64), traced.sample(num_steps=64)
     assert ours.keys() == theirs.keys()
     for name, column in ours.items():
         np.testing.assert_allclose(np.float64(column), np.float64(theirs[name]), rtol=1e-3, atol=1e-4, err_msg=name)

@@ -8,7 +8,7 @@ import tensorflow as tf
 import threadpoolctl
 import tree
 
-from tfrl.graph import kernels, light, seeds
+from tfrl.graph import kernels, numpy_function, seeds
 from tfrl.graph.compilation import Compiler, nodes_of
 
 M = tf.math
@@ -61,8 +61,8 @@ def quarters(rng):
     return [(rng.integers(-8, 9, shape) / 4).astype(np.float32) for shape in ((3, 4), (4,))]
 
 
-def lightened(function, *examples):
-    return light.Light(Compiler("auto"), "key", lambda *args: (function(*args), {}), *examples)
+def in_numpy(function, *examples):
+    return numpy_function.NumpyFunction(Compiler("auto"), "key", lambda *args: (function(*args), {}), *examples)
 
 
 def bound(made, stream=None):
@@ -73,7 +73,7 @@ def bound(made, stream=None):
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_kernels_agree_with_tensorflow_on_other_inputs_than_they_were_checked_on(case):
     rng = np.random.default_rng(0)
-    call = bound(lightened(lambda seed, x, y: case(x, y), *quarters(rng)))
+    call = bound(in_numpy(lambda seed, x, y: case(x, y), *quarters(rng)))
     for _ in range(20):
         given = quarters(rng)
         for place, (ours, theirs) in enumerate(zip(call(*given), case(*map(tf.constant, given)), strict=True)):
@@ -84,8 +84,8 @@ def test_kernels_agree_with_tensorflow_on_other_inputs_than_they_were_checked_on
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_outputs_that_wait_are_those_of_each_call_to_the_bit(case):
     rng = np.random.default_rng(0)
-    at_once = bound(lightened(lambda seed, x, y: case(x, y), *quarters(rng)))
-    made = light.Light(Compiler("auto"), "key", lambda seed, x, y: (x + 1, case(x, y)), *quarters(rng))
+    at_once = bound(in_numpy(lambda seed, x, y: case(x, y), *quarters(rng)))
+    made = numpy_function.NumpyFunction(Compiler("auto"), "key", lambda seed, x, y: (x + 1, case(x, y)), *quarters(rng))
     split, calls = made.bound([made.read()], itertools.repeat((0, 0))), [quarters(rng) for _ in range(5)]
     for count in (1, 3, 4, 5):  # As many calls as an axis is long would hide a wrong broadcast.
         found = split.finish([split.call(*given)[1] for given in calls[:count]])
@@ -100,7 +100,7 @@ def test_only_what_the_first_outputs_need_is_computed_at_each_call(monkeypatch):
     def function(seed, x):
         return tf.exp(x), {"late": tf.exp(x + scale), "drawn": seeds.uniform([], seed), "fixed": tf.ones([1])}
 
-    made = light.Light(Compiler("auto"), "key", function, x)
+    made = numpy_function.NumpyFunction(Compiler("auto"), "key", function, x)
     split = made.bound([made.read()], zip(itertools.repeat(7), itertools.count()))
     shapes.clear()
     later = split.finish([split.call(x + step)[1] for step in range(3)])
@@ -111,7 +111,9 @@ def test_only_what_the_first_outputs_need_is_computed_at_each_call(monkeypatch):
 
 def test_each_version_of_the_variables_serves_its_calls_and_what_waits_for_them():
     scale, x = tf.Variable(0.0), np.ones(2, np.float32)
-    made = light.Light(Compiler("auto"), "key", lambda seed, x: (x * (scale + 1), x * tf.square(scale)), x)
+    made = numpy_function.NumpyFunction(
+        Compiler("auto"), "key", lambda seed, x: (x * (scale + 1), x * tf.square(scale)), x
+    )
     versions = [dict.fromkeys(made.read(), np.float32(value)) for value in (1, 2, 3)]
     split = made.bound(versions, itertools.repeat((0, 0)), 2)
     first, notes = zip(*(split.call(x) for _ in range(7)), strict=True)
@@ -126,13 +128,13 @@ def test_those_cases_reach_every_kernel():
 
 
 def test_variables_are_those_of_the_last_read_and_draws_those_of_each_seed(monkeypatch):
-    monkeypatch.setattr(light, "_MOST_STEPS_DRAWN", 4)
+    monkeypatch.setattr(numpy_function, "_MOST_STEPS_DRAWN", 4)
     scale, stream, x = tf.Variable(2.0), tf.Variable([7, 0], dtype=tf.int64), np.ones(3, np.float32)
 
     def function(seed, x):
         return {"noisy": (x * tf.exp(scale) + seeds.normal([3], seed),), "flat": seeds.uniform([], seed)}
 
-    made, under_xla = lightened(function, x), tf.function(function, jit_compile=True)
+    made, under_xla = in_numpy(function, x), tf.function(function, jit_compile=True)
     before = bound(made, seeds.taken(stream, 6))
     scale.assign(0.0)
     found = [before(x) for _ in range(9)]
@@ -156,19 +158,19 @@ def test_what_it_cannot_do_is_refused_with_the_reason(monkeypatch):
     }
     for reason, function in refused.items():
         with pytest.raises(kernels.Unsupported, match=reason):
-            lightened(lambda seed, x, function=function: function(x), x)
+            in_numpy(lambda seed, x, function=function: function(x), x)
     assert total.numpy() == 0
     monkeypatch.setitem(kernels._PLAIN, "Tanh", np.sin)
     with pytest.raises(kernels.Unsupported, match="Tanh gives another result"):
-        lightened(lambda seed, x: tf.tanh(x), x)
+        in_numpy(lambda seed, x: tf.tanh(x), x)
 
 
 def test_a_large_product_runs_on_one_thread_and_leaves_blas_as_it_was(monkeypatch):
     def counts():
-        return {each.num_threads for each in light._blas_libraries()}
+        return {each.num_threads for each in numpy_function._blas_libraries()}
 
     seen, x = [], np.ones((8, 256), np.float32)
     monkeypatch.setitem(kernels._PLAIN, "Tanh", lambda x: seen.append(counts()) or np.tanh(x))
     with threadpoolctl.threadpool_limits(2, "blas"):
-        bound(lightened(lambda seed, x: tf.tanh(x @ tf.ones([256, 256])), x))(x)
+        bound(in_numpy(lambda seed, x: tf.tanh(x @ tf.ones([256, 256])), x))(x)
         assert (seen[-1], counts()) == ({1}, {2})

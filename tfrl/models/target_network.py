@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfrl.nests import Nest
 
 
-class Twin:
+class TargetModel:
     """Stands for a layer, or for one of its methods, with `copies` in place of some of its variables.
 
     Layers that were made outside `make_model` are in both networks, and Keras cannot clone a layer of every kind.
@@ -21,25 +21,25 @@ class Twin:
             return self._original(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Nest:
-        return self._standing_for(getattr(self._original, name))
+        return self._redirected(getattr(self._original, name))
 
     def set_weights(self, weights: list[np.ndarray]) -> None:
         for variable, value in zip(self.weights, weights, strict=True):
             variable.assign(value)
 
-    def _standing_for(self, value: Nest) -> Nest:
+    def _redirected(self, value: Nest) -> Nest:
         if isinstance(value, keras.Variable):
             return next((own for shared, own in self._copies if shared is value), value)
         if isinstance(value, list):
-            return [self._standing_for(each) for each in value]
-        return Twin(value, self._copies) if callable(value) else value
+            return [self._redirected(each) for each in value]
+        return TargetModel(value, self._copies) if callable(value) else value
 
 
-def apart_from(model: keras.Model, twin: keras.Model) -> keras.Model:
-    """`twin`, with no weight that learning could move in `model`. What is frozen may stay shared."""
+def with_own_weights(model: keras.Model, target: keras.Model) -> keras.Model:
+    """`target`, with no weight that learning could move in `model`. What is frozen may stay shared."""
     theirs = {id(each) for each in model.weights}
-    shared = [each for each in twin.weights if id(each) in theirs]
+    shared = [each for each in target.weights if id(each) in theirs]
     if not any(each.trainable for each in shared):
-        return twin
+        return target
     copies = [keras.Variable(tf.identity(each.value), dtype=each.dtype, trainable=each.trainable) for each in shared]
-    return Twin(twin, list(zip(shared, copies, strict=True)))
+    return TargetModel(target, list(zip(shared, copies, strict=True)))
