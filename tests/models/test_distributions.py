@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import tensorflow as tf
+import tensorflow_probability as tfp
 import tree
 from gymnasium import spaces
 from probes import assert_identical, box, differ
@@ -123,10 +124,16 @@ def test_sequences_keep_both_leading_axes():
     assert dist.logp(dist.sample()).shape == dist.entropy().shape == dist.kl(dist).shape == (4, 6)
 
 
-@pytest.mark.parametrize(
-    ("name", "space"), [("VPGPolicy", spaces.Discrete(4)), ("VPGPolicy", box(2)), ("TD3Policy", box(4))]
-)
-def test_a_distribution_agrees_with_its_twin_in_tensorflow_probability(name, space):
+tfd = tfp.distributions
+IN_TFP = [
+    ("VPGPolicy", spaces.Discrete(4), tfd.Categorical),
+    ("VPGPolicy", box(2), lambda inputs: tfd.Independent(tfd.Normal(inputs[:, :2], tf.exp(inputs[:, 2:])), 1)),
+    ("TD3Policy", box(4), lambda inputs: tfd.Independent(tfd.Deterministic(inputs), 1)),
+]
+
+
+@pytest.mark.parametrize(("name", "space", "in_tfp"), IN_TFP, ids=["categorical", "gaussian", "deterministic"])
+def test_a_distribution_agrees_with_tensorflow_probability(name, space, in_tfp):
     policy, rng = policy_for(space, name), np.random.default_rng(0)
     inputs = tf.constant(rng.normal(size=(2, 5, 4)), tf.float32)
 
@@ -134,10 +141,17 @@ def test_a_distribution_agrees_with_its_twin_in_tensorflow_probability(name, spa
         with tf.GradientTape() as tape:
             tape.watch(inputs)
             first, second = (policy.distribution(each) for each in inputs)
+            wrapped = [tfrl.ActionDistribution(in_tfp(each)) for each in inputs]
             actions = tf.stop_gradient(first.sample(3))
             if not is_ours:
-                first, second = (tfrl.ActionDistribution(each.distribution) for each in (first, second))
-            found = [first.logp(actions), first.entropy(), first.kl(second)]
+                first, second = wrapped
+            found = [
+                first.logp(actions),
+                first.entropy(),
+                first.kl(second),
+                first.kl(wrapped[1]),
+                wrapped[0].kl(second),
+            ]
         return [*found, first.mode(), tape.gradient(found, inputs, unconnected_gradients="zero")]
 
     for ours, theirs in zip(results(True), results(False), strict=True):

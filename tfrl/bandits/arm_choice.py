@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from tfrl.graph.chunks import in_chunks, size_of
 from tfrl.models.distributions import Categorical
-from tfrl.models.laws import CategoricalLaw
 
 TIE = 1e-14  # Equal arms may be rounded differently, by their places in a product.
 NODES = 64
@@ -26,14 +25,14 @@ class ArmDistribution(Categorical):
 
     @classmethod
     def from_logits(cls, inputs: Any) -> Self:
-        dist = cls(CategoricalLaw(without_masked(inputs, cls.mask)))
+        dist = cls(without_masked(inputs, cls.mask))
         dist.inputs = inputs
         return dist
 
     @property
     def logits(self) -> tf.Tensor:
         """The inputs, with -inf for each arm that is not allowed."""
-        return self._law.logits
+        return self._logits
 
     def greedy(self) -> tf.Tensor:
         """Probabilities [B, K] that the best allowed arms share equally."""

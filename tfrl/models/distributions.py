@@ -1,12 +1,16 @@
 """Action distributions for every action space, with masks.
 
-Actions here are a network's: `Discrete` is int32 [...] from 0; the other leaves are flat, [..., d].
+Actions here are encoded: `Discrete` is int32 [...] from 0, and the other leaves are flat, [..., d]. The formulas that
+built-in algorithms need at each step are written out, because TensorFlow Probability (TFP) is slow to import.
 """
 
+import functools
+import importlib
 import math
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, ClassVar, Self
+from types import ModuleType
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -15,8 +19,22 @@ from gymnasium import spaces as gym_spaces
 from tfrl import spaces
 from tfrl.errors import ConfigError, UnsupportedSpaceError
 from tfrl.graph import seeds
-from tfrl.models.laws import MASKED_LOGIT, CategoricalLaw, Law, NormalLaw, PointLaw, TfpDistribution, UniformLaw, tfd
+from tfrl.nests import Nest
 from tfrl.spaces import masks
+
+TfpDistribution: TypeAlias = Any  # TFP has no type stubs.
+Seed: TypeAlias = tf.Tensor | int | None
+
+# Not -inf, which makes p log p NaN, nor the smallest float, whose gradients overflow.
+MASKED_LOGIT = -1e9
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+@functools.cache
+def tfd() -> ModuleType:
+    """`tfp.distributions`, imported on first use."""
+    with tf.init_scope():  # The first use may be in a trace.
+        return importlib.import_module("tensorflow_probability").distributions
 
 
 def masked_logits(logits: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
@@ -24,48 +42,41 @@ def masked_logits(logits: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
 
 
 class ActionDistribution:
-    """A distribution over actions for each row of a batch.
+    """A distribution over actions for each row of a batch. `logp`, `entropy` and `kl` give one number for each row.
 
-    `logp`, `entropy` and `kl` give one number for each row. `ActionDistribution(d)` wraps any TFP
-    distribution whose batch shape is the rows'.
+    Args:
+        distribution: A TFP distribution whose batch shape is that of the rows.
     """
 
     # Set by `for_space` and `bind`.
     space: ClassVar[Any] = None
-    mask: ClassVar[Any] = None
+    mask: ClassVar[tf.Tensor | None] = None
     _next_seed = staticmethod(seeds.unseeded)
-    inputs: Any = None
+    inputs: tf.Tensor = None  # The model's outputs, if `from_logits` made it.
 
-    def __init__(self, distribution: Any) -> None:
-        self._law = distribution
-
-    @property
-    def distribution(self) -> TfpDistribution:
-        """The same in TensorFlow Probability's terms; for a product, a list of its parts."""
-        return self._law.as_tfp() if isinstance(self._law, Law) else self._law
-
-    @distribution.setter
-    def distribution(self, distribution: TfpDistribution) -> None:
-        self._law = distribution
+    def __init__(self, distribution: TfpDistribution) -> None:
+        self._tfp = distribution
 
     @classmethod
-    def from_logits(cls, inputs: Any) -> Self:
+    def from_logits(cls, inputs: tf.Tensor | np.ndarray) -> Self:
         """The distribution that a model's outputs [..., input_size()] describe."""
-        inputs = tf.convert_to_tensor(inputs)
-        if inputs.shape.rank == 0 or inputs.shape[-1] not in (None, cls.input_size()):
+        tensor = tf.convert_to_tensor(inputs)
+        if tensor.shape.rank == 0 or tensor.shape[-1] not in (None, cls.input_size()):
             raise ConfigError(
-                f"The model gives outputs of shape {inputs.shape}, but the distribution over {cls.space} needs "
+                f"The model gives outputs of shape {tensor.shape}, but the distribution over {cls.space} needs "
                 f"{cls.input_size()} for each row: a logit for each discrete choice, and a mean and a log "
                 "standard deviation for each element of a Box."
             )
-        inputs = inputs if inputs.dtype == tf.float64 else tf.cast(inputs, tf.float32)
-        dist = cls(cls._build(inputs))
-        dist.inputs = inputs
+        tensor = tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
+        dist = cls._build(tensor)
+        dist.inputs = tensor
         return dist
 
     @classmethod
-    def bind(cls, mask: Any = None, next_seed: Callable[[], tf.Tensor] | None = None) -> type[Self]:
-        """This class with an action mask [..., choices], and a source of seeds for `sample()`."""
+    def bind(
+        cls, mask: tf.Tensor | np.ndarray | None = None, next_seed: Callable[[], tf.Tensor] | None = None
+    ) -> type[Self]:
+        """This class with an action `mask` [..., choices], and with `next_seed` as the source of `sample`'s seeds."""
         if mask is not None:
             mask = tf.convert_to_tensor(mask)
             mask = mask if mask.dtype == tf.bool else tf.cast(mask, tf.float32) > 0
@@ -73,94 +84,141 @@ class ActionDistribution:
 
     @classmethod
     def for_space(cls, space: gym_spaces.Space) -> type[Self]:
+        """This class for the actions of `space`."""
         return type(cls.__name__, (cls,), {"space": space})
 
     @classmethod
     def input_size(cls) -> int:
+        """How many outputs a model must give for each row."""
         return sum(masks.choices(cls.space))
 
     @classmethod
-    def _build(cls, inputs: tf.Tensor) -> Any:
+    def _build(cls, inputs: tf.Tensor) -> Self:
         raise NotImplementedError(f"{cls.__name__} is not made from a model's outputs.")
 
-    def sample(self, seed: Any = None) -> Any:
+    def _as_tfp(self) -> TfpDistribution:
+        """The equivalent in TFP, which serves each method that a subclass has no formula for."""
+        return self._tfp
+
+    def _seed(self, seed: Seed) -> tf.Tensor:
+        seed = self._next_seed() if seed is None else seed
+        return tf.constant([seed, 0]) if isinstance(seed, int) else tf.cast(seed, tf.int32)
+
+    def sample(self, seed: Seed = None) -> Nest:
         """One action for each row. `seed` is a number or int32[2]; by default the policy's next."""
-        if seed is None:
-            seed = self._next_seed()
-        return self._sample(tf.constant([seed, 0]) if isinstance(seed, int) else tf.cast(seed, tf.int32))
+        return self._as_tfp().sample(seed=self._seed(seed))
 
-    def _sample(self, seed: tf.Tensor) -> Any:
-        return self._law.sample(seed=seed)
+    def mode(self) -> Nest:
+        """The most likely action of each row."""
+        return self._as_tfp().mode()
 
-    def mode(self) -> Any:
-        return self._law.mode()
-
-    def logp(self, actions: Any) -> tf.Tensor:
-        return self._law.log_prob(tf.cast(actions, self._law.dtype))
+    def logp(self, actions: Nest) -> tf.Tensor:
+        """The log-probability, or log-density, of each row's action."""
+        distribution = self._as_tfp()
+        return distribution.log_prob(tf.cast(actions, distribution.dtype))
 
     def entropy(self) -> tf.Tensor:
-        return self._law.entropy()
+        return self._as_tfp().entropy()
 
-    def kl(self, other: Self) -> tf.Tensor:
+    def kl(self, other: "ActionDistribution") -> tf.Tensor:
         """KL(self || other)."""
-        if type(self._law) in {CategoricalLaw, NormalLaw} & {type(other._law)}:
-            return self._law.kl_divergence(other._law)
-        return self.distribution.kl_divergence(other.distribution)
+        return self._as_tfp().kl_divergence(other._as_tfp())
 
-    def sample_and_logp(self, seed: Any = None) -> tuple[Any, tf.Tensor | None]:
+    def sample_and_logp(self, seed: Seed = None) -> tuple[Nest, tf.Tensor | None]:
         """A sample and its log-probability, or None for that where there is no density."""
         actions = self.sample(seed)
         return actions, self.logp(actions)
 
 
 class Categorical(ActionDistribution):
+    """One of K choices, from `logits` [..., K] that are already masked."""
+
+    def __init__(self, logits: tf.Tensor) -> None:
+        self._logits = logits
+
     @classmethod
-    def _build(cls, inputs: tf.Tensor) -> Any:
-        return CategoricalLaw(masked_logits(inputs, cls.mask))
+    def _build(cls, inputs: tf.Tensor) -> Self:
+        return cls(masked_logits(inputs, cls.mask))
 
-    def _sample(self, seed: tf.Tensor) -> tf.Tensor:
+    def _as_tfp(self) -> TfpDistribution:
+        return tfd().Categorical(self._logits)
+
+    def sample(self, seed: Seed = None) -> tf.Tensor:
         # The Gumbel-max trick. It compiles to fewer steps than TFP's sampler.
-        logits = self._law.logits
-        noise = tf.maximum(seeds.uniform(tf.shape(logits), seed, logits.dtype), 1e-30)
-        return tf.argmax(logits - tf.math.log(-tf.math.log(noise)), -1, tf.int32)
+        noise = tf.maximum(seeds.uniform(tf.shape(self._logits), self._seed(seed), self._logits.dtype), 1e-30)
+        return tf.argmax(self._logits - tf.math.log(-tf.math.log(noise)), -1, tf.int32)
 
-    def logp(self, actions: Any) -> tf.Tensor:
+    def mode(self) -> tf.Tensor:
+        return tf.argmax(self._logits, -1, tf.int32)
+
+    def logp(self, actions: tf.Tensor) -> tf.Tensor:
         # TFP's fused op has a slow gradient under XLA, and no second derivative.
-        log_probs = tf.nn.log_softmax(self._law.logits)
+        log_probs = tf.nn.log_softmax(self._logits)
         chosen = tf.one_hot(tf.cast(actions, tf.int32), tf.shape(log_probs)[-1], True, False)
         return tf.reduce_sum(tf.where(chosen, log_probs, tf.zeros((), log_probs.dtype)), -1)
 
+    def entropy(self) -> tf.Tensor:
+        log_probs = self._finite_log_probs()
+        return -tf.reduce_sum(tf.exp(log_probs) * log_probs, -1)
+
+    def kl(self, other: ActionDistribution) -> tf.Tensor:
+        if not isinstance(other, Categorical):
+            return super().kl(other)
+        log_probs = self._finite_log_probs()
+        return tf.reduce_sum(tf.exp(log_probs) * (log_probs - other._finite_log_probs()), -1)
+
+    def _finite_log_probs(self) -> tf.Tensor:
+        """Finite even if a model masks with -inf. NaN stays NaN."""
+        log_probs = tf.nn.log_softmax(self._logits)
+        return tf.where(log_probs < MASKED_LOGIT, tf.constant(MASKED_LOGIT, log_probs.dtype), log_probs)
+
 
 class Bernoulli(ActionDistribution):
+    """Independent bits, for `MultiBinary`. A masked bit is always 0."""
+
     @classmethod
-    def _build(cls, inputs: tf.Tensor) -> Any:
-        return tfd.Independent(tfd.Bernoulli(masked_logits(inputs, cls.mask)), 1)
+    def _build(cls, inputs: tf.Tensor) -> Self:
+        return cls(tfd().Independent(tfd().Bernoulli(masked_logits(inputs, cls.mask)), 1))
 
 
 class Gaussian(ActionDistribution):
-    """Independent normals. The inputs are all the means, then all the log standard deviations."""
+    """Independent normals. A model's outputs are all the means, then all the log standard deviations."""
 
     log_std_range = (-20.0, 20.0)
+
+    def __init__(self, mean: tf.Tensor, log_std: tf.Tensor) -> None:
+        self._mean, self._log_std, self._std = mean, log_std, tf.exp(log_std)
 
     @classmethod
     def input_size(cls) -> int:
         return 2 * math.prod(cls.space.shape)
 
     @classmethod
-    def _build(cls, inputs: tf.Tensor) -> Any:
+    def _build(cls, inputs: tf.Tensor) -> Self:
         mean, log_std = tf.split(inputs, 2, -1)
-        return NormalLaw(mean, tf.clip_by_value(log_std, *cls.log_std_range))
+        return cls(mean, tf.clip_by_value(log_std, *cls.log_std_range))
 
-    def _sample(self, seed: tf.Tensor) -> tf.Tensor:
-        normal = self._normal
-        return normal.loc + normal.scale * seeds.normal(tf.shape(normal.loc), seed, normal.dtype)
+    def _as_tfp(self) -> TfpDistribution:
+        return tfd().Independent(tfd().Normal(self._mean, self._std), 1)
+
+    def sample(self, seed: Seed = None) -> tf.Tensor:
+        return self._mean + self._std * seeds.normal(tf.shape(self._mean), self._seed(seed), self._mean.dtype)
 
     def mode(self) -> tf.Tensor:
-        return self._normal.loc
+        return self._mean
 
-    @property
-    def _normal(self) -> NormalLaw:
-        return self._law if isinstance(self._law, NormalLaw) else self._law.distribution
+    def logp(self, actions: tf.Tensor) -> tf.Tensor:
+        z = (tf.cast(actions, self._mean.dtype) - self._mean) / self._std
+        return -tf.reduce_sum(0.5 * tf.square(z) + self._log_std + _HALF_LOG_TWO_PI, -1)
+
+    def entropy(self) -> tf.Tensor:
+        return tf.reduce_sum(self._log_std + (0.5 + _HALF_LOG_TWO_PI), -1)
+
+    def kl(self, other: ActionDistribution) -> tf.Tensor:
+        if not isinstance(other, Gaussian):
+            return super().kl(other)
+        log_ratio, gap = self._log_std - other._log_std, (self._mean - other._mean) / other._std
+        return tf.reduce_sum(0.5 * (tf.square(gap) + tf.math.expm1(2 * log_ratio)) - log_ratio, -1)
 
 
 class SquashedGaussian(Gaussian):
@@ -168,47 +226,50 @@ class SquashedGaussian(Gaussian):
 
     log_std_range = (-20.0, 2.0)
 
-    def _sample(self, seed: tf.Tensor) -> tf.Tensor:
-        return tf.tanh(super()._sample(seed))
+    def sample(self, seed: Seed = None) -> tf.Tensor:
+        return tf.tanh(super().sample(seed))
 
     def mode(self) -> tf.Tensor:
         return tf.tanh(super().mode())
 
-    def sample_and_logp(self, seed: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
-        # From the draw before tanh, which a saturated action no longer tells.
-        draw = Gaussian(self._law).sample(self._next_seed() if seed is None else seed)
-        return tf.tanh(draw), self._logp_of_draw(draw)
+    def sample_and_logp(self, seed: Seed = None) -> tuple[tf.Tensor, tf.Tensor]:
+        # The density comes from the value before tanh, which cannot be recovered from a saturated action.
+        unsquashed = super().sample(seed)
+        return tf.tanh(unsquashed), self._logp_of_unsquashed(unsquashed)
 
-    def logp(self, actions: Any) -> tf.Tensor:
-        return self._logp_of_draw(tf.atanh(tf.clip_by_value(actions, -1 + 1e-7, 1 - 1e-7)))
+    def logp(self, actions: tf.Tensor) -> tf.Tensor:
+        return self._logp_of_unsquashed(tf.atanh(tf.clip_by_value(actions, -1 + 1e-7, 1 - 1e-7)))
 
     def entropy(self) -> tf.Tensor:
         """An estimate from one sample; there is no closed form."""
         return -self.sample_and_logp()[1]
 
-    def _logp_of_draw(self, draw: tf.Tensor) -> tf.Tensor:
-        log_slope = 2 * (math.log(2) - draw - tf.nn.softplus(-2 * draw))
-        return self._law.log_prob(draw) - tf.reduce_sum(log_slope, -1)
+    def _logp_of_unsquashed(self, unsquashed: tf.Tensor) -> tf.Tensor:
+        log_slope = 2 * (math.log(2) - unsquashed - tf.nn.softplus(-2 * unsquashed))
+        return super().logp(unsquashed) - tf.reduce_sum(log_slope, -1)
 
 
 class Deterministic(ActionDistribution):
-    """The inputs are the actions."""
+    """A model's outputs are the actions."""
 
     @classmethod
     def input_size(cls) -> int:
         return math.prod(cls.space.shape)
 
     @classmethod
-    def _build(cls, inputs: tf.Tensor) -> Any:
-        return PointLaw(inputs)
+    def _build(cls, inputs: tf.Tensor) -> Self:
+        return cls(None)
 
-    def _sample(self, seed: tf.Tensor) -> tf.Tensor:
+    def _as_tfp(self) -> TfpDistribution:
+        return tfd().Independent(tfd().Deterministic(self.inputs), 1)
+
+    def sample(self, seed: Seed = None) -> tf.Tensor:
         return self.inputs
 
     def mode(self) -> tf.Tensor:
         return self.inputs
 
-    def sample_and_logp(self, seed: Any = None) -> tuple[tf.Tensor, None]:
+    def sample_and_logp(self, seed: Seed = None) -> tuple[tf.Tensor, None]:
         return self.inputs, None
 
 
@@ -217,62 +278,71 @@ class Product(ActionDistribution):
 
     parts: ClassVar[list[type[ActionDistribution]]]
 
+    def __init__(self, factors: list[ActionDistribution]) -> None:
+        self._factors = factors
+
     @classmethod
     def input_size(cls) -> int:
         return sum(part.input_size() for part in cls.parts)
 
     @classmethod
-    def _build(cls, inputs: tf.Tensor) -> list[ActionDistribution]:
+    def _build(cls, inputs: tf.Tensor) -> Self:
         # Sliced, since LiteRT cannot split booleans.
         edges = np.cumsum([0, *(sum(masks.choices(part.space)) for part in cls.parts)]).tolist()
         part_masks = [None if cls.mask is None or a == b else cls.mask[..., a:b] for a, b in pairwise(edges)]
         part_inputs = tf.split(inputs, [part.input_size() for part in cls.parts], -1)
-        return [
+        factors = [
             part.bind(mask, cls._next_seed).from_logits(each)
             for part, mask, each in zip(cls.parts, part_masks, part_inputs, strict=True)
         ]
+        return cls(factors)
 
-    def _join(self, actions: list[Any]) -> Any:
+    def _join(self, actions: list[Nest]) -> Nest:
         if isinstance(self.space, gym_spaces.MultiDiscrete):
             return tf.stack(actions, -1)
         return spaces.pack(self.space, iter(actions))
 
-    def _split(self, actions: Any) -> list[Any]:
+    def _split(self, actions: Nest) -> list[Nest]:
         if isinstance(self.space, gym_spaces.MultiDiscrete):
             return tf.unstack(actions, len(self.parts), axis=-1)
         return [spaces.pick(actions, path) for path, _ in spaces.leaves(self.space)]
 
-    def _sample(self, seed: tf.Tensor) -> Any:
-        return self._join([part.sample(seeds.fold(seed, index)) for index, part in enumerate(self._law)])
+    def sample(self, seed: Seed = None) -> Nest:
+        seed = self._seed(seed)
+        return self._join([part.sample(seeds.fold(seed, index)) for index, part in enumerate(self._factors)])
 
-    def mode(self) -> Any:
-        return self._join([part.mode() for part in self._law])
+    def mode(self) -> Nest:
+        return self._join([part.mode() for part in self._factors])
 
-    def logp(self, actions: Any) -> tf.Tensor:
-        return sum(part.logp(each) for part, each in zip(self._law, self._split(actions), strict=True))
+    def logp(self, actions: Nest) -> tf.Tensor:
+        return sum(part.logp(each) for part, each in zip(self._factors, self._split(actions), strict=True))
 
     def entropy(self) -> tf.Tensor:
-        return sum(part.entropy() for part in self._law)
+        return sum(part.entropy() for part in self._factors)
 
-    def kl(self, other: Self) -> tf.Tensor:
-        return sum(mine.kl(theirs) for mine, theirs in zip(self._law, other.distribution, strict=True))
+    def kl(self, other: ActionDistribution) -> tf.Tensor:
+        assert isinstance(other, Product)
+        return sum(mine.kl(theirs) for mine, theirs in zip(self._factors, other._factors, strict=True))
 
 
 class UniformBox(ActionDistribution):
-    """Uniform on [-1, 1]. The inputs only give the shape."""
+    """Uniform on [-1, 1], for random warm-up steps. The inputs only give the shape."""
 
     @classmethod
     def input_size(cls) -> int:
         return math.prod(cls.space.shape)
 
     @classmethod
-    def _build(cls, inputs: tf.Tensor) -> Any:
-        return UniformLaw(inputs)
+    def _build(cls, inputs: tf.Tensor) -> Self:
+        return cls(None)
 
-    def _sample(self, seed: tf.Tensor) -> tf.Tensor:
-        return 2 * seeds.uniform(tf.shape(self.inputs), seed, self.inputs.dtype) - 1
+    def sample(self, seed: Seed = None) -> tf.Tensor:
+        return 2 * seeds.uniform(tf.shape(self.inputs), self._seed(seed), self.inputs.dtype) - 1
 
-    def logp(self, actions: Any) -> tf.Tensor:
+    def entropy(self) -> tf.Tensor:
+        return tf.reduce_sum(tf.ones_like(self.inputs) * math.log(2), -1)
+
+    def logp(self, actions: Nest) -> tf.Tensor:
         return -self.entropy()
 
 
@@ -286,13 +356,13 @@ def distribution_class(space: gym_spaces.Space, box: type[ActionDistribution] = 
         return Categorical.for_space(space)
     if isinstance(space, gym_spaces.MultiBinary):
         return Bernoulli.for_space(space)
-    leaves: list[Any] = [leaf for _, leaf in spaces.leaves(space, "action space")]
+    leaves: list[gym_spaces.Space] = [leaf for _, leaf in spaces.leaves(space, "action space")]
     if isinstance(space, gym_spaces.MultiDiscrete):
         leaves = [gym_spaces.Discrete(n) for n in space.nvec.flat]
     return type("Product", (Product,), {"space": space, "parts": [distribution_class(leaf, box) for leaf in leaves]})
 
 
 def uniform(space: gym_spaces.Space, rows: tf.Tensor, mask: tf.Tensor | None) -> ActionDistribution:
-    """Equal odds for all allowed actions, for each of `rows` rows."""
+    """The uniform distribution over the actions that `mask` allows, for each of `rows` rows."""
     dist_class = distribution_class(space, UniformBox).bind(mask)
     return dist_class.from_logits(tf.zeros([rows, dist_class.input_size()]))

@@ -15,8 +15,7 @@ from tfrl.graph.compilation import call_traced
 from tfrl.graph.variables import as_tf
 from tfrl.models import passes
 from tfrl.models.actor_critic import ActorCritic
-from tfrl.models.distributions import ActionDistribution, distribution_class
-from tfrl.models.laws import tfd
+from tfrl.models.distributions import ActionDistribution, distribution_class, tfd
 from tfrl.models.layers import channels_first_convolutions, layers_in
 from tfrl.models.rl_module import RLModule, mark_built, overrides
 from tfrl.nests import Nest
@@ -166,7 +165,7 @@ class Network:
             raise ConfigError(f"action_distribution_fn must give a distribution, not {dist!r}.")
         if mask is None:
             return ActionDistribution(dist)
-        if not isinstance(dist, tfd.Categorical):
+        if not isinstance(dist, tfd().Categorical):
             raise ConfigError("With an action_mask, action_distribution_fn must use policy.distribution(inputs, mask).")
         return self.dist_class.bind(mask).from_logits(dist.logits_parameter())
 
