@@ -66,7 +66,7 @@ def in_numpy(function, *examples):
 
 
 def bound(made, stream=None):
-    split = made.bound([made.read()], itertools.repeat((0, 0)) if stream is None else stream)
+    split = made.bound(itertools.repeat((0, 0)) if stream is None else stream)
     return lambda *args: split.call(*args)[0]
 
 
@@ -86,7 +86,7 @@ def test_outputs_that_wait_are_those_of_each_call_to_the_bit(case):
     rng = np.random.default_rng(0)
     at_once = bound(in_numpy(lambda seed, x, y: case(x, y), *quarters(rng)))
     made = numpy_function.NumpyFunction(Compiler("auto"), "key", lambda seed, x, y: (x + 1, case(x, y)), *quarters(rng))
-    split, calls = made.bound([made.read()], itertools.repeat((0, 0))), [quarters(rng) for _ in range(5)]
+    split, calls = made.bound(itertools.repeat((0, 0))), [quarters(rng) for _ in range(5)]
     for count in (1, 3, 4, 5):  # As many calls as an axis is long would hide a wrong broadcast.
         found = split.finish([split.call(*given)[1] for given in calls[:count]])
         for ours, each in zip(found, zip(*(at_once(*given) for given in calls[:count]), strict=True), strict=True):
@@ -101,7 +101,7 @@ def test_only_what_the_first_outputs_need_is_computed_at_each_call(monkeypatch):
         return tf.exp(x), {"late": tf.exp(x + scale), "drawn": seeds.uniform([], seed), "fixed": tf.ones([1])}
 
     made = numpy_function.NumpyFunction(Compiler("auto"), "key", function, x)
-    split = made.bound([made.read()], zip(itertools.repeat(7), itertools.count()))
+    split = made.bound(zip(itertools.repeat(7), itertools.count()))
     shapes.clear()
     later = split.finish([split.call(x + step)[1] for step in range(3)])
     assert shapes == [(2,), (2,), (2,), (3, 2)]
@@ -109,16 +109,16 @@ def test_only_what_the_first_outputs_need_is_computed_at_each_call(monkeypatch):
     assert (later["fixed"].tolist(), len(set(later["drawn"]))) == ([[1.0]] * 3, 3)
 
 
-def test_each_version_of_the_variables_serves_its_calls_and_what_waits_for_them():
-    scale, x = tf.Variable(0.0), np.ones(2, np.float32)
+def test_deferred_outputs_use_the_variables_as_they_were_bound():
+    scale, x = tf.Variable(2.0), np.ones(2, np.float32)
     made = numpy_function.NumpyFunction(
         Compiler("auto"), "key", lambda seed, x: (x * (scale + 1), x * tf.square(scale)), x
     )
-    versions = [dict.fromkeys(made.read(), np.float32(value)) for value in (1, 2, 3)]
-    split = made.bound(versions, itertools.repeat((0, 0)), 2)
-    first, notes = zip(*(split.call(x) for _ in range(7)), strict=True)
-    assert np.array(first)[:, 0].tolist() == [2, 2, 3, 3, 4, 4, 4]
-    assert split.finish(notes)[:, 0].tolist() == [1, 1, 4, 4, 9, 9, 9]
+    split = made.bound(itertools.repeat((0, 0)))
+    scale.assign(5.0)
+    first, notes = zip(*(split.call(x) for _ in range(3)), strict=True)
+    assert np.array(first)[:, 0].tolist() == [3, 3, 3]
+    assert split.finish(notes)[:, 0].tolist() == [4, 4, 4]
 
 
 def test_those_cases_reach_every_kernel():
@@ -167,7 +167,7 @@ def test_what_it_cannot_do_is_refused_with_the_reason(monkeypatch):
 
 def test_a_large_product_runs_on_one_thread_and_leaves_blas_as_it_was(monkeypatch):
     def counts():
-        return {each.num_threads for each in numpy_function._blas_libraries()}
+        return {each.num_threads for each in numpy_function._blas().lib_controllers}
 
     seen, x = [], np.ones((8, 256), np.float32)
     monkeypatch.setitem(kernels._PLAIN, "Tanh", lambda x: seen.append(counts()) or np.tanh(x))

@@ -4,7 +4,6 @@ import contextvars
 import dataclasses
 import functools
 import math
-import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
@@ -113,7 +112,6 @@ class Compiler:
         *args: Nest,
         free_axes: int = 0,
         is_rare: bool = False,
-        as_views: bool = False,
     ) -> Nest:
         """`function(*args)`, from nests of arrays to a nest of arrays.
 
@@ -127,7 +125,7 @@ class Compiler:
         flat = nests.flatten(args)
         if self.mode == "xla" or (self.mode == "auto" and free_axes == 1 and _is_one_image(flat)):
             free_axes = 0
-        key = self._key(key, free_axes, flat)
+        key = (key, free_axes, *[(leaf.shape[free_axes:], leaf.dtype) for leaf in flat])
         compiled = self._functions.get(key)
         if compiled is not None:
             return compiled.call(flat)
@@ -137,7 +135,7 @@ class Compiler:
             def of_flat(*leaves: tf.Tensor) -> Nest:
                 return function(*nests.unflatten_as(args, list(leaves)))
 
-            compiled = self._functions.get(key) or self.compile(of_flat, specs, is_rare, as_views)
+            compiled = self._functions.get(key) or self.compile(of_flat, specs, is_rare)
             # XLA compiles each stage as the run reaches it, so one may fail after others have moved variables.
             before = [(each, each.read_value()) for each in compiled.variables] if self.mode == "auto" else []
             try:
@@ -149,7 +147,7 @@ class Compiler:
                 for variable, value in before:
                     variable.assign(value)
                 try:
-                    compiled = self.compile(of_flat, specs, as_views=as_views)
+                    compiled = self.compile(of_flat, specs)
                 finally:  # An op that it lacks says nothing of other functions.
                     self._xla_failed = _lacks_cuda_tools(error)
                 outputs = compiled.call(flat)
@@ -157,18 +155,8 @@ class Compiler:
             return outputs
 
     def repeated(self, key: Hashable, function: Callable[..., Nest]) -> Callable[..., Nest]:
-        """`run` for calls that all have the same shapes, of which only the first looks its trace up."""
-        compiled: Compiled | None = None
-
-        def call(*args: Nest) -> Nest:
-            nonlocal compiled
-            if compiled is not None:
-                return compiled.call(nests.flatten(args))
-            outputs = self.run(key, function, *args)
-            compiled = None if self.is_eager else self._functions[self._key(key, 0, nests.flatten(args))]
-            return outputs
-
-        return call
+        """`run` with its `key` and `function` filled in."""
+        return functools.partial(self.run, key, function)
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
         """Keeps what is made from a trace for as long as the traces are kept."""
@@ -177,44 +165,28 @@ class Compiler:
                 self._derived[key] = make()
         return cast(T, self._derived[key])
 
-    @staticmethod
-    def _key(key: Hashable, free_axes: int, flat: list[Nest]) -> Hashable:
-        return (key, free_axes, *[(leaf.shape[free_axes:], leaf.dtype) for leaf in flat])
-
-    def compile(
-        self, function: Callable[..., Nest], specs: list[tf.TensorSpec], is_rare: bool = False, as_views: bool = False
-    ) -> Compiled:
+    def compile(self, function: Callable[..., Nest], specs: list[tf.TensorSpec], is_rare: bool = False) -> Compiled:
         """`function(*tensors)`, ready to be called on arrays."""
         inner = self.trace(function, *specs, jit=self.mode == "xla")
-        # Each argument costs some 10 us a call, so those that nothing reads are not passed.
-        reached = ops_in_use(inner.graph)
-        used = [index for index in range(len(specs)) if inner.graph.inputs[index].op in reached]
 
         def outer(*tensors: tf.Tensor) -> Nest:
-            given = dict(zip(used, tensors, strict=True))
-            for index in set(range(len(specs))) - given.keys():
-                given[index] = tf.zeros([size or 0 for size in specs[index].shape], specs[index].dtype)
             staged = inner if is_rare else self._as_stage(inner, specs).call
-            return staged(*(given[index] for index in range(len(specs))))
+            return staged(*tensors)
 
         # The call below goes by a function's name, and XLA takes effect only on one that is called from a graph.
-        concrete = self.trace(outer, *(specs[index] for index in used))
+        concrete = self.trace(outer, *specs)
         if self.is_distributed:
             # A call by name is an op of one device, and would claim for it each op that a replica has left unplaced.
-            return Compiled(
-                lambda flat: _arrays(concrete(*(flat[index] for index in used))), concrete.variables, concrete
-            )
+            return Compiled(lambda flat: _arrays(concrete(*flat)), concrete.variables, concrete)
         shared = reuse.registered(concrete)
         name = shared.name  # Were the op to look it up, it would swallow a Ctrl-C that came just then.
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
         as_nest = nests.picker(nests.unflatten_as(concrete.structured_outputs, list(range(len(dtypes)))))
-        as_array: Callable[[tf.Tensor], Nest] = np.asarray if as_views else operator.methodcaller("numpy")
 
-        def call(flat: list[Nest]) -> Nest:
+        def call(flat: list[np.ndarray]) -> Nest:
             # Calling the concrete function itself spends some 60 us on matching arguments to its signature.
-            args = [flat[index] for index in used] + captured
-            outputs = tf.raw_ops.StatefulPartitionedCall(args=args, Tout=dtypes, f=name)
-            return as_nest(list(map(as_array, outputs)) if dtypes else [])
+            outputs = tf.raw_ops.StatefulPartitionedCall(args=[*flat, *captured], Tout=dtypes, f=name)
+            return as_nest([each.numpy() for each in outputs] if dtypes else [])
 
         return Compiled(call, concrete.variables, shared)
 
@@ -281,17 +253,15 @@ def _spec(leaf: Nest) -> tf.TensorSpec:
     return leaf if isinstance(leaf, tf.TensorSpec) else tf.TensorSpec(leaf.shape, leaf.dtype)
 
 
-def ops_in_use(graph: tf.Graph, with_reads: bool = True) -> set[tf.Operation]:
-    """The ops that a function's outputs or side effects depend on. Reading a variable counts as one, or does not."""
+def ops_in_use(graph: tf.Graph) -> set[tf.Operation]:
+    """The ops whose values a function's outputs or side effects depend on. Reading a variable is no side effect."""
     waiting = [output.op for output in graph.outputs]
-    waiting += [
-        op for op in graph.get_operations() if op.op_def.is_stateful and (with_reads or op.type != "ReadVariableOp")
-    ]
+    waiting += [op for op in graph.get_operations() if op.op_def.is_stateful and op.type != "ReadVariableOp"]
     reached = set()
     while waiting:
         if (op := waiting.pop()) not in reached:
             reached.add(op)
-            waiting += [tensor.op for tensor in op.inputs] + (op.control_inputs if with_reads else [])
+            waiting += [tensor.op for tensor in op.inputs]
     return reached
 
 

@@ -246,19 +246,13 @@ def _run(steps: list[_Step], values: list[np.ndarray]) -> None:
 
 def _run_on_one_thread(steps: list[_Step], values: list[np.ndarray]) -> None:
     """BLAS's threads spin for long after a product, and would take a core from the update that comes next."""
-    before = [(each, count) for each in _blas_libraries() if (count := each.num_threads or 1) > 1]
-    try:
-        for library, _ in before:
-            library.set_num_threads(1)
+    with _blas().limit(limits=1):
         _run(steps, values)
-    finally:
-        for library, count in before:
-            library.set_num_threads(count)
 
 
 @functools.cache
-def _blas_libraries() -> list[threadpoolctl.LibController]:
-    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+def _blas() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
 def _gives(op: _Op, found: list[np.ndarray]) -> bool:

@@ -111,7 +111,7 @@ def _needed_variables(parts: Parts, rehearse: Rehearse) -> list[str]:
         obs = nests.map_leaves(tf.constant, spaces.zeros(parts.codec.observation_space, 1))
         traced = compiler.trace(functools.partial(rehearse, parts), obs)
         if b"PyFunc" not in traced.graph.as_graph_def().SerializeToString():
-            in_use = ops_in_use(traced.graph, with_reads=False)
+            in_use = ops_in_use(traced.graph)
             captured = {id(outer) for outer, inner in traced.graph.captures if inner.op in in_use}
             return [
                 name
