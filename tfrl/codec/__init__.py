@@ -1,1 +1,1 @@
-"""Between the environment's terms and a network's."""
+"""Encodes observations, actions and rewards for a network, and decodes its actions for the environment."""

@@ -1,9 +1,9 @@
-"""The one object that converts between the environment's terms and a network's."""
+"""`Codec`: checks raw data, encodes it for a network, and decodes the network's actions and values."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
@@ -13,7 +13,7 @@ from tfrl.codec.features import Feature, features_of, state_settings, without_ma
 from tfrl.codec.normalizers import ObservationNormalizer, RewardCentering, RewardNormalizer
 from tfrl.data.sample_batch import GLOBAL_STATES, STATE_COLUMNS, SampleBatch
 from tfrl.errors import DataError
-from tfrl.nests import Nest
+from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import SpaceChecker, as_array, refuse
 from tfrl.spaces.masks import MaskLayout
@@ -25,19 +25,24 @@ _VALUES = ("q_mean", "v_mean")
 
 
 class Codec:
-    """Checks raw data in NumPy, and encodes and decodes it in TensorFlow, for acting, learning and export."""
+    """Checks raw data in NumPy, and encodes and decodes it in TensorFlow, for acting, learning and export.
+
+    Args:
+        observation_space: The environment's observations, with lists padded.
+        action_space: The environment's actions.
+        settings: A config's `model`.
+    """
 
     float_dtype: type = np.float32  # Of rewards and other real-valued columns.
 
     def __init__(
         self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space, settings: Mapping[str, Nest] = {}
     ) -> None:
-        """`settings` are a config's `model`."""
         self._settings = settings
         self.gives_channels_first = False  # For a model whose convolutions want that.
         self.obs_normalizer: ObservationNormalizer | None = None
         self.reward_normalizer: RewardNormalizer | RewardCentering | None = None
-        self.is_legacy = False  # Whether they work as in release 0.2.0, which left figures in the loss's units.
+        self.is_legacy = False  # Whether they work as in release 0.2.0, which reported values in the loss's units.
         self.statistics: list[tf.Variable] = []  # All that the normalisers hold.
         self.has_experience: tf.Variable | None = None  # Whether they have counted a sample or a data set.
         self.tables: list[tf.lookup.StaticHashTable] = []  # Those that an export's signatures use before the model.
@@ -47,18 +52,19 @@ class Codec:
             self.state_codec = Codec(spaces.from_json(state_space), action_space, state_settings(settings))
 
     def use_spaces(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
+        """Sets the spaces. A bandit calls it again when its arms change."""
         self.observation_space, self.action_space = observation_space, action_space
         self._obs_checker = SpaceChecker(observation_space, "observation space")
         self._action_checker = SpaceChecker(action_space, "action space")
-        self._seen_space = without_mask(observation_space)
-        self.features = features_of(self._seen_space, self._settings)
+        self._model_space = without_mask(observation_space)
+        self.features = features_of(self._model_space, self._settings)
         self._obs_checker.ids = {feature.path for feature in self.features if feature.embedding is not None}
         self.action_leaves = self._action_checker.leaves
         self.is_discrete = not any(isinstance(leaf, gym_spaces.Box) for _, leaf in self.action_leaves)
         # Like `check_actions`, for Box actions that were neither clipped nor rounded.
         self.check_draws = SpaceChecker(leaf_codecs.draw_space(action_space), "action space")
         self.mask: MaskLayout | None = None
-        if self._seen_space is not observation_space:
+        if self._model_space is not observation_space:
             self.mask = MaskLayout(observation_space[MASK_KEY], action_space)  # type: ignore[index]
 
     @property
@@ -67,17 +73,24 @@ class Codec:
 
     # Checks, in NumPy.
 
-    def check_obs(self, obs: Any, name: str = "obs", lead: int = 1, final: Any = None) -> Any:
-        """Raw observations as checked arrays. A mask may be empty only in rows where `final` is true."""
+    def check_obs(self, obs: Nest, name: str = "obs", lead: int = 1, final: np.ndarray | None = None) -> Nest:
+        """Raw observations as checked arrays.
+
+        Args:
+            obs: The observations.
+            name: What an error calls them.
+            lead: How many leading axes they have.
+            final: Marks the rows that end an episode, whose action mask may be empty.
+        """
         obs = self._obs_checker(obs, name, lead)
         if self.mask is not None:
             self.mask.check(obs[MASK_KEY], name, final)
         return obs
 
-    def check_actions(self, actions: Any, name: str = "actions", lead: int = 1) -> Any:
+    def check_actions(self, actions: Nest, name: str = "actions", lead: int = 1) -> Nest:
         return self._action_checker(actions, name, lead)
 
-    def check_batch(self, batch: Mapping[str, Any], lead: int = 1) -> dict[str, Any]:
+    def check_batch(self, batch: Mapping[str, Nest], lead: int = 1) -> Columns:
         """The columns that can be traced, as checked arrays that agree in their `lead` leading axes."""
         columns = {name: self._check_column(name, batch[name], lead) for name in batch if name != "infos"}
         columns = {name: column for name, column in columns.items() if column is not None}
@@ -94,7 +107,7 @@ class Codec:
             self.mask.check(columns["obs"][MASK_KEY], "obs", padding)
         return columns
 
-    def _check_column(self, name: str, column: Any, lead: int) -> Any:
+    def _check_column(self, name: str, column: Nest, lead: int) -> Nest:
         if name in ("obs", "new_obs"):
             return self._obs_checker(column, name, lead)
         if self.state_codec is not None and name in GLOBAL_STATES.values():
@@ -118,18 +131,18 @@ class Codec:
                 return None  # Labels and the like ride along outside the trace.
         return nests.map_leaves(lambda leaf: self._check_other(leaf, name), column)
 
-    def _check_other(self, leaf: Any, name: str) -> np.ndarray:
+    def _check_other(self, leaf: npt.ArrayLike, name: str) -> np.ndarray:
         array = np.asarray(leaf)
         return as_array(array, name, self.float_dtype if array.dtype.kind == "f" else None)
 
-    def obs_specs(self) -> Any:
+    def obs_specs(self) -> Nest:
         """The `TensorSpec`s of a batch of raw observations."""
         leaves = self._obs_checker.leaves
         specs = (tf.TensorSpec([None, *(leaf.shape or ())], leaf.dtype) for _, leaf in leaves)
         return spaces.pack(self.observation_space, specs)
 
     def made_up_requests(self, size: int, rng: np.random.Generator) -> Nest:
-        """Observations to try an export on, if they cannot be drawn from the space. Otherwise None."""
+        """Observations to test an export on, for a subclass whose space cannot be sampled. Otherwise None."""
         return None
 
     def as_inputs(self, obs: Nest) -> Nest:
@@ -141,7 +154,7 @@ class Codec:
     def encode_obs(self, obs: Nest) -> Nest:
         """What a model sees of raw observations: float32 leaves and int64 ids, without the action mask."""
         return spaces.pack(
-            self._seen_space, (self._encode(each, spaces.pick(obs, each.path)) for each in self.features)
+            self._model_space, (self._encode(each, spaces.pick(obs, each.path)) for each in self.features)
         )
 
     def _encode(self, feature: Feature, values: tf.Tensor) -> tf.Tensor:
@@ -151,7 +164,7 @@ class Codec:
             values = feature.encode(values)
         return leaf_codecs.move_axis(values, -1, -3) if self.gives_channels_first and feature.is_image else values
 
-    def encode_mask(self, obs: Any) -> tf.Tensor | None:
+    def encode_mask(self, obs: Nest) -> tf.Tensor | None:
         """The mask of raw observations as one bool vector [..., choices], if they have one."""
         if self.mask is None:
             return None
@@ -166,30 +179,31 @@ class Codec:
         pieces = [given[path] if path is not None else one * tf.ones(size) for path, size in self.mask.pieces]
         return tf.concat(pieces, -1) > 0
 
-    def encode_actions(self, actions: Any) -> Any:
+    def encode_actions(self, actions: Nest) -> Nest:
+        """The environment's actions as a distribution gives them: from 0, flat, and bounded ones in [-1, 1]."""
         leaves = (leaf_codecs.encode_action(leaf, spaces.pick(actions, path)) for path, leaf in self.action_leaves)
         return spaces.pack(self.action_space, leaves)
 
-    def decode_actions(self, actions: Any) -> tuple[Any, Any]:
+    def decode_actions(self, actions: Nest) -> tuple[Nest, Nest]:
         """(actions that `env.step` accepts, the same before clipping)."""
         pairs = [leaf_codecs.decode_action(leaf, spaces.pick(actions, path)) for path, leaf in self.action_leaves]
         legal, draws = (spaces.pack(self.action_space, iter(part)) for part in zip(*pairs, strict=True))
         return legal, draws
 
     def decode_values(self, values: tf.Tensor) -> tf.Tensor:
-        """A loss's values, in the environment's rewards."""
+        """Converts values from the loss's units to those of the environment's rewards."""
         normalizer = self.reward_normalizer
         return values if normalizer is None else values * normalizer.scale() + normalizer.offset()
 
     def decode_stats(self, stats: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """A loss's statistics, with those of values in the environment's rewards."""
+        """A loss's statistics, with values and TD errors in the units of the environment's rewards."""
         decoded = {name: self.decode_values(each) if name in _VALUES else each for name, each in stats.items()}
         if self.reward_normalizer is not None and "td_error_mean" in stats:
             decoded["td_error_mean"] *= self.reward_normalizer.scale()
         return decoded
 
     def note_experience(self) -> None:
-        """Says that the normalisers are given samples, so that they need not measure the batches of updates."""
+        """Records that the normalisers see sampled data, so that they stop measuring training batches."""
         if self.has_experience is not None:
             self.has_experience.assign(True)
 
@@ -197,7 +211,7 @@ class Codec:
         """What a model sees while acting."""
         return self.encode({"obs": obs, "state_in": list(state)} if state else {"obs": obs})
 
-    def encode(self, raw: Mapping[str, Any]) -> SampleBatch:
+    def encode(self, raw: Mapping[str, Nest]) -> SampleBatch:
         """A batch of raw tensors made ready for a network. Masks move to `action_mask` and `new_action_mask`."""
         batch = SampleBatch(raw)
         batch.raw = raw

@@ -20,12 +20,14 @@ _EXACT_IN_FLOAT32 = 2**24
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
+    """One leaf of an observation, and how a model is to read it."""
+
     path: spaces.Path
     key: str  # Its name in the model's settings.
     leaf: spaces.Leaf  # In a list, that of one item: values then have a further leading axis.
-    channels: str | None
+    channels: str | None  # The setting: "first", "last", or None to guess.
     embedding: int | None = None  # The width, if it holds ids.
-    list_path: spaces.Path | None = None  # Where the list lies whose item or mask it is.
+    list_path: spaces.Path | None = None  # The path of its list, if it is an item or the mask of one.
     may_be_frames: bool = False
 
     @property
@@ -76,6 +78,7 @@ def without_mask(space: gym_spaces.Space) -> gym_spaces.Space:
 
 
 def seen_space(space: gym_spaces.Space, settings: Mapping[str, Nest]) -> gym_spaces.Space:
+    """The observation space as a model sees it: lists padded, and without the action mask."""
     return without_mask(lists.with_padding(space, settings.get("max_lengths", {})))
 
 
@@ -85,29 +88,35 @@ def state_settings(settings: Mapping[str, Nest]) -> dict[str, Nest]:
 
 
 def features_of(space: gym_spaces.Space, settings: Mapping[str, Nest]) -> list[Feature]:
-    """One for each leaf of a `seen_space`, in order, under a config's `model`."""
+    """The `Feature` of each leaf of a `seen_space`, in order. `settings` are a config's `model`."""
     widths, padded, features = settings.get("embeddings", {}), dict(lists.lists_in(space)), []
     for path, leaf in spaces.leaves(space, "observation space"):
-        key, home = lists.key_of(path), next((each for each in padded if path[: len(each)] == each), None)
-        if home is not None and path[len(home)] == lists.ITEMS:
-            inner = path[len(home) + 1 :]
-            key, leaf = lists.key_of(home + inner), spaces.pick(padded[home].item, inner)
+        key, list_path = lists.key_of(path), next((each for each in padded if path[: len(each)] == each), None)
+        if list_path is not None and path[len(list_path)] == lists.ITEMS:
+            inner = path[len(list_path) + 1 :]
+            key, leaf = lists.key_of(list_path + inner), spaces.pick(padded[list_path].item, inner)
         if key in widths and (
             leaf.dtype is None or leaf.dtype.kind not in "iu" or isinstance(leaf, gym_spaces.MultiBinary)
         ):
             raise ConfigError(f"model.embeddings names {key!r}, but {leaf} holds no ids. Give it an integer dtype.")
         may_be_frames = not settings.get("legacy_images")
-        features.append(Feature(path, key, leaf, settings.get("channels"), widths.get(key), home, may_be_frames))
+        features.append(Feature(path, key, leaf, settings.get("channels"), widths.get(key), list_path, may_be_frames))
     for key in widths.keys() - (known := {feature.key for feature in features}):
         raise ConfigError(f"model.embeddings names {key!r}, which the observation lacks. {suggest(key, known)}")
     return features
 
 
 def warn_of_doubts(features: list[Feature], normalizes: bool, has_embedding_layer: bool) -> None:
-    """Of leaves that are probably not read as they were meant."""
+    """Warns of leaves that are probably misread: images whose channel axis is unclear, and ids that are not embedded.
+
+    Args:
+        features: The observation's leaves.
+        normalizes: Whether observations are normalised.
+        has_embedding_layer: Whether the model has a Keras `Embedding`.
+    """
     if features[0].channels is not None and not any(each.is_image or each.frame for each in features):
         warn_idle("model.channels", "the observation has no image, which is at least 5 x 5")
-    # A model that embeds was most likely meant to get ids. If it gets some, they are those that it was meant to.
+    # A model with an embedding layer expects ids. Once any key is embedded, the others are taken to be as meant.
     wants_ids = has_embedding_layer and all(each.embedding is None for each in features)
     for feature in features:
         if doubt := _doubt_about_channels(feature) or _doubt_about_ids(feature, normalizes, wants_ids):

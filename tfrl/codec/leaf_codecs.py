@@ -1,6 +1,4 @@
-"""Conversions of one leaf of a space between the environment's terms and a network's."""
-
-from typing import Any
+"""Encodes and decodes one leaf of an observation or action space. Any leading axes are allowed."""
 
 import numpy as np
 import tensorflow as tf
@@ -19,17 +17,18 @@ def reshape_tail(values: tf.Tensor, rank: int, tail: tuple[int, ...]) -> tf.Tens
 
 
 def flatten_tail(values: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
+    """[..., *shape] -> [..., prod(shape)]."""
     return reshape_tail(values, len(shape), (int(np.prod(shape)),))
 
 
 def move_axis(values: tf.Tensor, source: int, destination: int) -> tf.Tensor:
-    """Both are counted from the end, so that the leading axes do not matter."""
+    """`np.moveaxis` for negative axes, so that the leading ones do not matter."""
     order = list(range(values.shape.rank))
     order.insert(values.shape.rank + destination, order.pop(source))
     return tf.transpose(values, order)
 
 
-def encode_observation(leaf: Any, values: tf.Tensor, channels: str | None = None) -> tf.Tensor:
+def encode_observation(leaf: spaces.Leaf, values: tf.Tensor, channels: str | None = None) -> tf.Tensor:
     """float32 features: categories one-hot, bytes scaled to [0, 1], images channels-last."""
     if isinstance(leaf, gym_spaces.Discrete):
         return tf.one_hot(_zero_based(leaf, values), int(leaf.n))
@@ -45,15 +44,16 @@ def encode_observation(leaf: Any, values: tf.Tensor, channels: str | None = None
     return features
 
 
-def arranged(leaf: Any, values: tf.Tensor, channels: str | None = None) -> tf.Tensor:
+def arranged(leaf: spaces.Leaf, values: tf.Tensor, channels: str | None = None) -> tf.Tensor:
     """A `Box` observation with the axes that layers expect: channels last, and at least one."""
+    assert isinstance(leaf, gym_spaces.Box)
     if spaces.is_image(leaf, channels) and spaces.is_channels_first(leaf, channels):
         return move_axis(values, -3, -1)
     needs_axis = leaf.shape == () or (len(leaf.shape) == 2 and spaces.is_image(leaf))
     return values[..., None] if needs_axis else values
 
 
-def encode_action(leaf: Any, values: tf.Tensor) -> tf.Tensor:
+def encode_action(leaf: spaces.Leaf, values: tf.Tensor) -> tf.Tensor:
     """`Discrete` as int32 [...]; the others flat, [..., d], with a bounded `Box` mapped onto [-1, 1]."""
     if isinstance(leaf, gym_spaces.Box):
         centre, radius = _affine(leaf)
@@ -63,7 +63,7 @@ def encode_action(leaf: Any, values: tf.Tensor) -> tf.Tensor:
     return indices if isinstance(leaf, gym_spaces.Discrete) else flatten_tail(indices, leaf.shape)
 
 
-def decode_action(leaf: Any, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def decode_action(leaf: spaces.Leaf, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """(an action that lies in `leaf`, the same before clipping and rounding), in the environment's terms."""
     if not isinstance(leaf, gym_spaces.Discrete):
         values = reshape_tail(values, 1, leaf.shape)
@@ -89,17 +89,18 @@ def draw_space(space: gym_spaces.Space) -> gym_spaces.Space:
     return space
 
 
-def _draw_dtype(leaf: gym_spaces.Box) -> Any:
+def _draw_dtype(leaf: gym_spaces.Box) -> type[np.float32 | np.float64]:
     return np.float32 if leaf.dtype in (np.float16, np.float32) else np.float64
 
 
 def _affine(leaf: gym_spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """(centre, radius) that map [-1, 1] onto a `Box`. Unbounded elements stay as they are."""
     bounded = spaces.is_bounded(leaf)
     low, high = np.where(bounded, leaf.low.astype(float), -1), np.where(bounded, leaf.high.astype(float), 1)
     radius = np.where(high > low, (high - low) / 2, 1)
     return np.asarray((high + low) / 2, _draw_dtype(leaf)), np.asarray(radius, _draw_dtype(leaf))
 
 
-def _zero_based(leaf: Any, values: tf.Tensor) -> tf.Tensor:
+def _zero_based(leaf: spaces.Leaf, values: tf.Tensor) -> tf.Tensor:
     start = np.asarray(getattr(leaf, "start", 0), np.int64)
     return tf.cast(tf.cast(values, tf.int64) - start if start.any() else values, tf.int32)

@@ -88,19 +88,20 @@ class ObservationNormalizer:
     ) -> None:
         self._column, prefix = column, "obs" if column == "obs" else f"obs_{column}"
         self._is_legacy = is_legacy
-        self.followers: list[ObservationNormalizer] = []  # Of other columns, which move when this does.
+        self.followers: list[ObservationNormalizer] = []  # Those of other columns, which are updated with this one.
         self.moments: dict[spaces.Path, RunningMoments] = {}
-        self._waiting: dict[spaces.Path, RunningMoments] = {}
+        self._pending: dict[spaces.Path, RunningMoments] = {}
         self._features = {feature.path: feature for feature in features}
         self._pooled_with: dict[spaces.Path, spaces.Path] = {}
         for index, feature in enumerate(features):
             if is_wanted(feature):
                 path, shape = feature.path, feature.leaf.shape or ()
                 self.moments[path] = RunningMoments(add_variable, f"{prefix}_moments/{index}", shape, "shared")
-                self._waiting[path] = RunningMoments(add_variable, f"{prefix}_waiting/{index}", shape, "learner")
+                self._pending[path] = RunningMoments(add_variable, f"{prefix}_waiting/{index}", shape, "learner")
 
     @property
     def columns(self) -> list[str]:
+        """The columns of a fragment that `observe` reads."""
         return [self._column, *(name for each in self.followers for name in each.columns)]
 
     def __call__(self, path: spaces.Path, values: tf.Tensor) -> tf.Tensor:
@@ -116,35 +117,40 @@ class ObservationNormalizer:
         return tf.clip_by_value(tf.cast(scaled, tf.float32), -CLIP, CLIP)
 
     def pool(self, first: str, second: str) -> None:
-        """Makes two keys of the observation count each other's values too, for one may come to stand for the other."""
+        """Makes two keys of the observation share their statistics, as hindsight swaps one goal for the other."""
         for path in self.moments:
             partner = (second if path[:1] == (first,) else first, *path[1:])
             if path[:1] in ((first,), (second,)) and partner in self.moments:
                 self._pooled_with[path] = partner
 
     def observe(self, fragment: Mapping[str, tf.Tensor]) -> None:
-        for path, waiting in self._waiting.items():
+        """Counts the real steps of a raw fragment. They take effect at `commit`."""
+        for path, pending in self._pending.items():
             seen, is_real = fragment[self._column], fragment["loss_mask"]
-            if (home := self._features[path].list_path) is not None:  # The items of a list share their statistics.
-                is_real = is_real[..., None] & (tf.cast(spaces.pick(seen, home)[PRESENT], tf.int32) > 0)
-            waiting.update(spaces.pick(seen, path), is_real)
+            if (list_path := self._features[path].list_path) is not None:  # The items of a list share their statistics.
+                is_real = is_real[..., None] & (tf.cast(spaces.pick(seen, list_path)[PRESENT], tf.int32) > 0)
+            pending.update(spaces.pick(seen, path), is_real)
             if path in self._pooled_with:
-                self._waiting[self._pooled_with[path]].update(spaces.pick(seen, path), is_real)
+                self._pending[self._pooled_with[path]].update(spaces.pick(seen, path), is_real)
         for each in self.followers:
             each.observe(fragment)
 
     def commit(self) -> None:
-        for path, waiting in self._waiting.items():
-            self.moments[path].absorb(waiting)
+        for path, pending in self._pending.items():
+            self.moments[path].absorb(pending)
         for each in self.followers:
             each.commit()
 
 
 class RewardNormalizer:
-    """Divides rewards by the standard deviation of the running discounted return (Engstrom et al. 2020,
-    arXiv:2005.12729).
+    """Divides rewards by the standard deviation of the discounted return (Engstrom et al. 2020, arXiv:2005.12729).
 
-    Acting does not depend on it, so a fragment counts at once: the first is then scaled as well as the rest.
+    Acting does not depend on it, so a fragment counts at once, and the first is scaled as well as the rest.
+
+    Args:
+        gamma: The discount per step.
+        add_variable: Registers the statistics.
+        is_legacy: Whether the variance has a fixed floor, as in the checkpoints of release 0.2.0.
     """
 
     def __init__(self, gamma: float, add_variable: AddVariable, is_legacy: bool = False) -> None:
@@ -166,6 +172,7 @@ class RewardNormalizer:
         return tf.clip_by_value(rewards / self.scale(), -CLIP, CLIP)
 
     def restored(self, rewards: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        """Undoes the scaling, but not the clipping."""
         return rewards * self.scale()
 
     def observe(self, fragment: Mapping[str, tf.Tensor], running: tf.Tensor) -> tf.Tensor:
@@ -212,22 +219,23 @@ class RewardCentering:
         return tf.cast(self._offset, tf.float32)
 
     def is_flat(self) -> tf.Tensor:
-        """Whether steps were counted, and centring leaves nothing of their rewards."""
+        """Whether all rewards so far were alike, so that centring leaves nothing of them."""
         return self._is_flat.read_value()
 
     def __call__(self, rewards: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
         return tf.cast((tf.cast(rewards, tf.float64) - self._offset * self._share(batch)) / self._scale, tf.float32)
 
     def restored(self, rewards: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        """Undoes the centring and scaling."""
         return tf.cast(tf.cast(rewards, tf.float64) * self._scale + self._offset * self._share(batch), tf.float32)
 
     def _share(self, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        """How much of the offset each row uses up: what its target does not get back from the next value."""
+        """Each row's share of the offset: 1 - its discount, or all of it if the episode terminates."""
         discounts = tf.cast(batch["discounts"], tf.float64) if "discounts" in batch else np.float64(self._gamma)
         return 1 - discounts * (1 - tf.cast(batch.get("terminateds", False), tf.float64))
 
     def observe(self, batch: Mapping[str, tf.Tensor], running: tf.Tensor) -> tf.Tensor:
-        """Counts steps, in any order and shape. `running` is handed back, for no return need be carried."""
+        """Counts steps, in any order and shape. It needs no `running` return, and hands that back unchanged."""
         rewards = tf.cast(batch["rewards"], tf.float64)
         is_real = batch["loss_mask"] & tf.math.is_finite(rewards)
         kinds = [is_real & ~batch["terminateds"], is_real & batch["terminateds"]]

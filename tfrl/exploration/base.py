@@ -1,7 +1,7 @@
-"""`Exploration`: how a policy turns its distribution into the action that it takes."""
+"""`Exploration`, which turns a distribution into the action to take, and how a config names one."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
@@ -20,13 +20,14 @@ from tfrl.errors import ConfigError, suggest
 from tfrl.graph import seeds
 from tfrl.graph.compilation import call_traced
 from tfrl.models.distributions import ActionDistribution, uniform
+from tfrl.nests import Nest
 from tfrl.schedules import Schedule
 
 _PACKAGE = "tfrl.exploration"
 
 
 class Explorer(Protocol):
-    """What an exploration may use of its policy."""
+    """The part of a policy that an exploration may use."""
 
     observation_space: gymnasium.Space
     action_space: gymnasium.Space
@@ -46,19 +47,22 @@ class Explorer(Protocol):
 
 
 class Draw(NamedTuple):
-    """What exploration chose for a batch of B rows."""
+    """The actions that an exploration chose for a batch of B rows."""
 
-    actions: Any  # In the network's terms.
+    actions: Nest  # Encoded, as the distribution gives them.
     logp: tf.Tensor | None = None  # [B]: the log-probability with which they were drawn, if there is one.
-    state: Any = ()  # The next value of `initial_state`.
+    state: Sequence[tf.Tensor] = ()  # The next value of `initial_state`.
 
 
 class Exploration:
-    """Subclass it, write `explore`, and pass the class as `exploration_config["type"]`.
+    """The base class of explorations. Write `explore`, and pass the subclass as `exploration_config["type"]`.
 
     The other keys of that dict arrive as keyword arguments. Anything that changes belongs in
-    `policy.add_variable` or `policy.add_schedule`, which puts it in checkpoints. For the first
-    `random_timesteps` steps sampled, actions are uniform.
+    `policy.add_variable` or `policy.add_schedule`, which puts it in checkpoints.
+
+    Args:
+        policy: The policy that explores.
+        random_timesteps: For this many steps at the start, actions are uniform.
     """
 
     def __init__(self, policy: Explorer, *, random_timesteps: int = 0) -> None:
@@ -66,29 +70,35 @@ class Exploration:
         self.random_timesteps: int = setting("random_timesteps", random_timesteps, int, low=0)
 
     def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
-        """Draws actions, as a tensor function. `seed` is int32[2], for stateless random ops."""
+        """Draws actions, as a tensor function.
+
+        Args:
+            dist: The model's distribution for B rows.
+            state: The present values of `initial_state`, [B, ...] each. Empty where nothing carries them.
+            seed: int32[2], for stateless random ops.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define explore(dist, state, seed).")
 
     def initial_state(self) -> list[np.ndarray]:
         """State that belongs to one episode, without a batch axis. The runner carries and resets it."""
         return []
 
-    def postprocess(self, fragment: SampleBatch) -> Mapping[str, Any]:
+    def postprocess(self, fragment: SampleBatch) -> Mapping[str, Nest]:
         """Columns to add to a network-ready fragment [T, N, ...], or rewards to change, before `postprocess_fn`."""
         return {}
 
-    def before_loss(self, batch: SampleBatch) -> Mapping[str, Any]:
+    def before_loss(self, batch: SampleBatch) -> Mapping[str, Nest]:
         """Columns to add to a network-ready batch [B, ...], or to change in it, before each update."""
         return {}
 
     def end_iteration(self) -> None:
         """Called, outside any trace, at the end of each `train()`."""
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, tf.Tensor]:
         """Scalar tensors to report with the learner's."""
         return {}
 
-    def prepare_for_update(self, batch: SampleBatch) -> Mapping[str, Any]:
+    def prepare_for_update(self, batch: SampleBatch) -> Mapping[str, Nest]:
         """`before_loss` for a batch that is about to be learned from. Unlike that, it may move state."""
         return call_traced(self.before_loss, batch)
 
@@ -120,20 +130,23 @@ class Greedy(Exploration):
 
 
 def setting(name: str, value: Any, kind: Any, **rules: Any) -> Any:
-    """One checked value of `exploration_config`."""
+    """Checks one value of `exploration_config` against a type and the `rules` of an `Option`."""
     return Option(None, kind=kind, **rules).check(value, f"exploration_config.{name}")
 
 
 def per_worker_level(policy: Explorer) -> float:
-    """0.4 ** (1 + 7 i / max(N - 1, 1)) for runner i of N. The learner's own policy counts as runner 0."""
+    """Ape-X's amount of exploration for runner i of N, 0.4 ** (1 + 7 i / max(N - 1, 1)).
+
+    See Horgan et al. 2018, arXiv:1803.00933. The learner's own policy counts as runner 0.
+    """
     return 0.4 ** (1 + 7 * (policy.runner_index or 0) / max(policy.config.num_env_runners - 1, 1))
 
 
-def num_rows(actions: Any) -> tf.Tensor:
+def num_rows(actions: Nest) -> tf.Tensor:
     return tf.shape(nests.flatten(actions)[0])[0]
 
 
-def choose(condition: tf.Tensor, if_true: Any, if_false: Any) -> Any:
+def choose(condition: tf.Tensor, if_true: Nest, if_false: Nest) -> Nest:
     """Picks between two nests of [B, ...], by a condition that is a scalar or [B]."""
 
     def pick(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
@@ -145,6 +158,7 @@ def choose(condition: tf.Tensor, if_true: Any, if_false: Any) -> Any:
 
 
 def make_exploration(policy: Explorer, config: Mapping[str, Any]) -> Exploration:
+    """The exploration that an `exploration_config` describes."""
     if not isinstance(config, Mapping) or "type" not in config:
         raise ConfigError(f'An exploration is a dict such as {{"type": "EpsilonGreedy"}}, not {config!r}.')
     settings = copy_plain(dict(config))
@@ -171,7 +185,7 @@ def exploration_class(kind: object) -> type[Exploration]:
 
 
 def saved_name(cls: type) -> str:
-    """The name that leads back to a class. With its module, if the bare one would lead to a built-in namesake."""
+    """The name that a checkpoint gives a class. It includes the module if a built-in class has the same name."""
     is_hidden = registry.built_in(cls.__name__, object, _PACKAGE) not in (None, cls)
     return f"{cls.__module__}.{cls.__name__}" if is_hidden else cls.__name__
 

@@ -1,7 +1,5 @@
 """Epsilon-greedy exploration."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tfrl import nests
@@ -15,8 +13,14 @@ from tfrl.schedules import Schedule
 class EpsilonGreedy(Exploration):
     """With probability epsilon, a uniform draw from the allowed actions; otherwise the best one.
 
-    Epsilon falls in a line from `initial_epsilon` (1) to `final_epsilon` (0.05) over `epsilon_timesteps`
-    (10,000) steps. Or give `epsilon`, a number or a schedule; `epsilon_schedule` is RLlib's name for that.
+    Args:
+        policy: The policy that explores.
+        epsilon: A number or a schedule, in place of the next three.
+        initial_epsilon: Where a linear decay starts. By default 1.
+        final_epsilon: Where it ends. By default 0.05.
+        epsilon_timesteps: How many steps it takes. By default 10,000.
+        epsilon_schedule: RLlib's name for `epsilon`.
+        random_timesteps: For this many steps at the start, actions are uniform.
     """
 
     def __init__(
@@ -65,15 +69,15 @@ class EpsilonGreedy(Exploration):
         is_best = tf.cast(tf.reduce_all(matches, 0), tf.float32)
         return Draw(actions, tf.math.log(self.epsilon * tf.exp(random.logp(actions)) + (1 - self.epsilon) * is_best))
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, tf.Tensor]:
         return {"epsilon": self.epsilon}
 
 
 class PerWorkerEpsilonGreedy(EpsilonGreedy):
-    """Epsilon falls from 0.4 on the first runner to 0.4 ** 8 on the last, and never changes."""
+    """A constant epsilon, from 0.4 on the first runner to 0.4 ** 8 on the last (Horgan et al. 2018)."""
 
     def __init__(self, policy: Explorer, *, random_timesteps: int = 0) -> None:
         super().__init__(policy, epsilon=per_worker_level(policy), random_timesteps=random_timesteps)
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, tf.Tensor]:
         return {}  # The learner's epsilon says nothing about the runners'.

@@ -1,4 +1,4 @@
-"""Exact distances to the k-th nearest neighbour, a block of rows at a time.
+"""Exact distances to the k-th nearest neighbour, within a batch and in a memory of past embeddings.
 
 A matrix product ranks neighbours fast, but its rounding grows with the square of the points' norms and can
 swamp a small distance. So it only nominates candidates, whose distances are then measured by subtraction. A row
@@ -7,10 +7,11 @@ alone.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 from tfrl.config.options import Option
@@ -20,7 +21,7 @@ from tfrl.graph.variables import AddVariable, first_copy
 
 _MAX_SCORES = 2**23  # In one block: 32 MB of float32.
 _MAX_ROWS = 256  # In one block.
-_GROUP = 16  # Scores that one maximum stands for.
+_GROUP = 16  # Scores in one group of `_highest`.
 _SPARE = 2  # Candidates beyond the k-th. The gap to the last of them is what proves the k-th right.
 _TIE = 1e-5  # Squared distances that differ by less than this share count as equal.
 _POSITIVE = Option(None, kind=int, low=1)
@@ -28,28 +29,34 @@ _EMPTY = np.iinfo(np.int64).min
 # One observation gives embeddings this far apart, as a share of their norm, in batches of different sizes.
 _RESOLUTION = 1e-5
 
+_Size: TypeAlias = tf.Tensor | int  # A Python int where the trace knows it.
 # Indices of rows [B] -> (their squared distances [B], whether each is proved right [B]).
 _Search: TypeAlias = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
 
-def compute_states_entropy(obs_embeds: Any, embed_dim: int, k_nn: int) -> Any:
+def compute_states_entropy(obs_embeds: tf.Tensor | npt.ArrayLike, embed_dim: int, k_nn: int) -> tf.Tensor | np.ndarray:
     """Each row's Euclidean distance to its `k_nn`-th nearest other row, [rows].
 
-    State entropy is estimated from these distances (Seo et al. 2021, arXiv:2102.09430). `obs_embeds` is
-    [..., embed_dim], and its leading axes are flattened. With `k_nn` rows or fewer, the farthest other row
-    stands in, and a lone row gets 0. A tensor gives a tensor, and anything else an array.
+    State entropy is estimated from these distances (Seo et al. 2021, arXiv:2102.09430). A tensor gives a tensor, and
+    anything else an array.
+
+    Args:
+        obs_embeds: [..., embed_dim]. The leading axes are flattened into rows.
+        embed_dim: The size of an embedding.
+        k_nn: Which neighbour counts, from 1. With too few rows the farthest stands in, and a lone row gets 0.
     """
     width, k = _POSITIVE.check(embed_dim, "embed_dim"), _POSITIVE.check(k_nn, "k_nn")
     if tf.is_symbolic_tensor(obs_embeds):
-        _check_shape(obs_embeds.shape, width)
-        dtype = tf.float32 if obs_embeds.dtype == tf.float32 else tf.float64
-        return _among_themselves(dtype)(tf.reshape(tf.cast(obs_embeds, dtype), [-1, width]), k)
+        tensor = tf.convert_to_tensor(obs_embeds)
+        _check_shape(tensor.shape, width)
+        dtype = tf.float32 if tensor.dtype == tf.float32 else tf.float64
+        return _among_themselves(dtype)(tf.reshape(tf.cast(tensor, dtype), [-1, width]), k)
     points = _as_points(obs_embeds, width)
     distances = _among_themselves(tf.as_dtype(points.dtype))(tf.constant(points), tf.constant(k))
     return distances if tf.is_tensor(obs_embeds) else distances.numpy()
 
 
-def _as_points(given: Any, width: int) -> np.ndarray:
+def _as_points(given: npt.ArrayLike, width: int) -> np.ndarray:
     try:
         points = np.asarray(given)
         points = points if points.dtype == np.float32 else points.astype(np.float64)
@@ -63,15 +70,15 @@ def _as_points(given: Any, width: int) -> np.ndarray:
     return (points if 1e-10 < largest < 1e15 else points.astype(np.float64)).reshape(-1, width)
 
 
-def _check_shape(shape: Any, width: int) -> None:
+def _check_shape(shape: Sequence[int | None], width: int) -> None:
     last = shape[-1] if len(shape) else 1
     if last is not None and (last != width if len(shape) > 1 else last % width):
         raise DataError(f"obs_embeds has the shape {tuple(shape)}, but embed_dim is {width}.")
 
 
 @functools.cache
-def _among_themselves(dtype: tf.DType) -> Any:
-    """One trace serves every shape and k."""
+def _among_themselves(dtype: tf.DType) -> Callable[..., tf.Tensor]:
+    """The search of points among themselves, as one trace for every shape and k."""
 
     def search(points: tf.Tensor, k: tf.Tensor) -> tf.Tensor:
         count = tf.shape(points)[0]
@@ -82,7 +89,7 @@ def _among_themselves(dtype: tf.DType) -> Any:
 
 
 def kth_distances(
-    points: tf.Tensor, counted: tf.Tensor, num_queries: Any, k: Any, resolution: float = 0.0
+    points: tf.Tensor, counted: tf.Tensor, num_queries: _Size, k: _Size, resolution: float = 0.0
 ) -> tf.Tensor:
     """For each of the first `num_queries` of `points` [R, D], the distance to its k-th nearest other point.
 
@@ -144,7 +151,7 @@ def kth_distances(
 
 
 def _refine(
-    make_search: Callable[[], _Search], block: Any, squares: tf.Tensor, pending: tf.Tensor
+    make_search: Callable[[], _Search], block: _Size, squares: tf.Tensor, pending: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Searches for the `pending` [Q] rows, `block` at a time. Gives `squares` and `pending` after that."""
     count = tf.reduce_sum(tf.cast(pending, tf.int32))
@@ -168,7 +175,7 @@ def _refine(
     return tf.cond(count > 0, run, lambda: (squares, pending))
 
 
-def _highest(scores: tf.Tensor, count: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def _highest(scores: tf.Tensor, count: _Size) -> tuple[tf.Tensor, tf.Tensor]:
     """`top_k` of [B, R], for R a multiple of `_GROUP`, several times as fast.
 
     `top_k` reads one number at a time, and a maximum many. The best `count` lie in the `count` groups with the
@@ -188,7 +195,7 @@ def _squared_norms(points: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.square(points), -1)
 
 
-def _true_indices(flags: tf.Tensor, size: Any) -> tf.Tensor:
+def _true_indices(flags: tf.Tensor, size: _Size) -> tf.Tensor:
     """Where the last `size` true `flags` are, in order, and then zeros: `tf.where` with a fixed shape."""
     ones = tf.cast(flags, tf.int32)
     places = tf.cumsum(ones, exclusive=True) - tf.maximum(tf.reduce_sum(ones) - size, 0)
@@ -196,16 +203,22 @@ def _true_indices(flags: tf.Tensor, size: Any) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(tf.range(size_of(flags, 0)), tf.where(flags, places, -1), size)
 
 
-def _at_most(size: Any, limit: Any) -> Any:
+def _at_most(size: _Size, limit: _Size) -> _Size:
     """The smaller of two sizes, as a Python int if both are."""
     return min(size, limit) if isinstance(size, int) and isinstance(limit, int) else tf.minimum(size, limit)
 
 
 class EmbeddingMemory:
-    """The newest `size` embeddings, each under the id of its row.
+    """A ring buffer of the newest `size` embeddings, each with the id of its row.
 
-    Ids tell a row from its copies: replay draws it again while it is still here, or twice in one batch. Two rows
-    with equal embeddings are two visits, and each other's neighbours.
+    Ids keep a row from being its own neighbour when replay draws it twice, or while it is still in the memory. Two rows
+    with equal embeddings but different ids are two visits, and each other's neighbours.
+
+    Args:
+        add_variable: Registers the variables.
+        name: Their prefix.
+        size: How many embeddings it keeps. With 0, only a batch's own rows are neighbours.
+        width: The size of an embedding.
     """
 
     def __init__(self, add_variable: AddVariable, name: str, size: int, width: int) -> None:

@@ -1,4 +1,4 @@
-"""Noise on continuous actions. Its size is in the network's terms, where a bounded action spans [-1, 1]."""
+"""Noise on continuous actions. Its size is in encoded units, where a bounded action spans [-1, 1]."""
 
 import math
 from typing import Any
@@ -16,10 +16,15 @@ from tfrl.spaces import is_bounded
 
 
 class ActionNoise(Exploration):
-    """Adds `scale` x some noise to the best action.
+    """Adds scale x some noise to the best action.
 
-    The scale moves in a line from `initial_scale` to `final_scale` (by default the same) over
-    `scale_timesteps`, unless `scale_schedule`, a number or a schedule, is given.
+    Args:
+        policy: The policy that explores.
+        initial_scale: Where a linear change of the scale starts.
+        final_scale: Where it ends. By default the scale is constant.
+        scale_timesteps: How many steps it takes.
+        scale_schedule: A number or a schedule, in place of those three.
+        random_timesteps: For this many steps at the start, actions are uniform.
     """
 
     def __init__(
@@ -52,12 +57,18 @@ class ActionNoise(Exploration):
     def _add(self, best: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
         return tf.clip_by_value(best + self.scale * noise, -self._limit, self._limit)
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, tf.Tensor]:
         return {"noise_scale": self.scale}
 
 
 class GaussianNoise(ActionNoise):
-    """Independent normal noise of standard deviation `stddev` x scale (Fujimoto et al. 2018, arXiv:1802.09477)."""
+    """Independent normal noise (Fujimoto et al. 2018, arXiv:1802.09477).
+
+    Args:
+        policy: The policy that explores.
+        stddev: Its standard deviation before scaling, a number or a schedule.
+        **settings: Those of `ActionNoise`.
+    """
 
     def __init__(self, policy: Explorer, *, stddev: Schedule = 0.1, **settings: Any) -> None:
         super().__init__(policy, **settings)
@@ -71,8 +82,15 @@ class GaussianNoise(ActionNoise):
 class OrnsteinUhlenbeckNoise(ActionNoise):
     """Noise that is correlated in time (Lillicrap et al. 2016, arXiv:1509.02971).
 
-    x <- (1 - ou_theta) x + ou_sigma N(0, 1), from 0 in each episode; the noise is `ou_base_scale` x scale x x.
-    Where nothing carries x, as in `compute_actions` or a SavedModel, it is drawn from its long-run distribution.
+    x <- (1 - ou_theta) x + ou_sigma N(0, 1), from 0 in each episode. Where nothing carries x, as in `compute_actions`
+    or a SavedModel, it is drawn from its stationary distribution.
+
+    Args:
+        policy: The policy that explores.
+        ou_theta: The rate at which x returns to 0.
+        ou_sigma: The standard deviation of each step.
+        ou_base_scale: A further constant factor on the noise.
+        **settings: Those of `ActionNoise`.
     """
 
     def __init__(
@@ -100,7 +118,7 @@ class OrnsteinUhlenbeckNoise(ActionNoise):
 
 
 class PerWorkerOrnsteinUhlenbeckNoise(OrnsteinUhlenbeckNoise):
-    """The noise's scale falls from 0.4 on the first runner to 0.4 ** 8 on the last, and never changes.
+    """A constant scale, from 0.4 on the first runner to 0.4 ** 8 on the last (Horgan et al. 2018).
 
     `ou_base_scale` is 1 / 0.4 unless given, so the first runner explores as much as DDPG does alone. With
     one or two runners it is the only one that explores.
@@ -124,5 +142,5 @@ class PerWorkerOrnsteinUhlenbeckNoise(OrnsteinUhlenbeckNoise):
             random_timesteps=random_timesteps,
         )
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, tf.Tensor]:
         return {}  # The learner's scale says nothing about the runners'.

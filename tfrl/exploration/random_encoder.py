@@ -1,4 +1,4 @@
-"""A network that is never trained, and embeds raw observations."""
+"""RE3's encoder: a network with fixed random weights that embeds raw observations."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,10 +14,11 @@ from tfrl.codec.leaf_codecs import arranged
 from tfrl.codec.normalizers import ObservationNormalizer
 from tfrl.graph.variables import AddVariable
 from tfrl.models.encoders import Encoder, blank_obs, orthogonal
+from tfrl.nests import Nest
 
 
 class RandomEncoder:
-    """A policy's kind of encoder under one linear layer: raw nest of [..., *leaf] -> [..., width].
+    """The built-in encoder, followed by a linear layer: raw nest of [..., *leaf] -> [..., width].
 
     It scales a leaf by its bounds where it can, because running statistics move the embeddings that are already stored.
 
@@ -53,7 +54,7 @@ class RandomEncoder:
             self._normalizer.observe({"obs": batch["obs"], "loss_mask": is_real})
             self._normalizer.commit()
 
-    def __call__(self, obs: Any) -> tf.Tensor:
+    def __call__(self, obs: Nest) -> tf.Tensor:
         features = (self._encode(each, spaces.pick(obs, each.path)) for each in self._features)
         return tf.stop_gradient(self._head(self._body.encode(spaces.pack(self._space, features))))
 

@@ -18,22 +18,27 @@ from tfrl.exploration.random_encoder import RandomEncoder
 from tfrl.graph import seeds
 from tfrl.graph.variables import AddVariable
 from tfrl.models.distributions import ActionDistribution
+from tfrl.nests import Nest
 from tfrl.schedules import Schedule
 
 LEARNER_COLUMNS = ("obs_embeds", "embed_ids")  # Only the learner's postprocessing adds these.
 _NAMED_SCHEDULES = ("constant", "linear_decay")
 _BETA, _RHO = 0.005, 0.01
 _WEIGHT = Option(None, kind=Schedule, low=0)
-# A bonus at every step pays for not finishing. Some hundreds of steps must together stay below a rare prize.
-_SHARE_OF_PRIZE = 0.005
+# A bonus at every step pays for not finishing, so some hundreds of them must add up to less than a rare reward.
+_SHARE_OF_LARGEST = 0.005
 _ROUNDING = 1e-6  # What centring leaves of rewards that are all alike, as a share of its offset.
 
 
 def update_beta(beta_schedule: str | Schedule, beta: float, rho: float, step: int) -> float:
     """The weight of RE3's bonus.
 
-    "constant" gives `beta`. "linear_decay", as RLlib names it, gives beta (1 - rho)^step, where `step` counts
-    calls of `train()`. A schedule gives its own value, where `step` counts environment steps.
+    Args:
+        beta_schedule: "constant" gives `beta`. "linear_decay", as RLlib names it, gives beta (1 - rho)^step. A schedule
+            gives its own value.
+        beta: The initial weight.
+        rho: The rate of "linear_decay".
+        step: Calls of `train()` so far; for a schedule, environment steps.
     """
     beta = Option(None, kind=float, low=0).check(beta, "beta")
     step = Option(None, kind=float, low=0).check(step, "step")
@@ -41,9 +46,9 @@ def update_beta(beta_schedule: str | Schedule, beta: float, rho: float, step: in
     return schedules.number_at(weight, step) * decay**step
 
 
-def _parse_weight(beta_schedule: Any, beta: Any, rho: Any, prefix: str) -> tuple[Schedule, float]:
+def _parse_weight(beta_schedule: str | Schedule, beta: object, rho: float, prefix: str) -> tuple[Schedule, float]:
     """(the weight by environment step, the factor that each `train()` puts on it)."""
-    beta = _WEIGHT.check(beta, f"{prefix}beta")
+    weight = _WEIGHT.check(beta, f"{prefix}beta")
     rho = Option(None, kind=float, low=0, high=1).check(rho, f"{prefix}rho")
     if not isinstance(beta_schedule, str):
         return _WEIGHT.check(beta_schedule, f"{prefix}beta_schedule"), 1.0
@@ -52,20 +57,27 @@ def _parse_weight(beta_schedule: Any, beta: Any, rho: Any, prefix: str) -> tuple
             f"Unknown {prefix}beta_schedule {beta_schedule!r}. {suggest(beta_schedule, _NAMED_SCHEDULES)} "
             "It can also be a schedule, [[step, value], ...]."
         )
-    return beta, 1 - rho if beta_schedule == "linear_decay" else 1.0
+    return weight, 1 - rho if beta_schedule == "linear_decay" else 1.0
 
 
 class RE3(Exploration):
     """Adds beta log(1 + d / running std of d) to each reward (Seo et al. 2021, arXiv:2102.09430).
 
-    d is the distance from the observation's embedding to the `k_nn`-th nearest of the other rows of its batch
-    and the last `memory_size` sampled. On-policy, the bonus joins a fragment before `postprocess_fn`.
-    Off-policy, replay keeps the plain reward, and the bonus is measured anew whenever a row is drawn.
+    d is the distance from the observation's embedding to a near neighbour, among the other rows of its batch and a
+    memory. On-policy, the bonus joins a fragment before `postprocess_fn`. Off-policy, replay keeps the plain reward,
+    and the bonus is computed anew whenever a row is drawn.
 
-    Actions come from `sub_exploration`, by default the algorithm's own, after `random_timesteps` uniform ones,
-    by default as many as that takes. `encoder_net_config` changes, for the encoder alone, the settings of
-    `model` that describe one. `beta="auto"` follows the scale of the rewards. `update_beta` explains `beta_schedule`
-    and `rho`.
+    Args:
+        policy: The policy that explores.
+        embeds_dim: The size of an embedding.
+        encoder_net_config: Settings of `model` to change for the encoder alone.
+        k_nn: Which neighbour counts, from 1.
+        memory_size: How many of the latest embeddings the memory keeps.
+        beta: The weight of the bonus: a number, a schedule, or "auto" to follow the scale of the rewards.
+        beta_schedule: See `update_beta`.
+        rho: See `update_beta`.
+        random_timesteps: Uniform actions at the start. By default as many as `sub_exploration` takes.
+        sub_exploration: The `exploration_config` that chooses the actions. By default the algorithm's own.
     """
 
     wraps_another = True
@@ -136,7 +148,7 @@ class RE3(Exploration):
     def initial_state(self) -> list[np.ndarray]:
         return self.sub_exploration.initial_state()
 
-    def postprocess(self, fragment: SampleBatch) -> Mapping[str, Any]:
+    def postprocess(self, fragment: SampleBatch) -> Mapping[str, Nest]:
         columns = dict(self.sub_exploration.postprocess(fragment.copy()))
         if not self._is_learner:
             return columns
@@ -157,10 +169,10 @@ class RE3(Exploration):
             self._memory.add(embeds, ids, is_real)
         return columns
 
-    def before_loss(self, batch: SampleBatch) -> Mapping[str, Any]:
+    def before_loss(self, batch: SampleBatch) -> Mapping[str, Nest]:
         return self._replayed(batch, self.sub_exploration.before_loss(batch.copy()), record=False)
 
-    def prepare_for_update(self, batch: SampleBatch) -> Mapping[str, Any]:
+    def prepare_for_update(self, batch: SampleBatch) -> Mapping[str, Nest]:
         return self._replayed(batch, self.sub_exploration.prepare_for_update(batch.copy()), record=True)
 
     def end_iteration(self) -> None:
@@ -168,7 +180,7 @@ class RE3(Exploration):
         if self._is_learner:
             self._iterations.assign_add(1)
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, tf.Tensor]:
         stats = self.sub_exploration.stats()
         if not self._is_learner:
             return stats
@@ -178,8 +190,8 @@ class RE3(Exploration):
             "re3_distance_std": self._spread(),
         }
 
-    def _replayed(self, batch: SampleBatch, columns: Mapping[str, Any], record: bool) -> Mapping[str, Any]:
-        """`columns`, with today's bonus on the rewards of rows from replay. Only `record` moves any state."""
+    def _replayed(self, batch: SampleBatch, columns: Mapping[str, Nest], record: bool) -> Mapping[str, Nest]:
+        """`columns`, with a fresh bonus on the rewards of rows from replay. State changes only if `record` is true."""
         if not (self._is_learner and self.policy.config.replays):
             return columns
         if record and "embed_ids" not in batch:
@@ -218,6 +230,7 @@ class RE3(Exploration):
     def _with_bonus(
         self, rewards: tf.Tensor, embeds: tf.Tensor, is_real: tf.Tensor, ids: tf.Tensor | None, record: bool
     ) -> dict[str, tf.Tensor]:
+        """The columns "rewards" and "intrinsic_rewards". Unless `record` is true, the statistics are put back."""
         distances, is_measured = self._memory.distances(embeds, is_real, ids, self._k)
         # The batch counts in its own standard deviation, or the first would have none.
         moved = self._moments.variables + (self._auto.variables if self._auto else [])
@@ -240,7 +253,7 @@ class RE3(Exploration):
         return self._weight * tf.cast(decay, tf.float32) * (1.0 if self._auto is None else self._auto.value())
 
     def _spread(self) -> tf.Tensor:
-        """The standard deviation of d. Its floor, for distances that are all alike, has no unit of its own."""
+        """The standard deviation of d. Its floor, for distances that are all alike, is relative to their mean."""
         return tf.cast(tf.maximum(tf.sqrt(self._moments.variance), 1e-3 * self._moments.mean), tf.float32)
 
 
@@ -255,8 +268,8 @@ def _make_sub_exploration(policy: Explorer, given: Mapping[str, Any] | None) -> 
     return make_exploration(policy, config)
 
 
-def _warn_if_overruled(beta_schedule: Any, beta: Any, rho: float) -> None:
-    """No error, since a preset or a checkpoint may have set what a new `beta_schedule` leaves unused."""
+def _warn_if_overruled(beta_schedule: str | Schedule, beta: Schedule, rho: float) -> None:
+    """Warns of settings that `beta_schedule` leaves unused. No error, as a preset or checkpoint may have set them."""
     is_named = isinstance(beta_schedule, str)
     if rho != _RHO and not (is_named and beta_schedule == "linear_decay"):
         warn_idle("exploration_config.rho", 'beta_schedule is not "linear_decay"')
@@ -265,7 +278,7 @@ def _warn_if_overruled(beta_schedule: Any, beta: Any, rho: float) -> None:
 
 
 class AutoWeight:
-    """The larger of the rewards' steady part, |mean| - std, and a small share of the largest reward.
+    """`beta="auto"`: the larger of the rewards' steady part, |mean| - std, and a small share of the largest reward.
 
     A reward that comes at every step, such as a cost of 1, teaches nothing until the goal is found, and a bonus must be
     as large to show beside it. A rare reward has no steady part. Nor has a centred one.
@@ -291,6 +304,6 @@ class AutoWeight:
     def value(self) -> tf.Tensor:
         steady = tf.cast(tf.abs(self._moments.mean) - tf.sqrt(self._moments.variance), tf.float32)
         scale, offset = self._units()
-        weight = tf.maximum(steady, _SHARE_OF_PRIZE * self._largest) / scale
-        # Before any reward, the prize counts as 1.
-        return tf.where(self._largest > _ROUNDING * tf.abs(offset), weight, _SHARE_OF_PRIZE)
+        weight = tf.maximum(steady, _SHARE_OF_LARGEST * self._largest) / scale
+        # Before any reward, the largest counts as 1.
+        return tf.where(self._largest > _ROUNDING * tf.abs(offset), weight, _SHARE_OF_LARGEST)

@@ -1,7 +1,6 @@
-"""Bounding the memory of a row-wise tensor function, inside the graph, so that exports are bounded too."""
+"""Bounds the memory of a row-wise tensor function. It does so inside the graph, so exports are bounded too."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -9,13 +8,16 @@ import tensorflow as tf
 BUDGET = 2**20
 
 
-def size_of(tensor: tf.Tensor, axis: int) -> Any:
-    """A Python int if the trace knows it, or else a tensor."""
+def size_of(tensor: tf.Tensor, axis: int) -> tf.Tensor | int:
+    """The size of an axis: a Python int if it is static, or else a tensor."""
     return tf.shape(tensor)[axis] if tensor.shape[axis] is None else tensor.shape[axis]
 
 
-def in_chunks(function: Callable[..., tf.Tensor], cost_per_row: Any, *columns: tf.Tensor) -> tf.Tensor:
-    """`function(*columns)`, a float64 [B, K], from as many rows at a time as `BUDGET` allows."""
+def in_chunks(function: Callable[..., tf.Tensor], cost_per_row: tf.Tensor | int, *columns: tf.Tensor) -> tf.Tensor:
+    """`function(*columns)`, a float64 [B, K], computed on as many rows at a time as `BUDGET` allows.
+
+    `cost_per_row` is how many numbers one row adds to the largest temporary.
+    """
     rows = size_of(columns[0], 0)
     if isinstance(rows, int) and isinstance(cost_per_row, int):
         step = max(BUDGET // cost_per_row, 1)

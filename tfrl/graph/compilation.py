@@ -1,4 +1,4 @@
-"""How tensor functions run: eagerly, as a graph or under XLA, and with little overhead per call."""
+"""Runs tensor functions eagerly, as a graph or under XLA, and chooses among those."""
 
 import contextvars
 import dataclasses
@@ -34,7 +34,7 @@ _NOT_FOR_XLA = {
     *("TopKV2", "BlockLSTM"),
     *("TensorListPushBack", "OptionalFromValue"),  # Gradients through a loop or a branch, as in a Keras RNN.
 }
-_PICTURE = 1024  # A row of two axes or more counts as a picture from so many numbers.
+_MIN_IMAGE_SIZE = 1024  # A row of two axes or more counts as an image from this many numbers.
 _CUDA_TOOLS = ("libdevice", "ptxas", "nvlink", "ptx compilation")
 _SORT_SCOPE = "shuffle"  # Sorting one vector for a shuffle is cheap enough.
 
@@ -52,13 +52,13 @@ def suits_xla(function: Concrete, is_one_image: bool = False) -> bool:
 
 
 def _is_one_image(leaves: Sequence[Nest]) -> bool:
-    """Whether arrays or specs are one row, with a picture. oneDNN convolves that some 70 times as slowly as two."""
-    has_picture = any(len(leaf.shape) > 2 and math.prod(leaf.shape[1:]) >= _PICTURE for leaf in leaves)
-    return has_picture and all(leaf.shape[:1] == (1,) for leaf in leaves)
+    """Whether arrays or specs are a batch of one image, which oneDNN convolves some 70 times as slowly as two."""
+    has_image = any(len(leaf.shape) > 2 and math.prod(leaf.shape[1:]) >= _MIN_IMAGE_SIZE for leaf in leaves)
+    return has_image and all(leaf.shape[:1] == (1,) for leaf in leaves)
 
 
 def _spans_devices(function: Concrete) -> bool:
-    """XLA compiles for one."""
+    """Whether a function uses several devices. XLA compiles for one only."""
     has_several = len({each.device for each in function.variables}) > 1
     return has_several or any(node.op.startswith("Collective") for node in nodes_of(function))
 
@@ -71,25 +71,28 @@ def shuffled_order(keys: tf.Tensor) -> tf.Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
+    """A traced function, ready to be called on arrays."""
+
     call: Callable[[list[np.ndarray]], Nest]  # From the leaves of the arguments to a nest of arrays.
     variables: Sequence[tf.Variable]  # All that it reads or moves.
-    function: Concrete  # Its name means nothing to TensorFlow once this is gone.
+    function: Concrete  # Kept alive, because `call` finds it by name.
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """A function to call inside a trace."""
+    """A traced part of a larger function, which may run under XLA although the whole does not."""
 
     call: Callable[..., Nest]
-    outputs: Nest  # Shows what it returns. None when running eagerly.
-    missed_xla: bool = False  # Only because it spans the devices of a strategy.
+    outputs: Nest  # Symbolic, for their shapes and dtypes. None when running eagerly.
+    missed_xla: bool = False  # Whether XLA would have run it, did it not span a strategy's devices.
 
 
 class Compiler:
-    """Traces a policy's functions under its `compile` mode.
+    """Traces and caches a policy's tensor functions.
 
-    In "auto", a function goes to XLA if its shapes are fixed and its ops suit XLA. If they do not, the stages
-    inside it are each judged in the same way.
+    Args:
+        mode: The config's `compile`. Under "auto", a function goes to XLA if its shapes are fixed and its ops suit XLA.
+            If not, each stage inside it is judged in the same way.
     """
 
     def __init__(self, mode: str) -> None:
@@ -113,12 +116,15 @@ class Compiler:
         free_axes: int = 0,
         is_rare: bool = False,
     ) -> Nest:
-        """`function(*args)`, from nests of arrays to a nest of arrays.
+        """Calls `function(*args)`, from nests of arrays to a nest of arrays.
 
-        One trace serves each `key` and set of shapes, and any sizes of the first `free_axes` axes. The key
-        must tell apart whatever else the trace depends on, such as the names of columns. What `is_rare` runs too
-        seldom for XLA to earn back the time that it takes to compile. Outputs `as_views` are not copied, and must
-        not be written to.
+        Args:
+            key: One trace serves each key and set of shapes. It must tell apart whatever else the trace depends on,
+                such as the names of columns.
+            function: A tensor function.
+            *args: Its arguments.
+            free_axes: How many leading axes may change their size without a new trace.
+            is_rare: Whether it runs too seldom for XLA to earn back the time that it takes to compile.
         """
         if self.is_eager:
             return _arrays(function(*nests.map_leaves(tf.convert_to_tensor, args)))
@@ -148,7 +154,7 @@ class Compiler:
                     variable.assign(value)
                 try:
                     compiled = self.compile(of_flat, specs)
-                finally:  # An op that it lacks says nothing of other functions.
+                finally:  # Only missing CUDA tools rule XLA out for other functions too.
                     self._xla_failed = _lacks_cuda_tools(error)
                 outputs = compiled.call(flat)
             self._functions[key] = compiled
@@ -159,7 +165,7 @@ class Compiler:
         return functools.partial(self.run, key, function)
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Keeps what is made from a trace for as long as the traces are kept."""
+        """`make()`, cached under `key` until the traces are cleared."""
         if key not in self._derived:
             with self._lock:
                 self._derived[key] = make()
@@ -173,13 +179,13 @@ class Compiler:
             staged = inner if is_rare else self._as_stage(inner, specs).call
             return staged(*tensors)
 
-        # The call below goes by a function's name, and XLA takes effect only on one that is called from a graph.
+        # `call` below bypasses `jit_compile` on the outermost function, so XLA must be one level down.
         concrete = self.trace(outer, *specs)
         if self.is_distributed:
-            # A call by name is an op of one device, and would claim for it each op that a replica has left unplaced.
+            # A call by name runs on one device, and would pull the replicas' unplaced ops onto it.
             return Compiled(lambda flat: _arrays(concrete(*flat)), concrete.variables, concrete)
         shared = reuse.registered(concrete)
-        name = shared.name  # Were the op to look it up, it would swallow a Ctrl-C that came just then.
+        name = shared.name  # If the op looked the name up itself, it could swallow a Ctrl-C.
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
         as_nest = nests.picker(nests.unflatten_as(concrete.structured_outputs, list(range(len(dtypes)))))
 
@@ -191,7 +197,7 @@ class Compiler:
         return Compiled(call, concrete.variables, shared)
 
     def trace(self, function: Callable[..., Nest], *args: Nest, jit: bool = False) -> Concrete:
-        """The concrete function for nests of tensors or their specs."""
+        """The concrete function for nests of tensors or specs. If Python control flow fails, it tries AutoGraph."""
         specs = nests.map_leaves(_spec, args)
         xla_token, flow_token = tracing_for_xla.set(jit), _use_autograph.set(self._autograph)
         try:
@@ -266,7 +272,7 @@ def ops_in_use(graph: tf.Graph) -> set[tf.Operation]:
 
 
 def call_traced(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, for a function that a user may have written."""
+    """Calls a function that a user may have written, through AutoGraph if the trace has Python control flow."""
     if not _use_autograph.get():
         return function(*args)
     return _converted()(function, args)
@@ -281,23 +287,25 @@ def _converted() -> Callable[..., Any]:
     return tf.autograph.to_graph(_apply, recursive=True)
 
 
-def scan(turn: Stage, carry: Nest, count: tf.Tensor | int, room: int) -> tuple[Nest, Nest]:
-    """Runs `outputs, carry = turn(carry)` so many times. Gives (the outputs [room, ...], the last carry).
+def scan(step: Stage, carry: Nest, count: tf.Tensor | int, max_count: int) -> tuple[Nest, Nest]:
+    """Runs `outputs, carry = step(carry)` in a loop. Gives (the stacked outputs [max_count, ...], the last carry).
 
     Rows from `count` on are zero.
     """
-    if turn.outputs is None:
+    if step.outputs is None:
         rows = []
         for _ in range(int(count)):
-            outputs, carry = turn.call(carry)
+            outputs, carry = step.call(carry)
             rows.append(outputs)
-        rows += [nests.map_leaves(tf.zeros_like, rows[0])] * (room - len(rows))
+        rows += [nests.map_leaves(tf.zeros_like, rows[0])] * (max_count - len(rows))
         return nests.map_leaves(lambda *leaves: tf.stack(leaves), *rows), carry
 
     def body(index: tf.Tensor, arrays: Nest, carry: Nest) -> tuple[tf.Tensor, Nest, Nest]:
-        outputs, carry = turn.call(carry)
+        outputs, carry = step.call(carry)
         return index + 1, nests.map_leaves(lambda array, leaf: array.write(index, leaf), arrays, outputs), carry
 
-    arrays = nests.map_leaves(lambda leaf: tf.TensorArray(leaf.dtype, room, element_shape=leaf.shape), turn.outputs[0])
+    arrays = nests.map_leaves(
+        lambda leaf: tf.TensorArray(leaf.dtype, max_count, element_shape=leaf.shape), step.outputs[0]
+    )
     _, arrays, carry = tf.while_loop(lambda index, *_: index < count, body, (0, arrays, carry), parallel_iterations=1)
     return nests.map_leaves(lambda array: array.stack(), arrays), carry

@@ -1,4 +1,4 @@
-"""TensorFlow's ops in NumPy, for tensors of fixed shape. Whatever can be settled before the first call is."""
+"""NumPy kernels for TensorFlow's ops, on tensors of fixed shape. Axes and other constants are bound in advance."""
 
 import functools
 import math
@@ -11,16 +11,21 @@ import tensorflow as tf
 
 from tfrl.nests import Nest
 
-# From those inputs of an op that were not `fixed` to one of its outputs. None: the first input is that output.
+# From a node's `passed` inputs to its output. None stands for the identity.
 Kernel: TypeAlias = Callable[..., np.ndarray] | None
 
 
 class Unsupported(Exception):
-    """This function has to stay in TensorFlow. The message says why."""
+    """A function cannot run in NumPy. The message says why."""
 
 
 class Node:
-    """One output of an op. `constant` gives a tensor's value, or None if that may change."""
+    """One output of an op, from which a kernel is made. `passed` holds the inputs that the kernel gets at each call.
+
+    Args:
+        tensor: The output.
+        constant: Gives a tensor's value, or None if that may change.
+    """
 
     def __init__(self, tensor: tf.Tensor, constant: Callable[[tf.Tensor], np.ndarray | None]) -> None:
         self.op, self.index, self.attr = tensor.op, tensor.value_index, tensor.op.get_attr
@@ -29,40 +34,41 @@ class Node:
         self._constant = constant
 
     def fixed(self, index: int) -> Nest:
-        """An input that the kernel builds in, such as an axis, as Python numbers."""
+        """Takes a constant input, such as an axis, out of `passed`, and gives it as Python numbers."""
         value = self._constant(self.passed.pop(index % len(self.op.inputs)))
         if value is None:
             raise Unsupported(f"input {index} of {self.op.type} is no constant")
         return value.tolist()
 
     def from_end(self, axis: int, rank: int | None = None) -> int:
-        """An axis of the first input, or of so many, as a negative number, which holds under further leading axes."""
+        """An axis as a negative number, which holds under more leading axes. `rank` defaults to the first input's."""
         rank = self.op.inputs[0].shape.rank if rank is None else rank
         return axis % rank - rank
 
     def only(self, index: int) -> None:
-        """The other inputs say no more than the output's shape does."""
+        """Passes just this input, where the output's shape already implies the others."""
         self.passed = {index: self.passed[index]}
 
     def need(self, **attrs: object) -> None:
+        """Raises `Unsupported` unless the op's attributes have these values."""
         for name, wanted in attrs.items():
             if self.attr(name) != wanted:
                 raise Unsupported(f"{self.op.type} has {name}={self.attr(name)}")
 
 
 def kernel_for(node: Node) -> Kernel:
-    if node.op.type in _PLAIN:
-        return _PLAIN[node.op.type]
-    return _MADE[node.op.type](node)
+    if node.op.type in _DIRECT:
+        return _DIRECT[node.op.type]
+    return _FACTORIES[node.op.type](node)
 
 
-def over_calls(node: Node, kernel: Callable[..., np.ndarray]) -> Callable[..., np.ndarray] | None:
-    """A kernel for the inputs of many calls at once, [calls, ...] each. None if this op has no such form."""
+def batched_kernel(node: Node, kernel: Callable[..., np.ndarray]) -> Callable[..., np.ndarray] | None:
+    """A kernel for the stacked inputs of many calls, [calls, ...] each. None if this op has no such form."""
     if node.op.type in _RESHAPES:
         return lambda x: x.reshape(len(x), *node.shape)
     if node.op.type in _COUNT_FROM_THE_END:
         return kernel
-    if node.op.type not in (*_PLAIN, "BiasAdd", "Cast", "Relu", "LeakyRelu"):
+    if node.op.type not in (*_DIRECT, "BiasAdd", "Cast", "Relu", "LeakyRelu"):
         return None
     missing = [len(node.shape) - each.shape.rank for each in node.passed.values()]
     if not any(missing):
@@ -72,11 +78,11 @@ def over_calls(node: Node, kernel: Callable[..., np.ndarray]) -> Callable[..., n
 
 
 def has_kernel(op: tf.Operation) -> bool:
-    return op.type in _PLAIN or op.type in _MADE
+    return op.type in _DIRECT or op.type in _FACTORIES
 
 
 def multiplications(tensor: tf.Tensor) -> int:
-    """Those of a matrix product or a convolution, and 0 for any other op."""
+    """How many multiplications a matrix product or a convolution makes; 0 for any other op."""
     op, size = tensor.op, tensor.shape.num_elements()
     if op.type == "Conv2D":
         return size * math.prod(op.inputs[1].shape[:3])
@@ -102,10 +108,10 @@ def _broadcast(node: Node) -> Kernel:
 
 def _product(first: str, second: str) -> Callable[[Node], Kernel]:
     def make(node: Node) -> Kernel:
-        turns_a, turns_b = node.attr(first), node.attr(second)
-        if not (turns_a or turns_b):
+        transposes_a, transposes_b = node.attr(first), node.attr(second)
+        if not (transposes_a or transposes_b):
             return np.ndarray.dot if node.op.type == "MatMul" else np.matmul
-        return lambda a, b: (a.swapaxes(-1, -2) if turns_a else a) @ (b.swapaxes(-1, -2) if turns_b else b)
+        return lambda a, b: (a.swapaxes(-1, -2) if transposes_a else a) @ (b.swapaxes(-1, -2) if transposes_b else b)
 
     return make
 
@@ -217,7 +223,8 @@ def _log_softmax(x: np.ndarray) -> np.ndarray:
     return x - np.log(np.add.reduce(np.exp(x), -1, keepdims=True))
 
 
-_PLAIN: dict[str, Kernel] = {
+# Ops whose kernel depends on no attribute or constant.
+_DIRECT: dict[str, Kernel] = {
     "AddV2": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
@@ -276,7 +283,8 @@ _COUNT_FROM_THE_END = (
     *("Sum", "Mean", "Prod", "Max", "Min", "All", "Any", "ArgMax", "ArgMin"),
     *("Split", "SplitV", "Unpack", "Pack", "ConcatV2", "OneHot"),
 )
-_MADE: dict[str, Callable[[Node], Kernel]] = {
+# Ops whose kernel is made for each node.
+_FACTORIES: dict[str, Callable[[Node], Kernel]] = {
     **dict.fromkeys(("Identity", "IdentityN", "StopGradient", "EnsureShape"), _same),
     **dict.fromkeys(_RESHAPES, _reshape),
     **dict.fromkeys(("Split", "SplitV", "Unpack"), _piece),

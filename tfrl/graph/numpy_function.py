@@ -1,9 +1,14 @@
-"""A small traced function, run in NumPy: a call into TensorFlow costs many times its arithmetic.
+"""Runs a small traced function in NumPy, because a call into TensorFlow costs many times its arithmetic.
 
-Each tensor is computed as seldom as what it depends on allows. Constants come from TensorFlow once, and random draws
-for a block of seeds at a time, so neither needs a kernel here and the draws are those of the traced function. What
-follows from variables alone is computed when they are read. What a caller can wait for is computed for many calls at
-once. Only the rest is computed at each call.
+Each tensor is computed as seldom as possible:
+
+- Constants come from TensorFlow once, and random draws for a block of seeds at a time. So neither needs a kernel, and
+  the draws are those of the traced function.
+- What depends on variables alone is computed when they are read.
+- Deferred outputs, such as log-probabilities, are computed for many calls at once.
+- Only the rest is computed at each call.
+
+All values are kept in one list, and a tensor's slot is its index there.
 """
 
 import functools
@@ -17,19 +22,19 @@ import threadpoolctl
 
 from tfrl import nests
 from tfrl.graph.compilation import Compiler, Concrete
-from tfrl.graph.kernels import Node, Unsupported, has_kernel, kernel_for, multiplications, over_calls
+from tfrl.graph.kernels import Node, Unsupported, batched_kernel, has_kernel, kernel_for, multiplications
 from tfrl.nests import Nest
 
 _SEED, _VARIABLES, _ARGUMENTS = 1, 2, 4  # What a tensor depends on, as bits. With none, it is a constant.
 _ONLY_READ_A_SHAPE = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 _DTYPES = {tf.float32, tf.float64, tf.bool, tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32}
-# What a call may cost, in about nanoseconds. Beyond it TensorFlow's fused kernels and threads make up for its call.
-_MOST_WORK = 300_000
-_WORK_OF_AN_OP, _MULTIPLICATIONS_AS_ONE = 1_000, 32
-_MOST_WEIGHTS = 2**21  # Reading may copy them, and a sample may be one step.
-_MOST_TO_WAIT = 1024  # Numbers in a tensor. A larger one is kept at more cost than an op's own.
-_THREADED_FROM = 2**16  # Multiplications in one product.
-_MOST_STEPS_DRAWN, _MOST_NUMBERS_DRAWN = 1024, 2**18
+# Work is an estimate in nanoseconds. Beyond the maximum, TensorFlow's fused kernels and threads repay its overhead.
+_MAX_WORK = 300_000
+_WORK_OF_AN_OP, _MULTIPLICATIONS_PER_WORK = 1_000, 32
+_MAX_WEIGHTS = 2**21  # Each sample reads them, which may copy them.
+_MAX_DEFERRED_SIZE = 1024  # Numbers in a tensor. To keep a larger one costs more than deferring saves.
+_THREADED_FROM = 2**16  # Multiplications in one product, from which BLAS may use threads.
+_MAX_STEPS_DRAWN, _MAX_NUMBERS_DRAWN = 1024, 2**18
 
 
 class _Step(NamedTuple):
@@ -42,8 +47,10 @@ class _Step(NamedTuple):
 
 
 class _Op(NamedTuple):
+    """A kernel, its form for many calls at once if it has one, and the slots of its inputs and output."""
+
     kernel: Callable[..., np.ndarray]
-    over_calls: Callable[..., np.ndarray] | None
+    batched: Callable[..., np.ndarray] | None
     inputs: list[int]
     output: int
 
@@ -53,9 +60,10 @@ class _Op(NamedTuple):
 
 
 class SplitFunction(NamedTuple):
-    """A function whose later outputs wait. `call(*arguments)` gives (the first outputs, a note).
+    """A function in two halves: the outputs that are needed at once, and those that are deferred.
 
-    `finish(notes)` gives the later outputs of those calls, [calls, ...].
+    `call(*arguments)` gives (the immediate outputs, a note). `finish(notes)` gives the deferred outputs of those calls,
+    [calls, ...].
     """
 
     call: Callable[..., tuple[Nest, Nest]]
@@ -63,7 +71,7 @@ class SplitFunction(NamedTuple):
 
 
 class _Plan:
-    """The tensors that some outputs need, in an order to compute them in. It is made while they are traced."""
+    """The tensors that some outputs need, in topological order, and what each depends on. Made during the trace."""
 
     def __init__(self, seed: tf.Tensor, arguments: list[tf.Tensor], outputs: list[tf.Tensor]) -> None:
         self.depends = {seed.name: _SEED} | {each.name: _ARGUMENTS for each in arguments}
@@ -95,26 +103,34 @@ class _Plan:
             self.depends.setdefault(each.name, depends)
 
     def is_computed(self, tensor: tf.Tensor) -> bool:
+        """Whether a kernel must compute it: it is no argument, variable, constant or random draw."""
         return self.depends[tensor.name] > _SEED and tensor.op.type not in ("Placeholder", "ReadVariableOp")
 
     def _check(self) -> None:
         if any(each.dtype not in _DTYPES or not each.shape.is_fully_defined() for each in self.tensors):
             raise Unsupported("a tensor has no fixed shape, or a dtype that NumPy would round otherwise")
         work = sum(
-            _WORK_OF_AN_OP + each.shape.num_elements() + multiplications(each) // _MULTIPLICATIONS_AS_ONE
+            _WORK_OF_AN_OP + each.shape.num_elements() + multiplications(each) // _MULTIPLICATIONS_PER_WORK
             for each in self.tensors
             if self.is_computed(each) and each.op.type != "Identity"
         )
         weights = sum(each.shape.num_elements() for each in self.tensors if each.op.type == "ReadVariableOp")
-        if work > _MOST_WORK or weights > _MOST_WEIGHTS:
+        if work > _MAX_WORK or weights > _MAX_WEIGHTS:
             raise Unsupported("it is large enough for TensorFlow to be quicker")
 
 
 class NumpyFunction:
-    """`function(seed, *arguments)`, from nests of tensors to (first outputs, later ones), for arrays like `examples`.
+    """A tensor function, translated to NumPy.
 
-    It raises `Unsupported` if the function has effects, is large, or has an op that has no kernel, or whose kernel
-    does not give what TensorFlow gives for the examples. `key` is as for `Compiler.run`.
+    Args:
+        compiler: Traces the function, and runs its random draws.
+        key: As for `Compiler.run`.
+        function: (seed, *arguments) -> (immediate outputs, deferred outputs), all nests of tensors.
+        *examples: Arrays with the arguments' shapes and dtypes.
+
+    Raises:
+        Unsupported: If the function has side effects or is large, or if an op has no kernel, or one that disagrees
+            with TensorFlow on the examples.
     """
 
     def __init__(self, compiler: Compiler, key: Hashable, function: Callable[..., Nest], *examples: Nest) -> None:
@@ -139,14 +155,14 @@ class NumpyFunction:
         self._divide([op for op in ops if self._depends(op.output) != _VARIABLES], first, later)
         self._paths = list(zip(plan.arguments, (path for path, _ in nests.with_paths(examples)), strict=True))
         numbers = sum(found[slot].size for slot in self._drawn)
-        self._block_size = max(min(_MOST_NUMBERS_DRAWN // max(numbers, 1), _MOST_STEPS_DRAWN), 1)
+        self._block_size = max(min(_MAX_NUMBERS_DRAWN // max(numbers, 1), _MAX_STEPS_DRAWN), 1)
         self._block: tuple[tuple[int, int], list[np.ndarray]] | None = None
 
     def _depends(self, slot: int) -> int:
         return self._plan.depends[self._plan.tensors[slot].name]
 
     def _ops(self, found: list[np.ndarray], handles: dict[str, tf.Tensor]) -> tuple[list[_Op], Nest]:
-        """(the ops, checked; the outputs' slots)."""
+        """(the ops, each checked against TensorFlow's values `found`; the slots of the outputs)."""
         plan, slots, read, ops = self._plan, dict(self._plan.slots), dict[str, int](), []
         for slot, tensor in enumerate(plan.tensors):
             if tensor.op.type == "ReadVariableOp":
@@ -161,30 +177,30 @@ class NumpyFunction:
                 if kernel is None:
                     slots[tensor.name] = inputs[0]
                     continue
-                is_small = all(found[each].size <= _MOST_TO_WAIT for each in (*inputs, slot))
-                ops.append(_Op(kernel, over_calls(node, kernel) if is_small else None, inputs, slot))
-                if not _gives(ops[-1], found):
+                is_small = all(found[each].size <= _MAX_DEFERRED_SIZE for each in (*inputs, slot))
+                ops.append(_Op(kernel, batched_kernel(node, kernel) if is_small else None, inputs, slot))
+                if not _matches_tensorflow(ops[-1], found):
                     raise Unsupported(f"the kernel for {tensor.op.type} gives another result")
         return ops, nests.map_leaves(lambda slot: slots[plan.tensors[slot].name], self._layout)
 
     def _divide(self, ops: list[_Op], first: Nest, later: Nest) -> None:
-        """Into those of each call, and those that can wait, with the values that these read."""
+        """Divides the ops into those of each call and those that are deferred, and finds what the latter read."""
         needed, kept = set(nests.flatten(first)), set(nests.flatten(later))
         self._each_call: list[_Step] = []
-        self._waiting: list[_Step] = []
+        self._deferred: list[_Step] = []
         for op in reversed(ops):
-            if op.output in needed or op.over_calls is None:
+            if op.output in needed or op.batched is None:
                 needed.update(op.inputs)
                 self._each_call.insert(0, op.as_step(op.kernel))
             else:
                 kept = (kept - {op.output}) | set(op.inputs)
-                self._waiting.insert(0, op.as_step(op.over_calls))
+                self._deferred.insert(0, op.as_step(op.batched))
         self._noted = sorted(slot for slot in kept if self._depends(slot) & (_SEED | _ARGUMENTS))
-        self._steady = sorted(kept - set(self._noted))
+        self._unchanging = sorted(kept - set(self._noted))
         self._first, self._later = nests.picker(first), nests.picker(later)
 
     def bound(self, seeds: Iterator[tuple[int, int]]) -> SplitFunction:
-        """The function of its arguments alone, with the variables as they are now. Each call takes the next seed."""
+        """The function with its variables fixed at their present values. Each call takes the next of `seeds`."""
         run = _run_on_one_thread if self._plan.has_large_product else _run
         values: list[Nest] = list(self._constants)  # By slot.
         for slot, handle, dtype in self._reads:
@@ -211,9 +227,9 @@ class NumpyFunction:
             stacked = list(values)
             for slot, each in zip(noted, zip(*notes, strict=True), strict=True):
                 stacked[slot] = np.array(each)
-            for slot in self._steady:
+            for slot in self._unchanging:
                 stacked[slot] = np.array([values[slot]]).repeat(len(notes), 0)
-            _run(self._waiting, stacked)
+            _run(self._deferred, stacked)
             return self._later(stacked)
 
         return SplitFunction(call, finish)
@@ -245,7 +261,7 @@ def _run(steps: list[_Step], values: list[np.ndarray]) -> None:
 
 
 def _run_on_one_thread(steps: list[_Step], values: list[np.ndarray]) -> None:
-    """BLAS's threads spin for long after a product, and would take a core from the update that comes next."""
+    """`_run` without BLAS's threads, which spin long after a product and would take a core from the next update."""
     with _blas().limit(limits=1):
         _run(steps, values)
 
@@ -255,12 +271,12 @@ def _blas() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-def _gives(op: _Op, found: list[np.ndarray]) -> bool:
-    """Each op is given TensorFlow's own inputs, so that rounding cannot add up, or tip a close choice."""
+def _matches_tensorflow(op: _Op, found: list[np.ndarray]) -> bool:
+    """Whether a kernel agrees with TensorFlow. It gets TensorFlow's own inputs, so that rounding cannot add up."""
     inputs, wanted = [found[slot] for slot in op.inputs], found[op.output]
     with np.errstate(all="ignore"):
         return _agree(op.kernel(*inputs), wanted) and (
-            op.over_calls is None or _agree(op.over_calls(*(each[None] for each in inputs)), wanted[None])
+            op.batched is None or _agree(op.batched(*(each[None] for each in inputs)), wanted[None])
         )
 
 

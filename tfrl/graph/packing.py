@@ -1,4 +1,7 @@
-"""Many small tensors as one, since each output of a compiled call costs time, and so does each op."""
+"""Packs many small tensors into one: the outputs of a call, gradients, and Adam's moments.
+
+Each op, output and variable of a compiled call has a fixed cost, far above that of a small tensor's arithmetic.
+"""
 
 import functools
 import itertools
@@ -16,7 +19,10 @@ SMALL = 2**14  # Numbers. To copy a larger gradient into a vector costs more tha
 
 
 def side_by_side(tensors: Sequence[Nest]) -> tuple[list[Nest], Callable[[Sequence[Nest]], list[Nest]]]:
-    """(one vector of those that are small, dense and float32, and then the others; what undoes that)."""
+    """Concatenates the tensors that are small, dense and float32.
+
+    Gives ([that vector, *the other tensors], a function that splits such a list into the original shapes and order).
+    """
     sizes = {
         index: each.shape.num_elements()
         for index, each in enumerate(tensors)
@@ -71,12 +77,15 @@ def _places(key: str) -> list[tuple[str, int | slice, list[int]]]:
 
 
 class JoinedAdam(keras.optimizers.Adam):
-    """Keras's Adam, with all its settings. It keeps its moments otherwise only if `join` builds it."""
+    """Keras's Adam (Kingma and Ba 2015, arXiv:1412.6980), with the moments of small variables in two vectors.
+
+    It takes all of Keras's settings. Unless `join` builds it, it is the plain optimizer.
+    """
 
     _joint: "_Joint | None" = None
 
     def join(self, variables: Sequence[keras.Variable]) -> list[keras.Variable | VariableSlice]:
-        """Builds it. Gives what `variables` would be for a plain Adam, which is how checkpoints hold them."""
+        """Builds the optimizer. Gives its state in the layout of a plain Adam's `variables`, for checkpoints."""
         if self.amsgrad or any(getattr(each, "overwrite_with_gradient", False) for each in variables):
             self.build(variables)
             return self.variables
@@ -95,7 +104,7 @@ class JoinedAdam(keras.optimizers.Adam):
             self._joint.expected, self._joint.waiting = 1, {}
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
-        """Keras clips and decays before its calls of this, and constrains and averages after. The last one steps."""
+        """Collects the gradients, and steps on the last. Keras clips and decays before, and constrains after."""
         if (joint := self._joint) is None:
             return super().update_step(gradient, variable, learning_rate)
         joint.waiting[id(as_tf(variable))] = gradient
@@ -113,7 +122,7 @@ class JoinedAdam(keras.optimizers.Adam):
 
 
 class _Joint:
-    """A plain object, so that Keras tracks nothing of it."""
+    """The groups of a `JoinedAdam`, in a plain object so that Keras does not track them."""
 
     def __init__(self, variables: list[tf.Variable], add_variable: Callable[..., keras.Variable]) -> None:
         together: dict[object, list[tf.Variable]] = {}
@@ -125,7 +134,7 @@ class _Joint:
 
 
 class _Group:
-    """Variables of one dtype, and their moments: [all their numbers], or in its own shape for a lone one."""
+    """Variables of one dtype, and their moments as two vectors. A lone variable has moments of its own shape."""
 
     def __init__(self, members: list[tf.Variable], add_variable: Callable[..., keras.Variable]) -> None:
         self._members, self._sizes = members, [math.prod(each.shape) for each in members]

@@ -1,4 +1,4 @@
-"""`Replicas`: the devices of a `tf.distribute` strategy, and a batch's shares among them."""
+"""Data parallelism under a `tf.distribute` strategy: each replica computes the loss on its share of a batch."""
 
 import contextlib
 import pickle
@@ -31,9 +31,11 @@ class Share(NamedTuple):
 
     @property
     def weight(self) -> tf.Tensor:
+        """Its fraction of all rows."""
         return tf.cast(self.size, tf.float32) / tf.cast(self.total, tf.float32)
 
     def summed(self, values: tf.Tensor) -> tf.Tensor:
+        """The sum of `values` over the replicas that have rows."""
         own = values * tf.cast(self.size > 0, values.dtype)
         return tf.distribute.get_replica_context().all_reduce(_SUM, own)
 
@@ -44,7 +46,7 @@ class Share(NamedTuple):
 
 
 class Replicas:
-    """Everything but a loss runs outside the replicas: once, on the first device."""
+    """The devices of a strategy. Only a loss runs on all of them; everything else runs once, on the first."""
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self.strategy, self.count = strategy, strategy.num_replicas_in_sync
@@ -56,7 +58,7 @@ class Replicas:
 
     @classmethod
     def in_scope(cls) -> Self | None:
-        """Those of the strategy whose scope this is."""
+        """The replicas of the current strategy, or None outside any scope."""
         if not tf.distribute.has_strategy():
             return None
         strategy, kinds = tf.distribute.get_strategy(), tf.distribute
@@ -87,7 +89,7 @@ class Replicas:
         )
 
     def on_each(self, function: Callable[[bool], object]) -> None:
-        """Runs `function(whether this is the first replica)`."""
+        """Runs `function(is_first_replica)` on each replica."""
         self._run(
             function,
             self.strategy.experimental_distribute_values_from_function(lambda each: not each.replica_id_in_sync_group),
@@ -107,7 +109,10 @@ class Replicas:
         return Share(part, start, end - start, total)
 
     def from_each_worker(self, value: T) -> list[T]:
-        """Every worker must call this at once. They are one program, and trust each other's pickles."""
+        """All-gathers a Python value. Every worker must make the call.
+
+        The workers are one program, so they trust each other's pickles.
+        """
         data = pickle.dumps(value)
         words = np.frombuffer(len(data).to_bytes(8, "little") + data + bytes(-len(data) % 8), "<i8")
         given = self.strategy.experimental_distribute_values_from_function(
@@ -135,7 +140,7 @@ def check_placement(replicas: Replicas | None, variables: Sequence[keras.Variabl
 
 @contextlib.contextmanager
 def own_draws(model: keras.Model) -> Iterator[None]:
-    """Inside, the model's Dropout and the like draw other numbers on each replica. Keras mirrors their seeds."""
+    """Inside, layers such as Dropout draw different numbers on each replica, although Keras mirrors their seeds."""
     weights, replica = set(map(id, model.weights)), tf.distribute.get_replica_context().replica_id_in_sync_group
     seeds = [as_tf(each) for each in model.variables if id(each) not in weights and each.shape == (2,)]
     seeds = [each for each in seeds if each.dtype.is_integer and each.aggregation == tf.VariableAggregation.NONE]

@@ -1,7 +1,8 @@
-"""One registered function for all traces that are the same program.
+"""Shares one registered function among all traces that are the same program.
 
 TensorFlow keeps a function's kernels and its XLA executable until the process ends, some 20 to 40 MB for an algorithm,
-and has no public way to drop them. A trace takes its variables as arguments, so another policy's twin of it will do.
+and has no public way to drop them. A trace takes its variables as arguments, so an identical trace of another policy
+can run in its place.
 """
 
 import collections
@@ -12,10 +13,10 @@ import threading
 
 import tensorflow as tf
 
-_MOST_FUNCTIONS = 32
+_MAX_FUNCTIONS = 32
 # A function that is kept also keeps the variables that it was traced with. Beyond this they cost more than it saves.
-_MOST_BYTES = 16 * 2**20
-# These keep state in the kernel, which twins would share.
+_MAX_BYTES = 16 * 2**20
+# These ops keep state in their kernel, which two policies must not share.
 _HAS_OWN_STATE = re.compile(r"(?!Stateless).*(Random|Multinomial|TruncatedNormal|Sample|PyFunc)")
 _ONLY_NAMES = {"_class", "_user_specified_name", "_original_func_name", "_gradient_op_type"}
 
@@ -24,20 +25,20 @@ _lock = threading.Lock()
 
 
 def registered(function: tf.types.experimental.ConcreteFunction) -> tf.types.experimental.ConcreteFunction:
-    """This function or an earlier twin, ready to be called by name on its arguments and then its captures."""
+    """This function or an identical earlier one, ready to be called by name on its arguments and then its captures."""
     size = sum((each.shape.num_elements() or 0) * each.dtype.size for each in function.variables)
-    key = _fingerprint(function) if size <= _MOST_BYTES else None
+    key = _fingerprint(function) if size <= _MAX_BYTES else None
     with _lock:
         if key is not None:
             function = _known[key] = _known.pop(key, function)
-            while len(_known) > _MOST_FUNCTIONS:
+            while len(_known) > _MAX_FUNCTIONS:
                 _known.popitem(last=False)
         function.add_to_graph()
     return function
 
 
 def _fingerprint(function: tf.types.experimental.ConcreteFunction) -> bytes | None:
-    """A hash of all but the names of nodes and functions, which count up through a process. None: not to be shared."""
+    """A hash of the graph without the names of nodes and functions, which vary. None if it must not be shared."""
     library = {each.signature.name: each for each in function.graph.as_graph_def().library.function}
     library[function.function_def.signature.name] = function.function_def
     if any(_HAS_OWN_STATE.match(node.op) for each in library.values() for node in each.node_def):
@@ -76,5 +77,5 @@ def _fingerprint(function: tf.types.experimental.ConcreteFunction) -> bytes | No
 
 
 def _in_order(inputs: list[tuple[bool, int, str]]) -> list[tuple[bool, int, str]]:
-    """Control inputs come from a set, in any order."""
+    """Sorts the control inputs, which TensorFlow lists in any order."""
     return [each for each in inputs if not each[0]] + sorted(each for each in inputs if each[0])

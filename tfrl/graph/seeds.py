@@ -1,12 +1,14 @@
-"""Seeds for stateless random ops, which are the only ones that XLA keeps reproducible."""
+"""Seeds for stateless random ops, which are the only ones that XLA keeps reproducible.
+
+A stream of seeds is an int64 variable [key, counter], so a checkpoint holds its position.
+"""
 
 import contextlib
 import contextvars
 import itertools
 import random
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -26,31 +28,31 @@ def fold(seed: tf.Tensor, branch: tf.Tensor | int) -> tf.Tensor:
 
 
 def new_stream(seed: int, *path: int) -> np.ndarray:
-    """The first value of a stream's variable."""
+    """The initial value of a stream's variable."""
     return np.array([derive(seed, *path), 0], np.int64)
 
 
 def advance(stream: tf.Variable) -> tf.Tensor:
-    """The next int32[2] seed of a stream, which is an int64 variable [key, counter]."""
+    """The next int32[2] seed of a stream, as a tensor function."""
     if _exporting.get():
         return unseeded()
     return tf.cast(stream.assign_add([0, 1]), tf.int32)
 
 
 def taken(stream: tf.Variable, count: int) -> Iterator[tuple[int, int]]:
-    """The seeds that `advance` would give, outside any trace. The first `count` leave the stream all at once."""
+    """Yields the seeds that `advance` would give, outside any trace. The first `count` are reserved in one step."""
     while True:
         key, last = stream.assign_add(np.array([0, count], np.int64)).numpy().tolist()
         yield from zip(itertools.repeat(key), range(last - count + 1, last + 1))
         count = 1
 
 
-def uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
+def uniform(shape: tf.Tensor | Sequence[tf.Tensor | int], seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
     """Draws from [0, 1). Under XLA, Philox needs no loop."""
     return tf.random.stateless_uniform(shape, seed, dtype=dtype, alg="philox")
 
 
-def normal(shape: Any, seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
+def normal(shape: tf.Tensor | Sequence[tf.Tensor | int], seed: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
     return tf.random.stateless_normal(shape, seed, dtype=dtype, alg="philox")
 
 

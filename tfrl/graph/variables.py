@@ -1,4 +1,4 @@
-"""The registry of everything that may change in a policy."""
+"""The registry of a policy's variables, which is what checkpoints save and runners sync."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
@@ -22,12 +22,12 @@ def as_tf(variable: object) -> tf.Variable:
 
 
 def first_copy(variable: tf.Variable) -> tf.Variable:
-    """Of a mirrored variable, its plain one on the first device."""
+    """A mirrored variable's component on the first device; any other variable itself."""
     return variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable
 
 
 class VariableSlice:
-    """Some consecutive numbers of a vector, which are saved as if they were a variable of this shape."""
+    """A slice of a vector variable, which is saved as if it were a variable of this `shape`."""
 
     def __init__(self, vector: tf.Variable, start: int, shape: tf.TensorShape) -> None:
         self.vector, self.shape, self._place = vector, shape, slice(start, start + shape.num_elements())
@@ -47,14 +47,17 @@ class VariableSlice:
 
 
 class Variables:
-    """Named variables, each with a scope."""
+    """Named variables. The scope of each is "shared" (synced to runners), "runner" (each has its own) or "learner"."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, tf.Variable | VariableSlice] = {}
         self._scopes: dict[str, str] = {}
 
     def add(self, name: str, value: object, scope: str, may_be_trained: bool = False) -> tf.Variable:
-        """Under a strategy, a new variable is a plain one on the first device, unless an optimizer may move it."""
+        """Registers `value`, which is a variable or the initial value of a new one.
+
+        Under a strategy a new variable lives on the first device alone, unless it `may_be_trained`.
+        """
         if scope not in SCOPES:
             raise ConfigError(f"The variable {name!r} cannot have the scope {scope!r}. {suggest(scope, SCOPES)}")
         if name in self.by_name:
@@ -88,7 +91,7 @@ class Variables:
         if not isinstance(values, Mapping):
             raise CheckpointError(f"Expected a dict from get_weights or get_state, not {type(values).__name__}.")
         expected = set(names)
-        # Whether there is one follows Keras's dtype policy, and a new one soon finds its level.
+        # A loss scale may be missing on either side: it follows Keras's dtype policy, and a new one soon adapts.
         unmatched = {name for name in expected ^ values.keys() if name.startswith(LOSS_SCALE)}
         expected, values = expected - unmatched, {name: each for name, each in values.items() if name not in unmatched}
         problems = [f"{name} is missing" for name in sorted(expected - set(values))]

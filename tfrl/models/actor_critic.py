@@ -1,4 +1,4 @@
-"""The default model."""
+"""The default model of the policy-gradient algorithms."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,26 +15,26 @@ from tfrl.marker import normalized
 from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, features_in, orthogonal
 from tfrl.models.recurrent import run_cell
 from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, overrides, warn_of_idle
-from tfrl.nests import Nest
+from tfrl.nests import Columns, Nest
 from tfrl.spaces import masks
 
 
 class Tower(keras.Layer):
-    """An encoder, and an LSTM on top of it if the config asks for one."""
+    """An encoder, with an LSTM on top of it if the config asks for one."""
 
     def __init__(self, space: gym_spaces.Space, config: Mapping[str, Any]) -> None:
         super().__init__()
         self.encoder = Encoder(features_in(space, config), config, orthogonal)
         self.cell = keras.layers.LSTMCell(config["lstm_cell_size"], dtype="float32") if config["use_lstm"] else None
 
-    def features(self, obs: Any, state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """([B, F] or [B, T, F], the state after the last step). An empty `state` is the initial one."""
+    def features(self, obs: Nest, state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """(features [B, F] or [B, T, F], the state after the last step). An empty `state` is the initial one."""
         features = self.encoder.encode(obs)
         return (features, []) if self.cell is None else run_cell(self.cell, features, state)
 
 
 class ActionHead(keras.Layer):
-    """Features -> distribution inputs. The spread of `Box` actions is learned, but does not depend on them."""
+    """Features -> distribution inputs. The log standard deviation of `Box` actions is a free parameter."""
 
     def __init__(self, space: gym_spaces.Space, log_std_init: float) -> None:
         super().__init__(dtype="float32")
@@ -49,7 +49,7 @@ class ActionHead(keras.Layer):
             if is_box
         ]
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
         self.dense.build(input_shape)
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
@@ -63,7 +63,10 @@ class ActionHead(keras.Layer):
 
 
 class CentralCritic(keras.Layer):
-    """Values from the whole environment's state and the agent's own observation, which tells agents apart."""
+    """The centralised critic of MAPPO (Yu et al. 2022, arXiv:2103.01955).
+
+    It sees the whole environment's state, and the agent's own observation, which tells agents apart.
+    """
 
     def __init__(self, observation_space: gym_spaces.Space, config: Mapping[str, Nest]) -> None:
         super().__init__()
@@ -87,8 +90,13 @@ class CentralCritic(keras.Layer):
 class ActorCritic(TrainPassModule):
     """A policy head and a value head, on one tower or two, for any supported spaces.
 
-    `model_config` is a partial `model` dict. `critic=False` leaves the values out. With an LSTM, every pass
-    takes steps [B, ...] or sequences [B, T, ...], and the state is [h, c] for each tower.
+    With an LSTM, every pass takes steps [B, ...] or sequences [B, T, ...], and the state is [h, c] for each tower.
+
+    Args:
+        observation_space: The environment's observations.
+        action_space: The environment's actions.
+        model_config: A config's `model` dict, or a part of it.
+        critic: Whether it has a value head.
     """
 
     def __init__(
@@ -119,7 +127,7 @@ class ActorCritic(TrainPassModule):
         ActorCritic.forward_train(self, {"obs": blank_obs(observation_space, config)})
         mark_built(self)
 
-    def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def forward_train(self, batch: Mapping[str, Nest]) -> Columns:
         state = nests.flatten(batch.get("state_in", []))
         features, state_out = self.actor_tower.features(batch["obs"], state[:2])
         out = {"action_dist_inputs": self.action_head(features)}
@@ -135,14 +143,17 @@ class ActorCritic(TrainPassModule):
             return super().compute_values(batch)
         return self.central_critic.values(batch["obs"], batch["global_state"])
 
-    def get_actor_pass(self) -> Callable[[Mapping[str, Any]], dict[str, Any]] | None:
-        """Where the critic has layers of its own and no state, and a subclass has changed no pass."""
+    def get_actor_pass(self) -> Callable[[Mapping[str, Nest]], Columns] | None:
+        """The actor alone, if the critic has layers of its own and no state.
+
+        A subclass that overrides a pass gets None, since this shortcut would go around its method.
+        """
         passes = ("forward_train", "forward_exploration", "forward_inference", "compute_values", "get_initial_state")
         if self.critic_tower is None or self.critic_tower.cell or any(overrides(self, n, ActorCritic) for n in passes):
             return None
         return self._forward_actor
 
-    def _forward_actor(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def _forward_actor(self, batch: Mapping[str, Nest]) -> Columns:
         return {"action_dist_inputs": self.action_head(self.actor_tower.features(batch["obs"], [])[0])}
 
     def get_initial_state(self) -> list[np.ndarray]:

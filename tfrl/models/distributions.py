@@ -96,7 +96,7 @@ class ActionDistribution:
     def _build(cls, inputs: tf.Tensor) -> Self:
         raise NotImplementedError(f"{cls.__name__} is not made from a model's outputs.")
 
-    def _as_tfp(self) -> TfpDistribution:
+    def as_tfp(self) -> TfpDistribution:
         """The equivalent in TFP, which serves each method that a subclass has no formula for."""
         return self._tfp
 
@@ -106,23 +106,23 @@ class ActionDistribution:
 
     def sample(self, seed: Seed = None) -> Nest:
         """One action for each row. `seed` is a number or int32[2]; by default the policy's next."""
-        return self._as_tfp().sample(seed=self._seed(seed))
+        return self.as_tfp().sample(seed=self._seed(seed))
 
     def mode(self) -> Nest:
         """The most likely action of each row."""
-        return self._as_tfp().mode()
+        return self.as_tfp().mode()
 
     def logp(self, actions: Nest) -> tf.Tensor:
         """The log-probability, or log-density, of each row's action."""
-        distribution = self._as_tfp()
+        distribution = self.as_tfp()
         return distribution.log_prob(tf.cast(actions, distribution.dtype))
 
     def entropy(self) -> tf.Tensor:
-        return self._as_tfp().entropy()
+        return self.as_tfp().entropy()
 
     def kl(self, other: "ActionDistribution") -> tf.Tensor:
         """KL(self || other)."""
-        return self._as_tfp().kl_divergence(other._as_tfp())
+        return self.as_tfp().kl_divergence(other.as_tfp())
 
     def sample_and_logp(self, seed: Seed = None) -> tuple[Nest, tf.Tensor | None]:
         """A sample and its log-probability, or None for that where there is no density."""
@@ -140,7 +140,7 @@ class Categorical(ActionDistribution):
     def _build(cls, inputs: tf.Tensor) -> Self:
         return cls(masked_logits(inputs, cls.mask))
 
-    def _as_tfp(self) -> TfpDistribution:
+    def as_tfp(self) -> TfpDistribution:
         return tfd().Categorical(self._logits)
 
     def sample(self, seed: Seed = None) -> tf.Tensor:
@@ -158,16 +158,16 @@ class Categorical(ActionDistribution):
         return tf.reduce_sum(tf.where(chosen, log_probs, tf.zeros((), log_probs.dtype)), -1)
 
     def entropy(self) -> tf.Tensor:
-        log_probs = self._finite_log_probs()
+        log_probs = self.finite_log_probs()
         return -tf.reduce_sum(tf.exp(log_probs) * log_probs, -1)
 
     def kl(self, other: ActionDistribution) -> tf.Tensor:
         if not isinstance(other, Categorical):
             return super().kl(other)
-        log_probs = self._finite_log_probs()
-        return tf.reduce_sum(tf.exp(log_probs) * (log_probs - other._finite_log_probs()), -1)
+        log_probs = self.finite_log_probs()
+        return tf.reduce_sum(tf.exp(log_probs) * (log_probs - other.finite_log_probs()), -1)
 
-    def _finite_log_probs(self) -> tf.Tensor:
+    def finite_log_probs(self) -> tf.Tensor:
         """Finite even if a model masks with -inf. NaN stays NaN."""
         log_probs = tf.nn.log_softmax(self._logits)
         return tf.where(log_probs < MASKED_LOGIT, tf.constant(MASKED_LOGIT, log_probs.dtype), log_probs)
@@ -187,7 +187,7 @@ class Gaussian(ActionDistribution):
     log_std_range = (-20.0, 20.0)
 
     def __init__(self, mean: tf.Tensor, log_std: tf.Tensor) -> None:
-        self._mean, self._log_std, self._std = mean, log_std, tf.exp(log_std)
+        self.mean, self.log_std, self.std = mean, log_std, tf.exp(log_std)
 
     @classmethod
     def input_size(cls) -> int:
@@ -198,26 +198,26 @@ class Gaussian(ActionDistribution):
         mean, log_std = tf.split(inputs, 2, -1)
         return cls(mean, tf.clip_by_value(log_std, *cls.log_std_range))
 
-    def _as_tfp(self) -> TfpDistribution:
-        return tfd().Independent(tfd().Normal(self._mean, self._std), 1)
+    def as_tfp(self) -> TfpDistribution:
+        return tfd().Independent(tfd().Normal(self.mean, self.std), 1)
 
     def sample(self, seed: Seed = None) -> tf.Tensor:
-        return self._mean + self._std * seeds.normal(tf.shape(self._mean), self._seed(seed), self._mean.dtype)
+        return self.mean + self.std * seeds.normal(tf.shape(self.mean), self._seed(seed), self.mean.dtype)
 
     def mode(self) -> tf.Tensor:
-        return self._mean
+        return self.mean
 
     def logp(self, actions: tf.Tensor) -> tf.Tensor:
-        z = (tf.cast(actions, self._mean.dtype) - self._mean) / self._std
-        return -tf.reduce_sum(0.5 * tf.square(z) + self._log_std + _HALF_LOG_TWO_PI, -1)
+        z = (tf.cast(actions, self.mean.dtype) - self.mean) / self.std
+        return -tf.reduce_sum(0.5 * tf.square(z) + self.log_std + _HALF_LOG_TWO_PI, -1)
 
     def entropy(self) -> tf.Tensor:
-        return tf.reduce_sum(self._log_std + (0.5 + _HALF_LOG_TWO_PI), -1)
+        return tf.reduce_sum(self.log_std + (0.5 + _HALF_LOG_TWO_PI), -1)
 
     def kl(self, other: ActionDistribution) -> tf.Tensor:
         if not isinstance(other, Gaussian):
             return super().kl(other)
-        log_ratio, gap = self._log_std - other._log_std, (self._mean - other._mean) / other._std
+        log_ratio, gap = self.log_std - other.log_std, (self.mean - other.mean) / other.std
         return tf.reduce_sum(0.5 * (tf.square(gap) + tf.math.expm1(2 * log_ratio)) - log_ratio, -1)
 
 
@@ -260,7 +260,7 @@ class Deterministic(ActionDistribution):
     def _build(cls, inputs: tf.Tensor) -> Self:
         return cls(None)
 
-    def _as_tfp(self) -> TfpDistribution:
+    def as_tfp(self) -> TfpDistribution:
         return tfd().Independent(tfd().Deterministic(self.inputs), 1)
 
     def sample(self, seed: Seed = None) -> tf.Tensor:
@@ -279,7 +279,7 @@ class Product(ActionDistribution):
     parts: ClassVar[list[type[ActionDistribution]]]
 
     def __init__(self, factors: list[ActionDistribution]) -> None:
-        self._factors = factors
+        self.factors = factors
 
     @classmethod
     def input_size(cls) -> int:
@@ -309,20 +309,20 @@ class Product(ActionDistribution):
 
     def sample(self, seed: Seed = None) -> Nest:
         seed = self._seed(seed)
-        return self._join([part.sample(seeds.fold(seed, index)) for index, part in enumerate(self._factors)])
+        return self._join([part.sample(seeds.fold(seed, index)) for index, part in enumerate(self.factors)])
 
     def mode(self) -> Nest:
-        return self._join([part.mode() for part in self._factors])
+        return self._join([part.mode() for part in self.factors])
 
     def logp(self, actions: Nest) -> tf.Tensor:
-        return sum(part.logp(each) for part, each in zip(self._factors, self._split(actions), strict=True))
+        return sum(part.logp(each) for part, each in zip(self.factors, self._split(actions), strict=True))
 
     def entropy(self) -> tf.Tensor:
-        return sum(part.entropy() for part in self._factors)
+        return sum(part.entropy() for part in self.factors)
 
     def kl(self, other: ActionDistribution) -> tf.Tensor:
         assert isinstance(other, Product)
-        return sum(mine.kl(theirs) for mine, theirs in zip(self._factors, other._factors, strict=True))
+        return sum(mine.kl(theirs) for mine, theirs in zip(self.factors, other.factors, strict=True))
 
 
 class UniformBox(ActionDistribution):

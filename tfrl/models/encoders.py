@@ -22,12 +22,12 @@ Initializer: TypeAlias = Callable[[], keras.Initializer]
 
 
 def orthogonal(gain: float = math.sqrt(2)) -> keras.Initializer:
-    """For policy gradients (Engstrom et al. 2020, arXiv:2005.12729)."""
+    """The usual initialiser for policy gradients (Engstrom et al. 2020, arXiv:2005.12729)."""
     return keras.initializers.Orthogonal(gain)
 
 
 def fan_in_uniform() -> keras.Initializer:
-    """For Q-learning: uniform within 1 / sqrt(fan in) (Lillicrap et al. 2016, arXiv:1509.02971)."""
+    """The usual initialiser for Q-learning: within 1 / sqrt(fan in) (Lillicrap et al. 2016, arXiv:1509.02971)."""
     return keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
 
 
@@ -44,7 +44,7 @@ def dense_layers(
 
 
 def default_filters(height: int, width: int) -> list[list[int]]:
-    """[[channels, kernel, stride], ...]: from 36 pixels up those of Mnih et al. (2015), and smaller below."""
+    """[[channels, kernel, stride], ...] for an image: from 36 pixels up those of Mnih et al. (2015)."""
     side = min(height, width)
     if side >= 36:
         filters = [[32, 8, 4], [64, 4, 2], [64, 3, 1]]
@@ -59,13 +59,13 @@ def default_filters(height: int, width: int) -> list[list[int]]:
 
 
 class Stack(keras.Layer):
-    """Layers in a row. Unlike `keras.Sequential` it may be empty, and takes any leading axes."""
+    """Layers in sequence. Unlike `keras.Sequential` it may be empty, and takes any leading axes."""
 
     def __init__(self, layers: Sequence[keras.Layer], dtype: str | None = None) -> None:
         super().__init__(dtype=dtype)
         self.steps = list(layers)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
         """Each layer builds itself when it is first called."""
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
@@ -97,7 +97,7 @@ class IdEmbedding(keras.layers.Embedding):
         self._offsets, self._rank = np.asarray(offsets, np.int64), len(leaf.shape or ())
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
-        # From the variable itself. Keras first reads all of it, which copies a table that is updated row by row.
+        # Keras would read the whole table first, which copies it if it gets sparse updates.
         rows = tf.gather(self.embeddings.value, tf.cast(ids, tf.int64) + self._offsets)
         return leaf_codecs.flatten_tail(rows, tuple(rows.shape[-self._rank - 1 :]))
 
@@ -130,10 +130,11 @@ class LeafEncoder(keras.Layer):
             widths, activation = usual if given is None else given, "relu"
         self.dense = Stack(dense_layers(widths, activation, initializer, dtype), dtype)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
         """Each layer builds itself when it is first called."""
 
     def _arranged(self, features: tf.Tensor) -> tf.Tensor:
+        """Embeds ids, and turns a stack of frames into one image [..., H, W, T x C]."""
         if self.embedding is not None:
             return self.embedding(features)
         frame = self.feature.frame
@@ -158,7 +159,14 @@ class LeafEncoder(keras.Layer):
 
 
 class Encoder(keras.Layer):
-    """One encoder for each leaf or list of an observation, side by side: nest of [..., *leaf] -> [..., features]."""
+    """Encodes each leaf or list of an observation, and joins the results: nest of [..., *leaf] -> [..., features].
+
+    Args:
+        features: The observation's leaves, from `features_in`.
+        config: A config's `model`.
+        initializer: Makes each kernel's initialiser.
+        dtype: A Keras dtype policy. None: the global one.
+    """
 
     def __init__(
         self, features: list[Feature], config: Mapping[str, Any], initializer: Initializer, dtype: str | None = None
@@ -167,10 +175,10 @@ class Encoder(keras.Layer):
         self.leaves = [LeafEncoder(each, config, initializer, dtype) for each in features if each.list_path is None]
         # Pooling raw items would lose too much, so they always have a layer.
         for_items = {**config, "fcnet_hiddens": config["fcnet_hiddens"] or [64]}
-        self._homes = tuple(dict.fromkeys(each.list_path for each in features if each.list_path is not None))
+        self._list_paths = tuple(dict.fromkeys(each.list_path for each in features if each.list_path is not None))
         self.lists = []
-        for home in self._homes:
-            items = [replace(each, list_path=None) for each in features if each.list_path == home and each.is_item]
+        for list_path in self._list_paths:
+            items = [replace(each, list_path=None) for each in features if each.list_path == list_path and each.is_item]
             self.lists.append(Encoder(items, for_items, initializer, dtype))
         # Without a layer across the leaves, a linear head could only add up their separate effects.
         widths = config["fcnet_hiddens"][-1:] if len(self.leaves) > 1 or self.lists else []
@@ -191,8 +199,8 @@ class Encoder(keras.Layer):
 
     def encode(self, obs: Nest) -> tf.Tensor:
         features = [leaf(tf.convert_to_tensor(spaces.pick(obs, leaf.feature.path))) for leaf in self.leaves]
-        for home, items in zip(self._homes, self.lists, strict=True):
-            features.append(_pooled(items.encode(obs), spaces.pick(obs, home)[PRESENT]))
+        for list_path, items in zip(self._list_paths, self.lists, strict=True):
+            features.append(_pooled(items.encode(obs), spaces.pick(obs, list_path)[PRESENT]))
         return self.joint(features[0] if len(features) == 1 else tf.concat(features, -1))
 
 
@@ -218,4 +226,5 @@ def blank_obs(space: gym_spaces.Space, config: Mapping[str, Any]) -> Nest:
 
 
 def features_in(space: gym_spaces.Space, config: Mapping[str, Any]) -> list[Feature]:
+    """The leaves that a model sees of an observation space, under a config's `model`."""
     return features_of(seen_space(space, config), config)

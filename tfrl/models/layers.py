@@ -1,4 +1,4 @@
-"""Looking inside a user's model."""
+"""Finds layers, statistics and lookup tables inside a user's Keras model, and adapts its convolutions for export."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ _USUAL_OP = keras.layers.Conv2D.convolution_op
 
 
 def layers_in(layer: keras.Layer, seen: set[int] | None = None) -> Iterator[keras.Layer]:
-    """A layer and all those inside it, once each. Keras lists them only for a `Model`, and only one deep."""
+    """A layer and all those inside it, once each. Keras lists them only for a `Model`, and only one level deep."""
     seen = set() if seen is None else seen
     if id(layer) not in seen:
         seen.add(id(layer))
@@ -31,13 +31,16 @@ def channels_first_convolutions(model: keras.Layer) -> list[keras.Layer]:
 
 
 def statistics_of(model: keras.Layer) -> list[keras.Variable]:
-    """What a training pass may move, such as BatchNorm's vectors. A frozen kernel is too large to watch for nothing."""
+    """The non-trainable vectors that a training pass may update, such as BatchNorm's. Frozen kernels are left out."""
     return [each for each in model.non_trainable_weights if len(each.shape) < 2 or each.shape[0] == 1]
 
 
 @contextlib.contextmanager
 def portable_convolutions(model: keras.Layer) -> Iterator[None]:
-    """Keras runs grouped and `channels_first` convolutions under XLA, which an export must not need."""
+    """Inside, the model's grouped and `channels_first` convolutions use plain ops.
+
+    Keras runs those under XLA, which an export must not need.
+    """
     kinds = keras.layers.Conv1D | keras.layers.Conv2D | keras.layers.Conv3D
     own = [each for each in layers_in(model) if isinstance(each, kinds) and type(each).convolution_op is _USUAL_OP]
     changed = [each for each in own if each.data_format == "channels_first" or each.groups > 1]
@@ -60,6 +63,6 @@ def _plain_convolution(layer: keras.layers.Conv2D, inputs: tf.Tensor, kernel: tf
 
 
 def tables_in(model: keras.Layer) -> list[tf.saved_model.experimental.TrackableResource]:
-    """The lookup tables that its layers hold, such as the vocabulary of an `IntegerLookup`."""
+    """The lookup tables that a model's layers hold, such as the vocabulary of an `IntegerLookup`."""
     held = [each for layer in layers_in(model) for each in vars(layer).values()]
     return [each for each in held if isinstance(each, tf.saved_model.experimental.TrackableResource)]

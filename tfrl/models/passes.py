@@ -1,7 +1,7 @@
-"""Which passes of a model are in training mode, and what they add to the loss.
+"""Decides which forward passes of a loss are in training mode, and collects what their `add_loss` gives.
 
-Keras hands `training` down from an outer layer's call to every layer inside it, and forgets what `add_loss` gave when
-the next outer call begins. An `RLModule`'s passes are no such calls, so a loss's are run inside one.
+Keras hands `training` down from an outer layer's call to every layer inside it, and clears the added losses when the
+next outer call begins. An `RLModule`'s `forward_` methods are not such calls, so this module runs them inside one.
 """
 
 import contextlib
@@ -22,13 +22,14 @@ T = TypeVar("T")
 
 @dataclasses.dataclass
 class LossContext:
-    """The computing of one loss."""
+    """The state of one evaluation of a loss function."""
 
-    variables: Sequence[keras.Variable]  # Those that it moves.
-    is_training: bool  # False where it is only measured, as for `compute_td_error`.
-    added: list[tf.Tensor] | None = None  # By the training passes. None: there has been none.
+    variables: Sequence[keras.Variable]  # Those that the loss trains.
+    is_training: bool  # False if no update follows, as in `compute_td_error`.
+    added: list[tf.Tensor] | None = None  # From `add_loss` in training passes. None: there has been no such pass.
 
     def moves(self, model: keras.Layer) -> bool:
+        """Whether the loss trains any of the model's weights."""
         return not {id(each) for each in model.weights}.isdisjoint(map(id, self.variables))
 
     def note_training_pass(self, model: keras.Layer) -> None:
@@ -42,7 +43,7 @@ current_loss = _loss_context.get
 
 @contextlib.contextmanager
 def within(context: LossContext | None) -> Iterator[None]:
-    """The passes inside serve this loss; or, with None, follow the pass that they are part of."""
+    """Makes `context` the current loss. Under None, a nested pass inherits the mode of the pass around it."""
     token = _loss_context.set(context)
     try:
         yield
@@ -51,9 +52,14 @@ def within(context: LossContext | None) -> Iterator[None]:
 
 
 def training_pass(model: keras.Layer, function: Callable[..., T], *args: Nest) -> T:
-    """`function(*args)`, for a loss that fits `model`: as a call of the model with `training=True` would be.
+    """Runs any method of a model in training mode, as `model(x, training=True)` would run.
 
-    Its layers are in training mode, their `add_loss` joins the loss, and 16-bit floats come back as float32.
+    What its layers give to `add_loss` joins the loss, and 16-bit floats come back as float32.
+
+    Args:
+        model: The model that the loss trains.
+        function: What to run, such as `model.q_values`.
+        *args: Its arguments.
     """
     context = current_loss()
     with within(None):
@@ -64,14 +70,14 @@ def training_pass(model: keras.Layer, function: Callable[..., T], *args: Nest) -
 
 
 def call_as(model: keras.Layer, training: bool, function: Callable[..., T], *args: Nest) -> T:
-    """`function(*args)` as an outer call of `model` in that mode."""
+    """Runs `function(*args)` inside an outer Keras call of `model`, with that value of `training`."""
     results: list[T] = []
     errors: list[Exception] = []
 
     def run() -> None:
         try:
             results.append(call_traced(function, *args))
-        except Exception as error:  # Keras would reword it as an error of the layer below.
+        except Exception as error:  # Keras would reword it as an error of `_Outer`.
             errors.append(error)
 
     _Outer(model, run)(tf.zeros(()), training=training)
@@ -97,18 +103,18 @@ def added_losses(model: keras.Layer) -> list[tf.Tensor]:
 
 
 def in_float32(out: T) -> T:
-    """Under mixed precision a model computes in 16 bits, and distributions and losses must not."""
+    """Casts 16-bit outputs to float32, since distributions and losses must not use mixed precision."""
 
-    def is_other(leaf: object) -> bool:
+    def is_half(leaf: object) -> bool:
         return isinstance(leaf, tf.Tensor) and leaf.dtype in (tf.float16, tf.bfloat16)
 
-    if not any(map(is_other, nests.flatten(out))):
+    if not any(map(is_half, nests.flatten(out))):
         return out
-    return nests.map_leaves(lambda leaf: tf.cast(leaf, tf.float32) if is_other(leaf) else leaf, out)
+    return nests.map_leaves(lambda leaf: tf.cast(leaf, tf.float32) if is_half(leaf) else leaf, out)
 
 
 class InferenceOnly:
-    """A plain Keras model, for a loss that is only measured: `training=True` has no effect on it."""
+    """Wraps a plain Keras model and ignores `training=True`, for a loss that is evaluated but not trained on."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model

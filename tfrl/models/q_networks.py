@@ -1,4 +1,4 @@
-"""The default models of Q-learning, for discrete and for continuous actions."""
+"""The default models of Q-learning, for discrete and for continuous actions, and checks of their action spaces."""
 
 from collections.abc import Mapping
 from typing import Any, cast
@@ -17,7 +17,7 @@ from tfrl.models.distributions import ActionDistribution, Deterministic, Squashe
 from tfrl.models.encoders import Encoder, Stack, blank_obs, dense_layers, fan_in_uniform, features_in
 from tfrl.models.recurrent import History, Memory, MemoryOutput
 from tfrl.models.rl_module import TrainPassModule, full_model_config, mark_built, warn_of_idle
-from tfrl.nests import Nest
+from tfrl.nests import Columns, Nest
 from tfrl.spaces import masks
 
 
@@ -29,13 +29,13 @@ def _trainable(layers: list[keras.Layer]) -> list[keras.Variable]:
     return [variable for layer in layers for variable in layer.trainable_variables]
 
 
-def _side_by_side(space: gym_spaces.Space, config: Mapping[str, Nest]) -> Encoder:
-    """All the leaves as one vector, images after their convolutions."""
+def _concatenating_encoder(space: gym_spaces.Space, config: Mapping[str, Nest]) -> Encoder:
+    """An encoder that only concatenates the leaves, images after their convolutions."""
     return Encoder(features_in(space, config), {**config, "fcnet_hiddens": []}, fan_in_uniform)
 
 
 def _memory(space: gym_spaces.Space, config: Mapping[str, Nest]) -> Memory:
-    return Memory(_side_by_side(space, config), config, blank_obs(space, config))
+    return Memory(_concatenating_encoder(space, config), config, blank_obs(space, config))
 
 
 def _hidden(config: Mapping[str, Nest]) -> list[keras.Layer]:
@@ -46,7 +46,7 @@ def _hidden(config: Mapping[str, Nest]) -> list[keras.Layer]:
 
 
 def _idle_settings(encoder: Encoder) -> dict[str, str]:
-    """For an encoder that dense layers follow."""
+    """The encoder's unused settings, except the `fcnet_` ones, which the layers after it use."""
     return {name: reason for name, reason in encoder.idle_settings().items() if not name.startswith("fcnet")}
 
 
@@ -55,8 +55,12 @@ def _idle_settings(encoder: Encoder) -> dict[str, str]:
 class QNetwork(TrainPassModule):
     """Gives each discrete action's Q-value as its distribution input, with a head for each part of an action.
 
-    With `dueling`, as a state's value plus centred advantages (Wang et al. 2016, arXiv:1511.06581). With
-    `joins_leaves`, the first layer already sees all leaves of an observation, as it must to compare two goals.
+    Args:
+        observation_space: The environment's observations.
+        action_space: The environment's actions.
+        model_config: A config's `model` dict, or a part of it.
+        dueling: Whether Q is a state value plus centred advantages (Wang et al. 2016, arXiv:1511.06581).
+        joins_leaves: Whether the first layer sees all leaves of an observation, as it must to compare two goals.
     """
 
     def __init__(
@@ -77,7 +81,7 @@ class QNetwork(TrainPassModule):
         if self.recurrent_memory is not None:
             idle = _idle_settings(self.recurrent_memory.encoder)
         elif joins_leaves:
-            self.encoder = _side_by_side(observation_space, config)
+            self.encoder = _concatenating_encoder(observation_space, config)
             idle = _idle_settings(self.encoder)
         else:
             self.encoder = Encoder(features_in(observation_space, config), config, fan_in_uniform)
@@ -88,7 +92,7 @@ class QNetwork(TrainPassModule):
         QNetwork.forward_train(self, {"obs": blank_obs(observation_space, config)})
         mark_built(self)
 
-    def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def forward_train(self, batch: Mapping[str, Nest]) -> Columns:
         out = {}
         if self.recurrent_memory is None:
             features = self.encoder.encode(batch["obs"])
@@ -108,10 +112,11 @@ class QNetwork(TrainPassModule):
         return [] if self.recurrent_memory is None else self.recurrent_memory.initial_state()
 
 
+# `.keras` files name the items of a list after their class, so this class cannot be renamed.
 class Network(keras.Layer):
-    """Dense layers over all the leaves of an observation, images after convolutions, and perhaps an action.
+    """An actor or a critic: dense layers over the concatenated leaves of an observation, and perhaps an action.
 
-    With an LSTM it gets a `MemoryOutput`. The action still joins in a first layer of its own, where it is not one input
+    With an LSTM it gets a `MemoryOutput`. The action then joins in a first layer of its own, where it is not one input
     among hundreds, and the LSTM's output joins after that.
     """
 
@@ -119,7 +124,7 @@ class Network(keras.Layer):
         self, space: gym_spaces.Space, config: Mapping[str, Any], outputs: int, layer_norm: bool = False
     ) -> None:
         super().__init__()
-        self.encoder = None if config["use_lstm"] else _side_by_side(space, config)
+        self.encoder = None if config["use_lstm"] else _concatenating_encoder(space, config)
         if config["use_lstm"]:
             self.first = Stack(dense_layers(config["fcnet_hiddens"][:1], config["fcnet_activation"], fan_in_uniform))
         hidden = _hidden(config)
@@ -127,7 +132,7 @@ class Network(keras.Layer):
             hidden = [each for layer in hidden for each in (layer, keras.layers.LayerNormalization(epsilon=1e-6))]
         self.dense = Stack([*hidden, _linear(outputs)])
 
-    def outputs(self, obs: Any, *actions: tf.Tensor) -> tf.Tensor:
+    def outputs(self, obs: Nest, *actions: tf.Tensor) -> tf.Tensor:
         features = obs.inputs if self.encoder is None else self.encoder.encode(obs)
         features = tf.concat([features, *(tf.cast(each, features.dtype) for each in actions)], -1)
         if self.encoder is None:
@@ -138,11 +143,19 @@ class Network(keras.Layer):
 @normalized
 @keras.saving.register_keras_serializable("tfrl")
 class ActorQCritics(TrainPassModule):
-    """An actor for actions in [-1, 1], deterministic or a squashed Gaussian, and critics of its actions.
+    """An actor for actions in [-1, 1] and Q-value critics, as DDPG, TD3 and SAC use.
 
-    For `Discrete` actions the actor gives logits, and a critic every action's value. `layer_norm` follows each hidden
-    layer of the critics. `state_values` adds a network of observations' values. With an LSTM the actor has one and
+    For `Discrete` actions the actor gives logits, and a critic every action's value. With an LSTM the actor has one and
     the critics share another (Ni et al. 2022, arXiv:2110.05038), and each has half of the state.
+
+    Args:
+        observation_space: The environment's observations.
+        action_space: The environment's actions.
+        model_config: A config's `model` dict, or a part of it.
+        num_critics: How many Q-networks there are.
+        stochastic: Whether the actor is a squashed Gaussian. Otherwise it is deterministic.
+        layer_norm: Whether layer normalisation follows each hidden layer of the critics.
+        state_values: Whether there is also a network for V(s), as IQL needs.
     """
 
     def __init__(
@@ -175,7 +188,7 @@ class ActorQCritics(TrainPassModule):
             self.state_values(obs)
         mark_built(self)
 
-    def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def forward_train(self, batch: Mapping[str, Nest]) -> Columns:
         seen, out = batch["obs"], {}
         if self.recurrent_memories:  # Acting moves the critics' memory too, so that replay can store it.
             state = list(batch.get("state_in", []))
@@ -184,10 +197,12 @@ class ActorQCritics(TrainPassModule):
         outputs = self.actor.outputs(seen)
         return out | {"action_dist_inputs": outputs if self.stochastic or self._choices else tf.tanh(outputs)}
 
-    def q_values(self, obs: Any, actions: tf.Tensor | None) -> list[tf.Tensor]:
-        """Each critic's value [B] of `actions` [B, d]. Of `Discrete` ones [B]; or, for None, of all: [B, K].
+    def q_values(self, obs: Nest, actions: tf.Tensor | None) -> list[tf.Tensor]:
+        """Each critic's Q-values [B]. With an LSTM, arguments and results have a second axis, of time.
 
-        With an LSTM, `obs` comes from `tfrl.models.history`, and all have a second axis, of time.
+        Args:
+            obs: Encoded observations; with an LSTM, from `tfrl.models.history`.
+            actions: [B, d], or [B] if they are `Discrete`. For those, None asks for every action's value, [B, K].
         """
         seen = self._for_critics(obs)
         if not self._choices:
@@ -209,7 +224,7 @@ class ActorQCritics(TrainPassModule):
         return [part for memory in self.recurrent_memories for part in memory.initial_state()]
 
     def state_values(self, obs: Nest) -> tf.Tensor:
-        """[B], from a model that was made with `state_values`."""
+        """V(s) [B] for encoded observations. The model must have been made with `state_values=True`."""
         return tf.squeeze(cast(Network, self.value_network).outputs(self._for_critics(obs)), -1)
 
     @property
@@ -236,7 +251,7 @@ def _are_choices(space: gym_spaces.Space) -> bool:
 
 
 def need_discrete(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
-    """A `validate_spaces` for policies that value each choice of each part of an action."""
+    """A `validate_spaces` that accepts `Discrete` and `MultiDiscrete` actions, and nests of them."""
     if not _are_choices(action_space):
         advice = "Use PPO, or SAC or TD3 if it has bounds." if isinstance(action_space, gym_spaces.Box) else "Use PPO."
         if isinstance(action_space, gym_spaces.MultiBinary):
@@ -247,7 +262,7 @@ def need_discrete(policy: object, obs_space: object, action_space: gym_spaces.Sp
 
 
 def need_bounded_box(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
-    """A `validate_spaces` for policies whose actor gives actions in [-1, 1]."""
+    """A `validate_spaces` that accepts a `Box` with finite bounds, for an actor that gives actions in [-1, 1]."""
     if not isinstance(action_space, gym_spaces.Box):
         advice = f"Use {'DQN or ' if _are_choices(action_space) else ''}PPO. From data, use BC."
         if isinstance(action_space, gym_spaces.Discrete):

@@ -1,4 +1,4 @@
-"""`Memory`: the recurrent part of the networks of Q-learning."""
+"""Recurrent layers, and the inputs that a recurrent model needs to learn from replayed sequences."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -22,19 +22,21 @@ _GAIN = 30.0  # A simulator's step is often some 1 / 30 of a second, so this mak
 
 
 class MemoryOutput(NamedTuple):
-    """Each is [B, F] or [B, T, F]."""
+    """What `Memory` computes. Each field is [B, F] or [B, T, F]."""
 
-    inputs: tf.Tensor  # What the first layer saw.
-    present: tf.Tensor  # What it gave.
-    past: tf.Tensor  # What the LSTM gave.
+    inputs: tf.Tensor  # The first layer's input.
+    present: tf.Tensor  # The first layer's output.
+    past: tf.Tensor  # The LSTM's output.
 
 
+# `.keras` files name the items of a list after their class, so this class cannot be renamed.
 class Memory(keras.Layer):
-    """The first layer of `fcnet_hiddens` and an LSTM on it. It gives both, so the present need not pass the gates.
+    """The recurrent part of a Q-network: the first layer of `fcnet_hiddens`, and an LSTM on it.
 
-    Where the `encoder` only lines up the numbers of an observation, that layer also sees how each has
-    changed since the last step. An LSTM is slow to find so small a signal from TD errors, and velocities are what a
-    task most often hides. The state is [h, c], and then those numbers with a 1 that says that there was a last step.
+    It gives the outputs of both, as a skip connection around the LSTM. If the `encoder` only concatenates the
+    observation, the first layer also sees each number's change since the last step: an LSTM is slow to find so small a
+    signal from TD errors, and velocities are what a task most often hides. The state is [h, c], and in that case also
+    the last observation, followed by a flag that is 0 at the start of an episode.
     """
 
     def __init__(self, encoder: Encoder, config: Mapping[str, Nest], blank: Nest) -> None:
@@ -45,7 +47,7 @@ class Memory(keras.Layer):
         self.state_sizes = (self.cell.units, self.cell.units, *(() if encoder.weights else (width + 1,)))
 
     def features(self, obs: Nest, state: list[tf.Tensor]) -> tuple[MemoryOutput, list[tf.Tensor]]:
-        """For steps or sequences; with the state after the last step. An empty `state` is the initial one."""
+        """(outputs, the state after the last step) for steps or sequences. An empty `state` is the initial one."""
         inputs, kept = tf.cast(self.encoder.encode(obs), tf.float32), list[tf.Tensor]()
         state = [tf.cast(part, tf.float32) for part in state]
         state = state or [tf.zeros([tf.shape(inputs)[0], size]) for size in self.state_sizes]
@@ -60,7 +62,7 @@ class Memory(keras.Layer):
 
 
 def _with_changes(inputs: tf.Tensor, last: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """(`inputs` beside their changes, the next `last`). Those are squashed, since their scale is unknown."""
+    """(`inputs` beside their changes, the next `last`). The changes are compressed, since their scale is unknown."""
     marked, is_step = tf.concat([inputs, tf.ones_like(inputs[..., :1])], -1), inputs.shape.rank == 2
     before = last if is_step else tf.concat([last[:, None], marked[:, :-1]], 1)
     changes = _GAIN * before[..., -1:] * (inputs - before[..., :-1])
@@ -105,13 +107,14 @@ def run_sequences(
 
 
 def _in_block_order(weights: tf.Tensor) -> tf.Tensor:
+    """Reorders the gates from Keras's (i, f, c, o) to BlockLSTM's (i, c, f, o)."""
     keep_input, forget, candidate, output = tf.split(weights, 4, -1)
     return tf.concat([keep_input, candidate, forget, output], -1)
 
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    """Observations with all that led to them. A recurrent `RLModule` is called on it as another is on observations."""
+    """Sequences with their initial state. A recurrent `RLModule` is called on one in place of observations."""
 
     batch: SampleBatch  # For a `forward_` method: `obs` [B, T', ...] and `state_in`.
     places: tf.Tensor | None = None  # [B, T]: which of the T' steps are asked about. None: all.
@@ -124,8 +127,12 @@ class History:
 def history(batch: SampleBatch, column: str, *, target: bool = False) -> Nest:
     """What to call a model on, for its outputs at each row's "obs" or "new_obs": [B, ...], or [B, T, ...].
 
-    For rows it is that column. For sequences it brings the state, and the steps that an n-step `new_obs` skips.
-    `target` says that the model is `policy.target_model`, whose state is burnt in apart.
+    For rows it is that column. For sequences it also holds the state, and the steps that an n-step `new_obs` skips.
+
+    Args:
+        batch: The batch that a loss gets.
+        column: "obs" or "new_obs".
+        target: Whether the model is `policy.target_model`, which has a burnt-in state of its own.
     """
     if column not in ("obs", "new_obs"):
         raise DataError(f'history takes the column "obs" or "new_obs", not {column!r}.')

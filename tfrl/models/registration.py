@@ -6,7 +6,10 @@ import sys
 
 
 def register() -> None:
-    """Keras imports no module that a file names. If it is loaded, it gets stand-ins, which the real classes replace."""
+    """Registers a placeholder for each built-in model, which imports the real class on first use.
+
+    Keras does not import the module that a file names. This does nothing unless Keras is already loaded.
+    """
     saving, models = getattr(sys.modules.get("keras"), "saving", None), importlib.import_module("tfrl.models")
     if saving is None:
         return

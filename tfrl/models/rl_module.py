@@ -1,4 +1,4 @@
-"""`RLModule`: a Keras model that has more to give than distribution inputs."""
+"""`RLModule`, a Keras model that can also give values and recurrent state, and how to run one on a fragment."""
 
 import functools
 import json
@@ -30,7 +30,7 @@ _FORWARDS = ("forward_exploration", "forward_inference", "forward_train")
 
 
 def _as_pass(method: Callable[..., Nest], is_training: bool) -> Callable[..., Nest]:
-    """A loss's own call of `forward_train` is in training mode. A pass that another calls follows that one."""
+    """Wraps a forward method: a loss's own call of `forward_train` is in training mode, and nested calls inherit it."""
 
     @functools.wraps(method)
     def run(model: keras.Model, *args: Nest, **kwargs: Nest) -> Nest:
@@ -48,12 +48,18 @@ def _as_pass(method: Callable[..., Nest], is_training: bool) -> Callable[..., Ne
 
 
 class RLModule(keras.Model):
-    """Maps a dict of columns to a dict of columns, and remembers nothing between calls.
+    """A Keras model that maps a dict of columns to a dict of columns, and keeps no state between calls.
 
     In: `obs`, encoded, and for a recurrent model `state_in`, a list of [B, ...] tensors. Out:
     `action_dist_inputs`, and where they apply `vf_preds` and `state_out`. While acting, `obs` is [B, ...]. A
     recurrent model trains on [B, T, ...], with the state before each sequence, and no sequence crosses the end
     of an episode. Write any one of the three `forward_` methods, and the others follow it.
+
+    Args:
+        observation_space: The environment's observations.
+        action_space: The environment's actions. If it is None, the policy fills in both spaces.
+        model_config: Any settings, which are kept as `self.model_config`.
+        **kwargs: Those of `keras.Model`.
     """
 
     def __init__(
@@ -83,19 +89,19 @@ class RLModule(keras.Model):
             context.note_training_pass(self)
         return passes.in_float32(out)
 
-    def forward_inference(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """For acting without exploration, and for serving."""
+    def forward_inference(self, batch: Mapping[str, Nest]) -> Columns:
+        """The pass for acting without exploration, and for serving."""
         return self._forward(batch)
 
-    def forward_exploration(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """For sampling."""
+    def forward_exploration(self, batch: Mapping[str, Nest]) -> Columns:
+        """The pass for sampling."""
         return self._forward(batch)
 
-    def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """For losses."""
+    def forward_train(self, batch: Mapping[str, Nest]) -> Columns:
+        """The pass for losses."""
         return self._forward(batch)
 
-    def _forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def _forward(self, batch: Mapping[str, Nest]) -> Columns:
         for name in _FORWARDS:
             if overrides(self, name):
                 return call_traced(getattr(self, name), batch)
@@ -104,10 +110,10 @@ class RLModule(keras.Model):
         raise ConfigError(f"{type(self).__name__} must define one of {', '.join(_FORWARDS)}.")
 
     def get_actor_pass(self) -> Callable[[Mapping[str, Nest]], Columns] | None:
-        """A cheaper pass for sampling, without values, if `compute_values` can make up for them afterwards."""
+        """A cheaper pass for sampling that gives no values, or None. `compute_values` then supplies them afterwards."""
         return None
 
-    def compute_values(self, batch: Mapping[str, Any]) -> tf.Tensor:
+    def compute_values(self, batch: Mapping[str, Nest]) -> tf.Tensor:
         """The value of each observation: [B], or [B, T] for sequences. By default the `vf_preds` of a pass."""
         for name in _FORWARDS:
             if "vf_preds" in (out := call_traced(getattr(self, name), batch)):
@@ -125,14 +131,15 @@ class RLModule(keras.Model):
         return self.get_train_action_dist_cls()
 
     def get_train_action_dist_cls(self) -> type[ActionDistribution]:
+        """The class that reads `action_dist_inputs`. By default the action space's usual one."""
         if self.action_space is None:
             raise ConfigError(f"Pass the action space to {type(self).__name__}'s super().__init__().")
         return distribution_class(self.action_space)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest) -> None:
         """Each layer builds itself when it is first called."""
 
-    def call(self, obs: Any, training: bool = False) -> tf.Tensor:
+    def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
         """The distribution inputs for encoded observations, as a plain Keras model gives them."""
         if len(self.get_initial_state()):
             raise ConfigError(
@@ -164,7 +171,7 @@ _wrap_passes(RLModule)
 
 
 class SaveableModule(RLModule):
-    """One that a `.keras` file can hold: it is made from its spaces, its `model_config` and its `arguments`."""
+    """An `RLModule` that a `.keras` file can rebuild from its spaces, `model_config` and keyword `arguments`."""
 
     def __init__(self, *args: Nest, arguments: Mapping[str, object], **kwargs: Nest) -> None:
         super().__init__(*args, autocast=False, **kwargs)
@@ -201,7 +208,7 @@ class SaveableModule(RLModule):
 
 
 class TrainPassModule(SaveableModule):
-    """Its other passes always follow `forward_train`, so a subclass can extend one of them through `super()`."""
+    """A module whose other passes always call `forward_train`, so a subclass can extend one through `super()`."""
 
     def _forward(self, batch: Mapping[str, Nest]) -> Columns:
         return call_traced(self.forward_train, batch)
@@ -212,11 +219,12 @@ def _refuse_object(value: object) -> None:
 
 
 def overrides(model: RLModule, name: str, base: type[RLModule] = RLModule) -> bool:
+    """Whether the model's class replaces the method `name` of `base`."""
     return getattr(type(model), name) is not getattr(base, name)
 
 
 def mark_built(model: RLModule) -> None:
-    """Keras notes this only in `__call__`, which the `forward_` methods go around. `summary` needs it."""
+    """Sets `built`, which `summary` needs. Keras sets it only in `__call__`, which the `forward_` methods bypass."""
     for layer in (model, *model.layers):
         layer.built = layer.built or layer is model or bool(layer.weights)
 
@@ -227,13 +235,18 @@ def full_model_config(given: Mapping[str, Nest] | None) -> dict[str, Nest]:
 
 
 def warn_of_idle(given: Mapping[str, Nest] | None, reasons: Mapping[str, str]) -> None:
-    """Warns of each setting in `reasons` that somebody chose."""
+    """Warns of each setting that was `given` but has no effect. `reasons` says why, by name."""
     for name in sorted(chosen_keys(given or {}, MODEL_OPTIONS) & reasons.keys()):
         warn_idle(f"model.{name}", reasons[name])
 
 
 def fragment_values(model: RLModule, fragment: SampleBatch) -> tuple[tf.Tensor, tf.Tensor]:
-    """The values of `obs` and of `new_obs` in the fragment that `postprocess_fn` gets: [T, N] each."""
+    """The values of `obs` and of `new_obs`, [T, N] each.
+
+    Args:
+        model: A model with a critic.
+        fragment: The time-major batch that `postprocess_fn` gets.
+    """
     values = fragment["vf_preds"] if "vf_preds" in fragment else values_of(model, fragment, "obs")
     following = tf.concat([values[1:], values_of(model, fragment, "new_obs", slice(-1, None))], 0)
     # Inside the fragment, only an episode that is cut short needs another pass, and that is rare.
@@ -246,7 +259,12 @@ def fragment_values(model: RLModule, fragment: SampleBatch) -> tuple[tf.Tensor, 
 
 
 def fragment_outputs(model: RLModule, fragment: SampleBatch) -> Columns:
-    """What the model, as it is now, would give while sampling each step of that fragment: [T, N, ...]."""
+    """What the model's `forward_exploration` gives for each step, with its present weights: [T, N, ...].
+
+    Args:
+        model: Any `RLModule`. A recurrent one starts each step from its recorded state.
+        fragment: The time-major batch that `postprocess_fn` gets.
+    """
     shape = tf.shape(fragment["loss_mask"])
     out = call_traced(model.forward_exploration, _steps_as_rows(model, fragment, "obs", slice(None)))
     return nests.map_leaves(lambda leaf: tf.reshape(leaf, [shape[0], shape[1], *leaf.shape[1:]]), dict(out))
@@ -259,7 +277,7 @@ def values_of(model: RLModule, fragment: SampleBatch, name: str, steps: slice = 
 
 
 def _steps_as_rows(model: RLModule, fragment: SampleBatch, name: str, steps: slice) -> SampleBatch:
-    """A recurrent model takes each step from its recorded state."""
+    """Flattens some steps [T, N, ...] to a batch [T x N, ...], each row with its recorded state."""
 
     def rows(column: Nest) -> Nest:
         return nests.map_leaves(lambda leaf: tf.reshape(leaf[steps], [-1, *leaf.shape[2:]]), column)

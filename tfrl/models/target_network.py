@@ -1,4 +1,4 @@
-"""A target network with weights of its own for the layers that it shares with the model."""
+"""Gives a target network its own weights for the layers that it shares with the online model."""
 
 import keras
 import numpy as np
@@ -8,9 +8,13 @@ from tfrl.nests import Nest
 
 
 class TargetModel:
-    """Stands for a layer, or for one of its methods, with `copies` in place of some of its variables.
+    """A proxy for a model, or for one of its layers or methods, that runs with copies of some variables.
 
     Layers that were made outside `make_model` are in both networks, and Keras cannot clone a layer of every kind.
+
+    Args:
+        original: What the proxy calls.
+        copies: Pairs of (a shared variable, the target's copy of it).
     """
 
     def __init__(self, original: Nest, copies: list[tuple[keras.Variable, keras.Variable]]) -> None:
@@ -36,7 +40,7 @@ class TargetModel:
 
 
 def with_own_weights(model: keras.Model, target: keras.Model) -> keras.Model:
-    """`target`, with no weight that learning could move in `model`. What is frozen may stay shared."""
+    """`target`, or a proxy for it, that shares no trainable weight with `model`. Frozen layers may stay shared."""
     theirs = {id(each) for each in model.weights}
     shared = [each for each in target.weights if id(each) in theirs]
     if not any(each.trainable for each in shared):
