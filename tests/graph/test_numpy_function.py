@@ -95,7 +95,7 @@ def test_outputs_that_wait_are_those_of_each_call_to_the_bit(case):
 
 def test_only_what_the_first_outputs_need_is_computed_at_each_call(monkeypatch):
     shapes, scale, x = [], tf.Variable([1.0, 2.0]), np.zeros(2, np.float32)
-    monkeypatch.setitem(kernels._PLAIN, "Exp", lambda x: shapes.append(x.shape) or np.exp(x))
+    monkeypatch.setitem(kernels._DIRECT, "Exp", lambda x: shapes.append(x.shape) or np.exp(x))
 
     def function(seed, x):
         return tf.exp(x), {"late": tf.exp(x + scale), "drawn": seeds.uniform([], seed), "fixed": tf.ones([1])}
@@ -124,11 +124,11 @@ def test_deferred_outputs_use_the_variables_as_they_were_bound():
 def test_those_cases_reach_every_kernel():
     specs = tf.TensorSpec([3, 4]), tf.TensorSpec([4])
     traces = (tf.function(case, autograph=False).get_concrete_function(*specs) for case in CASES.values())
-    assert {*kernels._PLAIN, *kernels._MADE} - {node.op for each in traces for node in nodes_of(each)} == set()
+    assert {*kernels._DIRECT, *kernels._FACTORIES} - {node.op for each in traces for node in nodes_of(each)} == set()
 
 
 def test_variables_are_those_of_the_last_read_and_draws_those_of_each_seed(monkeypatch):
-    monkeypatch.setattr(numpy_function, "_MOST_STEPS_DRAWN", 4)
+    monkeypatch.setattr(numpy_function, "_MAX_STEPS_DRAWN", 4)
     scale, stream, x = tf.Variable(2.0), tf.Variable([7, 0], dtype=tf.int64), np.ones(3, np.float32)
 
     def function(seed, x):
@@ -160,7 +160,7 @@ def test_what_it_cannot_do_is_refused_with_the_reason(monkeypatch):
         with pytest.raises(kernels.Unsupported, match=reason):
             in_numpy(lambda seed, x, function=function: function(x), x)
     assert total.numpy() == 0
-    monkeypatch.setitem(kernels._PLAIN, "Tanh", np.sin)
+    monkeypatch.setitem(kernels._DIRECT, "Tanh", np.sin)
     with pytest.raises(kernels.Unsupported, match="Tanh gives another result"):
         in_numpy(lambda seed, x: tf.tanh(x), x)
 
@@ -170,7 +170,7 @@ def test_a_large_product_runs_on_one_thread_and_leaves_blas_as_it_was(monkeypatc
         return {each.num_threads for each in numpy_function._blas().lib_controllers}
 
     seen, x = [], np.ones((8, 256), np.float32)
-    monkeypatch.setitem(kernels._PLAIN, "Tanh", lambda x: seen.append(counts()) or np.tanh(x))
+    monkeypatch.setitem(kernels._DIRECT, "Tanh", lambda x: seen.append(counts()) or np.tanh(x))
     with threadpoolctl.threadpool_limits(2, "blas"):
         bound(in_numpy(lambda seed, x: tf.tanh(x @ tf.ones([256, 256])), x))(x)
         assert (seen[-1], counts()) == ({1}, {2})

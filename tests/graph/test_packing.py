@@ -1,11 +1,14 @@
-"""Adam with joined moments takes the steps of Keras's, and is saved as that is."""
+"""Packed tensors come apart as they were, and Adam with joined moments takes the steps of Keras's."""
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium import spaces
+from probes import RAW
 
-from tfrl.graph.packing import JoinedAdam
+import tfrl
+from tfrl.graph.packing import SMALL, JoinedAdam, side_by_side
 
 SHAPES = [((3, 2), "float32"), ((), "float32"), ((200, 100), "float32"), ((2,), "float64"), ((4,), "float32")]
 
@@ -61,3 +64,32 @@ def test_what_is_saved_can_be_put_back_one_variable_at_a_time():
     for number, each in enumerate(saved):
         each.assign(np.full(each.shape, number))
     assert [np.unique(each.numpy()).tolist() for each in saved] == [[number] for number in range(12)]
+
+
+def test_small_tensors_go_side_by_side_and_come_apart_again():
+    rng = np.random.default_rng(0)
+    small = [tf.constant(rng.normal(size=shape), tf.float32) for shape in ((2, 3), (), (4,))]
+    others = [
+        tf.ones([SMALL + 1]),
+        tf.ones([2], tf.float16),
+        tf.IndexedSlices(tf.ones([1, 2]), tf.range(1)),
+        tf.ones([0]),
+    ]
+    mixed = [others[0], small[0], *others[1:3], *small[1:], others[3]]
+    (vector, *rest), apart = side_by_side(mixed)
+    assert vector.shape == [11] and list(map(id, rest)) == list(map(id, others))
+    for found, given in zip(apart([2 * vector, *rest]), mixed, strict=True):
+        assert type(found) is type(given)
+        wanted = 2 * given if id(given) in map(id, small) else given
+        np.testing.assert_array_equal(*(getattr(each, "values", each) for each in (found, wanted)), strict=True)
+
+
+def test_large_and_small_gradients_that_are_not_clipped_take_one_step():
+    rows = {"obs": np.ones((4, 1)), "new_obs": np.ones((4, 1)), "actions": [0] * 4, "rewards": np.ones(4)}
+    rows |= {name: np.zeros(4, bool) for name in ("terminateds", "truncateds")}
+    settings = {"model": {"fcnet_hiddens": [129, 128]}, "grad_clip": None, "compile": "graph", "seed": 0}
+    policy = tfrl.DQNPolicy(spaces.Box(-1, 1, (1,)), spaces.Discrete(2), settings | RAW)
+    before = policy.model.get_weights()
+    policy.learn_on_batch(rows)
+    for old, new in zip(before, policy.model.get_weights(), strict=True):  # Adam's first step is as long as its rate.
+        assert np.abs(new - old).max() == pytest.approx(policy.config.lr, rel=0.01)
