@@ -9,8 +9,8 @@ def functions_by_name(monkeypatch):
     found, register = {}, reuse.registered
 
     def registered(function):
-        twin = register(function)
-        return found.setdefault(twin.name, twin)
+        shared = register(function)
+        return found.setdefault(shared.name, shared)
 
     monkeypatch.setattr(reuse, "registered", registered)
     return found

@@ -82,7 +82,7 @@ def test_kernels_agree_with_tensorflow_on_other_inputs_than_they_were_checked_on
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_outputs_that_wait_are_those_of_each_call_to_the_bit(case):
+def test_deferred_outputs_are_those_of_each_call_to_the_bit(case):
     rng = np.random.default_rng(0)
     at_once = bound(in_numpy(lambda seed, x, y: case(x, y), *quarters(rng)))
     made = numpy_function.NumpyFunction(Compiler("auto"), "key", lambda seed, x, y: (x + 1, case(x, y)), *quarters(rng))

@@ -38,7 +38,7 @@ def test_a_stateful_random_op_is_never_shared():
         assert reuse.registered(function) is function
 
 
-def test_twins_keep_their_own_variables():
+def test_identical_traces_keep_their_own_variables():
     totals = [tf.Variable(0.0), tf.Variable(10.0)]
     for total in totals:
         Compiler("auto").run("add", lambda step, total=total: total.assign_add(step) + 0, np.float32(1))

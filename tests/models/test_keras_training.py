@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, optimizers, regularizers
 from keras_support import FAMILIES, SETTINGS, PlainKeras, actions_of, keras_settings, policy_class, rows_for
-from probes import AnySpaces, assert_identical, box, differ
+from probes import RAW, AnySpaces, assert_identical, box, differ
 
 import tfrl
 
@@ -76,7 +76,8 @@ def test_three_updates_with_a_checkpoint_between_and_then_an_export(case, family
     body, optimizer, settings, space, tolerance = CASES[case]
     with keras_settings(**settings), warnings.catch_warnings(action="error", category=UserWarning):
         cls, rows = policy_class(family, body, optimizer), rows_for(family, space)
-        policy = cls(space, actions_of(family), {"seed": 0, "compile": "graph", "grad_clip": None} | SETTINGS[family])
+        config = {"seed": 0, "compile": "graph", "grad_clip": None} | RAW | SETTINGS[family]
+        policy = cls(space, actions_of(family), config)
         plain, first = PlainKeras(policy, body, optimizer), policy.model.get_weights()
         for update in range(3):
             policy.learn_on_batch(rows), plain.step(rows)

@@ -40,7 +40,8 @@ def test_the_three_passes_agree_without_a_policy(env_id, width, lstm):
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1", "ale_py:ALE/Breakout-v5"])
 def test_a_ppo_loss_reaches_every_variable(env_id, lstm):
     model = {"use_lstm": True, "max_seq_len": 4} if lstm else {}
-    with tfrl.PPO(env_id, model=model, num_envs=2, compile="eager", seed=0) as ppo:
+    # With centring, a few steps whose rewards are all alike would give the actor no advantages.
+    with tfrl.PPO(env_id, model=model, num_envs=2, compile="eager", seed=0, normalize_rewards=False) as ppo:
         gradients, _ = ppo.policy.compute_gradients(ppo.env_runner_group.sample(num_steps=12))
     assert len(gradients) == len(ppo.policy.model.trainable_variables)
     assert all(np.isfinite(each).all() and each.any() for each in gradients)

@@ -84,7 +84,7 @@ class Stage:
 
     call: Callable[..., Nest]
     outputs: Nest  # Symbolic, for their shapes and dtypes. None when running eagerly.
-    missed_xla: bool = False  # Whether XLA would have run it, did it not span a strategy's devices.
+    missed_xla: bool = False  # True if only its use of several devices keeps it from XLA.
 
 
 class Compiler:
@@ -109,12 +109,7 @@ class Compiler:
         return self.mode == "eager" or tf.config.functions_run_eagerly()
 
     def run(
-        self,
-        key: Hashable,
-        function: Callable[..., Nest],
-        *args: Nest,
-        free_axes: int = 0,
-        is_rare: bool = False,
+        self, key: Hashable, function: Callable[..., Nest], *args: Nest, free_axes: int = 0, is_rare: bool = False
     ) -> Nest:
         """Calls `function(*args)`, from nests of arrays to a nest of arrays.
 
