@@ -3,7 +3,8 @@
 import contextlib
 import re
 import sys
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 
 import keras
 import numpy as np
@@ -59,11 +60,21 @@ def load_policy(
     manifest = _with_features(manifest, features, path)
     if seed is not None:
         manifest["config"] = manifest["config"] | {"seed": seed}
-    policy = _saved_policy(manifest, policy_class or _policy_class(manifest, None, path), state)
+    with _warning_only_of(()):
+        policy = _saved_policy(manifest, policy_class or _policy_class(manifest, None, path), state)
     if seed is not None:
         state |= {name: value for name, value in policy.get_state().items() if name in STREAMS}
     policy.set_state(state)
     return policy
+
+
+@contextlib.contextmanager
+def _warning_only_of(overrides: Iterable[str]) -> Iterator[None]:
+    """A saved setting that has no effect was warned of when it was chosen, or else it is an earlier default."""
+    with warnings.catch_warnings():
+        spared = "".join(f"(?!{re.escape(name)})" for name in overrides)
+        warnings.filterwarnings("ignore", rf"{spared}[\w.]+ has no effect", UserWarning)
+        yield
 
 
 def _members(manifest: Json, archive: Archive) -> dict[str, tuple[Json, Archive]]:
@@ -94,7 +105,7 @@ def load(
     """Resumes an algorithm. `overrides` change config fields. `env` is needed unless the run had an id."""
     if env is not None:
         overrides["env"] = env
-    with checkpoint.opened(path) as (manifest, archive):
+    with checkpoint.opened(path) as (manifest, archive), _warning_only_of(overrides):
         _check_form(manifest, path)
         manifest = migrations.migrated(manifest)
         if _FEATURES in manifest["unsaved_fields"]:

@@ -93,3 +93,9 @@ def test_a_run_that_ignored_a_mask_in_info_keeps_its_spaces(tmp_path):
     fields = migrations.migrated(manifest)["config"]
     with tfrl.PPO(**fields) as resumed:
         assert resumed.policy.observation_space == gymnasium.spaces.Discrete(500)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ["ppo-lstm", "ddpg"])
+def test_an_earlier_default_is_not_taken_for_an_idle_choice(name):
+    assert tfrl.load_policy(FOLDER / name).config.seed == tfrl.load(FOLDER / name, lr=0.5).config.seed

@@ -8,6 +8,8 @@ import tfrl
 class ApexDQNConfig(tfrl.ApexConfig, tfrl.DQNConfig, soft_defaults=True):
     """The fields of DQN and of the asynchronous loop."""
 
+    defaults_with = {"hindsight": {"n_step": 3}, "unmarked_loss": {"n_step": 3}}  # Whatever DQN's own are.
+
     exploration_config: dict[str, Any] = {"type": "PerWorkerEpsilonGreedy"}
 
 

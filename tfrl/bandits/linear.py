@@ -31,7 +31,6 @@ from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.graph.chunks import in_chunks, size_of
 from tfrl.models.distributions import ActionDistribution, Categorical
-from tfrl.models.laws import CategoricalLaw
 from tfrl.models.rl_module import SaveableModule
 from tfrl.nests import Columns, Nest
 
@@ -66,14 +65,14 @@ class ArmDistribution(Categorical):
 
     @classmethod
     def from_logits(cls, inputs: tf.Tensor) -> Self:
-        dist = cls(CategoricalLaw(mask_scores(inputs, cls.mask)))
+        dist = cls(mask_scores(inputs, cls.mask))
         dist.inputs = inputs
         return dist
 
     @property
     def logits(self) -> tf.Tensor:
         """The inputs, with -inf for each arm that is not allowed."""
-        return self._law.logits
+        return self._logits
 
     def greedy(self) -> tf.Tensor:
         """Probabilities [B, K] that the best allowed arms share equally."""

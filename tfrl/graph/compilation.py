@@ -1,19 +1,18 @@
-"""How tensor functions run: eagerly, as a graph or under XLA, and with little overhead per call."""
+"""Runs tensor functions eagerly, as a graph or under XLA, and chooses among those."""
 
 import contextvars
 import dataclasses
 import functools
 import math
-import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
-from tfrl.graph import control_flow, reuse
+from tfrl.graph import reuse
 from tfrl.nests import Nest
 
 T = TypeVar("T")
@@ -21,6 +20,8 @@ Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
 
 # True while a trace is bound for XLA whatever its ops, as under compile="xla".
 tracing_for_xla = contextvars.ContextVar("tracing_for_xla", default=False)
+# AutoGraph slows tracing and rewords errors, so it is on only for a second try at a trace that needs it.
+_use_autograph = contextvars.ContextVar("converting", default=False)
 
 _CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative"}
 # Ops that XLA cannot compile or whose seeds it ignores, and ops that it makes much slower on a CPU.
@@ -33,7 +34,7 @@ _NOT_FOR_XLA = {
     *("TopKV2", "BlockLSTM"),
     *("TensorListPushBack", "OptionalFromValue"),  # Gradients through a loop or a branch, as in a Keras RNN.
 }
-_PICTURE = 1024  # A row of two axes or more counts as a picture from so many numbers.
+_MIN_IMAGE_SIZE = 1024  # A row of two axes or more counts as an image from this many numbers.
 _CUDA_TOOLS = ("libdevice", "ptxas", "nvlink", "ptx compilation")
 _SORT_SCOPE = "shuffle"  # Sorting one vector for a shuffle is cheap enough.
 
@@ -51,13 +52,13 @@ def suits_xla(function: Concrete, is_one_image: bool = False) -> bool:
 
 
 def _is_one_image(leaves: Sequence[Nest]) -> bool:
-    """Whether arrays or specs are one row, with a picture. oneDNN convolves that some 70 times as slowly as two."""
-    has_picture = any(len(leaf.shape) > 2 and math.prod(leaf.shape[1:]) >= _PICTURE for leaf in leaves)
-    return has_picture and all(leaf.shape[:1] == (1,) for leaf in leaves)
+    """Whether arrays or specs are a batch of one image, which oneDNN convolves some 70 times as slowly as two."""
+    has_image = any(len(leaf.shape) > 2 and math.prod(leaf.shape[1:]) >= _MIN_IMAGE_SIZE for leaf in leaves)
+    return has_image and all(leaf.shape[:1] == (1,) for leaf in leaves)
 
 
 def _spans_devices(function: Concrete) -> bool:
-    """XLA compiles for one."""
+    """Whether a function uses several devices. XLA compiles for one only."""
     has_several = len({each.device for each in function.variables}) > 1
     return has_several or any(node.op.startswith("Collective") for node in nodes_of(function))
 
@@ -70,25 +71,28 @@ def shuffled_order(keys: tf.Tensor) -> tf.Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
+    """A traced function, ready to be called on arrays."""
+
     call: Callable[[list[np.ndarray]], Nest]  # From the leaves of the arguments to a nest of arrays.
     variables: Sequence[tf.Variable]  # All that it reads or moves.
-    function: Concrete  # Its name means nothing to TensorFlow once this is gone.
+    function: Concrete  # Kept alive, because `call` finds it by name.
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """A function to call inside a trace."""
+    """A traced part of a larger function, which may run under XLA although the whole does not."""
 
     call: Callable[..., Nest]
-    outputs: Nest  # Shows what it returns. None when running eagerly.
-    missed_xla: bool = False  # Only because it spans the devices of a strategy.
+    outputs: Nest  # Symbolic, for their shapes and dtypes. None when running eagerly.
+    missed_xla: bool = False  # True if only its use of several devices keeps it from XLA.
 
 
 class Compiler:
-    """Traces a policy's functions under its `compile` mode.
+    """Traces and caches a policy's tensor functions.
 
-    In "auto", a function goes to XLA if its shapes are fixed and its ops suit XLA. If they do not, the stages
-    inside it are each judged in the same way.
+    Args:
+        mode: The config's `compile`. Under "auto", a function goes to XLA if its shapes are fixed and its ops suit XLA.
+            If not, each stage inside it is judged in the same way.
     """
 
     def __init__(self, mode: str) -> None:
@@ -105,27 +109,24 @@ class Compiler:
         return self.mode == "eager" or tf.config.functions_run_eagerly()
 
     def run(
-        self,
-        key: Hashable,
-        function: Callable[..., Nest],
-        *args: Nest,
-        free_axes: int = 0,
-        is_rare: bool = False,
-        as_views: bool = False,
+        self, key: Hashable, function: Callable[..., Nest], *args: Nest, free_axes: int = 0, is_rare: bool = False
     ) -> Nest:
-        """`function(*args)`, from nests of arrays to a nest of arrays.
+        """Calls `function(*args)`, from nests of arrays to a nest of arrays.
 
-        One trace serves each `key` and set of shapes, and any sizes of the first `free_axes` axes. The key
-        must tell apart whatever else the trace depends on, such as the names of columns. What `is_rare` runs too
-        seldom for XLA to earn back the time that it takes to compile. Outputs `as_views` are not copied, and must
-        not be written to.
+        Args:
+            key: One trace serves each key and set of shapes. It must tell apart whatever else the trace depends on,
+                such as the names of columns.
+            function: A tensor function.
+            *args: Its arguments.
+            free_axes: How many leading axes may change their size without a new trace.
+            is_rare: Whether it runs too seldom for XLA to earn back the time that it takes to compile.
         """
         if self.is_eager:
             return _arrays(function(*nests.map_leaves(tf.convert_to_tensor, args)))
         flat = nests.flatten(args)
         if self.mode == "xla" or (self.mode == "auto" and free_axes == 1 and _is_one_image(flat)):
             free_axes = 0
-        key = self._key(key, free_axes, flat)
+        key = (key, free_axes, *[(leaf.shape[free_axes:], leaf.dtype) for leaf in flat])
         compiled = self._functions.get(key)
         if compiled is not None:
             return compiled.call(flat)
@@ -135,7 +136,7 @@ class Compiler:
             def of_flat(*leaves: tf.Tensor) -> Nest:
                 return function(*nests.unflatten_as(args, list(leaves)))
 
-            compiled = self._functions.get(key) or self.compile(of_flat, specs, is_rare, as_views)
+            compiled = self._functions.get(key) or self.compile(of_flat, specs, is_rare)
             # XLA compiles each stage as the run reaches it, so one may fail after others have moved variables.
             before = [(each, each.read_value()) for each in compiled.variables] if self.mode == "auto" else []
             try:
@@ -147,79 +148,53 @@ class Compiler:
                 for variable, value in before:
                     variable.assign(value)
                 try:
-                    compiled = self.compile(of_flat, specs, as_views=as_views)
-                finally:  # An op that it lacks says nothing of other functions.
+                    compiled = self.compile(of_flat, specs)
+                finally:  # Only missing CUDA tools rule XLA out for other functions too.
                     self._xla_failed = _lacks_cuda_tools(error)
                 outputs = compiled.call(flat)
             self._functions[key] = compiled
             return outputs
 
     def repeated(self, key: Hashable, function: Callable[..., Nest]) -> Callable[..., Nest]:
-        """`run` for calls that all have the same shapes, of which only the first looks its trace up."""
-        compiled: Compiled | None = None
-
-        def call(*args: Nest) -> Nest:
-            nonlocal compiled
-            if compiled is not None:
-                return compiled.call(nests.flatten(args))
-            outputs = self.run(key, function, *args)
-            compiled = None if self.is_eager else self._functions[self._key(key, 0, nests.flatten(args))]
-            return outputs
-
-        return call
+        """`run` with its `key` and `function` filled in."""
+        return functools.partial(self.run, key, function)
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Keeps what is made from a trace for as long as the traces are kept."""
+        """`make()`, cached under `key` until the traces are cleared."""
         if key not in self._derived:
             with self._lock:
                 self._derived[key] = make()
         return cast(T, self._derived[key])
 
-    @staticmethod
-    def _key(key: Hashable, free_axes: int, flat: list[Nest]) -> Hashable:
-        return (key, free_axes, *[(leaf.shape[free_axes:], leaf.dtype) for leaf in flat])
-
-    def compile(
-        self, function: Callable[..., Nest], specs: list[tf.TensorSpec], is_rare: bool = False, as_views: bool = False
-    ) -> Compiled:
+    def compile(self, function: Callable[..., Nest], specs: list[tf.TensorSpec], is_rare: bool = False) -> Compiled:
         """`function(*tensors)`, ready to be called on arrays."""
         inner = self.trace(function, *specs, jit=self.mode == "xla")
-        # Each argument costs some 10 us a call, so those that nothing reads are not passed.
-        reached = ops_in_use(inner.graph)
-        used = [index for index in range(len(specs)) if inner.graph.inputs[index].op in reached]
 
         def outer(*tensors: tf.Tensor) -> Nest:
-            given = dict(zip(used, tensors, strict=True))
-            for index in set(range(len(specs))) - given.keys():
-                given[index] = tf.zeros([size or 0 for size in specs[index].shape], specs[index].dtype)
             staged = inner if is_rare else self._as_stage(inner, specs).call
-            return staged(*(given[index] for index in range(len(specs))))
+            return staged(*tensors)
 
-        # The call below goes by a function's name, and XLA takes effect only on one that is called from a graph.
-        concrete = self.trace(outer, *(specs[index] for index in used))
+        # `call` below bypasses `jit_compile` on the outermost function, so XLA must be one level down.
+        concrete = self.trace(outer, *specs)
         if self.is_distributed:
-            # A call by name is an op of one device, and would claim for it each op that a replica has left unplaced.
-            return Compiled(
-                lambda flat: _arrays(concrete(*(flat[index] for index in used))), concrete.variables, concrete
-            )
-        twin = reuse.registered(concrete)
-        name = twin.name  # Were the op to look it up, it would swallow a Ctrl-C that came just then.
+            # A call by name runs on one device, and would pull the replicas' unplaced ops onto it.
+            return Compiled(lambda flat: _arrays(concrete(*flat)), concrete.variables, concrete)
+        shared = reuse.registered(concrete)
+        name = shared.name  # If the op looked the name up itself, it could swallow a Ctrl-C.
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
         as_nest = nests.picker(nests.unflatten_as(concrete.structured_outputs, list(range(len(dtypes)))))
-        as_array: Callable[[tf.Tensor], Nest] = np.asarray if as_views else operator.methodcaller("numpy")
 
-        def call(flat: list[Nest]) -> Nest:
+        def call(flat: list[np.ndarray]) -> Nest:
             # Calling the concrete function itself spends some 60 us on matching arguments to its signature.
-            args = [flat[index] for index in used] + captured
-            outputs = tf.raw_ops.StatefulPartitionedCall(args=args, Tout=dtypes, f=name)
-            return as_nest(list(map(as_array, outputs)) if dtypes else [])
+            outputs = tf.raw_ops.StatefulPartitionedCall(args=[*flat, *captured], Tout=dtypes, f=name)
+            return as_nest([each.numpy() for each in outputs] if dtypes else [])
 
-        return Compiled(call, concrete.variables, twin)
+        return Compiled(call, concrete.variables, shared)
 
     def trace(self, function: Callable[..., Nest], *args: Nest, jit: bool = False) -> Concrete:
-        """The concrete function for nests of tensors or their specs."""
+        """The concrete function for nests of tensors or specs. If Python control flow fails, it tries AutoGraph."""
         specs = nests.map_leaves(_spec, args)
-        xla_token, flow_token = tracing_for_xla.set(jit), control_flow.converting.set(self._autograph)
+        xla_token, flow_token = tracing_for_xla.set(jit), _use_autograph.set(self._autograph)
         try:
             return tf.function(function, autograph=False, jit_compile=jit or None).get_concrete_function(*specs)
         except tf.errors.OperatorNotAllowedInGraphError:
@@ -229,7 +204,7 @@ class Compiler:
             return self.trace(function, *args, jit=jit)
         finally:
             tracing_for_xla.reset(xla_token)
-            control_flow.converting.reset(flow_token)
+            _use_autograph.reset(flow_token)
 
     def stage(self, function: Callable[..., Nest], *examples: Nest) -> Stage:
         """A part of a larger trace, for arguments like `examples`, under XLA if that suits it."""
@@ -279,15 +254,53 @@ def _spec(leaf: Nest) -> tf.TensorSpec:
     return leaf if isinstance(leaf, tf.TensorSpec) else tf.TensorSpec(leaf.shape, leaf.dtype)
 
 
-def ops_in_use(graph: tf.Graph, with_reads: bool = True) -> set[tf.Operation]:
-    """The ops that a function's outputs or side effects depend on. Reading a variable counts as one, or does not."""
+def ops_in_use(graph: tf.Graph) -> set[tf.Operation]:
+    """The ops whose values a function's outputs or side effects depend on. Reading a variable is no side effect."""
     waiting = [output.op for output in graph.outputs]
-    waiting += [
-        op for op in graph.get_operations() if op.op_def.is_stateful and (with_reads or op.type != "ReadVariableOp")
-    ]
+    waiting += [op for op in graph.get_operations() if op.op_def.is_stateful and op.type != "ReadVariableOp"]
     reached = set()
     while waiting:
         if (op := waiting.pop()) not in reached:
             reached.add(op)
-            waiting += [tensor.op for tensor in op.inputs] + (op.control_inputs if with_reads else [])
+            waiting += [tensor.op for tensor in op.inputs]
     return reached
+
+
+def call_traced(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function that a user may have written, through AutoGraph if the trace has Python control flow."""
+    if not _use_autograph.get():
+        return function(*args)
+    return _converted()(function, args)
+
+
+def _apply(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    return function(*args)
+
+
+@functools.cache
+def _converted() -> Callable[..., Any]:
+    return tf.autograph.to_graph(_apply, recursive=True)
+
+
+def scan(step: Stage, carry: Nest, count: tf.Tensor | int, max_count: int) -> tuple[Nest, Nest]:
+    """Runs `outputs, carry = step(carry)` in a loop. Gives (the stacked outputs [max_count, ...], the last carry).
+
+    Rows from `count` on are zero.
+    """
+    if step.outputs is None:
+        rows = []
+        for _ in range(int(count)):
+            outputs, carry = step.call(carry)
+            rows.append(outputs)
+        rows += [nests.map_leaves(tf.zeros_like, rows[0])] * (max_count - len(rows))
+        return nests.map_leaves(lambda *leaves: tf.stack(leaves), *rows), carry
+
+    def body(index: tf.Tensor, arrays: Nest, carry: Nest) -> tuple[tf.Tensor, Nest, Nest]:
+        outputs, carry = step.call(carry)
+        return index + 1, nests.map_leaves(lambda array, leaf: array.write(index, leaf), arrays, outputs), carry
+
+    arrays = nests.map_leaves(
+        lambda leaf: tf.TensorArray(leaf.dtype, max_count, element_shape=leaf.shape), step.outputs[0]
+    )
+    _, arrays, carry = tf.while_loop(lambda index, *_: index < count, body, (0, arrays, carry), parallel_iterations=1)
+    return nests.map_leaves(lambda array: array.stack(), arrays), carry

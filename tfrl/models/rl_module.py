@@ -1,4 +1,4 @@
-"""`RLModule`: a Keras model that has more to give than distribution inputs."""
+"""`RLModule`, a Keras model that can also give values and recurrent state, and how to run one on a fragment."""
 
 import functools
 import json
@@ -11,16 +11,18 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl import migrations, spaces
+from tfrl import migrations, nests, spaces
 from tfrl.config.frozen import copy_plain
 from tfrl.config.options import check_keys, chosen_keys
 from tfrl.config.sections import MODEL_OPTIONS
+from tfrl.data.returns import continues
+from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
 from tfrl.errors import ConfigError, warn_idle
-from tfrl.graph import control_flow
+from tfrl.graph.compilation import call_traced
 from tfrl.marker import is_marked, unmark
 from tfrl.models import passes
 from tfrl.models.distributions import ActionDistribution, distribution_class
-from tfrl.models.histories import History
+from tfrl.models.recurrent import History
 from tfrl.nests import Columns, Nest
 from tfrl.spaces.lists import with_padding
 
@@ -28,15 +30,15 @@ _FORWARDS = ("forward_exploration", "forward_inference", "forward_train")
 
 
 def _as_pass(method: Callable[..., Nest], is_training: bool) -> Callable[..., Nest]:
-    """A loss's own call of `forward_train` is in training mode. A pass that another calls follows that one."""
+    """Wraps a forward method: a loss's own call of `forward_train` is in training mode, and nested calls inherit it."""
 
     @functools.wraps(method)
     def run(model: keras.Model, *args: Nest, **kwargs: Nest) -> Nest:
-        fitting = passes.present_fitting()
-        if fitting is None:
+        context = passes.current_loss()
+        if context is None:
             return passes.in_float32(method(model, *args, **kwargs))
         bound = functools.partial(method, model, **kwargs)
-        if is_training and fitting.moves(model):
+        if is_training and context.moves(model):
             return passes.training_pass(model, bound, *args)
         with passes.within(None):
             return passes.in_float32(bound(*args))
@@ -46,12 +48,18 @@ def _as_pass(method: Callable[..., Nest], is_training: bool) -> Callable[..., Ne
 
 
 class RLModule(keras.Model):
-    """Maps a dict of columns to a dict of columns, and remembers nothing between calls.
+    """A Keras model that maps a dict of columns to a dict of columns, and keeps no state between calls.
 
     In: `obs`, encoded, and for a recurrent model `state_in`, a list of [B, ...] tensors. Out:
     `action_dist_inputs`, and where they apply `vf_preds` and `state_out`. While acting, `obs` is [B, ...]. A
     recurrent model trains on [B, T, ...], with the state before each sequence, and no sequence crosses the end
     of an episode. Write any one of the three `forward_` methods, and the others follow it.
+
+    Args:
+        observation_space: The environment's observations.
+        action_space: The environment's actions. If it is None, the policy fills in both spaces.
+        model_config: Any settings, which are kept as `self.model_config`.
+        **kwargs: Those of `keras.Model`.
     """
 
     def __init__(
@@ -72,43 +80,43 @@ class RLModule(keras.Model):
     def __call__(self, *args: Nest, **kwargs: Nest) -> Nest:
         if args and isinstance(args[0], History):
             return _unrolled(self, *args, **kwargs)
-        fitting = passes.present_fitting()
-        if fitting is not None and kwargs.get("training") and not fitting.is_training:
+        context = passes.current_loss()
+        if context is not None and kwargs.get("training") and not context.is_training:
             kwargs["training"] = False
         with passes.within(None):
             out = super().__call__(*args, **kwargs)
-        if fitting is not None and kwargs.get("training"):
-            fitting.note_training_pass(self)
+        if context is not None and kwargs.get("training"):
+            context.note_training_pass(self)
         return passes.in_float32(out)
 
-    def forward_inference(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """For acting without exploration, and for serving."""
+    def forward_inference(self, batch: Mapping[str, Nest]) -> Columns:
+        """The pass for acting without exploration, and for serving."""
         return self._forward(batch)
 
-    def forward_exploration(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """For sampling."""
+    def forward_exploration(self, batch: Mapping[str, Nest]) -> Columns:
+        """The pass for sampling."""
         return self._forward(batch)
 
-    def forward_train(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """For losses."""
+    def forward_train(self, batch: Mapping[str, Nest]) -> Columns:
+        """The pass for losses."""
         return self._forward(batch)
 
-    def _forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def _forward(self, batch: Mapping[str, Nest]) -> Columns:
         for name in _FORWARDS:
             if overrides(self, name):
-                return control_flow.call(getattr(self, name), batch)
+                return call_traced(getattr(self, name), batch)
         if overrides(self, "call"):
             return {"action_dist_inputs": self(batch["obs"])}
         raise ConfigError(f"{type(self).__name__} must define one of {', '.join(_FORWARDS)}.")
 
     def get_actor_pass(self) -> Callable[[Mapping[str, Nest]], Columns] | None:
-        """A cheaper pass for sampling, without values, if `compute_values` can make up for them afterwards."""
+        """A cheaper pass for sampling that gives no values, or None. `compute_values` then supplies them afterwards."""
         return None
 
-    def compute_values(self, batch: Mapping[str, Any]) -> tf.Tensor:
+    def compute_values(self, batch: Mapping[str, Nest]) -> tf.Tensor:
         """The value of each observation: [B], or [B, T] for sequences. By default the `vf_preds` of a pass."""
         for name in _FORWARDS:
-            if "vf_preds" in (out := control_flow.call(getattr(self, name), batch)):
+            if "vf_preds" in (out := call_traced(getattr(self, name), batch)):
                 return out["vf_preds"]
         raise ConfigError(f"{type(self).__name__} gives no values. Define compute_values, or return vf_preds.")
 
@@ -123,14 +131,15 @@ class RLModule(keras.Model):
         return self.get_train_action_dist_cls()
 
     def get_train_action_dist_cls(self) -> type[ActionDistribution]:
+        """The class that reads `action_dist_inputs`. By default the action space's usual one."""
         if self.action_space is None:
             raise ConfigError(f"Pass the action space to {type(self).__name__}'s super().__init__().")
         return distribution_class(self.action_space)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nest) -> None:
         """Each layer builds itself when it is first called."""
 
-    def call(self, obs: Any, training: bool = False) -> tf.Tensor:
+    def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
         """The distribution inputs for encoded observations, as a plain Keras model gives them."""
         if len(self.get_initial_state()):
             raise ConfigError(
@@ -139,7 +148,7 @@ class RLModule(keras.Model):
                 'model(tfrl.models.history(train_batch, "obs")).'
             )
         forward = self.forward_train if training else self.forward_inference
-        return control_flow.call(forward, {"obs": obs})["action_dist_inputs"]
+        return call_traced(forward, {"obs": obs})["action_dist_inputs"]
 
 
 def _unrolled(model: RLModule, seen: History, training: bool = False) -> tf.Tensor:
@@ -147,7 +156,7 @@ def _unrolled(model: RLModule, seen: History, training: bool = False) -> tf.Tens
         out = passes.training_pass(model, model.forward_train, seen.batch.copy())
     else:
         with passes.within(None):
-            out = control_flow.call(model.forward_train, seen.batch.copy())
+            out = call_traced(model.forward_train, seen.batch.copy())
     return seen.pick(out["action_dist_inputs"])
 
 
@@ -162,7 +171,7 @@ _wrap_passes(RLModule)
 
 
 class SaveableModule(RLModule):
-    """One that a `.keras` file can hold: it is made from its spaces, its `model_config` and its `arguments`."""
+    """An `RLModule` that a `.keras` file can rebuild from its spaces, `model_config` and keyword `arguments`."""
 
     def __init__(self, *args: Nest, arguments: Mapping[str, object], **kwargs: Nest) -> None:
         super().__init__(*args, autocast=False, **kwargs)
@@ -199,10 +208,10 @@ class SaveableModule(RLModule):
 
 
 class TrainPassModule(SaveableModule):
-    """Its other passes always follow `forward_train`, so a subclass can extend one of them through `super()`."""
+    """A module whose other passes always call `forward_train`, so a subclass can extend one through `super()`."""
 
     def _forward(self, batch: Mapping[str, Nest]) -> Columns:
-        return control_flow.call(self.forward_train, batch)
+        return call_traced(self.forward_train, batch)
 
 
 def _refuse_object(value: object) -> None:
@@ -210,11 +219,12 @@ def _refuse_object(value: object) -> None:
 
 
 def overrides(model: RLModule, name: str, base: type[RLModule] = RLModule) -> bool:
+    """Whether the model's class replaces the method `name` of `base`."""
     return getattr(type(model), name) is not getattr(base, name)
 
 
 def mark_built(model: RLModule) -> None:
-    """Keras notes this only in `__call__`, which the `forward_` methods go around. `summary` needs it."""
+    """Sets `built`, which `summary` needs. Keras sets it only in `__call__`, which the `forward_` methods bypass."""
     for layer in (model, *model.layers):
         layer.built = layer.built or layer is model or bool(layer.weights)
 
@@ -225,6 +235,63 @@ def full_model_config(given: Mapping[str, Nest] | None) -> dict[str, Nest]:
 
 
 def warn_of_idle(given: Mapping[str, Nest] | None, reasons: Mapping[str, str]) -> None:
-    """Warns of each setting in `reasons` that somebody chose."""
+    """Warns of each setting that was `given` but has no effect. `reasons` says why, by name."""
     for name in sorted(chosen_keys(given or {}, MODEL_OPTIONS) & reasons.keys()):
         warn_idle(f"model.{name}", reasons[name])
+
+
+def fragment_values(model: RLModule, fragment: SampleBatch) -> tuple[tf.Tensor, tf.Tensor]:
+    """The values of `obs` and of `new_obs`, [T, N] each.
+
+    Args:
+        model: A model with a critic.
+        fragment: The time-major batch that `postprocess_fn` gets.
+    """
+    values = fragment["vf_preds"] if "vf_preds" in fragment else values_of(model, fragment, "obs")
+    following = tf.concat([values[1:], values_of(model, fragment, "new_obs", slice(-1, None))], 0)
+    # Inside the fragment, only an episode that is cut short needs another pass, and that is rare.
+    cut = fragment["loss_mask"] & ~continues(fragment) & ~fragment["terminateds"]
+    return values, tf.cond(
+        tf.reduce_any(cut[:-1]),
+        lambda: tf.where(cut, values_of(model, fragment, "new_obs"), following),
+        lambda: following,
+    )
+
+
+def fragment_outputs(model: RLModule, fragment: SampleBatch) -> Columns:
+    """What the model's `forward_exploration` gives for each step, with its present weights: [T, N, ...].
+
+    Args:
+        model: Any `RLModule`. A recurrent one starts each step from its recorded state.
+        fragment: The time-major batch that `postprocess_fn` gets.
+    """
+    shape = tf.shape(fragment["loss_mask"])
+    out = call_traced(model.forward_exploration, _steps_as_rows(model, fragment, "obs", slice(None)))
+    return nests.map_leaves(lambda leaf: tf.reshape(leaf, [shape[0], shape[1], *leaf.shape[1:]]), dict(out))
+
+
+def values_of(model: RLModule, fragment: SampleBatch, name: str, steps: slice = slice(None)) -> tf.Tensor:
+    """The values of some steps of the column `name`, which is "obs" or "new_obs"."""
+    values = one_value_each(call_traced(model.compute_values, _steps_as_rows(model, fragment, name, steps)))
+    return tf.reshape(values, tf.shape(fragment["loss_mask"][steps]))
+
+
+def _steps_as_rows(model: RLModule, fragment: SampleBatch, name: str, steps: slice) -> SampleBatch:
+    """Flattens some steps [T, N, ...] to a batch [T x N, ...], each row with its recorded state."""
+
+    def rows(column: Nest) -> Nest:
+        return nests.map_leaves(lambda leaf: tf.reshape(leaf[steps], [-1, *leaf.shape[2:]]), column)
+
+    batch = SampleBatch(obs=rows(fragment[name]))
+    if len(model.get_initial_state()):
+        batch["state_in"] = rows(fragment["state_in" if name == "obs" else "state_out"])
+    if GLOBAL_STATES[name] in fragment:
+        batch[GLOBAL_STATES["obs"]] = rows(fragment[GLOBAL_STATES[name]])
+    if fragment.raw is not None:
+        batch.raw = {**batch, "obs": rows(fragment.raw[name])}
+    return batch
+
+
+def one_value_each(values: tf.Tensor) -> tf.Tensor:
+    """A model's values as [B]. A trailing axis of 1 would broadcast against rewards unnoticed."""
+    return tf.cast(tf.squeeze(values, -1) if values.shape.rank == 2 else values, tf.float32)

@@ -13,7 +13,7 @@ from tfrl.config import Config
 from tfrl.config.sections import MODEL_OPTIONS
 from tfrl.errors import warn_idle
 from tfrl.models.layers import layers_in
-from tfrl.policy.network import Network
+from tfrl.policy.network import PolicyNetwork
 
 _ACTING = (
     "Sampling, evaluation and exports do not call it: use action_distribution_fn, extra_action_out_fn or an Exploration"
@@ -69,7 +69,7 @@ def warn_of_memory_settings(config: Config, is_recurrent: bool) -> None:
             warn_idle("burn_in", "the model is not recurrent (model.use_lstm)")
 
 
-def warn_of_model(config: Config, network: Network, codec: Codec, has_default_optimizer: bool) -> None:
+def warn_of_model(config: Config, network: PolicyNetwork, codec: Codec, has_default_optimizer: bool) -> None:
     """For what a model would do under `Model.fit` and does not here, or the other way round."""
     model, layers = network.model, list(layers_in(network.model))
     if codec.float_dtype is np.float32:  # A bandit reads its features in its own way.

@@ -1,4 +1,4 @@
-"""`Network`: a model of any kind, and the distribution that its outputs describe."""
+"""`PolicyNetwork`: a model of any kind, and the distribution that its outputs describe."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -11,19 +11,18 @@ from tfrl import nests, spaces
 from tfrl.codec.codec import Codec
 from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
 from tfrl.errors import ConfigError
-from tfrl.graph import control_flow
+from tfrl.graph.compilation import call_traced
 from tfrl.graph.variables import as_tf
 from tfrl.models import passes
 from tfrl.models.actor_critic import ActorCritic
-from tfrl.models.distributions import ActionDistribution, distribution_class
-from tfrl.models.laws import tfd
+from tfrl.models.distributions import ActionDistribution, distribution_class, tfd
 from tfrl.models.layers import channels_first_convolutions, layers_in
 from tfrl.models.rl_module import RLModule, mark_built, overrides
 from tfrl.nests import Nest
 from tfrl.policy.hooks import Function
 
 
-class Network:
+class PolicyNetwork:
     """Hides whether the model is a plain Keras one or an `RLModule`, and whether a hook gives the distribution."""
 
     model: keras.Model
@@ -148,7 +147,7 @@ class Network:
         dist_class, out = self.dist_class, None
         if isinstance(model, RLModule):
             run = model.forward_exploration if explore else model.forward_inference
-            out = control_flow.call((model.get_actor_pass() if skip_critic else None) or run, batch.copy())
+            out = call_traced((model.get_actor_pass() if skip_critic else None) or run, batch.copy())
             chosen = model.get_exploration_action_dist_cls() if explore else model.get_inference_action_dist_cls()
             dist_class = chosen.bind(None, self._next_seed)
         elif self._distribution_fn is None or with_output:
@@ -166,13 +165,15 @@ class Network:
             raise ConfigError(f"action_distribution_fn must give a distribution, not {dist!r}.")
         if mask is None:
             return ActionDistribution(dist)
-        if not isinstance(dist, tfd.Categorical):
+        if not isinstance(dist, tfd().Categorical):
             raise ConfigError("With an action_mask, action_distribution_fn must use policy.distribution(inputs, mask).")
         return self.dist_class.bind(mask).from_logits(dist.logits_parameter())
 
-    def loss(self, loss_fn: Function, batch: SampleBatch, fitting: passes.Fitting) -> tuple[Nest, list[tf.Tensor]]:
+    def loss(self, loss_fn: Function, batch: SampleBatch, fitting: passes.LossContext) -> tuple[Nest, list[tf.Tensor]]:
         """(what a `loss_fn` makes of the model and a network-ready batch, what the model's last pass would add)."""
-        model = self.model if fitting.is_training or isinstance(self.model, RLModule) else passes.AtRest(self.model)
+        model = (
+            self.model if fitting.is_training or isinstance(self.model, RLModule) else passes.InferenceOnly(self.model)
+        )
         passes.call_as(self.model, False, tuple)  # Makes Keras forget the added losses of earlier traces.
         with passes.within(fitting):
             result = loss_fn(model, self.dist_class.bind(batch.get("action_mask")), batch.copy())

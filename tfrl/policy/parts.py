@@ -12,13 +12,13 @@ from tfrl.codec.codec import Codec
 from tfrl.config import Config
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
-from tfrl.graph import control_flow, seeds
-from tfrl.graph.compilation import Compiler
+from tfrl.graph import seeds
+from tfrl.graph.compilation import Compiler, call_traced
 from tfrl.graph.replicas import Replicas
 from tfrl.graph.variables import LOSS_SCALE, Variables, as_tf
-from tfrl.models.histories import TARGET_STATE
 from tfrl.models.layers import layers_in
-from tfrl.models.values import values_of
+from tfrl.models.recurrent import TARGET_STATE
+from tfrl.models.rl_module import values_of
 from tfrl.nests import Columns
 from tfrl.policy.actor import Actor
 from tfrl.policy.clock import Clock
@@ -27,7 +27,7 @@ from tfrl.policy.hooks import Function, Hooks
 from tfrl.policy.ingestor import Ingestor
 from tfrl.policy.layouts import RowLayout, SequenceLayout, prepared_columns
 from tfrl.policy.learner import Learner, UpdateHooks
-from tfrl.policy.network import Network
+from tfrl.policy.network import PolicyNetwork
 from tfrl.policy.normalizing import BatchStatistics
 from tfrl.policy.reports import Stats
 from tfrl.replay.sequences import STEPS_SUMMED
@@ -63,7 +63,7 @@ class Parts:
         num_updates = variables.add("counters/updates", 0, "learner")
         acting = variables.add("acting_seeds", seeds.new_stream(seed, 0, holder), "runner")
         learning = variables.add("learning_seeds", seeds.new_stream(seed, 1), "learner")
-        self.network = Network(codec, method("next_seed"), hooks.action_distribution_fn)
+        self.network = PolicyNetwork(codec, method("next_seed"), hooks.action_distribution_fn)
         self.actor = Actor(
             codec, self.network, compiler, acting, method("get_initial_state"), hooks.extra_action_out_fn
         )
@@ -163,7 +163,7 @@ class Parts:
         if self.network.defers_values and "obs" in fragment and "vf_preds" not in fragment:
             columns["vf_preds"] = values_of(self.network.model, fragment, "obs")
         fragment.update(columns)
-        return columns | dict(control_flow.call(self.actor.exploration.postprocess, fragment))
+        return columns | dict(call_traced(self.actor.exploration.postprocess, fragment))
 
     def _decoded(self, stats: Stats) -> Stats:
         return stats if self.codec.is_legacy else self.codec.decode_stats(stats)

@@ -9,9 +9,8 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
-from tfrl.codec.centering import RewardCentering
 from tfrl.codec.codec import Codec
-from tfrl.codec.normalizers import RewardNormalizer
+from tfrl.codec.normalizers import RewardCentering, RewardNormalizer
 from tfrl.metrics import readable
 from tfrl.models.layers import layers_in
 from tfrl.nests import Columns

@@ -14,7 +14,7 @@ from tfrl import nests, spaces
 from tfrl.envs.multi_agent import AgentId, AgentView, MultiAgentEnvs, MultiAgentStep
 from tfrl.envs.stepping import each_row, stacked
 from tfrl.errors import ConfigError, DataError, UnsupportedSpaceError, suggest
-from tfrl.graph.light import Split
+from tfrl.graph.numpy_function import SplitFunction
 from tfrl.nests import Columns, Nest
 from tfrl.policy.actor import Actor
 from tfrl.policy.policy import Policy
@@ -47,7 +47,7 @@ class Acting:
     def __init__(self, actor: Actor, explore: bool, num_envs: int, num_steps: int, first_carry: Nest) -> None:
         self._actor, self._explore, self._num_envs, self._num_steps = actor, explore, num_envs, num_steps
         self._carry_nest, self._first_carry = first_carry, nests.flatten(first_carry)
-        self._steppers: dict[int, Split] = {}
+        self._steppers: dict[int, SplitFunction] = {}
 
     def __call__(self, turns: list[Trajectory]) -> list[Nest]:
         """Each one's action, from one call."""

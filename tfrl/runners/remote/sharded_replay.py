@@ -52,7 +52,7 @@ class ShardMember(Member):
         return unsent
 
 
-class Draw(NamedTuple):
+class ShardDraw(NamedTuple):
     rows: Columns
     shard: ShardMember
 
@@ -69,7 +69,7 @@ class ShardedReplay(Pool[ShardMember]):
         self._config, self._metrics, self._buffer_class = config, metrics, buffer_class
         self._next_serial = 0
         self._rng = np.random.default_rng(seeds.derive(config.seed, 4))
-        self.ready: deque[Draw] = deque()
+        self.ready: deque[ShardDraw] = deque()
         for key in (_RESTARTS, _ROWS_LOST):
             metrics.log_value(key, 0, reduce="sum")
 
@@ -119,7 +119,7 @@ class ShardedReplay(Pool[ShardMember]):
 
     def _arrived(self, member: ShardMember, rows: Columns) -> None:
         member.num_draws -= 1
-        self.ready.append(Draw(rows, member))
+        self.ready.append(ShardDraw(rows, member))
 
     def look_in_on(self, member: ShardMember) -> None:
         """Sends an idle shard its priorities. Its answer, or its silence, also shows whether it is alive."""

@@ -17,7 +17,7 @@ from tfrl.config import Config, resolve
 from tfrl.envs import making
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
-from tfrl.exploration.factory import exploration_class
+from tfrl.exploration.base import exploration_class
 from tfrl.graph import seeds
 from tfrl.graph.compilation import ops_in_use
 from tfrl.graph.variables import first_copy
@@ -191,7 +191,7 @@ def _needed_variables(parts: Parts, rehearse: Rehearse) -> list[str]:
         obs = nests.map_leaves(tf.constant, spaces.zeros(parts.codec.observation_space, 1))
         traced = compiler.trace(functools.partial(rehearse, parts), obs)
         if b"PyFunc" not in traced.graph.as_graph_def().SerializeToString():
-            in_use = ops_in_use(traced.graph, with_reads=False)
+            in_use = ops_in_use(traced.graph)
             captured = {id(outer) for outer, inner in traced.graph.captures if inner.op in in_use}
             return [
                 name

@@ -8,7 +8,7 @@ import tensorflow as tf
 import threadpoolctl
 import tree
 
-from tfrl.graph import kernels, light, seeds
+from tfrl.graph import kernels, numpy_function, seeds
 from tfrl.graph.compilation import Compiler, nodes_of
 
 M = tf.math
@@ -61,19 +61,19 @@ def quarters(rng):
     return [(rng.integers(-8, 9, shape) / 4).astype(np.float32) for shape in ((3, 4), (4,))]
 
 
-def lightened(function, *examples):
-    return light.Light(Compiler("auto"), "key", lambda *args: (function(*args), {}), *examples)
+def in_numpy(function, *examples):
+    return numpy_function.NumpyFunction(Compiler("auto"), "key", lambda *args: (function(*args), {}), *examples)
 
 
 def bound(made, stream=None):
-    split = made.bound([made.read()], itertools.repeat((0, 0)) if stream is None else stream)
+    split = made.bound(itertools.repeat((0, 0)) if stream is None else stream)
     return lambda *args: split.call(*args)[0]
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_kernels_agree_with_tensorflow_on_other_inputs_than_they_were_checked_on(case):
     rng = np.random.default_rng(0)
-    call = bound(lightened(lambda seed, x, y: case(x, y), *quarters(rng)))
+    call = bound(in_numpy(lambda seed, x, y: case(x, y), *quarters(rng)))
     for _ in range(20):
         given = quarters(rng)
         for place, (ours, theirs) in enumerate(zip(call(*given), case(*map(tf.constant, given)), strict=True)):
@@ -82,11 +82,11 @@ def test_kernels_agree_with_tensorflow_on_other_inputs_than_they_were_checked_on
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_outputs_that_wait_are_those_of_each_call_to_the_bit(case):
+def test_deferred_outputs_are_those_of_each_call_to_the_bit(case):
     rng = np.random.default_rng(0)
-    at_once = bound(lightened(lambda seed, x, y: case(x, y), *quarters(rng)))
-    made = light.Light(Compiler("auto"), "key", lambda seed, x, y: (x + 1, case(x, y)), *quarters(rng))
-    split, calls = made.bound([made.read()], itertools.repeat((0, 0))), [quarters(rng) for _ in range(5)]
+    at_once = bound(in_numpy(lambda seed, x, y: case(x, y), *quarters(rng)))
+    made = numpy_function.NumpyFunction(Compiler("auto"), "key", lambda seed, x, y: (x + 1, case(x, y)), *quarters(rng))
+    split, calls = made.bound(itertools.repeat((0, 0))), [quarters(rng) for _ in range(5)]
     for count in (1, 3, 4, 5):  # As many calls as an axis is long would hide a wrong broadcast.
         found = split.finish([split.call(*given)[1] for given in calls[:count]])
         for ours, each in zip(found, zip(*(at_once(*given) for given in calls[:count]), strict=True), strict=True):
@@ -95,13 +95,13 @@ def test_outputs_that_wait_are_those_of_each_call_to_the_bit(case):
 
 def test_only_what_the_first_outputs_need_is_computed_at_each_call(monkeypatch):
     shapes, scale, x = [], tf.Variable([1.0, 2.0]), np.zeros(2, np.float32)
-    monkeypatch.setitem(kernels._PLAIN, "Exp", lambda x: shapes.append(x.shape) or np.exp(x))
+    monkeypatch.setitem(kernels._DIRECT, "Exp", lambda x: shapes.append(x.shape) or np.exp(x))
 
     def function(seed, x):
         return tf.exp(x), {"late": tf.exp(x + scale), "drawn": seeds.uniform([], seed), "fixed": tf.ones([1])}
 
-    made = light.Light(Compiler("auto"), "key", function, x)
-    split = made.bound([made.read()], zip(itertools.repeat(7), itertools.count()))
+    made = numpy_function.NumpyFunction(Compiler("auto"), "key", function, x)
+    split = made.bound(zip(itertools.repeat(7), itertools.count()))
     shapes.clear()
     later = split.finish([split.call(x + step)[1] for step in range(3)])
     assert shapes == [(2,), (2,), (2,), (3, 2)]
@@ -109,30 +109,32 @@ def test_only_what_the_first_outputs_need_is_computed_at_each_call(monkeypatch):
     assert (later["fixed"].tolist(), len(set(later["drawn"]))) == ([[1.0]] * 3, 3)
 
 
-def test_each_version_of_the_variables_serves_its_calls_and_what_waits_for_them():
-    scale, x = tf.Variable(0.0), np.ones(2, np.float32)
-    made = light.Light(Compiler("auto"), "key", lambda seed, x: (x * (scale + 1), x * tf.square(scale)), x)
-    versions = [dict.fromkeys(made.read(), np.float32(value)) for value in (1, 2, 3)]
-    split = made.bound(versions, itertools.repeat((0, 0)), 2)
-    first, notes = zip(*(split.call(x) for _ in range(7)), strict=True)
-    assert np.array(first)[:, 0].tolist() == [2, 2, 3, 3, 4, 4, 4]
-    assert split.finish(notes)[:, 0].tolist() == [1, 1, 4, 4, 9, 9, 9]
+def test_deferred_outputs_use_the_variables_as_they_were_bound():
+    scale, x = tf.Variable(2.0), np.ones(2, np.float32)
+    made = numpy_function.NumpyFunction(
+        Compiler("auto"), "key", lambda seed, x: (x * (scale + 1), x * tf.square(scale)), x
+    )
+    split = made.bound(itertools.repeat((0, 0)))
+    scale.assign(5.0)
+    first, notes = zip(*(split.call(x) for _ in range(3)), strict=True)
+    assert np.array(first)[:, 0].tolist() == [3, 3, 3]
+    assert split.finish(notes)[:, 0].tolist() == [4, 4, 4]
 
 
 def test_those_cases_reach_every_kernel():
     specs = tf.TensorSpec([3, 4]), tf.TensorSpec([4])
     traces = (tf.function(case, autograph=False).get_concrete_function(*specs) for case in CASES.values())
-    assert {*kernels._PLAIN, *kernels._MADE} - {node.op for each in traces for node in nodes_of(each)} == set()
+    assert {*kernels._DIRECT, *kernels._FACTORIES} - {node.op for each in traces for node in nodes_of(each)} == set()
 
 
 def test_variables_are_those_of_the_last_read_and_draws_those_of_each_seed(monkeypatch):
-    monkeypatch.setattr(light, "_MOST_STEPS_DRAWN", 4)
+    monkeypatch.setattr(numpy_function, "_MAX_STEPS_DRAWN", 4)
     scale, stream, x = tf.Variable(2.0), tf.Variable([7, 0], dtype=tf.int64), np.ones(3, np.float32)
 
     def function(seed, x):
         return {"noisy": (x * tf.exp(scale) + seeds.normal([3], seed),), "flat": seeds.uniform([], seed)}
 
-    made, under_xla = lightened(function, x), tf.function(function, jit_compile=True)
+    made, under_xla = in_numpy(function, x), tf.function(function, jit_compile=True)
     before = bound(made, seeds.taken(stream, 6))
     scale.assign(0.0)
     found = [before(x) for _ in range(9)]
@@ -156,19 +158,19 @@ def test_what_it_cannot_do_is_refused_with_the_reason(monkeypatch):
     }
     for reason, function in refused.items():
         with pytest.raises(kernels.Unsupported, match=reason):
-            lightened(lambda seed, x, function=function: function(x), x)
+            in_numpy(lambda seed, x, function=function: function(x), x)
     assert total.numpy() == 0
-    monkeypatch.setitem(kernels._PLAIN, "Tanh", np.sin)
+    monkeypatch.setitem(kernels._DIRECT, "Tanh", np.sin)
     with pytest.raises(kernels.Unsupported, match="Tanh gives another result"):
-        lightened(lambda seed, x: tf.tanh(x), x)
+        in_numpy(lambda seed, x: tf.tanh(x), x)
 
 
 def test_a_large_product_runs_on_one_thread_and_leaves_blas_as_it_was(monkeypatch):
     def counts():
-        return {each.num_threads for each in light._blas_libraries()}
+        return {each.num_threads for each in numpy_function._blas().lib_controllers}
 
     seen, x = [], np.ones((8, 256), np.float32)
-    monkeypatch.setitem(kernels._PLAIN, "Tanh", lambda x: seen.append(counts()) or np.tanh(x))
+    monkeypatch.setitem(kernels._DIRECT, "Tanh", lambda x: seen.append(counts()) or np.tanh(x))
     with threadpoolctl.threadpool_limits(2, "blas"):
-        bound(lightened(lambda seed, x: tf.tanh(x @ tf.ones([256, 256])), x))(x)
+        bound(in_numpy(lambda seed, x: tf.tanh(x @ tf.ones([256, 256])), x))(x)
         assert (seen[-1], counts()) == ({1}, {2})
