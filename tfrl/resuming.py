@@ -15,7 +15,7 @@ from tfrl.errors import CheckpointError, warn_idle
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
 from tfrl.replay.adders import STEPS_LEFT
-from tfrl.replay.saved_replay import SavedReplay
+from tfrl.replay.table import SavedReplay
 from tfrl.runners.replay_kinds import burn_in_of, stored_columns
 from tfrl.storage.state import State, under
 

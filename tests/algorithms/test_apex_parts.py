@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tfrl
-from tfrl.replay.saved_replay import SavedReplay
+from tfrl.replay.table import SavedReplay
 from tfrl.runners.remote.shard import Shard
 from tfrl.training.presets import get_preset
 

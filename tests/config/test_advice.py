@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 import tfrl
-from tfrl.training.progress import ProgressReport
+from tfrl.training.reporting import ProgressReport
 
 BOX = spaces.Box(-1, 1, (2,))
 

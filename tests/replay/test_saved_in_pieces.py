@@ -7,7 +7,7 @@ import pytest
 from probes import assert_identical
 
 from tfrl.replay.buffer import ReplayBuffer
-from tfrl.replay.saved_replay import SavedReplay
+from tfrl.replay.table import SavedReplay
 from tfrl.storage import checkpoint, state
 
 

@@ -7,8 +7,8 @@ from probes import assert_identical
 
 import tfrl
 from tfrl.replay.buffer import ReplayBuffer
-from tfrl.replay.saved_replay import SavedReplay
 from tfrl.replay.sequences import SequenceAdder, SequenceReplay, Sequencing
+from tfrl.replay.table import SavedReplay
 
 GAMMA, INITIAL = 0.5, [np.float32([-1, -1]), np.full((1, 3), -2, np.float32)]
 

@@ -18,7 +18,7 @@ import tfrl
 from tfrl import memory
 from tfrl.training import evaluation
 from tfrl.training.diagnostics import ValueWatch
-from tfrl.training.log_folder import LogFolder
+from tfrl.training.reporting import LogFolder
 
 SMALL = {"model": TINY, "compile": "eager", "seed": 0}
 PPO = SMALL | {"num_epochs": 1, "rollout_fragment_length": 4}

@@ -29,7 +29,7 @@ from tfrl.codec.features import without_mask
 from tfrl.config.options import Option, check_keys
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
-from tfrl.graph.chunks import in_chunks, size_of
+from tfrl.graph.compilation import in_chunks, size_of
 from tfrl.models.distributions import ActionDistribution, Categorical
 from tfrl.models.rl_module import SaveableModule
 from tfrl.nests import Columns, Nest

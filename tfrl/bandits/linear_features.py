@@ -18,7 +18,7 @@ from tfrl.bandits.arm_set import DiscreteSpace
 from tfrl.bandits.encoding import ITEM_KEY, has_items
 from tfrl.codec.leaf_codecs import encode_observation
 from tfrl.errors import CheckpointError, ConfigError, UnsupportedSpaceError
-from tfrl.graph.chunks import in_chunks, size_of
+from tfrl.graph.compilation import in_chunks, size_of
 from tfrl.models.layers import tables_in
 from tfrl.nests import Nest
 

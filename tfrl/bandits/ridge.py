@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.errors import ConfigError
-from tfrl.graph.chunks import BUDGET, size_of
+from tfrl.graph.compilation import BUDGET, size_of
 from tfrl.graph.variables import as_tf
 from tfrl.memory import machine_memory
 

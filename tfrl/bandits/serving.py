@@ -14,8 +14,7 @@ from tfrl.bandits.linear import NODES, ArmDistribution
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.export.signatures import BY_ROW, Endpoint
 from tfrl.graph import seeds
-from tfrl.graph.chunks import BUDGET, size_of
-from tfrl.graph.compilation import Compiled, Compiler
+from tfrl.graph.compilation import BUDGET, Compiled, Compiler, size_of
 from tfrl.nests import Columns, Nest
 from tfrl.policy.parts import Parts
 from tfrl.spaces import MASK_KEY

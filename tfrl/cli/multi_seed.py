@@ -6,9 +6,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
-from tfrl.cli.autosave import handling_signals
+from tfrl.cli.autosave import RunFolder, handling_signals
 from tfrl.cli.console import note, say
-from tfrl.cli.run_folder import RunFolder
 from tfrl.memory import num_cores
 from tfrl.storage.checkpoint import MANIFEST
 

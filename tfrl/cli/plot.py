@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfrl.cli import console
+from tfrl.cli.autosave import METRICS
 from tfrl.cli.console import Parser, note
-from tfrl.cli.run_folder import METRICS
 from tfrl.errors import CheckpointError, ConfigError, DataError, import_extra, suggest
 from tfrl.metrics import flatten
 from tfrl.storage import atomic, checkpoint

@@ -11,10 +11,9 @@ import tfrl
 from tfrl import backend, migrations, registry
 from tfrl.callbacks import Callback, EarlyStopping, Evaluate
 from tfrl.cli import config_flags, console
-from tfrl.cli.autosave import Autosave, GracefulStop, handling_signals
+from tfrl.cli.autosave import Autosave, GracefulStop, RunFolder, handling_signals
 from tfrl.cli.console import Parser, note, number, say
 from tfrl.cli.multi_seed import MultiSeedRun
-from tfrl.cli.run_folder import RunFolder
 from tfrl.config import Config, files
 from tfrl.errors import CheckpointError, ConfigError, suggest
 from tfrl.metrics import Results, readable

@@ -73,7 +73,9 @@ class Codec:
 
     # Checks, in NumPy.
 
-    def check_obs(self, obs: Nest, name: str = "obs", lead: int = 1, final: np.ndarray | None = None) -> Nest:
+    def check_obs(
+        self, obs: Nest, name: str = "obs", lead: int = 1, final: np.ndarray | np.bool_ | None = None
+    ) -> Nest:
         """Raw observations as checked arrays.
 
         Args:

@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal
 
-from tfrl.config.frozen import copy_plain
-from tfrl.config.options import Option
+from tfrl.config.options import Option, copy_plain
 from tfrl.errors import ConfigError
 from tfrl.nests import Columns
 

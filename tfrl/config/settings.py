@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tfrl.config import rllib
-from tfrl.config.frozen import FrozenDict, copy_plain, freeze, refuse_change
-from tfrl.config.options import Option, inferred
+from tfrl.config.options import FrozenDict, Option, copy_plain, freeze, inferred, refuse_change
 from tfrl.config.rllib import RLlibCalls
 from tfrl.errors import ConfigError, suggest
 

@@ -17,7 +17,7 @@ from tfrl.memory import refuse_beyond_memory
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
 from tfrl.policy.template import build_tf_policy
-from tfrl.runners.local import local_collector
+from tfrl.runners.group import local_collector
 
 _FRAGMENT = 250  # Steps of each environment in one sample.
 # Several environments share the cost of acting, but each leaves an unfinished episode.

@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from tfrl.config import Config, merge
-from tfrl.config.frozen import copy_plain
+from tfrl.config.options import copy_plain
 from tfrl.envs.multi_agent import MultiAgentEnvs, is_pettingzoo_env
 from tfrl.envs.stepping import Envs, SyncEnvs
 from tfrl.envs.subprocesses import SubprocessEnvs

@@ -13,8 +13,7 @@ import tfrl.exploration
 from tfrl import nests, registry
 from tfrl.codec.codec import Codec
 from tfrl.config import Config
-from tfrl.config.frozen import copy_plain
-from tfrl.config.options import Option
+from tfrl.config.options import Option, copy_plain
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, suggest
 from tfrl.graph import seeds

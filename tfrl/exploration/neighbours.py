@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tfrl.config.options import Option
 from tfrl.errors import DataError
-from tfrl.graph.chunks import size_of
+from tfrl.graph.compilation import size_of
 from tfrl.graph.variables import AddVariable, first_copy
 
 _MAX_SCORES = 2**23  # In one block: 32 MB of float32.

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
-from tfrl.graph.chunks import size_of
+from tfrl.graph.compilation import size_of
 from tfrl.graph.variables import as_tf
 from tfrl.nests import Nest
 

@@ -12,8 +12,7 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import migrations, nests, spaces
-from tfrl.config.frozen import copy_plain
-from tfrl.config.options import check_keys, chosen_keys
+from tfrl.config.options import check_keys, chosen_keys, copy_plain
 from tfrl.config.sections import MODEL_OPTIONS
 from tfrl.data.returns import continues
 from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch

@@ -9,8 +9,7 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.data.sample_batch import STATE_COLUMNS
 from tfrl.graph import seeds
-from tfrl.graph.chunks import size_of
-from tfrl.graph.compilation import Stage, shuffled_order
+from tfrl.graph.compilation import Stage, shuffled_order, size_of
 from tfrl.nests import Columns, Nest
 from tfrl.policy.reports import UPDATES, Stats
 

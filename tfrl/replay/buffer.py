@@ -11,9 +11,8 @@ from tfrl.errors import CheckpointError, ConfigError, DataError
 from tfrl.memory import machine_memory
 from tfrl.nests import Nest
 from tfrl.replay.frames import FRAME_OVERHEAD
-from tfrl.replay.saved_replay import SavedReplay, encoded
 from tfrl.replay.sum_tree import SumTree
-from tfrl.replay.table import Leaves, Table, frame_layout, leaves_of, stored_part
+from tfrl.replay.table import Leaves, SavedReplay, Table, encoded, frame_layout, leaves_of, stored_part
 from tfrl.storage.state import Array, Json, pieces
 
 Rows = Mapping[str, Nest]

@@ -8,7 +8,8 @@ import numpy as np
 
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch, to_rows
-from tfrl.envs.making import may_have_info_mask
+from tfrl.envs.making import TensorEnvs, may_have_info_mask
+from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
 from tfrl.metrics import Metrics
 from tfrl.nests import Nest
@@ -16,6 +17,7 @@ from tfrl.policy.policy import Policy
 from tfrl.policy.reports import LearnResult
 from tfrl.runners.collector import Collector, Rollout, join
 from tfrl.runners.episodes import SamplingLog
+from tfrl.runners.gymnasium_collector import GymnasiumCollector
 from tfrl.runners.tensor_collector import TensorCollector, fused_iteration
 from tfrl.spaces import MASK_KEY
 
@@ -147,3 +149,11 @@ class EnvRunnerGroup:
                 "forbidden actions. Give it from reset() too, and wrap each environment of a VectorEnv in "
                 "tfrl.envs.ActionMaskFromInfo. To ignore it, set action_mask_from_info=False."
             )
+
+
+def local_collector(
+    policy: Policy, envs: Envs | TensorEnvs, seed: int | None, explore: bool = True
+) -> GymnasiumCollector | TensorCollector:
+    if isinstance(envs, TensorEnvs):
+        return TensorCollector(policy, envs, seed, explore)
+    return GymnasiumCollector(policy, envs, seed, explore)

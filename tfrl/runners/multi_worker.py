@@ -13,7 +13,7 @@ from tfrl.graph.replicas import Replicas
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector, Rollout, env_seed, joined
 from tfrl.runners.episodes import shares
-from tfrl.runners.local import local_collector
+from tfrl.runners.group import local_collector
 from tfrl.storage.state import Json
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfrl import nests, spaces
 from tfrl.codec.codec import Codec
-from tfrl.config.frozen import copy_plain
+from tfrl.config.options import copy_plain
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.envs.making import TensorEnvs
 from tfrl.envs.stepping import call_member

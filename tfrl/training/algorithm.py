@@ -24,10 +24,9 @@ from tfrl.storage.paths import PathLike, locate
 from tfrl.storage.state import State, copied, split
 from tfrl.training.callbacks import Callback, Callbacks
 from tfrl.training.evaluation import Evaluation
-from tfrl.training.log_folder import LogFolder
 from tfrl.training.multi_agent import make_trainers
 from tfrl.training.presets import preset_config
-from tfrl.training.progress import ProgressReport
+from tfrl.training.reporting import LogFolder, ProgressReport
 from tfrl.training.trainer import Run, Trainer
 from tfrl.training.trainers import MappingFn
 

@@ -19,8 +19,8 @@ from tfrl.metrics import readable
 from tfrl.policy.policy import Policy
 from tfrl.policy.random_policy import RandomPolicy
 from tfrl.runners.episodes import Episode
+from tfrl.runners.group import local_collector
 from tfrl.runners.gymnasium_collector import GymnasiumCollector
-from tfrl.runners.local import local_collector
 from tfrl.runners.multi_agent.collector import MultiAgentCollector
 from tfrl.runners.multi_agent.mapping import PolicyMapping
 from tfrl.runners.tensor_collector import TensorCollector

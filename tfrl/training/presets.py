@@ -6,7 +6,7 @@ from collections.abc import Container
 from pathlib import Path
 
 from tfrl.config import Config, files
-from tfrl.config.frozen import copy_plain
+from tfrl.config.options import copy_plain
 from tfrl.envs.making import fixed_num_envs, is_atari, takes_settings
 from tfrl.errors import ConfigError, suggest
 from tfrl.storage.state import Json

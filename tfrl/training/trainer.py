@@ -20,8 +20,7 @@ from tfrl.policy.config_warnings import warn_of_bypassed
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector, env_seed
 from tfrl.runners.episodes import SamplingLog
-from tfrl.runners.group import EnvRunnerGroup
-from tfrl.runners.local import local_collector
+from tfrl.runners.group import EnvRunnerGroup, local_collector
 from tfrl.runners.multi_agent.sharing import PolicyShare
 from tfrl.runners.multi_worker import MultiWorkerCollector
 from tfrl.spaces.structure import HasSpaces

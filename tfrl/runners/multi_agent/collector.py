@@ -104,7 +104,7 @@ class _Episode:
 
 
 @dataclasses.dataclass
-class _Record:
+class _MultiAgentRecord:
     """One sample, while it is taken."""
 
     upcoming: Iterator[EpisodeMapping]
@@ -140,7 +140,7 @@ class MultiAgentCollector(Collector):
 
     def play_steps(self, num_steps: int, schedule: MappingSchedule, recorded: Iterable[str] = ()) -> MultiAgentRollout:
         """Takes `num_steps` steps in each environment. Only the `recorded` policies get rows."""
-        record = _Record(schedule.episodes(), {each: RowRecorder() for each in recorded}, num_steps)
+        record = _MultiAgentRecord(schedule.episodes(), {each: RowRecorder() for each in recorded}, num_steps)
         return self._sample(record, itertools.repeat(range(self.envs.num_envs), num_steps))
 
     def play_episodes(
@@ -149,7 +149,7 @@ class MultiAgentCollector(Collector):
         """Plays exactly `count` whole episodes, cut at `longest` steps."""
         if any(self._plays or ()):
             self.restart()
-        record = _Record(schedule.episodes(), {each: RowRecorder() for each in recorded}, 1, longest)
+        record = _MultiAgentRecord(schedule.episodes(), {each: RowRecorder() for each in recorded}, 1, longest)
         left = shares(count, self.envs.num_envs)
 
         def active() -> Iterator[list[int]]:
@@ -160,7 +160,7 @@ class MultiAgentCollector(Collector):
 
         return self._sample(record, active())
 
-    def _sample(self, record: _Record, steps: Iterable[Iterable[int]]) -> MultiAgentRollout:
+    def _sample(self, record: _MultiAgentRecord, steps: Iterable[Iterable[int]]) -> MultiAgentRollout:
         restarted = self._plays is None
         plays: list[_Episode | None] = self._plays or [None] * self.envs.num_envs
         self._plays = None  # If anything below fails, the episodes cannot go on.
@@ -173,7 +173,7 @@ class MultiAgentCollector(Collector):
             parts, record.steps, record.episodes, restarted, playing | set(record.actings), record.num_begun
         )
 
-    def _step(self, plays: list[_Episode | None], active: Iterable[int], record: _Record) -> None:
+    def _step(self, plays: list[_Episode | None], active: Iterable[int], record: _MultiAgentRecord) -> None:
         adapters, turns = self.envs.adapters, collections.defaultdict[str, list[Trajectory]](list)
         actions: dict[int, dict[AgentId, Nest]] = {}
         for env in active:
@@ -196,7 +196,7 @@ class MultiAgentCollector(Collector):
             plays[env] = self._take_step(env, play, adapters[env].step(chosen), record)
         record.steps += len(actions)
 
-    def _take_step(self, env: int, play: _Episode, step: MultiAgentStep, record: _Record) -> _Episode | None:
+    def _take_step(self, env: int, play: _Episode, step: MultiAgentStep, record: _MultiAgentRecord) -> _Episode | None:
         """Completes the rows that waited for this news. Gives the episode, unless it is over."""
         play.turns = []
         for event in step.events:
@@ -244,7 +244,7 @@ class MultiAgentCollector(Collector):
             self._fitting |= {(id(view), policy_id)} if self.envs.lists_its_agents else set()
         return policy_id
 
-    def _acting(self, policy_id: str, record: _Record) -> Acting:
+    def _acting(self, policy_id: str, record: _MultiAgentRecord) -> Acting:
         policy = self.policies[policy_id]
         actor, explore = policy.parts.actor, self._explore or isinstance(policy, RandomPolicy)
         if policy_id not in self._first_carries:

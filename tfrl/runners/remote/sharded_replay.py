@@ -16,7 +16,7 @@ from tfrl.graph import seeds
 from tfrl.metrics import Metrics
 from tfrl.nests import Columns
 from tfrl.replay.buffer import ReplayBuffer
-from tfrl.replay.saved_replay import SavedReplay
+from tfrl.replay.table import SavedReplay
 from tfrl.runners.episodes import shares
 from tfrl.runners.remote.cluster import Connection, ray
 from tfrl.runners.remote.host import ReplayShard

@@ -25,7 +25,7 @@ from tfrl.nests import Nest
 from tfrl.policy.parts import Parts
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector, env_seed
-from tfrl.runners.local import local_collector
+from tfrl.runners.group import local_collector
 from tfrl.runners.multi_agent.collector import MultiAgentCollector
 from tfrl.storage.state import Json
 

@@ -14,7 +14,7 @@ from tfrl.policy.parts import Parts
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector, Rollout
 from tfrl.runners.episodes import renumbered
-from tfrl.runners.local import local_collector
+from tfrl.runners.group import local_collector
 from tfrl.runners.remote.cluster import ray
 from tfrl.runners.remote.worker import EnvRecipe, act_once, set_timestep
 from tfrl.runners.replay_kinds import replay_kind, stored_columns
