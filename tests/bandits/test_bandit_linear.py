@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import tfrl
 from tfrl.bandits import linear, ridge as ridge_module
-from tfrl.graph import chunks
+from tfrl.graph import compilation
 
 pytestmark = quiet
 ITEMS = spaces.Dict({"item": box(4, 3), "user": box(2)})
@@ -82,7 +82,7 @@ def test_a_million_ill_scaled_and_collinear_rows_stay_accurate():
 
 
 def test_partial_fit_has_one_trace_and_chunks_change_nothing(monkeypatch):
-    monkeypatch.setattr(chunks, "BUDGET", 64)
+    monkeypatch.setattr(compilation, "BUDGET", 64)
     monkeypatch.setattr(ridge_module, "BUDGET", 64)
     rng = np.random.default_rng(0)
     x, rewards, arms = rng.normal(size=(200, 3)), rng.normal(size=200), np.sort(rng.integers(3, size=200))

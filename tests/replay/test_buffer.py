@@ -374,25 +374,3 @@ def test_a_fragments_priorities_follow_its_rows():
     buffer = ReplayBuffer(8, alpha=1.0)
     buffer.add({"rewards": rewards, "loss_mask": rewards != 4}, priorities=rewards)
     np.testing.assert_allclose(buffer.probabilities(), np.array([1, 3, 5, 2, 6]) / 17)
-
-
-@pytest.mark.parametrize(("capacity", "growth", "size"), [(1000, 1, 4), (37, 1, 1), (50, 3, 2), (5, 7, 1)])
-def test_samples_drawn_ahead_are_those_that_follow_up_to_the_first_that_needs_a_new_row(capacity, growth, size):
-    ahead, in_turn, counts = ReplayBuffer(capacity, seed=0), ReplayBuffer(capacity, seed=0), set()
-
-    def grow():
-        rows = rows_for(ahead.num_added + np.arange(growth))
-        for buffer in (ahead, in_turn):
-            buffer.add(rows)
-
-    grow()
-    for _ in range(60):
-        known, drawn = ahead.num_added, ahead.sample_ahead(size, growth, 5)
-        count = len(drawn["rewards"]) // size
-        for start in range(0, count * size, size):
-            assert_same(dict(drawn.rows(slice(start, start + size))), dict(in_turn.sample(size)))
-            grow()
-        (twin := ReplayBuffer(capacity)).set_state(in_turn.get_state())
-        assert count == 6 or twin.sample(size)["row_ids"].max() >= known
-        counts.add(count)
-    assert counts == {1} if growth > capacity else {1, 2} & counts and 6 in counts

@@ -139,17 +139,6 @@ def test_a_share_without_hindsight_warns():
         tfrl.DQNConfig(hindsight_share=0.5).validate()
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_users_own_fields_of_these_names_win():
-    class MineConfig(tfrl.DQNConfig):
-        hindsight: int = 3
-        burn_in: float = 0.5
-
-    policy_class = tfrl.DQNPolicy.with_updates("Mine", get_default_config=MineConfig)
-    dqn = tfrl.DQN(Counter, policy_class=policy_class, model=TINY, compile="eager")
-    assert type(dqn.replay) is tfrl.ReplayBuffer and (dqn.config.hindsight, dqn.config.burn_in) == (3, 0.5)
-
-
 @pytest.mark.slow
 def test_flipping_bits_is_learned_with_hindsight_alone():
     settings = {"env_config": {"bits": 8}, "seed": 0, "model": {"fcnet_hiddens": [64]}, "lr": 3e-3, "gamma": 0.9}

@@ -84,7 +84,8 @@ def vtrace(
 
 def masked_mean(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
     """The mean of `values` [B] or [B, T] over the steps that are not padding, on all replicas."""
-    if (sum_over_replicas := _replica_sum.get()) is not None:
+    sum_over_replicas = _replica_sum.get()
+    if sum_over_replicas is not None:
         is_real = tf.broadcast_to(batch.get("loss_mask", True), tf.shape(values))
         own = [tf.reduce_sum(tf.where(is_real, values, 0.0)), tf.reduce_sum(tf.cast(is_real, values.dtype))]
         total, count = tf.unstack(sum_over_replicas(tf.stack(own)), 2)

@@ -74,7 +74,7 @@ class MaskLayout:
         ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, -1)
 
-    def check(self, mask: Nest, name: str, skip: np.ndarray | None = None) -> None:
+    def check(self, mask: Nest, name: str, skip: np.ndarray | np.bool_ | None = None) -> None:
         """Raises if a row of `mask` allows nothing, unless `skip` is true for that row. `name` is for the error."""
         allowed = self.allowed(mask)
         for component in self.required:
