@@ -32,7 +32,7 @@ _OF_THE_ENVIRONMENT = {"obs", "new_obs", "rewards", "terminateds", "truncateds",
 
 
 class Actor:
-    """`stream` seeds the exploration. `extra_columns` is `extra_action_out_fn`."""
+    """Chooses a policy's actions. `stream` seeds the exploration, and `extra_columns` is `extra_action_out_fn`."""
 
     exploration: Exploration
 
@@ -185,7 +185,7 @@ def _recordable(columns: Columns, rows: int) -> Columns:
 
 
 def _with_tuples(nest: Nest) -> Nest:
-    """A batch would take a list for the rows of one column."""
+    """Turns a nest's lists into tuples, since a batch would take a list for the rows of one column."""
     return nests.traverse(lambda part: tuple(map(_with_tuples, part)) if isinstance(part, list) else None, nest)
 
 

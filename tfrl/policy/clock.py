@@ -9,7 +9,7 @@ from tfrl.schedules import Schedule
 
 
 class Clock:
-    """Whoever drives a policy counts its steps: an algorithm, or the caller of `observe`."""
+    """A policy's count of steps. An algorithm or `observe` advances it; failing those, each update does."""
 
     def __init__(self, add_variable: AddVariable) -> None:
         self.timestep = add_variable("timestep", np.int64(0), "shared")
@@ -19,20 +19,20 @@ class Clock:
         self.schedules: list[tuple[tf.Variable, Schedule]] = []
 
     def release(self) -> None:
-        """Its algorithm has closed."""
+        """Frees the clock from its algorithm, so that updates count as steps again."""
         self.is_owned, self._noted = False, None
 
     @property
     def counts_updates(self) -> bool:
-        """With no driver, each update is a step. A trace that asks this holds for one answer only."""
+        """Whether each update is a step, since nothing else counts any. A trace holds for one answer only."""
         return not (self.is_owned or self.has_observed)
 
     def note_time(self) -> None:
-        """After the clock has moved by its own means, or has been restored."""
+        """Remembers the count, so that `look_for_driver` can tell whether a user has changed it since."""
         self._noted = int(self.timestep) if self.counts_updates else None
 
     def look_for_driver(self) -> None:
-        """A loop that assigns to `timestep` counts the steps itself, and they must not be counted twice."""
+        """Stops counting updates if a user's loop has assigned to `timestep`, and so counts the steps itself."""
         if self.counts_updates and self._noted not in (None, int(self.timestep)):
             self.has_observed = True
         self._noted = None  # A call that raises may have counted some of its updates.

@@ -29,7 +29,7 @@ _EPISODES_ASKED = 100  # Of a mapping, to find each policy an agent.
 
 
 def own_settings(config: Config) -> dict[str, Columns]:
-    """Of each policy that the config names."""
+    """The settings that the config gives each policy that it names, by id."""
     given = config.get("policies") or ()
     return {name: dict(given[name]) if isinstance(given, Mapping) else {} for name in given}
 
@@ -83,7 +83,7 @@ def _kinds(envs: MultiAgentEnvs) -> list[list[AgentId]]:
 
 
 def view_for(policy_id: str, own: Columns, mapping: PolicyMapping, envs: MultiAgentEnvs) -> AgentView:
-    """That of an agent which the policy can play. Only where that is in doubt is the mapping asked."""
+    """The spaces of an agent that the policy can play. Only where that is in doubt is the mapping asked."""
     views = [envs.view(agents[0]) for agents in _kinds(envs)]
     for name in own.keys() & set(SPACES):
         wanted = _as_space(own[name], f"The {name} of {policy_id!r}")

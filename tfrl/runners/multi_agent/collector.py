@@ -42,7 +42,7 @@ class Trajectory:
 
 
 class Acting:
-    """Lasts for one sample, of about `num_steps` steps of `num_envs` environments."""
+    """Chooses one policy's actions during one sample, of about `num_steps` steps of `num_envs` environments."""
 
     def __init__(self, actor: Actor, explore: bool, num_envs: int, num_steps: int, first_carry: Nest) -> None:
         self._actor, self._explore, self._num_envs, self._num_steps = actor, explore, num_envs, num_steps
@@ -50,7 +50,7 @@ class Acting:
         self._steppers: dict[int, SplitFunction] = {}
 
     def __call__(self, turns: list[Trajectory]) -> list[Nest]:
-        """Each one's action, from one call."""
+        """Gives the actions of all the agents whose turn it is, from one call of the policy."""
         # Each size of batch is traced anew, so the first turn is repeated up to one of a few sizes.
         size = self._num_envs << ((len(turns) - 1) // self._num_envs).bit_length()
         filled = turns + turns[:1] * (size - len(turns))
@@ -197,7 +197,7 @@ class MultiAgentCollector(Collector):
         record.steps += len(actions)
 
     def _take_step(self, env: int, play: _Episode, step: MultiAgentStep, record: _MultiAgentRecord) -> _Episode | None:
-        """Completes the rows that waited for this news. Gives the episode, unless it is over."""
+        """Completes the rows that waited for this step's outcome. Gives the episode, unless it is over."""
         play.turns = []
         for event in step.events:
             agent, has_ended = event.agent, event.terminated or event.truncated

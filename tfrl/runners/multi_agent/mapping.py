@@ -22,7 +22,7 @@ class EpisodeMapping(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PolicyMapping:
-    """`rule` is a function of the agent and the episode's number, a dict by agent, or the one policy of all."""
+    """Maps agents to policies, by a function of the agent and the episode's number, a dict, or one id for all."""
 
     rule: Callable[[AgentId, int], str] | Mapping[AgentId, str | Exception] | str
     goes_by_spaces: bool = False  # An agent that a dict lacks gets `BY_SPACES`.
@@ -41,11 +41,11 @@ class PolicyMapping:
         return found
 
     def lazily(self, first: int = 0) -> "MappingSchedule":
-        """For this process, from episode `first` on. A function is asked as each episode begins."""
+        """A schedule for this process, from episode `first` on. A function is asked as each episode begins."""
         return MappingSchedule(range(first, sys.maxsize), [self])
 
     def ahead(self, numbers: range, agents: Sequence[AgentId]) -> "MappingSchedule":
-        """For another process. A function is asked here, since it may read what changes here, such as a pool."""
+        """A schedule for another process. A function is asked now, since it may read this process's variables."""
         if not callable(self.rule):
             return MappingSchedule(numbers, [self])
 

@@ -22,7 +22,7 @@ Move: TypeAlias = tuple[Leaves, Leaves | None, Columns, int]
 
 
 class PolicyRows(NamedTuple):
-    """Rows [B, ...]. Those of one environment and slot are in time order."""
+    """One policy's rows [B, ...]. Those of one environment and slot are in time order."""
 
     columns: Columns
     envs: np.ndarray
@@ -30,13 +30,13 @@ class PolicyRows(NamedTuple):
 
 
 class RowRecorder:
-    """Rows lie end to end in one list, which leaves Python's collector fewer objects to walk."""
+    """Gathers one policy's rows. They lie end to end in one list, which spares Python's garbage collector."""
 
     def __init__(self) -> None:
         self.values: list[Nest] = []
 
     def add(self, env: int, slot: int, move: Move, reward: float, outcome: AgentStep, new_state: Leaves | None) -> None:
-        """`slot` tells apart the agents that one policy plays at once in one environment."""
+        """Records a row. `slot` tells apart the agents that one policy plays at once in one environment."""
         self.values += (env, slot, reward, new_state, *move, *outcome)
 
     def as_part(self, codec: Codec) -> PolicyRows:
@@ -70,7 +70,7 @@ def joined(parts: Sequence[PolicyRows]) -> PolicyRows:
 
 
 def as_fragment(part: PolicyRows, num_envs: int, width: int) -> Columns:
-    """[T, `num_envs` x `width`, ...]: a lane for each slot, with its rows in order and then padding."""
+    """Lays rows out as [T, `num_envs` x `width`, ...]: a lane for each slot, in order and then padded."""
     lanes = part.envs * width + part.slots
     counts = np.bincount(lanes, minlength=num_envs * width)
     steps = np.arange(counts.max())[:, None]

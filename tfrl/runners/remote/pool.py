@@ -54,7 +54,7 @@ class Member:
         self.requests.append(_Request(ref, on_reply, may_fail))
 
     def note_progress(self, finished_episode: bool = True) -> None:
-        """Ends a row of failures. An environment that raises part-way through every episode never does."""
+        """Resets the count of failures in a row. After an exception, that takes a finished episode."""
         if finished_episode or not self.follows_exception:
             self.failures = 0
 
@@ -69,7 +69,7 @@ class Replacement(NamedTuple):
 
 
 class Pool(Generic[M]):
-    """Subclasses say what to host and where. Nothing here runs between calls: there is no thread."""
+    """Starts, asks and replaces actors; subclasses say what they host. There is no thread between calls."""
 
     noun: str
     host: type[Host]

@@ -31,11 +31,11 @@ class Shard:
         self.start_over(serial)
 
     def _size(self) -> int:
-        """The learner asks any shard for a draw whose size is not 0."""
+        """The size to report: 0 until a draw can succeed, since the learner asks any shard that has rows."""
         return len(self._buffer) if self._buffer.can_sample else 0
 
     def add(self, rows: Rows, priorities: np.ndarray | None) -> int:
-        """Returns how many rows it now holds."""
+        """Stores rows, and returns how many it now holds."""
         self._buffer.add(rows, priorities)
         return self._size()
 

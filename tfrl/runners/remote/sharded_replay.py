@@ -44,7 +44,7 @@ class ShardMember(Member):
         self.note_progress()
 
     def add_priorities(self, row_ids: np.ndarray, td_errors: np.ndarray) -> None:
-        """They go with this shard's next request. If it has been replaced, they go nowhere."""
+        """Queues new priorities for this shard's next request. If it has been replaced, they go nowhere."""
         self._unsent.append((np.array(row_ids), td_errors))
 
     def take_priorities(self) -> Priorities:
@@ -98,7 +98,7 @@ class ShardedReplay(Pool[ShardMember]):
 
     @property
     def num_draws(self) -> int:
-        """Those that wait for the learner, and those on their way."""
+        """How many draws wait for the learner or are on their way."""
         return len(self.ready) + sum(member.num_draws for member in self.members)
 
     def prefetch(self, num_draws: int, num_rows: int, beta: float) -> None:
@@ -151,7 +151,7 @@ class ShardedReplay(Pool[ShardMember]):
         raise WriteError(f"The replay shard {member.index} {fault}")
 
     def get_state(self) -> tuple[Json, Arrays]:
-        """Large arrays stay in the shards until they are read, which must be before replay next changes."""
+        """Gives the shards' state. Large arrays stay in them until they are read, before replay next changes."""
         arrays: Arrays = {}
         for member in self.members:
             num_added, outline = self._call(member, "outline", member.take_priorities())
@@ -199,7 +199,7 @@ class ShardedReplay(Pool[ShardMember]):
             member.size = self._call(member, "count_on_from", buffer.header)
 
     def _deal_out(self, saved: list[SavedReplay]) -> None:
-        """In runs, since neighbouring rows share image frames, and in step with each shard's room."""
+        """Spreads saved rows evenly over the shards, in runs, since neighbouring rows share image frames."""
         dealt = np.zeros(len(self.members), np.int64)
         batches = itertools.zip_longest(*(buffer.batches(None) for buffer in saved))
         for rows, priorities in filter(None, itertools.chain.from_iterable(batches)):
