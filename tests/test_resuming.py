@@ -136,6 +136,7 @@ OWN_ARGUMENTS |= {"policies", "policy_mapping_fn", "policies_to_train", "model.s
 
 REPLAY = {"model": TINY, "learning_starts": 0, "train_batch_size": 4, "training_intensity": 0.5, "num_envs": 2}
 REPLAY |= {"rollout_fragment_length": 2, "min_sample_timesteps_per_reporting": 0, "prioritized_replay": True}
+REPLAY |= {"n_step": 1}  # Then no row waits for later steps, and gamma may change.
 BOXED = functools.partial(Counter, action_space=box(1))
 LSTM = TINY | {"use_lstm": True, "lstm_cell_size": 2, "max_seq_len": 4}
 OFFLINE = {"model": TINY, "train_batch_size": 4, "n_step": 1}
@@ -219,7 +220,7 @@ def test_a_changed_field(saved, name, field, tmp_path, monkeypatch):
         new = type(live.policy)(live.policy.observation_space, live.policy.action_space, resumed.config).get_state()
         kept = live.policy.get_state()
         for variable, now in resumed.policy.get_state().items():
-            is_set = not variable.startswith(("model/", "target/", "obs_", "return_")) and differ(
+            is_set = not variable.startswith(("model/", "target/", "obs_", "return_", "reward_", "has_exp")) and differ(
                 old.get(variable, []), new[variable]
             )
             assert_identical(now, new[variable] if is_set else kept[variable])

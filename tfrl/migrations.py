@@ -24,7 +24,7 @@ def _from_revision_0(manifest: Json) -> Json:
         return manifest
     if "policies" not in manifest:
         counters, places = _trainer_state(manifest, [])
-        counters["runners"] = [{"default_policy": own} for own in counters.get("runners", ())]
+        counters["collector"]["runners"] = [{"default_policy": own} for own in counters.get("runners", ())]
         return manifest | {"counters": counters, "array_places": places}
     states = [_trainer_state(own, ["policies", index]) for index, own in enumerate(manifest["policies"])]
     by_policy = [{"id": own["id"]} | state for own, (state, _) in zip(manifest["policies"], states, strict=True)]
@@ -38,6 +38,7 @@ def _from_revision_0(manifest: Json) -> Json:
 def _trainer_state(manifest: Json, path: list[str | int]) -> tuple[Json, list[Json]]:
     counters = {"longest_sum": manifest["config"].get("n_step", 1)} | manifest.get("counters", {})
     arrays = [("policy", "dict"), *(place for counter, place in _OLD_ARRAYS.items() if counter in counters)]
+    counters["collector"] = dict(counters)  # Its keys stood among the trainer's.
     return counters, [{"path": [*path, name], "kind": kind} for name, kind in arrays]
 
 

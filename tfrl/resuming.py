@@ -27,6 +27,7 @@ _PLAIN_MODEL_KEYS = {
     *("fcnet_hiddens", "post_fcnet_hiddens", "use_lstm", "lstm_cell_size", "vf_share_layers", "intercept"),
     *("max_seq_len", "log_std_init", "custom_model_config", "refit_every", "refit_rows"),
 }
+_RESHAPING_FIELDS = {"normalize_observations", "normalize_rewards", "legacy_normalizers", "twin_q", "dueling"}
 _RE3_ENCODER = ("embeds_dim", "encoder_net_config")
 _START_ANEW = (
     "To go on from the weights alone, make a new algorithm and call "
@@ -123,8 +124,9 @@ def _check_network(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray],
             f"{changes.describe(meaningful)}."
         )
     shapes = [{name: each[name].shape for name in each if name.startswith(_BOUND_TO_WEIGHTS)} for each in (old, new)]
-    if shapes[0] != shapes[1]:
-        likely = keys | (changes.names & {"normalize_observations", "normalize_rewards", "twin_q", "dueling"})
+    normalizes = any(name.startswith(("obs_", "return_")) for name in old)
+    if shapes[0] != shapes[1] or (normalizes and "legacy_normalizers" in changes.names):
+        likely = keys | (changes.names & _RESHAPING_FIELDS)
         raise CheckpointError(
             "The saved weights do not fit another network or another kind of normalisation, so a resumed run cannot "
             f"change {changes.describe(likely or changes.names)}."
@@ -134,8 +136,14 @@ def _check_network(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray],
 
 
 def _fit_replay(state: State, before: Policy, after: Policy, runner: int | None, changes: Changes) -> None:
+    if "replay_class" in state and (names_in_rows := changes.names & {"gamma", "clip_rewards"}):
+        raise CheckpointError(
+            f"The rows in a {state['replay_class']} cannot be brought up to date, so a resumed run cannot change "
+            f"{changes.describe(names_in_rows)}. {_START_ANEW}"
+        )
+    readable = ["waiting"] if "replay_class" in state else ["replay", "waiting"]
     # With shards, each one's arrays have a prefix of their own.
-    names = [(key, name) for key in ("replay", "waiting") for name in state.get(key, ())]
+    names = [(key, name) for key in readable for name in state.get(key, ())]
     places = [(key, name.removesuffix("header")) for key, name in names if name.endswith("header")]
     buffers = {
         (key, prefix): SavedReplay(under(prefix[:-1], state[key]) if prefix else state[key]) for key, prefix in places

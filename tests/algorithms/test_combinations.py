@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from probes import TINY, TINY_LSTM, AnySpaces, Counter, assert_identical, box, differ
+from probes import RAW, TINY, TINY_LSTM, AnySpaces, Counter, assert_identical, box, differ
 
 import tfrl
 
@@ -131,7 +131,7 @@ def test_the_first_ratio_is_one_on_every_step_of_episodes_of_7_and_3(own, compil
     policy_class = tfrl.PPOPolicy.with_updates(make_model=lambda *_: OwnLSTM()) if own else tfrl.PPOPolicy
     model = {"max_seq_len": 4} if own else TINY_LSTM
     env = Counter([7, 3], end="truncated")
-    ppo = tfrl.PPO(env, policy_class=policy_class, model=model, clip_param=1e-5, compile=compile, seed=0)
+    ppo = tfrl.PPO(env, policy_class=policy_class, model=model, clip_param=1e-5, compile=compile, seed=0, **RAW)
     sharpen(ppo.policy)
     batch, before = ppo.env_runner_group.sample(num_steps=10), ppo.policy.model.get_weights()
     stats = ppo.policy.learn_on_batch(batch)["learner_stats"]
@@ -156,7 +156,7 @@ def test_a_recurrent_loss_sees_padded_sequences_and_padding_does_not_move_it():
 
 
 def test_a_truncated_recurrent_episode_bootstraps_with_its_own_memory():
-    ppo = tfrl.PPO(Counter([2], end="truncated"), model=TINY_LSTM, gamma=0.5, compile="eager", seed=0)
+    ppo = tfrl.PPO(Counter([2], end="truncated"), model=TINY_LSTM, gamma=0.5, compile="eager", seed=0, **RAW)
     sharpen(ppo.policy)
     state = ppo.policy.get_initial_state()
     for step in range(3):
@@ -174,7 +174,7 @@ def test_recurrent_minibatches_hold_every_step_once():
 
     policy_class = tfrl.PPOPolicy.with_updates(stats_fn=spy)
     maker = env_maker(False, False, False)
-    ppo = tfrl.PPO(maker, policy_class=policy_class, model=TINY_LSTM, num_envs=3, compile="eager", seed=0)
+    ppo = tfrl.PPO(maker, policy_class=policy_class, model=TINY_LSTM, num_envs=3, compile="eager", seed=0, **RAW)
     batch = ppo.env_runner_group.sample(num_steps=21)
     assert ppo.policy.learn_on_batch(batch, minibatch_size=13)["learner_stats"]["num_updates"] > 1
     assert sorted(seen) == sorted(batch["rewards"])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from probes import Constant, Cue, box
+from probes import RAW, Constant, Cue, box
 
 import tfrl
 
@@ -36,7 +36,7 @@ def test_values_reach_one_over_one_minus_gamma_under_a_time_limit(name):
     action_space = box(1) if name in ("TD3", "SAC") else None
     settings = {"initial_alpha": 1e-6, "alpha_lr": 0.0} if name == "SAC" else {}
     env = lambda: Constant(lengths=[2], end="truncated", action_space=action_space)  # noqa: E731
-    policy = trained(name, env, 1500, gamma=0.75, **settings)
+    policy = trained(name, env, 1500, gamma=0.75, **settings, **RAW)
     # Taking the limit for the end of the world would give less than 1.75.
     assert values(policy, [[1.0]]) == pytest.approx([4], abs=0.2)
 
@@ -47,7 +47,7 @@ def test_a_delayed_reward_is_discounted_and_nothing_follows_the_end(name):
         def step(self, action):
             return super().step(self.cue > 0)
 
-    policy = trained(name, lambda: Late(delay=1), 1200, gamma=0.5)
+    policy = trained(name, lambda: Late(delay=1), 1200, gamma=0.5, **RAW)
     assert values(policy, [[-1.0], [1.0], [0.0]]) == pytest.approx([0.5, 0.5, 1], abs=0.1)
 
 

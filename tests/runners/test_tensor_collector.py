@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from probes import TINY, TINY_LSTM, Counter, assert_identical, box, differ
+from probes import RAW, TINY, TINY_LSTM, Counter, assert_identical, box, differ
 
 import tfrl
 from tfrl.algorithms.ppo import add_advantages
@@ -63,7 +63,7 @@ def test_the_fused_call_learns_what_the_separate_calls_do():
 
 def test_an_iteration_is_one_call_that_is_traced_once(monkeypatch):
     env = TensorCounter()
-    ppo = tfrl.PPO(env, model=TINY, **SIZES)
+    ppo = tfrl.PPO(env, model=TINY, **SIZES, **RAW)
     ppo.train()
     traces, calls, run = env.traces, [], ppo.policy.parts.compiler.run
     monkeypatch.setattr(
@@ -137,7 +137,7 @@ def test_a_seed_reproduces_a_compiled_run():
 
 
 def test_whole_episodes_and_evaluation():
-    vpg = tfrl.VPG(TensorCounter(), num_envs=3, model=TINY, gamma=1.0, compile="graph")
+    vpg = tfrl.VPG(TensorCounter(), num_envs=3, model=TINY, gamma=1.0, compile="graph", **RAW)
     for count in (10, 2):
         assert vpg.env_runner_group.sample(num_episodes=count)["returns"].tolist() == [3, 2, 1] * count
     assert vpg.evaluate(episodes=4).lengths == [3] * 4
@@ -147,7 +147,7 @@ def test_whole_episodes_and_evaluation():
 @pytest.mark.parametrize(("name", "env"), [("DQN", "CartPole"), ("TD3", "Pendulum"), ("SAC", "Pendulum")])
 def test_off_policy_algorithms_sample_through_it(name, env):
     sizes = {"num_envs": 2, "rollout_fragment_length": 5, "train_batch_size": 10, "training_intensity": 1}
-    settings = {"model": TINY, "replay_capacity": 100, "learning_starts": 40, "seed": 0}
+    settings = {"model": TINY, "replay_capacity": 100, "learning_starts": 40, "seed": 0, "n_step": 1}
     settings["compile"] = "auto" if name == "DQN" else "eager"
     algorithm = getattr(tfrl, name)(f"tfrl/{env}-v1", **sizes, **settings)
     before = algorithm.policy.model.get_weights()

@@ -18,6 +18,7 @@ TINY = {"fcnet_hiddens": [8]}
 
 def test_beta_rises_to_one_over_the_run():
     settings = {"total_steps": 40, "learning_starts": 0, "train_batch_size": 4, "training_intensity": 1}
+    settings |= {"rollout_fragment_length": 4}
     dqn = tfrl.DQN("CartPole-v1", prioritized_replay=True, compile="eager", model=TINY, seed=0, **settings)
     sample, betas = dqn.replay.sample, []
     dqn.replay.sample = lambda rows, beta: betas.append(beta) or sample(rows, beta)

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from probes import TINY, AnySpaces, Counter, assert_identical, box, differ, transitions
+from probes import RAW, TINY, AnySpaces, Counter, assert_identical, box, differ, transitions
 
 import tfrl
 
@@ -35,7 +35,11 @@ def test_td3_moves_its_actor_and_targets_on_every_second_update(compile):
 
 
 def test_a_run_of_updates_equals_those_updates_one_by_one():
-    config = {"model": TINY, "compile": "graph", "seed": 0}
+    config = RAW | {
+        "model": TINY,
+        "compile": "graph",
+        "seed": 0,
+    }  # A bare policy takes statistics from its first batch.
     together, apart = (tfrl.TD3Policy(box(3), box(1), config) for _ in range(2))
     batch = tfrl.SampleBatch(transitions(box(3), box(1), 12))
     errors = together.learn_on_batch(batch, minibatch_size=4, shuffle=False)["td_error"]
@@ -105,7 +109,7 @@ def test_the_count_of_updates_is_reported():
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_n_step_rows_stop_at_a_truncation_and_bootstrap_from_it(mode):
     env = SyncVectorEnv([lambda: Counter([2], rewards=[1, 2], end="truncated")], autoreset_mode=mode)
-    dqn = tfrl.DQN(env, n_step=3, gamma=0.9, dueling=False, compile="eager", **SMALL).learn(8, progress=False)
+    dqn = tfrl.DQN(env, n_step=3, gamma=0.9, dueling=False, compile="eager", **SMALL, **RAW).learn(8, progress=False)
     rows = dqn.replay.rows()
     assert rows["obs"][:, 0].tolist() == [0, 1] * 4
     assert rows["new_obs"][:, 0].tolist() == [2] * 8
@@ -115,7 +119,7 @@ def test_n_step_rows_stop_at_a_truncation_and_bootstrap_from_it(mode):
 
 
 def test_the_target_network_moves_by_steps_sampled():
-    settings = {"rollout_fragment_length": 2, "num_envs": 2, "learning_starts": 0, "train_batch_size": 8}
+    settings = {"rollout_fragment_length": 2, "num_envs": 2, "learning_starts": 0, "train_batch_size": 8, "n_step": 1}
     dqn = tfrl.DQN(Counter, target_network_update_freq=12, training_intensity=4, compile="graph", **settings, **SMALL)
     equal = []
     for _ in range(6):
@@ -130,7 +134,7 @@ def test_prioritised_replay_takes_its_priorities_from_the_errors():
     env = Counter([4], rewards=[1, 1, 2, 4])
     dqn = tfrl.DQN(
         env, policy_class=policy_class, learning_starts=0, lr=0.0, gamma=0.0, train_batch_size=512,
-        training_intensity=128, compile="eager", **settings, **SMALL,
+        training_intensity=128, compile="eager", n_step=1, rollout_fragment_length=4, **settings, **SMALL, **RAW,
     )  # fmt: skip
     dqn.policy.model.set_weights([np.zeros_like(each) for each in dqn.policy.model.get_weights()])
     dqn.train()

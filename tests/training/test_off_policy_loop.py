@@ -203,3 +203,79 @@ def test_a_replay_and_a_collector_of_ones_own_learn_and_resume(tmp_path):
     resumed = tfrl.load(tmp_path, Counter(), lr=0.01).learn(2, progress=False)
     assert (env.actions, len(resumed.replay), resumed.env_steps) == ([], 202, 202)
     assert resumed.policy.scores([[1.0]])[0, 1] == pytest.approx(1, abs=0.02)
+
+
+def dqn_with(collector=None, replay=None):
+    class Parts(tfrl.OffPolicyTrainer):
+        def build_collector(self):
+            return collector() if collector else super().build_collector()
+
+        def build_replay(self):
+            return replay() if replay else super().build_replay()
+
+    return type("DQNWithParts", (tfrl.DQN,), {"trainer_class": Parts})
+
+
+def test_the_rows_of_an_unknown_replay_are_never_taken_for_up_to_date(tmp_path):
+    class Headed(Newest):
+        def get_state(self):
+            return super().get_state() | {"header": np.zeros(1)}
+
+    kind = dqn_with(Scripted, Headed)
+    kind(Cue, **SETTINGS | {"n_step": 1}).learn(10, progress=False).save(tmp_path)
+    assert len(kind.load(tmp_path, Cue, lr=0.5).replay) == 10
+    for change in ({"gamma": 0.5}, {"clip_rewards": 0.1}):
+        with pytest.raises(tfrl.CheckpointError, match=f"rows in a Headed.*{next(iter(change))}"):
+            kind.load(tmp_path, Cue, **change)
+
+
+def test_a_replay_that_was_only_assigned_is_named_on_loading(tmp_path):
+    dqn = tfrl.DQN(Cue, **SETTINGS)
+    dqn.replay = Newest()
+    dqn.learn(10, progress=False).save(tmp_path)
+    with pytest.raises(tfrl.CheckpointError, match="is a Newest.*build_replay"):
+        tfrl.load(tmp_path, Cue)
+
+
+def test_a_collector_may_use_any_keys_in_its_state(tmp_path):
+    class Counting(Scripted):
+        def get_state(self):
+            return {"env_steps": 7, "iteration": 99}
+
+        def set_state(self, state):
+            self.state = state
+
+    kind = dqn_with(Counting)
+    live = kind(Cue, **SETTINGS).learn(10, progress=False)
+    live.save(tmp_path)
+    resumed = kind.load(tmp_path, Cue)
+    assert (resumed.env_steps, resumed.iteration) == (10, live.iteration)
+    assert resumed.env_runner_group.collector.state == {"env_steps": 7, "iteration": 99}
+
+
+def test_no_row_joins_two_sources():
+    class Alternating(Scripted):
+        source = 0
+
+        def collect(self, num_steps):
+            self.source = 1 - self.source
+            fragment = super().collect(num_steps).fragment
+            obs = fragment["obs"] * self.source
+            endless = {"obs": obs, "new_obs": obs, "terminateds": fragment["truncateds"]}
+            return tfrl.Rollout(fragment | endless, source=self.source)
+
+    settings = SETTINGS | {"n_step": 3, "rollout_fragment_length": 4}
+    rows = dqn_with(Alternating)(Cue, **settings).learn(24, progress=False).replay.rows()
+    assert len(rows["obs"]) == 22
+    assert_identical(rows["obs"], rows["new_obs"])
+
+
+def test_parts_that_give_too_little_are_named():
+    class Bare(Scripted):
+        def collect(self, num_steps):
+            return super().collect(num_steps).fragment
+
+    with pytest.raises(tfrl.ConfigError, match="Bare must give a tfrl.Rollout"):
+        dqn_with(Bare)(Cue, **SETTINGS).train()
+    with pytest.raises(tfrl.ConfigError, match="row_ids from Newest"):
+        dqn_with(Scripted, Newest)(Cue, **SETTINGS | {"prioritized_replay": True}).train()

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 PPO = {"model": TINY, "num_envs": 2, "rollout_fragment_length": 8, "num_epochs": 2, "minibatch_size": 8}
 REPLAY = {"model": TINY, "train_batch_size": 8, "training_intensity": 0.3, "learning_starts": 400}
-REPLAY |= {"replay_capacity": 600, "num_envs": 10, "rollout_fragment_length": 5, "compile": "graph"}
+REPLAY |= {"replay_capacity": 600, "num_envs": 10, "rollout_fragment_length": 5, "compile": "graph", "n_step": 1}
 NORMALIZE = {"normalize_observations": True, "normalize_rewards": True}
 
 

@@ -12,7 +12,7 @@ from tfrl.codec.codec import Codec
 from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph.compilation import call_traced
-from tfrl.graph.variables import as_tf
+from tfrl.graph.variables import as_tf, first_copy
 from tfrl.models import passes
 from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.distributions import ActionDistribution, distribution_class, tfd
@@ -113,7 +113,8 @@ class PolicyNetwork:
             outputs: list[Nest] = [out.get("action_dist_inputs", []), []]
             with contextlib.suppress(ConfigError):  # It may have no critic.
                 outputs[1] = model.compute_values(batch)
-        acts, values = (tape.gradient(each, [as_tf(variable) for variable in variables]) for each in outputs)
+        sources = [first_copy(as_tf(variable)) for variable in variables]
+        acts, values = (tape.gradient(each, sources) for each in outputs)
         return {id(each): (a is not None, v is not None) for each, a, v in zip(variables, acts, values, strict=True)}
 
     def _blank_batch(self) -> SampleBatch:

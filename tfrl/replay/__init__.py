@@ -23,7 +23,7 @@ class Adder(Protocol):
 
 
 class Replay(Protocol):
-    """Stores rows and draws from them. `ReplayBuffer` is the usual one, and the easiest to extend."""
+    """Stores rows and draws from them. `ReplayBuffer` is the usual one, whose `sample` a subclass may override."""
 
     def __len__(self) -> int:
         """How many rows it holds."""
@@ -33,7 +33,7 @@ class Replay(Protocol):
         """Whether there is anything to draw."""
 
     def add(self, rows: Columns) -> None:
-        """Stores what an `Adder` gave."""
+        """Stores what an `Adder` gave: by default a fragment's columns as rows [B, ...], and their `discounts`."""
 
     def sample(self, num_rows: int, beta: float = 0.0) -> Columns:
         """Draws rows for one or more updates. With priorities it adds `row_ids`, and `weights` under `beta`."""
@@ -45,4 +45,4 @@ class Replay(Protocol):
         """Gives all that a checkpoint must hold, as named arrays."""
 
     def set_state(self, state: Mapping[str, Array]) -> None:
-        """Takes that back. A large array may still lie in its file: `array[:]` reads all of it."""
+        """Takes that back. A large array may still lie in its file: `array[:]` reads all of one that has an axis."""

@@ -24,8 +24,9 @@ class Rollout(NamedTuple):
     Attributes:
         fragment: Columns [T, N, ...] of T steps in each of N environments, in the environment's terms. They are `obs`,
             `actions`, `rewards`, `new_obs`, `terminateds`, `truncateds`, a `loss_mask` that is false on padding, and
-            any others that `policy.compute_actions` gave.
-        episodes: Those that ended, for the metrics and the callbacks.
+            the extras that `policy.compute_actions` gave, of which PPO needs `action_logp`. A recurrent policy also
+            needs the states that it was given and that it gave, as `state_in` and `state_out`.
+        episodes: A `tfrl.callbacks.Episode` for each that ended, for the metrics and the callbacks.
         restarted: Whether the environments were reset first, so that this does not go on from the last fragment.
         steps: How many environment steps it stands for. None: one for each real row.
         source: Tells apart the streams of fragments that one collector interleaves.
@@ -48,7 +49,7 @@ class Collector:
     num_workers = 1  # Processes that each collect as much as is asked of this one.
 
     def collect(self, num_steps: int) -> Rollout:
-        """Takes `num_steps` steps in each environment."""
+        """Takes `num_steps` steps in each of the config's `num_envs` environments."""
         raise ConfigError("This algorithm learns from data, and has no runners. To sample, use tfrl.Dataset.record.")
 
     def collect_episodes(self, count: int) -> Rollout:
@@ -81,11 +82,11 @@ class Collector:
         raise ConfigError(f"A {type(self).__name__} has no environments to call.")
 
     def get_state(self) -> Json:
-        """Gives what a checkpoint must hold. That leaves out episodes in progress."""
+        """Gives what a checkpoint must hold, such as a position in a stream. Built-in ones start new episodes."""
         return {}
 
     def set_state(self, state: Json) -> None:
-        """Takes that back, among other keys, once the policy has its own state."""
+        """Takes that back, once the policy has its own state."""
 
     def close(self) -> None:
         """Frees whatever it has started."""

@@ -42,6 +42,7 @@ class EnvRunnerGroup:
     def __init__(self, policy: Policy, collector: Collector, metrics: Metrics, log: SamplingLog) -> None:
         self.policy, self.collector, self.log, self._metrics = policy, collector, log, metrics
         self.restarted = True  # Whether the last fragment did not go on from the one before it.
+        self._last_source = 0
         self.listeners: list[Callable[[SampleBatch], None]] = []
         self._looks_for_mask = may_have_info_mask(policy.config, policy.observation_space, policy.action_space)
         self._returns: dict[int, np.ndarray] = {}  # By source: running returns [N], for the reward normaliser.
@@ -117,6 +118,10 @@ class EnvRunnerGroup:
         self._log(steps, rollout)
 
     def _ingest(self, rollout: Rollout, may_recur: bool) -> SampleBatch:
+        if not isinstance(rollout, Rollout) or "loss_mask" not in rollout.fragment:
+            raise ConfigError(
+                f"{type(self.collector).__name__} must give a tfrl.Rollout whose fragment has a loss_mask."
+            )
         config, valid = self.policy.config, rollout.fragment["loss_mask"]
         returns = self._running_returns(rollout.source, rollout.restarted, valid.shape[1])
         raw = {name: column for name, column in rollout.fragment.items() if name != "infos"}
@@ -134,8 +139,9 @@ class EnvRunnerGroup:
         return fragment
 
     def _running_returns(self, source: int, restarted: bool, num_envs: int) -> np.ndarray | None:
-        self.restarted = restarted or len(self._returns.get(source, ())) != num_envs
-        return None if self.restarted else self._returns[source]
+        is_new = restarted or len(self._returns.get(source, ())) != num_envs
+        self.restarted, self._last_source = is_new or source != self._last_source, source
+        return None if is_new else self._returns[source]
 
     def _log(self, steps: int, rollout: Rollout) -> None:
         self.log.add(steps, rollout.episodes)

@@ -12,7 +12,7 @@ from tfrl import spaces
 from tfrl.config import Config, merge
 from tfrl.datasets.preload import Preload, as_fragment
 from tfrl.envs.multi_agent import MultiAgentEnvs
-from tfrl.errors import ConfigError
+from tfrl.errors import CheckpointError, ConfigError
 from tfrl.graph import seeds
 from tfrl.metrics import Metrics
 from tfrl.nests import Columns
@@ -156,6 +156,8 @@ class OffPolicyTrainer(ReplayTrainer):
             for updates in self._pacer.runs(self._run_lengths) if self.replay.can_sample else ():
                 beta = config.beta_at(self.env_steps) if config.prioritized_replay else 0.0
                 rows = self.replay.sample(updates * self._kind.batch_rows, beta)
+                if config.prioritized_replay and "row_ids" not in rows:
+                    raise ConfigError(f"prioritized_replay needs row_ids from {type(self.replay).__name__}.sample.")
                 if (td_errors := self._learn(rows)) is not None:
                     self.replay.update_priorities(rows["row_ids"], td_errors)
         self.sync_weights()
@@ -170,6 +172,8 @@ class OffPolicyTrainer(ReplayTrainer):
 
     def get_state(self) -> State:
         state = super().get_state() | {"replay": Large(self.replay.get_state())}
+        if not isinstance(self.replay, ReplayBuffer):
+            state["replay_class"] = type(self.replay).__name__  # Nothing else can read its arrays.
         # Rows that still wait for later steps are saved as they stand: a resumed run starts new episodes.
         if (waiting := self.adder.waiting()) is not None:
             tail = ReplayBuffer(len(waiting["rewards"]))
@@ -178,6 +182,8 @@ class OffPolicyTrainer(ReplayTrainer):
         return state
 
     def set_state(self, state: State) -> None:
+        if "replay_class" in state and isinstance(self.replay, ReplayBuffer):
+            raise CheckpointError(f"The saved replay is a {state['replay_class']}. Make build_replay give one.")
         super().set_state(state)
         self._pacer.set_state(state)
         self.adder.flush()

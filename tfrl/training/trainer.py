@@ -96,7 +96,10 @@ class Trainer:
             raise ConfigError(f"{run.name} has no replay for data to fill. Subclass tfrl.OffPolicyAlgorithm.")
 
     def build_collector(self) -> Collector:
-        """Gives the source of this policy's experience. Override it to learn from another."""
+        """Gives the source of this policy's experience. Override it to learn from another.
+
+        `__init__` calls it, once `policy` and `config` are set. An override takes the place of runners on Ray too.
+        """
         config, envs = self.config, cast(Envs | TensorEnvs, self.run.envs)
         if self.run.workers is not None:
             return MultiWorkerCollector(self.policy, envs, self.run.workers)
@@ -138,12 +141,12 @@ class Trainer:
 
     def get_state(self) -> State:
         """Gives all that a checkpoint must hold of the trainer, beside its policy. Extend it through `super()`."""
-        return self.env_runner_group.log.get_state() | self.env_runner_group.collector.get_state()
+        return self.env_runner_group.log.get_state() | {"collector": self.env_runner_group.collector.get_state()}
 
     def set_state(self, state: State) -> None:
         """Takes that back, once the policy has its own state."""
         self.env_runner_group.log.set_state(state)
-        self.env_runner_group.collector.set_state(state)
+        self.env_runner_group.collector.set_state(state["collector"])
 
 
 def warn_of_wrappers(envs: Envs | TensorEnvs | MultiAgentEnvs) -> None:
