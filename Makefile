@@ -13,7 +13,7 @@ LOCKS := $(PYTHONS:%=locks/%.txt)
 LOCK = locks/$(shell $(BIN)/python -c 'import sys; print(*sys.version_info[:2], sep=".")').txt
 # A universal lock has markers for what differs between systems, so it serves macOS and Arm too.
 COMPILE = .venv-lock/bin/uv pip compile setup.cfg --python .venv-lock --quiet --universal --no-annotate \
-	--custom-compile-command "make lock" $(ARGS)
+	--constraint .ci/held-back.txt --custom-compile-command "make lock" $(ARGS)
 
 # $(call install,INSTALLER,LOCK,PROJECT). An isolated build would take the newest setuptools, whatever the lock says.
 install = $(if $2,$1 --constraint $2 setuptools && $1 --constraint $2 --no-build-isolation,$1) --editable '$3'
