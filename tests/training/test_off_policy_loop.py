@@ -205,7 +205,7 @@ def test_a_replay_and_a_collector_of_ones_own_learn_and_resume(tmp_path):
     assert resumed.policy.scores([[1.0]])[0, 1] == pytest.approx(1, abs=0.02)
 
 
-def dqn_with(collector=None, replay=None):
+def dqn_with(collector=None, replay=None, name="DQNWithParts"):
     class Parts(tfrl.OffPolicyTrainer):
         def build_collector(self):
             return collector() if collector else super().build_collector()
@@ -213,7 +213,7 @@ def dqn_with(collector=None, replay=None):
         def build_replay(self):
             return replay() if replay else super().build_replay()
 
-    return type("DQNWithParts", (tfrl.DQN,), {"trainer_class": Parts})
+    return type(name, (tfrl.DQN,), {"trainer_class": Parts})
 
 
 def test_the_rows_of_an_unknown_replay_are_never_taken_for_up_to_date(tmp_path):
@@ -221,12 +221,12 @@ def test_the_rows_of_an_unknown_replay_are_never_taken_for_up_to_date(tmp_path):
         def get_state(self):
             return super().get_state() | {"header": np.zeros(1)}
 
-    kind = dqn_with(Scripted, Headed)
+    kind = dqn_with(Scripted, Headed, "HeadedDQN")
     kind(Cue, **SETTINGS | {"n_step": 1}).learn(10, progress=False).save(tmp_path)
-    assert len(kind.load(tmp_path, Cue, lr=0.5).replay) == 10
+    assert len(tfrl.load(tmp_path, Cue, lr=0.5).replay) == 10
     for change in ({"gamma": 0.5}, {"clip_rewards": 0.1}):
         with pytest.raises(tfrl.CheckpointError, match=f"rows in a Headed.*{next(iter(change))}"):
-            kind.load(tmp_path, Cue, **change)
+            tfrl.load(tmp_path, Cue, **change)
 
 
 def test_a_replay_that_was_only_assigned_is_named_on_loading(tmp_path):
@@ -245,10 +245,10 @@ def test_a_collector_may_use_any_keys_in_its_state(tmp_path):
         def set_state(self, state):
             self.state = state
 
-    kind = dqn_with(Counting)
+    kind = dqn_with(Counting, name="CountingDQN")
     live = kind(Cue, **SETTINGS).learn(10, progress=False)
     live.save(tmp_path)
-    resumed = kind.load(tmp_path, Cue)
+    resumed = tfrl.load(tmp_path, Cue)
     assert (resumed.env_steps, resumed.iteration) == (10, live.iteration)
     assert resumed.env_runner_group.collector.state == {"env_steps": 7, "iteration": 99}
 
