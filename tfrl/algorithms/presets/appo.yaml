@@ -7,3 +7,4 @@ CartPole-v1:
   lambda_: 0.8
   lr: [[0, 1e-3], [120_000, 5e-5]]
   clip_param: [[0, 0.1], [120_000, 0.02]]
+  normalize_rewards: false  # As in PPO's preset.

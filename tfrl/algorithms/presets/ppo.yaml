@@ -10,6 +10,7 @@ CartPole-v1:
   lambda_: 0.8
   lr: [[0, 1e-3], [100_000, 2e-5]]
   clip_param: [[0, 0.2], [100_000, 0.02]]
+  normalize_rewards: false  # With scaled rewards, so many epochs make a policy that no longer fails drift away.
 
 tfrl/CartPoleNoVelocity-v1:
   total_steps: 200_000
@@ -20,6 +21,7 @@ tfrl/CartPoleNoVelocity-v1:
   gamma: 0.98
   lambda_: 0.8
   lr: [[0, 2e-3], [200_000, 2e-5]]
+  normalize_rewards: false
   model: {fcnet_hiddens: [32], use_lstm: true, lstm_cell_size: 32, max_seq_len: 16}
 
 Pendulum-v1:
