@@ -113,8 +113,11 @@ def test_a_fault_is_named_with_its_column_and_row(change, message):
 
 def test_other_names_get_advice_and_spare_columns_a_warning():
     rows = counting([3])
-    with pytest.warns(UserWarning, match="Rename 'next_obs' to 'new_obs'"):
-        Dataset(rows | {"next_obs": rows["obs"]})
+    with pytest.warns(UserWarning, match="'comment'.* not used"):
+        Dataset(rows | {"comment": rows["obs"]})
+    for theirs, ours in (("next_obs", "new_obs"), ("Next_State_0", "new_obs"), ("episode", "episode_id")):
+        with pytest.raises(DataError, match=f"Rename '{theirs}' to '{ours}'"):
+            Dataset(rows | {theirs: rows["obs"]})
     rows["dones"] = rows.pop("terminateds")
     with pytest.raises(DataError, match="no column terminateds.*Rename 'dones'"):
         Dataset(rows)

@@ -91,9 +91,45 @@ def test_a_stream_that_repeats_or_is_shuffled_holds_nothing_out():
         len(endless)
     with pytest.warns(UserWarning, match="held_out_fraction"):
         repeated = tfrl.BC(data=endless, replay_capacity=99, held_out_fraction=0.2, **QUICK | {"model": TINY})
-    with pytest.warns(UserWarning, match="another order on each pass"):
-        shuffled = tfrl.BC(data=Dataset(source.shuffle(99, seed=0), *SPACES), **QUICK)
+    shuffled = tfrl.BC(data=Dataset(source.shuffle(99, seed=0), *SPACES), **QUICK)
     assert [each.trainer.source.held_out_losses() for each in (repeated, shuffled)] == [{}, {}]
+
+
+def test_a_shuffled_stream_whose_successors_would_be_wrong_is_refused():
+    with pytest.raises(DataError, match="other rows on each pass.*shuffle"):
+        Dataset(sliced(counting([4] * 60)).shuffle(99, seed=0), *SPACES)
+
+
+@pytest.mark.parametrize("updates", [7, 90])
+def test_a_resumed_run_goes_on_where_it_stood_in_the_stream(small_pieces, updates, tmp_path):
+    data = Dataset(sliced(counting([4] * 60)), *SPACES)
+    live = tfrl.BC(data=data, replay_capacity=40, **QUICK)
+    for done in range(updates):
+        live.trainer.source.next_run(done, 1)
+    live.save(tmp_path)
+    sources = live.trainer.source, tfrl.load(tmp_path, data=data).trainer.source
+    assert_identical(*([source.next_run(done, 1)[0] for done in range(60)] for source in sources))
+
+
+def test_a_sample_has_whole_episodes_from_all_of_the_stream(small_pieces):
+    lengths = [5, 40, 3] * 60
+    data = Dataset(sliced(counting(lengths)), *SPACES)
+    budget = sum(steps.nbytes for steps in data.pieces()) // 3
+    found = data.sample(budget, seed=0)
+    obs, episodes = found.observations[: len(found), 0], found.episodes[found.starts]
+    np.testing.assert_array_equal(
+        obs, 100 * found.episodes + np.arange(len(found)) - found.starts.repeat(found.lengths)
+    )
+    assert np.count_nonzero(found.lengths != np.take(lengths, episodes)) <= 1  # One may be cut to fit.
+    assert found.nbytes <= budget and np.bincount(episodes // 60, minlength=3).min() >= 8
+
+
+@pytest.mark.slow
+def test_normalisers_see_all_of_a_stream_of_over_a_million_rows():
+    count = 1_200_000
+    rows = counting([100] * (count // 100)) | {"obs": (np.arange(count) >= 1_100_000).astype(np.float32)[:, None]}
+    bc = tfrl.BC(data=Dataset(sliced(rows), *SPACES), **QUICK)
+    assert bc.policy.get_state()["obs_moments/0/mean"] == pytest.approx(1 / 12)
 
 
 @pytest.mark.slow

@@ -228,6 +228,9 @@ def test_callbacks_and_logs(tmp_path):
     class Listener(Callback):
         def on_episode_end(self, algorithm, episode): ...
 
+    class Shaper(Callback):
+        def on_sample(self, algorithm, fragment): ...
+
     data, settings = Dataset(counting([3] * 20)), EAGER | {"min_sample_timesteps_per_reporting": 2}
     bc = BC(Counter, data=data, log_dir=tmp_path, checkpoint_every=2, **settings)
     learned(bc, 99, callbacks=[Evaluate(4, 1), EarlyStopping(3)])
@@ -237,6 +240,8 @@ def test_callbacks_and_logs(tmp_path):
     assert alone.env_steps == 6
     with pytest.warns(UserWarning, match="on_episode_end is never called"):
         learned(alone, 0, callbacks=Listener())
+    with pytest.raises(tfrl.ConfigError, match="Shaper.on_sample would never be called"):
+        learned(alone, 0, callbacks=Shaper())
     for callback in (Evaluate(1), EarlyStopping(3)):
         with pytest.raises(tfrl.ConfigError, match="Evaluate"):
             learned(alone, 1, callbacks=callback)
@@ -252,18 +257,16 @@ def test_the_environment_gives_the_spaces_but_may_not_change_an_actions_meaning(
         IQL("MountainCarContinuous-v0", data=Dataset(rows))
 
 
-@pytest.mark.parametrize(
-    ("change", "stated", "message"),
-    [
-        ({"obs": [0, 70, 3]}, {"observation_space": spaces.Discrete(71)}, "obs holds integers.* 71 categories"),
-        ({"actions": [0.0, 2.0, 1.0]}, {"action_space": CHOICES}, "actions holds whole numbers as floats"),
-    ],
-)
-def test_a_doubtful_guess_at_a_space_warns(change, stated, message, recwarn):
-    BC(data=Dataset(counting([3]) | change, **stated), **EAGER)
+def test_a_doubtful_guess_at_a_space_warns_or_is_refused(recwarn):
+    counts, whole = counting([3]) | {"obs": [0, 70, 3]}, counting([3]) | {"actions": [0.0, 2.0, 1.0]}
+    many = counting([60]) | {"actions": np.arange(60.0)}
+    for data in (Dataset(counts, spaces.Discrete(71)), Dataset(whole, action_space=CHOICES), Dataset(many)):
+        BC(data=data, **EAGER)
     assert not [each for each in recwarn if each.category is UserWarning]
-    with pytest.warns(UserWarning, match=message):
-        BC(data=Dataset(counting([3]) | change), **EAGER)
+    with pytest.warns(UserWarning, match="obs holds integers.* 71 categories"):
+        BC(data=Dataset(counts), **EAGER)
+    with pytest.raises(tfrl.DataError, match="actions holds a few whole numbers as floats"):
+        BC(data=Dataset(whole), **EAGER)
 
 
 def test_data_in_memory_is_shared_and_asked_for_again(tmp_path):

@@ -45,15 +45,31 @@ def test_a_resumed_run_has_the_data_once_and_needs_it_no_more(is_file, tmp_path)
         assert len(tfrl.load(tmp_path / "saved", Counter, **again).replay) == size
 
 
-def test_a_stream_fills_replay_and_an_overflow_warns():
-    data = Dataset(tf.data.Dataset.from_tensor_slices(counting([3, 3])))
-    with pytest.warns(UserWarning, match="6 transitions, but replay_capacity is 4"):
-        assert set(tfrl.DQN(Counter, data=data, replay_capacity=4, **QUICK).replay.rows()["obs"][:, 0]) == {
-            2,
-            100,
-            101,
-            102,
-        }
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_an_unset_capacity_grows_to_hold_the_data_and_a_set_one_is_refused(is_streamed, tmp_path):
+    class SmallConfig(tfrl.DQNConfig):
+        replay_capacity: int = 4
+
+    rows = counting([3, 3])
+    data = Dataset(tf.data.Dataset.from_tensor_slices(rows) if is_streamed else rows)
+    with pytest.raises(tfrl.ConfigError, match="6 transitions, but replay_capacity is set to 4"):
+        tfrl.DQN(Counter, data=data, replay_capacity=4, **QUICK)
+    dqn = tfrl.DQN(Counter, config=SmallConfig(), data=data, **QUICK).learn(4, progress=False)
+    dqn.save(tmp_path)
+    for each in (dqn, tfrl.load(tmp_path, Counter)):
+        assert (each.config.replay_capacity, each.replay.rows()["obs"][:6].tolist()) == (10, rows["obs"].tolist())
+
+
+@pytest.mark.slow
+def test_more_rows_than_the_default_capacity_are_all_kept():
+    assert len(tfrl.DQN(Counter, data=Dataset(counting([1] * 100_500)), **QUICK).replay) == 100_500
+
+
+def test_an_lstm_refuses_rows_that_are_out_of_order():
+    data = Dataset({name: column[::-1] for name, column in counting([9], "-", new_obs=True).items()})
+    for kind in (tfrl.DQN, tfrl.BC):
+        with pytest.raises(tfrl.DataError, match="An LSTM needs rows in time order"):
+            kind(Counter, data=data, model=TINY_LSTM)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """`Dataset`: logged experience from arrays, a DataFrame, a `tf.data.Dataset`, a file or a recording."""
 
 import functools
+import heapq
 import os
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
@@ -17,6 +18,7 @@ from tfrl.datasets.dataframes import DataFrameLike, columns_of
 from tfrl.datasets.logged_steps import DatasetSummary, LoggedSteps, episodes_in
 from tfrl.datasets.stream import DatasetStream, extremes, known_columns
 from tfrl.datasets.validation import (
+    EPISODE_ID,
     KNOWN_COLUMNS,
     ColumnValidator,
     Spaces,
@@ -49,7 +51,12 @@ def _read(rows: object, observation_space: Space | None, action_space: Space | N
     if isinstance(rows, tf.data.Dataset):
         source = known_columns(rows)
         stated = infer_spaces(extremes(source) if guessed else {}, observation_space, action_space)
-        next(iter(stream := DatasetStream(source, stated)))  # Most faults show in the first rows.
+        stream = DatasetStream(source, stated)
+        if stream.is_reordered and not {"new_obs", EPISODE_ID} & source.element_spec.keys():
+            raise DataError(
+                "The tf.data.Dataset gives other rows on each pass, so a row may not be followed by its next step. "
+                "Leave out its shuffle(): tfrl shuffles the rows itself. Or give new_obs, or an episode_id."
+            )
         return ValidatedData(stream, stated, guessed)
     if not isinstance(rows, Mapping | DataFrameLike):
         hint = " For a file, use Dataset.load." if isinstance(rows, str | os.PathLike) else ""
@@ -160,7 +167,7 @@ class Dataset:
         return SampleBatch(steps.rows(index), new_obs=steps.new_obs(index))
 
     def __len__(self) -> int:
-        self._refuse_endless("have a length")
+        self._refuse_endless("be counted or fill replay")
         return self._summary.transitions
 
     def __bool__(self) -> bool:
@@ -203,9 +210,24 @@ class Dataset:
         """Whether the rows come from a `tf.data.Dataset` that repeats for ever."""
         return isinstance(self._rows, DatasetStream) and self._rows.is_endless
 
+    @property
     def is_reordered(self) -> bool:
-        """Whether a stream starts with different rows from one pass to the next, as a shuffled one does."""
-        return self.is_streamed and len({next(self.pieces()).digest() for _ in range(3)}) > 1
+        """Whether the rows come from a `tf.data.Dataset` that gives others on each pass, as a shuffled one does."""
+        return isinstance(self._rows, DatasetStream) and self._rows.is_reordered
+
+    def sample(self, max_bytes: int, seed: int) -> LoggedSteps:
+        """All rows; or of a stream that is larger than `max_bytes`, random runs of episodes from all of it."""
+        rng, size, episode, key, limit = np.random.default_rng(seed), 0, -1, 0.0, 1.0
+        kept: list[tuple[float, int, LoggedSteps]] = []  # A heap, whose top is the last piece with the largest key.
+        for number, steps in enumerate(self.pieces()):
+            key, episode = key if steps.episodes[0] == episode else rng.random(), int(steps.episodes[-1])
+            if key < limit:
+                heapq.heappush(kept, (-key, -number, steps))
+                size += steps.nbytes
+            while size > max_bytes and len(kept) > 1:
+                negated, _, dropped = heapq.heappop(kept)
+                size, limit = size - dropped.nbytes, -negated
+        return LoggedSteps.concat([steps for _, _, steps in sorted(kept, key=lambda each: -each[1])])
 
     def doubts_about_spaces(self) -> list[str]:
         """A warning's text for each guessed space that may well be wrong."""

@@ -1,22 +1,32 @@
 """Fills an off-policy algorithm's replay with logged rows."""
 
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 
 from tfrl import nests
+from tfrl.config import Config
 from tfrl.datasets import preprocessing
-from tfrl.datasets.dataset import as_dataset
+from tfrl.datasets.dataset import Dataset, as_dataset
 from tfrl.datasets.logged_steps import LoggedSteps, joined, take
-from tfrl.datasets.preprocessing import warn_of_breaks
 from tfrl.datasets.recording import acting_seeded
-from tfrl.errors import DataError
+from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
 from tfrl.storage.state import Json
 
 _CERTAIN = {"action_logp": 0.0, "action_prob": 1.0}
+
+
+def capacity_for(data: Dataset, config: Config) -> int:
+    """The `replay_capacity` under which no row of `data` is dropped. One that `config` was given is never changed."""
+    count, capacity = len(data), config["replay_capacity"]
+    if count > capacity and "replay_capacity" in config.given_fields:
+        raise ConfigError(
+            f"The data has {count:,} transitions, but replay_capacity is set to {capacity:,}, so some would be "
+            "dropped. Raise it, or give less data."
+        )
+    return capacity if count <= capacity else count + capacity  # Or the first new rows would push data out.
 
 
 class Preload:
@@ -43,8 +53,8 @@ class Preload:
         policy, config, count = self._policy, self._policy.config, 0
         preprocessing.fit_normalizers(policy.codec, self._data.pieces(), config.clip_rewards)
         for steps in self._data.pieces():
-            if (config["n_step"] > 1 or self._in_order) and not count:
-                warn_of_breaks(steps, "An LSTM" if policy.is_recurrent else "hindsight" if self._in_order else "n_step")
+            if self._in_order and not count:
+                preprocessing.refuse_breaks(steps, "An LSTM" if policy.is_recurrent else "hindsight")
             steps = preprocessing.postprocessed(policy, self._with_acting_columns(steps))
             usable = np.flatnonzero(steps.is_usable)
             if self._in_order:
@@ -55,9 +65,6 @@ class Preload:
             count += len(usable)
         if not count:
             raise DataError("The data has no transition for replay: no row terminates or has a next observation.")
-        if count > config["replay_capacity"]:
-            message = f"The data has {count:,} transitions, but replay_capacity is {config['replay_capacity']:,}."
-            warnings.warn(f"{message} Only the last ones are kept.", stacklevel=2)
         self._added.append(digest)
 
     def _add_episodes(self, steps: LoggedSteps, usable: np.ndarray) -> None:

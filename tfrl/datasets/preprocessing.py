@@ -1,6 +1,5 @@
 """Prepares logged rows for a policy: fits its normalisers, runs its postprocessing, and computes recurrent states."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -10,11 +9,11 @@ from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.codec.normalizers import CLIP, RewardNormalizer
 from tfrl.datasets.logged_steps import LoggedSteps, joined, take
+from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
 
 _BYTES_AT_ONCE, _ROWS_AT_ONCE = 2**22, 2**14
-_ROWS_FOR_STATISTICS = 1_000_000  # Of a stream, which may take hours to read.
 
 
 def rows_at_once(steps: LoggedSteps) -> int:
@@ -50,10 +49,10 @@ def fit_normalizers(codec: Codec, pieces: Iterable[LoggedSteps], clip_rewards: b
 
     Args:
         codec: Holds the normalisers.
-        pieces: The rows. Reading stops after the piece that reaches a million.
+        pieces: The rows.
         clip_rewards: The config's setting, which applies before the rewards are counted.
     """
-    observations, rewards, largest, count = codec.obs_normalizer, codec.reward_normalizer, 0.0, 0
+    observations, rewards, largest = codec.obs_normalizer, codec.reward_normalizer, 0.0
     for steps in pieces if observations or rewards else ():
         for fragment in _fragments(steps):
             if observations is not None:
@@ -64,8 +63,6 @@ def fit_normalizers(codec: Codec, pieces: Iterable[LoggedSteps], clip_rewards: b
                 flags = {name: tf.constant(fragment[name]) for name in ("terminateds", "truncateds", "loss_mask")}
                 rewards.observe(flags | {"rewards": tf.constant(clipped, tf.float32)}, tf.zeros([1]))
                 largest = max(largest, float(np.abs(clipped).max()))
-        if (count := count + len(steps)) >= _ROWS_FOR_STATISTICS:
-            break
     if observations is not None:
         observations.commit()
     codec.note_experience()
@@ -101,11 +98,10 @@ def states_before(policy: Policy, obs: Nest, starts: np.ndarray, lengths: np.nda
     return states
 
 
-def warn_of_breaks(steps: LoggedSteps, what: str) -> None:
-    """Warns if over 1% of `steps` are out of time order. `what` names the feature that needs the order."""
+def refuse_breaks(steps: LoggedSteps, what: str) -> None:
+    """Raises if over 1% of `steps` are out of time order. `what` names the feature that needs the order."""
     if steps.num_breaks > len(steps) // 100:
-        warnings.warn(
+        raise DataError(
             f"{what} needs rows in time order, but in {steps.num_breaks:,} of {len(steps):,} rows new_obs is not the "
-            "next row's obs, and no episode ends. Sort the rows, or mark the ends in truncateds.",
-            stacklevel=3,
+            "next row's obs, and no episode ends. Sort the rows, or mark the ends in truncateds."
         )

@@ -1,13 +1,11 @@
 """Draws an offline algorithm's batches from a data set, as transitions or as sequences.
 
-For data in memory, what an update draws follows from the seed and the update's number, so a resumed run draws the same.
+A draw follows from the seed, the update's number and a stream's position, so a resumed run draws the same.
 """
 
 import functools
 import hashlib
-import itertools
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +16,8 @@ from tfrl.config import Config
 from tfrl.datasets import preprocessing
 from tfrl.datasets.dataset import Dataset
 from tfrl.datasets.logged_steps import LoggedSteps, joined, take
-from tfrl.errors import ConfigError, DataError, warn_idle
+from tfrl.datasets.shuffle_buffer import Piece, ShuffleBuffer
+from tfrl.errors import ConfigError, warn_idle
 from tfrl.graph import seeds
 from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
@@ -26,10 +25,6 @@ from tfrl.storage.state import Arrays
 
 # A run is the updates that share one compiled call.
 _LONGEST_RUN, _MOST_BYTES_IN_A_RUN = 50, 64 * 2**20
-_MOST_ROWS, _MOST_BYTES = 200_000, 64 * 2**20  # The default capacity of a stream's buffer.
-_DRAWS_OF_A_ROW = 4  # On average, before it is replaced. With fewer, the learner would wait for the stream.
-_GOLDEN = (5**0.5 - 1) / 2
-_FIRST_HELD_OUT = 9
 _HELD_OUT_BATCHES = 8
 _LONGEST_SPAN = 512  # A longer episode is cut, and its state starts anew, so that one draw's cost has a bound.
 
@@ -50,40 +45,27 @@ class DataSource:
         seed, capacity = seeds.derive(config.drawn_seed, 4), config["replay_capacity"]
         if capacity is not None and not data.is_streamed:
             warn_idle("replay_capacity", "the data is in memory, and all of it is drawn from")
-        self._buffer = ShuffleBuffer(
-            data, self._prepared, self._held_out_fraction(data), self._bootstraps, capacity, seed
-        )
+        # Where episodes come again under other numbers, those that were held out would be learned from after all.
+        fraction = 0.0 if data.is_endless or data.is_reordered else config["held_out_fraction"]
+        self.buffer = ShuffleBuffer(data, self._prepared, fraction, self._bootstraps, capacity, seed)
         self.digest = None if data.is_streamed else next(data.pieces()).digest()
-        if config.was_chosen("held_out_fraction") and config["held_out_fraction"] and not self._buffer.held_out:
+        if config.was_chosen("held_out_fraction") and config["held_out_fraction"] and not self.buffer.held_out:
             warn_idle(
                 "held_out_fraction", "it takes ten episodes or more, each once and in the same order on each pass"
             )
-        if policy.is_recurrent or config["n_step"] > 1:
-            preprocessing.warn_of_breaks(self._buffer.pieces[0].steps, "An LSTM" if policy.is_recurrent else "n_step")
         row_bytes = 2 * spaces.nbytes(policy.observation_space)
         self._run_length = int(np.clip(_MOST_BYTES_IN_A_RUN // (row_bytes * self._batch_size), 1, _LONGEST_RUN))
         self.draws: TransitionSampler | SequenceSampler = TransitionSampler(
-            self._buffer, self._gather, self._batch_size, seed
+            self.buffer, self._gather, self._batch_size, seed
         )
         if policy.is_recurrent:
             if config.compile == "xla":
                 raise ConfigError('compile="xla" would compile anew for each batch of sequences. Use "auto".')
+            preprocessing.refuse_breaks(self.buffer.pieces[0].steps, "An LSTM")
             unroll, length = functools.partial(preprocessing.states_before, policy), config.model["max_seq_len"]
             self.draws = SequenceSampler(
-                self._buffer, self._gather, unroll, self._batch_size, length, self._run_length, seed
+                self.buffer, self._gather, unroll, self._batch_size, length, self._run_length, seed
             )
-
-    def _held_out_fraction(self, data: Dataset) -> float:
-        if data.is_endless:  # Its episodes come again under other numbers.
-            return 0.0
-        if not data.is_reordered():
-            return self._config["held_out_fraction"]
-        warnings.warn(
-            "The tf.data.Dataset gives its rows in another order on each pass, so no episodes can be held out. Each "
-            "episode's rows must stay together and in time order. tfrl shuffles them itself.",
-            stacklevel=2,
-        )
-        return 0.0
 
     def _prepared(self, steps: LoggedSteps) -> LoggedSteps:
         steps = preprocessing.postprocessed(self._policy, steps)
@@ -100,7 +82,7 @@ class DataSource:
         return rows | {"new_actions": take(steps.columns["new_actions"], last + is_known), "has_new_action": is_known}
 
     def __len__(self) -> int:
-        return len(self._buffer)
+        return len(self.buffer)
 
     def next_run(self, done: int, most: int) -> tuple[Columns, int]:
         """The batches of the next few updates, which share one compiled call.
@@ -120,7 +102,7 @@ class DataSource:
             # Each length of run is compiled anew, so only two are used: the full one, and 1 for what is left over.
             length = min(self._run_length, max(self._config["min_sample_timesteps_per_reporting"], 1))
             rows = self.draws.draw(done, count := length if most >= length else 1)
-        self._buffer.advance(count * self._batch_size)
+        self.buffer.advance(count * self._batch_size)
         return rows, count
 
     def held_out_losses(self) -> dict[str, float]:
@@ -139,87 +121,6 @@ class DataSource:
 
         found = parts.compiler.run("held_out", losses, layout.checked(rows), free_axes=1)
         return {name: float(value) for name, value in found.items()}
-
-
-def is_held_out(episodes: np.ndarray, fraction: float) -> np.ndarray:
-    """Which of the episode numbers in `episodes` are held out: about `fraction` of them, from the tenth on.
-
-    Steps of the golden ratio spread them evenly, and follow no period that the log may have. No seed is used, so
-    a run that is resumed with another seed is still judged on rows that it has not seen.
-    """
-    return ((episodes - _FIRST_HELD_OUT) * _GOLDEN % 1 < fraction) & (episodes >= _FIRST_HELD_OUT)
-
-
-class _Piece(NamedTuple):
-    steps: LoggedSteps
-    rows: np.ndarray  # The rows that may be drawn, in order.
-
-
-class ShuffleBuffer:
-    """The rows that can be drawn now: all of a data set in memory, or a changing part of a stream.
-
-    Args:
-        data: The data set.
-        prepare: Postprocesses each piece as it is read.
-        held_out_fraction: The share of episodes that go to `held_out`, and are never in `pieces`.
-        needs_next: Whether to draw only rows that terminate or have a next observation.
-        capacity: The rows of a stream to hold. None for the default.
-        seed: Decides which piece a new one replaces.
-    """
-
-    def __init__(
-        self,
-        data: Dataset,
-        prepare: Callable[[LoggedSteps], LoggedSteps],
-        held_out_fraction: float,
-        needs_next: bool,
-        capacity: int | None,
-        seed: int,
-    ) -> None:
-        self._data, self._prepare, self._fraction, self._needs_next = data, prepare, held_out_fraction, needs_next
-        self._rng = np.random.default_rng(seed)
-        self.pieces: list[_Piece] = []
-        self.held_out: list[_Piece] = []  # For a stream, only from the rows that first filled the buffer.
-        self._upcoming: Iterator[_Piece] | None = None
-        self._rows_due = rows = size = 0
-        first_pass = data.pieces(endless=True)
-        for steps in map(prepare, first_pass):
-            self.pieces += self._split(steps, False)
-            self.held_out += self._split(steps, True)
-            rows, size = rows + len(steps), size + steps.nbytes
-            is_full = rows >= capacity if capacity else rows >= _MOST_ROWS or size >= _MOST_BYTES
-            if is_full and data.is_streamed:
-                self._upcoming = self._endless_pieces(first_pass)
-                break
-        if not self.pieces:
-            raise DataError(
-                "The data has no transition to learn from: no row terminates or has a next observation. Give new_obs."
-            )
-
-    def _split(self, steps: LoggedSteps, held: bool) -> list[_Piece]:
-        chosen = is_held_out(steps.episodes, self._fraction) == held
-        index = np.flatnonzero(chosen & steps.is_usable if self._needs_next else chosen)
-        return [_Piece(steps, index)] if len(index) else []
-
-    def _endless_pieces(self, rest: Iterator[LoggedSteps]) -> Iterator[_Piece]:
-        passes = itertools.chain([rest], (self._data.pieces(endless=True) for _ in itertools.count()))
-        for steps in itertools.chain.from_iterable(passes):
-            yield from self._split(self._prepare(steps), False)
-
-    def __len__(self) -> int:
-        return sum(len(piece.rows) for piece in self.pieces)
-
-    def advance(self, rows_drawn: int) -> None:
-        """Reads on in a stream that did not fit, in proportion to `rows_drawn`. New pieces replace random ones."""
-        self._rows_due += rows_drawn // _DRAWS_OF_A_ROW + 1
-        while self._upcoming is not None and self._rows_due > 0:
-            try:
-                piece = next(self._upcoming)
-            except BaseException:  # That has ended the generator, and the caller may mend the cause and go on.
-                self._upcoming = self._endless_pieces(iter(()))
-                raise
-            self.pieces[self._rng.integers(len(self.pieces))] = piece
-            self._rows_due -= len(piece.rows)
 
 
 class TransitionSampler:
@@ -250,7 +151,7 @@ class TransitionSampler:
         count = min(sum(len(piece.rows) for piece in self._buffer.held_out), _HELD_OUT_BATCHES * self._batch_size)
         return self._rows(self._buffer.held_out, (np.arange(count) + 0.5) / count) if count else None
 
-    def _rows(self, pieces: list[_Piece], fractions: np.ndarray) -> Columns:
+    def _rows(self, pieces: list[Piece], fractions: np.ndarray) -> Columns:
         """The rows that lie at `fractions` [B], each in [0, 1), of the way through `pieces`."""
         edges = np.cumsum([0, *(len(piece.rows) for piece in pieces)])
         places = (fractions * edges[-1]).astype(np.int64)
@@ -329,7 +230,7 @@ class SequenceSampler:
         count = _HELD_OUT_BATCHES * self._num_sequences
         return _sequence_rows(self._new_pool(self._buffer.held_out, -1, count), np.arange(count))
 
-    def _new_pool(self, pieces: list[_Piece], number: int, count: int) -> _SequencePool:
+    def _new_pool(self, pieces: list[Piece], number: int, count: int) -> _SequencePool:
         rng = np.random.default_rng([self._seed, number + 1])
         spans = np.concatenate([self._spans(piece, piece_index) for piece_index, piece in enumerate(pieces)])
         drawn = spans[rng.integers(len(spans), size=count)]
@@ -355,7 +256,7 @@ class SequenceSampler:
             states = take(self._unroll(rows["obs"], firsts, (counts - 1) * self._length + 1), starts[order])
         return _SequencePool(number, rows, starts[order], lengths[order], states, digest)
 
-    def _spans(self, piece: _Piece, piece_index: int) -> np.ndarray:
+    def _spans(self, piece: Piece, piece_index: int) -> np.ndarray:
         """[spans, 3]: the piece, the first row and the length of each run of rows in one episode."""
         index, longest = piece.rows, max(_LONGEST_SPAN // self._length, 1) * self._length
         begins = (np.diff(piece.steps.episodes[index], prepend=-1) != 0) | ~piece.steps.is_contiguous[index - 1]

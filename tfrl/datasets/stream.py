@@ -80,6 +80,7 @@ class DatasetStream:
         is_single = shape.rank == 0 or (shape.rank == 1 and shape[0] == 1 and not _has_batch_axis(source, given))
         rows = int(np.clip(_PIECE_BYTES // spaces.nbytes(given.observation_space), 16, _PIECE_ROWS))
         self._batches = (source if is_single else source.unbatch()).batch(rows)
+        self.is_reordered = len({next(iter(self)).digest() for _ in range(3)}) > 1  # Most faults show here too.
 
     def converted(self, converter: ColumnValidator) -> Self:
         """The same rows in the spaces of `converter`."""

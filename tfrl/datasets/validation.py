@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
@@ -35,6 +36,7 @@ _LARGEST = 1e15  # Beyond it, a number's square swamps the statistics of all oth
 _ROUNDING = 1e-4  # Of a bounded action's range: logs that passed through text overshoot by about this much.
 _EXACT_IN_FLOAT32 = 2**24
 _MANY_CATEGORIES, _MOST_CATEGORIES = 64, 100_000
+MOST_IDS = 50  # Whole numbers with more values than this are a quantity.
 
 
 class Spaces(NamedTuple):
@@ -45,18 +47,19 @@ class Spaces(NamedTuple):
 
 
 def check_names(names: Collection[str]) -> None:
-    """Raises if the column `names` lack a required one, and warns of unused ones. Both suggest likely renamings."""
+    """Raises if the column `names` lack a required one, or seem to have one under another name. Warns of spare ones."""
     others = [name for name in names if name not in KNOWN_COLUMNS]
-    renames = {
-        _NAME_OF_ALIAS[name]: name for name in others if name in _NAME_OF_ALIAS and _NAME_OF_ALIAS[name] not in names
-    }
+    meant = {name: _NAME_OF_ALIAS.get(re.sub(r"_?\d+$", "", str(name).lower())) for name in reversed(others)}
+    renames = {ours: theirs for theirs, ours in meant.items() if ours and ours not in names}
     hints = "".join(f" Rename {theirs!r} to {ours!r}, if it is that." for ours, theirs in renames.items())
     if missing := [name for name in REQUIRED_COLUMNS if name not in names]:
         if "truncateds" in missing and "truncateds" not in renames:
             hints += " truncateds is true where a time limit ended an episode; if none did, it is all false."
         raise DataError(f"The data has no column {', '.join(missing)}; it has {', '.join(map(str, names))}.{hints}")
+    if renames:  # Each says which row follows which.
+        raise DataError(f"A data set reads {', '.join(KNOWN_COLUMNS)}.{hints} If not, leave it out.")
     if others:
-        message = f"The data's columns {others} are not used. A data set reads {', '.join(KNOWN_COLUMNS)}.{hints}"
+        message = f"The data's columns {others} are not used. A data set reads {', '.join(KNOWN_COLUMNS)}."
         warnings.warn(message, stacklevel=4)
 
 
@@ -200,7 +203,7 @@ def choices_as_integers(actions: Nest) -> Nest:
 
 
 def doubts_about_guess(stated: Spaces, guessed: list[str], actions: Nest) -> Iterator[str]:
-    """Yields a warning's text for each guess that may well be wrong. One that would exhaust memory is an error.
+    """Yields a warning's text for each guess that may well be wrong. One that could spoil the policy is an error.
 
     Args:
         stated: The data set's spaces.
@@ -218,11 +221,10 @@ def doubts_about_guess(stated: Spaces, guessed: list[str], actions: Nest) -> Ite
                     raise DataError(doubt)
                 yield doubt
     for path, leaf in spaces.leaves(stated.action_space) if "action_space" in guessed else ():
-        if _are_whole(spaces.pick(actions, path)):
-            yield (
-                f"{spaces.describe('actions', path)} holds whole numbers as floats, so it is taken for {leaf}, and the "
-                "policy will act between them. If they are choices, give them as integers. If not, give the data set "
-                "its action_space."
+        if _are_whole(logged := spaces.pick(actions, path)) and len(np.unique(logged)) <= MOST_IDS:
+            raise DataError(
+                f"{spaces.describe('actions', path)} holds a few whole numbers as floats. If they are choices, give "
+                f"them as integers. If the policy may act between them, give the data set an action_space, as {leaf}."
             )
 
 

@@ -79,7 +79,8 @@ def fitted_q(
     explore, seed = Option(None, kind=bool).check(explore, "explore"), Option(None, kind=int, low=0).check(seed, "seed")
     runs = math.ceil(Option(None, kind=int, low=1).check(steps, "steps") / UPDATES_PER_CALL)
     confidence = Option(None, kind=float, above=0, high=0.999).check(confidence, "confidence")
-    rows, caveats = _in_memory(as_dataset(data), policy)
+    rows = _in_memory(as_dataset(data), policy, seed)
+    caveats: list[str] = []
     with acting_seeded(policy, seed):
         fit = _FittedQ(policy, rows, _encode_choices(policy, rows, explore), gamma, runs * UPDATES_PER_CALL, seed)
     fit.learn(runs * 2 // 3)
@@ -113,20 +114,12 @@ def fitted_q(
     return ValueEstimate(value, min(low, value), max(high, value), caveats, len(rows.starts), confidence)
 
 
-def _in_memory(data: Dataset, policy: Policy) -> tuple[LoggedSteps, list[str]]:
-    """Returns the data's rows, and a warning if a stream was too long to read in full."""
-    pieces: list[LoggedSteps] = []
-    size, caveats = 0, []
-    for piece in data.fitted_to(policy.observation_space, policy.action_space, "the policy", _SLACK).pieces():
-        if size > _MAX_BYTES:
-            caveats.append(f"Only the stream's first {sum(map(len, pieces)):,} rows were used.")
-            break
-        pieces.append(piece)
-        size += piece.nbytes
-    rows = LoggedSteps.concat(pieces)
+def _in_memory(data: Dataset, policy: Policy, seed: int) -> LoggedSteps:
+    """Returns the data's rows, or a sample of a long stream's."""
+    rows = data.fitted_to(policy.observation_space, policy.action_space, "the policy", _SLACK).sample(_MAX_BYTES, seed)
     if not rows.is_usable.any():
         raise DataError("The data has no transition: no row terminates or has a next observation. Give new_obs.")
-    return rows, caveats
+    return rows
 
 
 def _limits(rows: LoggedSteps, gamma: float) -> np.ndarray:

@@ -10,7 +10,8 @@ import numpy as np
 
 from tfrl import spaces
 from tfrl.config import Config, merge
-from tfrl.datasets.preload import Preload, as_fragment
+from tfrl.datasets.dataset import as_dataset
+from tfrl.datasets.preload import Preload, as_fragment, capacity_for
 from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.errors import CheckpointError, ConfigError
 from tfrl.graph import seeds
@@ -79,9 +80,13 @@ class ReplayTrainer(Trainer):
 
     @classmethod
     def open(cls, config: Config, run: Run) -> Config:
-        run.data, path = config["data"], config["data"] if isinstance(config["data"], str) else None
         # Replay takes the place of a data set in memory, in checkpoints and on Ray too.
-        return merge(super().open(merge(config, found={"data": None}), run), found={"data": path})
+        given, config = config["data"], super().open(merge(config, found={"data": None}), run)
+        if given is None:
+            return config
+        run.data = data = as_dataset(given)
+        path = given if isinstance(given, str) else None
+        return merge(config, found={"data": path, "replay_capacity": capacity_for(data, config)})
 
     def _add_logged(self, rows: Columns) -> None:
         """Adds n-step rows from the config's `data`; or, if replay keeps their order, whole episodes."""

@@ -34,7 +34,7 @@ class OffPolicyConfig(Config, soft_defaults=True):
     data: Dataset | os.PathLike[str] | str | None = option(
         None, "A `tfrl.Dataset`, or its path, for replay to start with.", parse=parse_data
     )
-    replay_capacity: int = option(1_000_000, "Rows that replay holds.", low=1)
+    replay_capacity: int = option(1_000_000, "Rows that replay holds. Unless it is set, it grows to fit `data`.", low=1)
     learning_starts: int = option(1000, "Steps sampled before the first update.", low=0)
     train_batch_size: int = option(256, "Rows in one update.", low=1)
     training_intensity: float | None = option(

@@ -143,17 +143,26 @@ class OfflineTrainer(Trainer):
         for each in callbacks:
             if isinstance(each, Evaluate) and self.config.env is None:
                 raise ConfigError(f"Evaluate needs an environment, as in {self.run.name}(env, data=...).")
-            for event in ("on_sample", "on_episode_end"):
-                if listens(each, event):
-                    warnings.warn(f"{type(each).__name__}.{event} is never called: nothing is sampled.", stacklevel=3)
+            if listens(each, "on_sample"):  # It may be meant to change the rows.
+                raise ConfigError(
+                    f"{type(each).__name__}.on_sample would never be called, since nothing is sampled. To change "
+                    "logged rows, use the policy's postprocess_fn."
+                )
+            if listens(each, "on_episode_end"):
+                warnings.warn(
+                    f"{type(each).__name__}.on_episode_end is never called: nothing is sampled.", stacklevel=3
+                )
 
     def get_state(self) -> State:
-        return super().get_state() | {"data_digest": self.source.digest, "draws": self.source.draws.get_state()}
+        source = self.source
+        own = {"data_digest": source.digest, "draws": source.draws.get_state(), "stream": source.buffer.get_state()}
+        return super().get_state() | own
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
         self._iteration_began = self.env_steps
         self.source.draws.set_state(state["draws"])
+        self.source.buffer.set_state(state.get("stream"))
         if state["data_digest"] != self.source.digest:
             message = "This run goes on with other data than it was saved with. Its normalisers stay as they were."
             warnings.warn(message, stacklevel=2)
