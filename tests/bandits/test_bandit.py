@@ -195,6 +195,27 @@ def test_pandas_columns_and_categories():
     np.testing.assert_allclose(policy.scores(frame.kind[:2]), [[2 / 3, 0], [0, 0]])
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_table_fills_a_box_by_the_names_of_the_first(is_nested, tmp_path):
+    def obs(values):
+        return {"x": values, "action_mask": np.ones((*values.shape[:-1], 3))} if is_nested else values
+
+    rng, policy = np.random.default_rng(0), bandit(MASKED if is_nested else box(2), 3)
+    frame = pd.DataFrame(rng.normal(size=(30, 2)), columns=["kg", "euros"])
+    with pytest.raises(tfrl.DataError, match="has 3 columns, but needs 2"):
+        policy.scores(obs(frame.assign(spare=0)))
+    policy.learn_on_batch({"obs": obs(frame), "actions": np.arange(30) % 3, "rewards": frame.kg})
+    policy.save(tmp_path)
+    wanted, swapped = policy.scores(obs(frame.to_numpy())), frame.assign(spare=0)[["spare", "euros", "kg"]]
+    for each in (policy, tfrl.load_policy(tmp_path)):
+        np.testing.assert_array_equal(each.scores(obs(swapped)), wanted)
+        np.testing.assert_array_equal(each.scores(obs(pd.DataFrame(frame.to_numpy()))), wanted)
+        extra = each.compute_single_action(obs(swapped.iloc[0]), explore=False)[2]
+        np.testing.assert_allclose(extra["action_dist_inputs"], wanted[0])
+        with pytest.raises(tfrl.DataError, match="no column 'kg'"):
+            each.scores(obs(frame.rename(columns={"kg": "lb"})))
+
+
 @pytest.mark.medium
 def test_threads_never_see_a_half_made_update():
     """After n updates every arm's bound is n / (1 + n) + 3 / sqrt(1 + n). A mix of two states gives no such number."""

@@ -54,7 +54,7 @@ def test_what_counts_as_an_outlier(batches, count):
     watch = OutlierDetector()
     with warnings.catch_warnings(record=True, action="always") as caught:
         for rewards in batches:
-            watch.accept(*watch.check(np.array(rewards, float)))
+            watch.check(np.array(rewards, float))
     assert len(caught) == count
 
 

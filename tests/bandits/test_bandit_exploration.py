@@ -1,7 +1,5 @@
 """Ties, the probability floor, and replicas' draws."""
 
-import warnings
-
 import numpy as np
 import pytest
 from bandit_support import (
@@ -30,12 +28,13 @@ def test_ties_are_drawn_at_random_with_true_propensities(kind, settings):
     assert (policy.compute_actions(obs, explore=False)[0] == 1).all() and (policy.top_k(obs, 2) == [1, 2]).all()
 
 
-def test_a_floor_that_the_candidates_cannot_have_warns():
-    policy = bandit(spaces.Dict({"item": box(5, 2)}), 5, floor=0.02)
-    with warnings.catch_warnings(action="error"):
-        policy.compute_actions({"item": np.ones((1, 50, 2))})
-    with pytest.warns(UserWarning, match="probability_floor is 0.02, which allows 50"):
-        policy.compute_actions({"item": np.ones((1, 60, 2))})
+def test_a_floor_that_the_candidates_cannot_have_is_refused_where_it_would_apply():
+    policy, many = bandit(spaces.Dict({"item": box(5, 2)}), 5, floor=0.02), {"item": np.ones((1, 60, 2))}
+    np.testing.assert_allclose(policy.action_probabilities({"item": np.ones((1, 50, 2))}), 0.02)
+    for explore in (policy.compute_actions, policy.action_probabilities, lambda obs: policy.compute_slates(obs, 2)):
+        with pytest.raises(tfrl.DataError, match="probability_floor is 0.02, which allows 50 .* 60 in row 0"):
+            explore(many)
+    assert policy.compute_actions(many, explore=False)[0] == policy.top_k(many, 1) == 0
 
 
 @slow

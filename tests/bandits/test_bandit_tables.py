@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from bandit_support import bandit, box, quiet, ridge, same_state, with_one
+from bandit_support import quiet, ridge, same_state, with_one
 from loaders import in_session
 
 import tfrl
@@ -171,11 +171,6 @@ def test_a_long_table_goes_in_pieces_which_change_nothing(monkeypatch, half_life
 def test_the_scale_of_a_column_changes_nothing_and_a_box_warns_of_a_table(policy):
     frame = log().assign(age=lambda frame: 1e3 + 0.01 * frame.age)
     np.testing.assert_allclose(fitted(frame).action_probabilities(frame), policy.action_probabilities(log()), atol=1e-5)
-    plain, frame = bandit(box(2), 2), frame[["click", "prob"]]
-    with pytest.warns(UserWarning, match="by position"):
-        plain.scores(frame)
-    with pytest.warns(UserWarning, match=r"\['prob', 'click'\], and the last table had \['click', 'prob'\]"):
-        plain.scores(frame[["prob", "click"]])
 
 
 @pytest.mark.parametrize(("work", "kept"), [(2**36, [40, 470]), (0, [40, 214])])

@@ -87,10 +87,10 @@ class ArmSet:
             self._update_masks()
 
     def _update_masks(self) -> None:
-        before = self.num_removed > 0, self.has_trials
-        self.num_removed, self.has_trials = int(self.is_removed.sum()), bool(self.is_on_trial.any())
-        if before != (self.num_removed > 0, self.has_trials):
+        num_removed, has_trials = int(self.is_removed.sum()), bool(self.is_on_trial.any())
+        if (num_removed > 0, has_trials) != (self.num_removed > 0, self.has_trials):
             self.on_masks_changed()
+        self.num_removed, self.has_trials = num_removed, has_trials
         masks = np.array([~self.is_removed, self.is_on_trial], np.float64)
         if self._masks is not None and self._masks.shape == masks.shape:
             self._masks.assign(masks)

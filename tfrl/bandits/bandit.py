@@ -1,10 +1,9 @@
 """`Bandit`: the mixin that makes a policy a contextual bandit."""
 
-import contextlib
 import functools
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Self, cast
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Self, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
@@ -22,12 +21,12 @@ from tfrl.bandits.encoding import (
 from tfrl.bandits.exploration import ArmExploration
 from tfrl.bandits.linear import ArmDistribution, LinearModel
 from tfrl.bandits.linear_features import NetworkFeatures
+from tfrl.bandits.locking import Turns
 from tfrl.bandits.regression import OVERFLOW_ADVICE, REGRET, Regression
 from tfrl.bandits.serving import (
     SCORES,
     SLATE,
     CompiledCalls,
-    FairLock,
     RequestGuard,
     draw_slates,
     next_slot_probabilities,
@@ -46,6 +45,8 @@ from tfrl.policy.policy import ConfigT, run_hook
 from tfrl.policy.reports import SKIPPED, LearnResult, Stats
 from tfrl.storage.paths import PathLike
 
+T = TypeVar("T")
+
 _POSITIVE = Option(None, kind=int, low=1)
 _DEFAULT_SLATE_SIZE = 10
 # A runner records these columns, but they say nothing about a one-step decision.
@@ -58,8 +59,8 @@ class Bandit(Scores[ConfigT]):
     It delegates to three parts. The encoder, `codec`, checks requests and logs and turns them into features. Its
     `ArmSet` knows which arms are removed or new. The `Regression` adds checked rows to `model`.
 
-    The public methods hold one lock, so threads may share a bandit and never see half of an update. In the shapes
-    below, B counts requests and K arms.
+    The public methods hold one lock, so threads may share a bandit and never see half of an update, also after
+    Ctrl-C. In the shapes below, B counts requests and K arms.
     """
 
     codec: BanditCodec
@@ -68,11 +69,11 @@ class Bandit(Scores[ConfigT]):
     action_space: DiscreteSpace
 
     def setup(self) -> None:
-        self.__lock = FairLock()
+        self.__turns = Turns()
         self.__calls = CompiledCalls(self.parts, self.codec)
         self.__regression = Regression(self.parts, self.codec, self.__calls)
         self.__slate_size: int | None = None
-        self.__rolls_back = True
+        self.__rolls_back, self.__is_resizing = True, False
         self.codec.arm_set.on_masks_changed = self.__calls.clear
 
     def _make_codec(self) -> BanditCodec:
@@ -125,14 +126,14 @@ class Bandit(Scores[ConfigT]):
 
     def _acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
         actor = self.parts.actor
-        with self.__lock:
+        with self.__turns.wait():
             obs, _ = actor.checked(obs, state)
-            columns = self.__answer(("act", explore), lambda obs: actor.act(obs, [], explore)[0], obs)
+            columns = self.__answer(("act", explore), lambda obs: actor.act(obs, [], explore)[0], obs, explore)
             return columns | {"actions": self.codec.ids_of(columns["actions"])}
 
     def scores(self, obs: Nest) -> np.ndarray:  # type: ignore[override]  # It has no recurrent state to take.
         """Each arm's expected reward, [B, K], for the requests `obs`. Masks do not change it."""
-        with self.__lock:
+        with self.__turns.wait():
             obs = self.codec.check_obs(obs)
             return self.__answer("scores", lambda obs: {SCORES: self._scores(obs, [])}, obs)[SCORES]
 
@@ -143,8 +144,8 @@ class Bandit(Scores[ConfigT]):
             dist = cast(ArmDistribution, self.parts.actor.distribution(obs, [], explore=True))
             return {"probs": self.exploration.probabilities(dist), SCORES: dist.inputs}
 
-        with self.__lock:
-            return self.__answer("probabilities", probabilities, self.codec.check_obs(obs))["probs"]
+        with self.__turns.wait():
+            return self.__answer("probabilities", probabilities, self.codec.check_obs(obs), explores=True)["probs"]
 
     def compute_log_likelihoods(
         self, actions: Nest, obs_batch: Nest, state_batches: Sequence[Nest] | None = None
@@ -165,7 +166,7 @@ class Bandit(Scores[ConfigT]):
             dist = cast(ArmDistribution, self.parts.actor.distribution(obs, [], explore=False))
             return {"masked": dist.logits, SCORES: dist.inputs}
 
-        with self.__lock:
+        with self.__turns.wait():
             masked = self.__answer("top_k", masked_scores, self.codec.check_obs(obs))["masked"]
         counts = np.isfinite(masked).sum(1)
         if (counts < k).any():
@@ -185,20 +186,24 @@ class Bandit(Scores[ConfigT]):
             The arms, and the probability of each given those before it. Both are [B, k].
         """
         k, explore = _POSITIVE.check(k, "k"), bool(explore)
-        with self.__lock:
+        with self.__turns.wait():
             obs = self.codec.check_obs(obs, final=np.True_)
-            drawn = self.__answer((SLATE, k, explore), lambda obs: draw_slates(self.parts, obs, k, explore), obs)
+            draw = functools.partial(draw_slates, self.parts, slots=k, explore=explore)
+            drawn = self.__answer((SLATE, k, explore), draw, obs, explore)
             return self.codec.ids_of(drawn["actions"]), drawn["action_prob"]
 
     def slot_probabilities(self, obs: Nest, before: np.ndarray, explore: bool) -> np.ndarray:
         """For `tfrl.ope`: [B, K], for the slot that follows the zero-based arms `before` [B, j], on checked `obs`."""
         function = functools.partial(next_slot_probabilities, self.parts, explore=explore)
-        with self.__lock:
-            return self.__answer(("slot", explore), function, obs, before=before)["probs"]
+        with self.__turns.wait():
+            return self.__answer(("slot", explore), function, obs, explore, before=before)["probs"]
 
-    def __answer(self, key: Hashable, function: Callable[..., Columns], obs: Nest, **more: np.ndarray) -> Columns:
+    def __answer(
+        self, key: Hashable, function: Callable[..., Columns], obs: Nest, explores: bool = False, **more: np.ndarray
+    ) -> Columns:
         """Runs a tensor function on checked requests, and refuses `SCORES` that overflowed: their argmax is arm 0."""
-        self.codec.warn_of_floor(obs, self.config.get("probability_floor"))
+        if explores:
+            self.codec.check_floor(obs, self.config.get("probability_floor"))
         columns = self.__calls.answer(key, function, {"obs": obs, **more})
         if not (is_finite := np.isfinite(columns[SCORES])).all():
             row = np.argwhere(~is_finite)[0, 0]
@@ -221,16 +226,21 @@ class Bandit(Scores[ConfigT]):
             minibatch_size: Must be None.
             shuffle: Has no effect on an exact fit.
         """
-        start = time.perf_counter()
+        start, regression = time.perf_counter(), self.__regression
         if num_epochs != 1 or minibatch_size is not None:
             raise ConfigError("A bandit fits each row once, exactly, so it takes no num_epochs or minibatch_size.")
-        with self.__lock:
+        with self.__turns.wait():
             rows, grown, regret = self.__check_log(batch)
-            with self.__all_or_nothing(grown is not None or not self.__regression.is_atomic(len(rows["rewards"]))):
+
+            def learn() -> LearnResult:
                 if grown is not None:
                     self.__add_arms(grown)
-                result = self.__regression.fit(rows)
-            result["learner_stats"] |= self.__regression.add_regret(regret)
+                return regression.fit(rows, regret)
+
+            if grown is None and regression.is_atomic(len(rows["rewards"])):
+                result = self.__turns.run(learn, regression.repair_for(rows, regret))
+            else:
+                result = self.__all_or_nothing(learn)
         result["learner_stats"]["update_latency"] = time.perf_counter() - start
         return result
 
@@ -255,20 +265,20 @@ class Bandit(Scores[ConfigT]):
 
     def has_learned_rows(self, rows: Columns) -> bool:
         """For `tfrl.ope`: whether many of these checked rows seem to be ones that the bandit was fitted on."""
-        with self.__lock:
+        with self.__turns.wait():
             return self.__regression.has_learned(rows)
 
     def observe(self, trajectory: Mapping[str, Nest]) -> SampleBatch:
         if isinstance(self.codec, TableCodec):
             raise ConfigError("A bandit from from_logs has no use for observe. Give its tables to learn_on_batch.")
-        with self.__lock:
+        with self.__turns.wait():
             return super().observe(trajectory)
 
     # Arms.
 
     def arm_ids(self) -> np.ndarray:
         """Every arm's action or id, [K], in the order of the columns of `scores`. Removed arms keep their places."""
-        with self.__lock:
+        with self.__turns.wait():
             return self.codec.ids_of(self.action_space.start + np.arange(self.action_space.n))
 
     def add_arm(self, item: str | float | None = None) -> RawValue:
@@ -282,34 +292,39 @@ class Bandit(Scores[ConfigT]):
             raise ConfigError('This bandit scores whatever is in obs["item"], so a new item needs no add_arm.')
         if isinstance(codec, TableCodec) and item is None:
             raise ConfigError("The arms of a bandit from from_logs have ids. Give the new one's: add_arm(item).")
-        with self.__lock:
+        with self.__turns.wait():
             if item is None:
-                self.__add_arms()
+                self.__all_or_nothing(self.__add_arms)
             elif isinstance(codec, TableCodec) and (new := codec.schema.arms_of([item], "item")[1]):
-                self.__add_arms(codec.schema.with_ids(new))
+                self.__all_or_nothing(self.__add_arms, codec.schema.with_ids(new))
             else:
                 if not codec.arm_set.is_removed[arm := codec.arm_of(item)]:
                     raise DataError(f"{item!r} is an arm already.")
-                self.__resize(int(self.action_space.n), codec.arm_set.num_removed - 1)  # Checks probability_floor.
-                codec.arm_set.set_removed(arm, False)
+                self.__all_or_nothing(self.__offer_again, arm)
                 return item
             return self.arm_ids()[-1:].tolist()[0]
 
     def add_items(self, catalogue: Nest) -> None:
         """Adds the rows of the table `catalogue` to the one that `from_logs` was given. Known ids get new features."""
-        with self.__lock:
+        with self.__turns.wait():
             if not (isinstance(self.codec, TableCodec) and self.codec.schema.item_columns):
                 raise ConfigError("add_items is for a bandit that from_logs gave a catalogue. Use add_arm.")
-            self.__add_arms(self.codec.schema.with_items(TableReader(catalogue, "The catalogue")))
+            self.__all_or_nothing(
+                self.__add_arms, self.codec.schema.with_items(TableReader(catalogue, "The catalogue"))
+            )
 
     def remove_arm(self, item: str | float) -> None:
         """Stops choosing the arm whose action or id is `item`. Nothing is renumbered, and its late rows are learned."""
         if isinstance(self.codec, CandidateCodec):
             raise ConfigError('This bandit scores whatever is in obs["item"]. Leave the item out of that.')
-        with self.__lock:
+        with self.__turns.wait():
             if np.delete(self.codec.arm_set.is_removed, arm := self.codec.arm_of(item)).all():
                 raise DataError(f"{item!r} is the last arm, and cannot be removed. Add another first.")
-            self.codec.arm_set.set_removed(arm, True)
+            self.__all_or_nothing(self.codec.arm_set.set_removed, arm, True)
+
+    def __offer_again(self, arm: int) -> None:
+        self.__resize(int(self.action_space.n), self.codec.arm_set.num_removed - 1)  # Checks probability_floor.
+        self.codec.arm_set.set_removed(arm, False)
 
     def __add_arms(self, schema: LogSchema | None = None) -> None:
         """Adds the new arms of `schema`, or without a schema one arm."""
@@ -319,33 +334,28 @@ class Bandit(Scores[ConfigT]):
 
     def __resize(self, num_arms: int, num_removed: int, schema: LogSchema | None = None) -> None:
         """Replaces the spaces and the model by ones for `num_arms`. The arms that stay keep what they have learned."""
-        before = self.observation_space, self.action_space
+        self.__is_resizing = True
         seen = self.observation_space if schema is None else TableSpace(schema)
         self.observation_space, self.action_space = resized_spaces(seen, self.action_space, num_arms, num_removed)
-        try:
-            run_hook(self, self._hooks.validate_spaces)
-            self.codec.use_spaces(self.observation_space, self.action_space)
-            model = self.parts.make_model()
-        except BaseException:
-            self.observation_space, self.action_space = before
-            self.codec.use_spaces(*before)
-            raise
+        run_hook(self, self._hooks.validate_spaces)
+        self.codec.use_spaces(self.observation_space, self.action_space)
         self.codec.arm_set.resize(num_arms)
-        self.__regression.replace_model(model)
+        self.__regression.replace_model(self.parts.make_model())
         self.__calls.clear()
+        self.__is_resizing = False
 
     # State.
 
     def get_weights(self) -> dict[str, np.ndarray]:
-        with self.__lock:
+        with self.__turns.wait():
             return super().get_weights() | self.__weights_of_parts()
 
     def get_state(self) -> dict[str, np.ndarray]:
-        with self.__lock:
+        with self.__turns.wait():
             return super().get_state() | self.__weights_of_parts() | self.__regression.get_state()
 
     def __weights_of_parts(self) -> dict[str, np.ndarray]:
-        weights = self.codec.arm_set.get_state() | self.__regression.get_weights()
+        weights = self.codec.arm_set.get_state() | self.codec.column_order.get_state() | self.__regression.get_weights()
         if isinstance(self.codec, TableCodec):
             weights[SCHEMA_KEY] = np.frombuffer(self.codec.schema.saved, np.uint8)
         return weights
@@ -362,12 +372,11 @@ class Bandit(Scores[ConfigT]):
     def __restore(self, saved: Mapping[str, np.ndarray], is_state: bool) -> None:
         if not isinstance(saved, Mapping):
             raise CheckpointError(f"Expected a dict from get_weights or get_state, not {type(saved).__name__}.")
-        with self.__lock:
+        with self.__turns.wait():
             self.__regression.check_penalty(saved)
             if (SCHEMA_KEY in saved) != isinstance(self.codec, TableCodec):
                 raise CheckpointError("The weights of a bandit from from_logs fit only another from from_logs.")
-            with self.__all_or_nothing():
-                self.__write(saved, is_state)
+            self.__all_or_nothing(self.__write, saved, is_state)
 
     def __write(self, saved: Mapping[str, np.ndarray], is_state: bool) -> None:
         codec, regression = self.codec, self.__regression
@@ -379,21 +388,25 @@ class Bandit(Scores[ConfigT]):
             self.__resize(num_arms, count_removed(saved))
         (super().set_state if is_state else super().set_weights)(regression.variables_in(saved))
         codec.arm_set.set_state(saved)
+        codec.column_order.set_state(saved)
         regression.set_weights(saved)
         if is_state:
             regression.set_state(saved)
 
-    @contextlib.contextmanager
-    def __all_or_nothing(self, is_needed: bool = True) -> Iterator[None]:
-        """Restores the present state if the block raises."""
-        # Not an override's state, whose further entries `__write` would not know.
-        state = Bandit.get_state(self) if is_needed and self.__rolls_back else None
-        try:
-            yield
-        except BaseException:
-            if state is not None:
-                self.__write(state, is_state=True)
-            raise
+    def __all_or_nothing(self, change: Callable[..., T], *args: object) -> T:
+        """Returns `change(*args)`, or restores the present state if that raises."""
+        if not self.__rolls_back:
+            return change(*args)
+        state = Bandit.get_state(self)  # Not an override's, whose further entries `__write` would not know.
+        schema = self.codec.schema if isinstance(self.codec, TableCodec) else None
+        arms = int(self.action_space.n), self.codec.arm_set.num_removed, schema
+
+        def undo() -> None:
+            if self.__is_resizing:  # Spaces, encoder and model may disagree.
+                self.__resize(*arms)
+            self.__write(state, is_state=True)
+
+        return self.__turns.run(functools.partial(change, *args), undo)
 
     # Checkpoints and exports.
 
@@ -413,7 +426,7 @@ class Bandit(Scores[ConfigT]):
             self.__resize(int(cast(DiscreteSpace, action_space).n), count_removed(state))
 
     def save(self, path: PathLike) -> None:
-        with self.__lock:
+        with self.__turns.wait():
             super().save(path)
 
     def export_model(self, path: PathLike, *, format: str | None = None, slate_size: int | None = None) -> None:
@@ -429,7 +442,7 @@ class Bandit(Scores[ConfigT]):
         if has_categories and destination(path, format)[1] is not None:
             raise ConfigError("A table's categories need lookup tables, which only a SavedModel holds. Export that.")
         network = features.network() if isinstance(features, NetworkFeatures) else self.model
-        with self.__lock, portable_convolutions(network):
+        with self.__turns.wait(), portable_convolutions(network):
             self.__slate_size = None if slate_size is None else _POSITIVE.check(slate_size, "slate_size")
             super().export_model(path, format=format)
 

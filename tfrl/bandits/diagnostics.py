@@ -30,12 +30,15 @@ class OutlierDetector:
     def __init__(self) -> None:
         self._count, self._extremes = 0, np.zeros(0)
 
-    def check(self, rewards: np.ndarray) -> tuple[int, np.ndarray]:
-        """Warns of outliers among `rewards` [B]. Returns the new state, for `accept` once they are learned."""
+    def check(self, rewards: np.ndarray) -> None:
+        """Warns of outliers among `rewards` [B], and notes them."""
         count, ends = self._count + len(rewards), self._extremes
         is_first_check = self._count < _ENOUGH_ROWS
-        if not is_first_check and ends[_EXTREMES - 1] <= rewards.min() and rewards.max() <= ends[_EXTREMES]:
-            return count, ends
+        if not len(rewards) or (
+            not is_first_check and ends[_EXTREMES - 1] <= rewards.min() and rewards.max() <= ends[_EXTREMES]
+        ):
+            self._count = count
+            return
         ends = np.sort(np.concatenate([ends, rewards]))
         ends = np.delete(ends, np.s_[_EXTREMES:-_EXTREMES])
         for side in (ends, -ends[::-1]) if count >= _ENOUGH_ROWS else ():
@@ -46,12 +49,9 @@ class OutlierDetector:
                 rest = sorted([sign * floor, sign * top[gaps[0]]])
                 warnings.warn(
                     f"A reward of {sign * top[-1]:g} is an outlier: nearly all others lie between {rest[0]:g} and "
-                    f"{rest[1]:g}. One such row can decide every choice. Set reward_range=(low, high) to bound it.",
-                    stacklevel=4,
+                    f"{rest[1]:g}. It is learned as it is. If it is an error, set reward_range=(low, high).",
+                    stacklevel=6,
                 )
-        return count, ends
-
-    def accept(self, count: int, ends: np.ndarray) -> None:
         self._count, self._extremes = count, ends
 
     def get_state(self) -> dict[str, np.ndarray]:
@@ -59,7 +59,7 @@ class OutlierDetector:
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         saved = np.array(state.get(EXTREMES_KEY, [0.0]))
-        self.accept(int(saved[0]), saved[1:])
+        self._count, self._extremes = int(saved[0]), saved[1:]
 
 
 class ScaleChecker:
@@ -84,7 +84,7 @@ class ScaleChecker:
                     f"The features in {spaces.describe('obs', path)} are on a small scale: a row's length is about "
                     f"{(sums[0] / sums[1]) ** 0.5:.2g}, so the penalty lambda_={self._lambda:g} slows learning. "
                     'Standardise them, lower model["lambda_"], or use BanditTFPolicy.from_logs, which scales them.',
-                    stacklevel=4,
+                    stacklevel=6,
                 )
 
 

@@ -4,7 +4,6 @@
 tables is in `table_encoding`.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import TypeGuard, cast
 
@@ -15,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from tfrl import nests, spaces
 from tfrl.bandits.arm_set import ArmSet, DiscreteSpace
+from tfrl.bandits.column_order import ColumnOrder
 from tfrl.codec.codec import Codec
 from tfrl.codec.features import Feature, without_mask
 from tfrl.errors import DataError
@@ -41,7 +41,7 @@ class BanditCodec(Codec):
         self.arm_set = ArmSet(int(action_space.n))
         self.start = int(action_space.start)
         self.no_arm = min(-1, self.start - 1)
-        self._column_order: list[object] | None = None
+        self.column_order = ColumnOrder()
 
     @property
     def model_space(self) -> gym_spaces.Space:
@@ -75,7 +75,7 @@ class BanditCodec(Codec):
     def check_obs(
         self, obs: Nest, name: str = "obs", lead: int = 1, final: np.ndarray | np.bool_ | None = None
     ) -> Nest:
-        self._warn_of_table(obs)
+        obs = self.column_order.arranged(obs, self.observation_space, lead)
         return self._check_has_arm(super().check_obs(obs, name, lead, final), name, final)
 
     def _check_has_arm(self, obs: Nest, name: str, final: np.ndarray | np.bool_ | None) -> Nest:
@@ -87,8 +87,8 @@ class BanditCodec(Codec):
             refuse(is_empty, mask, f"{name}[{MASK_KEY!r}]", "it allows only arms that have been removed")
         return obs
 
-    def warn_of_floor(self, obs: Nest, floor: float | None) -> None:
-        """Warns if checked requests have too many candidates for each to get the probability `floor`."""
+    def check_floor(self, obs: Nest, floor: float | None) -> None:
+        """Raises if checked requests have too many candidates for each to get the probability `floor`."""
 
     def as_batch(self, batch: Nest) -> Mapping[str, Nest]:
         """A caller's log as a dict with `obs`, `actions` and `rewards`."""
@@ -118,17 +118,6 @@ class BanditCodec(Codec):
             column = np.where(is_filled, column.reshape(count, -1), 0)
             rows[name] = as_array(column, name, np.float64)[is_filled]
         return rows, is_filled
-
-    def _warn_of_table(self, obs: Nest) -> None:
-        is_table = hasattr(obs, "columns") and isinstance(self.observation_space, gym_spaces.Box)
-        if is_table and (order := list(obs.columns)) != self._column_order:
-            before, self._column_order = self._column_order, order
-            change = "" if before is None else f", and the last table had {before!r:.200}"
-            warnings.warn(
-                f"A table fills a Box by position, whatever its columns are called. This one has {order!r:.200}"
-                f"{change}. To go by name, use BanditTFPolicy.from_logs. If position is meant, pass frame.to_numpy().",
-                stacklevel=2,
-            )
 
     def played_only(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:
         """Reduces checked rows to what the model learns from: (observations without a mask, zero-based arms)."""
@@ -163,7 +152,8 @@ class BanditCodec(Codec):
         return values if values.dtype.is_floating else tf.cast(values, tf.float64)
 
     def check_batch(self, batch: Mapping[str, Nest], lead: int = 1) -> Columns:
-        self._warn_of_table(batch.get("obs"))
+        if "obs" in batch:
+            batch = {**batch, "obs": self.column_order.arranged(batch["obs"], self.observation_space, lead)}
         if self.mask is not None and lead == 1 and "obs" in batch:
             batch = {**batch, "obs": with_full_mask(batch["obs"], int(self.action_space.n))}
         columns = super().check_batch(batch, lead)
@@ -191,7 +181,7 @@ class CandidateCodec(BanditCodec):
     def check_obs(
         self, obs: Nest, name: str = "obs", lead: int = 1, final: np.ndarray | np.bool_ | None = None
     ) -> Nest:
-        obs = self._obs_checker(obs, name, lead)
+        obs = self._obs_checker(self.column_order.arranged(obs, self.observation_space, lead), name, lead)
         empty = ~obs[MASK_KEY].any(-1)
         if (empty if final is None else empty & ~final).any():
             row = f" in row {np.argwhere(empty)[0][0]}" if lead else ""
@@ -205,12 +195,11 @@ class CandidateCodec(BanditCodec):
             raise DataError(f"{name} must hold one number for each row, but has shape {actions.shape}.")
         return actions
 
-    def warn_of_floor(self, obs: Nest, floor: float | None) -> None:
-        if floor and obs[MASK_KEY].sum(-1).max(initial=0) * floor > 1 + 1e-9:
-            warnings.warn(
-                f"probability_floor is {floor}, which allows {int(1 / floor + 1e-9)} candidates. A row with more is "
-                "chosen for uniformly, whatever has been learned. Lower the floor, or offer fewer.",
-                stacklevel=2,
+    def check_floor(self, obs: Nest, floor: float | None) -> None:
+        if floor and (counts := obs[MASK_KEY].sum(-1)).max(initial=0) * floor > 1 + 1e-9:
+            raise DataError(
+                f"probability_floor is {floor}, which allows {int(1 / floor + 1e-9)} candidates, but obs has "
+                f"{counts.max()} in row {counts.argmax()}. Lower the floor, or offer fewer."
             )
 
     def played_only(self, obs: Nest, actions: np.ndarray) -> tuple[Nest, np.ndarray]:

@@ -111,7 +111,8 @@ class Refitter:
         count = len(batch["rewards"])
         self._seen += count
         if self._is_active():
-            self._pieces.append(self._leaves_of(batch, np.arange(max(count - self._capacity, 0), count)))
+            latest = self._leaves_of(batch, np.arange(max(count - self._capacity, 0), count))
+            self._pieces = [*self._pieces, latest]  # A shallow copy of this object keeps the old list.
             if len(self._pieces) > 256 or sum(len(piece[0]) for piece in self._pieces) > 2 * self._capacity:
                 self._kept()
         elif self._is_kernel:
@@ -159,7 +160,6 @@ class FeatureTrainer:
 
     def _prepare(self, features: NetworkFeatures) -> None:
         model, learned = self._model, features.learned()
-        self._traced_for = list(map(id, learned))
         self._head = head = keras.Variable(np.zeros(model.ridge.theta.shape), dtype="float64")
         given = getattr(features.network(), "optimizer", None)
         optimizer = keras.optimizers.Adam(3e-3) if given is None else type(given).from_config(given.get_config())
@@ -188,6 +188,7 @@ class FeatureTrainer:
 
         self._run_round: Callable[..., tf.Tensor] = run_round
         self._traced: Callable[..., tf.Tensor] | None = None
+        self._traced_for = list(map(id, learned))
 
     def train(
         self, obs: Nest, arms: np.ndarray, rewards: np.ndarray, weights: np.ndarray, rng: np.random.Generator

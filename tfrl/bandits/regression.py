@@ -1,8 +1,9 @@
 """`Regression`: the part of a bandit that learns checked rows, and keeps what it knows about them."""
 
+import copy
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import cast
 
 import keras
@@ -10,6 +11,7 @@ import numpy as np
 
 from tfrl import nests
 from tfrl.bandits.arm_set import ARM_SET_KEY, cold_start
+from tfrl.bandits.column_order import COLUMN_ORDER_KEY
 from tfrl.bandits.diagnostics import (
     EXTREMES_KEY,
     FINGERPRINTS_KEY,
@@ -34,7 +36,8 @@ from tfrl.policy.reports import LearnResult, report
 
 REGRET = "cumulative_regret"
 OVERFLOW_ADVICE = "Scale the features and rewards down: their squares must fit float64."
-_NOT_VARIABLES = (REGRET, ARM_SET_KEY, SCHEMA_KEY, EXTREMES_KEY, FINGERPRINTS_KEY)  # In a bandit's state.
+# In a bandit's state.
+_NOT_VARIABLES = (REGRET, ARM_SET_KEY, SCHEMA_KEY, COLUMN_ORDER_KEY, EXTREMES_KEY, FINGERPRINTS_KEY)
 _HASHED_AT_ONCE = 2**15  # Rows.
 
 
@@ -71,31 +74,63 @@ class Regression:
     # Learning.
 
     def is_atomic(self, count: int) -> bool:
-        """Whether `count` rows are learned in one update, which changes nothing if it fails."""
+        """Whether `count` rows are learned in one compiled call, which changes all of the model or none of it."""
         is_refit_due = self._refitter is not None and self._refitter.is_due(count)
-        return count <= (self._codec.rows_at_once or count) and not is_refit_due
+        return count <= (self._codec.rows_at_once or count) and not (is_refit_due or self._parts.compiler.is_eager)
 
-    def fit(self, logged: Columns) -> LearnResult:
-        """Learns checked rows."""
-        rows, count = logged, len(logged["rewards"])
-        if self._reward_range is not None:
-            rows = rows | {"rewards": np.clip(rows["rewards"], *self._reward_range)}
-        counted = rows["weights"] > 0 if "weights" in rows else slice(None)
-        rewards = rows["rewards"][counted]
-        extremes = self._outliers.check(rewards) if self._reward_range is None and len(rewards) else None
+    def fit(self, logged: Columns, regret: float | None) -> LearnResult:
+        """Learns checked rows, whose total `regret` may be known."""
+        rows, count = self._clipped(logged), len(logged["rewards"])
+        if regret is None and self._expects_regret:
+            self._expects_regret = False
+            warnings.warn(f"The batch's infos carry no 'regret', so {REGRET} is not reported.", stacklevel=5)
         self._scales.check(rows["obs"], count)
+        if self._reward_range is None:
+            self._outliers.check(rows["rewards"][_counted(rows)])
         if self._refitter is not None and self._refitter.is_due(count):
             self._refitter.refit(rows)
         result = self._update(rows) if self._codec.rows_at_once is None else self._update_in_chunks(rows)
-        if extremes is not None:
-            self._outliers.accept(*extremes)
+        self._record(logged, regret)
+        if regret is not None:
+            result["learner_stats"][REGRET] = self._regret
+        return result
+
+    def repair_for(self, logged: Columns, regret: float | None) -> Callable[[], None]:
+        """A function that makes the records agree with the model, wherever an atomic `fit` of these rows stops.
+
+        That spares each small update a copy of the model.
+        """
+        updates, arm_set = self._parts.learner.num_updates, self._codec.arm_set
+        before, arms, total = updates.value(), arm_set.get_state(), self._regret
+        outliers, fingerprints, refitter = (
+            copy.copy(self._outliers),
+            copy.copy(self._fingerprints),
+            copy.copy(self._refitter),
+        )
+
+        def repair() -> None:
+            self._fingerprints, self._refitter, self._regret = copy.copy(fingerprints), copy.copy(refitter), total
+            arm_set.set_state(arms)
+            if updates == before:
+                self._outliers = copy.copy(outliers)
+            else:
+                self._record(logged, regret)
+
+        return repair
+
+    def _clipped(self, rows: Columns) -> Columns:
+        return rows if self._reward_range is None else rows | {"rewards": np.clip(rows["rewards"], *self._reward_range)}
+
+    def _record(self, logged: Columns, regret: float | None) -> None:
+        """Notes rows that the model has just learned."""
+        rows, counted = self._clipped(logged), _counted(logged)
         if self._refitter is not None:
             self._refitter.keep(rows)
         if self._codec.arm_set.has_trials:
-            self._count_trials(rows["actions"][counted], rewards)
+            self._count_trials(rows["actions"][counted], rows["rewards"][counted])
         for hashes in self._hashes(logged):
             self._fingerprints.add(hashes)
-        return result
+        self._regret += regret or 0.0
 
     def _update(self, rows: Columns) -> LearnResult:
         learner, key = self._parts.learner, ("learn", self._parts.clock.counts_updates)
@@ -117,16 +152,6 @@ class Regression:
             result = self._update(take_rows(rows, order[start : start + step]))
         result["learner_stats"]["count"] = count
         return result
-
-    def add_regret(self, regret: float | None) -> dict[str, float]:
-        """Adds a batch's regret to the total, and returns the statistic to report. Warns once if there is none."""
-        if regret is not None:
-            self._regret += regret
-            return {REGRET: self._regret}
-        if self._expects_regret:
-            self._expects_regret = False
-            warnings.warn(f"The batch's infos carry no 'regret', so {REGRET} is not reported.", stacklevel=3)
-        return {}
 
     def _hashes(self, rows: Columns) -> Iterator[np.ndarray]:
         """The rows' hashes, a chunk at a time, so that a long table is never encoded all at once."""
@@ -214,3 +239,8 @@ class Regression:
         self._outliers.set_state(saved)
         self._fingerprints.set_state(saved)
         self._regret = float(saved[REGRET])
+
+
+def _counted(rows: Columns) -> np.ndarray | slice:
+    """Picks the rows whose weight is above 0."""
+    return rows["weights"] > 0 if "weights" in rows else slice(None)

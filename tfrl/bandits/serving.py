@@ -1,6 +1,5 @@
-"""What a bandit needs to answer requests: a lock, compiled calls, slates, and the checks inside an export."""
+"""What a bandit needs to answer requests: compiled calls, slates, and the checks inside an export."""
 
-import threading
 from collections.abc import Callable, Hashable
 from typing import cast
 
@@ -23,31 +22,6 @@ _STATIC_BATCH_SIZES = {1, 256, 512, 1024, 2048}
 
 SLATE = "slate"
 SCORES = "action_dist_inputs"  # The column [B, K] that every answer has, so that overflow can be refused.
-
-
-class FairLock:
-    """A re-entrant lock that a thread in a tight loop cannot take again ahead of one that is waiting.
-
-    With `threading.RLock`, a thread that serves without pause would starve the one that learns.
-    """
-
-    def __init__(self) -> None:
-        self._queue, self._lock = threading.Lock(), threading.Lock()
-        self._owner: int | None = None
-        self._depth = 0
-
-    def __enter__(self) -> None:
-        if self._owner != threading.get_ident():
-            with self._queue:
-                self._lock.acquire()
-            self._owner = threading.get_ident()
-        self._depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        if not self._depth:
-            self._owner = None
-            self._lock.release()
 
 
 class CompiledCalls:
