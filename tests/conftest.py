@@ -1,6 +1,8 @@
 import gc
 import os
+import uuid
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -13,6 +15,26 @@ settings.register_profile(
     "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("repeatable")
+
+
+@pytest.fixture(params=["gcs", "s3"])
+def store(request, monkeypatch):
+    """A mock of each object store."""
+    from object_store import ObjectStore
+
+    return ObjectStore(request.param).install(monkeypatch)
+
+
+@pytest.fixture(params=["local", "ram", "gcs", "s3"])
+def root(request, tmp_path, monkeypatch):
+    """A folder that does not exist yet, on each kind of file system."""
+    from object_store import ObjectStore
+
+    from tfrl.storage.paths import locate
+
+    if request.param in ("local", "ram"):
+        return tmp_path / "root" if request.param == "local" else locate(f"ram://{uuid.uuid4().hex}/root")
+    return ObjectStore(request.param).install(monkeypatch).root / "root"
 
 
 def pytest_collection_finish():

@@ -146,9 +146,8 @@ def test_guessed_spaces():
     assert Dataset(counting([3]) | {"actions": [10.0, 20.0, 12.0]}).action_space == box(1, low=10, high=20)
 
 
-@pytest.mark.parametrize("is_remote", [False, True])
-def test_a_saved_data_set_reads_back(is_remote, tmp_path):
-    path = f"ram://{tmp_path.name}" if is_remote else tmp_path
+def test_a_saved_data_set_reads_back(root):
+    path = str(root)
     random_data(box(1), box(1)).save(path)
     data = random_data(NESTED, spaces.Tuple([spaces.Discrete(3)]))
     data.save(path)

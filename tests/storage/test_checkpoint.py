@@ -1,18 +1,22 @@
 """A checkpoint folder under damage, a full disk and sudden death. None of this needs TensorFlow."""
 
+import hashlib
+import io
 import json
 import os
 import resource
 import signal
 import subprocess
 import sys
+import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
 from probes import assert_identical
 
 from tfrl import CheckpointError
-from tfrl.storage import checkpoint
+from tfrl.storage import archive, checkpoint
 
 ARRAYS = {"policy/weights": np.arange(6, dtype=np.float32).reshape(2, 3), "count": np.array(2**40)}
 
@@ -90,6 +94,64 @@ def test_a_manifest_past_the_limits_is_refused(folder, make_text, message):
     (folder / "manifest.json").write_text(make_text())
     with pytest.raises(CheckpointError, match=message):
         read(folder)
+
+
+def test_nesting_is_not_hidden_by_an_encoding(folder):
+    (folder / "manifest.json").write_text('["\\"",' + "[" * 200_000, encoding="utf-16-le")
+    with pytest.raises(CheckpointError, match="damaged"):
+        read(folder)
+
+
+def npy(shape, dtype="<f4", data=b""):
+    header = f"{{'descr': '{dtype}', 'fortran_order': False, 'shape': {shape}}}\n".encode()
+    return b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header + data
+
+
+def zipped(content, method=zipfile.ZIP_STORED, claimed=None):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as packed:
+        packed.writestr("a.npy", content)
+        if claimed is not None:
+            packed.filelist[0].file_size = packed.filelist[0].compress_size = len(content) + claimed
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param(zipped(npy((10**6, 10**6))), id="terabytes"),
+        pytest.param(zipped(npy((10**8,), data=bytes(8))), id="would fit in memory"),
+        pytest.param(zipped(npy((10**8,)), claimed=4 * 10**8), id="the zip agrees"),
+        pytest.param(zipped(npy((1,), "<U100000000")), id="one huge item"),
+        pytest.param(zipped(npy((10**12, 0))), id="empty rows"),
+        pytest.param(zipped(npy((-2, -1), data=bytes(8))), id="negative"),
+        pytest.param(zipped(npy((1,), "|O", bytes(8))), id="objects"),
+        pytest.param(zipped(npy((10**6,), data=bytes(4 * 10**6)), zipfile.ZIP_DEFLATED), id="compressed"),
+        pytest.param(zipped(npy("(" * 4000)), id="nested header"),
+        pytest.param(b"no zip", id="no zip"),
+    ],
+)
+def test_an_archive_that_declares_what_it_lacks_is_refused_before_anything_is_allocated(folder, monkeypatch, content):
+    monkeypatch.setattr(
+        archive, "write", lambda stream, _: stream.write(content) and hashlib.sha256(content).hexdigest()
+    )
+    checkpoint.write(folder, {}, {})
+    tracemalloc.start()
+    try:
+        with pytest.raises(CheckpointError, match=r"damaged: arrays-\w+.npz"), checkpoint.opened(folder):
+            pass
+        assert tracemalloc.get_traced_memory()[1] < 3e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_arrays_of_every_layout_read_back(folder):
+    grid = np.arange(6.0).reshape(2, 3)
+    arrays = {"turned": grid.T, "none": grid[:0], "thin": grid[:, :0], "text": np.array(["é", ""]), "one": np.array("")}
+    checkpoint.write(folder, {"number": 1}, arrays)
+    assert_identical(read(folder)[1], arrays)
+    np.savez(file := io.BytesIO(), **arrays)  # As the first release wrote them: `turned` in Fortran's order.
+    assert_identical({name: archive.Archive(file).whole(name) for name in arrays}, arrays)
+    assert_identical(archive.Archive(file).lazy("turned")[1:], grid.T[1:])
 
 
 def test_brackets_in_text_are_not_nesting(folder):

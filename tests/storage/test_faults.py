@@ -1,4 +1,4 @@
-"""Saves and exports under failing file operations, under each other, and on a file system without folders."""
+"""Saves and exports under failing file operations, under each other, on a disk, on ram:// and on object stores."""
 
 import builtins
 import contextlib
@@ -7,13 +7,13 @@ import io
 import multiprocessing
 import os
 import threading
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from object_store import ObjectStore
 from probes import assert_identical
 from savers import arrays_of, save_in_step
 
@@ -22,13 +22,9 @@ from tfrl.storage import atomic, checkpoint
 from tfrl.storage.paths import files_in, locate, read_bytes
 
 LOCAL_CALLS = ["open", "mkdir", "rename", "replace", "unlink", "rmdir", "link", "fsync", "listdir", "scandir", "chmod"]
-REMOTE_CALLS = ["GFile", "makedirs", "rename", "remove", "listdir"]
+REMOTE_CALLS = ["GFile", "makedirs", "rename", "remove", "listdir", "stat"]
 USERS = {"notes.txt": b"mine", "assets.extra/labels": b"a b", "variables/readme": b"mine too"}
-
-
-@pytest.fixture(params=["local", "ram"])
-def root(request, tmp_path):
-    return tmp_path / "root" if request.param == "local" else locate(f"ram://{uuid.uuid4().hex}")
+USERS |= {"graph.bak": b"begins as one of tfrl's does"}
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +60,8 @@ class Faults:
         calls += [(atomic, "_exchange", local)]
         calls += [(tf.io.gfile.GFile, name, remote) for name in ("write", "read", "close")]
         calls += [(tf.io.gfile, name, remote) for name in REMOTE_CALLS]
+        if ObjectStore.installed is not None:  # Each request, so that a rename may fail between its two halves.
+            calls = [(ObjectStore.installed, "before", remote)]
         with pytest.MonkeyPatch.context() as patch:
             for owner, name, make_error in calls:
                 patch.setattr(owner, name, self.fail_or(getattr(owner, name), make_error))
@@ -116,6 +114,8 @@ def test_each_operation_of_a_save_fails_in_turn(root, lasting):
     for number, succeeded in each_fault(lambda number: save(root, number), lasting):
         assert saved_number(root) in ((number,) if succeeded else (0, number))
         outcomes.add(saved_number(root) == number)
+        if ObjectStore.installed is not None:
+            ObjectStore.installed.wait_a_day()  # Only then do drafts count as abandoned.
         save(root, 0)
         assert len(contents(root)) == len(USERS) + 2 and USERS.items() <= contents(root).items()
     assert outcomes == {False, True}
@@ -137,6 +137,9 @@ def publish(tmp_path):
 
 
 @pytest.mark.medium
+@pytest.mark.parametrize(
+    "root", ["local", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("ram", "gcs", "s3"))], indirect=True
+)
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "for-good"])
 @pytest.mark.parametrize("earlier", [{}, model(1) | USERS], ids=["first", "again"])
 def test_each_operation_of_an_export_fails_in_turn(root, publish, earlier, lasting):
@@ -148,7 +151,8 @@ def test_each_operation_of_an_export_fails_in_turn(root, publish, earlier, lasti
         if lasting and not isinstance(root, Path) and found not in (earlier, new):
             # Without a rename of folders there is a moment with no model. Nothing is lost, or can be mistaken for one.
             assert "graph" not in found and not succeeded
-            kept = {name.split("/old/")[-1]: read_bytes(folder / name) for name in files_in(folder) if "/old/" in name}
+            staged = [name for name in files_in(folder.parent) if "/old/" in name]
+            kept = {name.split("/old/")[-1]: read_bytes(folder.parent / name) for name in staged}
             assert earlier.items() <= (found | kept).items()
         else:
             assert found == new if succeeded else found in (earlier, new)
@@ -201,7 +205,7 @@ def test_a_watcher_never_sees_half_a_model_while_two_export(tmp_path, publish):
         finally:
             done.set()
         watcher.result()
-    assert seen and all(names == {"graph", "variables", "notes.txt", "assets.extra"} for names in seen)
+    assert seen and all(names == {"graph", "graph.bak", "variables", "notes.txt", "assets.extra"} for names in seen)
     assert os.listdir(folder.parent) == ["model"]
 
 
@@ -281,6 +285,108 @@ def test_a_neighbour_with_a_longer_name_is_not_in_the_folder(root):
     save(root / "run", 1)
     checkpoint.remove(root / "run")
     assert not (root / "run").exists() and saved_number(root / "run2") == 2
+
+
+def save_padded(folder, number, size):
+    checkpoint.write(folder, {"number": number, "padding": "x" * size}, arrays_of(number))
+
+
+def each_moment(store, prepare, interloper, act):
+    """Calls `act` again and again, while another process runs `interloper` before each of its requests in turn."""
+    for moment in range(1, 500):
+        store.objects.clear()
+        store.wait(60)
+        prepare()
+        faults = Faults(moment, False, None)
+
+        def before(*_, faults=faults, moment=moment):
+            faults.count += 1
+            if faults.count == moment:
+                with store.as_another_process():
+                    interloper()
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(store, "before", before)
+            result = act()
+        if faults.count < moment:
+            return
+        yield result
+
+
+@pytest.mark.parametrize("sizes", [(900, 1), (1, 900), (700_000, 600_000)], ids=["shrinks", "grows", "large"])
+@pytest.mark.parametrize("has_looked", [False, True], ids=["at once", "after a look"])
+def test_a_load_gets_one_whole_save_whenever_another_process_saves(store, sizes, has_looked):
+    folder = store.root / "run"
+
+    def prepare():
+        with store.as_another_process():
+            save_padded(folder, 1, sizes[0])
+        assert not has_looked or tf.io.gfile.exists(f"{folder}/manifest.json")
+
+    def load():
+        start = store.waited
+        return saved_number(folder), store.waited - start
+
+    results = list(each_moment(store, prepare, lambda: save_padded(folder, 2, sizes[1]), load))
+    assert len(results) >= 2 and {number for number, _ in results} == {2}
+    assert has_looked or not any(waited for _, waited in results)
+
+
+def test_a_save_leaves_one_whole_checkpoint_whenever_another_process_saves(store):
+    folder, found = store.root / "run", set()
+    for _ in each_moment(store, lambda: save_padded(folder, 0, 900), lambda: save(folder, 1), lambda: save(folder, 2)):
+        found.add(saved_number(folder))
+    assert found == {1, 2}
+
+
+@pytest.mark.medium
+def test_an_export_leaves_no_mix_whenever_another_process_exports(store, publish, monkeypatch):
+    monkeypatch.setattr(atomic, "_move_lock", contextlib.nullcontext())  # Each process has its own.
+    folder, found = store.root / "model", []
+    for _ in each_moment(store, lambda: publish(folder, 1), lambda: publish(folder, 0), lambda: publish(folder, 2)):
+        found.append(contents(folder))
+    assert len(found) > 20 and all(each in (model(0), model(2)) for each in found)
+
+
+def test_a_server_sees_no_new_version_until_all_of_it_is_uploaded(store, publish):
+    seen = []
+
+    def look(verb, key):
+        version = {each.removeprefix("models/2/") for each in store.objects if each.startswith("models/2/")}
+        seen.append((verb == "put" and not key.endswith("/"), version))
+
+    store.before = look
+    publish(store.root / "models/2", 1)
+    assert [version for is_upload, version in seen if is_upload] == [set()] * len(model(1))
+    assert all(version >= model(1).keys() for _, version in seen if "graph" in version)
+    assert all(key.startswith("models/2/") for key in store.objects.keys() - {"models/"})
+
+
+def test_a_bucket_itself_can_be_the_folder(store, publish):
+    for number in (1, 2):
+        publish(store.root, number)
+    assert contents(store.root) == model(2)
+    with pytest.raises(tfrl.CheckpointError, match="no manifest.json"):
+        saved_number(store.root)
+
+
+def test_a_passing_error_never_makes_a_foreign_folder_seem_free(store):
+    folder = fill(store.root / "theirs", {"manifest.json": b"{}"})
+    for at in range(1, 12):
+        store.wait(60)
+        with Faults(at, False, None).applied(), pytest.raises(tfrl.CheckpointError):
+            save(folder, 1)
+        assert contents(folder) == {"manifest.json": b"{}"}
+
+
+def test_a_removed_checkpoint_leaves_a_users_files_and_room_for_the_next(root):
+    for users in ({}, USERS):
+        save(root, 1)
+        fill(root, users)
+        checkpoint.remove(root)
+        assert not (root / checkpoint.MANIFEST).exists()
+        save(root, 2)
+        assert saved_number(root) == 2 and users.items() <= contents(root).items()
 
 
 @pytest.mark.parametrize("path", ["nowhere://bucket/x", Path("nowhere://bucket/x")], ids=["text", "Path"])

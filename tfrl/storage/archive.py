@@ -4,16 +4,18 @@ import copy
 import functools
 import hashlib
 import io
+import math
 import operator
 import struct
 import zipfile
 from collections.abc import Iterable, Mapping
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from typing_extensions import Buffer
 
-from tfrl.storage.state import Array, Json, Large, LazyArray, State, array_name, pieces, row_bytes
+from tfrl.errors import CheckpointError
+from tfrl.storage.state import PIECE_BYTES, Array, Json, Large, LazyArray, State, array_name, pieces, row_bytes
 
 # What precedes an entry of a zip file. It ends with the lengths of two more fields.
 _ENTRY_HEADER = struct.Struct("<26xHH")
@@ -48,12 +50,51 @@ def write(stream: IO[bytes], arrays: Mapping[str, Array] | Iterable[tuple[str, A
     return hashing.digest.hexdigest()
 
 
+class _Entry(NamedTuple):
+    """An array's header, and where in the file its data begins."""
+
+    shape: tuple[int, ...]
+    is_transposed: bool
+    dtype: np.dtype
+    offset: int
+
+
+def _read_entries(stream: IO[bytes]) -> dict[str, _Entry]:
+    """Reads every array's header, and raises unless the file really holds as many bytes as they declare."""
+    size, entries = stream.seek(0, io.SEEK_END), {}
+    with zipfile.ZipFile(stream) as archive:
+        if sum(info.file_size for info in archive.infolist()) > size:
+            raise ValueError("it declares more bytes than it has")
+        for info in archive.infolist():
+            if info.compress_type != zipfile.ZIP_STORED or info.compress_size != info.file_size:
+                raise ValueError(f"{info.filename!r} is compressed")
+            with archive.open(info) as entry:
+                if np.lib.format.read_magic(entry) != (1, 0):
+                    raise ValueError(f"{info.filename!r} has an unknown version")
+                shape, is_transposed, dtype = np.lib.format.read_array_header_1_0(entry)
+                header_bytes = entry.tell()
+            # Rows of no bytes take no room, but whoever reads them makes something for each.
+            is_counted = min(shape, default=0) >= 0 and math.prod(shape[:1]) <= max(size, PIECE_BYTES)
+            if dtype.hasobject or not is_counted or math.prod(shape) * dtype.itemsize != info.file_size - header_bytes:
+                raise ValueError(f"{info.filename!r} declares {dtype} of shape {shape}, which it does not hold")
+            stream.seek(info.header_offset)
+            lengths = _ENTRY_HEADER.unpack(stream.read(_ENTRY_HEADER.size))
+            offset = stream.tell() + sum(lengths) + header_bytes
+            entries[info.filename.removesuffix(".npy")] = _Entry(shape, is_transposed, dtype, offset)
+    return entries
+
+
 class Archive:
-    """The arrays in an open .npz file."""
+    """The arrays in an open .npz file. A ValueError says that it is not one that `write` could have made."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._zip, self._prefix = stream, zipfile.ZipFile(stream), ""
-        self.names = [name.removesuffix(".npy") for name in self._zip.namelist()]
+        try:
+            self._stream, self._entries, self._prefix = stream, _read_entries(stream), ""
+        except (OSError, ValueError):
+            raise
+        except Exception as error:  # NumPy parses a header as Python, and neither it nor `zipfile` lists its errors.
+            raise ValueError(f"it is no archive of arrays ({type(error).__name__})") from error
+        self.names = list(self._entries)
 
     def under(self, prefix: str) -> "Archive":
         """The arrays that were `prefixed` with this."""
@@ -78,25 +119,22 @@ class Archive:
 
     def whole(self, name: str) -> np.ndarray:
         """Reads the array `name` into memory."""
-        with self._zip.open(f"{self._prefix}{name}.npy") as entry:
-            return np.lib.format.read_array(entry, allow_pickle=False)
+        shape, is_transposed, dtype, offset = self._entries[self._prefix + name]
+        return self._read(offset, shape[::-1], dtype).T if is_transposed else self._read(offset, shape, dtype)
 
     def lazy(self, name: str) -> Array:
         """An array that is read as it is sliced, for as long as the file is open."""
-        info = self._zip.getinfo(f"{self._prefix}{name}.npy")
-        with self._zip.open(info) as entry:
-            if info.compress_type != zipfile.ZIP_STORED or np.lib.format.read_magic(entry) != (1, 0):
-                return self.whole(name)
-            shape, is_transposed, dtype = np.lib.format.read_array_header_1_0(entry)
-            header_bytes = entry.tell()
-        if is_transposed or dtype.hasobject or not shape:
+        shape, is_transposed, dtype, offset = self._entries[self._prefix + name]
+        if is_transposed or not shape:
             return self.whole(name)
-        self._stream.seek(info.header_offset)
-        lengths = _ENTRY_HEADER.unpack(self._stream.read(_ENTRY_HEADER.size))
-        offset = self._stream.tell() + sum(lengths) + header_bytes
-        return LazyArray(shape, dtype, functools.partial(self._read, offset, np.empty((0, *shape[1:]), dtype)))
+        row = math.prod(shape[1:]) * dtype.itemsize
+        return LazyArray(
+            shape, dtype, lambda start, stop: self._read(offset + start * row, (stop - start, *shape[1:]), dtype)
+        )
 
-    def _read(self, offset: int, like: np.ndarray, start: int, stop: int) -> np.ndarray:
-        self._stream.seek(offset + start * row_bytes(like))
-        data = self._stream.read((stop - start) * row_bytes(like))
-        return np.frombuffer(data, like.dtype).reshape(stop - start, *like.shape[1:])
+    def _read(self, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+        self._stream.seek(offset)
+        if self._stream.readinto(data) != len(data):  # type: ignore[attr-defined]
+            raise CheckpointError("The file of arrays is damaged: it ends in the middle of one.")
+        return np.ndarray(shape, dtype, data)

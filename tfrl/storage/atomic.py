@@ -5,6 +5,8 @@ New content is first written under a temporary name, as a draft, and then rename
 
 import contextlib
 import ctypes
+import errno
+import hashlib
 import os
 import re
 import secrets
@@ -12,7 +14,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, TypeAlias
 
@@ -24,6 +26,7 @@ from tfrl.storage.state import PIECE_BYTES
 OwnFiles: TypeAlias = Callable[[AnyPath], set[str]]
 
 _ABANDONED_AFTER_S = 24 * 3600
+_MOST_TRIES = 3
 _DRAFT_FOLDER = re.compile(r"\.tfrl-[0-9a-f]{16}")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's fcntl.h and fs.h. macOS's RENAME_SWAP is 2 as well.
 _move_lock = threading.Lock()
@@ -68,7 +71,7 @@ def sync_folder(folder: AnyPath) -> None:
 
 def replace_file(file: AnyPath, content: bytes) -> None:
     """Replaces `file` by one that holds `content`, in one step."""
-    draft = file.parent / f".{file.name}-{new_token()}"
+    draft = file.parent / f".tfrl-{new_token()}.tmp"  # With the file's name in it, TensorBoard might read it.
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with creating(draft) as stream:
@@ -107,16 +110,36 @@ def replace_files(source: Path, folder: AnyPath, last: str, own_files: OwnFiles)
     """
     try:
         folder = folder.resolve()
-        if not (isinstance(folder, Path) and _swap_in(source, folder, own_files)):
-            with _move_lock:
+        if isinstance(folder, Path) and _swap_in(source, folder, own_files):
+            return
+        with _move_lock:
+            # Other processes cannot be locked out. Whoever moves a file last sees whether the result is a mix.
+            for _ in range(_MOST_TRIES):
                 _move_in(source, folder, last, own_files)
+                if not _differs(source, folder):
+                    return
     except OSError as error:
         raise WriteError(f"Could not write {folder}: {error}. An earlier version there is kept.") from error
+    raise WriteError(f"Another process keeps writing to {folder}, which may now hold files of both. Write it again.")
 
 
 def is_unfinished(folder: AnyPath) -> bool:
     """Whether files are being moved into a folder, or were when their writer was killed."""
-    return any(_DRAFT_FOLDER.fullmatch(entry.name) for entry in folder.iterdir())
+    return bool(_drafts_of(folder))
+
+
+def _draft_place(folder: AnyPath) -> tuple[AnyPath, str]:
+    """Where files wait to be moved into `folder`: a folder, and the start of a name in it.
+
+    On an object store that is beside it, since a server would take any file in it for the start of a new version.
+    Locally, files are only moved one by one where there may be no room beside it, as at a mount point.
+    """
+    return (folder, "") if isinstance(folder, Path) else (folder.parent, f".{folder.name}")
+
+
+def _drafts_of(folder: AnyPath) -> list[AnyPath]:
+    place, start = _draft_place(folder)
+    return [each for each in place.iterdir() if re.fullmatch(re.escape(start) + _DRAFT_FOLDER.pattern, each.name)]
 
 
 def _swap_in(source: Path, folder: Path, own_files: OwnFiles) -> bool:
@@ -142,7 +165,7 @@ def _swap_in(source: Path, folder: Path, own_files: OwnFiles) -> bool:
             if not folder.is_dir():
                 raise
             try:
-                with _locked(folder.parent):  # Or the files of another exporter could pass as a user's.
+                with locked(folder.parent):  # Or the files of another exporter could pass as a user's.
                     _link_all(folder, draft, new | own_files(folder))
                     if not _exchange(draft, folder):
                         return False
@@ -163,7 +186,7 @@ def _swap_in(source: Path, folder: Path, own_files: OwnFiles) -> bool:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Locks the folder itself, so that no lock file is left in it. The lock ends with its process."""
     if sys.platform == "win32":
         raise OSError("Windows cannot lock a folder.")
@@ -211,40 +234,57 @@ def _remove_old(old: Path, folder: Path, own: set[str], rescue: bool = True) -> 
 
 
 def _move_in(source: Path, folder: AnyPath, last: str, own_files: OwnFiles) -> None:
-    """Uploads all the files, then renames them one by one, and undoes the renames if one fails."""
-    draft, is_new = folder / f".tfrl-{new_token()}", not folder.exists()
-    new = sorted(files_in(source), key=lambda name: name == last)
-    moves: list[tuple[AnyPath, AnyPath]] = []
-    may_discard = True
+    """Stages the new files and copies of the old, and then changes them over. If that fails, the old come back."""
+    place, start = _draft_place(folder)
+    draft, is_new = place / f"{start}.tfrl-{new_token()}", not folder.exists()
+    new, may_discard = set(files_in(source)), True
+
+    def put(staged: AnyPath, names: Iterable[str]) -> None:
+        for name in sorted(old | new, key=lambda name: name != last):
+            (folder / name).unlink(missing_ok=True)
+        for name in sorted(names, key=lambda name: name == last):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (staged / name).replace(folder / name)
+
     try:
         for name in new:
             copy(source / name, draft / "new" / name)
-        old = sorted(own_files(folder) | {name for name in new if (folder / name).exists()}, key=lambda n: n != last)
-        plan = [(folder / name, draft / "old" / name) for name in old]
-        plan += [(draft / "new" / name, folder / name) for name in new]
+        old = set()
+        for name in own_files(folder) | {name for name in new if (folder / name).exists()}:
+            with contextlib.suppress(FileNotFoundError):  # GCS remembers for a while what another process removed.
+                copy(folder / name, draft / "old" / name)  # On S3 a rename would take a user's "name.bak" along.
+                old.add(name)
         may_discard = False
         try:
-            for origin, target in plan:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                moves.append((origin, target))
-                origin.replace(target)
+            put(draft / "new", new)
         except BaseException:
-            for origin, target in reversed(moves):
-                if target.exists() and not origin.exists():
-                    target.replace(origin)
+            put(draft / "old", old)
             may_discard = True  # Had that failed too, `draft` would hold the only copy of the earlier version.
             raise
         may_discard = True
         sync_folder(folder)
         with contextlib.suppress(OSError):
-            for other in folder.iterdir():
-                if _DRAFT_FOLDER.fullmatch(other.name) and all(is_abandoned(other / each) for each in files_in(other)):
+            for other in _drafts_of(folder):
+                if all(is_abandoned(other / each) for each in files_in(other)):
                     _discard(other)
     finally:
         if may_discard:
             _discard(draft)
             if is_new:
                 prune(folder)
+
+
+def _differs(source: Path, folder: AnyPath) -> bool:
+    """Whether a file in `folder` is known not to be its namesake in `source`."""
+
+    def digest(file: AnyPath) -> bytes:
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").digest()  # type: ignore[arg-type]
+
+    try:
+        return any(digest(source / name) != digest(folder / name) for name in files_in(source))
+    except OSError as error:
+        return error.errno == errno.ESTALE  # It has shrunk. One that is missing is being replaced by another writer.
 
 
 def _discard(draft: AnyPath) -> None:

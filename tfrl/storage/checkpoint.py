@@ -14,7 +14,6 @@ import json
 import re
 import shutil
 import tempfile
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -30,6 +29,7 @@ from tfrl.storage.state import PIECE_BYTES, Array, Json
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 16 * 2**20
 MAX_MANIFEST_DEPTH = 64
+_ONE_REQUEST_BYTES = 2**19  # What TensorFlow fetches from S3 at a time.
 _ARRAYS = re.compile(r"arrays-([0-9a-f]{16})\.npz")
 _ANY_FORMAT = re.compile(rb'"format": "tfrl [a-z ]+"')
 _DRAFT = re.compile(r"(?:arrays|manifest)-([0-9a-f]{16})\.tmp")
@@ -123,8 +123,12 @@ def _tokens(folder: AnyPath, pattern: re.Pattern[str]) -> set[str]:
 
 
 def _manifest_text(folder: AnyPath) -> bytes:
+    """The manifest's bytes, if there is one. To ask first whether there is would make GCS remember its size."""
     try:
-        return read_bytes(folder / MANIFEST, MAX_MANIFEST_BYTES + 1)
+        earlier, text = b"", read_bytes(folder / MANIFEST, MAX_MANIFEST_BYTES + 1)
+        while not isinstance(folder, Path) and len(text) >= _ONE_REQUEST_BYTES and text != earlier:
+            earlier, text = text, read_bytes(folder / MANIFEST, MAX_MANIFEST_BYTES + 1)  # It may be of two saves.
+        return text
     except (FileNotFoundError, NotADirectoryError):
         return b""
 
@@ -136,7 +140,9 @@ def _remove_stale(folder: AnyPath, overtaken: set[str], keep_live: bool = True) 
             # An object store renames by copying, and a copy that has begun outlives its source.
             if isinstance(folder, Path) or all(atomic.is_abandoned(f) for f in _drafts(folder, token) if f.exists()):
                 _remove_drafts(folder, token)
-    settled = [token for token in _tokens(folder, _ARRAYS) if not _drafts(folder, token)[1].exists()]
+    # A listing is no snapshot, so the drafts must come from a later one than the arrays.
+    arrays, names = _tokens(folder, _ARRAYS), {entry.name for entry in folder.iterdir()}
+    settled = [token for token in arrays if f"arrays-{token}.npz" in names and f"manifest-{token}.tmp" not in names]
     live = read_bytes(folder / MANIFEST) if keep_live else b""
     for token in settled:
         if f"arrays-{token}.npz".encode() not in live:
@@ -156,6 +162,14 @@ def remove(path: PathLike) -> None:
             folder.rmdir()
 
 
+def move(folder: AnyPath, target: AnyPath) -> None:
+    """Moves a checkpoint's own files to the folder `target`. If that fails halfway, calling it again finishes it."""
+    atomic.replace_file(target / MANIFEST, read_bytes(folder / MANIFEST))
+    for token in _tokens(folder, _ARRAYS):
+        (folder / f"arrays-{token}.npz").replace(target / f"arrays-{token}.npz")
+    remove(folder)
+
+
 def check_replaceable(path: PathLike, kind: Kind = CHECKPOINT) -> None:
     """Raises unless `path` is free, empty, a checkpoint, or holds what is left of one."""
     folder = locate(path)
@@ -164,7 +178,7 @@ def check_replaceable(path: PathLike, kind: Kind = CHECKPOINT) -> None:
     if folder.is_dir():
         names = [entry.name for entry in folder.iterdir()]
         is_own = [bool(_ARRAYS.fullmatch(name) or _DRAFT.fullmatch(name)) for name in names]
-        start = read_bytes(folder / MANIFEST, 64) if (folder / MANIFEST).is_file() else b""
+        start = _manifest_text(folder)[:64] if MANIFEST in names else b""
         if f'"format": "{kind.format}"'.encode() in start:
             return
         if not names or (any(is_own) and not _ANY_FORMAT.search(start)):
@@ -176,14 +190,13 @@ def read_manifest(path: PathLike, kind: Kind = CHECKPOINT) -> Json:
     """The manifest in the folder `path`, once its `kind`, version and checksum have been checked."""
     folder = locate(path)
     try:
-        if not (folder / MANIFEST).is_file():
+        if not (text := _manifest_text(folder)) and not (folder / MANIFEST).is_file():
             nearby = (folder / "checkpoint", folder.parent, folder.parent / "checkpoint") if folder.exists() else ()
             hint = next((f" Did you mean {each}?" for each in nearby if (each / MANIFEST).is_file()), "")
             state = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
             raise CheckpointError(f"{folder} is not a {kind.noun}: {state}.{hint}")
-        text = _manifest_text(folder)
         _check_limits(text, folder)
-        manifest = json.loads(text)
+        manifest = json.loads(text.decode("utf-8-sig"))  # In another encoding, its depth would not have been counted.
     except CheckpointError:
         raise
     except OSError as error:
@@ -246,7 +259,7 @@ def _open_arrays(folder: AnyPath, manifest: Json, resources: contextlib.ExitStac
         if digest.hexdigest() != manifest["arrays"]["sha256"]:
             raise ValueError("it is truncated or altered, and fails its checksum")
         return archive.Archive(stream)
-    except (FileNotFoundError, LookupError, TypeError, ValueError, zipfile.BadZipFile) as error:
+    except (FileNotFoundError, LookupError, TypeError, ValueError) as error:
         noun = manifest["format"].removeprefix("tfrl ")
         raise CheckpointError(f"The {noun} {folder} is damaged: {name}: {error}.") from error
     except OSError as error:

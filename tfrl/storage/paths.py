@@ -7,6 +7,7 @@ import io
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from types import ModuleType
@@ -21,6 +22,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 # One slash is enough, since `Path("gs://bucket")` drops the other. One letter is a Windows drive.
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://?(.*)", re.DOTALL)
+_SIZE_CACHED_S = 5  # For this long, TensorFlow takes a file on GCS that has shrunk for one that was cut off.
 
 
 class SchemeError(CheckpointError, ConfigError):
@@ -35,7 +37,7 @@ def _gfile() -> Iterator[ModuleType]:
     try:
         yield tf.io.gfile
     except tf.errors.OpError as error:
-        code = errno.ENOENT if isinstance(error, tf.errors.NotFoundError) else errno.EIO
+        code = {tf.errors.NOT_FOUND: errno.ENOENT, tf.errors.INTERNAL: errno.ESTALE}.get(error.error_code, errno.EIO)
         raise OSError(code, error.message or os.strerror(code)) from error
 
 
@@ -75,6 +77,7 @@ class _RemoteFile(io.RawIOBase):
 class RemoteStat(NamedTuple):
     st_size: int
     st_mtime: float
+    is_dir: bool
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -102,7 +105,8 @@ class RemotePath:
 
     @property
     def parent(self) -> "RemotePath":
-        return RemotePath(self.scheme, self.key.parent)
+        is_bucket = len(self.key.parts) == 1 and self.scheme != "ram"  # What lies beside it is somebody else's.
+        return self if is_bucket else RemotePath(self.scheme, self.key.parent)
 
     def resolve(self) -> "RemotePath":
         return self
@@ -111,32 +115,38 @@ class RemotePath:
         return False
 
     def exists(self) -> bool:
-        with _gfile() as gfile:
-            return gfile.exists(str(self)) and (not gfile.isdir(str(self)) or self.is_dir())
+        return self._find() is not None
 
     def is_dir(self) -> bool:
-        with _gfile() as gfile:
-            if not gfile.isdir(str(self)):
-                return False
-            # ram:// goes by prefixes: beside a "run2", there seems to be a folder "run" that holds a "2".
-            is_sure = self.scheme != "ram" or not self.name or self.name in gfile.listdir(str(self.parent))
-        return is_sure or any(self.iterdir())
+        return (found := self._find()) is not None and found.is_dir
 
     def is_file(self) -> bool:
-        return self.exists() and not self.is_dir()
+        return (found := self._find()) is not None and not found.is_dir
+
+    def _find(self) -> RemoteStat | None:
+        """Not gfile's `isdir`, which answers False to any error. A miss is asked twice, since S3 hides errors so."""
+        for _ in range(2):
+            with contextlib.suppress(FileNotFoundError):
+                found = self.stat()
+                if self.scheme != "ram" or not found.is_dir or not self.name:
+                    return found
+                # ram:// goes by prefixes: beside a "run2", there seems to be a folder "run" that holds a "2".
+                is_real = self.name in _names(self.parent) or any((self / name).exists() for name in _names(self))
+                return found if is_real else None
+        return None
 
     def stat(self) -> RemoteStat:
         with _gfile() as gfile:
             found = gfile.stat(str(self))
-        return RemoteStat(found.length, found.mtime_nsec / 1e9)
+        return RemoteStat(found.length, found.mtime_nsec / 1e9, found.is_directory)
 
     def iterdir(self) -> Iterator["RemotePath"]:
-        with _gfile() as gfile:
-            names = {name.rstrip("/") for name in gfile.listdir(str(self))} - {"", "."}
-        return (self / name for name in sorted(names) if self.scheme != "ram" or (self / name).exists())
+        """What is in this folder. One that is missing is empty: on an object store, it goes with its last file."""
+        names = _names(self) if self.is_dir() else []
+        return (self / name for name in names if self.scheme != "ram" or (self / name).exists())
 
     def open(self, mode: str) -> IO[bytes]:
-        """For "rb", "ab", or "xb" with a name that nothing else has."""
+        """For "rb", or for "xb" with a name that nothing else has."""
         stream = _RemoteFile(str(self), mode.replace("x", "w"))
         return io.BufferedReader(stream) if mode == "rb" else io.BufferedWriter(stream)
 
@@ -146,8 +156,14 @@ class RemotePath:
                 gfile.makedirs(str(self))
 
     def replace(self, target: PathLike) -> None:
-        with _gfile() as gfile:
-            gfile.rename(str(self), str(target), overwrite=True)
+        """Renames this file. On S3, so does every file whose name begins with its name: use it on unique names."""
+        if self.stat().st_size:  # S3 would pass over a missing file in silence.
+            with _gfile() as gfile:
+                gfile.rename(str(self), str(target), overwrite=True)
+        else:  # And it cannot rename an empty one.
+            locate(target).unlink(missing_ok=True)
+            locate(target).open("xb").close()
+            self.unlink()
 
     def unlink(self, missing_ok: bool = False) -> None:
         with contextlib.suppress(*[FileNotFoundError] * missing_ok), _gfile() as gfile:
@@ -159,6 +175,14 @@ class RemotePath:
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), str(self))
         with _gfile() as gfile:
             gfile.remove(str(self) if self.scheme == "ram" else f"{self}/")  # The entry that stands for the folder.
+
+
+def _names(folder: RemotePath) -> list[str]:
+    try:
+        with _gfile() as gfile:
+            return sorted({name.rstrip("/") for name in gfile.listdir(str(folder))} - {"", "."})
+    except FileNotFoundError as error:  # `listdir` says so for any error, and the caller has just seen the folder.
+        raise OSError(errno.EIO, f"{folder} could not be listed") from error
 
 
 AnyPath: TypeAlias = Path | RemotePath
@@ -192,7 +216,18 @@ def files_in(folder: AnyPath, prefix: str = "") -> Iterator[str]:
 
 
 def read_bytes(file: AnyPath, limit: int = sys.maxsize) -> bytes:
-    """The content of `file`, up to `limit` bytes."""
+    """The content of `file`, up to `limit` bytes. If what is cached of it is out of date, this waits that out."""
+    for _ in range(2 * _SIZE_CACHED_S):
+        try:
+            return _read_once(file, limit)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        time.sleep(1)
+    return _read_once(file, limit)
+
+
+def _read_once(file: AnyPath, limit: int) -> bytes:
     content = bytearray()  # In pieces, because `read(limit)` would allocate all of `limit` first.
     with file.open("rb") as stream:
         while piece := stream.read(min(limit - len(content), PIECE_BYTES)):
