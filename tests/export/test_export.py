@@ -8,14 +8,12 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import onnxruntime
 import pytest
 import tensorflow as tf
 import tree
-from ai_edge_litert.interpreter import Interpreter
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
-from loaders import in_cpp_loader
+from loaders import in_cpp_loader, load_edge
 
 import tfrl
 from tfrl import registry
@@ -198,21 +196,26 @@ def test_there_is_no_python_op_and_no_xla_attribute(served, name):
     assert not [attribute for attribute in served[name]["attributes"] if "xla" in attribute.lower()]
 
 
+def with_by_row(layouts):
+    return layouts | {f"{name}_by_row": (inputs, [*outputs, "valid"]) for name, (inputs, outputs) in layouts.items()}
+
+
 def test_signatures_and_their_tensors_have_the_promised_names(served):
     layouts = {name: result["signatures"] for name, result in served.items()}
     plain = {"serving_default": (["obs"], ["actions"]), "explore": (["obs"], ["action_logp", "action_prob", "actions"])}
-    assert layouts["PPO"] == layouts["VPG"] == plain
+    assert layouts["PPO"] == layouts["VPG"] == with_by_row(plain)
     scoring = plain | {"scores": (["obs"], ["scores"])}
-    assert layouts["DQN"] == layouts["ApexDQN"] == scoring
+    assert layouts["DQN"] == layouts["ApexDQN"] == with_by_row(scoring)
     scoring["slate"] = (["obs"], ["action_prob", "actions"])
-    by_row = {f"{name}_by_row": (inputs, [*outputs, "valid"]) for name, (inputs, outputs) in scoring.items()}
-    assert layouts["LinUCB"] == layouts["LinTS"] == scoring | by_row
+    assert layouts["LinUCB"] == layouts["LinTS"] == with_by_row(scoring)
     assert layouts["SAC"]["explore"] == (["obs"], ["action_logp", "actions"])
     state_in, state_out = ([f"state_{way}_{index}" for index in range(2)] for way in ("in", "out"))
     inputs = ["obs_action_mask", "obs_image", "obs_parts_0", "obs_parts_1", *state_in]
-    assert layouts["nested"] == {
+    acting = {
         "serving_default": (inputs, ["actions_gear", "actions_thrust", *state_out]),
         "explore": (inputs, ["action_logp", "actions_gear", "actions_thrust", *state_out]),
+    }
+    assert layouts["nested"] == with_by_row(acting) | {
         "initial_state": (["batch_size"], state_in),
         "initial_state_by_row": (["rows"], state_in),
     }
@@ -239,15 +242,6 @@ def test_exploration_is_fair_and_differs_between_loads(served):
     assert first[: len(second)] != second
 
 
-def load_edge(file):
-    if file.suffix == ".tflite":
-        runner = Interpreter(model_path=str(file)).get_signature_runner()
-        return lambda inputs: runner(**inputs)
-    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
-
-
 # Ape-X and DDPG act with the same networks as DQN and TD3.
 @pytest.mark.parametrize("name", [name for name in MAKERS if name not in ("ApexDQN", "ApexDDPG", "DDPG", "uniform")])
 @pytest.mark.parametrize(("format", "suffix"), [("onnx", ".onnx"), ("litert", ".tflite")])
@@ -259,6 +253,7 @@ def test_edge_runtimes_match_the_live_policy(policies, episodes, tmp_path, name,
         got = []
         for inputs in steps:
             got.append(run(inputs | state))
+            assert got[-1].pop("valid").tolist() == [True] * size
             state = {key: got[-1][key.replace("_in_", "_out_")] for key in state}
         assert_same(got, expected)
 

@@ -58,13 +58,8 @@ def request(model, rows):
     }[model]
 
 
-BANDIT = [name + ending for name in ("serving_default", "explore", "scores", "slate") for ending in ("", "_by_row")]
-SIGNATURES = {
-    "plain": ["serving_default", "explore", "scores"],
-    "recurrent": ["serving_default", "explore"],
-    "arms": BANDIT,
-    "items": BANDIT,
-}
+NAMES = [name + ending for name in ("serving_default", "explore", "scores", "slate") for ending in ("", "_by_row")]
+SIGNATURES = {"plain": NAMES[:6], "recurrent": NAMES[:4], "arms": NAMES, "items": NAMES}
 
 
 @pytest.mark.medium

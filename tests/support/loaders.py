@@ -64,6 +64,19 @@ def in_tf2(calls):
     return {path: [attempt(call, models[path], *each) for each in requests] for path, requests in calls.items()}
 
 
+def load_edge(file):
+    """An ONNX or LiteRT file, as a function from named inputs to named outputs."""
+    import onnxruntime
+    from ai_edge_litert.interpreter import Interpreter
+
+    if file.suffix == ".tflite":
+        runner = Interpreter(model_path=str(file)).get_signature_runner()
+        return lambda inputs: runner(**inputs)
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
 def attempt(function, *arguments):
     try:
         return function(*arguments)

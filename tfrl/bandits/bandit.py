@@ -25,9 +25,7 @@ from tfrl.bandits.locking import Turns
 from tfrl.bandits.regression import OVERFLOW_ADVICE, REGRET, Regression
 from tfrl.bandits.serving import (
     SCORES,
-    SLATE,
     CompiledCalls,
-    RequestGuard,
     draw_slates,
     next_slot_probabilities,
 )
@@ -36,6 +34,7 @@ from tfrl.bandits.tables import SCHEMA_KEY, ColumnName, LogSchema, RawValue, Tab
 from tfrl.config import Config, Option, merge
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError, DataError, NonFiniteError
+from tfrl.export.guard import SLATE
 from tfrl.export.signatures import Endpoint
 from tfrl.export.writing import destination
 from tfrl.models.layers import portable_convolutions
@@ -448,9 +447,11 @@ class Bandit(Scores[ConfigT]):
 
     def _endpoints(self) -> dict[str, Endpoint]:
         def slate(obs: Nest, state: list[tf.Tensor]) -> Columns:
-            drawn = draw_slates(self.parts, obs, size, explore=True)
-            return {name: drawn[name] for name in ("actions", "action_prob")}
+            return draw_slates(self.parts, obs, size, explore=True)
 
         size = self.__slate_size or min(_DEFAULT_SLATE_SIZE, int(self.action_space.n))
-        endpoints = RequestGuard(self.codec, self._scores).around(super()._endpoints() | {SLATE: slate})
+        return super()._endpoints() | {SLATE: slate}
+
+    def _served_endpoints(self) -> dict[str, Endpoint]:
+        endpoints = super()._served_endpoints()
         return self.codec.on_raw_columns(endpoints) if isinstance(self.codec, TableCodec) else endpoints

@@ -34,6 +34,7 @@ class BanditCodec(Codec):
     """
 
     float_dtype = np.float64
+    largest_input = 1e150  # The squares of features must fit float64.
     action_space: DiscreteSpace
 
     def __init__(self, observation_space: gym_spaces.Space, action_space: DiscreteSpace) -> None:

@@ -1,4 +1,4 @@
-"""What a bandit needs to answer requests: compiled calls, slates, and the checks inside an export."""
+"""What a bandit needs to answer requests: compiled calls and slates."""
 
 from collections.abc import Callable, Hashable
 from typing import cast
@@ -7,20 +7,17 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
-from tfrl.bandits.encoding import ITEM_KEY, BanditCodec, CandidateCodec, take_rows
+from tfrl.bandits.encoding import BanditCodec, CandidateCodec, take_rows
 from tfrl.bandits.exploration import ArmExploration
 from tfrl.bandits.linear import NODES, ArmDistribution
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.export.signatures import BY_ROW, Endpoint
 from tfrl.graph import seeds
 from tfrl.graph.compilation import BUDGET, Compiled, Compiler, size_of
 from tfrl.nests import Columns, Nest
 from tfrl.policy.parts import Parts
-from tfrl.spaces import MASK_KEY
 
 _STATIC_BATCH_SIZES = {1, 256, 512, 1024, 2048}
 
-SLATE = "slate"
 SCORES = "action_dist_inputs"  # The column [B, K] that every answer has, so that overflow can be refused.
 
 
@@ -125,70 +122,3 @@ def next_slot_probabilities(parts: Parts, obs: Nest, before: tf.Tensor, explore:
     dist, exploration = among(left), cast(ArmExploration, parts.actor.exploration)
     probs = exploration.probabilities(dist) if explore else tf.one_hot(dist.mode(), count, dtype=tf.float64)
     return {"probs": tf.where(left, probs, 0.0), SCORES: scores}
-
-
-class RequestGuard:
-    """Checks requests inside an export, which has no Python to do it. The argmax of NaN scores would be arm 0.
-
-    Args:
-        codec: The bandit's encoder.
-        scores: A tensor function from raw observations and a state to scores [B, K].
-    """
-
-    def __init__(self, codec: BanditCodec, scores: Callable[[Nest, list[tf.Tensor]], tf.Tensor]) -> None:
-        self._codec, self._scores = codec, scores
-        self._no_answer = {"actions": codec.no_arm, "action_logp": -np.inf}
-
-    def around(self, endpoints: dict[str, Endpoint]) -> dict[str, Endpoint]:
-        """Wraps each endpoint twice: one refuses a request with a bad row, and one answers its other rows."""
-        refusing = {name: self._refusing(endpoint, name != SLATE) for name, endpoint in endpoints.items()}
-        return refusing | {name + BY_ROW: self._by_row(endpoint) for name, endpoint in endpoints.items()}
-
-    def _refusing(self, endpoint: Endpoint, needs_choice: bool) -> Endpoint:
-        def serve(obs: Nest, state: list[tf.Tensor]) -> Columns:
-            obs = self._with_matching_mask(obs)
-            is_finite, has_choice = self._check_rows(obs, state)
-            conditions = {"obs holds NaN or infinity.": is_finite}
-            conditions |= {"A row of obs has no candidates.": has_choice} if needs_choice else {}
-            return endpoint(_asserted(conditions, obs), state)
-
-        return serve
-
-    def _by_row(self, endpoint: Endpoint) -> Endpoint:
-        def serve(obs: Nest, state: list[tf.Tensor]) -> Columns:
-            obs = self._with_matching_mask(obs)
-            valid = tf.logical_and(*self._check_rows(obs, state))
-            # Ones are finite as features, and allow every arm as a mask, so no op of the endpoint meets a bad row.
-            outputs = endpoint(nests.map_leaves(lambda leaf: _filled(leaf, valid, 1), obs), state)
-            answers = {name: _filled(each, valid, self._no_answer.get(name, 0)) for name, each in outputs.items()}
-            return answers | {"valid": valid}
-
-        return serve
-
-    def _check_rows(self, obs: Nest, state: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns, for each row, whether its features and scores are finite, and whether it allows an arm."""
-        scores, mask = self._scores(obs, state), self._codec.encode_mask(obs)
-        has_choice = tf.shape(scores)[1] > 0 if mask is None else tf.reduce_any(mask, 1)
-        # A user's model may turn NaN into a number, so what it is given is looked at too.
-        parts = [tf.math.is_finite(each) for each in (scores, *nests.flatten(self._codec.encode_obs(obs)))]
-        return tf.reduce_all([tf.reduce_all(each, list(range(1, each.shape.rank))) for each in parts], 0), has_choice
-
-    def _with_matching_mask(self, obs: Nest) -> Nest:
-        """The number of items is free, so the signature's shapes do not tie the mask's width to it."""
-        if not (isinstance(self._codec, CandidateCodec) and MASK_KEY in obs):
-            return obs
-        matches = tf.equal(tf.shape(obs[ITEM_KEY])[1], tf.shape(obs[MASK_KEY])[1])
-        return _asserted({f"obs_{MASK_KEY} needs one entry for each item of obs_{ITEM_KEY}.": matches}, obs)
-
-
-def _asserted(conditions: dict[str, tf.Tensor], obs: Nest) -> Nest:
-    """Returns `obs`, made to fail at run time if any of the `conditions` is false. Their keys are the messages."""
-    checks = [tf.raw_ops.Assert(condition=tf.reduce_all(holds), data=[text]) for text, holds in conditions.items()]
-    with tf.control_dependencies(checks):
-        return nests.map_leaves(tf.identity, obs)
-
-
-def _filled(rows: tf.Tensor, valid: tf.Tensor, filler: float) -> tf.Tensor:
-    """Replaces the `rows` that are not `valid` [B] by `filler`."""
-    valid = tf.reshape(valid, [-1] + [1] * (rows.shape.rank - 1))
-    return tf.where(valid, rows, tf.cast(filler, rows.dtype))

@@ -44,6 +44,8 @@ class TableSpace(gym_spaces.Dict):
 class TableCodec(BanditCodec):
     """Reads tables into cells, encodes those as features, and converts between item ids and arms."""
 
+    takes_missing = True
+
     def use_spaces(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
         assert isinstance(observation_space, TableSpace)
         super().use_spaces(observation_space, action_space)

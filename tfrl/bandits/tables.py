@@ -23,7 +23,7 @@ import tensorflow as tf
 
 from tfrl.bandits.encoding import as_columns
 from tfrl.errors import CheckpointError, ConfigError, DataError, suggest
-from tfrl.export.signatures import plain_name
+from tfrl.export.signatures import plain_names
 from tfrl.nests import Nest
 from tfrl.spaces.checks import refuse
 
@@ -360,10 +360,7 @@ class LogSchema:
     @functools.cached_property
     def inputs(self) -> dict[str, ColumnSpec]:
         """The columns by their input names in an export. Names that would clash end in the column's index."""
-        keys = [plain_name(str(each.name)) for each in self.columns]
-        while (counts := collections.Counter(map(str.lower, keys))).total() > len(counts):
-            keys = [f"{key}_{place}" if counts[key.lower()] > 1 else key for place, key in enumerate(keys)]
-        return dict(zip(keys, self.columns, strict=True))
+        return dict(zip(plain_names(str(each.name) for each in self.columns), self.columns, strict=True))
 
     @functools.cached_property
     def _arms(self) -> dict[str, int]:

@@ -34,6 +34,8 @@ class Codec:
     """
 
     float_dtype: type = np.float32  # Of rewards and other real-valued columns.
+    largest_input = float(np.finfo(np.float32).max)  # An export refuses an observation beyond it.
+    takes_missing = False  # Whether NaN in an observation stands for a missing value.
 
     def __init__(
         self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space, settings: Mapping[str, Nest] = {}

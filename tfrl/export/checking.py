@@ -10,7 +10,8 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.errors import CheckpointError, DataError
-from tfrl.export.signatures import Servable, named_leaves
+from tfrl.export.signatures import VALID, Servable, named_leaves
+from tfrl.graph.compilation import Concrete
 from tfrl.nests import Columns, Nest
 
 # A loaded export: named arrays in, named arrays out.
@@ -22,29 +23,68 @@ _BATCH_SIZES = (16, 1)
 _RECURRENT_STEPS = 3
 
 
-def check_against(servable: Servable, run: Runtime, runtime_name: str) -> None:
-    """Raises unless an export gives the policy's actions and state for random observations.
+def in_tensorflow(function: Concrete) -> Runtime:
+    """A signature as a runtime."""
+    return lambda inputs: function(**nests.map_leaves(tf.constant, inputs))
+
+
+def answered_observations(servable: Servable, by_row: Runtime) -> Nest:
+    """A batch of random observations, all of which are valid to the signature `by_row`.
+
+    A model may need more of its input than the space says, as one that takes a logarithm does.
+    """
+    size = _BATCH_SIZES[0]
+    obs = _sample_observations(servable, size, np.random.default_rng(0))
+    rows = np.flatnonzero(_outputs(by_row, first_inputs(servable, obs, size), "TensorFlow")[VALID])
+    if not len(rows):
+        raise CheckpointError(
+            "For every made-up observation the policy gives NaN, infinity or a masked action, so its export cannot be "
+            "checked and nothing was written. If the model needs values within bounds, give those to the space."
+        )
+    return nests.map_leaves(lambda leaf: leaf[np.resize(rows, size)], obs)
+
+
+def first_inputs(servable: Servable, obs: Nest, size: int) -> Columns:
+    """A signature's inputs for the first `size` rows of `obs`, at the start of an episode."""
+    return _inputs(servable, nests.map_leaves(lambda leaf: leaf[:size], obs), _first_state(servable, size))
+
+
+def _first_state(servable: Servable, size: int) -> list[np.ndarray]:
+    return [np.repeat(part[None], size, 0) for part in servable.initial_state]
+
+
+def _inputs(servable: Servable, obs: Nest, state: list[np.ndarray]) -> Columns:
+    return named_leaves({"obs": servable.codec.as_inputs(obs), "state_in": state})
+
+
+def _outputs(run: Runtime, inputs: Columns, runtime_name: str) -> Columns:
+    try:
+        return {name: np.array(value) for name, value in run(inputs).items()}
+    except Exception as error:  # Each runtime has error classes of its own.
+        raise CheckpointError(
+            f"The export does not run in {runtime_name}, so nothing was written: {cause_of(error)}"
+        ) from error
+
+
+def check_against(servable: Servable, examples: Nest, run: Runtime, runtime_name: str) -> None:
+    """Raises unless an export gives the policy's actions and state.
 
     Args:
         servable: The live policy.
+        examples: The observations to compare them on, from `answered_observations`.
         run: The export, loaded in its runtime.
         runtime_name: What an error calls that runtime.
     """
-    rng = np.random.default_rng(0)
     for size in _BATCH_SIZES:
-        state = [np.repeat(part[None], size, 0) for part in servable.initial_state]
-        for _ in range(_RECURRENT_STEPS if state else 1):
-            obs, inputs = sample_inputs(servable, size, state, rng)
-            try:
-                got, again = ({name: np.array(value) for name, value in run(inputs).items()} for _ in range(2))
-            except Exception as error:  # Each runtime has error classes of its own.
-                raise CheckpointError(
-                    f"The export does not run in {runtime_name}, so nothing was written: {cause_of(error)}"
-                ) from error
+        state = _first_state(servable, size)
+        for step in range(_RECURRENT_STEPS if state else 1):
+            obs = nests.map_leaves(lambda leaf, step=step, size=size: np.roll(leaf, step, 0)[:size], examples)
+            got, again = (_outputs(run, _inputs(servable, obs, state), runtime_name) for _ in range(2))
             if any(not np.array_equal(got[name], again[name], got[name].dtype.kind == "f") for name in got):
                 return  # It draws random numbers even without exploration, so there is no one right answer.
             actions, state_out, _ = servable.greedy(obs, state or None)
-            for name, expected in named_leaves({"actions": actions, "state_out": state_out}).items():
+            valid = {VALID: np.ones(size, bool)} if VALID in got else {}
+            for name, expected in (valid | named_leaves({"actions": actions, "state_out": state_out})).items():
                 mismatch = _mismatch(got.get(name), expected)
                 if mismatch is not None and not _is_a_tie(servable, name, got, actions, obs, state):
                     raise CheckpointError(
@@ -98,14 +138,6 @@ def _is_a_tie(servable: Servable, name: str, got: Columns, actions: Nest, obs: N
     return bool(np.allclose(first, second, rtol=0, atol=_tolerance() / 10))
 
 
-def sample_inputs(
-    servable: Servable, size: int, state: list[np.ndarray], rng: np.random.Generator
-) -> tuple[Nest, Columns]:
-    """A batch of `size` random observations, and the inputs of a signature that hold it and the recurrent `state`."""
-    obs = _sample_observations(servable, size, rng)
-    return obs, named_leaves({"obs": servable.codec.as_inputs(obs), "state_in": state})
-
-
 def _sample_observations(servable: Servable, size: int, rng: np.random.Generator) -> Nest:
     """A batch of raw observations that the policy accepts."""
     if (own := servable.codec.made_up_requests(size, rng)) is not None:
@@ -130,6 +162,7 @@ def _sample_leaf(servable: Servable, path: spaces.Path, leaf: _Leaf, size: int, 
         count = leaf.n if isinstance(leaf, gym_spaces.Discrete) else leaf.nvec
         return (leaf.start + rng.integers(0, count, shape)).astype(leaf.dtype)
     normalizer, values = servable.codec.obs_normalizer, rng.normal(size=shape)
+    values[::2] = np.abs(values[::2])  # For a model that takes only positive numbers.
     if normalizer is not None and path in normalizer.moments:
         moments = normalizer.moments[path]
         values = moments.mean.numpy() + np.sqrt(moments.variance.numpy()) * values

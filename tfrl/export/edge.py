@@ -4,6 +4,7 @@ import dataclasses
 import re
 import tempfile
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
@@ -11,13 +12,17 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.errors import CheckpointError, TfrlError, import_extra
 from tfrl.export import signatures
-from tfrl.export.checking import Runtime, cause_of, check_against
+from tfrl.export.checking import Runtime, answered_observations, cause_of, check_against, in_tensorflow
 from tfrl.export.signatures import Servable
 from tfrl.graph.compilation import Concrete
 from tfrl.storage import atomic
 from tfrl.storage.paths import AnyPath, read_bytes
 
+if TYPE_CHECKING:
+    import tf2onnx
+
 ONNX_OPSET = 17
+_ONNX_FLOATS = (1, 11)  # Its numbers for float32 and float64.
 _DOUBLE = tf.float64.as_datatype_enum
 
 
@@ -36,8 +41,16 @@ def _to_onnx(function: Concrete) -> bytes:
     import_extra("onnxruntime", "onnx", "Export to ONNX")
     converter = import_extra("tf2onnx.convert", "onnx", "Export to ONNX")
     wrapper = tf.function(lambda *tensors: function(*tensors), autograph=False)
-    model, _ = converter.from_function(wrapper, _input_specs(function), opset=ONNX_OPSET)
+    model, _ = converter.from_function(wrapper, _input_specs(function), ONNX_OPSET, custom_rewriter=[_keep_selects])
     return model.SerializeToString()
+
+
+def _keep_selects(graph: "tf2onnx.graph.Graph", nodes: list["tf2onnx.graph.Node"]) -> list["tf2onnx.graph.Node"]:
+    """Keeps tf2onnx from turning `tf.where` into a sum of products, which lets NaN in from the side not taken."""
+    for node in nodes:
+        if node.type in ("Select", "SelectV2") and graph.get_dtype(node.output[0]) in _ONNX_FLOATS:
+            node.set_attr("handles_nan", True)
+    return nodes
 
 
 def _load_onnx(content: bytes) -> Runtime:
@@ -132,7 +145,7 @@ def write(servable: Servable, file: AnyPath, format: Format) -> None:
     """Converts `servable` to `format` and writes it to `file`, once its runtime has matched the live policy."""
     if file.exists() and not (file.is_file() and _is_empty_or_of(format, file)):
         raise CheckpointError(f"{file} exists and is no {format.name} model, so it is left alone. Export elsewhere.")
-    function = signatures.signature(servable, servable.endpoints["serving_default"])
+    function = signatures.edge_signature(servable)
     try:
         content = format.convert(function)
         run = format.load(content)
@@ -143,7 +156,7 @@ def write(servable: Servable, file: AnyPath, format: Format) -> None:
             f"This policy could not be converted to {format.name}, so nothing was written: {cause_of(error)} "
             "A SavedModel can hold any op."
         ) from error
-    check_against(servable, run, format.name)
+    check_against(servable, answered_observations(servable, in_tensorflow(function)), run, format.name)
     atomic.replace_file(file, content)
 
 

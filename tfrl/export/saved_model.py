@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tfrl import nests
 from tfrl.errors import CheckpointError
 from tfrl.export import signatures
-from tfrl.export.checking import check_against, sample_inputs
+from tfrl.export.checking import answered_observations, check_against, first_inputs, in_tensorflow
 from tfrl.export.signatures import Servable
 from tfrl.storage import atomic
 from tfrl.storage.paths import AnyPath, read_bytes
@@ -43,13 +42,14 @@ def write(servable: Servable, folder: AnyPath) -> None:
     with tempfile.TemporaryDirectory(prefix="tfrl-export-", ignore_cleanup_errors=True) as draft:
         try:
             signatures.save(functions, draft, [*servable.tables, *servable.codec.tables])
+            loaded = tf.saved_model.load(draft)
+            by_row = in_tensorflow(loaded.signatures[signatures.DEFAULT + signatures.BY_ROW])
+            examples = answered_observations(servable, by_row)
+            check_against(servable, examples, in_tensorflow(loaded.signatures[signatures.DEFAULT]), "TensorFlow")
             if not (folder / WARMUP_FILE).exists() or _is_own_warmup(folder / WARMUP_FILE):
-                _write_warmup(servable, Path(draft, WARMUP_FILE))
+                _write_warmup(servable, first_inputs(servable, examples, 1), Path(draft, WARMUP_FILE))
         except tf.errors.OpError as error:  # TensorFlow's word for a full disk, among other things.
             raise atomic.WriteError(f"Could not write {folder}: {error.message}") from error
-        loaded = tf.saved_model.load(draft)
-        serve = loaded.signatures["serving_default"]
-        check_against(servable, lambda inputs: serve(**nests.map_leaves(tf.constant, inputs)), "TensorFlow")
         atomic.replace_files(Path(draft), folder, GRAPH, _own_files)
 
 
@@ -92,16 +92,15 @@ def remove(folder: AnyPath) -> None:
         atomic.replace_file(folder / _PLACEHOLDER, b"")
 
 
-def _write_warmup(servable: Servable, file: Path) -> None:
-    """Writes a request of one row for each signature that takes observations.
+def _write_warmup(servable: Servable, inputs: dict[str, np.ndarray], file: Path) -> None:
+    """Writes a request with these `inputs` for each signature that takes observations.
 
     `initial_state` gets none. A server that batches refuses its scalar, and a failed warm-up fails the load.
     """
-    state = [part[None] for part in servable.initial_state]
-    _, inputs = sample_inputs(servable, 1, state, np.random.default_rng(0))
+    names = [name + ending for ending in ("", signatures.BY_ROW) for name in signatures.served_names(servable)]
     file.parent.mkdir(exist_ok=True)
     with tf.io.TFRecordWriter(str(file)) as writer:
-        for record in _with_checksum([_prediction_log(name, inputs) for name in servable.endpoints]):
+        for record in _with_checksum([_prediction_log(name, inputs) for name in names]):
             writer.write(record)
 
 

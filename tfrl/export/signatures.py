@@ -1,5 +1,6 @@
 """The signatures of an export: the whole way from a raw observation to an action, in plain TensorFlow ops."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Callable, Iterable
@@ -18,8 +19,14 @@ from tfrl.nests import Columns, Nest
 # (raw observations, recurrent state) -> a dict of nests.
 Endpoint: TypeAlias = Callable[[Nest, list[tf.Tensor]], Columns]
 
-# The suffix of a signature's variant for servers that batch requests.
-BY_ROW = "_by_row"
+DEFAULT = "serving_default"
+EDGE = "edge"  # The endpoint that ONNX and LiteRT get in place of the default one.
+BY_ROW = "_by_row"  # The suffix of a signature's variant for servers that batch requests.
+
+# Columns of an endpoint's result.
+LOGITS = "action_dist_inputs"  # What the actions were chosen from. It is only checked, and not served.
+VALID = "valid"  # [B]: whether a row got a real answer.
+CHECKS = "checks"  # What each row must meet for a request not to be refused, [B] each, by the error's message.
 
 _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
@@ -31,7 +38,7 @@ class Servable:
     Attributes:
         codec: Describes and encodes the policy's observations and actions.
         initial_state: The recurrent state at the start of an episode, without a batch axis. Empty if there is none.
-        endpoints: The function behind each signature that takes observations, by the signature's name.
+        endpoints: The function behind each signature that takes observations, by name, from `Guard.around`.
         compiler: Traces those functions.
         greedy: The live policy without exploration: (observations, state) -> (actions, state, extra outputs).
         log_likelihoods: The live policy's log-probabilities of (actions, observations, state).
@@ -54,66 +61,102 @@ def action_endpoints(act: Callable[[Nest, list[tf.Tensor], bool], tuple[Columns,
         return lambda obs, state: {name: each for name, each in act(obs, state, explore)[0].items() if name in names}
 
     return {
-        "serving_default": only({"actions", "state_out"}, explore=False),
-        "explore": only({"actions", "state_out", "action_logp", "action_prob"}, explore=True),
+        DEFAULT: only({"actions", "state_out", LOGITS}, explore=False),
+        "explore": only({"actions", "state_out", LOGITS, "action_logp", "action_prob"}, explore=True),
     }
 
 
 def named_leaves(columns: Columns) -> Columns:
     """The leaves of nests under their names in a signature: `obs`, `obs_<key>`, `state_in_<index>`."""
-    named = {}
-    for path, leaf in nests.with_paths(columns):
-        name = plain_name("_".join(map(str, path)))
-        if name in named:
-            raise ConfigError(f"Two parts of a space would both be exported as {name!r}. Rename the key {path[-1]!r}.")
-        named[name] = leaf
+    named: Columns = {}
+    for column, nest in sorted(columns.items()):
+        names = ["_".join(map(str, path)) for path, _ in nests.with_paths(nest, (column,))]
+        named |= zip(plain_names(names), nests.flatten(nest), strict=True)
     return named
 
 
-def plain_name(name: str) -> str:
-    """`name` with `_` for each character that a tensor's name cannot hold."""
-    return re.sub(r"\W", "_", name, flags=re.ASCII)
+def plain_names(names: Iterable[str]) -> list[str]:
+    """`names` with `_` for each character that a tensor's name cannot hold. Those that clash end in their index.
 
-
-def signature(servable: Servable, endpoint: Endpoint, checks_shapes: bool = False) -> Concrete:
-    """Traces an endpoint as a function from named tensors, with any batch size, to named tensors.
-
-    Args:
-        servable: Gives the inputs' names, shapes and dtypes.
-        endpoint: What the function computes.
-        checks_shapes: Whether the graph asserts its inputs' shapes, which ONNX and LiteRT have no ops for.
+    Names clash if they differ only in case, which TensorFlow ignores in a function's arguments.
     """
+    plain = [re.sub(r"\W", "_", name, flags=re.ASCII) for name in names]
+    while (counts := collections.Counter(map(str.lower, plain))).total() > len(counts):
+        plain = [f"{name}_{place}" if counts[name.lower()] > 1 else name for place, name in enumerate(plain)]
+    return plain
+
+
+def edge_signature(servable: Servable) -> Concrete:
+    """The function for ONNX and LiteRT. It asserts nothing, since they have no op for that."""
+    return _trace(servable, lambda *tensors: _answer(servable, EDGE, list(tensors))[0])
+
+
+def _layout(servable: Servable) -> Columns:
     state = [tf.TensorSpec([None, *part.shape]) for part in servable.initial_state]
-    layout = {"obs": servable.codec.obs_specs(), "state_in": state}
-    specs = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in named_leaves(layout).items()]
+    return {"obs": servable.codec.obs_specs(), "state_in": state}
 
-    def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        given = nests.unflatten_as(layout, _with_shape_checks(list(tensors), specs) if checks_shapes else list(tensors))
-        return named_leaves(endpoint(given["obs"], given["state_in"]))
 
+def _specs(servable: Servable) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in named_leaves(_layout(servable)).items()]
+
+
+def _trace(servable: Servable, function: Callable[..., Nest]) -> Concrete:
+    """Traces a function of a signature's inputs, for any batch size."""
     with seeds.without_streams():
-        function = servable.compiler.trace(serve, *specs)
-    _check_portable(function)
-    return function
+        traced = servable.compiler.trace(function, *_specs(servable))
+    _check_portable(traced)
+    return traced
+
+
+def _answer(servable: Servable, name: str, tensors: list[tf.Tensor]) -> tuple[Columns, dict[str, tf.Tensor]]:
+    """(the named outputs, the checks) of an endpoint for a signature's inputs."""
+    given = nests.unflatten_as(_layout(servable), tensors)
+    outputs = servable.endpoints[name](given["obs"], given["state_in"])
+    checks = outputs.pop(CHECKS)
+    return named_leaves(outputs), checks
+
+
+def _both_signatures(servable: Servable, name: str) -> dict[str, Concrete]:
+    """An endpoint's signature that refuses a request with a bad row, and the one that answers its other rows."""
+    specs = _specs(servable)
+    shared = _trace(servable, lambda *tensors: _answer(servable, name, _with_shape_checks(list(tensors), specs)))
+
+    def refusing(*tensors: tf.Tensor) -> Columns:
+        outputs, checks = shared(*tensors)
+        del outputs[VALID]
+        first_bad = {text: tf.argmin(tf.cast(holds, tf.float32)) for text, holds in checks.items()}
+        return _asserted([(tf.reduce_all(checks[text]), [text, "Row:", first_bad[text]]) for text in checks], outputs)
+
+    return {name: _trace(servable, refusing), name + BY_ROW: _trace(servable, lambda *tensors: shared(*tensors)[0])}
 
 
 def _with_shape_checks(tensors: list[tf.Tensor], specs: list[tf.TensorSpec]) -> list[tf.Tensor]:
-    """The same tensors, which fail when run unless they have the shapes of `specs` and equally many rows.
+    """The same tensors, which fail when run unless they have the shapes of `specs`, and agree where those are free.
 
     The C++ loader checks no shapes, and most ops would broadcast.
     """
     pairs = zip(tensors, specs, strict=True)
-    tensors = [tf.ensure_shape(tensor, spec.shape, name=f"shape_of_{spec.name}") for tensor, spec in pairs]
-    rows = [tf.shape(tensor)[0] for tensor in tensors]
-    checks = [
-        tf.raw_ops.Assert(
-            condition=tf.equal(count, rows[0]),
-            data=[f"{specs[0].name} and {spec.name} differ in their number of rows:", rows[0], count],
-        )
-        for spec, count in zip(specs[1:], rows[1:], strict=True)
-    ]
-    with tf.control_dependencies(checks):
-        return [tf.identity(tensor) for tensor in tensors]
+    checked = {spec.name: tf.ensure_shape(tensor, spec.shape, name=f"shape_of_{spec.name}") for tensor, spec in pairs}
+    conditions = []
+    for axis, noun in enumerate(("rows", "candidates")):
+        free = [spec.name for spec in specs if spec.shape.as_list()[axis : axis + 1] == [None]]
+        sizes = [tf.shape(checked[name])[axis] for name in free]
+        for name, size in zip(free[1:], sizes[1:], strict=True):
+            text = f"{free[0]} and {name} differ in their number of {noun}:"
+            conditions.append((tf.equal(size, sizes[0]), [text, sizes[0], size]))
+        if axis and free:
+            conditions.append((sizes[0] > 0, [f"{free[-1]} has no candidates."]))
+    return _asserted(conditions, list(checked.values()))
+
+
+def _asserted(conditions: list[tuple[tf.Tensor, list[str | tf.Tensor]]], nest: Nest) -> Nest:
+    """`nest`, made to fail when run with the message of the first (condition, message) that is false."""
+    last: list[tf.Operation] = []
+    for holds, message in conditions:
+        with tf.control_dependencies(last):
+            last = [tf.raw_ops.Assert(condition=holds, data=message)]
+    with tf.control_dependencies(last):
+        return nests.map_leaves(tf.identity, nest)
 
 
 def _check_portable(function: Concrete) -> None:
@@ -124,9 +167,16 @@ def _check_portable(function: Concrete) -> None:
             raise ConfigError("The policy acts through a function with jit_compile=True. Remove that to export it.")
 
 
+def served_names(servable: Servable) -> list[str]:
+    """The SavedModel's signatures that take observations, without their `BY_ROW` variants."""
+    return [name for name in servable.endpoints if name != EDGE]
+
+
 def all_signatures(servable: Servable) -> dict[str, Concrete]:
     """The SavedModel's concrete functions, by name."""
-    functions = {name: signature(servable, each, checks_shapes=True) for name, each in servable.endpoints.items()}
+    functions: dict[str, Concrete] = {}
+    for name in served_names(servable):
+        functions |= _both_signatures(servable, name)
     if servable.initial_state:
 
         def initial_state(batch_size: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -19,6 +19,7 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.exploration.base import Exploration, make_exploration
 from tfrl.export import writing
+from tfrl.export.guard import Guard
 from tfrl.export.signatures import Endpoint, Servable, action_endpoints
 from tfrl.graph import seeds
 from tfrl.graph.packing import JoinedAdam
@@ -366,7 +367,7 @@ class Policy(Generic[ConfigT]):
         By default a path in .onnx or .tflite gets that format, and any other a SavedModel.
         """
         greedy = functools.partial(self.compute_actions, explore=False)
-        layout = self.codec, self.get_initial_state(), self._endpoints()
+        layout = self.codec, self.get_initial_state(), self._served_endpoints()
         checks = greedy, self.compute_log_likelihoods
         with portable_convolutions(self.model):
             writing.write(Servable(*layout, self.parts.compiler, *checks, tables_in(self.model)), path, format)
@@ -374,6 +375,10 @@ class Policy(Generic[ConfigT]):
     def _endpoints(self) -> dict[str, Endpoint]:
         """The SavedModel's signatures that take observations."""
         return action_endpoints(self.parts.actor.act)
+
+    def _served_endpoints(self) -> dict[str, Endpoint]:
+        """Those signatures as a client meets them, with their inputs and outputs checked."""
+        return Guard(self.codec, self.get_initial_state()).around(self._endpoints())
 
 
 def run_hook(policy: Policy, hook: Function | None) -> object:
