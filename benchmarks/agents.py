@@ -6,7 +6,6 @@ between training and stepping the bare environment with random actions.
 
 import argparse
 import json
-import pkgutil
 import statistics
 import time
 from collections.abc import Iterator
@@ -16,14 +15,15 @@ import numpy as np
 import pettingzoo
 
 import tfrl
+from tfrl.envs.ids import source_of
 
 Rows = Iterator[tuple[str, object]]  # A key in the results file, and what stands under it.
 GAMES = 1000
 OTHER_GAMES = {
     "PPO, simple_reference": ("PPO", "mpe2.simple_reference_v3:parallel_env", 100_000),
     "PPO, simple_speaker_listener": ("PPO", "mpe2.simple_speaker_listener_v4:parallel_env", 100_000),
-    "PPO, connect_four": ("PPO", "pettingzoo.classic.connect_four_v3:env", 50_000),
-    "DQN, tictactoe": ("DQN", "pettingzoo.classic.tictactoe_v3:env", 50_000),
+    "PPO, connect_four": ("PPO", "classic/connect_four-v3", 50_000),
+    "DQN, tictactoe": ("DQN", "classic/tictactoe-v3", 50_000),
 }
 
 
@@ -87,7 +87,7 @@ def bare_rate(env: pettingzoo.AECEnv | pettingzoo.ParallelEnv, steps: int) -> fl
 def speed(args: argparse.Namespace) -> Rows:
     for name in ("simple_spread_v3", "tictactoe_v3"):
         with tfrl.PPO.from_preset(name, seed=0) as ppo:
-            env = pkgutil.resolve_name(ppo.config.env)(**ppo.config.env_config)
+            env = source_of(ppo.config.env)(**ppo.config.env_config)
             steps, own, bare = 2 * int(np.prod(ppo.config.fragment_shape)), [], []
             ppo.learn(2 * steps, progress=False)
             for _ in range(args.rounds):

@@ -13,7 +13,8 @@ from tfrl import migrations, registry, resuming, spaces
 from tfrl.config import Config
 from tfrl.config.sections import DEFAULT_ID, check_id
 from tfrl.datasets.validation import Spaces
-from tfrl.envs.making import PETTINGZOO_PACKAGES, fixed_num_envs, is_id
+from tfrl.envs.ids import PETTINGZOO_PACKAGES, is_id
+from tfrl.envs.making import fixed_num_envs
 from tfrl.errors import CheckpointError, suggest
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy

@@ -48,6 +48,8 @@ def _with_old_settings(manifest: Json) -> Json:
         fields["legacy_normalizers"] = True
     if fields.get("action_mask_from_info", False) is None:
         fields["action_mask_from_info"] = False
+    if fields.get("clip_rewards", False) is None and manifest["observation_space"].get("dtype") == "uint8":
+        fields["clip_rewards"] = False  # It may be an Atari game that was not known for one, such as "Breakout-v4".
     if isinstance(fields.get("model"), dict) and "fcnet_hiddens" in fields["model"]:  # A bandit has no such model.
         fields["model"] = {"legacy_images": True} | fields["model"]
     if "smooth_target_policy" in fields:

@@ -31,7 +31,7 @@ def test_a_callable_of_ones_own_with_a_policy_for_each_kind_of_agent(cli):
 
 def test_one_of_pettingzoos_games_has_its_preset_and_needs_no_naming_again(cli):
     mapping = "--policy-mapping-fn '{player_1: x, player_2: o}' --policies-to-train '[x]'"
-    assert "from the preset" in cli(f"train ppo pettingzoo.classic.tictactoe_v3:env --out run {SMALL} {mapping}")
+    assert "from the preset" in cli(f"train ppo classic/tictactoe-v3 --out run {SMALL} {mapping}")
     assert "player_2" in cli("evaluate run --video game.gif")
     assert Path("game.gif").stat().st_size
     assert "PettingZoo" in cli("record --random --env games:Cues --out data", 1)

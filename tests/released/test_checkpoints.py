@@ -95,6 +95,13 @@ def test_a_run_that_ignored_a_mask_in_info_keeps_its_spaces(tmp_path):
         assert resumed.policy.observation_space == gymnasium.spaces.Discrete(500)
 
 
+def test_a_run_on_an_older_atari_id_goes_on_unclipped():
+    manifest = json.loads((FOLDER / "dqn-frames" / "manifest.json").read_text())
+    manifest["config"]["env"] = "Breakout-v4"
+    assert manifest["config"]["clip_rewards"] is None
+    assert migrations.migrated(manifest)["config"]["clip_rewards"] is False
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ["ppo-lstm", "ddpg"])
 def test_an_earlier_default_is_not_taken_for_an_idle_choice(name):

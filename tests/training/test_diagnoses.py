@@ -70,6 +70,7 @@ class Wild(Counter):
         ({"obs": 1e30}, {}, r"observation has 1e\+30"),
         ({"obs": -1e30}, {"normalize_observations": True, "n_step": 3}, r"observation has -1e\+30"),
         ({"obs": 1e30, "high": np.inf}, {}, r"observation has 1e\+30"),
+        ({"obs": 1e7}, {}, r"observation has 1e\+07"),  # It would flatten the statistics.
         ({"reward": 1e30}, {}, r"reward has a size of 1e\+30"),
     ],
 )
@@ -87,8 +88,18 @@ def test_a_value_that_only_strays_trains_on():
         warnings.filterwarnings("error", ".*observation has")
         tfrl.DQN(Wild(50.0), **DQN).learn(8, progress=False)
         tfrl.DQN(Wild(1e7, high=np.inf), **DQN).learn(8, progress=False)
-    with pytest.warns(RuntimeWarning, match=r"has 1e\+07, far outside"):
-        tfrl.DQN(Wild(1e7), **DQN).learn(8, progress=False)
+
+
+def test_a_spike_is_refused_without_a_normaliser_too():
+    with pytest.raises(tfrl.DataError, match=r"has 1e\+07"):
+        tfrl.DQN(Wild(1e7), **DQN, normalize_observations=False).learn(8, progress=False)
+
+
+def test_values_that_all_lie_beyond_their_bounds_are_standardised_as_they_are():
+    env = gymnasium.wrappers.TransformObservation(Counter([4]), lambda obs: 1e6 + 1e5 * obs, box(1))
+    with pytest.warns(RuntimeWarning, match="far outside"):
+        state = tfrl.DQN(env, **DQN).learn(8, progress=False).policy.get_state()
+    assert state["obs_moments/0/mean"] == pytest.approx([1.15e6])
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ import types
 import gymnasium
 import keras
 import numpy as np
+import pettingzoo
 import pytest
 import tensorflow as tf
 from games import NAMES, Cues, Together, Turns, rows_of, taking_turns
 from pettingzoo import ParallelEnv
+from pettingzoo.utils.wrappers import OrderEnforcingWrapper
 from probes import RAW, TINY, TINY_LSTM, assert_identical, box, differ
 
 import tfrl
@@ -327,6 +329,39 @@ class TestCentralisedCritic:
         with tfrl.PPO(lambda: Cues(hidden=10), model=TINY, centralized_critic=is_central, **settings) as ppo:
             explained = ppo.learn(500, progress=False).train()["learners"]["vf_explained_var"]
         assert explained > 0.9 if is_central else explained < 0.1
+
+    @pytest.mark.parametrize("kind", [Turns, Together])
+    def test_a_state_that_fails_once_an_agent_is_gone_gives_way_to_the_last(self, kind):
+        class Fragile(kind):
+            fails_at = 2
+
+            def state(self):
+                return super().state() if self.time < self.fails_at else None.position
+
+        script = [{"joins": ["a", "b"], "turn": ["a"]}, {"turn": ["b"]}, {"terminated": ["a"], "turn": ["b"]}]
+        env = Fragile([*script, {"truncated": ["b"]}], with_state=True)
+        with tfrl.PPO(env, **PPO | EAGER | {"num_envs": 1}, centralized_critic=True) as ppo:
+            rows = ppo.env_runner_group.sample(num_episodes=2)
+            assert rows["new_global_state"].tolist() == [[0, 1], [1, 1], [0, 1], [0, 1], [1, 1], [1, 1]]
+            env.fails_at = 1  # With all agents there, it is a fault of the environment's.
+            with pytest.raises(AttributeError, match="position"):
+                ppo.train()
+
+    @pytest.mark.parametrize("wrap", [lambda env: env, OrderEnforcingWrapper])
+    def test_a_state_that_is_no_method_gives_way_to_all_observations(self, wrap):
+        env = Turns(taking_turns({}, {}), masks=None)
+        env.state = {"a": "rock"}
+        with tfrl.PPO(wrap(env), **PPO | EAGER | {"num_envs": 1}, centralized_critic=True) as ppo:
+            *seen, present = ppo.env_runner_group.sample(num_episodes=1)["global_state"]
+        assert ([each[:, 2].tolist() for each in seen], present[0].tolist()) == ([[0, 0], [1, 1], [0, 0]], [1, 1, 0])
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("kind", ["parallel", "aec"])
+    def test_it_trains_on_rock_paper_scissors(self, kind):
+        env = functools.partial(pettingzoo.make, kind, "classic/rps-v2", max_cycles=2)
+        with tfrl.PPO(env, **PPO, centralized_critic=True) as ppo:
+            result = ppo.train()
+        assert result["env_runners"]["num_episodes"] >= 2 and result["learners"]["grad_norm"] > 0
 
     def test_the_state_is_normalised_too(self):
         settings = PPO | EAGER | {"centralized_critic": True, "normalize_observations": True}

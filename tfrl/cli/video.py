@@ -124,7 +124,8 @@ def _render(render: Callable[[], Nest], config: Config) -> np.ndarray:
 
 def _make_rendering_env(config: Config) -> tuple["Envs", Callable[[Nest], np.ndarray], float]:
     """Makes one environment. Returns it, a function from its observations to a frame, and the frames a second."""
-    from tfrl.envs.making import ObservationOptions, is_atari, make_envs, make_one
+    from tfrl.envs.ids import is_atari
+    from tfrl.envs.making import ObservationOptions, make_envs, make_one
     from tfrl.envs.stepping import SyncEnvs
     from tfrl.envs.vector_env import VectorEnvAdapter
 

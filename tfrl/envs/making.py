@@ -12,16 +12,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from tfrl.config import Config, merge
 from tfrl.config.options import copy_plain
+from tfrl.envs import atari
+from tfrl.envs.ids import explaining_failure, is_id, source_of
 from tfrl.envs.multi_agent import MultiAgentEnvs, is_pettingzoo_env
 from tfrl.envs.stepping import Envs, SyncEnvs
 from tfrl.envs.subprocesses import SubprocessEnvs
 from tfrl.envs.vector_env import AsyncVectorEnvAdapter, VectorEnvAdapter
 from tfrl.envs.wrappers import ActionMaskFromInfo, with_padded_lists, without_mission
-from tfrl.errors import ConfigError, MissingExtraError, import_extra
+from tfrl.errors import ConfigError
 from tfrl.memory import refuse_beyond_memory
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.masks import has_mask, num_choices
@@ -32,12 +34,10 @@ if TYPE_CHECKING:
 # The least memory that an environment takes: as a few Python objects, an emulator, or a process with NumPy.
 _OBJECT_BYTES, _ATARI_BYTES, _PROCESS_BYTES = 2000, 10**6, 20 * 10**6
 _MOST_OBJECTS = 10**6  # Making them would take minutes, and each step of them all ten seconds.
-PETTINGZOO_PACKAGES = ("pettingzoo", "mpe2")
 SEVERAL_AGENTS = (
     "This is a PettingZoo environment. Only VPG, PPO, DQN, DDPG, TD3, SAC and their kin play several agents."
 )
 _CONFIG_PARAMETER = re.compile(r"_|\w*(config|conf|cfg|context|ctx)")
-_ATARI_ID_SETTINGS = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
 
 
 @dataclasses.dataclass
@@ -72,29 +72,6 @@ def fixed_num_envs(env: object) -> int | None:
     if isinstance(env, VectorEnv):
         return env.num_envs
     return 1 if isinstance(env, gymnasium.Env) or is_pettingzoo_env(env) else None
-
-
-def is_id(env: object) -> bool:
-    """Whether `env` is a Gymnasium id, as opposed to "module:callable" or an object."""
-    return isinstance(env, str) and named_callable(env) is None
-
-
-def named_callable(env: object) -> Callable[..., object] | None:
-    """The callable that `env` names as "module:callable". None for anything else, such as "module:id"."""
-    if not isinstance(env, str) or is_atari(env):
-        return None
-    module, _, name = env.rpartition(":")
-    if not module or not name.isidentifier():
-        return None
-    package = module.partition(".")[0]
-    if package in PETTINGZOO_PACKAGES:
-        import_extra(package, "pettingzoo", env)
-    try:
-        found = getattr(importlib.import_module(module), name, None)
-    except ModuleNotFoundError as error:
-        raise ConfigError(f"Unknown environment {env!r}: {error}") from None
-    is_registered = any(spec.name == name and spec.namespace is None for spec in gymnasium.registry.values())
-    return found if callable(found) and not is_registered else None
 
 
 def _check_count(num_envs: int, bytes_each: int) -> None:
@@ -159,20 +136,20 @@ def make_any_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | T
         num_envs: How many copies to make. A `VectorEnv` has its own number.
         subprocesses: Whether each Gymnasium environment gets a process of its own.
     """
-    env, env_config = named_callable(config.env) or config.env, copy_plain(config.env_config)
+    env, env_config = config.env, copy_plain(config.env_config)
     options = ObservationOptions.of(config)
     is_object = fixed_num_envs(env) is not None or _is_tensor_env(env)
     if is_object and (env_config or subprocesses):
         raise ConfigError('env_config and gym_env_vectorize_mode="async" need an id or a callable, not an object.')
     # A subprocess gets the spec, since the id may be registered in this process alone.
-    source = spec_of(env) if isinstance(env, str) else env
-    if isinstance(source, EnvSpec) and str(source.entry_point).startswith("ale_py"):
+    source = source_of(env)
+    if isinstance(source, EnvSpec) and atari.is_standard(source):
         if options.mask_from_info:
             raise ConfigError("action_mask_from_info is set, but Atari games have no masks.")
         if subprocesses:
             raise ConfigError('Atari games already run on ale-py\'s own threads. Remove the "async" mode.')
         _check_count(num_envs, _ATARI_BYTES)
-        return _make_atari(source, num_envs, env_config)
+        return atari.make(source, num_envs, env_config)
     make = functools.partial(make_one, source, env_config, options)
     first = _prepared(env, options) if is_object else make()
     if subprocesses:
@@ -189,7 +166,7 @@ def make_any_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | T
         return VectorEnvAdapter(first, owned=not is_object)
     if _is_tensor_env(first):
         return TensorEnvs(first, num_envs, first.max_episode_steps)
-    is_tensor_id = isinstance(env, str) and hasattr(first.unwrapped, "tensor_env")
+    is_tensor_id = is_id(env) and hasattr(first.unwrapped, "tensor_env")
     if is_tensor_id and not options.mask_from_info and not first.spec.additional_wrappers:
         return TensorEnvs(first.unwrapped.tensor_env, num_envs, first.spec.max_episode_steps)
     _check_count(num_envs, _OBJECT_BYTES)
@@ -203,17 +180,10 @@ def make_any_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | T
 
 def make_one(env: object, env_config: Mapping[str, Any], options: ObservationOptions) -> Any:
     """Makes one environment from an id, a spec or a callable, with `env_config`, and applies `options` to it."""
-    env = named_callable(env) or env
-    if isinstance(env, str | EnvSpec):
-        spec = spec_of(env) if isinstance(env, str) else env
-        try:
-            made: object = gymnasium.make(spec, **env_config)
-        except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-            raise MissingExtraError(f"{spec.id} needs a package that is missing: {error}") from error
-        except Exception as error:
-            if not env_config:
-                raise
-            raise ConfigError(f"env_config does not suit {spec.id}: {error!r}") from error
+    env = source_of(env)
+    if isinstance(env, EnvSpec):
+        with explaining_failure(env.id, bool(env_config)):
+            made: object = gymnasium.make(env, **env_config)
     elif callable(env):
         made = _bound(env, env_config)()
     else:
@@ -269,50 +239,7 @@ def _bound(make: Callable[..., object], env_config: Mapping[str, object]) -> Cal
     return functools.partial(make, **env_config)
 
 
-def spec_of(env_id: str) -> EnvSpec:
-    """The Gymnasium spec of `env_id`, after importing the package that registers it."""
-    module, _, name = env_id.rpartition(":")
-    if is_atari(env_id):
-        import_extra("ale_py", "atari", name)
-    elif module == "minigrid" or name.startswith(("MiniGrid-", "BabyAI-")):
-        import_extra("minigrid", "minigrid", name)
-    try:
-        if module:
-            importlib.import_module(module)
-        return gymnasium.spec(name)
-    except (gymnasium.error.Error, ModuleNotFoundError) as error:
-        hint = " For one that your own module registers, write MODULE:ID." if env_id.endswith(".py") else ""
-        raise ConfigError(f"Unknown environment {env_id!r}: {error}{hint}") from None
-
-
 def _is_tensor_env(env: object) -> bool:
     """`isinstance(env, TensorEnv)`, without importing TensorFlow."""
     module = sys.modules.get("tfrl.envs.tensor_env")
     return module is not None and isinstance(env, module.TensorEnv)
-
-
-def is_atari(env: object) -> bool:
-    """Whether `env` is the id of an Atari game."""
-    return isinstance(env, str) and re.match(r"ale_py:|ALE/|\w+NoFrameskip-v\d$", env) is not None
-
-
-def _make_atari(spec: EnvSpec, num_envs: int, env_config: Mapping[str, Any]) -> VectorEnvAdapter:
-    """ale-py's vector environment, with the standard preprocessing (Mnih et al. 2015).
-
-    That is up to 30 no-ops and FIRE at the start, four frames a step with the last two max-pooled, 84x84 grey, and a
-    stack of four. The id decides on sticky actions. Rewards stay unclipped, so that scores are true.
-
-    `env_config` goes to `AtariVectorEnv`. Its `episodic_life` ends episodes for learning, not for the log.
-    """
-    vector_env = import_extra("ale_py.vector_env", "atari", "An Atari game")
-    settings = {name: spec.kwargs[name] for name in _ATARI_ID_SETTINGS if name in spec.kwargs} | dict(env_config)
-    if settings.pop("reward_clipping", False):
-        raise ConfigError("Set clip_rewards, not env_config's reward_clipping, so that scores stay true.")
-    end_at_life_loss = settings.pop("episodic_life", False)
-    try:
-        env = vector_env.AtariVectorEnv(
-            num_envs=num_envs, autoreset_mode=AutoresetMode.SAME_STEP, reward_clipping=False, **settings
-        )
-    except Exception as error:
-        raise ConfigError(f"env_config does not suit {spec.id}: {error!r}") from error
-    return VectorEnvAdapter(env, owned=True, end_at_life_loss=end_at_life_loss)

@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers import vector as vector_wrappers
 
 from tfrl import nests, spaces
+from tfrl.envs.autoreset import NextStepCheck, declared_mode
 from tfrl.envs.stepping import (
     OBSERVATION,
     EnvError,
@@ -26,7 +27,9 @@ from tfrl.envs.stepping import (
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 
-_FINAL_KEYS = ("final_obs", "final_info")
+_FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")  # Gymnasium's, its older one, SuperSuit's.
+_FINAL_KEYS = (*_FINAL_OBS_KEYS, "final_info")
+_SPACES = ("observation_space", "action_space")
 _KILL_S = 5.0
 _WAITS = ("reset_wait", "step_wait")
 
@@ -41,11 +44,13 @@ class VectorEnvAdapter(Envs):
     """
 
     def __init__(self, env: VectorEnv, owned: bool, end_at_life_loss: bool = False) -> None:
-        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, owned)
+        # SuperSuit's have no single spaces. Their `observation_space` and `action_space` are those of one environment.
+        single = [getattr(env, f"single_{name}" if hasattr(env, f"single_{name}") else name) for name in _SPACES]
+        super().__init__(env.num_envs, single[0], single[1], owned)
         self.env = env
-        # Sync and Async write their mode into a dict that all environments of a class share, so ask them first.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
-        self._mode = AutoresetMode(mode)
+        declared = declared_mode(env)
+        self._mode = declared or AutoresetMode.NEXT_STEP
+        self._mode_check = None if declared else NextStepCheck()
         self._ended = np.zeros(env.num_envs, bool)
         self._end_at_life_loss = end_at_life_loss
         self._lives: np.ndarray | None = None
@@ -59,7 +64,10 @@ class VectorEnvAdapter(Envs):
         obs, info = checked_reset(self.env, seed)
         self._ended[:], self._unrecorded = False, []
         self._lives = np.array(info["lives"]) if self._end_at_life_loss else None
-        return self._checked_copy(obs)
+        obs = self._checked_copy(obs)
+        if self._mode_check is not None:
+            self._mode_check.reset(obs)
+        return obs
 
     def step(self, actions: Nest, active: np.ndarray | None = None) -> EnvStep:
         obs, rewards, terminateds, truncateds, info = self.env.step(nests.map_leaves(np.array, actions))
@@ -70,6 +78,10 @@ class VectorEnvAdapter(Envs):
             infos = [copied_info({key: each[key] for key in each if key not in _FINAL_KEYS}) for each in info]
         else:
             infos = [_unbatched(info, index) for index in range(self.num_envs)]
+        if self._mode_check is not None:
+            self._mode_check.step(obs, np.asarray(rewards), ended, self._ended)
+            if any(_final_obs(info, index) is not None for index in np.flatnonzero(ended).tolist()):
+                self._mode, self._mode_check = AutoresetMode.SAME_STEP, None
         if self._mode is AutoresetMode.NEXT_STEP:
             valid, self._ended = ~self._ended, ended
         elif ended.any():
@@ -82,7 +94,7 @@ class VectorEnvAdapter(Envs):
             if self._mode is AutoresetMode.DISABLED:
                 obs = self._checked_copy(self.env.reset(options={"reset_mask": ended.copy()})[0])
             else:
-                new_obs = self._with_finals(obs, info, infos, ended)
+                new_obs = self._with_finals(obs, info, infos, ended, terminateds)
             for recorder, returns, lengths in records:
                 recorder.episode_returns, recorder.episode_lengths = returns, lengths
                 recorder.prev_dones = np.zeros_like(ended)
@@ -99,18 +111,26 @@ class VectorEnvAdapter(Envs):
             layers.append(layers[-1].env)
         return [layer for layer in layers if isinstance(layer, vector_wrappers.RecordEpisodeStatistics)]
 
-    def _with_finals(self, obs: Nest, info: Nest, infos: list[Columns], ended: np.ndarray) -> Nest:
+    def _with_finals(
+        self, obs: Nest, info: Nest, infos: list[Columns], ended: np.ndarray, terminateds: np.ndarray
+    ) -> Nest:
         """`obs` with the last observation of each episode that ended. Their `infos` become the last ones too."""
         new_obs = nests.map_leaves(np.array, obs)
         for index in np.flatnonzero(ended).tolist():
             if isinstance(info, list):
-                final, last = info[index]["final_obs"], copied_info(info[index].get("final_info", infos[index]))
+                last = copied_info(info[index].get("final_info", infos[index]))
             else:
-                final = info["final_obs"][index]
                 last = _unbatched(info["final_info"], index) if "final_info" in info else infos[index]
-            final = self._checker(final, "The environment's final observation", 0)
-            for path, _ in self._checker.leaves:
-                spaces.pick(new_obs, path)[index] = spaces.pick(final, path)
+            if (final := _final_obs(info, index)) is not None:
+                final = self._checker(final, "The environment's final observation", 0)
+                for path, _ in self._checker.leaves:
+                    spaces.pick(new_obs, path)[index] = spaces.pick(final, path)
+            elif not terminateds[index] or (isinstance(obs, dict) and "achieved_goal" in obs):
+                # After a termination only hindsight reads it.
+                raise DataError(
+                    "This VectorEnv resets in the step that ends an episode, but its info lacks that episode's last "
+                    'observation, which learning needs. Give it as info["final_obs"], with a row for each environment.'
+                )
             if "episode" in infos[index]:
                 last.setdefault("episode", infos[index]["episode"])
             infos[index] = last
@@ -150,8 +170,19 @@ class VectorEnvAdapter(Envs):
             self.env.close()
 
 
-def _unbatched(info: Columns, index: int) -> Columns:
+def _final_obs(info: Nest, index: int) -> Nest:
+    """The last observation of the episode that one environment has just ended, or None if `info` has none."""
+    own = info[index] if isinstance(info, list) else info
+    final = next((own[key] for key in _FINAL_OBS_KEYS if key in own), None)
+    if final is None or own is not info:
+        return final
+    return nests.map_leaves(lambda leaf: leaf[index], final) if isinstance(final, dict) else final[index]
+
+
+def _unbatched(info: Nest, index: int) -> Columns:
     """One environment's part of a vector `info`, in which `_key` says who has `key`."""
+    if not isinstance(info, dict):  # Before Gymnasium 1.0, `final_info` was an array of dicts.
+        return copied_info(info[index])
     own = {}
     for key, values in info.items():
         is_mask = str(key).startswith("_") and key[1:] in info

@@ -36,6 +36,8 @@ class ValueChecks:
         # Bandits have neither field, and compute in float64.
         config = policy.config
         self._is_normalized = policy.codec.obs_normalizer is not None or "normalize_observations" not in config
+        normalizer = policy.codec.obs_normalizer
+        self._moments = {} if normalizer is None else normalizer.moments
         self._is_clipped, self._has_warned = bool(config.get("clip_rewards", True)), False
 
     def check(self, fragment: Mapping[str, Nest]) -> None:
@@ -44,7 +46,7 @@ class ValueChecks:
             for column in ("obs", "new_obs"):
                 values = spaces.pick(fragment[column], path)
                 if _may_exceed(values, _SUSPECT):
-                    self._judge(values, leaf, spaces.describe("The environment's observation", path))
+                    self._judge(values, leaf, path)
         rewards = fragment["rewards"]
         if not self._is_clipped and _may_exceed(rewards, _LARGEST) and (largest := np.abs(rewards).max()) > _LARGEST:
             raise DataError(
@@ -52,20 +54,30 @@ class ValueChecks:
                 "this sample was kept. Scale it, or set clip_rewards."
             )
 
-    def _judge(self, values: np.ndarray, leaf: gym_spaces.Box, name: str) -> None:
+    def _judge(self, values: np.ndarray, leaf: gym_spaces.Box, path: spaces.Path) -> None:
         if float(np.abs(values).max()) <= _SUSPECT:
             return
-        sizes = np.abs(values, dtype=np.float64)
+        name, sizes = spaces.describe("The environment's observation", path), np.abs(values, dtype=np.float64)
         bounds = np.maximum(np.maximum(np.abs(leaf.low, dtype=np.float64), np.abs(leaf.high, dtype=np.float64)), 1)
         excess = sizes / bounds
         is_ruinous = excess > (_RUINOUS_TO_STATISTICS if self._is_normalized else _RUINOUS)
         is_ruinous |= (sizes > _LARGEST_IN_ANY_UNIT) & np.isinf(bounds) if self._is_normalized else sizes > _LARGEST
+        if (excess > _SUSPECT).any():
+            # If all values lie there, only the bounds are wrong. One among small ones is a fault: it would swamp the
+            # gradients, or widen a normaliser's statistics until the small ones all look alike.
+            is_ruinous |= (excess > _SUSPECT) & (sizes > _SUSPECT * self._usual_sizes(path, sizes, leaf))
         if is_ruinous.any():
             raise DataError(
                 f"{name} has {values[is_ruinous][0]:g}, which is too large to learn from; its space is {leaf}. "
-                "Nothing of this sample was kept. Mend the environment, or clip its observations."
+                "Nothing of this sample was kept. Mend the environment or its bounds, or clip its observations."
             )
         if not self._has_warned and (excess > _SUSPECT).any():
             self._has_warned = True
             message = f"{name} has {values[excess > _SUSPECT][0]:g}, far outside its space {leaf}."
-            warnings.warn(f"{message} Such values can make learning diverge.", RuntimeWarning, stacklevel=2)
+            warnings.warn(f"{message} It is learned from as it is. Check the bounds.", RuntimeWarning, stacklevel=2)
+
+    def _usual_sizes(self, path: spaces.Path, sizes: np.ndarray, leaf: gym_spaces.Box) -> np.ndarray:
+        """The size of each element of a leaf so far. Without statistics, its median among `sizes` [..., *shape]."""
+        if (moments := self._moments.get(path)) is not None and moments.count.numpy():
+            return np.abs(moments.mean.numpy()) + np.sqrt(moments.variance.numpy())
+        return np.median(sizes.reshape(-1, *leaf.shape), 0)

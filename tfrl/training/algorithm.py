@@ -10,7 +10,7 @@ from typing import ClassVar, Self, TypeVar
 
 from tfrl.config import Config, Option, merge, sizes
 from tfrl.config.resolution import with_seed
-from tfrl.envs.making import is_atari
+from tfrl.envs.ids import is_atari
 from tfrl.errors import ConfigError, TfrlError
 from tfrl.export.writing import write_each
 from tfrl.metrics import Metrics, Results

@@ -10,7 +10,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from tfrl.config import Config, Option
-from tfrl.envs.making import TensorEnvs, fixed_num_envs, is_atari, is_id, make_envs, make_multi_agent_envs
+from tfrl.envs.ids import is_atari, is_id
+from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs, make_multi_agent_envs
 from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError

@@ -8,7 +8,8 @@ import gymnasium
 from tfrl import spaces
 from tfrl.config import Config, rllib
 from tfrl.config.sections import DEFAULT_ID, check_id
-from tfrl.envs.multi_agent import AgentId, AgentView, MultiAgentEnvs
+from tfrl.envs.agent_views import AgentId, AgentView
+from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.errors import ConfigError, suggest
 from tfrl.nests import Columns, Nest
 from tfrl.runners.multi_agent.mapping import PolicyMapping

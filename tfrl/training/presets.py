@@ -1,15 +1,20 @@
 """Tuned settings: one YAML file for each algorithm, with an entry for each task."""
 
 import functools
+import re
 import sys
 from collections.abc import Container
 from pathlib import Path
 
 from tfrl.config import Config, files
 from tfrl.config.options import copy_plain
-from tfrl.envs.making import fixed_num_envs, is_atari, takes_settings
+from tfrl.envs.ids import is_atari
+from tfrl.envs.making import fixed_num_envs, takes_settings
 from tfrl.errors import ConfigError, suggest
 from tfrl.storage.state import Json
+
+# A game of PettingZoo's, by its id or its module. Its preset has a short name, such as "tictactoe_v3".
+_GAME = re.compile(r"^(?:classic/|mpe/|pettingzoo\.classic\.)(\w+)[-_]v(\d+)(?::env)?$")
 
 
 @functools.cache
@@ -30,7 +35,8 @@ def find_preset(algorithm: type, name: str) -> Json | None:
     for preset in presets.values():  # One for a PettingZoo environment has a short name, and gives the full one.
         if preset.get("env") == name and ":" in name and name.rpartition(":")[2].isidentifier():
             return copy_plain(preset)
-    for shared in (name.rpartition(":")[2], name.removeprefix("tfrl/"), "Atari" if is_atari(name) else None):
+    game = _GAME.sub(r"\1_v\2", name)
+    for shared in (name.rpartition(":")[2], name.removeprefix("tfrl/"), game, "Atari" if is_atari(name) else None):
         if shared in presets:
             return copy_plain(presets[shared]) | {"env": name}
     return None

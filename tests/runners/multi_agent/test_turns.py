@@ -6,12 +6,11 @@ import gymnasium
 import numpy as np
 import pytest
 from games import NAMES, Alone, Cues, Together, Turns, returns_of, rows_of, taking_turns
+from pettingzoo import ParallelEnv
 from pettingzoo.utils import turn_based_aec_to_parallel
 from probes import TINY, TINY_LSTM, Counter, assert_identical
 
 import tfrl
-
-pytestmark = pytest.mark.filterwarnings("error:env.last")
 
 KINDS = pytest.mark.parametrize("kind", [Turns, Together])
 SMALL = {"model": TINY, "seed": 0, "num_envs": 1, "compile": "eager"}
@@ -300,13 +299,79 @@ def test_a_turn_based_game_in_parallel_form_has_rows_only_for_moves():
     assert played(functools.partial(Announcing, masks=None), script) == converted
 
 
-def test_rewards_that_last_does_not_show_are_warned_of():
+@pytest.mark.parametrize("unpaid_moves", [0, 120])
+def test_rewards_that_last_does_not_show_are_refused(unpaid_moves):
     class Forgetful(Turns):
         def _accumulate_rewards(self):
             pass
 
-    with pytest.warns(UserWarning, match="gives 'a' a reward of 0.*add up to 3"):
-        played(Forgetful, taking_turns({"a": 1}, {"a": 2}, {}))
+    with pytest.raises(tfrl.DataError, match="gives 'a' a reward of 0.*add up to 3"):
+        played(Forgetful, taking_turns(*[{}] * unpaid_moves, {"a": 1}, {"a": 2}, {}), compile="graph")
+
+
+class Lives(ParallelEnv):
+    """For 40 steps, a is flagged at the steps `ends` and stays listed, and b plays throughout. Step t pays t."""
+
+    possible_agents = ["a", "b"]
+
+    def __init__(self, ends, flag="terminated"):
+        self.ends, self.flag, self.actions = ends, flag, []
+
+    def observation_space(self, agent):
+        return gymnasium.spaces.Box(0, 100, (3,))
+
+    def action_space(self, agent):
+        return gymnasium.spaces.Discrete(1000)
+
+    def observe(self):
+        return {agent: np.float32([1, self.time, NAMES.index(agent)]) for agent in "ab"}
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = ["a", "b"], 0
+        return self.observe(), {"a": {}, "b": {}}
+
+    def step(self, actions):
+        self.actions.append(actions["a"])
+        self.time += 1
+        flags = {"terminated": {}, "truncated": {}} | {self.flag: {"a": self.time in self.ends}}
+        if self.time == 40:
+            self.agents, flags["truncated"]["b"] = [], True
+        return self.observe(), dict.fromkeys("ab", self.time), flags["terminated"], flags["truncated"], {}
+
+
+@pytest.mark.parametrize(
+    ("ends", "flag"),
+    [(range(2, 41, 2), "terminated"), (range(4, 41, 4), "truncated"), ((1, 5, 6, 7, 20, 39, 40), "terminated")],
+)
+def test_an_agent_that_is_flagged_and_plays_on_is_played_by_its_policy(ends, flag):
+    env, settings = Lives(ends, flag), {"policies": ["a", "b"], "model": TINY_LSTM, "compile": "graph"}
+    with Sampler(env, rollout_fragment_length=40, **settings) as sampler:
+        rows, logged = sampler.rows(), sampler.metrics.peek()
+    assert brief(rows["a"]) == [("a", step - 1, step, step, flag * (step in ends)) for step in range(1, 41)]
+    assert [row[1] for row in rows["a"]] == env.actions
+    assert (len(rows["b"]), logged["agents"]["a"]["episode_return_mean"]) == (40, 820)
+    (fragment,) = sampler.fragments["a"]
+    assert np.flatnonzero(~fragment["state_in"][0].any((1, 2))).tolist() == [0, *ends[:-1]]
+
+
+def test_an_agent_that_stays_flagged_has_no_more_rows_but_keeps_its_rewards():
+    episodes = Episodes()
+    config = tfrl.PPOConfig().callbacks(episodes)
+    with Sampler(Lives(range(3, 41)), config=config, rollout_fragment_length=40, compile="graph") as sampler:
+        rows = [row for row in brief(sampler.rows()["default_policy"]) if row[0] == "a"]
+    assert rows == [("a", 0, 1, 1, ""), ("a", 1, 2, 2, ""), ("a", 2, 3, 3, "terminated")]
+    assert [(each.agent_returns, each.terminated) for each in episodes.seen] == [({"a": 820, "b": 820}, False)]
+
+
+def test_a_sample_that_is_refused_for_one_policy_counts_for_none():
+    scripts = [taking_turns({}, {"b": 1e30}, {}, {}), taking_turns({}, {"b": 1}, {}, {})]
+    with Sampler(env := Together(scripts[0]), policies=NAMES, rollout_fragment_length=3) as sampler:
+        with pytest.raises(tfrl.DataError, match="Nothing of this sample was kept"):
+            sampler.train()
+        assert (sampler.env_steps, sampler.fragments) == (0, {})
+        env.script = scripts[1]
+        assert brief(sampler.rows()["b"]) == [("b", 1, 1, 3, "")]
+        assert [sampler.env_steps, *(int(each.timestep) for each in sampler.policies.values())] == [3] * 4
 
 
 def test_masks_that_come_only_after_the_reset_are_obeyed_on_request():

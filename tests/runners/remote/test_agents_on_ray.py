@@ -5,8 +5,9 @@ import os
 import signal
 import threading
 
+import pettingzoo
 import pytest
-from games import NAMES, Turns, rows_of
+from games import NAMES, Cues, Turns, rows_of
 from probes import TINY_LSTM, assert_identical
 from ray_support import runner_pids
 
@@ -56,3 +57,10 @@ def test_rows_a_growing_pool_a_lost_runner_and_a_resume(tmp_path):
     with tfrl.load(tmp_path / "saved", env, policy_mapping_fn=mapping, num_env_runners=0) as resumed:
         assert_identical(resumed.policies["main"].get_state(), ppo.policies["main"].get_state())
         assert resumed.train()["env_runners"]["num_env_steps_sampled_lifetime"] == 216 + 18
+
+
+def test_a_game_that_only_this_process_has_registered(monkeypatch):
+    spec = pettingzoo.EnvSpec("mine/cues-v0", Cues, {"delay": 2})
+    monkeypatch.setitem(pettingzoo.parallel_registry, spec.id, spec)
+    with tfrl.PPO(spec.id, env_config={"hidden": 5.0}, num_env_runners=1, num_envs=1, compile="graph") as ppo:
+        assert [ppo.env_runner_group.call_envs(name) for name in ("delay", "hidden")] == [[2], [5]]

@@ -100,7 +100,7 @@ simple_spread_v4:
 
 # One policy plays both sides. The entropy keeps it meeting the positions that only a poor opponent leads to.
 tictactoe_v3:
-  env: pettingzoo.classic.tictactoe_v3:env
+  env: classic/tictactoe-v3
   total_steps: 400_000
   num_envs: 64
   rollout_fragment_length: 64

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrl import nests, spaces
-from tfrl.envs.multi_agent import AgentId, AgentView, MultiAgentEnvs, MultiAgentStep
+from tfrl.envs.agent_stepping import MultiAgentStep
+from tfrl.envs.agent_views import AgentId, AgentView
+from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.envs.stepping import each_row, stacked
 from tfrl.errors import ConfigError, DataError, UnsupportedSpaceError, suggest
 from tfrl.graph.numpy_function import SplitFunction
@@ -212,7 +214,7 @@ class MultiAgentCollector(Collector):
                     rows.add(env, trajectory.slot, trajectory.move, trajectory.reward, event, step.state)
             if has_ended:
                 play.trajectories.pop(agent, None)
-                play.terminated = event.terminated
+                play.terminated = play.terminated if event.obs is None else event.terminated
             elif event.obs is not None:
                 trajectory = trajectory or self._open(env, play, agent, event.obs)
                 trajectory.obs, trajectory.state = event.obs, step.state

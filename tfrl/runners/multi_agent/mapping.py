@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tfrl.envs.multi_agent import AgentId
+from tfrl.envs.agent_views import AgentId
 from tfrl.errors import ConfigError
 
 BY_SPACES = "(the first policy with its spaces)"

@@ -8,7 +8,7 @@ import numpy as np
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.data.sample_batch import GLOBAL_STATES
-from tfrl.envs.multi_agent import AgentStep
+from tfrl.envs.agent_stepping import AgentStep
 from tfrl.envs.stepping import stacked
 from tfrl.graph import packing
 from tfrl.nests import Columns, Nest

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias, TypeVar
 
 from tfrl.config import Config
 from tfrl.envs.multi_agent import MultiAgentEnvs
-from tfrl.errors import ConfigError
+from tfrl.errors import ConfigError, DataError
 from tfrl.metrics import Metrics
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector, Rollout, env_seed
@@ -58,6 +58,7 @@ class SharedSampler(Collector):
         self.shares: dict[str, PolicyShare] = {}  # Of the trained policies.
         self.episode_listeners: list[Callable[[Episode], None]] = []
         self._untold: list[Episode] = []
+        self._has_gap = False  # Whether the last sample was refused.
         self._numbers = list(range(max(config.num_env_runners, 1)))  # Each runner's next episode.
         for agent in envs.agents:
             self.declare("agents", str(agent))
@@ -78,12 +79,24 @@ class SharedSampler(Collector):
         for index, each in by_runner.items():
             self._numbers[index] += each.num_begun * count
         rollout = _joined(by_runner, self._config.num_envs)
+        self._check(rollout)
         self.log.add(rollout.steps, rollout.episodes)
         for episode in rollout.episodes:
             self._log_returns(episode)
         self._untold += rollout.episodes
+        rollout, self._has_gap = rollout._replace(restarted=rollout.restarted or self._has_gap), False
         for share in self.shares.values():
             share.waiting.append((f"{amount} {unit}", rollout))
+
+    def _check(self, rollout: MultiAgentRollout) -> None:
+        """A sample that is refused for one policy is counted and learned by none, and its episodes cannot go on."""
+        try:
+            for name, part in rollout.parts.items():
+                self.shares[name].checks.check(part.columns)
+        except DataError:
+            self._has_gap = True
+            self.collector.restart()
+            raise
 
     def _schedule(self, index: int, most: int) -> MappingSchedule:
         first, count = self._numbers[index], self._config.num_env_runners
@@ -159,7 +172,7 @@ class PolicyShare(Collector):
         self.log = SamplingLog(Metrics(), 1)
         self.waiting: collections.deque[tuple[str, MultiAgentRollout]] = collections.deque()  # With what was asked.
         self.is_in_step = False  # Otherwise a user's own code is sampling, and must get rows.
-        self._checks = ValueChecks(policy.observation_space, policy)
+        self.checks = ValueChecks(policy.observation_space, policy)
         self._width = 1  # The most agents that it has played at once in one environment.
         self._untold_steps, self._has_gap = 0, False
         self._episodes_missed: int | None = 0  # None once it has had a row.
@@ -191,9 +204,7 @@ class PolicyShare(Collector):
         raise ConfigError(f"{_PATIENCE} samples in a row had no step of {self._id!r}. Check policy_mapping_fn.")
 
     def _own_rows(self, part: rows.PolicyRows, steps: int) -> Rollout:
-        has_gap, self._has_gap = self._has_gap, True  # Until these rows have passed the check.
-        self._checks.check(part.columns)
-        self._has_gap, self._episodes_missed = False, None
+        has_gap, self._has_gap, self._episodes_missed = self._has_gap, False, None
         self._width = max(self._width, int(part.slots.max()) + 1)
         self.log.env_steps, self._untold_steps = self.log.env_steps + self._untold_steps, 0
         self._metrics.aggregate([{"num_agent_steps_sampled": len(part.envs)}], key="env_runners")

@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from tfrl import nests, spaces
 from tfrl.config import Config, resolve
-from tfrl.envs import making
+from tfrl.envs import ids, making
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
 from tfrl.exploration.base import exploration_class
@@ -39,14 +39,18 @@ class EnvRecipe:
 
     def __init__(self, config: Config) -> None:
         self._config = portable(config)
-        is_gymnasium_id = making.is_id(config.env) and not config.policies
-        self._spec = _portable_spec(config.env) if is_gymnasium_id else None
+        self._spec = None
+        if ids.is_id(config.env):  # It may be registered in this process alone.
+            if make := ids.pettingzoo_maker(config.env):
+                self._config = resolve(self._config.copy(), found={"env": make})
+            else:
+                self._spec = _portable_spec(config.env)
 
     def make_envs(self) -> Envs | making.TensorEnvs:
         config = self._config
         if self._spec is not None:
             with contextlib.suppress(ConfigError):  # Lets the id's own package register first.
-                making.spec_of(config.env)
+                ids.spec_of(config.env)
             gymnasium.registry[self._spec.id] = self._spec
         return making.make_envs(config, config.num_envs, config.gym_env_vectorize_mode == "async")
 
@@ -89,7 +93,7 @@ def portable(config: Config) -> Config:
 
 def _portable_spec(env_id: str) -> EnvSpec:
     """The id may be registered in this process alone, and "__main__:Name" means something else elsewhere."""
-    spec = making.spec_of(env_id)
+    spec = ids.spec_of(env_id)
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(spec.entry_point)
         return dataclasses.replace(spec, entry_point=creator)
