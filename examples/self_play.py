@@ -7,7 +7,6 @@ import sys
 from collections import deque
 
 import numpy as np
-from pettingzoo.classic import tictactoe_v3
 
 import tfrl
 
@@ -49,7 +48,7 @@ if __name__ == "__main__":
     league = League()
     policies = {"learner": {}, "random": {"policy_class": tfrl.RandomPolicy}}
     settings = {"lr": 2e-3, "num_envs": 16, "num_epochs": 4, "minibatch_size": 256, "entropy_coeff": 0.05, "seed": 0}
-    with tfrl.PPO(tictactoe_v3.env, policies=policies, policy_mapping_fn=league.mapping, **settings) as ppo:
+    with tfrl.PPO("classic/tictactoe-v3", policies=policies, policy_mapping_fn=league.mapping, **settings) as ppo:
         ppo.learn(int(sys.argv[1]) if len(sys.argv) > 1 else 150_000, callbacks=league)
         print(f"{league.num_copies} copies made. Win rate against the pool: {ppo.metrics.peek('win_rate'):.2f}")
         for side, other in (SIDES, SIDES[::-1]):
