@@ -71,12 +71,27 @@ def test_env_config_in_a_manifest_cannot_import_a_module_either(saved, tmp_path,
 
 @pytest.mark.parametrize(
     ("keys", "value"),
-    [(("config_class",), "load"), (("observation_space",), {"type": "Graph"}), (("config",), None)],
+    [
+        (("config_class",), "load"),
+        (("observation_space",), {"type": "Graph"}),
+        (("observation_space",), {"type": "Box", "dtype": "float32", "shape": [10**6] * 2, "low": 0, "high": 1}),
+        (("config",), None),
+    ],
     ids=str,
 )
 def test_a_manifest_that_makes_no_sense_is_a_checkpoint_error(saved, tmp_path, keys, value):
     with pytest.raises(tfrl.CheckpointError):
         tfrl.load_policy(rewritten(saved, tmp_path, keys, value))
+
+
+def test_state_that_the_arrays_lack_is_a_checkpoint_error(saved, tmp_path):
+    with pytest.raises(tfrl.CheckpointError, match="does not fit its arrays"):
+        tfrl.load(rewritten(saved, tmp_path, ("array_places",), [{"path": ["absent"], "kind": "array"}]))
+
+
+def test_a_replay_header_that_nests_deeply_is_a_checkpoint_error():
+    with pytest.raises(tfrl.CheckpointError, match="damaged"):
+        tfrl.ReplayBuffer(4).set_state({"header": np.frombuffer(b"[" * 100_000, np.uint8)})
 
 
 @pytest.mark.parametrize("name", ["load", "load_policy"])

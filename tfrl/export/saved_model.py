@@ -84,7 +84,7 @@ def remove(folder: AnyPath) -> None:
     """Removes an export's own files, and the folders that this leaves empty."""
     names = _own_files(folder)
     for name in sorted(names, key=lambda name: name != GRAPH):
-        (folder / name).unlink()
+        (folder / name).unlink(missing_ok=True)
     for each in (folder / "variables", folder / "assets", (folder / WARMUP_FILE).parent, folder):
         with contextlib.suppress(OSError):
             each.rmdir()
@@ -106,10 +106,13 @@ def _write_warmup(servable: Servable, inputs: dict[str, np.ndarray], file: Path)
 
 def _is_own_warmup(file: AnyPath) -> bool:
     """Whether a file of warm-up requests is exactly as tfrl wrote it."""
-    try:
-        records = list(tf.data.TFRecordDataset(str(file)).as_numpy_iterator())
-    except tf.errors.OpError:
-        return False
+    with tempfile.TemporaryDirectory(prefix="tfrl-export-") as scratch:
+        # From a copy, so that a store's passing error is an error, and does not make the file seem a user's.
+        atomic.copy(file, copy := Path(scratch, file.name))
+        try:
+            records = list(tf.data.TFRecordDataset(str(copy)).as_numpy_iterator())
+        except tf.errors.OpError:
+            return False
     return bool(records) and records == _with_checksum([record[: -len(_checksum([]))] for record in records])
 
 

@@ -198,7 +198,7 @@ class SavedReplay:
         try:
             self.header: Json = json.loads(state["header"][:].tobytes())
             self._size = min(self.header["num_added"] - self.header["origin"], self.header["capacity"])
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, RecursionError, TypeError, ValueError) as error:
             raise CheckpointError(f"The saved replay buffer is incomplete or damaged: {error!r}.") from error
 
     def __len__(self) -> int:

@@ -1,5 +1,6 @@
 """Gymnasium spaces as JSON."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,9 @@ from gymnasium import spaces
 
 from tfrl.spaces.lists import PaddedList
 from tfrl.spaces.structure import leaves
+
+# Five 4K frames. A few bytes of JSON can declare any shape, and a Box holds several arrays of it.
+_MOST_SAVED_VALUES = 2**27
 
 
 def to_json(space: spaces.Space) -> dict[str, Any]:
@@ -44,6 +48,8 @@ def from_json(saved: Mapping[str, Any]) -> spaces.Space:
     if kind == "Tuple":
         return spaces.Tuple([from_json(part) for part in saved["spaces"]])
     dtype, shape = np.dtype(saved["dtype"]).type, tuple(saved["shape"])
+    if math.prod(map(int, shape)) > _MOST_SAVED_VALUES:
+        raise ValueError(f"a space of shape {shape} is too large to be real")
     if kind == "Box":
         low, high = (np.broadcast_to(np.array(saved[end], dtype), shape).copy() for end in ("low", "high"))
         return spaces.Box(low, high, shape, dtype)

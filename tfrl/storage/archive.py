@@ -106,16 +106,23 @@ class Archive:
     def joined(self, values: Json, places: list[Json]) -> State:
         """Undoes `state.split`."""
         state = copy.deepcopy(values)
-        for place in places:
-            (*parents, key), name, kind = place["path"], array_name(place["path"]), place["kind"]
-            holder, part = functools.reduce(operator.getitem, parents, state), self.under(name)
-            if kind == "large":
-                holder[key] = Large({each: part.lazy(each) for each in part.names})
-            elif kind == "dict":
-                holder[key] = {each: part.whole(each) for each in part.names}
-            else:
-                holder[key] = self.whole(name)[()] if kind == "scalar" else self.whole(name)
+        try:
+            for place in places:
+                holder = functools.reduce(operator.getitem, place["path"][:-1], state)
+                holder[place["path"][-1]] = self._part_of_state(array_name(place["path"]), place["kind"])
+        except (LookupError, TypeError) as error:
+            raise CheckpointError(
+                f"The checkpoint is damaged: its manifest does not fit its arrays ({error!r})."
+            ) from None
         return state
+
+    def _part_of_state(self, name: str, kind: str) -> object:
+        part = self.under(name)
+        if kind == "large":
+            return Large({each: part.lazy(each) for each in part.names})
+        if kind == "dict":
+            return {each: part.whole(each) for each in part.names}
+        return self.whole(name)[()] if kind == "scalar" else self.whole(name)
 
     def whole(self, name: str) -> np.ndarray:
         """Reads the array `name` into memory."""
