@@ -6,14 +6,17 @@ import io
 import keras
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 from bandit_support import quiet, ridge, same_state, with_one
 from loaders import in_session
 
 import tfrl
-from tfrl.bandits import tables
 from tfrl.bandits.table_encoding import TableCodec
+from tfrl.tables.features import infer_columns
+from tfrl.tables.table import Table
 
 pytestmark = pytest.mark.slow
 FEATURES = ["country", "age", "member"]
@@ -76,6 +79,10 @@ def test_requests_go_by_name_in_any_form_and_get_ids(policy):
         lambda frame: frame.assign(age=[decimal.Decimal(each) for each in frame.age]),
         lambda frame: pd.read_csv(io.StringIO(frame.to_csv())),
         lambda frame: frame.to_dict("list"),
+        lambda frame: frame.set_axis(range(len(frame), 0, -1)).to_dict(),
+        lambda frame: frame.assign(click=list(map(decimal.Decimal, frame.click))),
+        pa.Table.from_pandas,
+        pl.from_pandas,
     ],
 )
 def test_a_table_as_it_really_comes_reads_as_a_clean_one(policy, change):
@@ -87,15 +94,63 @@ def test_a_table_as_it_really_comes_reads_as_a_clean_one(policy, change):
 def test_what_may_be_misread_is_named(policy):
     frame = log(50)
     np.testing.assert_allclose(policy.scores(pd.read_csv(io.StringIO(frame.to_csv()), dtype=str)), policy.scores(frame))
-    with pytest.warns(UserWarning, match="'age' looks like numbers.*'unknown'"):
+    with pytest.raises(tfrl.DataError, match="'age' has 'unknown' in row 0: it looks like numbers"):
         fitted(frame.assign(age=frame.age.astype(object).fillna("unknown")))
-    with pytest.warns(UserWarning, match="'country' has 'DE '.*not as 'de'"):
-        policy.scores(frame.assign(country="DE "))
     with pytest.warns(UserWarning, match="'country' has 600 categories"):
         fitted(log().assign(country=[f"user {n}" for n in range(600)]))
-    padded = fitted(frame.assign(item="007"))
-    with pytest.raises(tfrl.DataError, match="id 7, which may be '007'"):
-        padded.learn_on_batch(frame.assign(item=7))
+    with pytest.raises(tfrl.DataError, match="id 7, but this bandit's are of the type of '007'"):
+        fitted(frame.assign(item="007")).learn_on_batch(frame.assign(item=7))
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.parquet"])
+def test_a_file_serves_for_learning_acting_and_estimates(policy, name, tmp_path):
+    for folder, frame in (("first", log()), ("next", log(300, 1))):
+        (tmp_path / folder).mkdir()
+        getattr(frame, f"to_{name[4:]}")(tmp_path / folder / name)
+    found, later = fitted(tmp_path / "first" / name), tmp_path / "next" / name
+    np.testing.assert_allclose(found.scores(later), policy.scores(frame), atol=1e-9)
+    assert tfrl.ope.estimate(found, later).dr.value == pytest.approx(tfrl.ope.estimate(policy, frame).dr.value)
+    found.learn_on_batch(later)
+    assert found.arm_ids().tolist() == policy.arm_ids().tolist()
+
+
+def test_a_category_in_another_spelling_is_the_known_one_in_the_export_too(tmp_path):
+    bands = pd.cut(log().age, [0, 30, 99])
+    policy = fitted(log().assign(band=bands), ["country", "band"])
+    policy.export_model(tmp_path / "export")
+    clean = {"country": ["de", "fr"], "band": ["(0, 30]", "(30, 99]"]}
+    other = {"country": [" DE", "Fr\t"], "band": ["(0.0, 30.0]", "(30.0, 99]"]}
+    served = tf.saved_model.load(tmp_path / "export").signatures["scores"]
+    for found in (policy.scores(other), served(**{f"obs_{key}": other[key] for key in other})["scores"]):
+        np.testing.assert_allclose(found, policy.scores(clean))
+
+
+@pytest.mark.parametrize("first", [np.float32, np.float64])
+def test_prices_are_the_same_arms_in_any_precision(first):
+    prices = np.array([9.99, 14.99] * 10)
+    policy = fitted(log(20).assign(item=prices.astype(first)))
+    for later in (prices, prices.astype(np.float32), prices.astype(np.float32).astype(float), prices.astype(str)):
+        policy.learn_on_batch(log(20).assign(item=later))
+    assert policy.arm_ids().tolist() == [9.99, 14.99]
+
+
+def test_a_lost_column_is_refused_in_learning_and_never_in_acting():
+    policy, frame = fitted(log()), log(100)
+    for name in ("country", "age"):
+        with pytest.raises(tfrl.DataError, match=f"'{name}' has no value in any of 100 rows"):
+            policy.learn_on_batch(frame.assign(**{name: None}))
+        np.testing.assert_allclose(*(policy.scores(rows.assign(**{name: None}))[:1] for rows in (frame, frame[:1])))
+        policy.learn_on_batch(frame[:99].assign(**{name: None}))
+    sparse = log().assign(age=lambda frame: frame.age.where(frame.index < 20))
+    fitted(sparse).learn_on_batch(sparse[20:])
+
+
+def test_a_catalogues_saved_index_is_no_feature(tmp_path):
+    frame, catalogue = shop(6, 60)
+    catalogue.to_csv(tmp_path / "items.csv")
+    expected = fitted(frame, ["country"], catalogue).scores(frame)
+    for given in (tmp_path / "items.csv", pd.read_csv(tmp_path / "items.csv")):
+        np.testing.assert_allclose(fitted(frame, ["country"], given).scores(frame), expected)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +161,8 @@ def test_what_may_be_misread_is_named(policy):
         (lambda frame: frame.assign(age=[1, 2, np.inf]), "'age' has inf in row 2"),
         (lambda frame: frame.assign(age=pd.Timestamp(0)), "'age' holds times"),
         (lambda frame: frame.assign(country=[[1], [2], [3]]), "'country' must hold one"),
+        (lambda frame: frame.assign(country=[0, 1, 2]), "'country' has 0 in row 0: its type has changed"),
+        (lambda frame: frame.assign(item=[0, 1, 2]), "id 0, but this bandit's are of the type of 'boots'"),
         (lambda frame: frame.assign(click=[1, None, 0]), "'click' has nan in row 1"),
         (lambda frame: frame.assign(item=["new", None, "hat"]), "'item' has no id in row 1"),
         (lambda frame: frame.assign(prob=[1, 0, 1]), "'prob' has 0 in row 1"),
@@ -175,11 +232,11 @@ def test_the_scale_of_a_column_changes_nothing_and_a_box_warns_of_a_table(policy
 
 @pytest.mark.parametrize(("work", "kept"), [(2**36, [40, 470]), (0, [40, 214])])
 def test_a_long_log_loses_only_the_long_tail_of_its_categories(monkeypatch, work, kept):
-    monkeypatch.setattr(tables, "_MAX_WORK", work)
+    monkeypatch.setattr("tfrl.tables.features._MAX_WORK", work)
     numbers = np.r_[np.arange(1800) % 600, 599]
-    frame = tables.TableReader({"few": [f"a{n % 40}" for n in numbers], "many": [f"b{n}" for n in numbers]}, "The log")
+    frame = Table({"few": [f"a{n % 40}" for n in numbers], "many": [f"b{n}" for n in numbers]}, "The log")
     with pytest.warns(UserWarning, match=f"'many' has 600 categories. The {kept[1]} most frequent"):
-        found = tables.infer_columns(frame, ["few", "many"], 512)
+        found = infer_columns(frame, ["few", "many"], 512)
     assert [len(each.vocabulary) for each in found] == kept and "b599" in found[1].vocabulary
 
 
@@ -266,10 +323,14 @@ def test_an_empty_slot_never_becomes_an_arm(ids, empty):
 
 
 @pytest.mark.parametrize(("known", "new"), [("1", "1.0"), ("001", "1"), ("hat", "Hat"), ("hat ", "hat")])
-def test_an_id_in_another_spelling_is_warned_of(known, new):
-    frame = log(20).assign(item=[known, "bag"] * 10)
-    with pytest.warns(UserWarning, match=f"id '{new}', which may be '{known}'"):
-        fitted(frame).learn_on_batch(frame.assign(item=new))
+def test_an_id_in_another_spelling_is_refused_unless_it_is_declared(known, new):
+    frame, message = log(20).assign(item=[known, "bag"] * 10), "ids {!r}, {!r}, which".format(*sorted([known, new]))
+    policy, both = fitted(frame), frame.assign(item=[known, new] * 10)
+    for learn in (fitted, policy.learn_on_batch):
+        with pytest.raises(tfrl.DataError, match=message):
+            learn(both)
+    if known == known.strip():
+        assert fitted(both.astype({"item": "category"})).arm_ids().tolist() == sorted([known, new])
 
 
 def test_columns_that_will_mislead_are_warned_of():
@@ -277,7 +338,7 @@ def test_columns_that_will_mislead_are_warned_of():
     policy = fitted(frame, ["new", "flag"])
     with pytest.warns(UserWarning, match="'new' is far from what it was"):
         policy.learn_on_batch(frame.assign(new=5.0 * np.arange(100)))
-    with pytest.warns(UserWarning, match="'flag' has 1, which counts as a new category, and not as 'True'"):
+    with pytest.raises(tfrl.DataError, match="'flag' has 1 in row 0: its type has changed"):
         policy.scores(frame.assign(flag=1))
     with pytest.warns(UserWarning, match="'when' has another category in nearly every row"):
         fitted(frame.assign(when=pd.date_range("2024-01-01", periods=100, freq="h").astype(str)), ["when"])

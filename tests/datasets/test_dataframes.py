@@ -1,9 +1,12 @@
-"""DataFrames, also those that have been through a CSV file."""
+"""Tables with a data set's own names, also those that have been through a CSV file."""
 
+import decimal
 import io
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from gymnasium import spaces
 from logged import random_rows
@@ -47,6 +50,12 @@ FRAMES = {
     "blank last rows": lambda _: edited(spread("obs_{}"), lambda text: text + 2 * ("," * 14 + "\n")),
     "a blank last column": lambda _: edited(spread("obs_{}"), lambda text: text.replace("\n", ",\n")),
     "minus signs": lambda _: edited(spread("obs_{}"), lambda text: text.replace(",-", ",\N{MINUS SIGN}")),
+    "Arrow": lambda _: pa.table(FLAT | {"obs": WIDE["obs"].tolist()}),
+    "Polars": lambda _: pl.DataFrame(FLAT | {"obs": WIDE["obs"]}),
+    "rows": lambda _: spread("obs_{}").to_dict("records"),
+    "decimals": lambda _: spread("obs_{}").assign(rewards=list(map(decimal.Decimal, WIDE["rewards"]))),
+    "a CSV file": lambda folder: spread("obs_{}").to_csv(folder / "log.csv", sep=";") or folder / "log.csv",
+    "a Parquet file": lambda folder: FRAMES["arrays in cells"](folder).to_parquet(folder / "a.parquet") or folder,
     "all as text": lambda _: spread("obs_{}").astype(str),
 }
 
@@ -70,6 +79,11 @@ def test_a_frame_fills_a_dict_by_name():
         assert (obs["Speed"][3], obs["place"][3].tolist()) == (3, [1, -1])
 
 
+def test_numbers_in_names_size_nothing():
+    with pytest.raises(DataError, match="obs needs 2 columns.*obs_1 is missing"):
+        Dataset(pd.DataFrame(FLAT | {"obs_202401010000": 1.0, "obs_202401020000": 2.0}))
+
+
 def test_a_key_may_end_in_a_number():
     frame = pd.DataFrame(FLAT | {"obs.co2": 1.0, "obs.pm10": 2.0, "obs.pm25": 3.0, "obs.x1": 4.0, "obs.x2": 5.0})
     obs = Dataset(frame).transitions()["obs"]
@@ -80,11 +94,11 @@ def test_a_key_may_end_in_a_number():
     ("frame", "message"),
     [
         (spread("obs_{}").drop(columns="obs_4"), "obs_4 is missing"),
-        (spread("obs_{}").assign(obs_2=[0.0] * 6 + [None] * 4), "obs_2 has nan in row 6"),
-        (spread("obs_{}").assign(obs_2=["0.5"] * 6 + ["#DIV/0!"] * 4), "obs_2 has #DIV/0! in row 6"),
-        (spread("obs_{}").assign(rewards=["1"] * 7 + ["1,5"] * 3), "rewards has 1,5 in row 7"),
-        (edited(spread("obs_{}"), lambda text: text.replace(",", ";")), "give read_csv the sep="),
-        (edited(spread("obs_{}"), lambda text: "Title" + "," * 14 + "\n" + text), "skiprows="),
+        (spread("obs_{}").assign(obs_2=[0.0] * 6 + [None] * 4), "'obs_2' has nan in row 6"),
+        (spread("obs_{}").assign(obs_2=["0.5"] * 6 + ["#DIV/0!"] * 4), "'obs_2' has '#DIV/0!' in row 6"),
+        (spread("obs_{}").assign(rewards=["1"] * 7 + ["1,5"] * 3), "'rewards' has '1,5' in row 7"),
+        (edited(spread("obs_{}"), lambda text: text.replace(",", ";")), "read_csv the sep="),
+        (edited(spread("obs_{}"), lambda text: "Title" + "," * 14 + "\n" + text), "title above the real header"),
         (spread("obs_{}").assign(**{"obs.2": 0.0}), "twice"),
         (pd.DataFrame(FLAT | {"obs": ["[1 2]"] * 9 + ["[1 ... 2]"]}), r"obs has \[1 ... 2\] in row 9"),
     ],

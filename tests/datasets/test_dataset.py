@@ -67,7 +67,7 @@ def test_episode_ids_part_episodes_that_have_no_end():
     with pytest.raises(DataError, match="'b' breaks off in row 0 and comes back"):
         Dataset(rows | {"episode_id": ["b", "a", "b", "a"]})
     for missing in (None, np.nan, pd.NA):
-        with pytest.raises(DataError, match="episode_id has .* in row 2: every row needs one"):
+        with pytest.raises(DataError, match="'episode_id' has .* in row 2: every row needs one"):
             Dataset(rows | {"episode_id": np.array(["b", "b", missing, "a"], object)})
 
 

@@ -86,13 +86,13 @@ def test_minari_has_one_more_observation_than_steps(inside, tmp_path):
 
 
 def test_faults_name_the_file(tmp_path):
-    (tmp_path / "log.csv").write_text("obs,actions\n")
+    (tmp_path / "log.txt").write_text("obs,actions\n")
     cut = written(tmp_path / "cut.h5", FIRST)
     cut.write_bytes(cut.read_bytes()[:-99])
     for path, message in [
         (tmp_path / "none", "none.*does not exist"),
         (tmp_path, "holds no data set"),
-        (tmp_path / "log.csv", "log.csv is not an HDF5 file"),
+        (tmp_path / "log.txt", "log.txt is not an HDF5 file"),
         (cut, "cut.h5 is damaged"),
         (written(tmp_path / "other.h5", {"weights": OBS}), "other.h5 has no observations"),
         (written(tmp_path / "nan.h5", FIRST | {"rewards": [0, 0, np.nan] * 2}), "nan.h5, rewards has nan in row 2"),

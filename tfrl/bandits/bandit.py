@@ -22,6 +22,7 @@ from tfrl.bandits.exploration import ArmExploration
 from tfrl.bandits.linear import ArmDistribution, LinearModel
 from tfrl.bandits.linear_features import NetworkFeatures
 from tfrl.bandits.locking import Turns
+from tfrl.bandits.log_schema import SCHEMA_KEY, LogSchema, infer_schema
 from tfrl.bandits.regression import OVERFLOW_ADVICE, REGRET, Regression
 from tfrl.bandits.serving import (
     SCORES,
@@ -30,7 +31,6 @@ from tfrl.bandits.serving import (
     next_slot_probabilities,
 )
 from tfrl.bandits.table_encoding import TableCodec, TableSpace
-from tfrl.bandits.tables import SCHEMA_KEY, ColumnName, LogSchema, RawValue, TableReader, infer_schema
 from tfrl.config import Config, Option, merge
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError, DataError, NonFiniteError
@@ -42,7 +42,9 @@ from tfrl.nests import Columns, Nest
 from tfrl.policy.mixins import Scores
 from tfrl.policy.policy import ConfigT, run_hook
 from tfrl.policy.reports import SKIPPED, LearnResult, Stats
+from tfrl.spaces.named import ColumnName, RawValue
 from tfrl.storage.paths import PathLike
+from tfrl.tables.table import Table
 
 T = TypeVar("T")
 
@@ -97,7 +99,7 @@ class Bandit(Scores[ConfigT]):
         """Fits a new bandit on a table of logged decisions. From then on it takes such tables, and gives item ids.
 
         Args:
-            frame: A DataFrame or a dict of columns, with one decision in each row.
+            frame: A table, or the path of CSV or Parquet files, with one decision in each row.
             features: The columns of the context: numbers, flags, text or categories, any of them missing.
             action: The column of the ids that were chosen.
             reward: The column of what they earned.
@@ -105,8 +107,8 @@ class Bandit(Scores[ConfigT]):
             config: As for the constructor. Unless it says otherwise, exploration is by Thompson sampling.
             catalogue: A table with a row for each item: its id, under the name `action`, and its features.
         """
-        items = None if catalogue is None else TableReader(catalogue, "The catalogue")
-        schema = infer_schema(TableReader(frame, "The log"), features, action, reward, propensity, items)
+        items = None if catalogue is None else Table(catalogue, "The catalogue")
+        schema = infer_schema(frame := Table(frame, "The log"), features, action, reward, propensity, items)
         thompson = {"type": "ThompsonSampling"}
         if not isinstance(config, Config):
             defaults = cls.get_default_config()
@@ -308,9 +310,7 @@ class Bandit(Scores[ConfigT]):
         with self.__turns.wait():
             if not (isinstance(self.codec, TableCodec) and self.codec.schema.item_columns):
                 raise ConfigError("add_items is for a bandit that from_logs gave a catalogue. Use add_arm.")
-            self.__all_or_nothing(
-                self.__add_arms, self.codec.schema.with_items(TableReader(catalogue, "The catalogue"))
-            )
+            self.__all_or_nothing(self.__add_arms, self.codec.schema.with_items(Table(catalogue, "The catalogue")))
 
     def remove_arm(self, item: str | float) -> None:
         """Stops choosing the arm whose action or id is `item`. Nothing is renumbered, and its late rows are learned."""

@@ -21,6 +21,7 @@ from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import SpaceChecker, as_array, refuse
+from tfrl.tables.table import as_columns
 
 ITEM_KEY = "item"
 
@@ -266,18 +267,6 @@ def as_log(batch: Nest) -> Mapping[str, Nest]:
         if name not in batch:
             raise DataError(f"The batch has no column {name!r}; a log needs obs, actions and rewards.")
     return batch
-
-
-def as_columns(obs: Nest, name: str) -> Nest:
-    """Turns a list with a dict for each row into a dict of columns. Anything else is returned as it is."""
-    if not (isinstance(obs, list | tuple | np.ndarray) and np.ndim(obs[:0]) and len(obs)):
-        return obs
-    if not isinstance(obs[0], Mapping):
-        return obs
-    for index, row in enumerate(obs):
-        if not isinstance(row, Mapping) or row.keys() != obs[0].keys():
-            raise DataError(f"{name} is ragged: row {index} does not have the keys of row 0, {list(obs[0])}.")
-    return {key: as_columns([row[key] for row in obs], name) for key in obs[0]}
 
 
 def check_candidates(

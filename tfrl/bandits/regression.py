@@ -23,11 +23,11 @@ from tfrl.bandits.diagnostics import (
 from tfrl.bandits.encoding import BanditCodec, take_rows
 from tfrl.bandits.linear import LinearModel
 from tfrl.bandits.linear_features import NetworkFeatures
+from tfrl.bandits.log_schema import SCHEMA_KEY
 from tfrl.bandits.refitting import REFIT_PREFIX, Refitter
 from tfrl.bandits.ridge import IS_ON, MEAN
 from tfrl.bandits.serving import CompiledCalls
 from tfrl.bandits.table_encoding import TableCodec
-from tfrl.bandits.tables import SCHEMA_KEY
 from tfrl.errors import CheckpointError, NonFiniteError, warn_idle
 from tfrl.graph.variables import as_tf
 from tfrl.nests import Columns

@@ -1,7 +1,7 @@
 """The encoder of a bandit from `from_logs`, which takes columns by name and gives item ids."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -10,24 +10,18 @@ from gymnasium import spaces as gym_spaces
 from tfrl import nests
 from tfrl.bandits.encoding import ITEM_KEY, BanditCodec, with_full_mask
 from tfrl.bandits.linear_features import USER_KEY, CatalogueSpace
+from tfrl.bandits.log_schema import LogSchema
 from tfrl.bandits.ridge import rows_at_once
-from tfrl.bandits.tables import (
-    ColumnSpec,
-    LazyCells,
-    LogSchema,
-    RawValue,
-    TableReader,
-    encode_cells,
-    encoded_width,
-    factorize,
-    key_of,
-    read_numbers,
-)
+from tfrl.codec.table_inputs import TableInputs, made_up_table
 from tfrl.errors import DataError
 from tfrl.export.signatures import Endpoint
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import as_array, refuse
+from tfrl.spaces.named import ColumnSpec, RawValue, key_of
+from tfrl.tables.column import Column
+from tfrl.tables.features import Cells
+from tfrl.tables.table import Table
 
 # A checked observation is {CELLS: float64 [B, C]}, with an action mask if the table has one.
 CELLS = "tfrl cells"
@@ -76,7 +70,7 @@ class TableCodec(BanditCodec):
         return arms
 
     def is_filled(self, names: Nest) -> np.ndarray:
-        places, values = factorize(np.array(names, object).ravel(), "actions")
+        places, values = Column("actions", np.array(names, object).ravel()).categories()
         return ~np.array([self.schema.is_empty(key_of(each)) for each in values])[places].reshape(np.shape(names))
 
     # Checks.
@@ -91,20 +85,23 @@ class TableCodec(BanditCodec):
                 raise DataError(f"{name} must be a dict of one row's values, by column, not {type(obs).__name__}.")
             row = self.check_obs({key: [value] for key, value in obs.items()}, name)
             return nests.map_leaves(lambda leaf: leaf[0], row)
-        obs = self._read(TableReader(obs, name), int(self.action_space.n), is_logged=False)
+        obs = self._read(obs, name, int(self.action_space.n), is_logged=False)
         return self._check_has_arm(obs | {CELLS: obs[CELLS][:]}, name, final)
 
     def check_logged_obs(self, obs: Nest) -> Nest:
-        obs = self._read(TableReader(obs, "obs"), int(self.action_space.n), is_logged=True)
+        obs = self._read(obs, "obs", int(self.action_space.n), is_logged=True)
         return obs | {CELLS: obs[CELLS][:]}
 
-    def _read(self, frame: TableReader, arms: int, is_logged: bool) -> Columns:
+    def _read(self, source: Nest, name: str, arms: int, is_logged: bool) -> Columns:
         """A table's cells, and its mask for `arms` arms if it has one. A logged mask may predate some arms."""
-        if CELLS in frame.names:
-            return frame.as_given
-        obs: Columns = {CELLS: LazyCells(self.schema.columns, frame)}
-        if MASK_KEY in frame.names and all(each.name != MASK_KEY for each in self.schema.columns):
-            given, title = {MASK_KEY: frame.as_given[MASK_KEY]}, f"The column {MASK_KEY!r}"
+        if isinstance(source, dict) and CELLS in source:
+            return source
+        table = Table.of(source, name)
+        obs: Columns = {CELLS: Cells(self.schema.columns, table)}
+        if is_logged:
+            obs[CELLS].check_for_learning()
+        if MASK_KEY in table and all(each.name != MASK_KEY for each in self.schema.columns):
+            given, title = {MASK_KEY: table.arrays(MASK_KEY)}, f"The column {MASK_KEY!r}"
             mask = as_array((with_full_mask(given, arms) if is_logged else given)[MASK_KEY], title) > 0
             if mask.shape != (wanted := (len(obs[CELLS]), arms)):
                 raise DataError(f"{title} has shape {mask.shape}, but needs {wanted}: an entry for each of arm_ids().")
@@ -121,11 +118,11 @@ class TableCodec(BanditCodec):
         schema = self.schema
         if isinstance(batch, Mapping) and "obs" in batch and all(each.name != "obs" for each in schema.columns):
             return super().as_batch(batch)
-        frame = TableReader(batch, "The log")
-        batch = {"obs": frame, "actions": frame[schema.action]}
-        batch["rewards"] = read_numbers(frame[schema.reward], schema.reward, may_be_missing=False)
-        if (name := "action_prob" if schema.propensity is None else schema.propensity) in frame.names:
-            probs = read_numbers(frame[name], name, may_be_missing=False)
+        table = Table.of(batch, "The log")
+        batch = {"obs": table, "actions": table[schema.action]}
+        batch["rewards"] = table[schema.reward].numbers(may_be_missing=False)
+        if (name := "action_prob" if schema.propensity is None else schema.propensity) in table:
+            probs = table[name].numbers(may_be_missing=False)
             refuse((probs <= 0) | (probs > 1), probs, f"The column {name!r}", "it must be in (0, 1]")
             batch["action_prob"] = probs
         return batch
@@ -137,7 +134,7 @@ class TableCodec(BanditCodec):
         if "loss_mask" in batch and not np.all(batch["loss_mask"]):
             raise DataError("A bandit from from_logs takes no loss_mask. Leave those rows out, or give weights of 0.")
         actions, new = self.schema.arms_of(batch["actions"], self.schema.action)
-        obs = self._read(TableReader(batch["obs"], "obs"), len(self.schema.ids) + len(new), is_logged=True)
+        obs = self._read(batch["obs"], "obs", len(self.schema.ids) + len(new), is_logged=True)
         rows = super().check_batch({key: batch[key] for key in ("rewards", "weights", "action_prob") if key in batch})
         if len(counts := {len(obs[CELLS]), len(actions), len(rows["rewards"])}) > 1:
             raise DataError(f"obs, actions and rewards differ in their number of rows: {sorted(counts)}.")
@@ -176,12 +173,11 @@ class TableCodec(BanditCodec):
 
     def on_raw_columns(self, endpoints: dict[str, Endpoint]) -> dict[str, Endpoint]:
         """The same endpoints, taking the table's columns by name and giving ids, in TensorFlow's own ops."""
-        schema = self.schema
-        lookups = {each.name: _lookup_table(each.vocabulary) for each in schema.columns if each.vocabulary}
-        self.tables = list(lookups.values())
+        schema, inputs = self.schema, TableInputs(self.schema.columns)
+        self.tables = list(inputs.lookups.values())
 
         def serve(endpoint: Endpoint, obs: Nest, state: list[tf.Tensor]) -> Columns:
-            cells = [_as_cells(each, obs[key], lookups.get(each.name)) for key, each in schema.inputs.items()]
+            cells = inputs.cells([obs[key] for key in schema.inputs])
             outputs = endpoint({CELLS: tf.stack(cells, 1)}, state)
             if "actions" not in outputs:
                 return outputs
@@ -192,32 +188,36 @@ class TableCodec(BanditCodec):
         return {name: functools.partial(serve, endpoint) for name, endpoint in endpoints.items()}
 
     def made_up_requests(self, size: int, rng: np.random.Generator) -> Nest:
-        def values(column: ColumnSpec) -> np.ndarray:
-            if column.dtype == "bool":
-                return rng.random(size) < 0.5
-            if column.vocabulary is None:
-                return np.where(rng.random(size) < 0.1, np.nan, rng.normal(column.mean, column.scale, size))
-            keys = rng.choice(np.array([*column.vocabulary, "-987654321"], object), size)
-            return keys if column.dtype == "string" else keys.astype(np.int64)
-
-        return {each.name: values(each) for each in self.schema.columns}
+        return made_up_table(self.schema.columns, size, rng)
 
 
 def _vector(width: int) -> gym_spaces.Box:
     return gym_spaces.Box(-np.inf, np.inf, (width,), np.float64)
 
 
-def _as_cells(column: ColumnSpec, values: tf.Tensor, lookup: tf.lookup.StaticHashTable | None) -> tf.Tensor:
-    """What `ColumnSpec.read` does, for an export's input [B]. An empty vocabulary has no `lookup`."""
-    if column.vocabulary is None:
-        return tf.cast(values, tf.float64)
-    if lookup is None:
-        return tf.zeros(tf.shape(values), tf.float64)
-    if column.dtype != "string":
-        values = tf.where(values, "True", "False") if column.dtype == "bool" else tf.strings.as_string(values)
-    return tf.cast(lookup.lookup(values), tf.float64)
+def encoded_width(columns: Sequence[ColumnSpec]) -> int:
+    """The number of features that `encode_cells` gives."""
+    return sum(1 + (each.has_gaps if each.vocabulary is None else len(each.vocabulary)) for each in columns)
 
 
-def _lookup_table(vocabulary: list[str]) -> tf.lookup.StaticHashTable:
-    places = tf.lookup.KeyValueTensorInitializer(vocabulary, np.arange(len(vocabulary), dtype=np.int64))
-    return tf.lookup.StaticHashTable(places, len(vocabulary))
+def encode_cells(columns: Sequence[ColumnSpec], cells: tf.Tensor) -> tf.Tensor:
+    """Features [B, width] of `cells` [B, C]: standardised numbers, missing flags, and then one-hot categories."""
+    numbers = [(place, each.mean, each.scale) for place, each in enumerate(columns) if each.vocabulary is None]
+    gaps = [place for place, each in enumerate(columns) if each.has_gaps]
+    slots = [
+        (place, float(code))
+        for place, each in enumerate(columns)
+        if each.vocabulary is not None
+        for code in range(len(each.vocabulary) + 1)
+    ]
+    parts = []
+    if numbers:
+        places, mean, scale = map(np.array, zip(*numbers, strict=True))
+        values = tf.gather(cells, places, axis=1)
+        parts.append(tf.where(tf.math.is_nan(values), np.float64(0), (values - mean) / scale))
+    if gaps:
+        parts.append(tf.cast(tf.math.is_nan(tf.gather(cells, gaps, axis=1)), tf.float64))
+    if slots:
+        places, codes = map(np.array, zip(*slots, strict=True))
+        parts.append(tf.cast(tf.gather(cells, places, axis=1) == codes, tf.float64))
+    return tf.concat(parts, 1)

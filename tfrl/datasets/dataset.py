@@ -1,4 +1,4 @@
-"""`Dataset`: logged experience from arrays, a DataFrame, a `tf.data.Dataset`, a file or a recording."""
+"""`Dataset`: logged experience from arrays, a table, a `tf.data.Dataset`, a file or a recording."""
 
 import functools
 import heapq
@@ -14,9 +14,9 @@ from gymnasium.spaces import Box
 from tfrl import spaces
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.datasets import file_formats, recording
-from tfrl.datasets.dataframes import DataFrameLike, columns_of
 from tfrl.datasets.logged_steps import DatasetSummary, LoggedSteps, episodes_in
 from tfrl.datasets.stream import DatasetStream, extremes, known_columns
+from tfrl.datasets.table_columns import columns_of
 from tfrl.datasets.validation import (
     EPISODE_ID,
     KNOWN_COLUMNS,
@@ -31,6 +31,8 @@ from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import PathLike, locate
+from tfrl.tables.files import holds_tables
+from tfrl.tables.table import Table
 
 _ROWS_OF_ENDLESS = 100_000  # Where one pass over a stream that repeats for ever is cut.
 
@@ -58,12 +60,7 @@ def _read(rows: object, observation_space: Space | None, action_space: Space | N
                 "Leave out its shuffle(): tfrl shuffles the rows itself. Or give new_obs, or an episode_id."
             )
         return ValidatedData(stream, stated, guessed)
-    if not isinstance(rows, Mapping | DataFrameLike):
-        hint = " For a file, use Dataset.load." if isinstance(rows, str | os.PathLike) else ""
-        raise DataError(
-            f"Data is a dict of columns, a DataFrame or a tf.data.Dataset, not {type(rows).__name__}.{hint}"
-        )
-    named = rows if isinstance(rows, Mapping) else columns_of(rows, observation_space, action_space)
+    named = rows if isinstance(rows, Mapping) else columns_of(Table(rows, "The data"), observation_space, action_space)
     check_names(list(named))
     columns = SampleBatch({name: named[name] for name in KNOWN_COLUMNS if name in named})
     stated = infer_spaces(columns, observation_space, action_space)
@@ -86,14 +83,14 @@ class Dataset:
 
     Args:
         rows: The columns `obs`, `actions`, `rewards`, `terminateds` and `truncateds`, and optionally `new_obs` and
-            `episode_id`, in time order. A dict of arrays, a DataFrame, or a `tf.data.Dataset`, which is streamed.
+            `episode_id`, in time order. A dict of arrays, a table, or a `tf.data.Dataset`, which is streamed.
         observation_space: The space of `obs`. If None it is guessed, and an environment's space replaces the guess.
         action_space: The space of `actions`, likewise.
     """
 
     def __init__(
         self,
-        rows: Mapping[str, Nest] | DataFrameLike | tf.data.Dataset | ValidatedData,
+        rows: Nest,
         observation_space: Space | None = None,
         action_space: Space | None = None,
     ) -> None:
@@ -107,18 +104,20 @@ class Dataset:
         """Reads a data set from disk or remote storage.
 
         Args:
-            path: A folder from `save`, a Minari folder, or an HDF5 file of d3rlpy or D4RL.
+            path: A folder from `save`, a Minari folder, an HDF5 file of d3rlpy or D4RL, or CSV or Parquet files.
             observation_space: Replaces the one that the file states.
             action_space: Likewise.
         """
         if not isinstance(path, str | os.PathLike):
             raise DataError(f"Dataset.load takes a path, not {type(path).__name__}. Pass rows to tfrl.Dataset.")
-        if not os.fspath(path) or not (place := locate(path)).exists():
+        if not os.fspath(path) or not ((place := locate(path)).exists() or "*" in place.name):
             raise DataError(f"There is no data at {os.fspath(path)!r}: it does not exist.")
         if place.is_dir() and (place / checkpoint.MANIFEST).is_file():
             return cls(ValidatedData(*file_formats.read_saved(place)), observation_space, action_space)
         if (folder := file_formats.minari_folder(place)) is not None:
             return cls(ValidatedData(*file_formats.read_minari(folder, observation_space, action_space), []))
+        if holds_tables(place):
+            return cls(path, observation_space, action_space)
         if place.is_dir():
             raise DataError(
                 f"{place} holds no data set: it has no {checkpoint.MANIFEST} and no data/{file_formats.MINARI_FILE}."

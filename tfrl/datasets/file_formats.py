@@ -89,8 +89,8 @@ def _open_hdf5(file: AnyPath) -> Iterator[Nest]:
                 atomic.copy(file, local)
             if not h5py.is_hdf5(local):
                 raise DataError(
-                    f"{file} is not an HDF5 file. Dataset.load reads those of d3rlpy and D4RL, a Minari folder, or a "
-                    "folder from Dataset.save. Read a table or arrays yourself, and pass them to tfrl.Dataset."
+                    f"{file} is not an HDF5 file. Dataset.load reads those of d3rlpy and D4RL, a Minari folder, a "
+                    "folder from Dataset.save, and tables whose names end in .csv or .parquet."
                 )
             yield resources.enter_context(h5py.File(local, "r"))
         except (OSError, KeyError) as error:

@@ -17,6 +17,7 @@ from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import SpaceChecker, as_array, refuse
 from tfrl.spaces.masks import MaskLayout, choices, has_mask
+from tfrl.tables.column import Column
 
 REQUIRED_COLUMNS = ("obs", "actions", "rewards", "terminateds", "truncateds")
 EPISODE_ID = "episode_id"
@@ -31,7 +32,6 @@ _ALIASES = {
     EPISODE_ID: "episode eps_id",
 }
 _NAME_OF_ALIAS = {other: name for name, others in _ALIASES.items() for other in others.split()}
-_MISSING_TEXTS = ("None", "nan", "<NA>", "NaT")  # pandas' missing values cannot be compared.
 _LARGEST = 1e15  # Beyond it, a number's square swamps the statistics of all others.
 _ROUNDING = 1e-4  # Of a bounded action's range: logs that passed through text overshoot by about this much.
 _EXACT_IN_FLOAT32 = 2**24
@@ -116,9 +116,9 @@ class ColumnValidator:
             raise DataError("The data is empty: rewards has no rows.")
         columns["actions"] = self._actions(given["actions"], "actions")
         seen = {name: self._obs(given[name], name) for name in ("obs", "new_obs") if name in given}
-        ids = {EPISODE_ID: np.asarray(given[EPISODE_ID]).ravel()} if EPISODE_ID in given else {}
+        ids = {EPISODE_ID: given[EPISODE_ID]} if EPISODE_ID in given else {}
         for name, column in (columns | seen | ids).items():
-            if (found := len(nests.flatten(column)[0])) != count:
+            if (found := len(column if name in ids else nests.flatten(column)[0])) != count:
                 hint = " Give the observation after each step as new_obs." * (name == "obs" and found > count)
                 raise DataError(f"{name} has {found:,} rows, but rewards has {count:,}.{hint}")
         ends = columns["terminateds"] | columns["truncateds"]
@@ -155,25 +155,21 @@ class ColumnValidator:
                 refuse(is_forbidden.reshape(taken.shape), taken, name, "that row's action_mask forbids it")
 
 
-def _episode_changes(ids: np.ndarray, ends: np.ndarray) -> np.ndarray:
+def _episode_changes(given: Nest, ends: np.ndarray) -> np.ndarray:
     """[N]: whether the next row has another id. An episode that has not ended cannot come back."""
-    is_missing = np.array([is_blank(each) for each in ids]) if ids.dtype == object else ids != ids
-    refuse(is_missing, ids, EPISODE_ID, "every row needs one")
+    column = given if isinstance(given, Column) else Column(EPISODE_ID, np.ravel(given))
+    column.refuse(column.is_blank(), "every row needs one")
+    ids = column.distinct()[0]
     changes = np.append(ids[1:] != ids[:-1], True)
     lasts = np.flatnonzero(changes)
     latest = dict(zip(ids[lasts].tolist(), lasts.tolist(), strict=True))
     for row in lasts[~ends[lasts]]:
         if latest[ids.item(row)] > row:
             raise DataError(
-                f"{EPISODE_ID} {ids.item(row)!r} breaks off in row {row} and comes back later. Sort the rows by "
-                "episode, and within it by time."
+                f"{EPISODE_ID} {column.values[row].as_py()!r} breaks off in row {row} and comes back later. "
+                "Sort the rows by episode, and within it by time."
             )
     return changes
-
-
-def is_blank(cell: object) -> bool:
-    """Whether a table's `cell` is empty text or a missing value."""
-    return not cell.strip() if isinstance(cell, str) else not hasattr(cell, "__len__") and str(cell) in _MISSING_TEXTS
 
 
 def infer_spaces(columns: Mapping[str, Nest], observation_space: Space | None, action_space: Space | None) -> Spaces:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrl.bandits.encoding import check_propensities
-from tfrl.bandits.tables import TableReader, read_numbers
 from tfrl.errors import DataError
 from tfrl.nests import Nest
 from tfrl.ope.regressors import ArmChoices, ItemChoices, fit_propensities
 from tfrl.ope.targets import TargetView, check_column, view_of_target
 from tfrl.spaces.checks import refuse
+from tfrl.tables.table import Table
 
 _PROBABILITIES_AT_ONCE = 2**20
 _MAX_ROWS = 4096
@@ -86,7 +86,7 @@ def _positions(batch: Nest, name: str, first: int | None, view: TargetView) -> n
     """The zero-based slots [N] in the column `name`. It counts from `first`, or else from 1 unless it has a 0."""
     if not view.draws_slates:
         raise DataError("position needs a bandit policy as the target, to say what it would show in each slot.")
-    column = read_numbers(TableReader(batch, "The log")[name], name, may_be_missing=False)
+    column = Table(batch, "The log", [name])[name].numbers(may_be_missing=False)
     places = check_column(column, name, np.int64, len(view.actions))
     if first is None and (places.min() > 1 or places.min() == places.max() == 1):
         raise DataError(f"{name!r} does not show whether it counts from 0 or from 1. Give first_position.")

@@ -13,7 +13,6 @@ from tfrl import nests, spaces
 from tfrl.bandits.bandit import Bandit
 from tfrl.bandits.encoding import (
     ITEM_KEY,
-    as_columns,
     as_log,
     check_candidates,
     holds_slates,
@@ -30,6 +29,7 @@ from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
 from tfrl.spaces.checks import as_array, refuse
 from tfrl.spaces.masks import choices
+from tfrl.tables.table import as_columns
 
 _MAX_CATEGORIES = 64
 

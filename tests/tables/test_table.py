@@ -1,0 +1,176 @@
+"""The reader of tables: files as they really come, and columns whose rows do not depend on each other."""
+
+import datetime
+import decimal
+import gzip
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import tensorflow as tf
+
+from tfrl import DataError
+from tfrl.tables.column import Column
+from tfrl.tables.features import Cells, infer_columns
+from tfrl.tables.table import Table
+
+CLEAN = "code,city,kg,new\n007,Köln,1.5,true\n012,NA,-2,false\n007,,NA,true\n"
+EXPECTED = {"code": ["007", "012", "007"], "city": ["Köln", "NA", None], "kg": [1.5, -2, None], "new": [1, 0, 1]}
+
+
+def content(source, only=None):
+    table = Table(source, "The log", only)
+    found = {name: table[name].typed().categories() for name in table.names}
+    return {name: [values[place] for place in places] for name, (places, values) in found.items()}
+
+
+def written(file, text):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(text.encode() if isinstance(text, str) else text)
+    return file
+
+
+VARIANTS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "a line that names the separator": "sep=;\n" + CLEAN.replace(",", ";"),
+    "a byte-order mark": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "Windows' line ends": CLEAN.replace("\n", "\r\n"),
+    "empty rows": "\n,,,\n" + CLEAN.replace("\n0", "\n\n,,,\n  \n0") + ",,\n\n",
+    "spaces": CLEAN.replace(",", " , "),
+    "a last separator": CLEAN.replace("\n", ",\n"),
+    "quotes": "\n".join(",".join(f'"{cell}"' for cell in line.split(",")) for line in CLEAN.splitlines()),
+    "other words": CLEAN.replace("true", "TRUE").replace("-", "\N{MINUS SIGN}").replace(",,NA", ",,#N/A"),
+    "gzip": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_file_reads_as_the_clean_one(name, tmp_path):
+    assert content(written(tmp_path / "log [1].csv", VARIANTS[name])) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Orders\n" + CLEAN, "header, Orders, has 1 fields.*title"),
+        ("Orders,,,\n" + CLEAN, "only \\['Orders'\\].*title"),
+        (CLEAN.replace(",", ";").replace(".", ","), "'kg' has '1,5' in row 0.*decimal point"),
+        (CLEAN.replace(".", ","), "has 5.*no commas"),
+        (CLEAN.replace("kg", "KG"), "no column 'kg'. Did you mean 'KG'"),
+        (CLEAN.encode("latin-1"), "not in UTF-8"),
+        (CLEAN.replace("new", "kg"), "2 columns named 'kg'"),
+        (CLEAN.splitlines()[0] + "\n", "no rows"),
+        ("", "empty"),
+        (b"PAR1" + bytes(20), "log.csv cannot be read"),
+    ],
+)
+def test_a_file_that_cannot_be_read_right_is_named(text, message, tmp_path):
+    with pytest.raises(DataError, match=message):
+        Table(written(tmp_path / "log.csv", text), "The log")["kg"].numbers()
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_several_files_and_remote_ones(suffix, tmp_path):
+    frame, remote = pd.DataFrame({"n": [1, 2, 3], "day": ["mon", "mon", "tue"]}), f"ram://{tmp_path.name}"
+    names = [f"day=mon/a.{suffix}", f"day=mon/b.{suffix}", f"day=tue/a.{suffix}"]
+    for row, name in enumerate(names):
+        getattr(frame[["n"]][row : row + 1], f"to_{suffix}")(written(tmp_path / name, ""), index=False)
+        with tf.io.gfile.GFile(f"{remote}/{name}", "wb") as file:
+            file.write((tmp_path / name).read_bytes())
+    written(tmp_path / "_SUCCESS", "")
+    assert content(tmp_path) == content(tmp_path, ["n", "day"]) == frame.to_dict("list")
+    for folder in (tmp_path, remote):
+        assert content([f"{folder}/{name}" for name in names]) == {"n": [1, 2, 3]}
+        assert content(f"{folder}/day=mon/*.{suffix}") == {"n": [1, 2]}
+    with pytest.raises(DataError, match="only one has the column 'm'"):
+        content([tmp_path / names[0], written(tmp_path / "other.csv", "n,m\n1,2\n")])
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/log.parquet", "hdfs://127.0.0.1/log.parquet"])
+def test_arrows_own_file_systems_are_never_used(url, monkeypatch):
+    monkeypatch.setattr(tf.io.gfile, "get_registered_schemes", lambda: ["ram"])
+    with pytest.raises(ValueError, match="TensorFlow has no file system"):
+        Table(url, "The log")
+
+
+def test_every_kind_of_table_gives_the_same():
+    frame = pd.DataFrame(EXPECTED, index=[5, 3, 4])
+    forms = [frame, frame.to_dict(), frame.to_dict("list"), frame.to_dict("records"), frame.to_records(index=False)]
+    forms += [pa.table(EXPECTED), pa.table(EXPECTED).to_reader(), pl.DataFrame(EXPECTED), frame.convert_dtypes()]
+    forms += [frame.astype("category"), pl.DataFrame(EXPECTED).cast({"city": pl.Categorical}), frame.astype(object)]
+    assert [content(each) for each in forms] == [EXPECTED] * len(forms)
+    assert Table(frame.set_index("code"), "")["code"].values.to_pylist() == EXPECTED["code"]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([2**60 + 1, None], [2**60 + 1, None]),
+        ([decimal.Decimal("9.99"), 2.5, True], [9.99, 2.5, 1]),
+        ([decimal.Decimal(2**60 + 1)], [2**60 + 1]),
+        (np.float32([9.99, 7]), [9.99, 7]),
+        ([7, "a", 7.0], ["7", "a", "7"]),
+        ([b"a", b"\xff"], ["a", "\\xff"]),
+        (tf.constant(["a"]), ["a"]),
+        ([None, None], [None, None]),
+    ],
+)
+def test_values_stay_exact(values, expected):
+    assert content({"x": values}) == {"x": expected}
+
+
+@pytest.mark.parametrize("form", [pd.Series, list, lambda bands: pd.Series(bands).astype(object)])
+def test_a_rows_cells_are_the_same_in_any_batch(form):
+    def table(ages):
+        return Table({"band": form(pd.cut(ages, [0, 30, 60])), "age": ages}, "The log")
+
+    for first in ([20, 50], [20, 50, np.nan]):
+        columns = infer_columns(table(first), ["band", "age"], 512)
+        short, long = (Cells(columns, table(ages))[:] for ages in ([20, 50], [20, 50, np.nan]))
+        assert short.tolist() == long[:2].tolist() == [[len(first) - 2, 20], [len(first) - 1, 50]]
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "is_refused"),
+    [
+        (["de", "fr"], [0, 1], True),
+        (["de", "fr"], "0\n1", True),
+        (["007", "012"], [7], True),
+        (pd.Categorical([5, 6]), ["five"], True),
+        (["007", "012"], "123\n007", False),
+        (pd.Categorical([5, 6]), "5.0\n9", False),
+        (["1", "2"], [2, 3], False),
+        (["de", "fr"], [np.nan], False),
+    ],
+)
+def test_a_changed_type_is_refused(first, later, is_refused, tmp_path):
+    columns = infer_columns(Table({"x": first}, ""), ["x"], 512)
+    table = Table(written(tmp_path / "log.csv", f"x\n{later}") if isinstance(later, str) else {"x": later}, "")
+    if is_refused:
+        with pytest.raises(DataError, match="in row 0: its type has changed"):
+            Cells(columns, table)
+    else:
+        assert 2 in Cells(columns, table)[:]
+
+
+@pytest.mark.parametrize("cells", ["1,5 2,5 3", "1 2 3 ?", "$1 $2 $3", "1,000 2,000 3,000"])
+def test_numbers_never_become_categories_in_silence(cells, tmp_path):
+    file = written(tmp_path / "log.csv", "x;y\n" + "".join(f"{cell};0\n" for cell in cells.split()))
+    with pytest.raises(DataError, match="looks like numbers"):
+        infer_columns(Table(file, ""), ["x"], 512)
+
+
+def test_ids_that_seem_to_be_one_are_named():
+    with pytest.raises(DataError, match="ids 'Hat', 'hat', 'hat ', which seem to be one"):
+        Column("item", ["hat", "bag", "Hat", "hat "]).sorted_ids()
+
+
+def test_times_are_no_feature_in_a_file_either(tmp_path):
+    for source in ({"x": [datetime.date(2026, 1, 5)]}, written(tmp_path / "log.csv", "x\n2026-01-05\n")):
+        with pytest.raises(DataError, match="'x' holds times"):
+            infer_columns(Table(source, ""), ["x"], 512)
