@@ -1,4 +1,7 @@
-"""NumPy kernels for TensorFlow's ops, on tensors of fixed shape. Axes and other constants are bound in advance."""
+"""NumPy kernels for TensorFlow's ops, on tensors of fixed shape. Axes and other constants are bound in advance.
+
+Only the ops of usual models are here. A model with any other acts in TensorFlow, which is slower and never differs.
+"""
 
 import functools
 import math
@@ -9,6 +12,7 @@ from typing import TypeAlias, cast
 import numpy as np
 import tensorflow as tf
 
+from tfrl.errors import DataError
 from tfrl.nests import Nest
 
 # From a node's `passed` inputs to its output. None stands for the identity.
@@ -136,6 +140,8 @@ def _bias(node: Node) -> Kernel:
 
 def _reduction(function: np.ufunc) -> Callable[[Node], Kernel]:
     def make(node: Node) -> Kernel:
+        if not node.op.inputs[0].shape.num_elements():
+            raise Unsupported(f"{node.op.type} is of an empty tensor")
         axes = tuple(map(node.from_end, np.ravel(node.fixed(1)).tolist()))
         total = functools.partial(function.reduce, axis=axes, dtype=node.dtype, keepdims=node.attr("keep_dims"))
         if node.op.type != "Mean":
@@ -146,12 +152,19 @@ def _reduction(function: np.ufunc) -> Callable[[Node], Kernel]:
     return make
 
 
-def _position(method: str) -> Callable[[Node], Kernel]:
-    def make(node: Node) -> Kernel:
-        find, dtype = operator.methodcaller(method, node.from_end(node.fixed(1))), node.dtype
-        return lambda x: find(x).astype(dtype)
+def _argmax(node: Node) -> Kernel:
+    axis, dtype = node.from_end(node.fixed(1)), node.dtype
+    return lambda x: x.argmax(axis).astype(dtype)
 
-    return make
+
+def _cast(node: Node) -> Kernel:
+    """From floats to integers it saturates, and NaN gives 0, as under XLA. NumPy would wrap around."""
+    source, dtype = node.op.inputs[0].dtype, node.dtype
+    if not source.is_floating or dtype.kind not in "iu":
+        return operator.methodcaller("astype", dtype)
+    low, high = (dtype.type(each) for each in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    least, beyond = float(low), float(int(high) + 1)  # Powers of 2, which a float holds exactly.
+    return lambda x: np.where(x >= beyond, high, np.where(x <= least, low, np.where(x == x, x, 0).astype(dtype)))
 
 
 def _one_hot(node: Node) -> Kernel:
@@ -187,15 +200,20 @@ def _strided_slice(node: Node) -> Kernel:
     return operator.itemgetter(tuple(entry(bit, *each) for bit, each in enumerate(bounds)))
 
 
-def _slice(node: Node) -> Kernel:
-    places = tuple(slice(start, start + size) for start, size in zip(node.fixed(1), node.shape, strict=True))
-    node.only(0)
-    return operator.itemgetter(places)
-
-
 def _gather(node: Node) -> Kernel:
     node.need(batch_dims=0)
-    return functools.partial(np.take, axis=node.fixed(2), mode="clip")  # As XLA does.
+    axis = node.fixed(2)
+    count = node.op.inputs[0].shape[axis]
+
+    def gather(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        if (is_outside := (ids < 0) | (ids >= count)).any():
+            raise DataError(
+                f"The model looks up the id {np.asarray(ids)[is_outside][0]} in a table of {count} rows. If that is "
+                "an Embedding, its input_dim must be above every id of the observations."
+            )
+        return np.take(table, ids, axis)
+
+    return gather
 
 
 def _join(node: Node) -> Kernel:
@@ -230,8 +248,6 @@ _DIRECT: dict[str, Kernel] = {
     "Mul": np.multiply,
     "RealDiv": np.divide,
     "Neg": np.negative,
-    "FloorDiv": np.floor_divide,
-    "FloorMod": np.mod,
     "Pow": np.power,
     "Square": np.square,
     "Sqrt": np.sqrt,
@@ -239,32 +255,21 @@ _DIRECT: dict[str, Kernel] = {
     "Minimum": np.minimum,
     "Abs": np.abs,
     "Sign": np.sign,
-    "Reciprocal": np.reciprocal,
     "Round": np.round,
-    "Floor": np.floor,
-    "Ceil": np.ceil,
-    "Sin": np.sin,
-    "Cos": np.cos,
     "Tanh": np.tanh,
     "Exp": np.exp,
-    "Expm1": np.expm1,
     "Log": np.log,
     "Log1p": np.log1p,
-    "Atanh": np.arctanh,
     "Equal": np.equal,
     "NotEqual": np.not_equal,
     "Less": np.less,
     "LessEqual": np.less_equal,
     "Greater": np.greater,
     "GreaterEqual": np.greater_equal,
-    "IsFinite": np.isfinite,
-    "IsNan": np.isnan,
-    "IsInf": np.isinf,
     "LogicalAnd": np.logical_and,
     "LogicalOr": np.logical_or,
     "LogicalNot": np.logical_not,
     "SelectV2": cast(Kernel, np.where),
-    "AddN": lambda *parts: functools.reduce(np.add, parts),
     "SquaredDifference": lambda a, b: np.square(a - b),
     "DivNoNan": lambda a, b: np.where(b == 0, b, a / b),
     "MulNoNan": lambda a, b: np.where(b == 0, b, a * b),
@@ -280,7 +285,7 @@ _DIRECT: dict[str, Kernel] = {
 }
 _RESHAPES = ("Reshape", "Squeeze", "ExpandDims")
 _COUNT_FROM_THE_END = (
-    *("Sum", "Mean", "Prod", "Max", "Min", "All", "Any", "ArgMax", "ArgMin"),
+    *("Sum", "Mean", "Max", "All", "Any", "ArgMax"),
     *("Split", "SplitV", "Unpack", "Pack", "ConcatV2", "OneHot"),
 )
 # Ops whose kernel is made for each node.
@@ -293,25 +298,20 @@ _FACTORIES: dict[str, Callable[[Node], Kernel]] = {
     "Pack": _join,
     "ConcatV2": _join,
     "StridedSlice": _strided_slice,
-    "Slice": _slice,
     "GatherV2": _gather,
     "OneHot": _one_hot,
     "Sum": _reduction(np.add),
     "Mean": _reduction(np.add),
-    "Prod": _reduction(np.multiply),
     "Max": _reduction(np.maximum),
-    "Min": _reduction(np.minimum),
     "All": _reduction(np.logical_and),
     "Any": _reduction(np.logical_or),
-    "ArgMax": _position("argmax"),
-    "ArgMin": _position("argmin"),
+    "ArgMax": _argmax,
     "Relu": _relu,
     "LeakyRelu": _leaky_relu,
     "MatMul": _product("transpose_a", "transpose_b"),
     "BatchMatMulV2": _product("adj_x", "adj_y"),
     "Conv2D": _convolution,
     "BiasAdd": _bias,
-    "Cast": lambda node: operator.methodcaller("astype", node.dtype),
+    "Cast": _cast,
     "Transpose": lambda node: operator.methodcaller("transpose", node.fixed(1)),
-    "Tile": lambda node: functools.partial(np.tile, reps=node.fixed(1)),
 }
