@@ -54,7 +54,7 @@ class Curriculum(tfrl.callbacks.Callback):
         if len(self.recent) == self.recent.maxlen and np.mean(self.recent) > 0.7:
             self.length = min(2 * self.length, LONGEST)
             self.recent.clear()
-        # In this process, in subprocesses or on Ray. Said each time, it also reaches a runner that was replaced.
+        # In this process, in subprocesses or on Ray. Said each time, it also reaches those of a resumed run.
         algorithm.env_runner_group.call_envs("set_length", self.length)
         algorithm.metrics.log_value("corridor_length", self.length, window=1)
 

@@ -35,6 +35,8 @@ def test_each_fault_is_named_and_the_next_learn_has_new_environments(tmp_path):
     with tfrl.PPO(functools.partial(Faulty, orders), num_envs=2, gym_env_vectorize_mode="async", **SMALL) as ppo:
         assert [each[1:] for each in ppo.env_runner_group.call_envs("whereabouts")] == [("true", False)] * 2
         assert "TF_FORCE_GPU_ALLOW_GROWTH" not in os.environ
+        for name, value in (("rewards", [2.0]), ("lengths", [2]), ("rewards", [3.0])):
+            ppo.env_runner_group.call_envs("set_wrapper_attr", name, value)
         for turn, (order, kind, message) in enumerate(FAULTS, 1):
             before = pids(ppo)
             orders.write_text(order)
@@ -45,6 +47,7 @@ def test_each_fault_is_named_and_the_next_learn_has_new_environments(tmp_path):
             sent = pickle.loads(pickle.dumps(caught.value))  # As from a Ray runner.
             assert isinstance(sent, kind) and str(sent) == str(caught.value)
             assert ppo.learn(8, progress=False).env_steps == 8 * turn
+            assert [ppo.env_runner_group.call_envs(name) for name in ("rewards", "lengths")] == [[[3]] * 2, [[2]] * 2]
         last = pids(ppo)
         with pytest.raises(tfrl.ConfigError, match="no method 'absent'"):
             ppo.env_runner_group.call_envs("absent")

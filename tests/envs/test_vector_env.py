@@ -128,6 +128,8 @@ def test_a_users_own_async_vector_env_is_replaced_too(tmp_path):
     envs = make_envs(tfrl.Config(env=make, sample_timeout_s=3), 1, False)
     for order, message in (("die", "died in step"), ("hang", "hung in step")):
         envs.reset(0)
+        assert envs.call("rewards") == [(1.0,) if order == "die" else (3.0,)]
+        envs.call("set_wrapper_attr", "rewards", (3.0,))
         ((pid, _, _),) = envs.call("whereabouts")
         orders.write_text(order)
         with pytest.raises(tfrl.TfrlError, match=message):

@@ -1,8 +1,9 @@
 """The interface to N Gymnasium environments, its in-process implementation, and access to an environment's members."""
 
 import abc
+import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import gymnasium
@@ -151,6 +152,24 @@ class SyncEnvs(Envs):
     def close(self) -> None:
         for env in self.envs if self.owned else ():
             env.close()
+
+
+class SetterCalls:
+    """The latest call of each of an environment's `set_...` methods, in order, to be repeated on a replacement."""
+
+    def __init__(self) -> None:
+        self._calls: dict[tuple[object, ...], tuple[str, tuple[object, ...], Columns]] = {}
+
+    def note(self, name: str, args: tuple[object, ...], kwargs: Columns) -> None:
+        """Takes a call that has succeeded."""
+        if name.startswith("set_"):
+            # The first of several arguments may say what is set, as in `set_wrapper_attr`.
+            target = args[0] if args and len(args) + len(kwargs) > 1 and isinstance(args[0], str | int) else None
+            self._calls.pop(key := (name, target, *sorted(kwargs)), None)
+            self._calls[key] = copy.deepcopy((name, args, kwargs))
+
+    def __iter__(self) -> Iterator[tuple[str, tuple[object, ...], Columns]]:
+        return iter(list(self._calls.values()))
 
 
 def checked_reset(env: gymnasium.Env | VectorEnv, seed: int | None) -> tuple[Nest, Columns]:

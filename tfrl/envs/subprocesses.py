@@ -22,7 +22,7 @@ import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from tfrl import nests, spaces
-from tfrl.envs.stepping import EnvError, Envs, EnvStep, SyncEnvs
+from tfrl.envs.stepping import EnvError, Envs, EnvStep, SetterCalls, SyncEnvs
 from tfrl.errors import TfrlError
 from tfrl.nests import Nest
 
@@ -60,7 +60,7 @@ class SubprocessEnvs(Envs):
         self._make, self._timeout_s = make, timeout_s
         self._workers: list[_Worker] = []
         self._seed: int | None = None
-        self._are_new = True
+        self._are_new, self._setters = True, SetterCalls()
         self._start()
 
     def _start(self) -> None:
@@ -81,6 +81,8 @@ class SubprocessEnvs(Envs):
             for index, theirs in enumerate(found):
                 if not all(map(spaces.same, theirs, (self.observation_space, self.action_space))):
                     raise EnvError(f"Environment {index} has other spaces than the first: {theirs}.")
+            for name, args, kwargs in self._setters:
+                self.call(name, *args, **kwargs)
 
     def reset(self, seed: int | None) -> Nest:
         if self._are_new and seed is None and self._seed is not None:
@@ -109,6 +111,7 @@ class SubprocessEnvs(Envs):
 
     def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
         replies = self._request("call", dict.fromkeys(range(self.num_envs), (name, *args)), kwargs)
+        self._setters.note(name, args, kwargs)
         return [only for (only,) in replies]
 
     def _request(self, method: str, arguments: Mapping[int, tuple[object, ...]], kwargs: object = None) -> list[Any]:

@@ -19,6 +19,7 @@ from tfrl.envs.stepping import (
     Envs,
     EnvStep,
     EpisodeReport,
+    SetterCalls,
     call_member,
     checked_reset,
     copied_info,
@@ -206,18 +207,26 @@ class AsyncVectorEnvAdapter(VectorEnvAdapter):
     def __init__(self, env: VectorEnv, make: Callable[[], VectorEnv] | None, timeout_s: float) -> None:
         super().__init__(env, owned=make is not None)
         self._make, self._timeout_s, self._has_failed = make, timeout_s, False
+        self._setters = SetterCalls()
 
     def reset(self, seed: int | None) -> Nest:
         if self._has_failed:
             if self._make is None:
                 raise EnvError("This AsyncVectorEnv has failed. Pass a callable that makes it, to have it replaced.")
             self.env, self._has_failed = self._make(), False
+            for name, args, kwargs in self._setters:
+                self.call(name, *args, **kwargs)
         with self._reporting_faults("reset"):
             return super().reset(seed)
 
     def step(self, actions: Nest, active: np.ndarray | None = None) -> EnvStep:
         with self._reporting_faults("step"):
             return super().step(actions, active)
+
+    def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        results = super().call(name, *args, **kwargs)
+        self._setters.note(name, args, kwargs)
+        return results
 
     @contextlib.contextmanager
     def _reporting_faults(self, method: str) -> Iterator[None]:

@@ -108,8 +108,7 @@ class EnvRunnerGroup:
         """Calls a method of every training environment, wherever it lives, and gives each one's result."""
         if name in ("reset", "step", "close"):
             raise ConfigError(f"call_envs cannot call {name}: the runners would lose track of their episodes.")
-        by_runner = self.foreach_env_runner(lambda runner: runner.call_envs(name, *args, **kwargs))
-        return [result for results in by_runner for result in results]
+        return self.collector.call_envs(name, *args, **kwargs)
 
     def count(self, rollout: Rollout) -> None:
         """Counts a rollout that was postprocessed elsewhere. Its fragment needs only the `counted_columns`."""

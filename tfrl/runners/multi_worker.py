@@ -67,6 +67,9 @@ class MultiWorkerCollector(Collector):
     def apply(self, function: Callable[..., T]) -> list[T]:
         return [function(self._own)]
 
+    def call_envs(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        return self._own.call_envs(name, *args, **kwargs)
+
     def set_state(self, state: Json) -> None:
         policy = self._own.policy
         seed = env_seed(policy.config.drawn_seed, self._workers.worker, int(policy.timestep))

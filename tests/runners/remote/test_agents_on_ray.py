@@ -32,10 +32,14 @@ def test_rows_a_growing_pool_a_lost_runner_and_a_resume(tmp_path):
         def on_episode_end(self, algorithm, episode):
             episodes.append(episode)
 
+    class Levels(Turns):
+        def set_level(self, level):
+            self.level = level
+
     def held(name):
         return ppo.env_runner_group.foreach_env_runner(lambda runner: runner.policies[name].get_weights())
 
-    env = functools.partial(Turns, masks="info")
+    env = functools.partial(Levels, masks="info")
     settings = {"model": TINY_LSTM, "num_envs": 2, "rollout_fragment_length": 9, "num_epochs": 1, "compile": "graph"}
     settings |= {"centralized_critic": True, "normalize_observations": True, "seed": 0}
     with tfrl.PPO(env, policies=["main"], policy_mapping_fn=mapping, num_env_runners=2, **settings) as ppo:
@@ -47,10 +51,12 @@ def test_rows_a_growing_pool_a_lost_runner_and_a_resume(tmp_path):
 
         copied = ppo.add_policy("frozen", copy_of="main").get_weights()
         pool.append("frozen")
+        ppo.env_runner_group.call_envs("set_level", 3)
         os.kill(runner_pids(ppo)[1], signal.SIGKILL)
         with pytest.warns(RuntimeWarning, match="runner 1 died"):
             ppo.learn(144, callbacks=Watch(), progress=False)
         assert {each.env_index // 2 for each in episodes if "frozen" in each.policy_ids.values()} == {0, 1}
+        assert ppo.env_runner_group.call_envs("level") == [3] * 4
         assert_identical(held("frozen"), [copied] * 2)
         assert_identical(held("main"), [ppo.policies["main"].get_weights()] * 2)
         ppo.save(tmp_path / "saved")

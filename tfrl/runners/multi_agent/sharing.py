@@ -135,6 +135,9 @@ class SharedSampler(Collector):
         self.collector.sync()
         return self.collector.apply(function)
 
+    def call_envs(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        return self.collector.call_envs(name, *args, **kwargs)
+
     def get_state(self) -> Json:
         next_episode = max(number - index for index, number in enumerate(self._numbers))
         return self.log.get_state() | self.collector.get_state() | {"next_episode": next_episode}
@@ -232,6 +235,9 @@ class PolicyShare(Collector):
 
     def apply(self, function: Callable[..., T]) -> list[T]:
         return self._sampler.apply(functools.partial(_with_one_policy, function, self._id))
+
+    def call_envs(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        return self._sampler.call_envs(name, *args, **kwargs)
 
     def get_state(self) -> Json:
         return {"untold_steps": self._untold_steps, "width": self._width}

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from tfrl.config import Config
+from tfrl.envs.stepping import SetterCalls
 from tfrl.errors import ConfigError
 from tfrl.metrics import Metrics
 from tfrl.nests import Nest
@@ -74,6 +75,10 @@ class Runner(Member):
         self.held: dict[str, Held] = {}  # By policy.
 
 
+def _env_call(name: str, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Callable[[Collector], list[object]]:
+    return lambda runner: runner.call_envs(name, *args, **kwargs)
+
+
 class RunnerPool(Pool[Runner]):
     noun, host = "environment runner", EnvRunner
 
@@ -83,6 +88,7 @@ class RunnerPool(Pool[Runner]):
         super().__init__(connection, config.sample_timeout_s, config.max_num_env_runner_restarts)
         self.snapshots: dict[str, Snapshot] = {}
         self._make_collector, self._rehearse = _put(make_collector), rehearse
+        self.setters = SetterCalls()
         self._lives = [0] * config.num_env_runners
 
     @property
@@ -101,7 +107,7 @@ class RunnerPool(Pool[Runner]):
         member.expect(member.actor.build.remote(RemoteWorker, member.index, self._lives[member.index]), None, True)
         for name, snapshot in self.snapshots.items():
             self.send_policy(name, member, snapshot.needed.update)
-        member.send("start", self._make_collector, may_fail=True)
+        member.send("start", self._make_collector, [_env_call(*each) for each in self.setters], may_fail=True)
 
     def send_policy(self, name: str, member: Runner, on_reply: Callable[[list[str]], object]) -> None:
         member.send("add_policy", name, self.snapshots[name].recipe, self._rehearse, on_reply=on_reply, may_fail=True)
@@ -177,6 +183,11 @@ class RayCollector(Collector):
     def apply(self, function: Callable[..., T]) -> list[T]:
         replies = self._gather(lambda member, on_reply: self._send(member, "apply", (function,), on_reply, False))
         return [result for (result,) in replies]
+
+    def call_envs(self, name: str, *args: object, **kwargs: object) -> list[object]:
+        by_runner = self.apply(_env_call(name, args, kwargs))
+        self.runners.setters.note(name, args, kwargs)
+        return [result for results in by_runner for result in results]
 
     def _gather(
         self, send: Callable[[Runner, Callable[[Nest], None]], object], indices: list[int] | None = None

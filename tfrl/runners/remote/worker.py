@@ -128,8 +128,11 @@ class RemoteWorker:
             self._first_values[name] = policy.parts.variables.read(own_variables(policy.parts))
         return _needed_variables(self._policies[name].parts, rehearse)
 
-    def start(self, make_collector: MakeCollector) -> None:
+    def start(self, make_collector: MakeCollector, calls: Sequence[Callable[[Collector], object]]) -> None:
+        """Makes the collector. The `calls` set its environments as those of its forerunner were set."""
         self._collector = make_collector(self._policies, self._life)
+        for call in calls:
+            self._collector.apply(call)
 
     def run(self, method: str, arguments: tuple[object, ...], names: Sequence[str], *weights: Weights) -> Nest:
         """Takes new weights for the policies in `names`, and then calls a method of the collector."""
