@@ -154,7 +154,10 @@ def _reduction(function: np.ufunc) -> Callable[[Node], Kernel]:
 
 def _argmax(node: Node) -> Kernel:
     axis, dtype = node.from_end(node.fixed(1)), node.dtype
-    return lambda x: x.argmax(axis).astype(dtype)
+    if not (source := node.op.inputs[0].dtype).is_floating:
+        return lambda x: x.argmax(axis).astype(dtype)
+    least = np.array(-np.inf, source.as_numpy_dtype)  # TensorFlow passes over NaN, which NumPy takes for the largest.
+    return lambda x: np.fmax(x, least).argmax(axis).astype(dtype)
 
 
 def _cast(node: Node) -> Kernel:
