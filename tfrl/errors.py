@@ -2,13 +2,25 @@
 
 import difflib
 import importlib
+import re
 import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
+# Control codes but the tab and the newline, marks that reverse the direction of text, and what UTF-8 cannot encode.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with each character that a terminal would obey written out, as `\\x1b` is."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 class TfrlError(Exception):
     """The base of tfrl's errors. The command line shows these without a traceback."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # It may quote keys, ids and paths.
 
 
 class ConfigError(TfrlError, ValueError):
@@ -48,7 +60,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 def warn_idle(setting: str, reason: str) -> None:
     """For a setting that is legal, but that the spaces or another setting leave nothing to act on."""
-    warnings.warn(f"{setting} has no effect: {reason}.", UserWarning, stacklevel=3)
+    warnings.warn(printable(f"{setting} has no effect: {reason}."), UserWarning, stacklevel=3)
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import games
 import pytest
 
 import tfrl
@@ -27,6 +28,22 @@ def test_a_callable_of_ones_own_with_a_policy_for_each_kind_of_agent(cli):
     cli(f"train ppo games:Cues --out run --overwrite {SMALL}")
     assert Path("run/saved_model/saved_model.pb").exists()
     assert not Path("run/saved_model/left").exists()
+
+
+def test_several_policies_go_where_a_server_finds_them_and_ids_stay_text(cli):
+    policies = dict(zip(games.OddIds.possible_agents, ["a.onnx", "b"], strict=True))
+    with tfrl.PPO(games.OddIds, policy_mapping_fn=policies, compile="graph", model={"fcnet_hiddens": [4]}) as ppo:
+        ppo.export("models/1")
+        ppo.export("plain")
+        ppo.save("run/checkpoint")
+        assert str(ppo.evaluate(1)).isprintable()
+    assert "models/a.onnx/2, models/b/2" in cli("export run models/2")
+    cli("export run --policy-id a.onnx")
+    versions = [f"models/{name}/{number}" for name in policies.values() for number in (1, 2)]
+    found = sorted(str(each.parent) for each in Path().rglob("saved_model.pb"))
+    assert found == [*versions, "plain/a.onnx", "plain/b", "run/saved_model/a.onnx"]
+    printed = cli(f"train ppo games:OddIds --out odd {SMALL}") + cli("evaluate odd --env games:OddIds")
+    assert printed.count(r"\x1b[2J") == 2 and "\x1b" not in printed
 
 
 def test_one_of_pettingzoos_games_has_its_preset_and_needs_no_naming_again(cli):

@@ -46,9 +46,17 @@ def test_a_mask_that_is_missing_or_out_of_reach_is_an_error():
         lambda: SyncVectorEnv([lambda: gymnasium.wrappers.NormalizeObservation(Counter())] * 2),
     ],
 )
-def test_statistics_inside_the_environment_are_warned_of(make):
-    with pytest.warns(UserWarning, match="NormalizeObservation.*normalize_observations"):
-        tfrl.PPO(make, **QUICK)
+def test_statistics_inside_the_environment_are_refused(make, tmp_path):
+    with tfrl.PPO(Counter, **QUICK) as ppo:
+        ppo.save(tmp_path / "saved")
+    for use in (
+        lambda: tfrl.PPO(make, **QUICK),
+        lambda: tfrl.load(tmp_path / "saved", make),
+        lambda: tfrl.Dataset.record(None, make, 4),
+        lambda: tfrl.BC(make, data=tfrl.Dataset.record(None, Counter, 4)),
+    ):
+        with pytest.raises(tfrl.ConfigError, match="NormalizeObservation.*normalize_observations"):
+            use()
 
 
 class AsInRLlib(Counter):

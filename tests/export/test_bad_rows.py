@@ -177,6 +177,29 @@ def test_a_bandit_does_not_answer_features_whose_squares_overflow(tmp_path, kind
         assert all(np.isfinite(each[reply["valid"]]).all() for each in reply.values())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["model", *EDGES])
+def test_a_bandit_does_not_answer_more_candidates_than_its_floor_allows(tmp_path, name):
+    space = spaces.Dict(item=spaces.Box(-9, 9, (3, 2)), action_mask=spaces.MultiBinary(3))
+    policy = tfrl.BanditTFPolicy(space, THREE, GRAPH | {"probability_floor": 0.3})
+    masks = np.int8([[0, 1, 1, 1], [1, 1, 1, 1], [0, 0, 0, 0]])
+    reply = by_row(policy, tmp_path / name, {"obs_item": np.ones((3, 4, 2), np.float32), "obs_action_mask": masks})
+    assert reply["valid"].tolist() == [True, False, False]
+    assert reply["actions"].tolist() == [1, -1 if name == "model" else 0, -1]
+
+
+@pytest.mark.slow
+def test_a_saved_model_that_a_user_converts_keeps_its_checks(tmp_path):
+    through(lambda x: x * [1.0, 2.0, 3.0]).export_model(tmp_path / "model")
+    inputs = {"obs_x": np.float32([[np.nan], [1]]), "obs_action_mask": np.int8([[0, 0, 1], [1, 1, 0]])}
+    for key in ("serving_default", "serving_default_by_row"):
+        converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "model"), signature_keys=[key])
+        (tmp_path / "own.tflite").write_bytes(converter.convert())
+        reply = load_edge(tmp_path / "own.tflite")(inputs)
+        assert reply["actions"].tolist() == [-1, 1]
+    assert reply["valid"].tolist() == [False, True]
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_keys_that_would_share_a_name_are_told_apart_by_their_places(tmp_path, name):
     keys, number = ["T", "t", "温度", "速度"], spaces.Box(-9, 9, (1,))

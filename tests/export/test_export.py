@@ -308,6 +308,17 @@ def test_an_op_that_a_runtime_lacks_is_named(tmp_path, format):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_signal_that_float32_would_round_away_is_refused_for_litert(tmp_path):
+    clock = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+    policy = custom(linear(0.5, 0), clock, spaces.Box(10, 20, (1,)), normalize_observations=True)
+    normalizer = policy.codec.obs_normalizer
+    normalizer.observe({"obs": tf.constant(1e9 + np.array([[[-1], [1]]])), "loss_mask": tf.constant([[True, True]])})
+    normalizer.commit()
+    with pytest.raises(tfrl.CheckpointError, match="does not match the policy"):
+        policy.export_model(tmp_path / "model.tflite")
+    policy.export_model(tmp_path / "model.onnx")
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [

@@ -249,5 +249,11 @@ class Cues(ParallelEnv):
         return self.observe(0), rewards, *flags, {agent: {} for agent in rewards}
 
 
+class OddIds(Cues):
+    """Its agents' ids would clear a terminal, and forge a line."""
+
+    possible_agents = ["\x1b[2J", "b\nc"]
+
+
 def wide_cues():
     return Cues(wide=True)

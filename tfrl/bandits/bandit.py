@@ -29,6 +29,7 @@ from tfrl.bandits.serving import (
     CompiledCalls,
     draw_slates,
     next_slot_probabilities,
+    within_floor,
 )
 from tfrl.bandits.table_encoding import TableCodec, TableSpace
 from tfrl.config import Config, Option, merge
@@ -450,7 +451,10 @@ class Bandit(Scores[ConfigT]):
             return draw_slates(self.parts, obs, size, explore=True)
 
         size = self.__slate_size or min(_DEFAULT_SLATE_SIZE, int(self.action_space.n))
-        return super()._endpoints() | {SLATE: slate}
+        endpoints = super()._endpoints() | {SLATE: slate}
+        if isinstance(self.codec, CandidateCodec) and (floor := self.config.get("probability_floor")):
+            return {name: within_floor(each, self.codec, floor) for name, each in endpoints.items()}
+        return endpoints
 
     def _served_endpoints(self) -> dict[str, Endpoint]:
         endpoints = super()._served_endpoints()

@@ -7,10 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
-from tfrl.bandits.encoding import BanditCodec, CandidateCodec, take_rows
+from tfrl.bandits.encoding import ITEM_KEY, BanditCodec, CandidateCodec, take_rows
 from tfrl.bandits.exploration import ArmExploration
 from tfrl.bandits.linear import NODES, ArmDistribution
 from tfrl.data.sample_batch import SampleBatch
+from tfrl.export.signatures import CHECKS, Endpoint
 from tfrl.graph import seeds
 from tfrl.graph.compilation import BUDGET, Compiled, Compiler, size_of
 from tfrl.nests import Columns, Nest
@@ -68,6 +69,19 @@ class CompiledCalls:
                 lambda *leaves: function(nests.unflatten_as(columns, list(leaves))), specs
             )
         return self._functions[key].call(flat)
+
+
+def within_floor(endpoint: Endpoint, codec: CandidateCodec, floor: float) -> Endpoint:
+    """An export's `endpoint`, which then refuses a row with too many candidates for each to get the `floor`."""
+    most = int(1 / floor + 1e-9)
+
+    def serve(obs: Nest, state: list[tf.Tensor]) -> Columns:
+        mask = codec.encode_mask(obs)
+        offered = tf.ones(tf.shape(obs[ITEM_KEY])[:2]) if mask is None else tf.cast(mask, tf.float32)
+        fault = f"probability_floor is {floor}, which allows {most} candidates, but a row of obs has more."
+        return endpoint(obs, state) | {CHECKS: {fault: tf.reduce_sum(offered, 1) <= most}}
+
+    return serve
 
 
 def _slot_distributions(

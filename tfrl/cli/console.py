@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import tfrl
 from tfrl.config import Option, files
-from tfrl.errors import ConfigError, suggest
+from tfrl.errors import ConfigError, printable, suggest
 from tfrl.storage.paths import AnyPath, SchemeError, locate
 
 EPISODE_LIMIT_HELP = "Cut evaluation episodes here. (default: 10,000 steps, if the environment has no time limit)"
@@ -21,13 +21,13 @@ POLICY_CLASS_HELP = "A policy class of your own, from build_tf_policy. Its modul
 def say(message: str) -> None:
     """Prints a result. A closed pipe or a lost terminal is ignored, since the run must still be saved."""
     with contextlib.suppress(OSError):
-        print(message, flush=True)
+        print(printable(message), flush=True)
 
 
 def note(message: str) -> None:
     """Prints progress, a warning or an error to standard error, as `say` does."""
     with contextlib.suppress(OSError):
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 class Parser(argparse.ArgumentParser):
@@ -70,7 +70,7 @@ class Parser(argparse.ArgumentParser):
         return args
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
 
 
 def dashed(word: str) -> str:

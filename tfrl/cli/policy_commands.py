@@ -7,7 +7,7 @@ from pathlib import Path
 import tfrl
 from tfrl import backend
 from tfrl.cli import console, video
-from tfrl.cli.console import Parser, number
+from tfrl.cli.console import Parser, number, say
 from tfrl.config import Config
 from tfrl.errors import CheckpointError
 from tfrl.storage import checkpoint
@@ -46,9 +46,9 @@ def _evaluate_single_agent(args: argparse.Namespace) -> None:
     _check_spaces(policy, config, args.path)
     seed = config.drawn_seed + 1 if args.seed is None else args.seed
     with contextlib.closing(Evaluator(policy, config)) as play:
-        print(f"{config.env}: {play(args.episodes, seed, args.max_episode_steps)}", flush=True)
+        say(f"{config.env}: {play(args.episodes, seed, args.max_episode_steps)}")
     if args.video is not None:
-        print(f"Video of {video.record(policy, config, seed, args.video)}: {args.video}")
+        say(f"Video of {video.record(policy, config, seed, args.video)}: {args.video}")
 
 
 def _evaluate_multi_agent(args: argparse.Namespace, manifest: Json) -> None:
@@ -68,9 +68,9 @@ def _evaluate_multi_agent(args: argparse.Namespace, manifest: Json) -> None:
         mapping = first_policies(config, envs)[1]
     seed = manifest["config"]["seed"] + 1 if args.seed is None else args.seed
     with contextlib.closing(MultiAgentEvaluator(policies, config)) as play:
-        print(f"{config.env}: {play(args.episodes, seed, args.max_episode_steps, mapping)}", flush=True)
+        say(f"{config.env}: {play(args.episodes, seed, args.max_episode_steps, mapping)}")
     if args.video is not None:
-        print(f"Video of {video.record_multi_agent(policies, mapping, config, seed, args.video)}: {args.video}")
+        say(f"Video of {video.record_multi_agent(policies, mapping, config, seed, args.video)}: {args.video}")
 
 
 def _with_env(config: Config, args: argparse.Namespace) -> Config:
@@ -115,22 +115,25 @@ def export(words: list[str]) -> int:
         choices=list(_DEFAULT_NAMES),
         help="(default: onnx for a name in .onnx, litert for one in .tflite, and otherwise saved_model)",
     )
-    parser.flag("--policy-id", metavar="ID", help="One of several policies. (default: each, in OUT/ID)")
+    parser.flag("--policy-id", metavar="ID", help="One of several policies. (default: each, under its id)")
     args = parser.read(words)
     if args.target and args.out and args.target != args.out:
         parser.error("OUT is given twice.")
     manifest = checkpoint.read_manifest(args.path)  # A wrong path need not wait for TensorFlow.
     ids = [own["id"] for own in manifest.get("policies", ())]
     out = args.target or args.out or _default_export_path(args, has_several=len(ids) > 1)
+    # Only the suffix of a path that was given may choose the format. One that is made here may end in a policy's id.
+    format = args.format if args.target or args.out else args.format or "saved_model"
     backend.load_tensorflow()
-    from tfrl.export.writing import destination, write_each
+    from tfrl.export.writing import destination, destinations, write_each
 
     if len(ids) > 1 and args.policy_id is None:
-        write_each({each: _load_policy(args, manifest, each).export_model for each in ids}, out, format=args.format)
-        print(f"Wrote {', '.join(ids)} in {out}, and checked each against its policy.")
+        write_each({each: _load_policy(args, manifest, each).export_model for each in ids}, out, format=format)
+        written = ", ".join(map(str, destinations(ids, out, format).values()))
+        say(f"Wrote {written}, and checked each against its policy.")
     else:
-        _load_policy(args, manifest, args.policy_id).export_model(out, format=args.format)
-        print(f"Wrote {destination(out, args.format)[0]}, and checked it against the policy.")
+        _load_policy(args, manifest, args.policy_id).export_model(out, format=format)
+        say(f"Wrote {destination(out, format)[0]}, and checked it against the policy.")
     return 0
 
 
@@ -175,7 +178,7 @@ def record(words: list[str]) -> int:
         policy, _env_to_play(args, saved_env), args.steps, explore=not args.greedy, seed=args.seed
     )
     data.save(args.out)
-    print(f"{data}\nSaved: {args.out}")
+    say(f"{data}\nSaved: {args.out}")
     return 0
 
 

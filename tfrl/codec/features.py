@@ -10,7 +10,7 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import spaces
 from tfrl.codec import leaf_codecs
-from tfrl.errors import ConfigError, UnsupportedSpaceError, suggest, warn_idle
+from tfrl.errors import ConfigError, UnsupportedSpaceError, printable, suggest, warn_idle
 from tfrl.nests import Nest
 from tfrl.spaces import MASK_KEY, lists
 
@@ -141,7 +141,7 @@ def _doubt_about_channels(feature: Feature) -> str | None:
 
 
 def _doubt_about_ids(feature: Feature, normalizes: bool, wants_ids: bool) -> str | None:
-    leaf, advice = feature.leaf, f'If it holds ids, set model={{"embeddings": {{"{feature.key}": 16}}}}.'
+    leaf, advice = feature.leaf, f'If it holds ids, set model={{"embeddings": {{"{printable(feature.key)}": 16}}}}.'
     if feature.embedding is not None or feature.is_image or feature.frame or isinstance(leaf, gym_spaces.MultiBinary):
         return None
     if not isinstance(leaf, gym_spaces.Box):

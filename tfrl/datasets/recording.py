@@ -10,7 +10,7 @@ from tfrl import nests, spaces
 from tfrl.config import Config, Option
 from tfrl.datasets.logged_steps import joined
 from tfrl.datasets.validation import EPISODE_ID, REQUIRED_COLUMNS, Spaces
-from tfrl.envs.making import fixed_num_envs, make_envs
+from tfrl.envs.making import fixed_num_envs, make_envs, refuse_running_statistics
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.memory import refuse_beyond_memory
@@ -53,6 +53,7 @@ def record(policy: Policy | None, env: object, steps: int, explore: bool, seed: 
     config = Config() if policy is None else _config_for(policy, env)
     count = min(max(steps // _STEPS_FOR_EACH_ENV, 1), _MOST_ENVS) if isinstance(env, str) else 1
     with contextlib.closing(make_envs(config.environment(env), count, False)) as envs:
+        refuse_running_statistics(envs)
         given = Spaces(envs.observation_space, envs.action_space)
         if policy is None:
             policy = build_tf_policy("Chance")(*given, _RANDOM_CONFIG | {"seed": seed})

@@ -122,6 +122,17 @@ def make_envs_with_any_mask(
     return make_any_envs(config, num_envs, subprocesses), config
 
 
+def refuse_running_statistics(envs: Envs | TensorEnvs | MultiAgentEnvs) -> None:
+    """Raises if a wrapper normalises observations, before anything is learned from them."""
+    if isinstance(envs, Envs) and envs.has("obs_rms"):
+        raise ConfigError(
+            "The environment is wrapped in NormalizeObservation, or has an obs_rms of its own. Those statistics would "
+            "reach no evaluation, checkpoint or export, and the policy is useless without them. Remove the wrapper, "
+            "and any clipping after it: the policy normalises for itself (a model of your own, with "
+            "normalize_observations=True)."
+        )
+
+
 def may_have_info_mask(config: Config, observation_space: gymnasium.Space, action_space: gymnasium.Space) -> bool:
     """Whether a mask in `info` would apply to these spaces, and `action_mask_from_info` is still unset."""
     is_applicable = num_choices(action_space) > 0 and not has_mask(observation_space)

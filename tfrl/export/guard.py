@@ -49,6 +49,7 @@ class Guard:
         if components := self._components(mask):
             checks[_NO_CHOICE] = _all(tf.reduce_any(each, 1) for each in components)
         outputs = endpoint(obs, state)
+        checks |= outputs.pop(CHECKS, {})  # An endpoint may have some of its own.
         if answers := [self._is_answer(path[0], leaf) for path, leaf in nests.with_paths(outputs) if _is_float(leaf)]:
             checks[_NOT_FINITE] = _all(answers)
         if self._codec.mask is not None and "actions" in outputs and name != SLATE:
@@ -73,7 +74,7 @@ class Guard:
             given = spaces.pick(obs, path)
             where = "" if codec.takes_missing or not path else f" in {spaces.describe('obs', path)}"
             if _is_float(given):
-                values, blank = _widened(given), 0
+                values, blank = _widened(given), np.zeros(())
                 is_good = _is_finite(values, codec.largest_input)
                 is_good = is_good | tf.math.is_nan(values) if codec.takes_missing else is_good
                 fault = f"obs holds NaN or infinity{where}, or a number that is too large."

@@ -1,6 +1,7 @@
 """Writes a policy for serving. Nothing reaches its path until its own runtime has matched the live policy."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
@@ -54,19 +55,29 @@ def write_each(exports: Mapping[str, Callable[..., None]], path: PathLike, **opt
 
     Args:
         exports: Each policy's `export_model` method, by the policy's id.
-        path: Where a lone policy goes. Several each go to `path/<id>`.
+        path: Where a lone policy goes. Several go to their `destinations`.
         **options: Keyword arguments for `export_model`.
     """
     if len(exports) == 1:
         next(iter(exports.values()))(path, **options)
         return
     format = cast(str | None, options.get("format"))
+    targets = destinations(exports, path, format)
+    if saved_model.holds_export(locate(path)):
+        raise CheckpointError(f"{path} holds one policy's export, which a server would go on using. Export elsewhere.")
+    for name, export in exports.items():  # The format is named, since an id may end in a suffix such as ".onnx".
+        export(targets[name], **options | {"format": format or "saved_model"})
+
+
+def destinations(ids: Iterable[str], path: PathLike, format: str | None) -> dict[str, AnyPath]:
+    """Where each of several policies goes: to `path/<id>`, or from a version `models/1` to `models/<id>/1`.
+
+    TensorFlow Serving needs a SavedModel directly in the numbered folder.
+    """
     folder, file_format = locate(path), destination(path, format)[1]
-    if file_format is not None and (format is None or folder.suffix.lower() == file_format.suffix):
+    if file_format is None:
+        is_version = re.fullmatch("[0-9]+", folder.name)
+        return {name: folder.parent / name / folder.name if is_version else folder / name for name in ids}
+    if format is None or folder.suffix.lower() == file_format.suffix:
         raise ConfigError(f"Several policies need a folder, not {folder.name}. Name one, and the format.")
-    if saved_model.holds_export(folder):
-        raise CheckpointError(
-            f"{folder} holds one policy's export, which a server would go on using. Export elsewhere."
-        )
-    for name, export in exports.items():
-        export(folder / (name + ("" if file_format is None else file_format.suffix)), **options)
+    return {name: folder / (name + file_format.suffix) for name in ids}

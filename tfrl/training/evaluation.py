@@ -56,7 +56,8 @@ class Evaluation:
         return statistics.fmean(self.returns)
 
     def __str__(self) -> str:
-        by_agent = "".join(f"; {agent} {readable(mean)}" for agent, mean in self.agent_returns.items())
+        names = {agent: str(agent) if str(agent).isprintable() else repr(str(agent)) for agent in self.agent_returns}
+        by_agent = "".join(f"; {names[agent]} {readable(mean)}" for agent, mean in self.agent_returns.items())
         return (
             f"mean return {readable(self.mean_return)} +- {readable(statistics.pstdev(self.returns))} over "
             f"{len(self.returns)} episodes (mean length {statistics.fmean(self.lengths):.0f}){by_agent}"

@@ -13,7 +13,7 @@ from tfrl.config import Config, merge, option
 from tfrl.datasets.dataset import Dataset, as_dataset, parse_data
 from tfrl.datasets.source import DataSource
 from tfrl.datasets.validation import Spaces
-from tfrl.envs.making import make_envs
+from tfrl.envs.making import make_envs, refuse_running_statistics
 from tfrl.errors import CheckpointError, ConfigError
 from tfrl.metrics import Metrics
 from tfrl.policy.policy import Policy
@@ -23,7 +23,7 @@ from tfrl.storage.state import State
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.callbacks import Callback, Evaluate, listens
 from tfrl.training.diagnostics import ValueWatch, in_user_rewards
-from tfrl.training.trainer import Run, Trainer, warn_of_wrappers
+from tfrl.training.trainer import Run, Trainer
 
 _OF_SAMPLING = (
     *("num_envs", "rollout_fragment_length", "gym_env_vectorize_mode", "num_env_runners", "ray_address"),
@@ -100,7 +100,7 @@ class OfflineTrainer(Trainer):
         data, stated, whose = as_dataset(given), _saved_spaces.get(), "the saved policy"
         if config.env is not None:
             with contextlib.closing(make_envs(config, 1, False)) as envs:
-                warn_of_wrappers(envs)
+                refuse_running_statistics(envs)
             if stated is None:
                 stated, whose = Spaces(envs.observation_space, envs.action_space), "the environment"
             elif name := spaces.misfit(stated, envs):

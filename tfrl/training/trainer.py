@@ -3,14 +3,13 @@
 import contextlib
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable
 from typing import ClassVar, cast
 
 from tfrl.config import Config, merge
 from tfrl.config.sections import DEFAULT_ID
 from tfrl.datasets.dataset import parse_data
-from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs_with_any_mask
+from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs_with_any_mask, refuse_running_statistics
 from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
@@ -87,7 +86,7 @@ class Trainer:
         envs, config = make_envs_with_any_mask(config, count, is_async, env_seed(config.drawn_seed))
         run.resources.callback(envs.close)
         run.envs, run.spaces = envs, cast(HasSpaces, envs)
-        warn_of_wrappers(envs)
+        refuse_running_statistics(envs)
         return config if envs.num_envs == count else _with_num_envs(config, envs.num_envs)  # It gave a VectorEnv.
 
     @classmethod
@@ -147,15 +146,6 @@ class Trainer:
         """Takes that back, once the policy has its own state."""
         self.env_runner_group.log.set_state(state)
         self.env_runner_group.collector.set_state(state["collector"])
-
-
-def warn_of_wrappers(envs: Envs | TensorEnvs | MultiAgentEnvs) -> None:
-    if isinstance(envs, Envs) and envs.has("obs_rms"):
-        warnings.warn(
-            "The environment is wrapped in NormalizeObservation, whose statistics reach no evaluation, "
-            "checkpoint or export. Remove it, and set normalize_observations=True.",
-            stacklevel=4,
-        )
 
 
 def _with_num_envs(config: Config, count: int) -> Config:
