@@ -58,6 +58,12 @@ class Curriculum(tfrl.callbacks.Callback):
         algorithm.env_runner_group.call_envs("set_length", self.length)
         algorithm.metrics.log_value("corridor_length", self.length, window=1)
 
+    def get_state(self):
+        return {"length": self.length, "recent": list(self.recent)}
+
+    def set_state(self, state):
+        self.length, self.recent = state["length"], deque(state["recent"], self.recent.maxlen)
+
 
 if __name__ == "__main__":
     with tfrl.PPO(Corridor, lr=1e-3, rollout_fragment_length=32, seed=0) as ppo:

@@ -43,6 +43,14 @@ class League(tfrl.callbacks.Callback):
         self.num_copies += 1
         self.results.clear()
 
+    def get_state(self):
+        """The copies are in each checkpoint already. To resume, give `tfrl.load` the mapping, and `learn` this."""
+        return {"pool": self.pool, "num_copies": self.num_copies, "results": list(self.results)}
+
+    def set_state(self, state):
+        self.pool, self.num_copies = list(state["pool"]), state["num_copies"]
+        self.results = deque(state["results"], self.results.maxlen)
+
 
 if __name__ == "__main__":
     league = League()

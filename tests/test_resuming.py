@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+import gymnasium
 import numpy as np
 import pytest
 from probes import TINY, Constant, Counter, assert_identical, box, differ, transitions
@@ -291,7 +292,7 @@ def test_a_new_re3_encoder_starts_with_an_empty_memory(tmp_path):
         )
 
 
-def test_a_field_that_stored_rows_were_made_with_warns(tmp_path):
+def test_a_field_that_stored_rows_were_made_with_needs_a_word_on_replay(tmp_path):
     class ShapedConfig(tfrl.DQNConfig):
         bonus: float = 1.0
         other: float = 1.0
@@ -301,5 +302,23 @@ def test_a_field_that_stored_rows_were_made_with_warns(tmp_path):
 
     shaped = tfrl.DQNPolicy.with_updates("Shaped", get_default_config=ShapedConfig, postprocess_fn=shape)
     saved_dqn(tmp_path, policy_class=shaped)
-    with pytest.warns(UserWarning, match="changes bonus from 1.0 to 2.0, but .* 8 rows"):
-        tfrl.load(tmp_path, FOREVER, policy_class=shaped, bonus=2.0, other=2.0)
+    resume = functools.partial(tfrl.load, tmp_path, FOREVER, policy_class=shaped)
+    with pytest.raises(tfrl.CheckpointError, match="changes bonus from 1.0 to 2.0, and the 8 rows.*keep_replay"):
+        resume(bonus=2.0, other=2.0)
+    assert len(resume(other=2.0).replay) == len(resume(bonus=2.0, keep_replay=True).replay) == 8
+    assert resume(bonus=2.0, keep_replay=False).learn(4, progress=False).replay.rows()["rewards"].tolist() == [3] * 4
+
+
+def test_without_its_replay_a_run_may_change_what_rows_depend_on(tmp_path):
+    live = saved_dqn(tmp_path, n_step=3)
+    resumed = tfrl.load(tmp_path, FOREVER, gamma=0.5, n_step=1, keep_replay=False)
+    assert (len(resumed.replay), resumed.env_steps) == (0, 8)
+    assert_identical(resumed.policy.model.get_weights(), live.policy.model.get_weights())
+    assert resumed.learn(4, progress=False).replay.rows()["discounts"].tolist() == [0.5] * 4
+
+
+def test_another_task_needs_a_word_on_replay_and_the_same_one_as_code_does_not(tmp_path):
+    tfrl.DQN("CartPole-v1", **QUICK).learn(8, progress=False).save(tmp_path)
+    with pytest.raises(tfrl.CheckpointError, match="changes env from"):
+        tfrl.load(tmp_path, "tfrl/CartPoleNoVelocity-v1")
+    assert len(tfrl.load(tmp_path, lambda: gymnasium.make("CartPole-v1")).replay) == 8

@@ -1,12 +1,16 @@
 """The errors that tfrl raises for a cause that the user can mend."""
 
+import contextlib
+import contextvars
 import difflib
 import importlib
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from types import ModuleType
 
+# While a checkpoint is opened: the settings that the caller changes.
+_overrides = contextvars.ContextVar[Collection[str] | None]("overrides", default=None)
 # Control codes but the tab and the newline, marks that reverse the direction of text, and what UTF-8 cannot encode.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -58,9 +62,34 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         ) from error
 
 
+@contextlib.contextmanager
+def reopening(overrides: Collection[str] = ()) -> Iterator[None]:
+    """Inside, a saved run is made again. Its settings, but for `overrides`, were judged when they were chosen."""
+    token = _overrides.set(overrides)
+    try:
+        with warnings.catch_warnings():  # A saved setting that is idle may also be an earlier default.
+            spared = "".join(f"(?!{re.escape(name)})" for name in overrides)
+            warnings.filterwarnings("ignore", rf"{spared}[\w.]+ has no effect", UserWarning)
+            yield
+    finally:
+        _overrides.reset(token)
+
+
+def is_saved(setting: str) -> bool:
+    """Whether a setting comes from the checkpoint that is being opened."""
+    return (overrides := _overrides.get()) is not None and setting.partition(".")[0] not in overrides
+
+
 def warn_idle(setting: str, reason: str) -> None:
     """For a setting that is legal, but that the spaces or another setting leave nothing to act on."""
     warnings.warn(printable(f"{setting} has no effect: {reason}."), UserWarning, stacklevel=3)
+
+
+def refuse_new(message: str, setting: str = "") -> None:
+    """Refuses a new run that would go wrong. One that was saved so must still open, and gets a warning."""
+    if not is_saved(setting):
+        raise ConfigError(message)
+    warnings.warn(printable(message), UserWarning, stacklevel=3)
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

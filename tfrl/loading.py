@@ -3,8 +3,7 @@
 import contextlib
 import re
 import sys
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import keras
 import numpy as np
@@ -15,16 +14,19 @@ from tfrl.config.sections import DEFAULT_ID, check_id
 from tfrl.datasets.validation import Spaces
 from tfrl.envs.ids import PETTINGZOO_PACKAGES, is_id
 from tfrl.envs.making import fixed_num_envs
-from tfrl.errors import CheckpointError, suggest
+from tfrl.errors import CheckpointError, reopening, suggest
+from tfrl.models.layer_state import KerasSettings
 from tfrl.nests import Nest
+from tfrl.policy import probes
 from tfrl.policy.policy import Policy
-from tfrl.policy.saving import FEATURES
+from tfrl.policy.saving import FEATURES, PROBES
 from tfrl.storage import checkpoint
 from tfrl.storage.archive import Archive
 from tfrl.storage.paths import PathLike
-from tfrl.storage.state import Json, State, under
+from tfrl.storage.state import Json
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.apex import ApexAlgorithm
+from tfrl.training.callbacks import Callback, restored
 from tfrl.training.multi_agent import STREAMS
 from tfrl.training.off_policy import ReplayTrainer
 from tfrl.training.offline import keeping_spaces
@@ -41,12 +43,17 @@ def load_policy(
     seed: int | None = None,
     features: keras.Layer | None = None,
     policy_id: str | None = None,
+    verify: bool = True,
 ) -> Policy:
-    """The policy of any checkpoint, with no environment and no Ray. A policy of your own needs its class.
+    """Loads the policy of any checkpoint, with no environment and no Ray.
 
-    It goes on with the draws of the one that was saved, unless it has a `seed` of its own. A bandit whose
-    `model["features"]` was a Keras model needs that model, or one built like it, as `features`. Of several policies,
-    `policy_id` picks one.
+    Args:
+        path: The checkpoint's folder.
+        policy_class: The policy's class, if it is your own.
+        seed: Seeds its draws. None: each load explores differently, as replicas should.
+        features: For a bandit whose `model["features"]` was a Keras model: that model, or one built like it.
+        policy_id: Picks one of several policies.
+        verify: Whether to refuse a policy that does not give the outputs that the saved one gave.
     """
     with checkpoint.opened(path) as (manifest, archive):
         _check_form(manifest, path)
@@ -56,26 +63,41 @@ def load_policy(
             raise CheckpointError(f"{path} holds several policies. Pick one of {list(members)} with policy_id=.")
         if policy_id not in (None, *members):
             raise CheckpointError(f"{path} holds no policy {policy_id!r}. {suggest(policy_id, members)}")
-        manifest, archive = members[policy_id or next(iter(members))]
-        state = _policy_state(archive)
+        policy_id = policy_id or next(iter(members))
+        saved_probes = _probes(archive, list(members).index(policy_id)) if verify else {}
+        manifest, archive = members[policy_id]
+        state = _arrays(archive, "policy")
     manifest = _with_features(manifest, features, path)
     if seed is not None:
         manifest["config"] = manifest["config"] | {"seed": seed}
-    with _warning_only_of(()):
+    with reopening(), _keras_settings(manifest).applied():
         policy = _saved_policy(manifest, policy_class or _policy_class(manifest, None, path), state)
     if seed is not None:
         state |= {name: value for name, value in policy.get_state().items() if name in STREAMS}
     policy.set_state(state)
+    _verify([policy], saved_probes, path)
+    if seed is None:
+        policy.parts.draw_apart()
     return policy
 
 
-@contextlib.contextmanager
-def _warning_only_of(overrides: Iterable[str]) -> Iterator[None]:
-    """A saved setting that has no effect was warned of when it was chosen, or else it is an earlier default."""
-    with warnings.catch_warnings():
-        spared = "".join(f"(?!{re.escape(name)})" for name in overrides)
-        warnings.filterwarnings("ignore", rf"{spared}[\w.]+ has no effect", UserWarning)
-        yield
+def _keras_settings(manifest: Json) -> KerasSettings:
+    return KerasSettings.current()._replace(**manifest.get("keras", {}))
+
+
+def _probes(archive: Archive, index: int) -> dict[str, np.ndarray]:
+    return _arrays(archive, f"{PROBES}/{index}")
+
+
+def _verify(policies: list[Policy], saved: Mapping[str, np.ndarray], path: PathLike) -> None:
+    """Raises unless one of `policies` gives the saved outputs."""
+    found = probes.mismatch(policies[0].parts, saved)
+    if found and all(probes.mismatch(other.parts, saved) for other in policies[1:]):
+        raise CheckpointError(
+            f"The policy from {path} is not the one that was saved. {found}. The likely cause is a number or a table "
+            "that make_model or a hook computes anew, or a change to that code. Make it as it was; to have it saved "
+            "from now on, keep it in a weight (add_weight). If the change is meant, pass verify=False."
+        )
 
 
 def _members(manifest: Json, archive: Archive) -> dict[str, tuple[Json, Archive]]:
@@ -101,22 +123,45 @@ def _with_features(manifest: Json, features: object, path: PathLike) -> Json:
 
 
 def load(
-    path: PathLike, env: object = None, *, policy_class: type[Policy] | None = None, **overrides: Nest
+    path: PathLike,
+    env: object = None,
+    *,
+    policy_class: type[Policy] | None = None,
+    callbacks: Callback | Iterable[Callback] | None = None,
+    keep_replay: bool | None = None,
+    verify: bool = True,
+    **overrides: Nest,
 ) -> Algorithm:
-    """Resumes an algorithm. `overrides` change config fields. `env` is needed unless the run had an id."""
+    """Resumes an algorithm from its checkpoint.
+
+    Args:
+        path: The checkpoint's folder.
+        env: The environment. It is needed unless the run had an id.
+        policy_class: The policy's class, if it is your own.
+        callbacks: Those of your own that the run's config had. Built-in ones return unasked, unless this is empty.
+        keep_replay: Whether replay keeps its rows. None: it does, and a change of task or reward is refused.
+        verify: Whether to refuse a policy that does not give the outputs that the saved one gave.
+        **overrides: Config fields to change.
+    """
     if env is not None:
         overrides["env"] = env
-    with checkpoint.opened(path) as (manifest, archive), _warning_only_of(overrides):
+    with checkpoint.opened(path) as (manifest, archive), reopening(overrides):
         _check_form(manifest, path)
         manifest = migrations.migrated(manifest)
         if _FEATURES in manifest["unsaved_fields"]:
             manifest = _with_features(manifest, overrides.pop(FEATURES, overrides.get("model", {}).get(FEATURES)), path)
-        return _resumed(manifest, archive, policy_class, overrides, path)
+        given = None if callbacks is None else [*callbacks] if isinstance(callbacks, Iterable) else [callbacks]
+        with _keras_settings(manifest).applied(), contextlib.ExitStack() as on_failure:
+            algorithm = on_failure.enter_context(_rebuilt(manifest, policy_class, given, overrides, path))
+            _restore(algorithm, manifest, archive, overrides, path, keep_replay, verify)
+            on_failure.pop_all()
+    return algorithm
 
 
-def _resumed(
-    manifest: Json, archive: Archive, policy_class: type[Policy] | None, overrides: Json, path: PathLike
+def _rebuilt(
+    manifest: Json, policy_class: type[Policy] | None, callbacks: list[Callback] | None, overrides: Json, path: PathLike
 ) -> Algorithm:
+    """A new algorithm under the saved config."""
     if "algorithm" not in manifest:
         raise CheckpointError(f"{path} holds only a policy. Read it with tfrl.load_policy.")
     algorithm_class = _algorithm_class(manifest["algorithm"], path)
@@ -125,39 +170,53 @@ def _resumed(
     fields = _saved_fields(manifest, overrides, path)
     if issubclass(algorithm_class.trainer_class, ReplayTrainer):
         fields.pop("data", None)  # Its rows are in the saved replay.
-    config.with_saved_fields(fields)
+    config.with_saved_fields(fields).with_callbacks(restored(manifest.get("callbacks", {}), callbacks, path))
     more = {"policies": _first_policies(config, manifest, overrides, path)} if "policies" in manifest else {}
     with keeping_spaces(Spaces(*(spaces.from_json(manifest[name]) for name in Spaces._fields))):
-        algorithm = algorithm_class(config=config, **overrides | more)
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(algorithm.close)
-        if algorithm.config.policies and "policies" not in manifest:
-            raise CheckpointError(f"{path} was saved with one agent, but the environment has several.")
-        _add_later_policies(algorithm, manifest, overrides, path)
-        state = archive.joined(manifest["counters"], manifest["array_places"])
-        runner = 0 if isinstance(algorithm, ApexAlgorithm) else None  # Who postprocesses the rows.
-        by_policy = zip(manifest["policies"], state["policies"], strict=True) if more else [(manifest, state)]
-        for own, own_state in by_policy:
-            _fit_state(own_state, algorithm.policies[own.get("id", DEFAULT_ID)], own, overrides, path, runner)
-        algorithm.set_state(state)
-        on_failure.pop_all()
-    return algorithm
+        return algorithm_class(config=config, **overrides | more)
 
 
-def _fit_state(
-    state: State, policy: Policy, manifest: Json, overrides: Json, path: PathLike, runner: int | None
+def _restore(
+    algorithm: Algorithm,
+    manifest: Json,
+    archive: Archive,
+    overrides: Json,
+    path: PathLike,
+    keep_replay: bool | None,
+    verify: bool,
 ) -> None:
-    """Makes the saved state of a policy and its trainer fit for the policy's config."""
-    policy.grow_to(spaces.from_json(manifest["action_space"]), state["policy"])
+    """Gives an algorithm the saved state, made fit for its config."""
+    if algorithm.config.policies and "policies" not in manifest:
+        raise CheckpointError(f"{path} was saved with one agent, but the environment has several.")
+    _add_later_policies(algorithm, manifest, overrides, path)
+    state = archive.joined(manifest["counters"], manifest["array_places"])
+    runner = 0 if isinstance(algorithm, ApexAlgorithm) else None  # Who postprocesses the rows.
+    candidates = []
+    for own, own_state in zip(
+        manifest.get("policies", [manifest]), state["policies"] if "policies" in manifest else [state], strict=True
+    ):
+        policy, saved = algorithm.policies[own.get("id", DEFAULT_ID)], own_state["policy"]
+        _fit_spaces(policy, own, saved, path)
+        candidates.append([policy])
+        if keep_replay is False:
+            resuming.drop_replay(own_state)
+        if overrides.keys() - {"env", "policy_mapping_fn"} or own["config"].get("env") not in (None, policy.config.env):
+            before = _saved_policy(own, type(policy), saved, overrides)
+            resuming.fit_state(own_state, before, policy, runner, bool(keep_replay))
+            before.set_state(saved)
+            candidates[-1].append(before)  # A changed setting may change the outputs.
+    algorithm.set_state(state)
+    for index, policies in enumerate(candidates if verify else ()):
+        _verify(policies, _probes(archive, index), path)
+
+
+def _fit_spaces(policy: Policy, manifest: Json, state: Mapping[str, np.ndarray], path: PathLike) -> None:
+    policy.grow_to(spaces.from_json(manifest["action_space"]), state)
     for name in SPACES:
         if not spaces.same(saved_space := spaces.from_json(manifest[name]), getattr(policy, name)):
             raise CheckpointError(
                 f"The environment's {name} is {getattr(policy, name)}, but {path} was saved with {saved_space}."
             )
-    saved_env = manifest["config"].get("env")
-    if overrides.keys() - {"env", "policy_mapping_fn"} or saved_env not in (None, policy.config.env):
-        before = _saved_policy(manifest, type(policy), state["policy"], overrides)
-        resuming.fit_state(state, before, policy, runner)
 
 
 def _first_policies(config: Config, manifest: Json, overrides: Json, path: PathLike) -> Json:
@@ -212,8 +271,9 @@ def _own_class(manifest: Json, others: Iterable[Policy], path: PathLike) -> type
     return _policy_class(manifest, usual, path)
 
 
-def _policy_state(archive: Archive) -> dict[str, np.ndarray]:
-    return under("policy", {name: archive.whole(name) for name in archive.names if name.startswith("policy/")})
+def _arrays(archive: Archive, prefix: str) -> dict[str, np.ndarray]:
+    part = archive.under(prefix)
+    return {name: part.whole(name) for name in part.names}
 
 
 def _check_form(manifest: Json, path: PathLike) -> None:
@@ -225,6 +285,8 @@ def _check_form(manifest: Json, path: PathLike) -> None:
         for part in ("policy", "algorithm") if "algorithm" in manifest else ("policy",):
             names += [manifest[part]["name"], str(manifest[part]["built_in"])]
         range(manifest.get("revision", 0))
+        names += _keras_settings(manifest)
+        names += [each["name"] for group in manifest.get("callbacks", {}).values() for each in group]
         names += [manifest["config_class"], *(place["kind"] for place in manifest.get("array_places", ()))]
         if "algorithm" in manifest:
             int(manifest["counters"]["env_steps"])

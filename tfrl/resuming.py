@@ -3,7 +3,6 @@
 Most fields only say what happens next, and need nothing. Those that weights or stored rows depend on are named here.
 """
 
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,7 +10,9 @@ import numpy as np
 from tfrl import nests
 from tfrl.config import Config
 from tfrl.config.settings import noting_reads
+from tfrl.envs.ids import is_id
 from tfrl.errors import CheckpointError, warn_idle
+from tfrl.models import layer_state
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
 from tfrl.replay.adders import STEPS_LEFT
@@ -29,10 +30,7 @@ _PLAIN_MODEL_KEYS = {
 }
 _RESHAPING_FIELDS = {"normalize_observations", "normalize_rewards", "legacy_normalizers", "twin_q", "dueling"}
 _RE3_ENCODER = ("embeds_dim", "encoder_net_config")
-_START_ANEW = (
-    "To go on from the weights alone, make a new algorithm and call "
-    "algorithm.policy.set_weights(tfrl.load_policy(path).get_weights())."
-)
+_DROP_ROWS = "To go on with an empty replay, pass keep_replay=False (--no-keep-replay)."
 
 
 class Changes:
@@ -71,7 +69,7 @@ def same_setting(first: object, second: object) -> bool:
     return isinstance(first, bool) == isinstance(second, bool) and bool(np.all(first == second))
 
 
-def fit_state(state: State, before: Policy, after: Policy, runner: int | None) -> None:
+def fit_state(state: State, before: Policy, after: Policy, runner: int | None, keeps_rows: bool) -> None:
     """Changes the saved state of a policy and its trainer, so that it suits another config.
 
     Args:
@@ -79,11 +77,19 @@ def fit_state(state: State, before: Policy, after: Policy, runner: int | None) -
         before: A new policy under the saved config.
         after: One under the new config.
         runner: The index of a runner, if that is where rows are postprocessed.
+        keeps_rows: Whether the caller wants replay's rows even if they are of another task or reward.
     """
     changes = Changes(before.config, after.config)
     state["policy"] = _policy_state(state["policy"], before, after, changes)
     if changes.names and after.config.replays:
-        _fit_replay(state, before, after, runner, changes)
+        _fit_replay(state, before, after, runner, changes, keeps_rows)
+
+
+def drop_replay(state: State) -> None:
+    """Takes the rows out of the saved state of a trainer."""
+    for key in ("replay", "replay_class", "waiting"):
+        state.pop(key, None)
+    state["longest_sum"] = 1
 
 
 def _policy_state(
@@ -107,7 +113,7 @@ def _policy_state(
             merged.pop(name, None)
         elif name.startswith(stale):
             merged[name] = new[name]
-        elif name.startswith(_BOUND_TO_WEIGHTS):
+        elif name.startswith((*_BOUND_TO_WEIGHTS, layer_state.PREFIX)):
             continue
         elif name not in old or old[name].shape != new[name].shape:
             merged[name] = new[name]
@@ -124,7 +130,7 @@ def _check_network(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray],
             f"{changes.describe(meaningful)}."
         )
     shapes = [{name: each[name].shape for name in each if name.startswith(_BOUND_TO_WEIGHTS)} for each in (old, new)]
-    normalizes = any(name.startswith(("obs_", "return_")) for name in old)
+    normalizes = any(name.startswith(("obs_", "return_", "reward_")) for name in old)
     if shapes[0] != shapes[1] or (normalizes and "legacy_normalizers" in changes.names):
         likely = keys | (changes.names & _RESHAPING_FIELDS)
         raise CheckpointError(
@@ -135,11 +141,13 @@ def _check_network(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray],
         warn_idle("model.log_std_init", "a resumed run keeps the standard deviation that it has learned")
 
 
-def _fit_replay(state: State, before: Policy, after: Policy, runner: int | None, changes: Changes) -> None:
+def _fit_replay(
+    state: State, before: Policy, after: Policy, runner: int | None, changes: Changes, keeps_rows: bool
+) -> None:
     if "replay_class" in state and (names_in_rows := changes.names & {"gamma", "clip_rewards"}):
         raise CheckpointError(
             f"The rows in a {state['replay_class']} cannot be brought up to date, so a resumed run cannot change "
-            f"{changes.describe(names_in_rows)}. {_START_ANEW}"
+            f"{changes.describe(names_in_rows)}. {_DROP_ROWS}"
         )
     readable = ["waiting"] if "replay_class" in state else ["replay", "waiting"]
     # With shards, each one's arrays have a prefix of their own.
@@ -153,7 +161,10 @@ def _fit_replay(state: State, before: Policy, after: Policy, runner: int | None,
         if "exploration_config" in changes.names:  # It may record other columns.
             given = after.observation_space, after.action_space
             before, spare = (type(after)(*given, each.config, runner_index=runner) for each in (before, after))
-        _check_rows(row, sum(map(len, filled)), state.get("longest_sum", 1), before, spare, changes)
+        count = sum(map(len, filled))
+        read = _check_rows(row, count, state.get("longest_sum", 1), before, spare, changes)
+        if not keeps_rows:
+            _check_task(count, read, changes)
     for (key, prefix), buffer in buffers.items():
         if "gamma" in changes.names:
             buffer.set_discounts(changes.new.gamma)
@@ -164,7 +175,8 @@ def _fit_replay(state: State, before: Policy, after: Policy, runner: int | None,
 
 def _check_rows(
     row: Columns, count: int, longest_sum: int, before: Policy, after: Policy | None, changes: Changes
-) -> None:
+) -> set[str]:
+    """Refuses a change that stored rows cannot follow. Gives the fields that postprocessing reads."""
     read: set[str] = set()
     columns = _recorded(before, row, read)
     obstacles = {
@@ -187,14 +199,25 @@ def _check_rows(
         if obstacles.get(name):
             raise CheckpointError(
                 f"The {count:,} rows in replay hold {obstacles[name]}, so a resumed run cannot change "
-                f"{changes.describe({name})}. {_START_ANEW}"
+                f"{changes.describe({name})}. {_DROP_ROWS}"
             )
-    if sources := changes.names & {"env", "env_config", *read}:
-        warnings.warn(
-            f"This run changes {changes.describe(sources)}, but goes on learning from the {count:,} rows in replay "
-            f"that were recorded before. {_START_ANEW}",
-            UserWarning,
-            stacklevel=4,
+    return read
+
+
+def _check_task(count: int, read: set[str], changes: Changes) -> None:
+    """Rows of another task or reward would be learned from as if they were this one's. Only the caller can tell."""
+    # An environment that is given as code is taken to be the same, as it must be where the saved one was code too.
+    task = (
+        {"env", "env_config"}
+        if is_id(changes.new.env)
+        else set()
+        if changes.old.env != changes.new.env
+        else {"env_config"}
+    )
+    if sources := changes.names & {*task, *read}:
+        raise CheckpointError(
+            f"This run changes {changes.describe(sources)}, and the {count:,} rows in replay were recorded before. "
+            f"{_DROP_ROWS} If they still hold, pass keep_replay=True (--keep-replay)."
         )
 
 

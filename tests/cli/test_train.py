@@ -59,6 +59,18 @@ def test_evaluation_keeps_the_best_and_stops_early(cli):
     assert "run/best_saved_model" in cli("export run/best")
 
 
+def test_a_resumed_run_has_its_flags_for_evaluation_stopping_and_logs_again(cli):
+    flags = "--lr 0 --eval-every 16 --eval-episodes 1 --keep-best --patience 48 --log-dir logs"
+    cli(f"train ppo {MATCH} {SMALL} --no-normalize-observations {flags} --total-steps 32 --out run")
+    resume = f"train ppo {MATCH} --out run --resume --total-steps 96"
+    printed = cli(resume)
+    assert all(part in printed for part in ("Evaluation at step 48", "Stopped early", "run/best", "over 1 episodes"))
+    assert logged_steps("logs") == [16, 32, 48, 64]
+    assert "Evaluation at" not in cli(f"{resume} --patience none --eval-every none --no-keep-best")
+    assert saved_steps() == 96
+    assert "needs --eval-every" in cli(f"{resume} --keep-best", status=2)
+
+
 def test_a_policy_class_of_the_users_is_named_on_the_command_line(cli):
     Path("my_policies.py").write_text(
         "import tfrl\nMine = tfrl.VPGPolicy.with_updates(name='Mine', get_default_config=lambda: {'spice': 1.0})\n"

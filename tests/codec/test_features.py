@@ -261,3 +261,11 @@ def test_a_model_that_turns_images_round_itself_gets_them_as_any_other():
 
     policy = tfrl.VPGPolicy.with_updates(make_model=make)(box(6, 7, 3), ACTIONS)
     assert policy.model.weights[0].shape == (2, 2, 3, 1)
+
+
+@pytest.mark.parametrize(("dtype", "high", "message"), [(np.uint8, 9, "scaled to"), (np.int64, 2**30, "rounded")])
+def test_ids_that_would_reach_an_embedding_changed_are_refused(dtype, high, message):
+    layers = [keras.layers.Embedding(10, 2), keras.layers.Flatten(), keras.layers.Dense(2)]
+    policy_class = tfrl.VPGPolicy.with_updates(make_model=lambda *_: keras.Sequential(layers))
+    with pytest.raises(tfrl.ConfigError, match=f"{message}.*embeddings"):
+        policy_class(box(1, low=0, high=high, dtype=dtype), ACTIONS)

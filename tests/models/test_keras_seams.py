@@ -144,13 +144,17 @@ def compiled():
             ),
             "random",
         ),
-        (lambda: Stepping([layers.Dense(2)]), "train_step has no effect"),
-        (compiled, "model.compile has no effect"),
+        (lambda: Stepping([layers.Dense(2)]), "train_step would never run"),
     ],
 )
-def test_what_a_policy_cannot_honour_is_named(make, message):
-    with pytest.warns(UserWarning, match=message):
+def test_what_a_policy_cannot_honour_is_refused(make, message):
+    with pytest.raises(tfrl.ConfigError, match=message):
         dqn(make)
+
+
+def test_a_backbone_may_have_been_compiled():
+    with pytest.warns(UserWarning, match="model.compile has no effect"):
+        dqn(compiled)
 
 
 @pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU, layers.SimpleRNN])

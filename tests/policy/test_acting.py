@@ -151,8 +151,9 @@ def test_extra_columns_are_recorded_row_by_row_or_named(mode):
         vpg = tfrl.VPG(lambda: Counter([9]), policy_class=policy_class, num_envs=2, model=TINY, compile=mode)
         return vpg.env_runner_group.sample(num_steps=4)
 
-    with pytest.warns(UserWarning, match="'rewards' of extra_action_out_fn has no effect"):
-        batch = sample(lambda step: {"pair": [step, {"inner": [step + 10]}], "rewards": step})
+    with pytest.raises(tfrl.ConfigError, match="'rewards', which is the environment's"):
+        sample(lambda step: {"rewards": step})
+    batch = sample(lambda step: {"pair": [step, {"inner": [step + 10]}]})
     assert_identical(batch["pair"], (np.array([0, 1, 0, 1]), {"inner": (np.array([10, 11, 10, 11]),)}))
     for value in (0.5, [1.0, 2.0, 3.0]):
         with pytest.raises(tfrl.ConfigError, match="'odd' a row for each of 2"):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from probes import RAW, TINY, Counter, assert_identical, box, differ, transitions
+from probes import RAW, TINY, TINY_LSTM, Counter, assert_identical, box, differ, transitions
 
 import tfrl
 from tfrl.algorithms.ddpg import critic_loss
@@ -211,3 +211,51 @@ def test_a_mixin_may_declare_the_policys_attributes_and_have_helpers_of_any_name
     policy = tfrl.DQNPolicy.with_updates(mixins=[Declaring, tfrl.TargetNetwork])(OBS, ACTIONS, {"compile": "eager"})
     policy.learn_on_batch(ROWS)
     assert isinstance(policy.model, tfrl.models.QNetwork) and policy.exploration.epsilon.numpy() < 1
+
+
+@pytest.mark.parametrize("method", ["observe", "postprocess_trajectory"])
+def test_interleaved_episodes_are_told_apart_by_their_ids(method):
+    policy = tfrl.PPOPolicy(box(2), spaces.Discrete(2), {"model": TINY, "seed": 0, "compile": "eager"} | RAW)
+    rows = tfrl.SampleBatch(transitions(box(2), spaces.Discrete(2), 24))
+    rows["episode_id"] = ids = np.random.default_rng(0).choice(["north", "south", "west"], 24)
+    found = getattr(policy, method)(rows)
+    assert_identical(found["truncateds"], rows["truncateds"])
+    for name in set(ids):
+        alone = policy.postprocess_trajectory({key: rows[key][ids == name] for key in rows if key != "episode_id"})
+        np.testing.assert_allclose(found["advantages"][ids == name], alone["advantages"], rtol=1e-5, atol=1e-6)
+    fragment = {name: column.reshape(12, 2, *column.shape[1:]) for name, column in rows.items()}
+    with pytest.raises(tfrl.DataError, match="episode_id changes"):
+        getattr(policy, method)(fragment)
+
+
+def test_a_recurrent_policy_refuses_interleaved_episodes():
+    policy = tfrl.DQNPolicy(box(2), spaces.Discrete(2), {"model": TINY_LSTM, "compile": "eager"})
+    rows = transitions(box(2), spaces.Discrete(2), 4) | {
+        "state_in": [np.tile(s, (4, 1)) for s in policy.get_initial_state()]
+    }
+    assert policy.learn_on_batch(rows | {"episode_id": [0, 0, 1, 2]})["learner_stats"]["num_updates"] == 1
+    with pytest.raises(tfrl.DataError, match="episode_id changes"):
+        policy.learn_on_batch(rows | {"episode_id": [0, 1, 0, 1]})
+
+
+def test_a_policy_whose_clock_is_the_users_still_measures_its_batches():
+    policy = dqn()
+    policy.timestep.assign(7)
+    policy.learn_on_batch(ROWS)
+    np.testing.assert_allclose(policy.codec.obs_normalizer.moments[()].mean, ROWS["obs"].mean(0), atol=1e-6)
+
+
+def test_gradients_from_elsewhere_need_the_statistics_that_they_were_taken_under():
+    gradients, server = dqn().compute_gradients(ROWS)[0], dqn()
+    before = server.get_state()
+    with pytest.raises(tfrl.ConfigError, match="observe"):
+        server.apply_gradients(gradients)
+    assert_identical(server.get_state(), before)
+    server.observe(ROWS)
+    server.apply_gradients(gradients)
+    assert differ(server.model.get_weights(), dqn().model.get_weights())
+
+
+def test_burn_in_is_refused_where_it_could_not_apply():
+    with pytest.raises(tfrl.DataError, match="burn_in needs sequences"):
+        dqn(model=TINY_LSTM, burn_in=2).learn_on_batch(ROWS)

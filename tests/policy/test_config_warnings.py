@@ -9,6 +9,7 @@ from gymnasium import spaces
 from probes import Counter, box
 
 import tfrl
+from tfrl.storage import checkpoint
 
 IMAGE, ACTIONS = box(8, 8, 1), spaces.Discrete(2)
 OWN_OPTIMIZER = tfrl.VPGPolicy.with_updates(optimizer_fn=lambda policy, config: keras.optimizers.SGD(0.1))
@@ -34,7 +35,7 @@ def no_other_warning():
 def test_an_override_that_training_goes_around_names_the_hook_to_use(method, hook):
     policy_class = tfrl.VPGPolicy.with_updates(mixins=[type("Mine", (), {method: lambda self, *_: None})])
     policy_class(box(1), ACTIONS)  # Alone, its caller decides what is called.
-    with pytest.warns(UserWarning, match=f"overrides {method}.*{hook}"):
+    with pytest.raises(tfrl.ConfigError, match=f"overrides {method}.*{hook}"):
         tfrl.VPG(Counter, policy_class=policy_class)
 
 
@@ -59,7 +60,7 @@ def test_defaults_are_not_warned_of_nor_their_copies_in_a_checkpoint(policy_clas
 
 def test_a_rate_that_optimizer_fn_does_not_read_is_named(tmp_path):
     for lr in (0.5, tfrl.VPGConfig().lr):
-        with pytest.warns(UserWarning, match="lr has no effect: optimizer_fn"):
+        with pytest.raises(tfrl.ConfigError, match="does not read lr"):
             tfrl.VPG(Counter, policy_class=OWN_OPTIMIZER, lr=lr)
     tfrl.VPG(Counter, policy_class=OWN_OPTIMIZER).save(tmp_path)
     tfrl.load(tmp_path, Counter, policy_class=OWN_OPTIMIZER)
@@ -67,12 +68,23 @@ def test_a_rate_that_optimizer_fn_does_not_read_is_named(tmp_path):
         tfrl.VPG(Counter, policy_class=tfrl.VPGPolicy.with_updates(optimizer_fn=optimizer_fn), lr=0.5)
 
 
+def test_a_run_that_was_saved_with_what_is_refused_now_still_opens(tmp_path):
+    tfrl.VPG(Counter, policy_class=OWN_OPTIMIZER).save(tmp_path)
+    manifest = checkpoint.read_manifest(tmp_path)
+    manifest["config"]["lr"] = 0.5
+    checkpoint.write(tmp_path, manifest, checkpoint.read_arrays(tmp_path, manifest))
+    with pytest.warns(UserWarning, match="does not read lr"):
+        assert tfrl.load(tmp_path, Counter, policy_class=OWN_OPTIMIZER).config.lr == 0.5
+    with pytest.raises(tfrl.ConfigError, match="does not read lr"):
+        tfrl.load(tmp_path, Counter, policy_class=OWN_OPTIMIZER, lr=0.25)
+
+
 def test_so_is_a_rate_of_one_objective():
     def objectives(policy, config):
         critic = tfrl.Objective(policy.adam(config.critic_lr), policy.model.critic_variables)
         return {"critic": critic, "actor": tfrl.Objective(keras.optimizers.SGD(), policy.model.actor_variables)}
 
-    with pytest.warns(UserWarning, match="actor_lr has no effect"):
+    with pytest.raises(tfrl.ConfigError, match="does not read actor_lr"):
         tfrl.DDPGPolicy.with_updates(optimizer_fn=objectives)(box(1), box(1), {"actor_lr": 0.1, "critic_lr": 0.1})
 
 

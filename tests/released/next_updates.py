@@ -42,7 +42,9 @@ def observed(name):
     """A flat dict of arrays."""
     with warnings.catch_warnings(action="ignore"):
         if name.startswith("apex"):  # Its loop is asynchronous, so no two runs agree.
-            policy = tfrl.load_policy(CHECKPOINTS / name)
+            loaded = tfrl.load_policy(CHECKPOINTS / name)
+            policy = type(loaded)(loaded.observation_space, loaded.action_space, loaded.config)
+            policy.set_state(loaded.get_state())  # So it goes on with the saved draws.
             found = {"updates": updates(policy), "state": policy.get_state()}
             del found["state"]["timestep"]  # A policy alone counts its updates.
         else:

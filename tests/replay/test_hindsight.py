@@ -162,10 +162,10 @@ def test_an_info_that_cannot_be_kept_is_named():
         replay.sample(9)
 
 
-def test_rewards_that_compute_reward_does_not_give_are_warned_of():
+def test_rewards_that_compute_reward_does_not_give_are_refused():
     env = Trail()
     fragment = next(fragments([env], [5]))
-    with pytest.warns(UserWarning, match="earned -196, but .* gives -98"):
+    with pytest.raises(tfrl.ConfigError, match="earned -196, but .* gives -98"):
         EpisodeAdder(Goals(env.compute_reward, None, None)).push(fragment | {"rewards": 2 * fragment["rewards"]})
 
 

@@ -120,6 +120,27 @@ def one_replicas_nan(strategy, folder):
         assert_identical(strategy.experimental_local_results(variable.value), (value, value))
 
 
+def losses_that_divide_by_the_replicas_themselves(strategy, folder):
+    """Weight 1, input 1, target 0 and a rate of 0.1 give 0.8, as on one device."""
+    squared_errors = [
+        lambda out: keras.losses.MeanSquaredError()(0 * out, out),
+        lambda out: tf.nn.compute_average_loss(out[:, 0] ** 2),
+        lambda out: (keras.losses.MeanSquaredError()(0 * out, out) + tf.reduce_mean(out**2)) / 2,
+    ]
+    for error, rows in zip(squared_errors, (2, 3, 1), strict=True):
+        policy_class = tfrl.build_tf_policy(
+            "Squared",
+            make_model=lambda *_: keras.Sequential([keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")]),
+            loss_fn=lambda policy, model, _, batch, error=error: error(model(batch["obs"])),
+            optimizer_fn=lambda *_: keras.optimizers.SGD(0.1),
+        )
+        with strategy.scope():
+            policy = policy_class(box(1), spaces.Discrete(1))
+        assert policy.learn_on_batch({"obs": np.ones((rows, 1))})["learner_stats"]["total_loss"] == pytest.approx(1)
+        assert policy.model.get_weights()[0].item() == pytest.approx(0.8)
+    assert strategy.num_replicas_in_sync == 2
+
+
 def penalties_and_the_optimizers_clipping(strategy, folder):
     class Penalised(keras.layers.Dense):
         def call(self, inputs):
@@ -223,6 +244,7 @@ CHECKS = {title: functools.partial(same_as_one_device, title=title) for title in
         checkpoints_and_exports,
         shares_and_draws,
         one_replicas_nan,
+        losses_that_divide_by_the_replicas_themselves,
         penalties_and_the_optimizers_clipping,
         batch_statistics_and_eager_mode,
         dropout_differs_by_replica,

@@ -68,8 +68,16 @@ def test_the_compiled_loop_reports_episodes_and_follows_a_change_of_its_environm
 
 def test_a_method_that_would_never_be_called_is_named():
     ppo = tfrl.PPO(Counter, num_envs=1, **QUICK)
-    with pytest.warns(UserWarning, match="on_episode_ends is never called.*'on_episode_end'"):
+    with pytest.raises(tfrl.ConfigError, match="on_episode_ends would never be called.*'on_episode_end'"):
         ppo.learn(0, callbacks=type("Mine", (Callback,), {"on_episode_ends": lambda *_: None})())
+
+    class WithHelper(Callback):
+        def on_train_result(self, algorithm, result):
+            self.on_record()
+
+        def on_record(self): ...
+
+    ppo.learn(0, callbacks=WithHelper())
     with pytest.raises(tfrl.ConfigError, match=r"must take \(self, algorithm, episode\)"):
         ppo.learn(0, callbacks=type("Mine", (Callback,), {"on_episode_end": lambda self, *, worker, episode: 0})())
 

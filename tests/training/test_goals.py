@@ -202,6 +202,6 @@ def test_n_steps_are_refused_where_a_goal_ends_an_episode_unannounced():
         ({"compute_reward": lambda self, goal, *_: 0 * goal[..., 1] - 1}, "the same for every goal"),
     ],
 )
-def test_goal_functions_that_do_not_follow_the_goal_are_warned_of(method, message):
-    with pytest.warns(UserWarning, match=message):
+def test_goal_functions_that_do_not_follow_the_goal_are_refused(method, message):
+    with pytest.raises(tfrl.ConfigError, match=message):
         drawn(type("Own", (Trail,), method), 1000 if "compute_reward" in method else 20)

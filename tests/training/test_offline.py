@@ -238,7 +238,7 @@ def test_callbacks_and_logs(tmp_path):
     alone = BC(data=data, **settings | {"lr": 0.0})
     learned(alone, 99, callbacks=EarlyStopping(patience=4, key=("held_out", "total_loss"), minimize=True))
     assert alone.env_steps == 6
-    with pytest.warns(UserWarning, match="on_episode_end is never called"):
+    with pytest.raises(tfrl.ConfigError, match="on_episode_end would never be called"):
         learned(alone, 0, callbacks=Listener())
     with pytest.raises(tfrl.ConfigError, match="Shaper.on_sample would never be called"):
         learned(alone, 0, callbacks=Shaper())

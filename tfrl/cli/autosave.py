@@ -7,7 +7,6 @@ import signal
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
@@ -20,19 +19,14 @@ from tfrl.metrics import Results
 from tfrl.storage import checkpoint
 from tfrl.storage.atomic import WriteError
 from tfrl.storage.paths import AnyPath, read_bytes
+from tfrl.storage.state import Json, State
+from tfrl.training.interrupts import is_sampling
 
 METRICS = "metrics.jsonl"
 _EVENTS = "events.out.tfevents."
 _IN_EVERY_RESULT = b"num_env_steps_sampled_lifetime"
 # The signals that ask a process to end and can be caught: from a terminal, a user, a scheduler or a limit.
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM", "SIGBREAK")
-# While these modules run, the policy and replay are only read, so the work can be dropped at any point.
-_SAMPLING = (
-    "tfrl.runners.gymnasium_collector",
-    "tfrl.runners.multi_agent.collector",
-    "tfrl.envs.stepping",
-    "tfrl.envs.vector_env",
-)
 # How long a step may take to finish after a signal. A scheduler sends one, and kills half a minute later.
 _PATIENCE_S = 10.0
 
@@ -61,6 +55,13 @@ class RunFolder:
         self._exports = [each for each in inner if saved_model.holds_export(each)]
         if not (self._exports and _holds_several(self.checkpoint)):
             saved_model.check_replaceable(self.saved_model)
+
+    def saved_flags(self) -> Json:
+        """The flags that `Autosave` left in the run's checkpoint, if there is one."""
+        if not (self.checkpoint / checkpoint.MANIFEST).is_file():
+            return {}
+        states = checkpoint.read_manifest(self.checkpoint).get("counters", {}).get("callbacks", {})
+        return states.get(f"{Autosave.__name__} 0", {}).get("flags", {})
 
     def earlier_run(self) -> dict[AnyPath, Callable[[AnyPath], None]]:
         """The parts of an earlier run, each with what removes it. One that failed before it began has none."""
@@ -100,9 +101,13 @@ class Autosave(Callback):
         out: The run's folder.
         minutes: The time between periodic saves. 0: none.
         command: The command line that resumes the run, without its folder.
+        flags: Those that are no config fields. Each checkpoint of the run holds them, for `RunFolder.saved_flags`.
     """
 
-    def __init__(self, algorithm: "tfrl.Algorithm", out: AnyPath, minutes: float, command: list[str]) -> None:
+    def __init__(
+        self, algorithm: "tfrl.Algorithm", out: AnyPath, minutes: float, command: list[str], flags: Json
+    ) -> None:
+        self._flags = flags
         self._algorithm, self._out, self._seconds, self._command = algorithm, out, 60 * minutes, command
         self._first_step, self._saved_at = algorithm.env_steps, time.monotonic()
 
@@ -113,6 +118,9 @@ class Autosave(Callback):
             except OSError as error:
                 note(f"tfrl: warning: {error} Training goes on.")
             self._saved_at = time.monotonic()
+
+    def get_state(self) -> State:
+        return {"flags": self._flags}
 
     def __enter__(self) -> None:
         pass
@@ -198,18 +206,12 @@ class GracefulStop(Callback):
                 self._reminder = threading.Timer(_PATIENCE_S, signal.pthread_kill, (threading.get_ident(), number))
                 self._reminder.daemon = True
                 self._reminder.start()
-        elif self._algorithm is None or _is_sampling(frame):
+        elif self._algorithm is None or is_sampling(frame):
             raise KeyboardInterrupt
         else:
             _note_from_handler("Still stopping: the checkpoint comes first.")
         if self._algorithm is not None:
             self._algorithm.stop()
-
-
-def _is_sampling(frame: FrameType | None) -> bool:
-    return frame is not None and any(
-        each.f_globals.get("__name__") in _SAMPLING for each, _ in traceback.walk_stack(frame)
-    )
 
 
 def _note_from_handler(message: str) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import math
 import pkgutil
 import sys
+import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -82,7 +83,7 @@ def dashed(word: str) -> str:
     return head.replace("_", "-") + dot + keys + equals + value
 
 
-def number(kind: type, low: float = -math.inf) -> Callable[[str], float]:
+def number(kind: type | types.UnionType, low: float = -math.inf) -> Callable[[str], float]:
     """An argument type that reads numbers as config fields do, so `1e5` and `100_000` are whole numbers."""
 
     def convert(text: str) -> float:

@@ -27,8 +27,8 @@ _ALGORITHMS = {
     name.lower().replace("apex", "apex-"): name for name in (*registry.ALGORITHMS, *registry.OFFLINE_ALGORITHMS)
 }
 _EVALUATION_FLAGS = ("eval_every", "eval_episodes", "eval_max_episode_steps")
-# A checkpoint does not hold these, so the command that resumes a run repeats them.
-_UNSAVED_FLAGS = ("policy_class", "checkpoint_minutes", *_EVALUATION_FLAGS, "keep_best", "stop_at_return", "patience")
+# These are no config fields, and a resumed run has them again all the same.
+_SAVED_FLAGS = ("checkpoint_minutes", *_EVALUATION_FLAGS, "keep_best", "stop_at_return", "patience")
 
 
 def _parser() -> Parser:
@@ -59,6 +59,11 @@ def _parser() -> Parser:
     flag("--policy-class", metavar="MODULE:NAME", help=console.POLICY_CLASS_HELP)
     flag("--seeds", type=number(int, 0), nargs="+", metavar="N", help="Train these side by side, each in DIR/seed-N.")
     flag("--resume", action="store_true", help="Go on from DIR/checkpoint, with its settings, up to total_steps.")
+    flag(
+        "--keep-replay",
+        action=argparse.BooleanOptionalAction,
+        help="With --resume and another task or reward: whether replay's rows stay.",
+    )
     flag("--overwrite", action="store_true", help="Replace an earlier run in DIR.")
     flag(
         "--checkpoint-minutes",
@@ -67,7 +72,7 @@ def _parser() -> Parser:
         metavar="X",
         help="Save DIR/checkpoint this often. 0: only when the run ends. (default: 3)",
     )
-    flag("--eval-every", type=number(int, 1), metavar="STEPS", help="Evaluate this often while training.")
+    flag("--eval-every", type=number(int | None, 1), metavar="STEPS", help="Evaluate this often while training.")
     flag(
         "--eval-episodes",
         type=number(int, 0),
@@ -75,15 +80,20 @@ def _parser() -> Parser:
         metavar="N",
         help="Episodes in each evaluation, and in the final one. 0: do not evaluate. (default: 10)",
     )
-    flag("--eval-max-episode-steps", type=number(int, 1), metavar="N", help=console.EPISODE_LIMIT_HELP)
-    flag("--keep-best", action="store_true", help="Keep the best evaluated checkpoint in DIR/best.")
+    flag("--eval-max-episode-steps", type=number(int | None, 1), metavar="N", help=console.EPISODE_LIMIT_HELP)
+    flag("--keep-best", action=argparse.BooleanOptionalAction, help="Keep the best evaluated checkpoint in DIR/best.")
     flag(
         "--stop-at-return",
-        type=number(float),
+        type=number(float | None),
         metavar="X",
         help="Stop at this mean return: that of evaluation with --eval-every, and otherwise that of training.",
     )
-    flag("--patience", type=number(int, 1), metavar="STEPS", help="Stop once that return has not risen for so long.")
+    flag(
+        "--patience",
+        type=number(int | None, 1),
+        metavar="STEPS",
+        help="Stop once that return has not risen for so long.",
+    )
     return parser
 
 
@@ -93,12 +103,18 @@ def train(words: list[str]) -> int:
     folder = _run_folder(args)
     if args.seeds:
         return MultiSeedRun(words, args.seeds, folder).run()
+    if args.resume:
+        args, config = _parse(words, folder.saved_flags())
+        folder = _run_folder(args)
     callbacks, stop = _callbacks(args, folder), GracefulStop()
     with contextlib.ExitStack() as signals, contextlib.ExitStack() as on_early_end:
         signals.enter_context(handling_signals(stop.handle))
         algorithm = _resume(args, config, folder) if args.resume else _start(args, config, folder)
         signals.enter_context(handling_signals(stop.handle))  # Starting Ray replaces the handler of SIGTERM.
-        autosave = Autosave(algorithm, folder.out, args.checkpoint_minutes, _resume_command(args, algorithm, folder))
+        flags = _changed_flags(args, _SAVED_FLAGS) | {
+            "log_dir": None if folder.logs == folder.out else str(folder.logs.resolve())
+        }
+        autosave = Autosave(algorithm, folder.out, args.checkpoint_minutes, _resume_command(args, algorithm), flags)
         on_early_end.callback(_close_quietly, algorithm)
         on_early_end.callback(autosave.say_how_to_resume)
         with autosave:
@@ -121,8 +137,8 @@ def train(words: list[str]) -> int:
     return 0
 
 
-def _parse(words: list[str]) -> tuple[argparse.Namespace, Config]:
-    """The arguments, and the algorithm's default config.
+def _parse(words: list[str], saved: Json | None = None) -> tuple[argparse.Namespace, Config]:
+    """The arguments, and the algorithm's default config. The `saved` flags of a run that resumes are the defaults.
 
     Beside the parser's own, the arguments hold `algorithm_class`, `is_offline`, the fields of the config file and of
     the flags as `layers`, and the `env`, `data` and `log_dir` that any of those names.
@@ -141,7 +157,9 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, Config]:
         parser.print_help()
         parser.exit()
     flags, rest = config_flags.extract(words, options, parser.flags)
+    parser.set_defaults(**{name: each for name, each in (saved or {}).items() if name in _SAVED_FLAGS})
     args = parser.read(rest)
+    is_complete = saved is not None or not args.resume
     if args.algorithm is None:
         parser.error(f"name an algorithm and an environment. The algorithms are {', '.join(_ALGORITHMS)}.")
     if name is None:
@@ -151,7 +169,10 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, Config]:
         "the environment is given twice.": args.env and args.env_id and args.env != args.env_id,
         "give --preset or --no-preset, not both.": args.preset and args.no_preset,
         "give --resume or --overwrite, not both.": args.resume and args.overwrite,
-        "--keep-best needs --eval-every, to tell which is best.": args.keep_best and not args.eval_every,
+        "--keep-best needs --eval-every, to tell which is best.": is_complete
+        and args.keep_best
+        and not args.eval_every,
+        "--keep-replay and --no-keep-replay need --resume.": args.keep_replay is not None and not args.resume,
         "--eval-every needs --eval-episodes of 1 or more.": args.eval_every and not args.eval_episodes,
         "give --seed or --seeds, not both.": args.seeds and "seed" in flags,
         "--seeds has a seed twice.": args.seeds and len(set(args.seeds)) < len(args.seeds),
@@ -165,7 +186,9 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, Config]:
     args.algorithm_class, args.is_offline = algorithm_class, issubclass(algorithm_class, tfrl.OfflineAlgorithm)
     args.layers, fields = [from_file, flags], from_file | flags
     args.env, args.data = args.env_id or args.env or from_file.get("env"), fields.get("data")
-    args.log_dir = options["log_dir"].check(fields.get("log_dir", config.log_dir), "log_dir")
+    args.log_dir = options["log_dir"].check(
+        fields.get("log_dir", (saved or {}).get("log_dir") or config.log_dir), "log_dir"
+    )
     if not isinstance(args.env, str | None):
         raise ConfigError(f"env must be a Gymnasium id, not {args.env!r}.")
     console.allow_local_module(args.env)
@@ -254,7 +277,9 @@ def _resume(args: argparse.Namespace, config: Config, folder: RunFolder) -> "tfr
     changes.pop("env", None)
     _check_can_evaluate(args, env)
     policy_class = config.policy_class if args.policy_class else None
-    algorithm = tfrl.load(folder.checkpoint, args.env, policy_class=policy_class, **changes)
+    algorithm = tfrl.load(
+        folder.checkpoint, args.env, policy_class=policy_class, keep_replay=args.keep_replay, **changes
+    )
     steps, total = algorithm.env_steps, algorithm.config.total_steps
     say(f"Resuming {name} on {env or algorithm.config.get('data')} at step {steps:,}, with the checkpoint's settings.")
     if steps >= total:
@@ -275,14 +300,12 @@ def _changed_flags(args: argparse.Namespace, names: tuple[str, ...]) -> Json:
     return {name: value for name in names if (value := getattr(args, name)) != parser.get_default(name)}
 
 
-def _resume_command(args: argparse.Namespace, algorithm: "tfrl.Algorithm", folder: RunFolder) -> list[str]:
+def _resume_command(args: argparse.Namespace, algorithm: "tfrl.Algorithm") -> list[str]:
     """The command line that goes on with this run, without `--out` and `--resume`."""
     words = ["tfrl", "train", args.algorithm, *filter(None, [algorithm.config.env])]
-    flags = _changed_flags(args, _UNSAVED_FLAGS)
-    flags.update(log_dir=None if folder.logs == folder.out else folder.logs, ray_address=algorithm.config.ray_address)
-    for name, value in flags.items():
-        if value is not None:
-            words += [console.dashed(f"--{name}")] + ([] if value is True else [str(value)])
+    # A checkpoint must not choose what is imported, or where this process connects.
+    for flag, value in (("--policy-class", args.policy_class), ("--ray-address", algorithm.config.ray_address)):
+        words += [] if value is None else [flag, value]
     return words
 
 

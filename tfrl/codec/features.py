@@ -10,7 +10,7 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import spaces
 from tfrl.codec import leaf_codecs
-from tfrl.errors import ConfigError, UnsupportedSpaceError, printable, suggest, warn_idle
+from tfrl.errors import ConfigError, UnsupportedSpaceError, printable, refuse_new, suggest, warn_idle
 from tfrl.nests import Nest
 from tfrl.spaces import MASK_KEY, lists
 
@@ -106,8 +106,8 @@ def features_of(space: gym_spaces.Space, settings: Mapping[str, Nest]) -> list[F
     return features
 
 
-def warn_of_doubts(features: list[Feature], normalizes: bool, has_embedding_layer: bool) -> None:
-    """Warns of leaves that are probably misread: images whose channel axis is unclear, and ids that are not embedded.
+def check_doubts(features: list[Feature], normalizes: bool, has_embedding_layer: bool) -> None:
+    """Refuses ids that would reach an `Embedding` changed, and warns of leaves that may be read otherwise than meant.
 
     Args:
         features: The observation's leaves.
@@ -120,7 +120,12 @@ def warn_of_doubts(features: list[Feature], normalizes: bool, has_embedding_laye
     wants_ids = has_embedding_layer and all(each.embedding is None for each in features)
     for feature in features:
         if doubt := _doubt_about_channels(feature) or _doubt_about_ids(feature, normalizes, wants_ids):
-            warnings.warn(f"{spaces.describe('The observation', feature.path)}, {feature.leaf}, {doubt}", stacklevel=2)
+            message = f"{spaces.describe('The observation', feature.path)}, {feature.leaf}, {doubt}"
+            holds_ids = isinstance(feature.leaf, gym_spaces.Box) and feature.leaf.dtype.kind in "iu"
+            if wants_ids and holds_ids and not feature.is_image:
+                refuse_new(f"{message} Otherwise make it a Box of floats.")
+            else:
+                warnings.warn(message, stacklevel=2)
 
 
 def _doubt_about_channels(feature: Feature) -> str | None:

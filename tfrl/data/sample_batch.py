@@ -99,6 +99,16 @@ def to_rows(fragment: Mapping[str, Nest], recurrent: bool) -> SampleBatch:
     return SampleBatch(nests.map_leaves(lambda leaf: leaf.swapaxes(0, 1)[valid], columns))
 
 
+def has_unflagged_episodes(batch: Mapping[str, Nest]) -> bool:
+    """Whether the `episode_id` of rows [T] or of a fragment [T, N] changes after a step that ended no episode."""
+    if "episode_id" not in batch:
+        return False
+    ids, valid = np.asarray(batch["episode_id"]), np.asarray(batch.get("loss_mask", True), bool)
+    ends = np.logical_or(batch.get("terminateds", False), batch.get("truncateds", False))
+    goes_on, valid = (np.broadcast_to(each, ids.shape) for each in (valid & ~ends, valid))
+    return bool(((ids[1:] != ids[:-1]) & goes_on[:-1] & valid[1:]).any())
+
+
 def _as_column(column: Nest) -> Nest:
     if isinstance(column, Mapping):
         return {key: _as_column(value) for key, value in column.items()}

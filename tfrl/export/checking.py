@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
-from gymnasium import spaces as gym_spaces
 
-from tfrl import nests, spaces
+from tfrl import nests
+from tfrl.codec.samples import sample_observations
 from tfrl.errors import CheckpointError, DataError
 from tfrl.export.signatures import VALID, Servable, named_leaves
 from tfrl.graph.compilation import Concrete
@@ -16,7 +16,6 @@ from tfrl.nests import Columns, Nest
 
 # A loaded export: named arrays in, named arrays out.
 Runtime: TypeAlias = Callable[[Columns], Columns]
-_Leaf: TypeAlias = gym_spaces.Box | gym_spaces.Discrete | gym_spaces.MultiDiscrete | gym_spaces.MultiBinary
 
 # One size is 1, to which converters like to fix the batch axis.
 _BATCH_SIZES = (16, 1)
@@ -34,7 +33,7 @@ def answered_observations(servable: Servable, by_row: Runtime) -> Nest:
     A model may need more of its input than the space says, as one that takes a logarithm does.
     """
     size = _BATCH_SIZES[0]
-    obs = _sample_observations(servable, size, np.random.default_rng(0))
+    obs = sample_observations(servable.codec, size, np.random.default_rng(0))
     rows = np.flatnonzero(_outputs(by_row, first_inputs(servable, obs, size), "TensorFlow")[VALID])
     if not len(rows):
         raise CheckpointError(
@@ -136,38 +135,3 @@ def _is_a_tie(servable: Servable, name: str, got: Columns, actions: Nest, obs: N
     except DataError:  # They are not even legal.
         return False
     return bool(np.allclose(first, second, rtol=0, atol=_tolerance() / 10))
-
-
-def _sample_observations(servable: Servable, size: int, rng: np.random.Generator) -> Nest:
-    """A batch of raw observations that the policy accepts."""
-    if (own := servable.codec.made_up_requests(size, rng)) is not None:
-        return own
-    space = servable.codec.observation_space
-    obs = spaces.pack(space, (_sample_leaf(servable, path, leaf, size, rng) for path, leaf in spaces.leaves(space)))
-    for row in range(size):
-        try:
-            servable.codec.check_obs(nests.map_leaves(lambda leaf, row=row: leaf[row : row + 1], obs))
-        except DataError:  # The mask that was drawn allows nothing.
-            for leaf in nests.flatten(obs[spaces.MASK_KEY]):
-                leaf[row] = 1
-    return obs
-
-
-def _sample_leaf(servable: Servable, path: spaces.Path, leaf: _Leaf, size: int, rng: np.random.Generator) -> np.ndarray:
-    """Values of a plausible size. `Box.sample` would take a bound of 1e38 at its word."""
-    shape = (size, *(leaf.shape or ()))
-    if path[:1] == (spaces.MASK_KEY,) or isinstance(leaf, gym_spaces.MultiBinary):
-        return rng.integers(0, 2, shape).astype(leaf.dtype)
-    if not isinstance(leaf, gym_spaces.Box):
-        count = leaf.n if isinstance(leaf, gym_spaces.Discrete) else leaf.nvec
-        return (leaf.start + rng.integers(0, count, shape)).astype(leaf.dtype)
-    normalizer, values = servable.codec.obs_normalizer, rng.normal(size=shape)
-    values[::2] = np.abs(values[::2])  # For a model that takes only positive numbers.
-    if normalizer is not None and path in normalizer.moments:
-        moments = normalizer.moments[path]
-        values = moments.mean.numpy() + np.sqrt(moments.variance.numpy()) * values
-    else:
-        bounded = spaces.is_bounded(leaf) & (leaf.high.astype(float) - leaf.low <= 1000)
-        uniform = rng.uniform(np.where(bounded, leaf.low, 0), np.where(bounded, leaf.high, 0), shape)
-        values = np.where(bounded, uniform, values)
-    return np.clip(values if leaf.dtype.kind == "f" else values.round(), leaf.low, leaf.high).astype(leaf.dtype)

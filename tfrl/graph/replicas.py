@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
+from tfrl.data.returns import is_replicated
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.graph.compilation import size_of
@@ -83,7 +84,8 @@ class Replicas:
             layouts.append(function(shares[index]))
             return [tf.convert_to_tensor(leaf) for leaf in nests.flatten(layouts[-1]) if leaf is not None]
 
-        sums = (self.strategy.reduce(_SUM, each, None) for each in self._run(run, ids))
+        with _losses_as_on_one_device():
+            sums = (self.strategy.reduce(_SUM, each, None) for each in self._run(run, ids))
         return nests.unflatten_as(
             layouts[0], [leaf if leaf is None else next(sums) for leaf in nests.flatten(layouts[0])]
         )
@@ -124,6 +126,21 @@ class Replicas:
             values.append(pickle.loads(rest[1:end].tobytes()))
             rest = rest[end:]
         return values
+
+
+@contextlib.contextmanager
+def _losses_as_on_one_device() -> Iterator[None]:
+    """Inside, a replica's loss reads `num_replicas_in_sync` as 1.
+
+    Keras's losses and `tf.nn.compute_average_loss` divide by it, and a plain mean does not. A loss may hold both kinds,
+    so no factor afterwards could put it right. Neither has a switch.
+    """
+    usual = tf.distribute.Strategy.num_replicas_in_sync
+    tf.distribute.Strategy.num_replicas_in_sync = property(lambda self: 1 if is_replicated() else usual.fget(self))
+    try:
+        yield
+    finally:
+        tf.distribute.Strategy.num_replicas_in_sync = usual
 
 
 def check_placement(replicas: Replicas | None, variables: Sequence[keras.Variable], optimizer: keras.Optimizer) -> None:

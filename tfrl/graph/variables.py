@@ -88,8 +88,6 @@ class Variables:
 
     def write(self, values: Mapping[str, np.ndarray], names: Iterable[str]) -> None:
         """Assigns `values`, which must be exactly `names`, or assigns nothing."""
-        if not isinstance(values, Mapping):
-            raise CheckpointError(f"Expected a dict from get_weights or get_state, not {type(values).__name__}.")
         expected = set(names)
         # A loss scale may be missing on either side: it follows Keras's dtype policy, and a new one soon adapts.
         unmatched = {name for name in expected ^ values.keys() if name.startswith(LOSS_SCALE)}

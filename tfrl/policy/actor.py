@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.data.sample_batch import STATE_COLUMNS
-from tfrl.errors import ConfigError, warn_idle
+from tfrl.errors import ConfigError
 from tfrl.exploration.base import Draw, Exploration, choose, num_rows
 from tfrl.graph import packing, seeds
 from tfrl.graph.compilation import Compiler
@@ -177,7 +177,7 @@ class Actor:
 def _recordable(columns: Columns, rows: int) -> Columns:
     """The columns of a step with `extra_action_out_fn`, as a fragment can hold them."""
     for name in _OF_THE_ENVIRONMENT & columns.keys():
-        warn_idle(f"The column {name!r} of extra_action_out_fn", "the environment's takes its place")
+        raise ConfigError(f"extra_action_out_fn gives {name!r}, which is the environment's column. Rename it.")
     for (key, *_), leaf in nests.with_paths(columns):
         if not leaf.shape[:1].is_compatible_with([rows]):
             raise ConfigError(f"extra_action_out_fn must give {key!r} a row for each of {rows}, not {leaf.shape}.")

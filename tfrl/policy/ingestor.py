@@ -1,14 +1,14 @@
 """`Ingestor`: what happens to a time-major fragment [T, N, ...] between sampling and learning."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
 from tfrl.codec.codec import Codec
-from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch
-from tfrl.errors import ConfigError
+from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch, has_unflagged_episodes
+from tfrl.errors import ConfigError, DataError
 from tfrl.graph.compilation import Compiler
 from tfrl.nests import Columns, Nest
 from tfrl.policy.hooks import Function
@@ -132,9 +132,25 @@ class Ingestor:
         shape = nests.flatten(columns)[0].shape[:2]
         flags = {"terminateds": False, "truncateds": False, "loss_mask": True}
         fragment = {name: np.full(shape, value) for name, value in flags.items()} | columns
+        if "episode_id" in batch and np.shape(batch["episode_id"]) != shape[: 1 if is_single else 2]:
+            raise DataError(f"episode_id must hold one id for each row, but has shape {np.shape(batch['episode_id'])}.")
         if is_single:
-            return SampleBatch(batch, **nests.map_leaves(lambda leaf: leaf[:, 0], add(fragment)))
+            added = _by_episode(add, fragment, batch["episode_id"]) if "episode_id" in batch else add(fragment)
+            return SampleBatch(batch, **nests.map_leaves(lambda leaf: leaf[:, 0], added))
+        if has_unflagged_episodes(batch):
+            raise DataError("episode_id changes in a fragment [T, N] where no episode has ended. Give it as rows [T].")
         return SampleBatch(batch, **add(fragment), loss_mask=fragment["loss_mask"])
+
+
+def _by_episode(add: Callable[[Columns], Columns], fragment: Columns, ids: Iterable[Hashable]) -> Columns:
+    """`add` for rows [T, 1, ...] of episodes that may interleave. Each is in order, and is cut at its last row."""
+    numbers: dict[Hashable, int] = {}
+    episodes = np.array([numbers.setdefault(each, len(numbers)) for each in np.asarray(ids).tolist()])
+    order = np.argsort(episodes, kind="stable")
+    rows = nests.map_leaves(lambda leaf: leaf[order], fragment)
+    rows["truncateds"][:-1] |= (np.diff(episodes[order]) > 0)[:, None] & ~rows["terminateds"][:-1]
+    places = np.argsort(order)
+    return nests.map_leaves(lambda leaf: leaf[places], add(rows))
 
 
 def carried(returns: np.ndarray | None, num_envs: int) -> np.ndarray:

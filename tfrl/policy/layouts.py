@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.codec.codec import Codec
-from tfrl.data.sample_batch import SampleBatch, to_rows
-from tfrl.errors import DataError, warn_idle
+from tfrl.data.sample_batch import SampleBatch, has_unflagged_episodes, to_rows
+from tfrl.errors import DataError
 from tfrl.exploration.base import choose
 from tfrl.graph.compilation import call_traced
 from tfrl.models.recurrent import BRIDGE_MASK
@@ -82,7 +82,14 @@ class SequenceLayout(RowLayout):
                 "trajectories, or train it in a tfrl.OffPolicyAlgorithm, whose replay draws sequences."
             )
         if self._burns_in:
-            warn_idle("burn_in", "it applies to sequences from an algorithm's replay, and this batch is not one")
+            raise DataError(
+                "burn_in needs sequences from an algorithm's replay, and this batch is not one. Set it to 0."
+            )
+        if has_unflagged_episodes(batch):
+            raise DataError(
+                "A recurrent model learns from consecutive steps, but episode_id changes where no episode has ended. "
+                "Sort the rows by episode, and set truncateds on the last row of each that goes on."
+            )
         if leading_axes(batch) == 2 and np.ndim(SampleBatch(batch)["state_in"][0]) == self._initial_state[0].ndim + 1:
             batch = self._as_fragment(SampleBatch(batch))
         rows = SampleBatch(super().checked(batch))

@@ -196,7 +196,13 @@ class Learner:
                 self._clock.advance(1)
             return ()
 
-        self._compiler.run(("apply", self.trace_key), apply, self._checked_gradients(gradients))
+        given = self._checked_gradients(gradients)
+        if self._uncounted is None and self._statistics.are_blank:
+            raise ConfigError(
+                "These gradients come from another policy, which standardised its observations, and this one has seen "
+                "none. Give it the same experience through observe, or set normalize_observations=False in both."
+            )
+        self._compiler.run(("apply", self.trace_key), apply, given)
         if (rows := self._uncounted) is not None:
             self._uncounted = None
             self._run_on_rows("statistics", self._statistics.count, rows)

@@ -87,6 +87,7 @@ class TargetNetwork(Mixin[ConfigT]):
         if second is self.model:
             raise ConfigError("make_model must make a new model on each call: the second is the target network.")
         self.target_model: keras.Model = with_own_weights(self.model, second)
+        self._target_layers = second  # So that their own state is saved, also from behind a proxy.
         self.parts.variables.add_all("target", self.target_model.variables, "learner")
         self._target_moved_at = self.add_variable("target_moved_at", 0, "learner")
         self.update_target(1.0)

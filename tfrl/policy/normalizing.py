@@ -57,7 +57,7 @@ def add_normalizers(codec: Codec, config: Config, model: object, hooks: Hooks, v
 
 
 class BatchStatistics:
-    """A policy that has never been shown experience has only its batches to measure. Its methods are tensor functions.
+    """A policy that has never been shown experience has only its batches to measure. It does so in the trace.
 
     Args:
         codec: Holds the normalisers.
@@ -72,11 +72,17 @@ class BatchStatistics:
     @property
     def is_alone(self) -> bool:
         """Whether batches may be the only source. `codec.has_experience` has the last word, inside the trace."""
-        return self._clock.counts_updates and self._codec.has_experience is not None
+        return not self._clock.is_owned and self._codec.has_experience is not None
 
     @property
     def is_active(self) -> bool:
         return self.is_alone or (self._relabels and self._codec.centers_rewards)
+
+    @property
+    def are_blank(self) -> bool:
+        """Whether a policy that is alone standardises observations, and has yet to see any."""
+        normalizer = self._codec.obs_normalizer if self.is_alone and not self._codec.has_experience else None
+        return normalizer is not None and any(not each.count.numpy() for each in normalizer.moments.values())
 
     def count(self, rows: Columns) -> tuple[()]:
         """For rows that have been learned from already."""

@@ -1,6 +1,7 @@
 """`Parts`: makes the parts of a policy, and hands each what it uses. None of them knows the policy."""
 
 import functools
+import secrets
 from collections.abc import Callable, Mapping
 
 import keras
@@ -11,12 +12,13 @@ from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.config import Config
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.errors import ConfigError
+from tfrl.errors import CheckpointError, ConfigError, is_saved
 from tfrl.graph import seeds
 from tfrl.graph.compilation import Compiler, call_traced
 from tfrl.graph.replicas import Replicas
 from tfrl.graph.variables import LOSS_SCALE, Variables, as_tf
-from tfrl.models.layers import layers_in
+from tfrl.models import layer_state
+from tfrl.models.layer_state import KerasSettings, LayerState
 from tfrl.models.recurrent import TARGET_STATE
 from tfrl.models.rl_module import values_of
 from tfrl.nests import Columns
@@ -37,7 +39,7 @@ class Parts:
     """The network, actor, ingestor and learner of one policy, with the codec, clock and variables that they share.
 
     `hooks` already have the policy as their first argument, and `method` gives one of the policy's overridable methods
-    as a plain function. All that a checkpoint keeps of the parts is in `variables`.
+    as a plain function. All that a checkpoint keeps of the parts is what `read` gives.
     """
 
     def __init__(
@@ -58,7 +60,8 @@ class Parts:
         self.compiler = compiler = Compiler(config.compile)
         self._name, self.config, self._loss_fn = name, config, hooks.loss_fn
         self._settings, self._has_postprocess_fn = config.model, hooks.postprocess_fn is not None
-        self._adapted: list[keras.layers.Normalization] = []
+        self.keras_settings, self.layer_state = KerasSettings.current(), LayerState()
+        self._copy_key = np.zeros(2, np.int64)
         seed, holder = config.drawn_seed, 0 if runner_index is None else runner_index + 1
         num_updates = variables.add("counters/updates", 0, "learner")
         acting = variables.add("acting_seeds", seeds.new_stream(seed, 0, holder), "runner")
@@ -85,16 +88,21 @@ class Parts:
     # The stages of construction, between which hooks run.
 
     def add_model(self, make_model: Callable[[], object]) -> None:
-        self.make_model = make_model  # For a target network, or a model that must grow.
+        self._make_model = make_model
         model = self.network.make(make_model, may_turn_images=not self._settings.get("legacy_images"))
         self.variables.add_all("model", model.variables, "shared")
         if state := self.network.initial_state:
-            burns_in = bool(self.config.get("burn_in"))
+            burns_in = bool(self.config.get("burn_in")) and not is_saved("burn_in")
             self.learner.layout = SequenceLayout(
                 self.codec, state, self._settings["max_seq_len"], self.compiler.mode == "xla", burns_in
             )
         elif self._settings.get("use_lstm"):
             raise ConfigError(f"model.use_lstm is set, but the model of {self._name} is not recurrent.")
+
+    def make_model(self) -> object:
+        """Another model like the first: a target network, or one that must grow."""
+        with self.keras_settings.applied():
+            return self._make_model()
 
     def add_objectives(self, objectives: object) -> None:
         """Pairs each loss with what `optimizer_fn` gave for it."""
@@ -128,33 +136,52 @@ class Parts:
                 "the same batches. A policy alone takes a MirroredStrategy."
             )
 
+    def read(self, *scopes: str) -> dict[str, np.ndarray]:
+        """All variables of these scopes, and the state that layers keep in none."""
+        values = self.variables.read(self.variables.names(*scopes)) | self.layer_state.read("learner" in scopes)
+        return self._keyed(values)
+
     def write(self, values: Mapping[str, np.ndarray], *scopes: str) -> None:
-        """Assigns all variables of these scopes, and lets the layers know that keep constants made from theirs."""
-        self.variables.write(values, self.variables.names(*scopes))
+        """Takes back what `read` gave for the same scopes."""
+        if not isinstance(values, Mapping):
+            raise CheckpointError(f"Expected a dict from get_weights or get_state, not {type(values).__name__}.")
+        try:
+            own = {name: each for name, each in values.items() if not name.startswith(layer_state.PREFIX)}
+            self.variables.write(self._keyed(own), self.variables.names(*scopes))
+        except CheckpointError as error:
+            raise CheckpointError(f"{error}{self.layer_state.misfit(values)}") from None
         self.clock.note_time()
-        for layer in self._adapted:
-            layer.finalize_state()
-        if self._adapted:
+        if self.layer_state.write(values):
             self.compiler.clear()
 
-    def add_untracked_variables(self, attributes: Mapping[str, object]) -> None:
-        """Registers the models, variables and optimizers that hooks hung on the policy without registering them."""
-        known = self.variables.identities()
+    def draw_apart(self) -> None:
+        """Makes this copy of a policy explore unlike any other. Which copy it is, is no part of its state."""
+        key = np.array([secrets.randbits(31), 0])
+        self.actor.stream.assign(self.actor.stream.numpy() ^ key)
+        self._copy_key ^= key
+
+    def _keyed(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """From the saved stream of acting seeds to this copy's, or back."""
+        return values | {name: values[name] ^ self._copy_key for name in values.keys() & {"acting_seeds"}}
+
+    def add_untracked_state(self, attributes: Mapping[str, object]) -> None:
+        """Registers the models, variables and optimizers that hooks hung on the policy, and their layers' state."""
+        known, models = self.variables.identities(), [self.network.model]
         owned = [(f"objective/{descent.name}", descent.variables) for descent in self.learner.descents]
         for name, attribute in {**attributes, "model": self.network.model}.items():
             is_nest = type(attribute) in (list, tuple, dict) and not name.startswith("_")
             for index, value in enumerate(nests.flatten(attribute) if is_nest else [attribute]):
+                if isinstance(value, keras.Layer):
+                    models.append(value)
                 if isinstance(value, keras.Layer | keras.Optimizer):
                     owned.append((f"attribute/{name}/{index}", value.variables))
                 elif isinstance(value, keras.Variable | tf.Variable):
                     owned.append((f"attribute/{name}/{index}", [value]))
-        held = [each for each in (*attributes.values(), self.network.model) if isinstance(each, keras.Layer)]
-        layers = (layer for each in held for layer in layers_in(each))
-        self._adapted = [each for each in layers if isinstance(each, keras.layers.Normalization) and each.weights]
         for prefix, variables in owned:
             for index, variable in enumerate(map(as_tf, variables)):
                 if id(variable) not in known:
                     known.add(id(self.variables.add(f"{prefix}/{index}", variable, "shared")))
+        self.layer_state = LayerState(models, known)
 
     # What one part needs of another. The exploration is looked up late, since a hook may replace it.
 

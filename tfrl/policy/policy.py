@@ -110,12 +110,12 @@ class Policy(Generic[ConfigT]):
                 parts.add_objectives(self.adam() if hooks.optimizer_fn is None else hooks.optimizer_fn(self, config))
             run_hook(self, hooks.after_init)
         parts.network.target_model = vars(self).get("target_model")
-        parts.add_untracked_variables(vars(self))
+        parts.add_untracked_state(vars(self))
         if self.runner_index is None:
-            config_warnings.warn_of_unread(config, read, hooks.optimizer_fn is not None)
+            config_warnings.check_unread(config, read, hooks.optimizer_fn is not None)
             config_warnings.warn_of_memory_settings(config, self.is_recurrent)
             has_default_optimizer = hooks.loss_fn is not None and hooks.optimizer_fn is None
-            config_warnings.warn_of_model(config, parts.network, self.codec, has_default_optimizer)
+            config_warnings.check_model(config, parts.network, self.codec, has_default_optimizer)
 
     def _make_codec(self) -> Codec:
         return Codec(self.observation_space, self.action_space, self.config.model)
@@ -330,7 +330,7 @@ class Policy(Generic[ConfigT]):
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """All that a runner needs: the model and the other shared variables."""
-        return self.__variables.read(self.__variables.names("shared"))
+        return self.parts.read("shared")
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         self.parts.write(weights, "shared")
@@ -338,7 +338,7 @@ class Policy(Generic[ConfigT]):
 
     def get_state(self) -> dict[str, np.ndarray]:
         """Every variable: weights, targets, optimizers, normalisers, schedules and random state."""
-        return self.__variables.read(self.__variables.names(*SCOPES))
+        return self.parts.read(*SCOPES)
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         self.parts.write(state, *SCOPES)
@@ -349,7 +349,9 @@ class Policy(Generic[ConfigT]):
         """Writes a checkpoint that `tfrl.load_policy` reads."""
         arrays: Arrays = dict(prefixed("policy", self.get_state()))
         saving.check_finite(arrays)
-        checkpoint.write(path, saving.described(type(self), self.config, self), arrays)
+        checkpoint.write(
+            path, saving.described(type(self), self.config, self.parts), arrays | saving.probe_arrays([self.parts])
+        )
 
     @classmethod
     def saved_spaces(

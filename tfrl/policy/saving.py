@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import keras
 import numpy as np
@@ -11,10 +11,12 @@ from tfrl import __version__, migrations, registry, spaces
 from tfrl.config import Config
 from tfrl.errors import NonFiniteError
 from tfrl.exploration.base import saved_name
-from tfrl.spaces.structure import HasSpaces
+from tfrl.policy import probes
+from tfrl.policy.parts import Parts
 from tfrl.storage.state import Arrays, Json
 
 FEATURES = "features"
+PROBES = "probes"
 _OF_A_POLICY = re.compile(r"(?:policies/\d+/)?policy/(.*)")
 
 
@@ -30,8 +32,15 @@ def check_finite(arrays: Arrays) -> None:
             raise NonFiniteError(f"The policy's variable {name} is not finite (NaN or infinite), so it is not saved.")
 
 
-def described(policy_class: type, settings: Config, policy: HasSpaces) -> Json:
-    """A manifest, with the spaces of `policy`. The fields that JSON cannot hold are listed, for `load` to ask for."""
+def probe_arrays(policies: Sequence[Parts]) -> Arrays:
+    """The probes of a checkpoint's policies, in its order."""
+    return {
+        f"{PROBES}/{i}/{name}": each for i, parts in enumerate(policies) for name, each in probes.record(parts).items()
+    }
+
+
+def described(policy_class: type, settings: Config, parts: Parts) -> Json:
+    """A policy's manifest. The fields that JSON cannot hold are listed, for `load` to ask for."""
     config, unsaved = {}, []
     fields = settings.to_dict()
     if isinstance((fields.get("model") or {}).get(FEATURES), keras.Layer):  # Its weights are among the policy's.
@@ -51,8 +60,9 @@ def described(policy_class: type, settings: Config, policy: HasSpaces) -> Json:
         "config_built_in": registry.is_built_in(type(settings)),
         "config": config,
         "unsaved_fields": [name for name in unsaved if name != "policy_class"],
-        "observation_space": spaces.to_json(policy.observation_space),
-        "action_space": spaces.to_json(policy.action_space),
+        "observation_space": spaces.to_json(parts.codec.observation_space),
+        "action_space": spaces.to_json(parts.codec.action_space),
+        "keras": parts.keras_settings._asdict(),
     }
 
 

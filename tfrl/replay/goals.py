@@ -1,6 +1,5 @@
 """What an environment with Gymnasium-Robotics' interface makes of steps under any goal, and their `info`."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import gymnasium
@@ -207,38 +206,32 @@ class Goals:
                 ) from error
         return read
 
-    def explains(self, rows: Columns, infos: Infos) -> bool:
-        """Whether real steps earned what `compute_reward` says. It warns if not."""
+    def check_steps(self, rows: Columns, infos: Infos) -> None:
+        """Raises unless real steps earned and ended as the environment's methods say."""
         found = [self.rewards(rows["new_obs"][ACHIEVED], rows[name][DESIRED], infos) for name in ("new_obs", "obs")]
         is_off = ~np.isclose(found, rows["rewards"], rtol=1e-3, atol=1e-4).any(0)  # A goal may move on once reached.
         if is_off.any():
             row = is_off.argmax()
-            warnings.warn(
+            raise ConfigError(
                 f"A step earned {rows['rewards'][row]:g}, but the environment's compute_reward gives {found[0][row]:g} "
-                "for it, so hindsight mixes two kinds of reward. A wrapper or postprocess_fn that changes rewards or "
-                "goals needs a compute_reward to match, and logged steps have no info for it to read.",
-                stacklevel=2,
+                "for it, so hindsight would mix two kinds of reward. A wrapper or postprocess_fn that changes rewards "
+                "or goals needs a compute_reward to match, and logged steps have no info for it to read."
             )
-            return False
         achieved = rows["new_obs"][ACHIEVED]
         self._has_told_goals_apart |= not np.allclose(self.rewards(achieved, achieved, infos), found[0])
         ends = self.terminateds(achieved, rows["new_obs"][DESIRED], infos)
         if ends is not None and (ends & ~rows["terminateds"] & ~rows["truncateds"]).any():
-            warnings.warn(
+            raise ConfigError(
                 "The environment's compute_terminated is true for a step that did not end its episode, so hindsight "
-                "ends episodes where the environment would not. It must go by its arguments, as step does.",
-                stacklevel=2,
+                "would end episodes where the environment does not. It must go by its arguments, as step does."
             )
-            return False
-        return True
 
-    def warn_if_blind(self) -> None:
-        """After `explains` has seen enough steps."""
+    def refuse_if_blind(self) -> None:
+        """After `check_steps` has seen enough of them."""
         if not self._has_told_goals_apart:
-            warnings.warn(
+            raise ConfigError(
                 "The environment's compute_reward has given the same for every goal that it reached as for the real "
-                "one, so hindsight teaches nothing. It must go by its arguments, not by self or info['is_success'].",
-                stacklevel=2,
+                "one, so hindsight teaches nothing. It must go by its arguments, not by self or info['is_success']."
             )
 
     def refuse_unknown_ends(self, rows: Columns, infos: Infos) -> None:

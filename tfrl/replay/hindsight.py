@@ -46,10 +46,10 @@ class EpisodeAdder(RunAdder):
     def _finished(self, rows: Columns) -> Columns:
         if self._unchecked > 0:
             infos = from_columns(rows.get(_INFO, {}), len(rows[STEP]))
-            is_explained = self._goals.explains(rows, infos)
-            self._unchecked = self._unchecked - len(infos) if is_explained else 0
-            if is_explained and self._unchecked <= 0:
-                self._goals.warn_if_blind()
+            self._goals.check_steps(rows, infos)
+            if len(infos) >= self._unchecked:
+                self._goals.refuse_if_blind()
+            self._unchecked -= len(infos)
         if self._n_step > 1 and rows["terminateds"].any():
             ends = _at(rows, rows["terminateds"])
             self._goals.refuse_unknown_ends(ends, from_columns(ends.get(_INFO, {}), len(ends[STEP])))

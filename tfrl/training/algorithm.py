@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import secrets
 import time
 import types
 import warnings
@@ -22,7 +23,8 @@ from tfrl.storage import checkpoint
 from tfrl.storage.atomic import WriteError
 from tfrl.storage.paths import PathLike, locate
 from tfrl.storage.state import State, copied, split
-from tfrl.training.callbacks import Callback, Callbacks
+from tfrl.training import interrupts
+from tfrl.training.callbacks import Callback, Callbacks, described
 from tfrl.training.evaluation import Evaluation
 from tfrl.training.multi_agent import make_trainers
 from tfrl.training.presets import preset_config
@@ -62,7 +64,8 @@ class Algorithm:
     ) -> None:
         if isinstance(env, Config) and config is None:
             env, config = None, env
-        self.metrics, self.iteration = Metrics(), 0
+        self.metrics, self.iteration, self.steps_before_iteration = Metrics(), 0, 0
+        self.run_id: str | None = secrets.token_hex(8)  # A resumed run keeps it. Early checkpoints have none.
         self._stop_at: float = math.inf  # `learn` ends at this many steps.
         self._is_closed = self._is_saving = False
         with contextlib.ExitStack() as on_failure:
@@ -159,7 +162,8 @@ class Algorithm:
             **settings: Its own config fields.
         """
         self._check_open()
-        return self._trainers.add(policy_id, copy_of, bool(train), policy_mapping_fn, settings)
+        with next(iter(self.policies.values())).parts.keras_settings.applied():
+            return self._trainers.add(policy_id, copy_of, bool(train), policy_mapping_fn, settings)
 
     # Training.
 
@@ -171,6 +175,7 @@ class Algorithm:
         """Runs one iteration, and returns the metrics as a nested dict of plain numbers."""
         self._check_open()
         start, before = time.perf_counter(), self.env_steps
+        self.steps_before_iteration = before
         self._step()
         while self.env_steps < self._stop_at and self._is_too_short(self.env_steps - before, start):
             self._step()
@@ -188,7 +193,8 @@ class Algorithm:
     def _step(self) -> None:
         self._run.steps_left = max(self._stop_at - self.env_steps, 1)
         try:
-            self._trainers.step()
+            with interrupts.held_back():
+                self._trainers.step()
         finally:
             self._run.steps_left = math.inf
 
@@ -290,13 +296,13 @@ class Algorithm:
         That is the policies, the trainers with their replay, the metrics, the callbacks, and every `ReplayBuffer` among
         the attributes. A subclass adds its own keys to what `super().get_state()` gives.
         """
-        own = {"iteration": self.iteration, "metrics": self.metrics.get_state()}
+        own = {"run_id": self.run_id, "iteration": self.iteration, "metrics": self.metrics.get_state()}
         state = own | {"callbacks": self._callbacks.get_state()} | self._trainers.get_state()
         return state if self._is_saving else copied(state)  # A save must not hold replay twice.
 
     def set_state(self, state: State) -> None:
         """Takes back what `get_state` gave. The environments start new episodes."""
-        self.iteration = state["iteration"]
+        self.run_id, self.iteration = state.get("run_id"), state["iteration"]
         self.metrics.set_state(state["metrics"])
         self._trainers.set_state(state)
         self.metrics.end_iteration()  # A callback or a failure saves in the middle of one.
@@ -306,14 +312,21 @@ class Algorithm:
         """Writes all that `tfrl.load` needs to the folder `path`. An earlier checkpoint is replaced atomically."""
         if not self._writes:
             return
-        self._is_saving = True
+        self._is_saving, updates = True, self._updates()
         try:
             counters, places, arrays = split(self.get_state())
         finally:
             self._is_saving = False
         saving.check_finite(arrays)
+        probes = saving.probe_arrays([policy.parts for policy in self.policies.values()])
+        if self._updates() == updates:  # Or another thread has changed what they show.
+            arrays |= probes
         own = {"algorithm": saving.identity(type(self)), "counters": counters, "array_places": places}
+        own["callbacks"] = described(self.config.attached_callbacks)
         checkpoint.write(path, self._trainers.manifest() | own, arrays)
+
+    def _updates(self) -> list[tuple[int, int]]:
+        return [(int(each.parts.learner.num_updates), int(each.timestep)) for each in self.policies.values()]
 
     def export(self, path: PathLike, **options: object) -> None:
         """The same as `policy.export_model`, with its `options`. Several policies each go to `path/<id>`."""

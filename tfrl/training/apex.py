@@ -181,8 +181,9 @@ class ApexTrainer(ReplayTrainer):
         super().set_state(state)
         if self._is_paced and self.env_steps >= self.config.learning_starts:  # An override may change either.
             self._pacer.set_state(state)
-        self.replay.set_state(state["shards"], state["replay"])
-        self._preload.set_state(state)
+        if "replay" in state:
+            self.replay.set_state(state["shards"], state["replay"])
+            self._preload.set_state(state)
 
 
 class ApexAlgorithm(Algorithm):

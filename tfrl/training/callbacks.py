@@ -4,21 +4,20 @@ import functools
 import inspect
 import math
 import numbers
-import warnings
-from collections.abc import Callable, Iterable
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, cast
 
 import numpy as np
 
 import tfrl
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.errors import ConfigError, suggest
-from tfrl.metrics import Results
+from tfrl.errors import CheckpointError, ConfigError, suggest
+from tfrl.metrics import Metrics, Results
 from tfrl.runners.episodes import Episode
-from tfrl.storage.checkpoint import check_replaceable
-from tfrl.storage.paths import PathLike
-from tfrl.storage.state import State
+from tfrl.storage import checkpoint
+from tfrl.storage.paths import PathLike, locate
+from tfrl.storage.state import Json, State
 
 _COUNT = Option(None, kind=int | None, low=1)
 
@@ -92,9 +91,11 @@ class Callbacks:
 
 def _check_events(callback: Callback) -> None:
     known, owner = [name for name in vars(Callback) if name.startswith("on_")], type(callback).__name__
-    for name in dir(callback):
-        if name.startswith("on_") and name not in known and callable(getattr(type(callback), name, None)):
-            warnings.warn(f"{owner}.{name} is never called. {suggest(name, known)}", stacklevel=2)
+    methods = dict(inspect.getmembers(type(callback), inspect.isfunction))
+    helpers = {name for key, each in methods.items() for name in each.__code__.co_names if name != key}
+    for name in methods.keys() - {*known, *helpers}:
+        if name.startswith("on_"):
+            raise ConfigError(f"{owner}.{name} would never be called. {suggest(name, known)}")
     for name in known:
         try:
             inspect.signature(getattr(callback, name)).bind(None, None)
@@ -104,7 +105,16 @@ def _check_events(callback: Callback) -> None:
 
 
 class Evaluate(Callback):
-    """Evaluates every `every` steps or iterations, logging under "evaluation". `best_path` keeps the best."""
+    """Evaluates the greedy policy now and then, and logs its return under "evaluation".
+
+    Args:
+        every: The steps or iterations between evaluations.
+        episodes: How many each one plays.
+        best_path: Keeps the run's best checkpoint. That holds its own score, so no resume replaces it by a worse one.
+        seed: Picks the episodes, which are the same each time.
+        unit: What `every` counts.
+        max_episode_steps: Cuts the episodes, as in `Algorithm.evaluate`.
+    """
 
     def __init__(
         self,
@@ -116,29 +126,45 @@ class Evaluate(Callback):
         unit: Literal["steps", "iterations"] = "steps",
         max_episode_steps: int | None = None,
     ) -> None:
-        self._every, self._episodes = _COUNT.check(every, "every"), _COUNT.check(episodes, "episodes")
-        self._best_path, self._seed = best_path, seed
-        self._unit = Option(None, kind=Literal["steps", "iterations"]).check(unit, "unit")
-        self._longest = _COUNT.check(max_episode_steps, "max_episode_steps")
+        self.every, self.episodes = _COUNT.check(every, "every"), _COUNT.check(episodes, "episodes")
+        self.best_path = None if best_path is None else str(locate(best_path))
+        self.seed = Option(None, kind=int, low=0).check(seed, "seed")
+        self.unit = Option(None, kind=Literal["steps", "iterations"]).check(unit, "unit")
+        self.max_episode_steps = _COUNT.check(max_episode_steps, "max_episode_steps")
         if best_path is not None:
-            check_replaceable(best_path)
+            checkpoint.check_replaceable(best_path)
 
     def on_train_result(self, algorithm: "tfrl.Algorithm", result: Results) -> None:
         metrics, now = algorithm.metrics, algorithm.env_steps
-        # Kept in the metrics, and so in checkpoints: a resumed run does not replace a better "best".
-        is_due = now // self._every > metrics.peek(("evaluation", "env_steps"), 0) // self._every
-        if not (is_due if self._unit == "steps" else algorithm.iteration % self._every == 0):
+        # Another `Evaluate` may have just logged this step.
+        before = min(metrics.peek(("evaluation", "env_steps"), 0), algorithm.steps_before_iteration)
+        if not (
+            now // self.every > before // self.every if self.unit == "steps" else algorithm.iteration % self.every == 0
+        ):
             return
-        mean = algorithm.evaluate(self._episodes, self._seed, max_episode_steps=self._longest).mean_return
+        mean = algorithm.evaluate(self.episodes, self.seed, max_episode_steps=self.max_episode_steps).mean_return
         best = metrics.peek(("evaluation", "best_return_mean"), -math.inf)
+        kept = best if self.best_path is None else _kept_score(self.best_path, algorithm.run_id, best)
         for name, value in (
             ("env_steps", now),
             ("episode_return_mean", mean),
-            ("best_return_mean", max(best, mean)),
+            ("best_return_mean", max(best, kept, mean)),
         ):
             metrics.log_value(("evaluation", name), value, reduce="max", window=1)
-        if mean > best and self._best_path is not None:
-            algorithm.save(self._best_path)
+        if mean > kept and self.best_path is not None:
+            algorithm.save(self.best_path)
+
+
+def _kept_score(path: str, run_id: str | None, if_unreadable: float) -> float:
+    """The evaluated return of the checkpoint in `path`. Another run's need not be comparable, and does not count."""
+    try:
+        is_there = (locate(path) / checkpoint.MANIFEST).is_file()
+        saved = checkpoint.read_manifest(path).get("counters", {}) if is_there else {}
+    except (CheckpointError, OSError):
+        return if_unreadable
+    metrics = Metrics()
+    metrics.set_state(saved.get("metrics", []) if saved.get("run_id") == run_id else [])
+    return metrics.peek(("evaluation", "episode_return_mean"), -math.inf)
 
 
 class EarlyStopping(Callback):
@@ -156,15 +182,19 @@ class EarlyStopping(Callback):
         key: tuple[str, ...] | None = None,
         minimize: bool = False,
     ) -> None:
-        self._target = Option(None, kind=float | None if patience else float).check(target, "target")
-        self._patience, self._key = _COUNT.check(patience, "patience"), key
-        self._sign = -1 if Option(None, kind=bool).check(minimize, "minimize") else 1
-        self._best, self._best_at = -math.inf, 0
+        self.target = Option(None, kind=float | None if patience else float).check(target, "target")
+        self.patience, self.key = _COUNT.check(patience, "patience"), tuple(key) if isinstance(key, list) else key
+        self.minimize = Option(None, kind=bool).check(minimize, "minimize")
+        self._sign = -1 if minimize else 1
+        self._best, self._best_at, self._run_id = -math.inf, 0, cast(str | None, None)
 
     def on_train_result(self, algorithm: "tfrl.Algorithm", result: Results) -> None:
+        if self._run_id not in (None, algorithm.run_id):  # A config may give one object to several runs.
+            self._best, self._best_at = -math.inf, 0
+        self._run_id = algorithm.run_id
         evaluates = any(isinstance(each, Evaluate) for each in algorithm.running_callbacks)
-        key = self._key or ("evaluation" if evaluates else "env_runners", "episode_return_mean")
-        if self._key is None and key[0] not in ("evaluation", *result):
+        key = self.key or ("evaluation" if evaluates else "env_runners", "episode_return_mean")
+        if self.key is None and key[0] not in ("evaluation", *result):
             raise ConfigError(
                 "Learning from data plays no episodes, so EarlyStopping needs an Evaluate before it, or a key, as in "
                 'key=("held_out", "total_loss"), minimize=True.'
@@ -174,28 +204,68 @@ class EarlyStopping(Callback):
             return
         if value > self._best:
             self._best, self._best_at = value, algorithm.env_steps
-        is_stale = self._patience is not None and algorithm.env_steps - self._best_at >= self._patience
-        if is_stale or (self._target is not None and value >= self._sign * self._target):
+        is_stale = self.patience is not None and algorithm.env_steps - self._best_at >= self.patience
+        if is_stale or (self.target is not None and value >= self._sign * self.target):
             algorithm.stop()
 
     def get_state(self) -> State:
         return {"best": self._best, "best_at": self._best_at}
 
     def set_state(self, state: State) -> None:
-        self._best, self._best_at = state["best"], state["best_at"]
+        self._best, self._best_at, self._run_id = state["best"], state["best_at"], None
 
 
 class InfoMetrics(Callback):
     """Logs the mean of the last `window` values of each named number in `info`, under "info"."""
 
     def __init__(self, *keys: str, window: int = 100, at_episode_end: bool = False) -> None:
-        self._keys, self._window, self._at_episode_end = keys, _COUNT.check(window, "window"), at_episode_end
+        self.keys, self.window, self.at_episode_end = keys, _COUNT.check(window, "window"), at_episode_end
 
     def on_sample(self, algorithm: "tfrl.Algorithm", fragment: SampleBatch) -> None:
         if "infos" not in fragment:
             return
-        wanted = fragment["terminateds"] | fragment["truncateds"] if self._at_episode_end else fragment["loss_mask"]
+        wanted = fragment["terminateds"] | fragment["truncateds"] if self.at_episode_end else fragment["loss_mask"]
         for info in fragment["infos"][wanted]:
-            for key in self._keys or [key for key in info if isinstance(info[key], numbers.Real | np.bool_)]:
+            for key in self.keys or [key for key in info if isinstance(info[key], numbers.Real | np.bool_)]:
                 if key in info:
-                    algorithm.metrics.log_value(("info", key), info[key], window=self._window)
+                    algorithm.metrics.log_value(("info", key), info[key], window=self.window)
+
+
+_BUILT_IN = {each.__name__: each for each in (Evaluate, EarlyStopping, InfoMetrics)}
+
+
+def described(attached: Mapping[str, list[object]]) -> Json:
+    """A config's callbacks for a manifest: each one's name, and if it is built in, its arguments."""
+
+    def describe(callback: object) -> Json:
+        kind = callback if isinstance(callback, type) else type(callback)
+        if kind not in _BUILT_IN.values():
+            return {"name": kind.__name__}
+        return {
+            "name": kind.__name__,
+            "arguments": {
+                name: getattr(callback, name) for name in inspect.signature(kind).parameters if hasattr(callback, name)
+            },
+        }
+
+    return {group: list(map(describe, callbacks)) for group, callbacks in attached.items()}
+
+
+def restored(saved: Json, given: list[Callback] | None, path: PathLike) -> dict[str, list[object]]:
+    """Undoes `described`. The `given` callbacks take the places of a user's; and if there are none, of all."""
+    missing = [each["name"] for group in saved.values() for each in group if "arguments" not in each]
+    if given is None and missing:
+        raise CheckpointError(
+            f"{path} was saved with callbacks of your own in its config ({', '.join(missing)}), and a checkpoint has "
+            "no code. Pass them as callbacks=[...], or callbacks=[] to go on with none at all."
+        )
+    left = list[object](given or ())
+
+    def restore(each: Json) -> list[object]:
+        if "arguments" not in each:
+            return [left.pop(0)] if left else []
+        arguments = dict(each["arguments"])
+        return [_BUILT_IN[each["name"]](*arguments.pop("keys", ()), **arguments)]
+
+    groups = {name: [one for each in group for one in restore(each)] for name, group in saved.items() if given != []}
+    return groups | {"own": groups.get("own", []) + left}

@@ -213,11 +213,11 @@ class MultiAgentTrainers(Trainers):
         rule = self.config.policy_mapping_fn if self._new_rule is None else self._new_rule
         is_plain = isinstance(rule, Mapping) and all(isinstance(agent, str | int) for agent in rule)
         config = merge(self.config, found={"policies": settings, "policy_mapping_fn": None if is_plain else rule})
-        manifest = saving.described(config.policy_class, config, next(iter(self.policies.values())))
+        manifest = saving.described(config.policy_class, config, next(iter(self.policies.values())).parts)
         if is_plain and isinstance(rule, Mapping):  # As pairs, since an agent's id may be a number.
             manifest["config"]["policy_mapping_fn"] = [[agent, name] for agent, name in rule.items()]
         manifest["policies"] = [
-            {"id": name, "added": self._added.get(name), **saving.described(type(policy), policy.config, policy)}
+            {"id": name, "added": self._added.get(name), **saving.described(type(policy), policy.config, policy.parts)}
             for name, policy in self.policies.items()
         ]
         return manifest

@@ -181,7 +181,7 @@ class OffPolicyTrainer(ReplayTrainer):
             state["replay_class"] = type(self.replay).__name__  # Nothing else can read its arrays.
         # Rows that still wait for later steps are saved as they stand: a resumed run starts new episodes.
         if (waiting := self.adder.waiting()) is not None:
-            tail = ReplayBuffer(len(waiting["rewards"]))
+            tail = ReplayBuffer(len(waiting["rewards"]), seed=0)
             tail.add(waiting)
             state |= {"waiting": tail.get_state(), "num_waiting": len(tail)}
         return state
@@ -192,6 +192,8 @@ class OffPolicyTrainer(ReplayTrainer):
         super().set_state(state)
         self._pacer.set_state(state)
         self.adder.flush()
+        if "replay" not in state:  # The caller wants an empty one.
+            return
         self.replay.set_state(state["replay"])
         if "waiting" in state:
             tail = ReplayBuffer(state["num_waiting"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -126,9 +127,15 @@ class OfflineTrainer(Trainer):
         left = min(self._iteration_began + config.min_sample_timesteps_per_reporting - done, self.run.steps_left)
         with self.metrics.log_time(("timers", "sample")):
             rows, count = self.source.next_run(done, max(int(left), 1))
-        with self.metrics.log_time(("timers", "learn")):
-            result = self.policy.learn_on_batch(rows, minibatch_size=config.train_batch_size, shuffle=False)
-        self.env_runner_group.log.env_steps += count
+        clock = int(self.policy.timestep)
+        try:
+            with self.metrics.log_time(("timers", "learn")):
+                result = self.policy.learn_on_batch(rows, minibatch_size=config.train_batch_size, shuffle=False)
+        except BaseException:  # An interrupt lands before the compiled call, or after all of it.
+            count = int(self.policy.timestep) - clock
+            raise
+        finally:
+            self.env_runner_group.log.env_steps += count
         self._value_watch.note(rows)
         self.metrics.aggregate([in_user_rewards(self.policy.codec, result["learner_stats"])], key="learners")
 
@@ -143,14 +150,10 @@ class OfflineTrainer(Trainer):
         for each in callbacks:
             if isinstance(each, Evaluate) and self.config.env is None:
                 raise ConfigError(f"Evaluate needs an environment, as in {self.run.name}(env, data=...).")
-            if listens(each, "on_sample"):  # It may be meant to change the rows.
+            for event in filter(functools.partial(listens, each), ("on_sample", "on_episode_end")):
                 raise ConfigError(
-                    f"{type(each).__name__}.on_sample would never be called, since nothing is sampled. To change "
+                    f"{type(each).__name__}.{event} would never be called, since nothing is sampled. To change "
                     "logged rows, use the policy's postprocess_fn."
-                )
-            if listens(each, "on_episode_end"):
-                warnings.warn(
-                    f"{type(each).__name__}.on_episode_end is never called: nothing is sampled.", stacklevel=3
                 )
 
     def get_state(self) -> State:

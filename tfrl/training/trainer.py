@@ -15,7 +15,7 @@ from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
 from tfrl.graph.replicas import Replicas
 from tfrl.metrics import Metrics
-from tfrl.policy.config_warnings import warn_of_bypassed
+from tfrl.policy.config_warnings import refuse_bypassed
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector, env_seed
 from tfrl.runners.episodes import SamplingLog
@@ -60,7 +60,7 @@ class Trainer:
 
     def __init__(self, policy: Policy, metrics: Metrics, run: Run, share: PolicyShare | None = None) -> None:
         self.policy, self.config, self.metrics, self.run = policy, policy.config, metrics, run
-        warn_of_bypassed(type(policy), Policy, self.calls_policy_methods)
+        refuse_bypassed(type(policy), Policy, self.calls_policy_methods)
         self._stuck_watch = None
         reported = Metrics()
         if "num_envs" in self.config:  # It samples.

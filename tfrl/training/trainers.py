@@ -9,7 +9,7 @@ from tfrl.config import Config, resolve, sizes
 from tfrl.config.sections import DEFAULT_ID
 from tfrl.envs.making import TensorEnvs
 from tfrl.envs.stepping import Envs
-from tfrl.errors import ConfigError
+from tfrl.errors import CheckpointError, ConfigError
 from tfrl.nests import Columns
 from tfrl.policy import saving
 from tfrl.policy.policy import Policy
@@ -82,7 +82,7 @@ class Trainers:
     def manifest(self) -> Json:
         """What a checkpoint says of the policies: their classes, settings and spaces."""
         (policy,) = self.policies.values()
-        return saving.described(type(policy), policy.config, policy)
+        return saving.described(type(policy), policy.config, policy.parts)
 
     def get_state(self) -> State:
         (trainer,) = self.by_id.values()
@@ -103,9 +103,17 @@ def make_policy(config: Config, given: HasSpaces) -> Policy:
     return policy
 
 
+def _buffers(attributes: Mapping[str, object]) -> dict[str, ReplayBuffer]:
+    """The replay buffers among attributes, and directly in their lists and dicts, as "name/key"."""
+    found = dict(attributes)
+    for name, held in attributes.items():
+        items = held.items() if isinstance(held, dict) else enumerate(held) if isinstance(held, list | tuple) else ()
+        found |= {f"{name}/{key}": each for key, each in items if isinstance(each, ReplayBuffer)}
+    return {name: each for name, each in found.items() if isinstance(each, ReplayBuffer)}
+
+
 def buffer_states(attributes: Mapping[str, object]) -> State:
     """Those of the replay buffers among an algorithm's attributes, which a checkpoint holds unasked."""
-    buffers = {name: each for name, each in attributes.items() if isinstance(each, ReplayBuffer)}
     return {
         "buffers": {
             name: {
@@ -114,7 +122,7 @@ def buffer_states(attributes: Mapping[str, object]) -> State:
                 "epsilon": each.epsilon,
                 "rows": Large(each.get_state()),
             }
-            for name, each in buffers.items()
+            for name, each in _buffers(attributes).items()
         }
     }
 
@@ -122,6 +130,13 @@ def buffer_states(attributes: Mapping[str, object]) -> State:
 def restore_buffers(algorithm: object, state: State) -> None:
     """Fills an algorithm's replay buffers. One that only its `training_step` would have made is made here."""
     for name, saved in state.get("buffers", {}).items():
-        if getattr(algorithm, name, None) is None:
-            setattr(algorithm, name, ReplayBuffer(saved["capacity"], alpha=saved["alpha"], epsilon=saved["epsilon"]))
-        getattr(algorithm, name).set_state(saved["rows"])
+        attribute = name.partition("/")[0]
+        buffer = _buffers({attribute: getattr(algorithm, attribute, None)}).get(name)
+        if buffer is None and name != attribute:
+            raise CheckpointError(
+                f"The saved replay buffer {name!r} has no place. Make it in __init__, or in set_state."
+            )
+        if buffer is None:
+            buffer = ReplayBuffer(saved["capacity"], alpha=saved["alpha"], epsilon=saved["epsilon"])
+            setattr(algorithm, name, buffer)
+        buffer.set_state(saved["rows"])

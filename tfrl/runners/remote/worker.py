@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import gymnasium
-import keras
 import numpy as np
 import tensorflow as tf
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -71,16 +70,13 @@ class PolicyRecipe:
     def __init__(self, policy: Policy) -> None:
         self._class, self._config = type(policy), portable(policy.config)
         self._spaces = policy.observation_space, policy.action_space
-        self._keras = keras.config.floatx(), keras.config.dtype_policy().name, keras.config.image_data_format()
+        self._keras = policy.parts.keras_settings
         # A class that the config only names is found there once it has arrived.
         self._explorations = list(_exploration_classes(self._config.exploration_config))
 
     def make(self, runner_index: int) -> Policy:
         """Under the driver's Keras settings, which decide what `make_model` makes."""
-        floatx, dtype_policy, data_format = self._keras
-        keras.config.set_floatx(floatx)
-        keras.config.set_dtype_policy(dtype_policy)
-        keras.config.set_image_data_format(data_format)
+        self._keras.apply()
         return self._class(*self._spaces, self._config, runner_index=runner_index)
 
 
