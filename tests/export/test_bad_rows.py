@@ -93,7 +93,7 @@ def test_a_saved_model_refuses_each_fault_or_marks_its_row(saved, requests, serv
     calls = [(name, each) for name in ("serving_default", "explore") for each in pairs]
     *refusals, greedy, drawn = serve({saved: [*calls, ("serving_default_by_row", bad), ("explore_by_row", bad)]})[saved]
     for refusal, (*_, cause) in zip(refusals, FAULTS * 2, strict=True):
-        assert isinstance(refusal, str) and cause in refusal and "[Row:] [1]" in refusal
+        assert isinstance(refusal, str) and cause in refusal and "[Rows:] [1]" in refusal
     for reply in (greedy, drawn):
         assert_only_the_last_row_is_answered(reply, bad)
         assert reply["actions_gear"].tolist() == [-2] * BAD + [1] and (reply["actions_pair"][:BAD] == -1).all()
@@ -146,6 +146,12 @@ def test_a_model_may_rule_out_actions_by_minus_infinity_and_need_positive_inputs
     inputs = {"obs_x": np.float32([[1], [0], [-1]]), "obs_action_mask": np.ones((3, 3), np.int8)}
     reply = by_row(policy, tmp_path / "model", inputs)
     assert reply["valid"].tolist() == [True, False, False] and reply["actions"].tolist() == [2, -1, -1]
+
+
+def test_a_request_may_have_no_rows(tmp_path):
+    inputs = {"obs_x": np.zeros((0, 1), np.float32), "obs_action_mask": np.zeros((0, 3), np.int8)}
+    reply = by_row(through(lambda x: x * [1.0, 2.0, 3.0]), tmp_path / "model", inputs, "serving_default")
+    assert reply["actions"].shape == (0,)
 
 
 def test_a_policy_that_answers_nothing_is_not_exported(tmp_path):
@@ -213,4 +219,4 @@ def test_keys_that_would_share_a_name_are_told_apart_by_their_places(tmp_path, n
     policy = tfrl.build_tf_policy("Echo", make_model=lambda *_: Echo())(space, space, GRAPH)
     endings = ["T_0", "t_1", "___2", "___3"]
     reply = by_row(policy, tmp_path / name, {f"obs_{each}": np.float32([[at]]) for at, each in enumerate(endings)})
-    assert [reply[f"actions_{each}"].item() for each in endings] == pytest.approx([0, 1, 2, 3])
+    assert [reply[f"actions_{each}"].item() for each in ("T", "t", *endings[2:])] == pytest.approx([0, 1, 2, 3])

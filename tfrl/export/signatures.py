@@ -71,18 +71,19 @@ def named_leaves(columns: Columns) -> Columns:
     named: Columns = {}
     for column, nest in sorted(columns.items()):
         names = ["_".join(map(str, path)) for path, _ in nests.with_paths(nest, (column,))]
-        named |= zip(plain_names(names), nests.flatten(nest), strict=True)
+        named |= zip(plain_names(names, are_inputs=column == "obs"), nests.flatten(nest), strict=True)
     return named
 
 
-def plain_names(names: Iterable[str]) -> list[str]:
+def plain_names(names: Iterable[str], are_inputs: bool = True) -> list[str]:
     """`names` with `_` for each character that a tensor's name cannot hold. Those that clash end in their index.
 
-    Names clash if they differ only in case, which TensorFlow ignores in a function's arguments.
+    If they `are_inputs`, they also clash where they differ only in case, which TensorFlow ignores in arguments.
     """
     plain = [re.sub(r"\W", "_", name, flags=re.ASCII) for name in names]
-    while (counts := collections.Counter(map(str.lower, plain))).total() > len(counts):
-        plain = [f"{name}_{place}" if counts[name.lower()] > 1 else name for place, name in enumerate(plain)]
+    fold: Callable[[str], str] = str.lower if are_inputs else str
+    while (counts := collections.Counter(map(fold, plain))).total() > len(counts):
+        plain = [f"{name}_{place}" if counts[fold(name)] > 1 else name for place, name in enumerate(plain)]
     return plain
 
 
@@ -124,8 +125,8 @@ def _both_signatures(servable: Servable, name: str) -> dict[str, Concrete]:
     def refusing(*tensors: tf.Tensor) -> Columns:
         outputs, checks = shared(*tensors)
         del outputs[VALID]
-        first_bad = {text: tf.argmin(tf.cast(holds, tf.float32)) for text, holds in checks.items()}
-        return _asserted([(tf.reduce_all(checks[text]), [text, "Row:", first_bad[text]]) for text in checks], outputs)
+        found = [(tf.reduce_all(holds), [text, "Rows:", tf.where(~holds)[:, 0]]) for text, holds in checks.items()]
+        return _asserted(found, outputs)
 
     return {name: _trace(servable, refusing), name + BY_ROW: _trace(servable, lambda *tensors: shared(*tensors)[0])}
 
