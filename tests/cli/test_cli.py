@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from cli_support import MATCH, SMALL, contents
+from logs_support import event_steps, line_steps
 
 from tfrl.cli import main
 from tfrl.storage import atomic
@@ -77,12 +78,15 @@ def test_a_mistake_gets_one_line_and_costs_nothing(run, tmp_path, monkeypatch, c
     assert contents(tmp_path) == before
 
 
-def test_every_command_works_on_a_remote_file_system(cli, tmp_path):
-    run = f"ram://{tmp_path.name}"
+@pytest.mark.parametrize("root", ["ram", "gcs", "s3"], indirect=True)
+def test_every_command_works_on_a_remote_file_system(cli, root):
+    run = str(root)
     atomic.replace_file(locate(f"{run}/c.json"), b'{\n\t"total_steps":\t16\n}')
     cli(f"train ppo {MATCH} {SMALL} --config {run}/c.json --eval-episodes 0 --out {run}")
     assert "at step 16" in cli(f"train ppo {MATCH} --out {run} --resume --total-steps 32 --eval-episodes 0")
     assert "mean length 2" in cli(f"evaluate {run} --episodes 1 --max-episode-steps 2")
     cli(f"plot {run} --out {run}/curves.png")
     assert read_bytes(locate(f"{run}/curves.png"), 4) == b"\x89PNG" and not os.listdir()
+    cli(f"train ppo {MATCH} {SMALL} --total-steps 16 --eval-episodes 0 --out {run} --overwrite")
+    assert event_steps(root) == line_steps(root) == [16]
     assert "nowhere://" in cli("evaluate nowhere://run", 2)

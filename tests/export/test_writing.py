@@ -2,11 +2,13 @@
 
 import json
 import os
-import uuid
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from logs_support import event_steps
 from probes import TINY, assert_identical
 
 import tfrl
@@ -19,10 +21,10 @@ pytestmark = pytest.mark.slow
 OBS = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 
 
-@pytest.fixture(params=["local", "ram"])
-def root(request, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def leaving_nothing_in_the_current_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    yield tmp_path / "root" if request.param == "local" else locate(f"ram://{uuid.uuid4().hex}")
+    yield
     assert os.listdir() in ([], ["root"])
 
 
@@ -36,7 +38,10 @@ def contents(folder):
 
 
 def served(folder):
-    (scores,) = tf.saved_model.load(str(folder)).signatures["scores"](obs=tf.constant(OBS)).values()
+    with tempfile.TemporaryDirectory() as copy:  # TensorFlow's loader does not know the mocks.
+        for name in files_in(folder):
+            atomic.copy(folder / name, Path(copy, name))
+        (scores,) = tf.saved_model.load(copy).signatures["scores"](obs=tf.constant(OBS)).values()
     return scores.numpy()
 
 
@@ -45,6 +50,7 @@ def test_an_export_replaces_the_model_and_keeps_all_else(dqn, root, monkeypatch)
     dqn.save(str(root / "checkpoint"))
     for name in (
         "notes.md",
+        "saved_model.pb.bak",
         "model.onnx",
         "assets.extra/labels",
         "assets/words",
@@ -67,11 +73,17 @@ def test_an_export_replaces_the_model_and_keeps_all_else(dqn, root, monkeypatch)
     assert not np.allclose(served(root), old)
 
 
+def test_an_export_knows_its_own_warm_up_requests(dqn, root):
+    dqn.export(str(root))
+    saved_model.remove(root)
+    assert not root.exists() or not contents(root).keys() - {".tfrl-export"}
+
+
 def test_a_saved_model_of_somebody_elses_is_left_alone(dqn, tmp_path):
-    tf.saved_model.save(tf.Module(), str(tmp_path))
+    tf.saved_model.save(tf.Module(), str(tmp_path / "root"))
     before = contents(tmp_path)
     with pytest.raises(tfrl.CheckpointError, match="left alone"):
-        dqn.export(tmp_path)
+        dqn.export(tmp_path / "root")
     assert contents(tmp_path) == before
 
 
@@ -84,9 +96,8 @@ def test_a_policy_does_not_replace_its_algorithms_checkpoint(dqn, root):
     assert tfrl.load(root).env_steps == 0
 
 
-def test_a_run_lives_on_a_remote_file_system(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run = f"ram://{uuid.uuid4().hex}"
+def test_a_run_lives_on_any_file_system(root):
+    run = str(root)
     settings = {"model": TINY, "compile": "graph", "min_sample_timesteps_per_reporting": 0, "checkpoint_every": 4}
     # With longer returns, a checkpoint also holds the rows that still wait for their rewards.
     with tfrl.DQN("CartPole-v1", log_dir=run, n_step=1, rollout_fragment_length=4, **settings) as live:
@@ -96,9 +107,8 @@ def test_a_run_lives_on_a_remote_file_system(tmp_path, monkeypatch):
         resumed.learn(4, progress=False)
     found = contents(locate(run))
     assert [json.loads(line)["training_iteration"] for line in found["metrics.jsonl"].splitlines()] == [1, 2, 3]
-    events = [tf.compat.v1.train.summary_iterator(f"{run}/{name}") for name in found if name.startswith("events")]
-    assert {event.step for each in events for event in each} == {0, 4, 8, 12}
-    assert found["model.tflite"][4:8] == b"TFL3" and not os.listdir()
+    assert event_steps(root) == [4, 8, 12]
+    assert found["model.tflite"][4:8] == b"TFL3"
     for act in (live.save, live.export, tfrl.load, lambda path: tfrl.DQN("CartPole-v1", log_dir=path)):
         with pytest.raises(tfrl.TfrlError, match="nowhere://"):
             act("nowhere://x")

@@ -16,15 +16,12 @@ from tfrl.callbacks import Callback
 from tfrl.cli.console import note, say
 from tfrl.errors import CheckpointError, TfrlError
 from tfrl.metrics import Results
-from tfrl.storage import checkpoint
+from tfrl.storage import checkpoint, run_logs
 from tfrl.storage.atomic import WriteError
-from tfrl.storage.paths import AnyPath, read_bytes
+from tfrl.storage.paths import AnyPath
 from tfrl.storage.state import Json, State
 from tfrl.training.interrupts import is_sampling
 
-METRICS = "metrics.jsonl"
-_EVENTS = "events.out.tfevents."
-_IN_EVERY_RESULT = b"num_env_steps_sampled_lifetime"
 # The signals that ask a process to end and can be caught: from a terminal, a user, a scheduler or a limit.
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM", "SIGBREAK")
 # How long a step may take to finish after a signal. A scheduler sends one, and kills half a minute later.
@@ -75,22 +72,16 @@ class RunFolder:
         if saved_model.holds_export(self.saved_model):
             found[self.saved_model] = saved_model.remove
         found |= dict.fromkeys(self._exports, saved_model.remove)
-        metrics = self.logs / METRICS
+        metrics = self.logs / run_logs.METRICS
         if metrics.is_file() and metrics.stat().st_size:
-            if not _is_own_log(metrics):
+            if not run_logs.is_own_log(metrics):
                 raise CheckpointError(f"{metrics} is not a log of tfrl's, so it is left alone. Choose another --out.")
-            events = [file for file in self.logs.iterdir() if file.name.startswith(_EVENTS) and _is_own_log(file)]
-            found |= dict.fromkeys([metrics, *events], lambda file: file.unlink())
+            found |= dict.fromkeys([metrics, *run_logs.log_files(self.logs)], lambda file: file.unlink())
         return found
 
 
 def _holds_several(folder: AnyPath) -> bool:
     return (folder / checkpoint.MANIFEST).is_file() and "policies" in checkpoint.read_manifest(folder)
-
-
-def _is_own_log(file: AnyPath) -> bool:
-    """Whether tfrl wrote a log. Keras, for one, writes event files too."""
-    return file.is_file() and _IN_EVERY_RESULT in read_bytes(file, 2**20)
 
 
 class Autosave(Callback):

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfrl.cli import console
-from tfrl.cli.autosave import METRICS
 from tfrl.cli.console import Parser, note
 from tfrl.errors import CheckpointError, ConfigError, DataError, import_extra, suggest
 from tfrl.metrics import flatten
 from tfrl.storage import atomic, checkpoint
-from tfrl.storage.paths import AnyPath, files_in
+from tfrl.storage.paths import AnyPath, files_in, read_bytes
+from tfrl.storage.run_logs import METRICS, SET_ASIDE, read_metrics
 from tfrl.storage.state import Json
 
 if TYPE_CHECKING:
@@ -90,12 +90,16 @@ def plot(words: list[str]) -> int:
 
 
 def find_logs(paths: Sequence[AnyPath]) -> list[AnyPath]:
-    """The logs in `paths`, each of which is a run's folder, a folder of runs at any depth, or a log itself."""
+    """The logs in `paths`, each of which is a run's folder, a folder of runs at any depth, or a log itself.
+
+    The steps that a resumed run gave up are left out, unless their folder is one of `paths`.
+    """
     logs: dict[AnyPath, AnyPath] = {}
     for path in paths:
         if not path.exists():
             raise DataError(f"{path} does not exist.")
-        files = [] if path.is_file() else sorted(path / name for name in files_in(path))
+        names = [] if path.is_file() else files_in(path)
+        files = sorted(path / name for name in names if not re.search(r"(^|/)superseded-\d+/", name))
         found = [path] if path.is_file() else [file for file in files if file.name == METRICS]
         if not found:
             raise DataError(f"There is no {METRICS} in {path}. Give the --out of `tfrl train`, or a log_dir.")
@@ -108,7 +112,8 @@ def read_curve(log: AnyPath, metric: str) -> Curve:
     points: list[tuple[float, float]] = []
     names: set[str] = set()
     damaged = []
-    with io.TextIOWrapper(log.open("rb"), encoding="utf-8-sig", errors="replace") as lines:
+    content = read_metrics(log.parent)[0] if log.name == METRICS else read_bytes(log)
+    with io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             try:
                 row = {"/".join(path): value for path, value in flatten(json.loads(line))}
@@ -145,13 +150,16 @@ def group_runs(logs: Sequence[AnyPath]) -> dict[str, dict[str, list[AnyPath]]]:
 def _identity(log: AnyPath) -> tuple[str, str, Json]:
     """A run's environment, algorithm and settings. Without a checkpoint, its folder's name less its seed must do."""
     folder = log.resolve().parent
+    # What a later run moved aside may have had other code, so it is no repeat of anything.
+    own_name = str(log.parent) if SET_ASIDE.fullmatch(folder.name) else None
     try:
         manifest = checkpoint.read_manifest(folder / "checkpoint")
     except CheckpointError:
-        return "", re.sub(r"(^|[-_ .]+|(?=seed))(seed|s)?[-_=]?\d+$", "", folder.name) or folder.parent.name, {}
+        stem = re.sub(r"(^|[-_ .]+|(?=seed))(seed|s)?[-_=]?\d+$", "", folder.name)
+        return "", own_name or stem or folder.parent.name, {}
     config = manifest["config"]
     settings = {".".join(path): value for path, value in flatten(config) if path[0] not in _INCIDENTAL}
-    return config.get("env") or "", (manifest.get("algorithm") or manifest["policy"])["name"], settings
+    return config.get("env") or "", own_name or (manifest.get("algorithm") or manifest["policy"])["name"], settings
 
 
 def align(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray]:

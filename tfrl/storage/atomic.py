@@ -279,7 +279,7 @@ def _differs(source: Path, folder: AnyPath) -> bool:
 
     def digest(file: AnyPath) -> bytes:
         with file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").digest()  # type: ignore[arg-type]
+            return hashlib.file_digest(stream, "sha256").digest()  # type: ignore[call-overload]
 
     try:
         return any(digest(source / name) != digest(folder / name) for name in files_in(source))

@@ -22,6 +22,7 @@ from tfrl.runners.multi_worker import agreed_seed, workers_in_scope
 from tfrl.storage import checkpoint
 from tfrl.storage.atomic import WriteError
 from tfrl.storage.paths import PathLike, locate
+from tfrl.storage.run_logs import Position
 from tfrl.storage.state import State, copied, split
 from tfrl.training import interrupts
 from tfrl.training.callbacks import Callback, Callbacks, described
@@ -78,7 +79,8 @@ class Algorithm:
             self._use_callbacks([])
             self._log_folder = None
             if self.config.log_dir is not None and self._writes:
-                self._log_folder = resources.enter_context(contextlib.closing(LogFolder(self.config.log_dir)))
+                logs = LogFolder(self.config.log_dir, self.run_id, self.config.checkpoint_every is not None)
+                self._log_folder = resources.enter_context(contextlib.closing(logs))
             if self.config.checkpoint_every is not None:
                 checkpoint.check_replaceable(locate(self.config.log_dir or "") / "checkpoint")
             on_failure.pop_all()
@@ -174,6 +176,8 @@ class Algorithm:
     def train(self) -> Results:
         """Runs one iteration, and returns the metrics as a nested dict of plain numbers."""
         self._check_open()
+        if self._log_folder is not None:
+            self._log_folder.start()
         start, before = time.perf_counter(), self.env_steps
         self.steps_before_iteration = before
         self._step()
@@ -183,9 +187,9 @@ class Algorithm:
             trainer.end_iteration()
         result = self._report(time.perf_counter() - start, self.env_steps - before)
         every = self.config.checkpoint_every
-        if every is not None and self.env_steps // every > before // every:
+        if every and self._log_folder is not None and self.env_steps // every > before // every:
             try:
-                self.save(locate(self.config.log_dir or "") / "checkpoint")
+                self.save(self._log_folder.checkpoint_folder())
             except WriteError as error:  # To stop would lose the very training that it was meant to keep.
                 warnings.warn(f"{error} Training goes on.", RuntimeWarning, stacklevel=2)
         return result
@@ -297,6 +301,7 @@ class Algorithm:
         the attributes. A subclass adds its own keys to what `super().get_state()` gives.
         """
         own = {"run_id": self.run_id, "iteration": self.iteration, "metrics": self.metrics.get_state()}
+        own["log_session"] = None if self._log_folder is None else self._log_folder.saved_session()
         state = own | {"callbacks": self._callbacks.get_state()} | self._trainers.get_state()
         return state if self._is_saving else copied(state)  # A save must not hold replay twice.
 
@@ -305,6 +310,8 @@ class Algorithm:
         self.run_id, self.iteration = state.get("run_id"), state["iteration"]
         self.metrics.set_state(state["metrics"])
         self._trainers.set_state(state)
+        if self._log_folder is not None:
+            self._log_folder.resume(state, Position(self.iteration, self.env_steps))
         self.metrics.end_iteration()  # A callback or a failure saves in the middle of one.
         self._callbacks.set_state(state.get("callbacks", {}))
 

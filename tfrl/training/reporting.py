@@ -1,158 +1,161 @@
 """What a run reports: its results in `log_dir`, as JSON lines and for TensorBoard, and its progress."""
 
+import atexit
 import contextlib
 import json
 import logging
 import math
+import queue
 import sys
+import tempfile
+import threading
 import time
 import warnings
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 import tensorflow as tf
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
+from tfrl.errors import CheckpointError
 from tfrl.metrics import Results, flatten, readable
+from tfrl.storage import atomic
 from tfrl.storage.atomic import WriteError
 from tfrl.storage.paths import AnyPath, locate
+from tfrl.storage.run_logs import Position, RunLog
+from tfrl.storage.state import Json
 
-_WRITE_ERRORS = (OSError, tf.errors.OpError)
-_MAX_WAITING_LINES = 10_000
-_WAIT_PER_SECOND_WRITING = 20  # An object store uploads the whole file for each append.
-_RETRY_EVENTS_S = 60.0  # Each try leaves a file.
 _LOGGER = logging.getLogger("tfrl")
+# The pause between uploads is a twentieth of the run's age, within these bounds. A failed write waits as long.
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 10.0, 300.0
+# How long training waits for an upload, counted from its start: to flush, and to save a checkpoint or to close.
+_SHORT_WAIT_S, _LONG_WAIT_S = 5.0, 30.0
+# How many times its size `metrics.jsonl` may have cost in uploads: while training, and at a flush.
+_TRAINING_BUDGET, _FLUSH_BUDGET = 2.0, 6.0
 
 
 class LogFolder:
-    """Writes `metrics.jsonl`, one line for each iteration, and TensorBoard events, in the folder `path`."""
+    """Writes `metrics.jsonl`, one line for each iteration, and TensorBoard events. A thread uploads remote ones.
 
-    def __init__(self, path: str) -> None:
-        self._folder = locate(path)
+    What the folder holds stays as it is until `start` or `write`, so to load a checkpoint disturbs nothing.
+
+    Args:
+        path: The `log_dir`.
+        run_id: The run's id, unless it will `resume` another.
+        saves_checkpoints: Whether the run will save to `checkpoint_folder` unasked.
+    """
+
+    def __init__(self, path: str, run_id: str | None = None, saves_checkpoints: bool = False) -> None:
+        self._root, self._saves_checkpoints = locate(path).resolve(), saves_checkpoints
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._lines, self._events = _JsonLinesWriter(self._folder / "metrics.jsonl"), _EventWriter(self._folder)
-        except _WRITE_ERRORS as error:
+            self._root.mkdir(parents=True, exist_ok=True)
+            (probe := self._root / f".tfrl-{atomic.new_token()}.tmp").open("xb").close()
+            probe.unlink()
+        except OSError as error:
             raise WriteError(self._describe(error)) from error
-        self._has_warned = False
+        # The last is the present one. Any before it were left behind by `resume`, and still have lines that wait.
+        self._logs = [RunLog(self._root, saves_checkpoints, {"run_id": run_id}, Position())]
+        self._has_started = self._has_warned = False
+        self._error: Exception | None = None
+        self._made_at, self._sent_at, self._send_at = time.monotonic(), -math.inf, -math.inf
+        self._requests: queue.SimpleQueue[tuple[float, bool, threading.Event] | None] = queue.SimpleQueue()
+        self._uploader = threading.Thread(target=self._upload, name="tfrl-logs", daemon=True)
+        self._done = threading.Event()
+        self._done.set()
+
+    def saved_session(self) -> str:
+        """A state's `log_session`, for `resume`. The next `write` is sent at once, so that the logs keep up."""
+        self._send_at = -math.inf
+        return self._logs[-1].saved_session()
+
+    def resume(self, state: Json, position: Position) -> None:
+        """Makes what follows go on from `position` in the logs of the run that gave `state`."""
+        self._logs.append(RunLog(self._root, self._saves_checkpoints, state, position))
+        self._has_started = False
+
+    def start(self) -> None:
+        """Takes over the folder, before a callback can save there. Later calls do nothing."""
+        if not self._has_started:
+            self._has_started = True
+            self._send(_TRAINING_BUDGET, _SHORT_WAIT_S, claim=True)
+            self._send_at = -math.inf
 
     def write(self, result: Mapping[str, object], step: int) -> None:
         """Logs an iteration's `result`. `step` is its place on TensorBoard's x axis."""
-        with self._warning_on_failure():
-            self._lines.write(result)
-        with self._warning_on_failure():
-            self._events.write(result, step)
-
-    def flush(self) -> None:
-        for writer in (self._lines, self._events):
-            with self._warning_on_failure():
-                writer.flush()
-
-    def close(self) -> None:
-        self.flush()
-        self._events.close()
-
-    @contextlib.contextmanager
-    def _warning_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except _WRITE_ERRORS as error:
-            if not self._has_warned:
-                self._has_warned = True
-                message = f"{self._describe(error)} Training goes on, and logging when it can."
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-    def _describe(self, error: Exception) -> str:
-        text = error.message if isinstance(error, tf.errors.OpError) else getattr(error, "strerror", None) or str(error)
-        return f"Could not write to log_dir {self._folder}: {' '.join(text.split())}."
-
-
-class _JsonLinesWriter:
-    """Appends results to a JSON Lines file. Lines that could not be written wait for the next try."""
-
-    def __init__(self, file: AnyPath) -> None:
-        file.open("ab").close()
-        self._file = file
-        self._waiting: deque[bytes] = deque(maxlen=_MAX_WAITING_LINES)
-        self._next_append = -math.inf  # Only a remote file ever waits.
-
-    def write(self, result: Mapping[str, object]) -> None:
-        self._waiting.append(json.dumps(_without_nan(result)).encode() + b"\n")
-        if time.monotonic() >= self._next_append:
-            self.flush()
-
-    def flush(self) -> None:
-        if not self._waiting:
-            return
-        if isinstance(self._file, Path):
-            self._append_locally(self._file)
-            return
-        start = time.monotonic()
-        try:
-            with self._file.open("ab") as stream:
-                stream.write(b"".join(self._waiting))
-            self._waiting.clear()
-        finally:
-            self._next_append = time.monotonic() + _WAIT_PER_SECOND_WRITING * (time.monotonic() - start)
-
-    def _append_locally(self, file: Path) -> None:
-        with file.open("a+b", buffering=0) as stream:
-            if stream.tell():  # A run that was killed may have left half a line, which would spoil the next too.
-                stream.seek(-1, 2)
-                if stream.read(1) != b"\n":
-                    stream.write(b"\n")
-            while self._waiting:
-                if (written := stream.write(self._waiting[0])) < len(self._waiting[0]):
-                    stream.truncate(stream.tell() - written)
-                    raise OSError("there is no room for another line")
-                self._waiting.popleft()
-
-
-class _EventWriter:
-    """Writes TensorBoard events. It begins a new file after a failure, since TensorBoard stops at a torn record."""
-
-    def __init__(self, folder: AnyPath) -> None:
-        self._folder, self._retry_at = folder, -math.inf
-        self._writer: tf.summary.SummaryWriter | None = self._new_writer()
-
-    def _new_writer(self) -> tf.summary.SummaryWriter:
-        return tf.summary.create_file_writer(str(self._folder), max_queue=100, flush_millis=2000)
-
-    def write(self, result: Mapping[str, object], step: int) -> None:
-        if self._writer is None and time.monotonic() < self._retry_at:
-            return
-        # One record for all the scalars: `tf.summary.scalar` on each would take longer than a quick iteration.
-        summary = tf.compat.v1.Summary()
+        log, event = self._logs[-1], tf.compat.v1.Event(wall_time=time.time(), step=step)
         for path, value in flatten(result):
             if math.isfinite(value):
-                summary.value.add(tag="/".join(path), simple_value=value)
-        with self._closing_on_failure():
-            self._writer = self._writer or self._new_writer()
-            with self._writer.as_default():
-                tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step)
+                event.summary.value.add(tag="/".join(path), simple_value=value)
+        position = Position(cast(int, result.get("training_iteration", 0)), step)
+        log.lines.append((json.dumps(_without_nan(result)).encode() + b"\n", position))
+        log.events.append(event.SerializeToString())
+        if time.monotonic() >= self._send_at or (isinstance(self._root, Path) and self._error is None):
+            self._send(_TRAINING_BUDGET, 0.0)
 
     def flush(self) -> None:
-        if self._writer is not None:
-            with self._closing_on_failure():
-                self._writer.flush()
+        self._send(_FLUSH_BUDGET, _SHORT_WAIT_S)
+
+    def checkpoint_folder(self) -> AnyPath:
+        """Where this run's periodic checkpoint belongs: beside its logs, even if another run has moved those."""
+        is_done = self._send(_TRAINING_BUDGET, _LONG_WAIT_S, claim=True)
+        if not is_done or (folder := self._logs[-1].folder) is None:
+            raise WriteError(f"Could not save a checkpoint. {self._describe(self._error)}")
+        return folder / "checkpoint"
 
     def close(self) -> None:
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            with contextlib.suppress(*_WRITE_ERRORS):
-                writer.close()
+        """Writes what waits. Lines that `log_dir` does not take go to a temporary file."""
+        self._send(math.inf, _LONG_WAIT_S)
+        self._requests.put(None)
+        atexit.unregister(self.close)
+        if lines := b"".join(line for log in self._logs[:] for line, _ in log.lines[:]):
+            fate = "are lost"
+            with contextlib.suppress(OSError):
+                with tempfile.NamedTemporaryFile(prefix="tfrl-metrics-", suffix=".jsonl", delete=False) as file:
+                    file.write(lines)
+                fate = f"are in {file.name}"
+            warnings.warn(f"{self._describe(self._error)} Its last lines {fate}.", RuntimeWarning, stacklevel=2)
 
-    @contextlib.contextmanager
-    def _closing_on_failure(self) -> Iterator[None]:
+    def _send(self, upload_budget: float, wait_s: float, claim: bool = False) -> bool:
+        """Has what waits delivered. False if an upload is still under way `wait_s` after it began."""
+        if not self._done.wait(max(self._sent_at + wait_s - time.monotonic(), 0)):
+            return False
+        self._sent_at = now = time.monotonic()
+        self._send_at = now + min(max((now - self._made_at) / 20, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
+        if isinstance(self._root, Path):
+            self._deliver(upload_budget, claim)
+        elif self._uploader.ident or claim or self._logs[-1].lines:
+            if self._uploader.ident is None:
+                self._uploader.start()
+                atexit.register(self.close)
+            self._requests.put((upload_budget, claim, done := threading.Event()))
+            self._done = done
+            done.wait(wait_s)
+        if (error := self._error) is not None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{self._describe(error)} Training goes on, and logging when it can.", RuntimeWarning, 3)
+        return self._done.is_set()
+
+    def _upload(self) -> None:
+        for upload_budget, claim, done in iter(self._requests.get, None):
+            self._deliver(upload_budget, claim)
+            done.set()
+
+    def _deliver(self, upload_budget: float, claim: bool) -> None:
         try:
-            yield
-        except _WRITE_ERRORS:
-            self._retry_at = time.monotonic() + _RETRY_EVENTS_S
-            self.close()
-            raise
+            while len(self._logs) > 1:
+                self._logs[0].deliver(math.inf)
+                del self._logs[0]
+            self._logs[0].deliver(upload_budget, claim)
+            self._error = None
+        except (OSError, CheckpointError) as error:
+            self._error = error
+
+    def _describe(self, error: Exception | None) -> str:
+        text = "it does not answer" if error is None else getattr(error, "strerror", None) or str(error)
+        return f"Could not write to log_dir {self._root}: {' '.join(text.split()).rstrip('.')}."
 
 
 def _without_nan(value: object) -> object:
