@@ -42,7 +42,7 @@ def against_random(algorithm: tfrl.Algorithm, games: int) -> dict[str, dict[str,
 
 def spread(args: argparse.Namespace) -> Rows:
     for seed in args.seeds:
-        with tfrl.PPO.from_preset("simple_spread_v3", seed=seed) as ppo:
+        with tfrl.PPO.from_preset("simple_spread_v4", seed=seed) as ppo:
             before = ppo.evaluate(200).mean_return
             ppo.learn()
             training = ppo.metrics.peek(("env_runners", "episode_return_mean"))
@@ -85,7 +85,7 @@ def bare_rate(env: pettingzoo.AECEnv | pettingzoo.ParallelEnv, steps: int) -> fl
 
 
 def speed(args: argparse.Namespace) -> Rows:
-    for name in ("simple_spread_v3", "tictactoe_v3"):
+    for name in ("simple_spread_v4", "tictactoe_v3"):
         with tfrl.PPO.from_preset(name, seed=0) as ppo:
             env = source_of(ppo.config.env)(**ppo.config.env_config)
             steps, own, bare = 2 * int(np.prod(ppo.config.fragment_shape)), [], []

@@ -157,6 +157,13 @@ def test_evaluation_is_cut_where_there_is_no_time_limit(env, monkeypatch):
         assert vpg.evaluate(3, max_episode_steps=9).lengths == [9] * 3
 
 
+def test_episodes_as_long_as_those_of_training_are_not_cut(monkeypatch):
+    monkeypatch.setattr(evaluation, "_LONGEST", 7)
+    vpg = tfrl.VPG(functools.partial(Counter, [20], end="truncated"), **SMALL)
+    vpg.env_runner_group.sample(num_episodes=1)
+    assert vpg.evaluate(2).returns == [20, 20]
+
+
 def test_only_the_episodes_that_run_over_are_cut(monkeypatch):
     monkeypatch.setattr(evaluation, "_LONGEST", 4)
     vector = SyncVectorEnv([functools.partial(Counter, lengths) for lengths in ([2], [9], [4])])

@@ -16,6 +16,7 @@ from pettingzoo.utils.wrappers import OrderEnforcingWrapper
 from probes import RAW, TINY, TINY_LSTM, assert_identical, box, differ
 
 import tfrl
+from tfrl.callbacks import EarlyStopping, Evaluate
 
 SMALL = {"model": TINY, "seed": 0, "num_envs": 2, "rollout_fragment_length": 4, "compile": "graph"}
 PPO = SMALL | {"num_epochs": 1}
@@ -210,6 +211,25 @@ class TestSelfPlay:
         with pytest.raises(tfrl.ConfigError, match=message):
             run.ppo.add_policy(name, **settings)
         assert len(run.ppo.policies) == 4
+
+
+class TestZeroSum:
+    game = functools.partial(Turns, taking_turns({}, {"a": 2, "b": -2}))
+
+    @pytest.mark.parametrize("evaluates", [True, False])
+    def test_callbacks_go_by_the_learners_return(self, evaluates, tmp_path):
+        callbacks = [Evaluate(8, 2, best_path=tmp_path / "best")] * evaluates + [EarlyStopping(2)]
+        with tfrl.PPO(self.game, policies=NAMES, policies_to_train=["a"], **PPO | EAGER) as ppo:
+            assert ppo.learn(24, callbacks=callbacks, progress=False).env_steps == 8
+            assert ppo.metrics.peek(("evaluation", "best_return_mean"), None) == (2 if evaluates else None)
+
+    def test_they_refuse_a_return_that_is_always_zero(self, tmp_path):
+        with tfrl.PPO(self.game, **PPO | EAGER) as ppo:
+            for callback in (Evaluate(8, 2, best_path=tmp_path / "best"), EarlyStopping(patience=8)):
+                with pytest.raises(tfrl.ConfigError, match="always 0 here.*fixed opponent"):
+                    ppo.learn(8, callbacks=callback, progress=False)
+            allowed = [Evaluate(8, 2), EarlyStopping(2, key=("agents", "a", "episode_return_mean"))]
+            assert ppo.learn(24, callbacks=allowed, progress=False).env_steps == 24
 
 
 def test_only_the_policies_to_train_move_and_each_has_its_own_settings(tmp_path):

@@ -15,7 +15,7 @@ from tfrl.config import Option, files
 from tfrl.errors import ConfigError, printable, suggest
 from tfrl.storage.paths import AnyPath, SchemeError, locate
 
-EPISODE_LIMIT_HELP = "Cut evaluation episodes here. (default: 10,000 steps, if the environment has no time limit)"
+EPISODE_LIMIT_HELP = "Cut evaluation episodes here. (default: 10,000 steps or more, if there is no time limit)"
 POLICY_CLASS_HELP = "A policy class of your own, from build_tf_policy. Its module is imported."
 
 

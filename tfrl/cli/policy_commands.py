@@ -10,6 +10,7 @@ from tfrl.cli import console, video
 from tfrl.cli.console import Parser, number, say
 from tfrl.config import Config
 from tfrl.errors import CheckpointError
+from tfrl.metrics import Metrics
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import AnyPath
 from tfrl.storage.state import Json
@@ -34,18 +35,24 @@ def evaluate(words: list[str]) -> int:
     if "policies" in manifest:
         _evaluate_multi_agent(args, manifest)
     else:
-        _evaluate_single_agent(args)
+        _evaluate_single_agent(args, manifest)
     return 0
 
 
-def _evaluate_single_agent(args: argparse.Namespace) -> None:
+def _saved_metrics(manifest: Json) -> Metrics:
+    metrics = Metrics()
+    metrics.set_state(manifest.get("counters", {}).get("metrics", []))
+    return metrics
+
+
+def _evaluate_single_agent(args: argparse.Namespace, manifest: Json) -> None:
     from tfrl.training.evaluation import Evaluator
 
     policy = tfrl.load_policy(args.path, policy_class=console.policy_class(args.policy_class))
     config = _with_env(policy.config, args)
     _check_spaces(policy, config, args.path)
     seed = config.drawn_seed + 1 if args.seed is None else args.seed
-    with contextlib.closing(Evaluator(policy, config)) as play:
+    with contextlib.closing(Evaluator(policy, config, _saved_metrics(manifest))) as play:
         say(f"{config.env}: {play(args.episodes, seed, args.max_episode_steps)}")
     if args.video is not None:
         say(f"Video of {video.record(policy, config, seed, args.video)}: {args.video}")
@@ -67,7 +74,7 @@ def _evaluate_multi_agent(args: argparse.Namespace, manifest: Json) -> None:
     with contextlib.closing(make_multi_agent_envs(config, 1, False)) as envs:
         mapping = first_policies(config, envs)[1]
     seed = manifest["config"]["seed"] + 1 if args.seed is None else args.seed
-    with contextlib.closing(MultiAgentEvaluator(policies, config)) as play:
+    with contextlib.closing(MultiAgentEvaluator(policies, config, _saved_metrics(manifest))) as play:
         say(f"{config.env}: {play(args.episodes, seed, args.max_episode_steps, mapping)}")
     if args.video is not None:
         say(f"Video of {video.record_multi_agent(policies, mapping, config, seed, args.video)}: {args.video}")

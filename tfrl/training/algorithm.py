@@ -285,7 +285,7 @@ class Algorithm:
         Args:
             episodes: How many.
             seed: Picks the episodes. None: the config's seed gives one.
-            max_episode_steps: Cuts them. By default that is at 10,000 steps, with a warning, if there is no time limit.
+            max_episode_steps: Cuts them. With no time limit the default is 10,000 steps or more, with a warning.
             policy_mapping_fn: With several agents, chooses other opponents than training's. Episodes count from 0.
         """
         self._check_open()

@@ -18,6 +18,7 @@ from tfrl.runners.episodes import Episode
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import PathLike, locate
 from tfrl.storage.state import Json, State
+from tfrl.training import scores
 
 _COUNT = Option(None, kind=int | None, low=1)
 
@@ -142,7 +143,10 @@ class Evaluate(Callback):
             now // self.every > before // self.every if self.unit == "steps" else algorithm.iteration % self.every == 0
         ):
             return
-        mean = algorithm.evaluate(self.episodes, self.seed, max_episode_steps=self.max_episode_steps).mean_return
+        if self.best_path is not None:
+            scores.refuse_zero_sum(algorithm, "Keeping the best checkpoint", "save from there")
+        played = algorithm.evaluate(self.episodes, self.seed, max_episode_steps=self.max_episode_steps)
+        mean = scores.evaluated_return(algorithm, played)
         best = metrics.peek(("evaluation", "best_return_mean"), -math.inf)
         kept = best if self.best_path is None else _kept_score(self.best_path, algorithm.run_id, best)
         for name, value in (
@@ -200,6 +204,9 @@ class EarlyStopping(Callback):
                 'key=("held_out", "total_loss"), minimize=True.'
             )
         value = algorithm.metrics.peek(key, math.nan) if key[0] == "evaluation" else algorithm.metrics.peek(key)
+        if self.key is None:
+            scores.refuse_zero_sum(algorithm, "EarlyStopping", "give the key under which you log that")
+            value = value if evaluates else scores.training_return(algorithm)
         if math.isnan(value := self._sign * value):
             return
         if value > self._best:

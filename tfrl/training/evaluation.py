@@ -16,7 +16,7 @@ from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
-from tfrl.metrics import readable
+from tfrl.metrics import Metrics, readable
 from tfrl.policy.policy import Policy
 from tfrl.policy.random_policy import RandomPolicy
 from tfrl.runners.episodes import Episode
@@ -70,16 +70,19 @@ def _play(
     seed: int,
     max_episode_steps: int | None,
     has_time_limit: bool,
+    metrics: Metrics,
 ) -> list[Episode]:
     """`sample(episodes, seed, longest)` with checked arguments, and with a limit where there would be none."""
     episodes = Option(None, kind=int, low=1).check(episodes, "episodes")
     seed = Option(None, kind=int, low=0).check(seed, "seed")
     longest = Option(None, kind=int | None, low=1).check(max_episode_steps, "max_episode_steps")
     is_endless = longest is None and not has_time_limit
-    played = list(sample(episodes, seed, _LONGEST if is_endless else longest))
-    if is_endless and (cut := sum(each.length >= _LONGEST and not each.terminated for each in played)):
+    usual = metrics.peek(("env_runners", "episode_len_mean"), math.nan)  # The environment may have a limit of its own.
+    limit = math.ceil(2 * usual) if 2 * usual > _LONGEST else _LONGEST
+    played = list(sample(episodes, seed, limit if is_endless else longest))
+    if is_endless and (cut := sum(each.length >= limit and not each.terminated for each in played)):
         warnings.warn(
-            f"{cut} of {episodes} evaluation episodes did not end, and were cut at {_LONGEST:,} steps: the "
+            f"{cut} of {episodes} evaluation episodes did not end, and were cut at {limit:,} steps: the "
             "environment has no TimeLimit. Wrap it in one, or set the evaluation's max_episode_steps.",
             stacklevel=4,
         )
@@ -101,23 +104,32 @@ class Evaluator:
 
     The exception is an `Env` or `VectorEnv` object, of which there is only one. It then plays on `training_envs`, and
     calls `restart_training` to make training's episodes start anew.
+
+    The run's `metrics` say how long training's episodes are, so that no episode as long as those is cut.
     """
 
     def __init__(
         self,
         policy: Policy,
         config: Config,
+        metrics: Metrics,
         training_envs: Envs | TensorEnvs | None = None,
         restart_training: Callable[[], None] = lambda: None,
     ) -> None:
         self._policy, self._config, self._restart_training = policy, config, restart_training
+        self._metrics = metrics
         self._envs = self._shared = _shared(config, training_envs)
         self._collector: GymnasiumCollector | TensorCollector | None = None
 
     def __call__(self, episodes: int, seed: int, max_episode_steps: int | None = None) -> Evaluation:
         self._envs = envs = self._envs or self._make_envs()
         played = _play(
-            functools.partial(self._collect, envs), episodes, seed, max_episode_steps, self._has_time_limit(envs)
+            functools.partial(self._collect, envs),
+            episodes,
+            seed,
+            max_episode_steps,
+            self._has_time_limit(envs),
+            self._metrics,
         )
         return Evaluation([float(each.total_reward) for each in played], [int(each.length) for each in played])
 
@@ -159,15 +171,19 @@ class MultiAgentEvaluator:
         self,
         policies: Mapping[str, Policy],
         config: Config,
+        metrics: Metrics,
         training_envs: MultiAgentEnvs | None = None,
         restart_training: Callable[[], None] = lambda: None,
     ) -> None:
         self._policies, self._config, self._restart_training = policies, config, restart_training
+        self._metrics = metrics
         self._shared = _shared(config, training_envs)
         self._collector: MultiAgentCollector | None = None
 
     def __call__(self, episodes: int, seed: int, max_episode_steps: int | None, mapping: PolicyMapping) -> Evaluation:
-        played = _play(functools.partial(self._collect, mapping), episodes, seed, max_episode_steps, False)
+        played = _play(
+            functools.partial(self._collect, mapping), episodes, seed, max_episode_steps, False, self._metrics
+        )
         return Evaluation([each.total_reward for each in played], [each.length for each in played], played)
 
     def _collect(self, mapping: PolicyMapping, count: int, seed: int, longest: int | None) -> list[Episode]:

@@ -76,7 +76,7 @@ class MultiAgentTrainers(Trainers):
         self._run.resources.callback(collector.close)
         self._sampler = SharedSampler(collector, mapping, envs, config, metrics)
         self._whole_group = EnvRunnerGroup(self.policies[trained[0]], self._sampler, metrics, self._sampler.log)
-        self._judge = MultiAgentEvaluator(self.policies, config, envs, collector.restart)
+        self._judge = MultiAgentEvaluator(self.policies, config, metrics, envs, collector.restart)
         self._run.resources.callback(self._judge.close)
         for name in self.policies:
             self._join(name, name in trained, is_alone=len(trained) == 1)

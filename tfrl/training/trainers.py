@@ -48,7 +48,11 @@ class Trainers:
         self.policies[DEFAULT_ID] = policy = make_policy(config, self._run.spaces)
         self.by_id[DEFAULT_ID] = algorithm.trainer_class(policy, algorithm.metrics, self._run)
         self._evaluator = Evaluator(
-            policy, config, cast(Envs | TensorEnvs | None, self._run.envs), self.group.collector.restart
+            policy,
+            config,
+            algorithm.metrics,
+            cast(Envs | TensorEnvs | None, self._run.envs),
+            self.group.collector.restart,
         )
         self._run.resources.callback(self._evaluator.close)
         return config
