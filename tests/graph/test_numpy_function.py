@@ -124,7 +124,15 @@ def test_an_id_out_of_range_is_an_error_as_in_tensorflow(bad):
         call(np.int32([0, bad]))
 
 
-def test_an_embedding_that_is_too_small_stops_the_run():
+@pytest.mark.parametrize(
+    ("activation", "error", "cause"),
+    [
+        (None, tfrl.DataError, "id 4 in a table of 4 rows"),
+        (tf.sin, tf.errors.InvalidArgumentError, r"4 is not in \[0, 4\)"),
+    ],
+    ids=["in-numpy", "in-tensorflow"],
+)
+def test_an_embedding_that_is_too_small_stops_the_run(activation, error, cause):
     class Counting(gymnasium.Env):
         observation_space, action_space = gymnasium.spaces.Box(0, 9, (1,)), gymnasium.spaces.Discrete(2)
 
@@ -136,10 +144,9 @@ def test_an_embedding_that_is_too_small_stops_the_run():
             self.count = self.count + 1
             return self.count, 0.0, bool(self.count[0] == 9), False, {}
 
-    policy_class = tfrl.build_tf_policy(
-        "Small", make_model=lambda *_: keras.Sequential([keras.layers.Embedding(4, 2), keras.layers.Reshape([2])])
-    )
-    with pytest.raises(tfrl.DataError, match="id 4 in a table of 4 rows"):
+    layers = [keras.layers.Embedding(4, 2), keras.layers.Reshape([2]), keras.layers.Activation(activation)]
+    policy_class = tfrl.build_tf_policy("Small", make_model=lambda *_: keras.Sequential(layers))
+    with pytest.raises(error, match=cause):
         tfrl.Dataset.record(policy_class(Counting.observation_space, Counting.action_space, {}), Counting, 8)
 
 

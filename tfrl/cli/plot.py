@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfrl.cli import console
-from tfrl.cli.console import Parser, note
+from tfrl.cli.console import Parser, note, say
 from tfrl.errors import CheckpointError, ConfigError, DataError, import_extra, suggest
 from tfrl.metrics import flatten
 from tfrl.storage import atomic, checkpoint
@@ -75,9 +75,9 @@ def plot(words: list[str]) -> int:
             _draw(axes, runs, label)
             last = sorted(each.values[-1] for each in runs)
             spread = f", from {last[0]:.4g} to {last[-1]:.4g}" if len(runs) > 1 else ""
-            print(f"{env} {label}: ends at {sum(last) / len(last):.4g}{spread}".strip())
+            say(f"{env} {label}: ends at {sum(last) / len(last):.4g}{spread}".strip())
         name = "Mean episode return while training" if args.metric == _RETURN else args.metric
-        axes.set(title=env, xlabel="Environment steps", ylabel=name, xlim=(0, None))
+        axes.set(title=env.replace("$", r"\$"), xlabel="Environment steps", ylabel=name, xlim=(0, None))
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.locator_params("x", nbins=6)
         axes.spines[["top", "right"]].set_visible(False)
@@ -85,7 +85,7 @@ def plot(words: list[str]) -> int:
         axes.legend(frameon=False, fontsize="small")
     figure.savefig(picture := io.BytesIO(), format=args.out.suffix[1:].lower())
     atomic.replace_file(args.out, picture.getvalue())
-    print(f"Wrote {args.out}")
+    say(f"Wrote {args.out}")
     return 0
 
 

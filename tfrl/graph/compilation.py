@@ -157,9 +157,9 @@ class Compiler:
             self._functions[key] = compiled
             return outputs
 
-    def repeated(self, key: Hashable, function: Callable[..., Nest]) -> Callable[..., Nest]:
-        """`run` with its `key` and `function` filled in."""
-        return functools.partial(self.run, key, function)
+    def repeated(self, key: Hashable, function: Callable[..., Nest], avoids_xla: bool = False) -> Callable[..., Nest]:
+        """`run` with its `key` and `function` filled in. If it `avoids_xla`, only compile="xla" sends it there."""
+        return functools.partial(self.run, key, function, is_rare=avoids_xla)
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, cached under `key` until the traces are cleared."""

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -19,6 +20,7 @@ from tfrl.graph.compilation import Compiler
 from tfrl.graph.kernels import Unsupported
 from tfrl.graph.numpy_function import NumpyFunction, SplitFunction
 from tfrl.models.distributions import ActionDistribution
+from tfrl.models.layers import layers_in
 from tfrl.models.rl_module import one_value_each
 from tfrl.nests import Columns, Nest
 from tfrl.policy.hooks import Function
@@ -148,9 +150,15 @@ class Actor:
         compiler, num_envs = self._compiler, len(nests.flatten(obs)[0])
         key = ("step", explore, waits, *[leaf.shape for leaf in nests.flatten(obs)])
         if compiler.mode != "auto" or compiler.is_eager or not (light := compiler.derived(key, lighten)):
-            return SplitFunction(compiler.repeated(("step", explore), functools.partial(at_once, None)), _unpacked)
+            call = compiler.repeated(("step", explore), functools.partial(at_once, None), self._has_unchecked_ids)
+            return SplitFunction(call, _unpacked)
         split = light.bound(seeds.taken(self.stream, num_steps) if explore else itertools.repeat((0, 0)))
         return split if waits else SplitFunction(lambda *args: split.call(*args)[0], _unpacked)
+
+    @functools.cached_property
+    def _has_unchecked_ids(self) -> bool:
+        """Whether the model has a plain Keras `Embedding`. XLA would clip an id beyond it, where a graph raises."""
+        return any(type(layer) is keras.layers.Embedding for layer in layers_in(self._network.model))
 
     def checked(self, obs: Nest, state: Sequence[Nest] | None) -> tuple[Nest, list[np.ndarray]]:
         """A caller's (obs, state) as arrays with one leading axis. No state means the start of an episode."""
