@@ -87,6 +87,15 @@ def test_a_saved_model_of_somebody_elses_is_left_alone(dqn, tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_a_killed_remote_export_can_be_repeated_but_frees_nobody_elses_model(store):
+    for name in (f".1.tfrl-{'0' * 16}/new/saved_model.pb", "1/variables/variables.index"):
+        atomic.replace_file(store.root / name, b"left")
+    saved_model.check_replaceable(store.root / "1")
+    atomic.replace_file(store.root / "1/saved_model.pb", b"theirs")
+    with pytest.raises(tfrl.CheckpointError, match="left alone"):
+        saved_model.check_replaceable(store.root / "1")
+
+
 def test_a_policy_does_not_replace_its_algorithms_checkpoint(dqn, root):
     dqn.policy.save(root)
     dqn.policy.save(root)

@@ -362,12 +362,13 @@ def test_a_server_sees_no_new_version_until_all_of_it_is_uploaded(store, publish
     assert all(key.startswith("models/2/") for key in store.objects.keys() - {"models/"})
 
 
-def test_a_bucket_itself_can_be_the_folder(store, publish):
+@pytest.mark.parametrize("root", ["ram", "gcs", "s3"], indirect=True)
+def test_a_bucket_itself_can_be_the_folder(root, publish):
     for number in (1, 2):
-        publish(store.root, number)
-    assert contents(store.root) == model(2)
+        publish(root.parent, number)
+    assert contents(root.parent) == model(2)
     with pytest.raises(tfrl.CheckpointError, match="no manifest.json"):
-        saved_number(store.root)
+        saved_number(root.parent)
 
 
 def test_a_passing_error_never_makes_a_foreign_folder_seem_free(store):

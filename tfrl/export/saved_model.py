@@ -66,7 +66,9 @@ def check_replaceable(folder: AnyPath) -> None:
     if not folder.exists():
         return
     is_free = folder.is_dir() and (not any(folder.iterdir()) or (folder / _PLACEHOLDER).exists())
-    if is_free or (folder.is_dir() and (atomic.is_unfinished(folder) or holds_export(folder))):
+    # What a killed export left beside the folder says nothing of a whole model that is in it now.
+    is_own = holds_export if (folder / GRAPH).exists() else atomic.is_unfinished
+    if is_free or (folder.is_dir() and is_own(folder)):
         return
     raise CheckpointError(f"{folder} exists and is not a SavedModel from tfrl, so it is left alone. Export elsewhere.")
 
