@@ -2,16 +2,19 @@
 
 import math
 import statistics
+from typing import TYPE_CHECKING
 
 import tfrl
 from tfrl.errors import ConfigError
-from tfrl.training.evaluation import Evaluation
+
+if TYPE_CHECKING:  # Callbacks load without TensorFlow.
+    from tfrl.training.evaluation import Evaluation
 
 _MEAN = "episode_return_mean"
 _ROUNDING = 1e-6  # Of a sum of rewards that should cancel, as a share of their size.
 
 
-def evaluated_return(algorithm: "tfrl.Algorithm", played: Evaluation) -> float:
+def evaluated_return(algorithm: "tfrl.Algorithm", played: "Evaluation") -> float:
     """The mean return in `played` of the agents whose policies are trained."""
     by_episode = (
         [total for agent, total in each.agent_returns.items() if each.policy_ids[agent] in algorithm.trainers]
