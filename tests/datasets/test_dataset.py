@@ -64,7 +64,7 @@ def test_n_step_rows_match_a_loop(episodes, is_finished, has_new_obs, n_step):
 def test_episode_ids_part_episodes_that_have_no_end():
     rows = counting([2, 2], "--") | {"episode_id": ["b", "b", "a", "a"]}
     assert pairs(Dataset(rows)) == [(0, 1), (100, 101)]
-    with pytest.raises(DataError, match="'b' breaks off in row 0 and comes back"):
+    with pytest.raises(DataError, match="'b' breaks off, and comes back up to row 2"):
         Dataset(rows | {"episode_id": ["b", "a", "b", "a"]})
     for missing in (None, np.nan, pd.NA):
         with pytest.raises(DataError, match="'episode_id' has .* in row 2: every row needs one"):

@@ -37,7 +37,6 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError, DataError, NonFiniteError
 from tfrl.export.guard import SLATE
 from tfrl.export.signatures import Endpoint
-from tfrl.export.writing import destination
 from tfrl.models.layers import portable_convolutions
 from tfrl.nests import Columns, Nest
 from tfrl.policy.mixins import Scores
@@ -437,10 +436,7 @@ class Bandit(Scores[ConfigT]):
             format: "saved_model", "onnx" or "litert". By default the path's suffix decides.
             slate_size: The number of slots of the signature `slate`: by default 10, or all arms if they are fewer.
         """
-        features, codec = self.model.features, self.codec
-        has_categories = isinstance(codec, TableCodec) and any(each.vocabulary for each in codec.schema.columns)
-        if has_categories and destination(path, format)[1] is not None:
-            raise ConfigError("A table's categories need lookup tables, which only a SavedModel holds. Export that.")
+        features = self.model.features
         network = features.network() if isinstance(features, NetworkFeatures) else self.model
         with self.__turns.wait(), portable_convolutions(network):
             self.__slate_size = None if slate_size is None else _POSITIVE.check(slate_size, "slate_size")
@@ -455,7 +451,3 @@ class Bandit(Scores[ConfigT]):
         if isinstance(self.codec, CandidateCodec) and (floor := self.config.get("probability_floor")):
             return {name: within_floor(each, self.codec, floor) for name, each in endpoints.items()}
         return endpoints
-
-    def _served_endpoints(self) -> dict[str, Endpoint]:
-        endpoints = super()._served_endpoints()
-        return self.codec.on_raw_columns(endpoints) if isinstance(self.codec, TableCodec) else endpoints

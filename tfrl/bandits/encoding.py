@@ -59,10 +59,6 @@ class BanditCodec(Codec):
         """Which slots of the slates `names` [B, k] hold an arm."""
         return as_array(names, "actions", np.int64) != self.no_arm
 
-    def ids_of(self, actions: np.ndarray) -> np.ndarray:
-        """The ids by which callers know these actions, which may include `no_arm`."""
-        return actions
-
     def actions_of(self, names: Nest, name: str = "actions") -> np.ndarray:
         """The inverse of `ids_of`, without a check of the range. `name` is for error messages."""
         return as_array(names, name, np.int64)

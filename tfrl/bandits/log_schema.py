@@ -9,9 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfrl.errors import CheckpointError, DataError
-from tfrl.export.signatures import plain_names
 from tfrl.nests import Nest
-from tfrl.spaces.named import ColumnName, ColumnSpec, RawValue, key_of, kind_of
+from tfrl.spaces.named import ColumnName, ColumnSpec, RawValue, id_array, key_of, kind_of
 from tfrl.tables.column import Column
 from tfrl.tables.features import MAX_FEATURES, Cells, feature_names, infer_columns, is_of_another_type
 from tfrl.tables.table import Table, column_name
@@ -36,14 +35,7 @@ class LogSchema:
     @functools.cached_property
     def names(self) -> np.ndarray:
         """The ids, followed by the id of an empty slot: [K + 1]."""
-        if isinstance(self.ids[0], str):
-            return np.array([*self.ids, ""], object)
-        return np.array([*self.ids, -1], np.int64 if all(isinstance(each, int) for each in self.ids) else np.float64)
-
-    @functools.cached_property
-    def inputs(self) -> dict[str, ColumnSpec]:
-        """The columns by their input names in an export. Names that would clash end in the column's index."""
-        return dict(zip(plain_names(str(each.name) for each in self.columns), self.columns, strict=True))
+        return id_array(self.ids)
 
     @functools.cached_property
     def _arms(self) -> dict[str, int]:

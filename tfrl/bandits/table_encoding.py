@@ -12,7 +12,7 @@ from tfrl.bandits.encoding import ITEM_KEY, BanditCodec, with_full_mask
 from tfrl.bandits.linear_features import USER_KEY, CatalogueSpace
 from tfrl.bandits.log_schema import LogSchema
 from tfrl.bandits.ridge import rows_at_once
-from tfrl.codec.table_inputs import TableInputs, made_up_table
+from tfrl.codec.table_inputs import TableInputs, gather_ids
 from tfrl.errors import DataError
 from tfrl.export.signatures import Endpoint
 from tfrl.nests import Columns, Nest
@@ -39,11 +39,13 @@ class TableCodec(BanditCodec):
     """Reads tables into cells, encodes those as features, and converts between item ids and arms."""
 
     takes_missing = True
+    inputs: TableInputs
 
     def use_spaces(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
         assert isinstance(observation_space, TableSpace)
         super().use_spaces(observation_space, action_space)
         self.schema = schema = observation_space.schema
+        self.inputs = TableInputs(schema.columns)
         self.width = encoded_width(schema.columns)
         self.catalogue: tf.Variable | None = None  # [K, d]
         if schema.item_columns:
@@ -165,30 +167,13 @@ class TableCodec(BanditCodec):
 
     # Exports.
 
-    def obs_specs(self) -> Nest:
-        return {key: tf.TensorSpec([None], each.dtype) for key, each in self.schema.inputs.items()}
-
-    def as_inputs(self, obs: Nest) -> Nest:
-        return {key: obs[each.name] for key, each in self.schema.inputs.items()}
-
-    def on_raw_columns(self, endpoints: dict[str, Endpoint]) -> dict[str, Endpoint]:
-        """The same endpoints, taking the table's columns by name and giving ids, in TensorFlow's own ops."""
-        schema, inputs = self.schema, TableInputs(self.schema.columns)
-        self.tables = list(inputs.lookups.values())
-
+    def on_raw_columns(self, endpoints: Mapping[str, Endpoint]) -> dict[str, Endpoint]:
         def serve(endpoint: Endpoint, obs: Nest, state: list[tf.Tensor]) -> Columns:
-            cells = inputs.cells([obs[key] for key in schema.inputs])
-            outputs = endpoint({CELLS: tf.stack(cells, 1)}, state)
-            if "actions" not in outputs:
-                return outputs
-            arms = outputs["actions"]
-            places = tf.where(arms < 0, len(schema.ids) + 0 * arms, arms)  # The name of an empty slot comes last.
-            return outputs | {"actions": tf.gather(tf.constant(schema.names), places)}
+            outputs = endpoint({CELLS: tf.stack(self.inputs.cells(obs), 1)}, state)
+            return outputs | {key: gather_ids(self.schema.names, outputs[key]) for key in outputs.keys() & {"actions"}}
 
+        self.tables = self.inputs.make_lookups()
         return {name: functools.partial(serve, endpoint) for name, endpoint in endpoints.items()}
-
-    def made_up_requests(self, size: int, rng: np.random.Generator) -> Nest:
-        return made_up_table(self.schema.columns, size, rng)
 
 
 def _vector(width: int) -> gym_spaces.Box:

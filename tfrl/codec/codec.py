@@ -1,6 +1,6 @@
 """`Codec`: checks raw data, encodes it for a network, and decodes the network's actions and values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +11,7 @@ from tfrl import nests, spaces
 from tfrl.codec import leaf_codecs
 from tfrl.codec.features import Feature, features_of, state_settings, without_mask
 from tfrl.codec.normalizers import ObservationNormalizer, RewardCentering, RewardNormalizer
+from tfrl.codec.table_inputs import TableInputs
 from tfrl.data.sample_batch import GLOBAL_STATES, STATE_COLUMNS, SampleBatch
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
@@ -36,6 +37,8 @@ class Codec:
     float_dtype: type = np.float32  # Of rewards and other real-valued columns.
     largest_input = float(np.finfo(np.float32).max)  # An export refuses an observation beyond it.
     takes_missing = False  # Whether NaN in an observation stands for a missing value.
+    checker_class = SpaceChecker
+    inputs: TableInputs | None = None  # Those of an export, if observations come as a table.
 
     def __init__(
         self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space, settings: Mapping[str, Nest] = {}
@@ -56,15 +59,15 @@ class Codec:
     def use_spaces(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
         """Sets the spaces. A bandit calls it again when its arms change."""
         self.observation_space, self.action_space = observation_space, action_space
-        self._obs_checker = SpaceChecker(observation_space, "observation space")
-        self._action_checker = SpaceChecker(action_space, "action space")
+        self._obs_checker = self.checker_class(observation_space, "observation space")
+        self._action_checker = self.checker_class(action_space, "action space")
         self._model_space = without_mask(observation_space)
         self.features = features_of(self._model_space, self._settings)
         self._obs_checker.ids = {feature.path for feature in self.features if feature.embedding is not None}
         self.action_leaves = self._action_checker.leaves
         self.is_discrete = not any(isinstance(leaf, gym_spaces.Box) for _, leaf in self.action_leaves)
         # Like `check_actions`, for Box actions that were neither clipped nor rounded.
-        self.check_draws = SpaceChecker(leaf_codecs.draw_space(action_space), "action space")
+        self.check_draws = self.checker_class(leaf_codecs.draw_space(action_space), "action space")
         self.mask: MaskLayout | None = None
         if self._model_space is not observation_space:
             self.mask = MaskLayout(observation_space[MASK_KEY], action_space)  # type: ignore[index]
@@ -141,17 +144,27 @@ class Codec:
 
     def obs_specs(self) -> Nest:
         """The `TensorSpec`s of a batch of raw observations."""
+        if self.inputs is not None:
+            return self.inputs.specs()
         leaves = self._obs_checker.leaves
         specs = (tf.TensorSpec([None, *(leaf.shape or ())], leaf.dtype) for _, leaf in leaves)
         return spaces.pack(self.observation_space, specs)
 
     def made_up_requests(self, size: int, rng: np.random.Generator) -> Nest:
-        """Observations to test an export on, for a subclass whose space cannot be sampled. Otherwise None."""
-        return None
+        """Observations to test an export on, if they come as a table. Otherwise None."""
+        return None if self.inputs is None else self.inputs.made_up(size, rng)
 
     def as_inputs(self, obs: Nest) -> Nest:
         """Raw observations in the layout of `obs_specs`."""
-        return obs
+        return obs if self.inputs is None else self.inputs.of(obs)
+
+    def ids_of(self, actions: Nest) -> Nest:
+        """Actions as callers know them. Those of a policy that learned from a table may be its ids."""
+        return actions
+
+    def on_raw_columns(self, endpoints: Mapping[str, Callable[..., Columns]]) -> dict[str, Callable[..., Columns]]:
+        """An export's `endpoints`, made to take the inputs of `obs_specs` and to give `ids_of` their actions."""
+        return dict(endpoints)
 
     # Conversions, in TensorFlow. They take any leading axes.
 

@@ -2,80 +2,34 @@
 
 import functools
 import heapq
+import inspect
 import os
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Self
 
 import numpy as np
-import tensorflow as tf
 from gymnasium import Space
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, MultiDiscrete
 
-from tfrl import spaces
+from tfrl import nests, spaces
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.datasets import file_formats, recording
-from tfrl.datasets.logged_steps import DatasetSummary, LoggedSteps, episodes_in
-from tfrl.datasets.stream import DatasetStream, extremes, known_columns
-from tfrl.datasets.table_columns import columns_of
-from tfrl.datasets.validation import (
-    EPISODE_ID,
-    KNOWN_COLUMNS,
-    ColumnValidator,
-    Spaces,
-    check_names,
-    doubts_about_guess,
-    infer_spaces,
-)
+from tfrl.datasets import file_formats, minari, recording
+from tfrl.datasets.guessing import doubts_about_guess
+from tfrl.datasets.logged_steps import DatasetSummary, LoggedSteps, episodes_in, joined
+from tfrl.datasets.named_tables import read_table
+from tfrl.datasets.reading import ValidatedData, read, with_spaces
+from tfrl.datasets.stream import DatasetStream
+from tfrl.datasets.validation import Spaces
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
+from tfrl.spaces.named import ColumnName, columns_of
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import PathLike, locate
 from tfrl.tables.files import holds_tables
-from tfrl.tables.table import Table
+from tfrl.tables.observations import by_name, with_ids
 
 _ROWS_OF_ENDLESS = 100_000  # Where one pass over a stream that repeats for ever is cut.
-
-
-class ValidatedData(NamedTuple):
-    """Rows that have been checked against their spaces."""
-
-    rows: LoggedSteps | DatasetStream
-    stated: Spaces
-    guessed: list[str]  # The names of the spaces that nobody stated.
-
-
-def _read(rows: object, observation_space: Space | None, action_space: Space | None) -> ValidatedData:
-    """Checks a user's rows, and guesses the spaces that are None."""
-    guessed = [
-        name for name, space in zip(Spaces._fields, (observation_space, action_space), strict=True) if space is None
-    ]
-    if isinstance(rows, tf.data.Dataset):
-        source = known_columns(rows)
-        stated = infer_spaces(extremes(source) if guessed else {}, observation_space, action_space)
-        stream = DatasetStream(source, stated)
-        if stream.is_reordered and not {"new_obs", EPISODE_ID} & source.element_spec.keys():
-            raise DataError(
-                "The tf.data.Dataset gives other rows on each pass, so a row may not be followed by its next step. "
-                "Leave out its shuffle(): tfrl shuffles the rows itself. Or give new_obs, or an episode_id."
-            )
-        return ValidatedData(stream, stated, guessed)
-    named = rows if isinstance(rows, Mapping) else columns_of(Table(rows, "The data"), observation_space, action_space)
-    check_names(list(named))
-    columns = SampleBatch({name: named[name] for name in KNOWN_COLUMNS if name in named})
-    stated = infer_spaces(columns, observation_space, action_space)
-    return ValidatedData(ColumnValidator(stated).steps(columns), stated, guessed)
-
-
-def _with_spaces(old: ValidatedData, *given: Space | None) -> ValidatedData:
-    """The same rows under the given observation and action spaces. None keeps a space."""
-    stated = Spaces(*(own if space is None else space for own, space in zip(old.stated, given, strict=True)))
-    guessed = [name for name, space in zip(Spaces._fields, given, strict=True) if space is None and name in old.guessed]
-    validator = ColumnValidator(stated)
-    if all(map(spaces.same, old.stated, stated)):
-        return ValidatedData(old.rows, stated, guessed)
-    rows = validator.converted(old.rows) if isinstance(old.rows, LoggedSteps) else old.rows.converted(validator)
-    return ValidatedData(rows, stated, guessed)
 
 
 class Dataset:
@@ -84,20 +38,50 @@ class Dataset:
     Args:
         rows: The columns `obs`, `actions`, `rewards`, `terminateds` and `truncateds`, and optionally `new_obs` and
             `episode_id`, in time order. A dict of arrays, a table, or a `tf.data.Dataset`, which is streamed.
+            Or episodes of RLDS, or trajectories of TF-Agents.
         observation_space: The space of `obs`. If None it is guessed, and an environment's space replaces the guess.
         action_space: The space of `actions`, likewise.
     """
 
-    def __init__(
-        self,
-        rows: Nest,
-        observation_space: Space | None = None,
-        action_space: Space | None = None,
-    ) -> None:
+    def __init__(self, rows: Nest, observation_space: Space | None = None, action_space: Space | None = None) -> None:
         given = observation_space, action_space
-        contents = _with_spaces(rows, *given) if isinstance(rows, ValidatedData) else _read(rows, *given)
+        try:
+            contents = with_spaces(rows, *given) if isinstance(rows, ValidatedData) else read(rows, *given)
+        except RecursionError:
+            raise DataError("The data is nested too deeply to be real.") from None
         self._rows, self._spaces, self._guessed = contents
         self.observation_space, self.action_space = self._spaces
+
+    @classmethod
+    def from_table(
+        cls,
+        table: Nest,
+        features: Sequence[ColumnName],
+        action: ColumnName | Sequence[ColumnName],
+        reward: ColumnName,
+        *,
+        episode: ColumnName | Sequence[ColumnName] | None = None,
+        time: ColumnName | None = None,
+        terminated: ColumnName | None = None,
+        action_space: Space | None = None,
+        time_format: str | None = None,
+    ) -> Self:
+        """Reads a table with a row for each step. A policy that learns from it takes such tables, as does its export.
+
+        Args:
+            table: A pandas, Polars or Arrow table, a dict of columns, a list of rows, or CSV or Parquet files.
+            features: The columns that were known when the action was chosen: numbers, flags, text or categories.
+            action: The column of what was done, or several. Text, or at most 50 whole numbers, are ids to choose from.
+            reward: The column of what that step earned.
+            episode: The column or columns that tell episodes apart, such as a store. Without it there is only one.
+            time: The column that puts an episode's rows in order. Without it they must be in order already.
+            terminated: A column that is true where nothing more could be earned. Otherwise each episode was cut off.
+            action_space: The actions that a policy may take. By default, the logged ids or the logged range.
+            time_format: The format of a `time` that is text, as for `strptime`, if it could be read in two ways.
+        """
+        roles = {"action": action, "reward": reward, "episode": episode, "time": time, "terminated": terminated}
+        steps, stated = read_table(table, features, roles, time_format, action_space)
+        return cls(ValidatedData(steps, stated, ["action_space"] if action_space is None else []))
 
     @classmethod
     def load(cls, path: PathLike, observation_space: Space | None = None, action_space: Space | None = None) -> Self:
@@ -114,13 +98,13 @@ class Dataset:
             raise DataError(f"There is no data at {os.fspath(path)!r}: it does not exist.")
         if place.is_dir() and (place / checkpoint.MANIFEST).is_file():
             return cls(ValidatedData(*file_formats.read_saved(place)), observation_space, action_space)
-        if (folder := file_formats.minari_folder(place)) is not None:
-            return cls(ValidatedData(*file_formats.read_minari(folder, observation_space, action_space), []))
+        if (folder := minari.folder_of(place)) is not None:
+            return cls(ValidatedData(*minari.read(folder, observation_space, action_space), []))
         if holds_tables(place):
             return cls(path, observation_space, action_space)
         if place.is_dir():
             raise DataError(
-                f"{place} holds no data set: it has no {checkpoint.MANIFEST} and no data/{file_formats.MINARI_FILE}."
+                f"{place} holds no data set: it has no {checkpoint.MANIFEST} and no data/{minari.HDF5_FILE}."
             )
         try:
             return cls(file_formats.read_hdf5(place), observation_space, action_space)
@@ -159,11 +143,13 @@ class Dataset:
         return np.concatenate([found.finished_returns for found in episodes_in(self.pieces())])
 
     def transitions(self) -> SampleBatch:
-        """A copy of all usable rows in order, with `new_obs`."""
+        """A copy of all usable rows in order, with `new_obs`. Those of a table have its columns and ids."""
         self._refuse_endless("be held whole")
         steps = LoggedSteps.concat(list(self.pieces()))
         index = np.flatnonzero(steps.is_usable)
-        return SampleBatch(steps.rows(index), new_obs=steps.new_obs(index))
+        rows = steps.rows(index) | {"new_obs": steps.new_obs(index)}
+        named = {name: by_name(self.observation_space, rows[name]) for name in ("obs", "new_obs")}
+        return SampleBatch(rows | named | {"actions": with_ids(self.action_space, rows["actions"])})
 
     def __len__(self) -> int:
         self._refuse_endless("be counted or fill replay")
@@ -178,6 +164,11 @@ class Dataset:
             first += ", at the start of an endless stream" if self.is_endless else ", streamed"
         for name in Spaces._fields:
             others.append(f"{name}: {getattr(self, name)}{', guessed' * (name in self._guessed)}")
+        if columns := columns_of(self.observation_space):
+            sizes = (f" ({len(each.vocabulary)} categories)" if each.vocabulary else "" for each in columns)
+            others[-2] = "features: " + ", ".join(
+                f"{each.name!r}{size}" for each, size in zip(columns, sizes, strict=True)
+            )
         return "\n  ".join([f"Dataset of {first}", *others])
 
     def __repr__(self) -> str:
@@ -232,7 +223,14 @@ class Dataset:
         """A warning's text for each guessed space that may well be wrong."""
         if not self._guessed:
             return []
-        return list(doubts_about_guess(self._spaces, self._guessed, next(self.pieces()).columns["actions"]))
+        chosen = (steps.columns["actions"] for steps in self.pieces())
+        is_needed = any(isinstance(leaf, MultiDiscrete) for _, leaf in spaces.leaves(self.action_space))
+        actions = (
+            joined([nests.map_leaves(functools.partial(np.unique, axis=0), each) for each in chosen])
+            if is_needed
+            else next(chosen)
+        )
+        return list(doubts_about_guess(self._spaces, self._guessed, actions))
 
     def fitted_to(self, observation_space: Space, action_space: Space, whose: str, slack: float = 0.0) -> Self:
         """The same rows in the spaces of an environment or a policy, in which the actions must mean the same.
@@ -267,9 +265,35 @@ def parse_data(given: object, current: object, name: str) -> object:
 
 
 def as_dataset(given: object) -> Dataset:
-    """The `Dataset` that the config field `data` holds, or names by its path."""
+    """The `Dataset` that the config field `data` holds, names by its path, or describes for `from_table`."""
+    if isinstance(given, Mapping) and "table" in given:
+        named = dict(given)
+        if (bounds := named.pop("action_bounds", None)) is not None:
+            named["action_space"] = _box(bounds, np.size(named.get("action")))
+        try:
+            inspect.signature(Dataset.from_table).bind(**named)
+        except TypeError as error:
+            raise ConfigError(f"data must hold the arguments of Dataset.from_table: {error}.") from None
+        return Dataset.from_table(**named)
     if isinstance(given, str | os.PathLike):
         return Dataset.load(given)
     if not isinstance(given, Dataset):
         raise ConfigError(f"data must be a tfrl.Dataset or a path, not {type(given).__name__}. Wrap it in one.")
     return given
+
+
+def _box(bounds: Nest, size: int) -> Box:
+    """The `Box` for `size` actions, from a least and a greatest value for all of them, or for each in turn."""
+    try:
+        return Box(*np.broadcast_to(np.reshape(np.float32(bounds), (-1, 2)), (size, 2)).T.copy())
+    except (TypeError, ValueError):
+        raise ConfigError(
+            f"action_bounds must be a low and a high, or a pair for each action, not {bounds!r}."
+        ) from None
+
+
+def saved_form(given: object) -> object:
+    """The config field `data` as a checkpoint should hold it, so that a run may be resumed from another folder."""
+    if isinstance(given, Mapping) and isinstance(given.get("table"), str | os.PathLike):
+        return {**given, "table": saved_form(given["table"])}
+    return str(locate(given).resolve()) if isinstance(given, str | os.PathLike) else given

@@ -1,30 +1,28 @@
-"""Data sets in files: tfrl's own format, the HDF5 layouts of d3rlpy and D4RL, and Minari's folders."""
+"""Data sets in files: tfrl's own format, and the HDF5 layouts of d3rlpy and D4RL."""
 
 import contextlib
 import itertools
-import json
-import re
+import math
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
-from gymnasium import Space, spaces as gym_spaces
 
 from tfrl import nests, spaces
-from tfrl.datasets.logged_steps import LoggedSteps, joined
-from tfrl.datasets.validation import EPISODE_ID, ColumnValidator, Spaces, choices_as_integers
-from tfrl.errors import CheckpointError, DataError, UnsupportedSpaceError, import_extra
+from tfrl.datasets.guessing import choices_as_integers
+from tfrl.datasets.logged_steps import LoggedSteps, equal_rows, joined, take
+from tfrl.datasets.validation import EPISODE_ID, Spaces
+from tfrl.errors import CheckpointError, DataError, import_extra
+from tfrl.memory import machine_memory
 from tfrl.nests import Columns, Nest
 from tfrl.spaces.checks import as_array
 from tfrl.storage import atomic, checkpoint
-from tfrl.storage.paths import AnyPath, PathLike, read_bytes
-from tfrl.storage.state import Json
+from tfrl.storage.paths import AnyPath, PathLike
 
 _SCALAR_COLUMNS = ("rewards", "terminateds", "truncateds")
-MINARI_FILE, _MINARI_METADATA = "main_data.hdf5", "metadata.json"
+# No compression makes an array smaller than by this factor. A small one may never have been written, and hold zeros.
+_MOST_COMPRESSION, _SMALL_BYTES = 2**12, 2**24
 
 
 class DamagedError(DataError, CheckpointError):
@@ -78,7 +76,7 @@ def read_saved(path: PathLike) -> tuple[LoggedSteps, Spaces, list[str]]:
 
 
 @contextlib.contextmanager
-def _open_hdf5(file: AnyPath) -> Iterator[Nest]:
+def open_hdf5(file: AnyPath) -> Iterator[Nest]:
     """An `h5py.File`. HDF5 seeks about, so a remote one is copied first."""
     h5py = import_extra("h5py", "data", "Reading an HDF5 file")
     with contextlib.ExitStack() as resources:
@@ -93,13 +91,23 @@ def _open_hdf5(file: AnyPath) -> Iterator[Nest]:
                     "folder from Dataset.save, and tables whose names end in .csv or .parquet."
                 )
             yield resources.enter_context(h5py.File(local, "r"))
-        except (OSError, KeyError) as error:
+        except (OSError, AttributeError, KeyError, TypeError) as error:
             raise DataError(f"{file} is damaged or incomplete: {error}") from error
+
+
+def read_array(node: Nest) -> np.ndarray:
+    """The content of an `h5py.Dataset`, unless the size that it declares cannot be real or cannot fit in memory."""
+    if (size := math.prod(node.shape) * node.dtype.itemsize) > _SMALL_BYTES:
+        if size > _MOST_COMPRESSION * node.id.get_storage_size():
+            raise DataError(f"{node.name!r} declares the shape {node.shape}, but the file does not hold so much.")
+        if size > machine_memory()[0]:
+            raise DataError(f"{node.name!r} needs {size / 1e9:,.1f} GB, which is more than this machine's memory.")
+    return node[()]
 
 
 def read_hdf5(file: AnyPath) -> Columns:
     """The columns in an HDF5 `file` of d3rlpy or D4RL. They are not yet validated."""
-    with _open_hdf5(file) as content:
+    with open_hdf5(file) as content:
         if "num_episodes" in content:
             return _episode_layout(content, file)
         if missing := [name for name in ("observations", "actions", "rewards", "terminals") if name not in content]:
@@ -114,22 +122,42 @@ def _flat_layout(content: Mapping[str, Nest]) -> Columns:
     """Reads the layout of d3rlpy 1.x and D4RL, with one array for each column."""
 
     def flags(name: str) -> np.ndarray:
-        found = as_array(content[name][()], name, bool).ravel()
+        found = as_array(read_array(content[name]), name, bool).ravel()
         if len(found) != len(content["rewards"]):
             raise DataError(f"{name} has {len(found):,} rows, but rewards has {len(content['rewards']):,}.")
         return found
 
+    actions, is_d3rlpy = read_array(content["actions"]), "discrete_action" in content
+    if is_d3rlpy:
+        actions = as_array(actions, "actions", np.int64 if read_array(content["discrete_action"]) else np.float32)
+    obs, rewards = read_array(content["observations"]), as_array(read_array(content["rewards"]), "rewards")
+    columns = {"obs": obs, "actions": actions, "rewards": rewards}
+    if "next_observations" in content:
+        columns["new_obs"] = read_array(content["next_observations"])
+    if len({len(each) for each in columns.values()}) > 1:
+        raise DataError(f"its arrays differ in their number of rows: { {key: len(columns[key]) for key in columns} }.")
     terminals = ends = flags("terminals")
     if "episode_terminals" in content:  # It alone says where episodes end: `terminals` may be set a row early too.
         ends = flags("episode_terminals")
+        terminals, timeouts = ends & terminals, ends & ~terminals
     elif "timeouts" in content:
-        ends = terminals | flags("timeouts")
-    actions = content["actions"][()]
-    if "discrete_action" in content:
-        actions = as_array(actions, "actions", np.int64 if content["discrete_action"][()] else np.float32)
-    columns = {"obs": content["observations"][()], "actions": actions, "rewards": content["rewards"][()]}
-    columns |= {"new_obs": content["next_observations"][()]} if "next_observations" in content else {}
-    return columns | {"terminateds": ends & terminals, "truncateds": ends & ~terminals}
+        timeouts = flags("timeouts")
+    elif "new_obs" in columns:
+        timeouts = np.append(~equal_rows(columns["new_obs"][:-1], obs[1:]), False) & ~terminals
+    elif is_d3rlpy:
+        timeouts = np.zeros_like(terminals)
+    else:
+        raise DataError(
+            "there are neither timeouts nor next_observations, so nothing shows where a time limit ended an episode. "
+            "Add timeouts, which may be all false, or pass the arrays to tfrl.Dataset with truncateds."
+        )
+    columns |= {"terminateds": terminals, "truncateds": timeouts}
+    # Before d3rlpy wrote a version, a row had the reward and the flags of the step that led to it, and a first row 0.
+    if is_d3rlpy and "version" not in content and not rewards[np.append(True, ends[:-1])[: len(ends)]].any():
+        steps = np.flatnonzero(~ends[:-1])
+        own = take({"obs": obs, "actions": actions}, steps)
+        return take(columns | {"new_obs": obs}, steps + 1) | own
+    return columns
 
 
 def _episode_layout(content: Mapping[str, Nest], file: AnyPath) -> Columns:
@@ -137,13 +165,16 @@ def _episode_layout(content: Mapping[str, Nest], file: AnyPath) -> Columns:
 
     def nest(name: str) -> Nest:
         if f"{name}_0" not in content:
-            return content[name][()]
+            return read_array(content[name])
         names = itertools.takewhile(content.__contains__, map(f"{name}_{{}}".format, itertools.count()))
-        return tuple(content[each][()] for each in names)
+        return tuple(read_array(content[each]) for each in names)
 
     episodes = []
-    for number in range(int(content["num_episodes"][()])):
-        rewards, terminated = content[f"rewards_{number}"][()], bool(content[f"terminated_{number}"][()])
+    for number in range(int(read_array(content["num_episodes"]))):
+        rewards, terminated = (
+            read_array(content[f"rewards_{number}"]),
+            bool(read_array(content[f"terminated_{number}"])),
+        )
         is_last = np.arange(len(rewards)) == len(rewards) - 1
         columns = {"obs": nest(f"observations_{number}"), "actions": nest(f"actions_{number}"), "rewards": rewards}
         columns |= {"terminateds": is_last & terminated, "truncateds": is_last & (not terminated)}
@@ -154,97 +185,3 @@ def _episode_layout(content: Mapping[str, Nest], file: AnyPath) -> Columns:
     actions = columns["actions"]
     is_one_number = isinstance(actions, np.ndarray) and actions.size == len(actions)  # d3rlpy has no other choices.
     return columns | {"actions": choices_as_integers(actions)} if is_one_number else columns
-
-
-def minari_folder(place: AnyPath) -> AnyPath | None:
-    """The folder with Minari's files, or None. `place` is the data set's folder, its `data`, or the HDF5 file."""
-    candidates = [place / "data", place] if place.is_dir() else [place.parent] * (place.name == MINARI_FILE)
-    return next(
-        (each for each in candidates if (each / MINARI_FILE).is_file() or (each / _MINARI_METADATA).is_file()), None
-    )
-
-
-def read_minari(
-    folder: AnyPath, observation_space: Space | None, action_space: Space | None
-) -> tuple[LoggedSteps, Spaces]:
-    """Reads a Minari `folder` with h5py alone. `observation_space` and `action_space`, if given, replace its own."""
-    try:
-        metadata = json.loads(read_bytes(folder / _MINARI_METADATA)) if (folder / _MINARI_METADATA).is_file() else {}
-    except ValueError as error:
-        raise DataError(f"{folder / _MINARI_METADATA} is damaged: {error}") from error
-    if (kind := metadata.get("data_format", "hdf5")) != "hdf5":
-        raise DataError(
-            f"{folder} is a Minari data set in the format {kind!r}, and tfrl reads 'hdf5'. Read it with Minari, and "
-            "pass its episodes' arrays to tfrl.Dataset."
-        )
-    with _open_hdf5(folder / MINARI_FILE) as content:
-        stated = dict(content.attrs) | metadata  # Early versions kept it in the file.
-        given = Spaces(
-            _stated_minari_space(stated, "observation_space", folder)
-            if observation_space is None
-            else observation_space,
-            _stated_minari_space(stated, "action_space", folder) if action_space is None else action_space,
-        )
-        episodes = list(_minari_episodes(content, given, folder))
-    if not episodes:
-        raise DataError(f"{folder} is empty: it has no episodes.")
-    return LoggedSteps.concat(episodes), given
-
-
-def _minari_episodes(content: Mapping[str, Nest], given: Spaces, folder: AnyPath) -> Iterator[LoggedSteps]:
-    validator, number = ColumnValidator(given), 0
-    for index in sorted(int(match[1]) for name in content if (match := re.fullmatch(r"episode_(\d+)", name))):
-        group = content[f"episode_{index}"]
-        if not len(group["rewards"]):
-            continue
-        seen = _minari_nest(group["observations"], given.observation_space)  # [T + 1, ...]
-        columns = {
-            "obs": nests.map_leaves(lambda leaf: leaf[:-1], seen),
-            "new_obs": nests.map_leaves(lambda leaf: leaf[1:], seen),
-            "actions": _minari_nest(group["actions"], given.action_space),
-            "rewards": group["rewards"][()],
-            "terminateds": group["terminations"][()],
-            "truncateds": group["truncations"][()],
-        }
-        try:
-            steps = validator.steps(columns, number)
-        except DataError as error:
-            raise DataError(f"In episode_{index} of {folder}, {error}") from None
-        number = int(steps.episodes[-1]) + 1
-        yield steps
-
-
-def _minari_nest(node: Nest, space: Space) -> Nest:
-    def leaf_at(path: spaces.Path, leaf: spaces.Leaf) -> np.ndarray:
-        array = spaces.pick(node, tuple(key if isinstance(key, str) else f"_index_{key}" for key in path))[()]
-        if leaf.dtype == np.uint8 and len(leaf.shape or ()) >= 2 and array.ndim <= 2:  # A JPEG file for each row.
-            frames = [tf.io.decode_jpeg(row.tobytes(), dct_method="INTEGER_ACCURATE") for row in array]
-            return np.stack(frames).reshape(len(array), *(leaf.shape or ()))
-        return array
-
-    return spaces.pack(space, (leaf_at(path, leaf) for path, leaf in spaces.leaves(space)))
-
-
-def _stated_minari_space(metadata: Json, name: str, folder: AnyPath) -> Space:
-    if name not in metadata:
-        raise DataError(f"{folder} does not state its {name}. Pass {name}= to Dataset.load.")
-    try:
-        return _minari_space(json.loads(metadata[name]), name)
-    except UnsupportedSpaceError:
-        raise
-    except (AssertionError, LookupError, TypeError, ValueError) as error:
-        raise DataError(f"The {name} that {folder} states makes no sense: {error!r}.") from error
-
-
-def _minari_space(saved: Json, name: str) -> Space:
-    kind = saved["type"]
-    if kind == "Dict":
-        if texts := [key for key, part in saved["subspaces"].items() if part["type"] == "Text"]:
-            warnings.warn(f"The data's {name} has text under {texts}, which is left out.", stacklevel=2)
-        kept = {key: part for key, part in saved["subspaces"].items() if key not in texts}
-        return gym_spaces.Dict({key: _minari_space(part, name) for key, part in kept.items()})
-    if kind == "Tuple":
-        return gym_spaces.Tuple([_minari_space(part, name) for part in saved["subspaces"]])
-    if kind not in ("Box", "Discrete", "MultiDiscrete", "MultiBinary"):
-        raise UnsupportedSpaceError(f"The data's {name} holds a {kind}, which tfrl cannot learn from.")
-    return spaces.from_json({"dtype": "int64", "shape": ()} | saved)

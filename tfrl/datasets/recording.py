@@ -74,7 +74,8 @@ def record(policy: Policy | None, env: object, steps: int, explore: bool, seed: 
                 missing -= int(valid.sum())
     whole = joined(fragments)  # [T, N, ...]
     valid = whole.pop("loss_mask")
-    whole[EPISODE_ID] = np.broadcast_to(np.arange(valid.shape[1]), valid.shape)  # Keeps the environments apart.
+    ends = (whole["terminateds"] | whole["truncateds"]) & valid
+    whole[EPISODE_ID] = (ends.cumsum(0) - ends) * valid.shape[1] + np.arange(valid.shape[1])
     return nests.map_leaves(lambda leaf: leaf.swapaxes(0, 1)[valid.T], whole), given
 
 

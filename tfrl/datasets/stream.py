@@ -2,19 +2,20 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Self
 
 import numpy as np
 import tensorflow as tf
 
 from tfrl import nests, spaces
-from tfrl.datasets.logged_steps import LoggedSteps, joined
-from tfrl.datasets.validation import KNOWN_COLUMNS, ColumnValidator, Spaces, check_names
+from tfrl.datasets.logged_steps import LoggedSteps, equal_rows, joined
+from tfrl.datasets.validation import EPISODE_ID, KNOWN_COLUMNS, ColumnValidator, Spaces, check_names
 from tfrl.errors import DataError
 from tfrl.nests import Columns
 
 _PIECE_BYTES, _PIECE_ROWS = 2**21, 4096
+_MOST_PADDING = 10_000  # After more flagged rows in a row, they are episodes of one step.
 _EMPTY = "The tf.data.Dataset is empty. It is read many times, so a generator must start anew."
 
 
@@ -30,32 +31,46 @@ def known_columns(source: tf.data.Dataset) -> tf.data.Dataset:
     return _with_ranks(known) if any(spec.shape.rank is None for spec in nests.flatten(known.element_spec)) else known
 
 
+def _elements(source: tf.data.Dataset) -> Iterator[Columns]:
+    try:
+        yield from source.as_numpy_iterator()
+    except tf.errors.OpError as error:
+        raise DataError(f"Reading the tf.data.Dataset failed: {error.message.partition('Traceback')[0]}") from error
+
+
 def _with_ranks(source: tf.data.Dataset) -> tf.data.Dataset:
     """`tf.numpy_function` and the like leave shapes open. The first element tells a transition from a batch."""
-    try:
-        first = next(iter(source), None)
-    except tf.errors.OpError as error:
-        raise DataError(f"Reading the tf.data.Dataset failed at its start: {error.message}") from error
-    if first is None:
+    if (first := next(_elements(source), None)) is None:
         raise DataError(_EMPTY)
     return source.map(
-        lambda element: nests.map_leaves(lambda leaf, like: tf.ensure_shape(leaf, [None] * like.ndim), element, first)
+        lambda element: nests.map_leaves(
+            lambda leaf, like: tf.ensure_shape(leaf, [None] * np.ndim(like)), element, first
+        )
     )
 
 
 def extremes(source: tf.data.Dataset) -> Columns:
-    """Two rows, with the least and the greatest of each number in `source`. They suffice to guess the spaces."""
+    """The least and the greatest of each number in `source`, and each integer action. They suffice to guess spaces."""
     if _is_endless(source):
         raise DataError("A tf.data.Dataset that repeats for ever needs observation_space= and action_space=.")
     is_single = source.element_spec["rewards"].shape in ([], [1])
     found: list[Columns] = []
-    for batch in (source.batch(256) if is_single else source).as_numpy_iterator():
+    for batch in _elements(source.batch(256) if is_single else source):
+        batch.pop(EPISODE_ID, None)
         # A value that is not finite is refused later, with its row.
         rows = nests.map_leaves(lambda leaf: np.nan_to_num(leaf, posinf=0, neginf=0), joined([*found, batch]))
-        found = [nests.map_leaves(lambda leaf: np.stack([leaf.min(0), leaf.max(0)]), rows)]
+        found = [nests.map_leaves(_bounds, rows) | {"actions": nests.map_leaves(_choices, rows["actions"])}]
     if not found:
         raise DataError(_EMPTY)
     return found[0]
+
+
+def _bounds(leaf: np.ndarray) -> np.ndarray:
+    return np.stack([leaf.min(0), leaf.max(0)])
+
+
+def _choices(leaf: np.ndarray) -> np.ndarray:
+    return _bounds(leaf) if leaf.dtype.kind == "f" else np.unique(leaf, axis=0)
 
 
 def _is_endless(source: tf.data.Dataset) -> bool:
@@ -75,15 +90,15 @@ class DatasetStream:
     def __init__(self, source: tf.data.Dataset, given: Spaces) -> None:
         self.is_endless = _is_endless(source)
         self._validator = ColumnValidator(given)
-        self.converters: list[ColumnValidator] = []
+        self.converters: list[Callable[[LoggedSteps], LoggedSteps]] = []
         shape = source.element_spec["rewards"].shape
         is_single = shape.rank == 0 or (shape.rank == 1 and shape[0] == 1 and not _has_batch_axis(source, given))
         rows = int(np.clip(_PIECE_BYTES // spaces.nbytes(given.observation_space), 16, _PIECE_ROWS))
         self._batches = (source if is_single else source.unbatch()).batch(rows)
         self.is_reordered = len({next(iter(self)).digest() for _ in range(3)}) > 1  # Most faults show here too.
 
-    def converted(self, converter: ColumnValidator) -> Self:
-        """The same rows in the spaces of `converter`."""
+    def converted(self, converter: Callable[[LoggedSteps], LoggedSteps]) -> Self:
+        """The same rows, as `converter` changes each piece."""
         stream = copy.copy(self)
         stream.converters = [*self.converters, converter]
         next(iter(stream))  # Most faults show in the first rows.
@@ -92,29 +107,41 @@ class DatasetStream:
     def __iter__(self) -> Iterator[LoggedSteps]:
         pending: Columns | None = None  # The last episode so far, whose end or next row has yet to come.
         offset = episode = 0
-        try:
-            for batch in self._batches.as_numpy_iterator():
-                rows = batch if pending is None else joined([pending, batch])
-                steps = self._checked(rows, offset, episode)
-                cut = int(steps.starts[-1]) or len(steps) - 1
-                pending = nests.map_leaves(lambda leaf, cut=cut: leaf[cut:], rows)
-                offset, episode = offset + cut, int(steps.episodes[cut])
-                if cut:
-                    yield steps.head(cut)
-        except tf.errors.OpError as error:
-            raise DataError(f"Reading the tf.data.Dataset failed after row {offset}: {error.message}") from error
+        unended = None if self.is_endless else set[object]()  # An endless stream's ids all come again.
+        for batch in _elements(self._batches):
+            rows = batch if pending is None else joined([pending, batch])
+            cut = _cut(rows)
+            pending = nests.map_leaves(lambda leaf, cut=cut: leaf[cut:], rows)
+            if cut:  # The row at the cut shows whether the one before it goes on.
+                ahead = nests.map_leaves(lambda leaf, cut=cut: leaf[: cut + 1], rows)
+                steps = self._checked(ahead, offset, episode, unended)
+                offset, episode = offset + cut, int(steps.episodes[-1])
+                yield steps.head(len(steps) - 1)
         if pending is None:
             raise DataError(_EMPTY)
-        yield self._checked(pending, offset, episode)
+        yield self._checked(pending, offset, episode, unended)
 
-    def _checked(self, rows: Columns, offset: int, episode: int) -> LoggedSteps:
+    def _checked(self, rows: Columns, offset: int, episode: int, unended: set[object] | None) -> LoggedSteps:
         try:
-            steps = self._validator.steps(rows, episode)
+            steps = self._validator.steps(rows, episode, unended)
             for converter in self.converters:
-                steps = converter.converted(steps)
+                steps = converter(steps)
         except DataError as error:  # Its row number counts from the start of the piece.
             raise DataError(re.sub(r"(?<=row )\d+", lambda row: str(offset + int(row[0])), str(error))) from None
         return steps
+
+
+def _cut(rows: Columns) -> int:
+    """Where a piece ends: at the last episode's start, or else inside it, but never among rows that may be padding."""
+    count = len(rows["rewards"])
+    is_open = ~np.logical_or(*(np.reshape(rows[name], (count, -1))[:, 0] for name in ("terminateds", "truncateds")))
+    follows = is_open[:-1]
+    if EPISODE_ID in rows:
+        follows = follows & equal_rows(rows[EPISODE_ID][:-1], rows[EPISODE_ID][1:])
+    if len(starts := np.flatnonzero(is_open[1:] & ~follows) + 1):
+        return int(starts[-1])
+    last_open = np.flatnonzero(is_open)[-1:]
+    return int(last_open[0]) if len(last_open) and count - last_open[0] < _MOST_PADDING else count - 1
 
 
 def _has_batch_axis(source: tf.data.Dataset, given: Spaces) -> bool:

@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import Space
 
 from tfrl import spaces
-from tfrl.datasets.validation import EPISODE_ID, KNOWN_COLUMNS, choices_as_integers
+from tfrl.datasets.guessing import choices_as_integers
+from tfrl.datasets.validation import EPISODE_ID, KNOWN_COLUMNS
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces.checks import as_array
@@ -31,7 +32,7 @@ def _plain(label: object) -> str:
     return _KNOWN_START.sub(lambda name: name[0].lower(), _SEPARATORS.sub("_", text).strip("_"))
 
 
-def columns_of(table: Table, observation_space: Space | None, action_space: Space | None) -> Columns:
+def gathered_columns(table: Table, observation_space: Space | None, action_space: Space | None) -> Columns:
     """The columns of `table`, with observations and actions gathered into nests of arrays.
 
     Each lies whole in one column, or is spread over several that begin with its name. `observation_space` and

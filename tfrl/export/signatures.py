@@ -1,8 +1,6 @@
 """The signatures of an export: the whole way from a raw observation to an action, in plain TensorFlow ops."""
 
-import collections
 import dataclasses
-import re
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
@@ -15,6 +13,7 @@ from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.graph.compilation import Compiler, Concrete, nodes_of
 from tfrl.nests import Columns, Nest
+from tfrl.spaces.named import plain_names
 
 # (raw observations, recurrent state) -> a dict of nests.
 Endpoint: TypeAlias = Callable[[Nest, list[tf.Tensor]], Columns]
@@ -73,18 +72,6 @@ def named_leaves(columns: Columns) -> Columns:
         names = ["_".join(map(str, path)) for path, _ in nests.with_paths(nest, (column,))]
         named |= zip(plain_names(names, are_inputs=column == "obs"), nests.flatten(nest), strict=True)
     return named
-
-
-def plain_names(names: Iterable[str], are_inputs: bool = True) -> list[str]:
-    """`names` with `_` for each character that a tensor's name cannot hold. Those that clash end in their index.
-
-    If they `are_inputs`, they also clash where they differ only in case, which TensorFlow ignores in arguments.
-    """
-    plain = [re.sub(r"\W", "_", name, flags=re.ASCII) for name in names]
-    fold: Callable[[str], str] = str.lower if are_inputs else str
-    while (counts := collections.Counter(map(fold, plain))).total() > len(counts):
-        plain = [f"{name}_{place}" if counts[fold(name)] > 1 else name for place, name in enumerate(plain)]
-    return plain
 
 
 def edge_signature(servable: Servable) -> Concrete:

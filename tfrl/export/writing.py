@@ -26,6 +26,8 @@ def write(servable: Servable, path: PathLike, format: str | None) -> None:
         with ThreadPoolExecutor(1) as outside:
             return outside.submit(write, servable, path, format).result()
     target, edge_format = destination(path, format)
+    if edge_format is not None and servable.codec.tables:
+        raise ConfigError("A table's categories need lookup tables, which only a SavedModel holds. Export that.")
     try:
         if edge_format is None:
             saved_model.write(servable, target)

@@ -240,7 +240,9 @@ def _encode_choices(policy: Policy, steps: LoggedSteps, explore: bool) -> _Encod
 
     def act(obs: Nest, states: list[np.ndarray], explore: bool) -> tuple[Nest, list[np.ndarray]]:
         runs = runs_of(len(nests.flatten(obs)[0]), rows_at_once(steps))
-        return joined([policy.compute_actions(take(obs, run), take(states, run), explore=explore)[:2] for run in runs])
+        parts = [policy.compute_actions(take(obs, run), take(states, run), explore=explore)[:2] for run in runs]
+        actions, after = joined(parts)
+        return policy.codec.check_actions(actions), after  # They may be a table's ids.
 
     def drawn(obs: Nest, states: list[np.ndarray], draws: int) -> np.ndarray:
         return np.stack([_as_inputs(policy, *act(obs, states, explore)) for _ in range(draws if explore else 1)])

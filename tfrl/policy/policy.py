@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 
 from tfrl import backend, nests, schedules
 from tfrl.codec.codec import Codec
+from tfrl.codec.named_codec import NamedCodec, is_named
 from tfrl.config import Config, resolve, sizes
 from tfrl.config.resolution import with_policy_defaults
 from tfrl.config.settings import noting_reads
@@ -118,7 +119,8 @@ class Policy(Generic[ConfigT]):
             config_warnings.check_model(config, parts.network, self.codec, has_default_optimizer)
 
     def _make_codec(self) -> Codec:
-        return Codec(self.observation_space, self.action_space, self.config.model)
+        kind = NamedCodec if is_named(self.observation_space, self.action_space) else Codec
+        return kind(self.observation_space, self.action_space, self.config.model)
 
     @classmethod
     def get_default_config(cls) -> Config:
@@ -194,7 +196,8 @@ class Policy(Generic[ConfigT]):
         return extra.pop("actions"), extra.pop("state_out", []), extra
 
     def _acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
-        return self.parts.actor.compute_actions(obs, state, explore)
+        columns = self.parts.actor.compute_actions(obs, state, explore)
+        return columns | {"actions": self.codec.ids_of(columns["actions"])}
 
     def compute_single_action(
         self, obs: Nest, state: Sequence[Nest] | None = None, *, explore: bool = True
@@ -380,7 +383,7 @@ class Policy(Generic[ConfigT]):
 
     def _served_endpoints(self) -> dict[str, Endpoint]:
         """Those signatures as a client meets them, with their inputs and outputs checked."""
-        return Guard(self.codec, self.get_initial_state()).around(self._endpoints())
+        return self.codec.on_raw_columns(Guard(self.codec, self.get_initial_state()).around(self._endpoints()))
 
 
 def run_hook(policy: Policy, hook: Function | None) -> object:

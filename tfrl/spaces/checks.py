@@ -1,5 +1,6 @@
 """Checks on values from outside. Each returns plain arrays, or raises an error that names the column and the row."""
 
+import decimal
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from tfrl import spaces
 from tfrl.errors import DataError
 from tfrl.nests import Nest
 from tfrl.spaces.lists import lists_in, pad
+from tfrl.spaces.named import whole_ids
 
 
 def refuse(bad: np.ndarray, values: np.ndarray, name: str, problem: str) -> None:
@@ -35,7 +37,7 @@ def as_array(value: Nest, name: str, dtype: DTypeLike | None = None) -> np.ndarr
     if array.dtype.kind not in "fiub":
         array = _convert(array.tolist(), name)
         if array.dtype.kind not in "fiub":
-            _refuse_non_numbers(value, array.dtype, name)
+            array = _from_objects(value, name)
     if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) != array.size:
         refuse(~np.isfinite(array), array, name, "values must be finite, not NaN or infinite")
     if dtype is None or array.dtype == dtype:
@@ -56,12 +58,14 @@ def _convert(value: Nest, name: str) -> np.ndarray:
         raise DataError(f"{name} is ragged: row {row} has shape {shapes[row]}, row 0 has {shapes[0]}.") from None
 
 
-def _refuse_non_numbers(value: Nest, dtype: np.dtype, name: str) -> None:
+def _from_objects(value: Nest, name: str) -> np.ndarray:
     # From the value as given, since one string makes NumPy turn all its neighbours into strings.
     entries = np.array(value, object)
-    is_number = np.vectorize(lambda each: isinstance(each, numbers.Real | np.bool_), otypes=[bool])(entries)
+    is_number = np.vectorize(lambda each: isinstance(each, numbers.Real | np.bool_ | decimal.Decimal), otypes=[bool])(
+        entries
+    )
     refuse(~is_number, entries, name, "values must be numbers")
-    raise DataError(f"{name} must hold numbers, not {dtype}.")
+    return entries.astype(np.float64)
 
 
 def check_state(state: Sequence[Nest], initial: list[np.ndarray], name: str, *lead: int) -> list[np.ndarray]:
@@ -122,7 +126,9 @@ class SpaceChecker:
         if array.shape[lead:] != leaf.shape or array.ndim < lead:
             wanted = ", ".join(map(str, (*(["T", "N"] if lead == 2 else ["batch"] * lead), *leaf.shape)))
             raise DataError(f"{name} has shape {array.shape}, but {leaf} needs shape ({wanted}).")
-        if not isinstance(leaf, gym_spaces.Box):
+        if (ids := whole_ids(leaf)) is not None:
+            refuse(~np.isin(array, ids), array, name, f"that is none of {leaf}")
+        elif not isinstance(leaf, gym_spaces.Box):
             low = getattr(leaf, "start", 0)
             count = 2 if isinstance(leaf, gym_spaces.MultiBinary) else getattr(leaf, "nvec", None)
             high = low + ((leaf.n if count is None else count) - 1)

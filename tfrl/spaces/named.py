@@ -1,15 +1,21 @@
-"""What a policy remembers of the table that it learned from: its columns and their categories."""
+"""What a policy remembers of the table that it learned from: its columns, their categories, and its actions' ids."""
 
 import collections
 import dataclasses
 import functools
 import re
 import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
+
+import numpy as np
+from gymnasium import spaces
 
 ColumnName: TypeAlias = str | int
 RawValue: TypeAlias = str | bool | int | float | None  # An entry of a table, as a Python value. None is missing.
 
+NUMBERS, CATEGORIES = "tfrl numbers", "tfrl categories"  # The parts of a `TableDict`.
+UNSEEN = "-987654321"  # Stands for any category that a vocabulary lacks, of text or of numbers.
 # The ".0" that a whole number gains beside a missing one, also in pandas' intervals. An export applies it too.
 NEEDLESS_ZERO = r"\.0([,\])]|$)"
 
@@ -22,6 +28,18 @@ def key_of(value: RawValue) -> str:
 def folded(key: str) -> str:
     """A category's name without outer spaces, capitals and `NEEDLESS_ZERO`. Like TensorFlow, it minds only ASCII."""
     return re.sub(NEEDLESS_ZERO, r"\1", key.encode().strip().lower().decode())
+
+
+def plain_names(names: Iterable[str], are_inputs: bool = True) -> list[str]:
+    """`names` with `_` for each character that a tensor's name cannot hold. Those that clash end in their index.
+
+    If they `are_inputs`, they also clash where they differ only in case, which TensorFlow ignores in arguments.
+    """
+    plain = [re.sub(r"\W", "_", name, flags=re.ASCII) for name in names]
+    fold: Callable[[str], str] = str.lower if are_inputs else str
+    while (counts := collections.Counter(map(fold, plain))).total() > len(counts):
+        plain = [f"{name}_{place}" if counts[fold(name)] > 1 else name for place, name in enumerate(plain)]
+    return plain
 
 
 def loose_key(key: str) -> str:
@@ -69,3 +87,80 @@ class ColumnSpec:
     def to_json(self) -> dict[str, object]:
         """Its fields. `is_sparse` is left out unless it is set, so that what an earlier release saved stays equal."""
         return {name: each for name, each in dataclasses.asdict(self).items() if name != "is_sparse" or each}
+
+
+class TableBox(spaces.Box):
+    """The observations of a table with no categories. See `table_space`."""
+
+    columns: list[ColumnSpec]
+
+
+class TableDict(spaces.Dict):
+    """The observations of a table with categories. See `table_space`."""
+
+    columns: list[ColumnSpec]
+
+
+def table_space(columns: list[ColumnSpec], like: spaces.Space | None = None) -> TableBox | TableDict:
+    """The space of a table's `columns`, as a model sees them. A `Box` that it is `like` gives the bounds and dtype.
+
+    One vector holds the numbers, with the mean for a missing one, and then a flag for each column that has gaps. If
+    there are categories, that is the part `NUMBERS`, and `CATEGORIES` holds their indices.
+    """
+    width = sum(1 + each.has_gaps for each in columns if each.vocabulary is None)
+    sizes = [len(each.vocabulary) + 1 for each in columns if each.vocabulary is not None]
+    box = like if isinstance(like, spaces.Box) else spaces.Box(-np.inf, np.inf, (width,), np.float64)
+    parts: dict[str, spaces.Space] = {NUMBERS: box} if width else {}
+    space = (
+        TableDict(parts | {CATEGORIES: spaces.MultiDiscrete(sizes, np.int32)})
+        if sizes
+        else TableBox(box.low, box.high, box.shape, box.dtype.type)  # type: ignore[union-attr]
+    )
+    space.columns = columns
+    return space
+
+
+def columns_of(space: spaces.Space) -> list[ColumnSpec]:
+    """The columns of a `table_space`. Any other has none."""
+    return space.columns if isinstance(space, TableBox | TableDict) else []
+
+
+class IdSpace(spaces.Discrete):
+    """A choice among sorted `ids`. If they are whole numbers, they are its values. Otherwise their indices are."""
+
+    def __init__(self, ids: Sequence[RawValue]) -> None:
+        self.ids, self.are_whole = list(ids), all(isinstance(each, int) for each in ids)
+        self.names = id_array(ids)
+        super().__init__(len(ids), start=self.names[0] if self.are_whole else 0)
+
+    def contains(self, x: object) -> bool:
+        return x in self.ids if self.are_whole or isinstance(x, str | float) else super().contains(x)
+
+    def sample(self, *args: np.ndarray | None, **options: np.ndarray | None) -> np.int64:  # type: ignore[override]
+        index = super().sample(*args, **options) - self.start
+        return self.names[index] if self.are_whole else index
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, IdSpace) and self.ids == other.ids
+
+    def __repr__(self) -> str:
+        return f"Ids({', '.join(map(repr, self.ids[:12]))}{', ...' * (len(self.ids) > 12)})"
+
+
+def id_array(ids: Sequence[RawValue]) -> np.ndarray:
+    """[K + 1]: `ids` that are all text or all numbers, and then the one that stands for no choice."""
+    if isinstance(ids[0], str):
+        return np.array([*ids, ""], object)
+    return np.array([*ids, -1], np.int64 if all(isinstance(each, int) for each in ids) else np.float64)
+
+
+def id_space(ids: Sequence[RawValue]) -> spaces.Discrete:
+    """The space of sorted `ids`: a plain `Discrete` if they are whole numbers with no gap."""
+    space = IdSpace(ids)
+    has_no_gap = space.are_whole and int(space.names[-2]) - int(space.start) == space.n - 1
+    return spaces.Discrete(space.n, start=space.start) if has_no_gap else space
+
+
+def whole_ids(leaf: spaces.Space) -> np.ndarray | None:
+    """The values [K] of an `IdSpace` of whole numbers. None for any other space."""
+    return leaf.names[:-1] if isinstance(leaf, IdSpace) and leaf.are_whole else None

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfrl.spaces.lists import PaddedList
+from tfrl.spaces.named import ColumnSpec, IdSpace, columns_of, table_space
 from tfrl.spaces.structure import leaves
 
 # Five 4K frames. A few bytes of JSON can declare any shape, and a Box holds several arrays of it.
@@ -16,6 +17,13 @@ _MOST_SAVED_VALUES = 2**27
 
 def to_json(space: spaces.Space) -> dict[str, Any]:
     """`space` as JSON values, as checkpoints and saved data sets hold it."""
+    columns = [each.to_json() for each in columns_of(space)]
+    return {"type": "Table", "columns": columns, "space": _plain_json(space)} if columns else _plain_json(space)
+
+
+def _plain_json(space: spaces.Space) -> dict[str, Any]:
+    if isinstance(space, IdSpace):
+        return {"type": "Ids", "ids": space.ids}
     if isinstance(space, PaddedList):
         return {
             "type": "Sequence",
@@ -41,6 +49,10 @@ def to_json(space: spaces.Space) -> dict[str, Any]:
 def from_json(saved: Mapping[str, Any]) -> spaces.Space:
     """The space that `to_json` turned into `saved`."""
     kind = saved["type"]
+    if kind == "Table":
+        return table_space([ColumnSpec(**each) for each in saved["columns"]], from_json(saved["space"]))
+    if kind == "Ids":
+        return IdSpace(saved["ids"])
     if kind == "Sequence":
         return PaddedList(from_json(saved["item"]), saved["max_length"], saved["stack"])
     if kind == "Dict":
@@ -68,10 +80,11 @@ def discrete(n: int, start: int, dtype: type[np.integer]) -> "spaces.Discrete[np
 
 
 def same(first: spaces.Space, second: spaces.Space) -> bool:
-    """Whether two spaces are equal, whatever the order of their `Dict` keys."""
-    return [(path, to_json(leaf)) for path, leaf in leaves(first)] == [
-        (path, to_json(leaf)) for path, leaf in leaves(second)
-    ]
+    """Whether two spaces are equal, whatever the order of their `Dict` keys. One may lack the other's columns."""
+    if (own := columns_of(first)) and (other := columns_of(second)) and own != other:
+        return False
+    mine, theirs = ([(path, _plain_json(leaf)) for path, leaf in leaves(each)] for each in (first, second))
+    return mine == theirs
 
 
 def _bound_to_json(bound: np.ndarray) -> object:

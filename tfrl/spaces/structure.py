@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from tfrl.errors import UnsupportedSpaceError
 from tfrl.nests import Nest, Path
+from tfrl.spaces.named import IdSpace, whole_ids
 
 Leaf: TypeAlias = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 Leaves: TypeAlias = tuple[np.ndarray, ...]  # The arrays of one value, in the order of `leaves`.
@@ -155,6 +156,10 @@ def _is_readable(own: Leaf, given: Leaf) -> bool:
 
 
 def _lies_in(inner: Leaf, outer: Leaf) -> bool:
+    if isinstance(outer, IdSpace):
+        return isinstance(inner, IdSpace) and set(inner.ids) <= set(outer.ids)
+    if isinstance(inner, IdSpace) and not inner.are_whole:
+        return False
     (low, high), (least, most) = _bounds(inner), _bounds(outer)
     is_alike = isinstance(inner, spaces.Box) == isinstance(outer, spaces.Box)
     return is_alike and bool((low >= least).all() and (high <= most).all())
@@ -167,5 +172,7 @@ def _bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
             return leaf.low.astype(np.float32), leaf.high.astype(np.float32)
     if isinstance(leaf, spaces.MultiBinary):
         return np.zeros(()), np.ones(())
+    if (ids := whole_ids(leaf)) is not None:
+        return ids[0], ids[-1]
     count = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
     return np.asarray(leaf.start), np.asarray(leaf.start + count - 1)

@@ -78,7 +78,7 @@ def _infer_column(column: Column) -> tuple[ColumnSpec, collections.Counter[str]]
         for value, count in zip(values, np.bincount(places).tolist(), strict=True):
             counts[key_of(value)] += count
         if not column.is_categorical:
-            _check_is_no_quantity(column, places, values)
+            check_is_no_quantity(column, places, values)
         if any(counts) or column.is_categorical:
             types = set(map(type, values))
             dtype = "bool" if types == {bool} else "int64" if types == {int} else "string"
@@ -101,7 +101,7 @@ def _infer_column(column: Column) -> tuple[ColumnSpec, collections.Counter[str]]
     return ColumnSpec(column.name, "bool" if array.dtype == bool else "float64", None, mean, scale, *gaps), counts
 
 
-def _check_is_no_quantity(column: Column, places: np.ndarray, values: list[RawValue]) -> None:
+def check_is_no_quantity(column: Column, places: np.ndarray, values: list[RawValue]) -> None:
     """Raises for text that is mostly numbers, which as categories would lose their order. Codes may be digits."""
     keys = [key_of(each) for each in values[:1000] if each is not None]
     others = [key for key in keys if not _LIKE_A_NUMBER.fullmatch(key)]

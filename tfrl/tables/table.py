@@ -112,8 +112,12 @@ class Table:
             if not (blank := blank & Column(name, self.given(name)).is_blank()).any():
                 return
         if blank.ndim:
-            self._columns = {name: functools.partial(_kept, get, ~blank) for name, get in self._columns.items()}
-            self._first = None
+            self.keep_rows(~blank)
+
+    def keep_rows(self, mask: np.ndarray) -> None:
+        """Leaves out the rows in which `mask` [N] is false."""
+        self._columns = {name: functools.partial(_kept, get, mask) for name, get in self._columns.items()}
+        self._first = None
 
 
 def column_name(name: object) -> ColumnName:

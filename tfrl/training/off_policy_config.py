@@ -31,8 +31,8 @@ class OffPolicyConfig(Config, soft_defaults=True):
         False, "`learn` ends with a shorter sample rather than overshoot. It is on unless the fragment's length is set."
     )
     model: dict[str, object] = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu", "max_seq_len": 32}
-    data: Dataset | os.PathLike[str] | str | None = option(
-        None, "A `tfrl.Dataset`, or its path, for replay to start with.", parse=parse_data
+    data: Dataset | os.PathLike[str] | str | dict[str, object] | None = option(
+        None, "A `tfrl.Dataset`, or its path or table, for replay to start with.", parse=parse_data
     )
     replay_capacity: int = option(1_000_000, "Rows that replay holds. Unless it is set, it grows to fit `data`.", low=1)
     learning_starts: int = option(1000, "Steps sampled before the first update.", low=0)

@@ -11,7 +11,7 @@ from typing import ClassVar, cast
 from tfrl import spaces
 from tfrl.codec.features import features_of, seen_space
 from tfrl.config import Config, merge, option
-from tfrl.datasets.dataset import Dataset, as_dataset, parse_data
+from tfrl.datasets.dataset import Dataset, as_dataset, parse_data, saved_form
 from tfrl.datasets.source import DataSource
 from tfrl.datasets.validation import Spaces
 from tfrl.envs.making import make_envs, refuse_running_statistics
@@ -19,7 +19,6 @@ from tfrl.errors import CheckpointError, ConfigError
 from tfrl.metrics import Metrics
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector
-from tfrl.storage.paths import locate
 from tfrl.storage.state import State
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.callbacks import Callback, Evaluate, listens
@@ -48,8 +47,8 @@ class OfflineConfig(Config, soft_defaults=True):
 
     unused = dict.fromkeys(_OF_SAMPLING, "It learns from data, and samples nothing.")
 
-    data: Dataset | os.PathLike[str] | str | None = option(
-        None, "A `tfrl.Dataset`, or a path for `Dataset.load`.", parse=parse_data
+    data: Dataset | os.PathLike[str] | str | dict[str, object] | None = option(
+        None, "A `tfrl.Dataset`, a path for `Dataset.load`, or a dict for `Dataset.from_table`.", parse=parse_data
     )
     total_steps: int = 50_000
     model: dict[str, object] = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu"}
@@ -111,8 +110,7 @@ class OfflineTrainer(Trainer):
         run.data = run.spaces = data = data if stated is None else data.fitted_to(*stated, whose)
         for doubt in data.doubts_about_spaces():
             warnings.warn(doubt, stacklevel=3)
-        # A run may be resumed from another folder.
-        found: dict[str, object] = {} if isinstance(given, Dataset) else {"data": str(locate(given).resolve())}
+        found = {"data": saved_form(given)}
         features = features_of(seen_space(data.observation_space, config.model), config.model)
         if "normalize_observations" not in config.given_fields and not any(each.is_normalizable for each in features):
             found["normalize_observations"] = False

@@ -1,0 +1,214 @@
+"""A table with its own names, in any order: to transitions, and on to a policy, its checkpoint and its export."""
+
+import functools
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import tensorflow as tf
+from logged import counting
+from probes import TINY, AnySpaces, assert_identical, box
+
+import tfrl
+from tfrl import DataError, Dataset
+from tfrl.export import edge
+
+NAMES = {"features": ["kg", "region"], "action": "order", "reward": "profit", "episode": "store", "time": "date"}
+QUICK = {"model": TINY, "compile": "graph", "seed": 0, "train_batch_size": 16}
+
+
+def log(stores=3, days=15):
+    """In order. Store s has 100 s + t kg on day t, and earns t + 1."""
+    store, day = np.divmod(np.arange(stores * days), days)
+    rows = {"store": [f"s{each:02}" for each in store], "date": pd.Timestamp("2026-01-25") + pd.to_timedelta(day, "D")}
+    rows |= {"kg": 100.0 * store + day, "region": np.array(["north", "south"])[store % 2]}
+    return pd.DataFrame(rows | {"order": day + 0.5, "profit": day + 1})
+
+
+def shuffled(frame):
+    return frame.sample(frac=1, random_state=0)
+
+
+def read(table, **changes):
+    return Dataset.from_table(table, **NAMES | changes)
+
+
+def same_rows(first, second):
+    first, second = (tf.nest.map_structure(np.ndarray.tolist, dict(each.transitions())) for each in (first, second))
+    return first == second
+
+
+def test_rows_in_any_order_become_episodes_that_were_cut_off():
+    data = read(shuffled(log()))
+    rows, expected = data.transitions(), [100 * store + day for store in range(3) for day in range(14)]
+    assert (rows["obs"]["kg"].tolist(), (rows["new_obs"]["kg"] - 1).tolist()) == (expected, expected)
+    assert rows["obs"]["region"].tolist() == ["north"] * 14 + ["south"] * 14 + ["north"] * 14
+    np.testing.assert_array_equal(rows["actions"][:, 0] + 0.5, rows["rewards"])
+    assert (data.returns.tolist(), rows["terminateds"].any()) == ([120] * 3, False)
+    assert data.action_space == box(1, low=0.5, high=14.5) and "features: 'kg', 'region' (2 categories)" in str(data)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y %H:%M", "%Y/%m/%d", "%b %d, %Y", "%d %B %Y", "%Y%m%d"]
+    + ["%Y-%m-%dT%H:%M:%S+01:00", "%m/%d/%Y %I:%M %p", "%Y-%m-%d %H:%M:%S.%f UTC"],
+)
+def test_a_file_with_any_unambiguous_dates_reads_as_the_frame(spelling, tmp_path):
+    shuffled(log()).to_csv(tmp_path / "log.csv", date_format=spelling, sep=";")
+    assert same_rows(read(tmp_path / "log.csv"), read(log()))
+
+
+def test_other_kinds_of_tables_times_and_episodes(tmp_path):
+    frame, expected = shuffled(log()), read(log())
+    frame.to_parquet(tmp_path / "log.parquet")
+    tables = [pl.from_pandas(frame), frame.to_dict("records"), frame.set_index(["store", "date"]), tmp_path]
+    tables += [
+        frame.assign(date=frame.date.dt.date),
+        frame.assign(date=frame.profit / 2),
+        frame.reindex([*frame.index, 99]),
+    ]
+    assert all(same_rows(read(each), expected) for each in tables)
+    assert same_rows(read(frame.assign(a=frame.store > "s01", b=frame.store == "s01"), episode=["a", "b"]), expected)
+    assert same_rows(read(log().sort_values("date", kind="stable"), time=None), expected)
+    late = ["10/25/2026 02:30 +0200", "10/25/2026 02:15 +0100"]  # The clocks go back between the two.
+    assert read(log(1, 2).assign(date=late)).transitions()["obs"]["kg"].tolist() == [0]
+
+
+def test_dates_that_could_be_read_two_ways_need_their_format():
+    frame = log(1, 3).assign(date=["01/02/2026", "02/01/2026", "03/01/2026"])
+    with pytest.raises(DataError, match="'01/02/2026', are ambiguous.*time_format"):
+        read(frame)
+    assert [read(frame, time_format=each).transitions()["obs"]["kg"].tolist() for each in ("%d/%m/%Y", "%m/%d/%Y")] == [
+        [1, 2],
+        [0, 1],
+    ]
+
+
+def test_what_follows_a_termination_is_padding_or_another_episode():
+    frame = log(2, 5).assign(gone=[0, 1, 0, 0, 0] + [0, 0, 1, 1, 1])
+    frame.loc[8:, "profit"] = np.nan
+    data = read(shuffled(frame), terminated="gone")
+    assert (data.returns.tolist(), data.transitions()["terminateds"].tolist()) == ([3, 12, 6], [0, 1, 0, 0, 0, 0, 1])
+    with pytest.raises(DataError, match="'s00' in row 2: that episode has terminated"):
+        read(frame, terminated="gone", time=None)
+
+
+@pytest.mark.parametrize(
+    ("change", "names", "message"),
+    [
+        (lambda frame: frame[::-1], {"time": None}, "'date' runs backwards"),
+        (lambda frame: frame, {"episode": None}, "Rows 0 and 15 .* same 'date'"),
+        (lambda frame: frame.assign(store=["s00 ", *frame.store[1:]]), {}, "ids 's00', 's00 '"),
+        (lambda frame: frame.assign(date=[*frame.date[1:], None]), {}, "'date' has nan in row 44"),
+        (lambda frame: frame.assign(date=[*frame.date[1:].astype(str), "soon"]), {}, "'soon' in row 44"),
+        (lambda frame: shuffled(frame).assign(profit=[1, 2, None] * 15), {}, "'profit' has nan in row 2"),
+        (lambda frame: frame.assign(order=[f"{n},5" for n in range(45)]), {}, "'order' has '0,5'.*looks like numbers"),
+        (lambda frame: frame[::-1], {"action_space": box(1, low=0, high=9)}, "'order' has 14.5 in row 0.*outside"),
+        (lambda frame: frame.assign(kg=1e300), {}, "'kg' has 1e\\+300 in row 0"),
+        (lambda frame: frame, {"terminated": "profit"}, "named twice"),
+        (lambda frame: frame.assign(gone=2), {"terminated": "gone"}, "true or false"),
+        (lambda frame: frame, {"time": "Date"}, "Did you mean 'date'"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:.*is far from")
+def test_a_fault_is_named_in_the_tables_own_terms(change, names, message):
+    with pytest.raises(tfrl.TfrlError, match=message):
+        read(change(log()), **names)
+
+
+@pytest.mark.parametrize("form", [dict, tf.data.Dataset.from_tensor_slices])
+def test_only_logged_integers_are_chosen_from_arrays_too(form):
+    data = Dataset(form(counting([3] * 2) | {"actions": [10, 30, 20] * 2}))
+    policy = tfrl.BCPolicy(data.observation_space, data.action_space, {"compile": "eager", "seed": 0})
+    assert set(policy.compute_actions(np.zeros((200, 1)))[0]) == {10, 20, 30}
+    with pytest.raises(DataError, match="actions has 15 in row 0: that is none of Ids"):
+        policy.compute_log_likelihoods([15], [[0]])
+    with pytest.raises(DataError, match="skips some values"):
+        tfrl.BC(data=Dataset(form(counting([3]) | {"actions": [[0, 10], [1, 30], [0, 20]]})))
+
+
+def test_a_saved_table_keeps_its_names_and_another_is_read_by_them(tmp_path):
+    frame = log().assign(order=lambda frame: np.array(["air", "sea", "rail"])[frame.profit % 3], new=True)
+    frame.loc[3, "kg"] = np.nan
+    read(frame, features=["kg", "region", "new"]).save(tmp_path)
+    first = Dataset.load(tmp_path)
+    assert np.isnan(first.transitions()["obs"]["kg"]).nonzero()[0].tolist() == [3]
+    later = read(frame[(frame.region == "south") & (frame.order != "air")], features=["new", "region", "kg"])
+    assert same_rows(later.fitted_to(first.observation_space, first.action_space, "the policy"), later)
+    with pytest.raises(DataError, match="'air' in row 2: that is none of Ids"):
+        first.fitted_to(later.observation_space, later.action_space, "the policy")
+
+
+def choices(ids):
+    """The north does best with the first of `ids`, and the south with the last, whatever their stock."""
+    frame, rng = log(40, 10), np.random.default_rng(0)
+    chosen = rng.integers(3, size=400)
+    frame["order"], frame["profit"] = np.array(ids)[chosen], chosen == 2 * (frame.region == "south")
+    return frame.assign(kg=np.where(rng.random(400) < 0.1, np.nan, rng.normal(500, 50, 400)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ids", [["air", "rail", "sea"], [10, 20, 35]])
+def test_names_and_ids_reach_the_policy_its_checkpoint_its_estimate_and_its_export(ids, tmp_path):
+    choices(ids).to_csv(tmp_path / "log.csv")
+    settings = QUICK | {"model": {"fcnet_hiddens": [32]}, "lr": 5e-3, "train_batch_size": 64, "compile": "auto"}
+    cql = tfrl.CQL(data={"table": tmp_path / "log.csv"} | NAMES, gamma=0.5, **settings).learn(400, progress=False)
+    cql.save(tmp_path / "saved")
+    cql.export(tmp_path / "served")
+    today = pd.DataFrame({"spare": 0, "region": ["north", "south", "north", "moon"], "kg": [480, 510, np.nan, 500]})
+    best = cql.policy.compute_actions(today, explore=False)[0].tolist()
+    assert best[:3] == [ids[0], ids[2], ids[0]]
+    for policy in (tfrl.load_policy(tmp_path / "saved"), tfrl.load(tmp_path / "saved").policy):
+        assert policy.compute_actions(today.to_dict("records"), explore=False)[0].tolist() == best
+        assert policy.compute_single_action(today.iloc[1], explore=False)[0] == best[1]
+        assert set(policy.compute_actions(choices(ids))[0]) <= set(ids)
+    served = tf.saved_model.load(tmp_path / "served").signatures
+    inputs = {"obs_region": tf.constant(today.region.tolist()), "obs_kg": today.kg.to_numpy()}
+    assert served["serving_default"](**inputs)["actions"].numpy().astype(type(ids[0])).tolist() == best
+    by_row = served["serving_default_by_row"](**inputs | {"obs_kg": today.kg.fillna(np.inf).to_numpy()})
+    assert (by_row["valid"].numpy().tolist(), by_row["actions"].numpy()[2] in (b"", -1)) == ([1, 1, 0, 1], True)
+    rows = cql.data.transitions()
+    assert np.isfinite(cql.policy.compute_log_likelihoods(rows["actions"], rows["obs"])).all()
+    south = read(choices(ids).query("region == 'south'"))
+    assert tfrl.ope.fitted_q(cql.policy, south, 0.5, steps=600).value == pytest.approx(2, abs=0.2)
+    with pytest.raises(tfrl.ConfigError, match="only a SavedModel"):
+        cql.export(tmp_path / "model.onnx")
+
+
+@pytest.mark.slow
+def test_several_actions_are_a_box_or_come_back_by_name(tmp_path):
+    frame = log().assign(price=lambda frame: frame.order / 3, mode=["air", "sea", "air"] * 15)
+    assert read(frame, action=["price", "order"]).action_space.high.tolist() == pytest.approx([14.5 / 3, 14.5])
+    bc = tfrl.BC(data=read(frame, action=["order", "mode"]), **QUICK).learn(1, progress=False)
+    bc.export(tmp_path)
+    actions = bc.policy.compute_actions(frame)[0]
+    assert set(actions["mode"]) == {"air", "sea"} and 0.5 <= actions["order"].min() < actions["order"].max() <= 14.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", edge.FORMATS)
+def test_numbers_by_name_with_missing_ones_and_whole_ids_on_a_device(format, tmp_path):
+    frame = choices([10, 20, 35]).assign(south=lambda frame: frame.region == "south")
+    bc = tfrl.BC(data=read(frame, features=["kg", "south"]), **QUICK)
+    bc.export(file := tmp_path / "model", format=format)
+    found = edge.FORMATS[format].load(file.read_bytes())(
+        {f"obs_{key}": frame[key].to_numpy() for key in ("kg", "south")}
+    )
+    assert found["actions"].tolist() == bc.policy.compute_actions(frame, explore=False)[0].tolist()
+
+
+@pytest.mark.slow
+def test_features_fill_an_environments_box_in_order(tmp_path):
+    frame = log().assign(price=-1.0)
+    env = functools.partial(AnySpaces, box(2, low=-9, high=999), box(1, low=0, high=20))
+    data, array = read(frame, features=["kg", "price"]), frame[["kg", "price"]].to_numpy()
+    iql = tfrl.IQL(env, data=data, **QUICK).learn(1, progress=False)
+    iql.save(tmp_path / "saved"), iql.export(tmp_path / "served")
+    sac = tfrl.SAC(env, data=data, **QUICK)
+    assert sac.replay.rows()["obs"][:14].tolist() == array[:14].tolist() and np.isfinite(iql.evaluate(1).mean_return)
+    for policy in (iql.policy, tfrl.load(tmp_path / "saved", env, data=data).policy):
+        assert_identical(*(policy.compute_actions(each, explore=False)[0] for each in (frame[["price", "kg"]], array)))
+    for features, message in ((["kg"], "1 features"), (["kg", "region"], "'region' has categories")):
+        with pytest.raises(DataError, match=message):
+            tfrl.IQL(env, data=read(frame, features=features))

@@ -1,0 +1,145 @@
+"""Makes a data set's rows of a table with names of its own, in any order: the work of `Dataset.from_table`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium import Space, spaces as gym_spaces
+
+from tfrl.datasets import episodes
+from tfrl.datasets.guessing import MOST_IDS, are_whole
+from tfrl.datasets.logged_steps import LoggedSteps, take
+from tfrl.datasets.validation import ActionChecker, Spaces, as_column
+from tfrl.errors import ConfigError, DataError
+from tfrl.nests import Nest
+from tfrl.spaces.named import ColumnName, IdSpace, id_space, table_space
+from tfrl.tables.column import Column
+from tfrl.tables.features import MAX_FEATURES, Cells, check_is_no_quantity, feature_names, infer_columns
+from tfrl.tables.observations import from_cells
+from tfrl.tables.table import Table, column_name
+from tfrl.tables.times import read_times
+
+Names = ColumnName | Sequence[ColumnName] | None
+
+
+def read_table(
+    source: Nest,
+    features: Sequence[ColumnName],
+    roles: dict[str, Names],
+    time_format: str | None,
+    action_space: Space | None,
+) -> tuple[LoggedSteps, Spaces]:
+    """The rows in time order, and their spaces.
+
+    Args:
+        source: The table.
+        features: The columns of the observations.
+        roles: The columns for `action`, `reward`, `episode`, `time` and `terminated`, as `from_table` takes them.
+        time_format: The format of a `time` that is text.
+        action_space: None to guess it.
+    """
+    named = {role: _listed(given, role) for role, given in roles.items()}
+    if time_format is not None and not named["time"]:
+        raise ConfigError("time_format needs time, the column that it describes.")
+    used = [*_listed(features, "features"), *(name for names in named.values() for name in names)]
+    table = Table(source, "The table", used if named["time"] else None)
+    # An episode's id or its time may be a feature too.
+    names = feature_names(
+        table, features, action=named["action"], reward=named["reward"], terminated=named["terminated"]
+    )
+    table.drop_blank_rows(used)
+    order, is_last, terminateds = _in_order(
+        table, named, time_format, [each for each in table.names if each not in used]
+    )
+    observation_space = table_space(columns := infer_columns(table, names, MAX_FEATURES))
+    cells = Cells(columns, table).arrays
+    for spec, each in zip(columns, cells, strict=True):
+        as_column(np.nan_to_num(each), f"The column {spec.name!r}", ())
+    actions, action_space = _actions(table, named["action"], action_space)
+    rewards = table[reward := named["reward"][0]].numbers(may_be_missing=False)
+    scalars = {"actions": actions, "rewards": as_column(rewards, f"The column {reward!r}", (), np.float32)}
+    flags = {"terminateds": terminateds, "truncateds": is_last & ~terminateds}
+    obs = from_cells(observation_space, cells, order)
+    steps = LoggedSteps.of(obs, None, is_last.cumsum() - is_last, take(scalars, order) | flags)
+    return steps, Spaces(observation_space, action_space)
+
+
+def _listed(given: Names, role: str) -> list[ColumnName]:
+    if given is None and role in ("episode", "time", "terminated"):
+        return []
+    is_list = role in ("features", "action", "episode") and hasattr(given, "__len__") and not isinstance(given, str)
+    if is_list and role == "action" and not len(given):  # type: ignore[arg-type]
+        raise ConfigError("action must name at least one column.")
+    return list(map(column_name, given)) if is_list else [column_name(given)]  # type: ignore[arg-type]
+
+
+def _in_order(
+    table: Table, named: dict[str, list[ColumnName]], time_format: str | None, spare: list[ColumnName]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Drops the table's padding. Gives the order of its rows, and in that order which end an episode, and terminate."""
+    count = len(table.given(named["reward"][0]))
+    codes = [episodes.episode_codes(table[name]) for name in named["episode"]]
+    times = [read_times(table[name], time_format) for name in named["time"]]
+    order = np.lexsort([*times, *codes[::-1]]) if times or codes else np.arange(count)
+    closes, ends = np.arange(count) == count - 1, np.zeros(count, bool)
+    for each in codes:
+        closes[:-1] |= np.diff(each[order]) != 0
+    for name in named["terminated"]:
+        flags = table[name].numbers(may_be_missing=False)
+        table[name].refuse((flags != 0) & (flags != 1), "it must be true or false")
+        ends = flags[order] != 0
+    padding = episodes.is_padding(ends, closes & bool(codes))
+    inner = np.flatnonzero(~closes & ~ends)  # The rows that have a next step.
+    if times and (is_tied := np.diff(times[0][order])[inner] == 0).any():
+        first, second = order[inner[is_tied.argmax()] + np.arange(2)]
+        raise DataError(
+            f"Rows {first} and {second} are in one episode and have the same {named['time'][0]!r}, so their order is "
+            "unknown. Drop repeated rows, or give as episode all the columns that tell episodes apart."
+        )
+    if not times:
+        if codes and not ends.all():
+            is_late = np.append(False, (ends & ~closes)[:-1]) & ~padding
+            problem = "that episode has terminated in an earlier row. Give time, the column that puts rows in order"
+            table[named["episode"][0]].refuse(is_late[np.argsort(order)], problem)
+        episodes.refuse_reversed_time(table, spare, order[inner], order[inner + 1])
+    if padding.any():
+        is_kept = ~padding[np.argsort(order)]
+        table.keep_rows(is_kept)
+        order = (is_kept.cumsum() - 1)[order]
+    return order[~padding], (closes | ends)[~padding], ends[~padding]
+
+
+def _actions(table: Table, names: list[ColumnName], space: Space | None) -> tuple[Nest, Space]:
+    """The checked actions, and their space. Several columns are one `Box`, or a `Dict` if any holds ids."""
+    found: dict[str, Nest] = {}
+    if space is None:
+        guesses = {str(name): _guess(table[name].typed()) for name in names}
+        found, leaves = ({name: guess[part] for name, guess in guesses.items()} for part in (0, 1))
+        if all(isinstance(leaf, gym_spaces.Box) for leaf in leaves.values()):
+            space = gym_spaces.Box(
+                *(np.float32([getattr(leaf, end) for leaf in leaves.values()]) for end in ("low", "high"))
+            )
+        else:
+            space = gym_spaces.Dict(leaves) if len(names) > 1 else leaves[str(names[0])]
+    elif not isinstance(space, Space):
+        raise DataError(f"action_space must be a Gymnasium space, not {space!r}.")
+    elif isinstance(space, IdSpace) and len(names) == 1:  # That of an earlier table.
+        places, ids = table[names[0]].typed().ids()
+        found = {str(names[0]): np.array(ids, None if space.are_whole else object)[places]}
+    found = found or {str(name): table[name].numbers(may_be_missing=False) for name in names}
+    if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
+        actions = found if isinstance(space, gym_spaces.Dict) else tuple(found.values())
+    else:
+        actions = np.stack(list(found.values()), 1)
+    return ActionChecker(space, "action space")(actions, f"The column {', '.join(map(repr, names))}"), space
+
+
+def _guess(column: Column) -> tuple[np.ndarray, Space]:
+    """A column's actions and their space: ids, or a quantity that stays between the least and the greatest."""
+    if not (column.is_text or column.is_categorical):
+        numbers = column.numbers(may_be_missing=False)
+        if (numbers.dtype.kind == "f" and not are_whole(numbers)) or len(np.unique(numbers)) > MOST_IDS:
+            return numbers, gym_spaces.Box(np.float32(numbers.min()), np.float32(numbers.max()), ())
+    places, ids = column.sorted_ids()
+    if column.is_text:
+        check_is_no_quantity(column, places, ids)
+    return (np.array(ids)[places] if all(isinstance(each, int) for each in ids) else places), id_space(ids)

@@ -1,0 +1,112 @@
+"""From what a user gives `Dataset` to checked rows, and from those to the same rows in other spaces."""
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import Space, spaces as gym_spaces
+
+from tfrl import nests, spaces
+from tfrl.data.sample_batch import SampleBatch
+from tfrl.datasets import episodes, trajectories
+from tfrl.datasets.guessing import infer_spaces
+from tfrl.datasets.logged_steps import LoggedSteps
+from tfrl.datasets.stream import DatasetStream, extremes, known_columns
+from tfrl.datasets.table_columns import gathered_columns
+from tfrl.datasets.validation import EPISODE_ID, KNOWN_COLUMNS, ColumnValidator, Spaces, check_names, id_column
+from tfrl.errors import DataError
+from tfrl.nests import Nest
+from tfrl.spaces.named import columns_of, table_space
+from tfrl.tables.features import Cells
+from tfrl.tables.observations import by_name, from_cells, holds_indices, with_ids
+from tfrl.tables.table import Table
+
+
+class ValidatedData(NamedTuple):
+    """Rows that have been checked against their spaces."""
+
+    rows: LoggedSteps | DatasetStream
+    stated: Spaces
+    guessed: list[str]  # The names of the spaces that nobody stated.
+
+
+def read(rows: Nest, observation_space: Space | None, action_space: Space | None) -> ValidatedData:
+    """Checks a user's `rows`, and guesses `observation_space` and `action_space` where they are None."""
+    given = observation_space, action_space
+    guessed = [name for name, space in zip(Spaces._fields, given, strict=True) if space is None]
+    if trajectories.holds_episodes(rows):
+        rows = trajectories.transitions_of(rows, drops_any_text=observation_space is not None)
+    if isinstance(rows, tf.data.Dataset):
+        source = known_columns(rows)
+        stated = infer_spaces(extremes(source) if guessed else {}, *given)
+        stream = DatasetStream(source, stated)
+        if stream.is_reordered and not {"new_obs", EPISODE_ID} & source.element_spec.keys():
+            raise DataError(
+                "The tf.data.Dataset gives other rows on each pass, so a row may not be followed by its next step. "
+                "Leave out its shuffle(): tfrl shuffles the rows itself. Or give new_obs, or an episode_id."
+            )
+        return ValidatedData(stream, stated, guessed)
+    named = rows if isinstance(rows, Mapping) else gathered_columns(Table(rows, "The data"), *given)
+    check_names(list(named))
+    columns = SampleBatch({name: named[name] for name in KNOWN_COLUMNS if name in named})
+    stated = infer_spaces(columns, *given)
+    steps = ColumnValidator(stated).steps(columns)
+    if "new_obs" not in columns and (spare := [name for name in named if name not in KNOWN_COLUMNS]):
+        _check_time(Table({name: named[name] for name in ("rewards", *spare)}, "The data"), spare, columns)
+    if len(steps) < len(columns["rewards"]):  # The actions in padding were never taken.
+        stated = infer_spaces(steps.columns, stated.observation_space, action_space)
+    return ValidatedData(steps, stated, guessed)
+
+
+def _check_time(table: Table, names: list[str], columns: SampleBatch) -> None:
+    """Raises if the spare columns `names` of `table` show that the rows of `columns` are out of order."""
+    follows = ~np.logical_or(columns["terminateds"], columns["truncateds"]).ravel()[:-1].astype(bool)
+    if EPISODE_ID in columns:
+        follows &= np.diff(id_column(columns[EPISODE_ID]).distinct()[0]) == 0
+    table.given("rewards")  # A spare column of another length is then left alone.
+    episodes.refuse_reversed_time(table, names, rows := np.flatnonzero(follows), rows + 1)
+
+
+def with_spaces(old: ValidatedData, observation_space: Space | None, action_space: Space | None) -> ValidatedData:
+    """The rows of `old` in another `observation_space` and `action_space`. None keeps a space."""
+    given = _named_like(old.stated.observation_space, observation_space), action_space
+    stated = Spaces(*(own if space is None else space for own, space in zip(old.stated, given, strict=True)))
+    guessed = [name for name, space in zip(Spaces._fields, given, strict=True) if space is None and name in old.guessed]
+    convert = functools.partial(_converted, old.stated, stated, ColumnValidator(stated))
+    if all(map(spaces.same, old.stated, stated)):
+        return ValidatedData(old.rows, stated, guessed)
+    rows = convert(old.rows) if isinstance(old.rows, LoggedSteps) else old.rows.converted(convert)
+    return ValidatedData(rows, stated, guessed)
+
+
+def _named_like(own: Space, space: Space | None) -> Space | None:
+    """`space`, which keeps the names of the table behind `own` if it is a vector that the features fill in order."""
+    columns = columns_of(own)
+    if not columns or not isinstance(space, gym_spaces.Box) or columns_of(space):
+        return space
+    if odd := [each.name for each in columns if each.vocabulary is not None or each.has_gaps]:
+        raise DataError(f"the feature {odd[0]!r} has categories or missing values, so it cannot be a part of {space}.")
+    if len(columns) != space.low.size:
+        raise DataError(f"it has {len(columns)} features, but {space} holds {space.low.size} numbers.")
+    return table_space(columns, space) if len(space.shape) == 1 and space.dtype.kind == "f" else space
+
+
+def _converted(old: Spaces, new: Spaces, validator: ColumnValidator, steps: LoggedSteps) -> LoggedSteps:
+    """Tables go by their names and ids, since two need not have the same categories."""
+    obs, actions, space = (
+        steps.observations,
+        with_ids(old.action_space, steps.columns["actions"]),
+        new.observation_space,
+    )
+    if not spaces.same(old.observation_space, space):
+        obs = by_name(old.observation_space, obs)
+        if columns_of(space) and isinstance(obs, dict):
+            obs = from_cells(space, Cells(columns_of(space), Table(obs, "The data")).arrays)
+        elif columns_of(old.observation_space) and not isinstance(space, gym_spaces.Dict):
+            obs = np.stack(list(obs.values()), 1)
+            obs = obs.reshape(len(obs), *space.shape) if isinstance(space, gym_spaces.Box) else obs
+    if any(holds_indices(leaf) for _, leaf in spaces.leaves(new.action_space)):
+        actions = nests.map_leaves(lambda leaf: leaf.astype(object), actions)  # Or integers would pass for indices.
+    return validator.converted(LoggedSteps(obs, steps.next_index, steps.episodes, steps.columns | {"actions": actions}))

@@ -1,0 +1,80 @@
+"""Reads a column of times as numbers that sort in time order. A date is never guessed."""
+
+import contextlib
+import datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tfrl.errors import DataError
+from tfrl.tables.column import Column
+
+# With a space for any separator.
+_ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%Y %b %d", "%d %b %Y", "%b %d %Y", "%Y %m", "%m %Y", "%b %Y")
+_SHORT_YEARS = ("%y %m %d", "%d %m %y", "%m %d %y", "%d %b %y", "%b %d %y")
+_DATES = (*_ORDERS, *_SHORT_YEARS, *(each.replace("%b", "%B") for each in _ORDERS if "%b" in each), "%Y%m%d", "")
+_CLOCKS = [
+    clock + zone
+    for clock in ("", "%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M%p", "%I:%M:%S%p")
+    for zone in ("", "%z", "UTC", "GMT")
+]
+_PARTS = r"(?s)^(?P<date>.*?)[T, ]*(?P<clock>\d{1,2}:\d\d.*|)$"
+_UNKNOWN = "that is no time in a known form. Give its time_format, as for strptime"
+_START = datetime.datetime(1900, 1, 1, tzinfo=datetime.UTC)  # The date that `strptime` gives a clock's time.
+
+
+def read_times(column: Column, time_format: str | None = None) -> np.ndarray:
+    """[N]: numbers that rise with the times in `column`, which may be numbers, dates, times or text.
+
+    Args:
+        column: The times.
+        time_format: For text, the format of `datetime.strptime`. By default any spelling that has only one reading.
+    """
+    column.refuse(column.is_blank(), "every row needs a time")
+    values = (column if time_format else column.typed()).plain()
+    if pa.types.is_temporal(values.type):
+        return values.cast(pa.int32() if values.type.bit_width == 32 else pa.int64()).to_numpy()
+    if time_format is not None:
+        return _read_each(column, values.cast(pa.string()), [time_format], f"that does not fit {time_format!r}")
+    column = Column(column.name, values, is_untyped=Column(column.name, values).is_text).typed()
+    if not column.is_text:
+        return read_times(column) if pa.types.is_temporal(column.values.type) else column.numbers(may_be_missing=False)
+    parts = pc.extract_regex(pc.utf8_trim_whitespace(values), _PARTS)
+    clocks = pc.replace_substring_regex(pc.struct_field(parts, "clock"), r"\s", "")
+    return _read_dates(column, pc.struct_field(parts, "date")) + _read_each(column, clocks, _CLOCKS, _UNKNOWN)
+
+
+def _parse(text: str, formats: list[str]) -> int | None:
+    """Microseconds, by the first of `formats` that fits."""
+    for each in formats:
+        with contextlib.suppress(ValueError):
+            time = datetime.datetime.strptime(text, each)
+            return (time.replace(tzinfo=time.tzinfo or datetime.UTC) - _START) // datetime.timedelta(microseconds=1)
+    return None
+
+
+def _read_each(column: Column, texts: pa.ChunkedArray, formats: list[str], problem: str) -> np.ndarray:
+    places, distinct = Column(column.name, texts).distinct()
+    times = [_parse(text.strip(), formats) for text in distinct.to_pylist()]
+    column.refuse(np.array([each is None for each in times])[places], problem)
+    return np.array(times, np.int64)[places]
+
+
+def _read_dates(column: Column, texts: pa.ChunkedArray) -> np.ndarray:
+    """All dates must fit one order of day, month and year, and no other that would make different dates of them."""
+    places, distinct = Column(column.name, texts).distinct()
+    dates = pc.utf8_trim_whitespace(pc.replace_substring_regex(distinct, r"[-/.,\s]+", " ")).to_pylist()
+    readings = {
+        each: [_parse(date, [each]) for date in dates] for each in _DATES if _parse(dates[0], [each]) is not None
+    }
+    whole = {tuple(times): each for each, times in readings.items() if None not in times}
+    if not whole:
+        best = min(readings.values(), key=lambda times: times.count(None), default=[None] * len(dates))
+        column.refuse(np.array([each is None for each in best])[places], _UNKNOWN)
+    if len(whole) > 1:
+        raise DataError(
+            f"The dates in the column {column.name!r}, such as {distinct[0].as_py()!r}, are ambiguous: they may be in "
+            f'the order {" or ".join(whole.values())}. Say which with time_format, as in "%d/%m/%Y".'
+        )
+    return np.array(next(iter(whole)), np.int64)[places]
