@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import tfrl
@@ -35,6 +36,33 @@ def test_with_an_environment_and_into_a_replay(cli):
     assert len(dqn.replay) == 50 + dqn.env_steps
 
 
+def test_from_a_table_and_on_with_no_flags(cli, monkeypatch):
+    days = [f"{day:02}/01/2026" for day in (3, 1, 2)]
+    log = {"shop": list("aaabbb"), "day": days * 2, "stock_kg": range(6), "city": "Ulm", "kg": [3, 1, 2] * 2}
+    pd.DataFrame(log | {"profit": range(6)}).to_csv("orders.csv", sep=";")
+    columns = "--data orders.csv --features stock_kg,city --action kg --reward profit --episode shop --time day"
+    assert "--time-format" in cli(f"train iql {columns}", 1)
+    line = f"train iql {columns} --time-format %d/%m/%Y --action-low -1 --action-high 9 {SMALL} --total-steps 2"
+    assert "4 transitions in 2 episodes" in cli(line)
+    monkeypatch.chdir("runs")
+    cli("train iql --out iql-orders.csv --resume --total-steps 3")
+    iql = tfrl.load("iql-orders.csv/checkpoint")
+    assert (iql.env_steps, iql.data.transitions()["obs"]["stock_kg"].tolist()) == (3, [1, 2, 4, 5])
+    assert (iql.policy.action_space.low.tolist(), iql.policy.action_space.high.tolist()) == ([-1], [9])
+
+
+def test_a_bandit_from_a_table(cli):
+    log = pd.DataFrame({"country": ["de", "de", "fr", "fr"], "item": ["hat", "bag"] * 2, "click": [1, 0, 0, 1]})
+    log.to_parquet("clicks.parquet")
+    line = "train linucb --data clicks.parquet --features country --action item --reward click --half-life 99 --out run"
+    assert "2 arms" in cli(line)
+    assert "--overwrite" in cli(line, 1)
+    policy = tfrl.load_policy("run/checkpoint")
+    assert policy.compute_actions(log[1:3], explore=False)[0].tolist() == ["hat", "bag"]
+    assert isinstance(policy.exploration, tfrl.exploration.UpperConfidenceBound) and policy.config.half_life == 99
+    assert Path("run/saved_model/saved_model.pb").exists()
+
+
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
@@ -42,6 +70,10 @@ def test_with_an_environment_and_into_a_replay(cli):
         ("train bc --data missing", 1, "does not exist"),
         ("train bc --data missing --eval-every 5", 1, "needs an environment"),
         ("train bc CartPole-v1 --data missing --patience 5", 1, "need --eval-every"),
+        ("train bc --data log.csv --features x", 2, "needs --data, --features, --action and --reward"),
+        ("train lints --data log.csv", 2, "needs --data, --features"),
+        ("train lints --data log.csv --features x --action a --reward r --time t", 2, "--time is not for a bandit"),
+        ("train lints --data log.csv --features x --action a --reward r --resume", 1, "takes no --resume"),
         ("record --out data", 2, "either PATH or --random"),
         ("record --random --out data", 2, "needs --env"),
     ],

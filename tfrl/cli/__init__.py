@@ -62,4 +62,5 @@ def _overview(words: list[str]) -> int:
 def _in_terms_of_flags(message: str) -> str:
     """Rewrites the library's advice to pass a keyword argument as advice to pass a flag."""
     message = re.sub(r"\b([Pp]ass) policy_class=", r"\1 --policy-class MODULE:", message)
+    message = message.replace("its time_format", "its --time-format").replace("with time_format", "with --time-format")
     return re.sub(r"\b([Pp]ass) (env|data)=", r"\1 --\2 ", message)

@@ -5,12 +5,13 @@ import contextlib
 import re
 import signal
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import tfrl
 from tfrl import backend, migrations, registry
 from tfrl.callbacks import Callback, EarlyStopping, Evaluate
-from tfrl.cli import config_flags, console
+from tfrl.cli import config_flags, console, table_flags
 from tfrl.cli.autosave import Autosave, GracefulStop, RunFolder, handling_signals
 from tfrl.cli.console import Parser, note, number, say
 from tfrl.cli.multi_seed import MultiSeedRun
@@ -18,7 +19,7 @@ from tfrl.config import Config, files
 from tfrl.errors import CheckpointError, ConfigError, suggest
 from tfrl.metrics import Results, readable
 from tfrl.storage import checkpoint
-from tfrl.storage.paths import locate
+from tfrl.storage.paths import AnyPath, locate
 from tfrl.storage.state import Json
 from tfrl.training import presets
 
@@ -41,6 +42,7 @@ def _parser() -> Parser:
             "tfrl train ppo Acrobot-v1 --out runs/acrobot --lr 1e-3 --model.fcnet-hiddens 128 128",
             "tfrl train ppo CartPole-v1 --out runs/cartpole --resume --total-steps 200_000",
             "tfrl train iql --data logs.h5 --out runs/iql",
+            "tfrl train iql --data orders.csv --features stock --action kg --reward profit --episode shop --time day",
         ],
     )
     parser.add_argument("algorithm", metavar="ALGO", nargs="?", help=f"One of {', '.join(_ALGORITHMS)}.")
@@ -94,6 +96,7 @@ def _parser() -> Parser:
         metavar="STEPS",
         help="Stop once that return has not risen for so long.",
     )
+    table_flags.add(parser)
     return parser
 
 
@@ -103,6 +106,8 @@ def train(words: list[str]) -> int:
     folder = _run_folder(args)
     if args.seeds:
         return MultiSeedRun(words, args.seeds, folder).run()
+    if args.bandit_log is not None:
+        return _fit_bandit(args, config, folder)
     if args.resume:
         args, config = _parse(words, folder.saved_flags())
         folder = _run_folder(args)
@@ -141,10 +146,11 @@ def _parse(words: list[str], saved: Json | None = None) -> tuple[argparse.Namesp
     """The arguments, and the algorithm's default config. The `saved` flags of a run that resumes are the defaults.
 
     Beside the parser's own, the arguments hold `algorithm_class`, `is_offline`, the fields of the config file and of
-    the flags as `layers`, and the `env`, `data` and `log_dir` that any of those names.
+    the flags as `layers`, and the `env`, `data` and `log_dir` that any of those names. For a bandit that
+    learns from a table, `bandit_log` holds the arguments of `from_logs`.
     """
     parser, name = _parser(), _find_algorithm(words)
-    options = Config.options
+    options, is_bandit = Config.options, name in ("LinUCB", "LinTS")
     title = "config fields of most algorithms (`tfrl train ALGO --help` has all of one's, with defaults)"
     if name is not None:  # The algorithm and the policy class decide which flags there are.
         backend.load_tensorflow()
@@ -152,6 +158,8 @@ def _parse(words: list[str], saved: Json | None = None) -> tuple[argparse.Namesp
         config = algorithm_class.get_default_config()
         config.training(policy_class=_find_policy_class(words) or algorithm_class.policy_class)
         options, title = config.options, f"config fields of {name}"
+    if is_bandit:
+        parser.flag("--data", metavar="PATH", help="A CSV or Parquet table of logged decisions, in place of ENV.")
     if "-h" in words or "--help" in words:
         config_flags.add_help(parser, options, title, defaults=name is not None)
         parser.print_help()
@@ -185,7 +193,11 @@ def _parse(words: list[str], saved: Json | None = None) -> tuple[argparse.Namesp
     from_file = config_flags.nested(files.read(args.config)) if args.config else {}
     args.algorithm_class, args.is_offline = algorithm_class, issubclass(algorithm_class, tfrl.OfflineAlgorithm)
     args.layers, fields = [from_file, flags], from_file | flags
-    args.env, args.data = args.env_id or args.env or from_file.get("env"), fields.get("data")
+    args.env, data = args.env_id or args.env or from_file.get("env"), args.data if is_bandit else fields.get("data")
+    table = table_flags.read(parser, args, data, is_bandit)
+    args.data, args.bandit_log = _data_path(data), table if is_bandit else None
+    if table is not None and not is_bandit:
+        flags["data"] = table
     args.log_dir = options["log_dir"].check(
         fields.get("log_dir", (saved or {}).get("log_dir") or config.log_dir), "log_dir"
     )
@@ -193,6 +205,10 @@ def _parse(words: list[str], saved: Json | None = None) -> tuple[argparse.Namesp
         raise ConfigError(f"env must be a Gymnasium id, not {args.env!r}.")
     console.allow_local_module(args.env)
     return args, config
+
+
+def _data_path(data: object) -> object:
+    return data.get("table") if isinstance(data, dict) else data
 
 
 def _algorithm_named(word: str) -> str | None:
@@ -241,12 +257,7 @@ def _start(args: argparse.Namespace, config: Config, folder: RunFolder) -> "tfrl
         source = f"the preset {env}" if preset else f"{source} (it has no preset for this task)"
         env = preset["env"] if preset else env  # A preset may have a short name for its environment.
     _configure(config, [preset or {}, *args.layers, {"env": env}], folder)
-    earlier = folder.earlier_run()
-    if earlier and not args.overwrite:
-        raise CheckpointError(
-            f"{next(iter(earlier)).parent} already holds a run. Go on with it with --resume, replace it with "
-            "--overwrite, or choose another --out."
-        )
+    earlier = _earlier_run(args, folder)
     _check_can_evaluate(args, env)
     algorithm = args.algorithm_class(config=config)
     for part, remove in earlier.items():  # Only now, so that a mistyped command costs no earlier run.
@@ -255,6 +266,35 @@ def _start(args: argparse.Namespace, config: Config, folder: RunFolder) -> "tfrl
     if args.is_offline:
         say(str(algorithm.data))
     return algorithm
+
+
+def _earlier_run(args: argparse.Namespace, folder: RunFolder) -> dict[AnyPath, Callable[[AnyPath], None]]:
+    earlier = folder.earlier_run()
+    if earlier and not args.overwrite:
+        raise CheckpointError(
+            f"{next(iter(earlier)).parent} already holds a run. Go on with it with --resume, replace it with "
+            "--overwrite, or choose another --out."
+        )
+    return earlier
+
+
+def _fit_bandit(args: argparse.Namespace, config: Config, folder: RunFolder) -> int:
+    """Fits a bandit on a table at once, so that there are no steps to log, evaluate or resume."""
+    unused = [console.dashed(f"--{name}") for name in _changed_flags(args, (*_SAVED_FLAGS, "preset", "resume"))]
+    for name in unused + ["ENV"] * bool(args.env):
+        raise ConfigError(f"A bandit fits all of --data at once, so it takes no {name}.")
+    for layer in args.layers:
+        config_flags.apply(config, layer)
+    earlier, log = _earlier_run(args, folder), dict(args.bandit_log)
+    policy = config.policy_class.from_logs(log.pop("table"), **log, config=config)
+    for part, remove in earlier.items():
+        remove(part)
+    policy.save(folder.checkpoint)
+    policy.export_model(folder.saved_model)
+    say(f"Fitted {args.algorithm_class.__name__} on {args.data}, with {len(policy.arm_ids()):,} arms.")
+    say(f"Checkpoint: {folder.checkpoint}")
+    say(f"SavedModel: {folder.saved_model}")
+    return 0
 
 
 def _resume(args: argparse.Namespace, config: Config, folder: RunFolder) -> "tfrl.Algorithm":
@@ -281,7 +321,8 @@ def _resume(args: argparse.Namespace, config: Config, folder: RunFolder) -> "tfr
         folder.checkpoint, args.env, policy_class=policy_class, keep_replay=args.keep_replay, **changes
     )
     steps, total = algorithm.env_steps, algorithm.config.total_steps
-    say(f"Resuming {name} on {env or algorithm.config.get('data')} at step {steps:,}, with the checkpoint's settings.")
+    task = env or _data_path(algorithm.config.get("data"))
+    say(f"Resuming {name} on {task} at step {steps:,}, with the checkpoint's settings.")
     if steps >= total:
         say(f"It has done its {total:,} steps already. To train further, raise --total-steps.")
     return algorithm
