@@ -110,7 +110,7 @@ class LogSchema:
             fields = json.loads(np.asarray(array).tobytes())
             columns = {key: [ColumnSpec(**each) for each in fields[key]] for key in ("columns", "item_columns")}
             return cls(**fields | columns)
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, RecursionError, TypeError, ValueError) as error:
             raise CheckpointError(f"The saved description of the bandit's table is damaged: {error!r}.") from None
 
 
