@@ -195,6 +195,19 @@ def test_a_bandit_does_not_answer_more_candidates_than_its_floor_allows(tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["model", *EDGES])
+def test_in_a_tables_column_nan_is_missing_and_infinity_is_bad(tmp_path, name):
+    x = np.random.default_rng(0).normal(size=60)
+    log = {"x": np.where(x > 1, np.nan, x), "item": 7 + np.arange(60) % 2, "reward": x * (np.arange(60) % 2)}
+    policy = tfrl.BanditTFPolicy.from_logs(log, features=["x"], action="item", reward="reward")
+    asked = np.array([-1, 0.9, np.nan])
+    reply = by_row(policy, tmp_path / name, {"obs_x": np.append(asked, [np.inf, 1e200])})
+    assert reply["valid"].tolist() == [True, True, True, False, False]
+    live = policy.compute_actions({"x": asked}, explore=False)[0].tolist()
+    assert reply["actions"].tolist() == live + [-1 if name == "model" else 7] * 2 and live[:2] == [7, 8]
+
+
+@pytest.mark.slow
 def test_a_saved_model_that_a_user_converts_keeps_its_checks(tmp_path):
     through(lambda x: x * [1.0, 2.0, 3.0]).export_model(tmp_path / "model")
     inputs = {"obs_x": np.float32([[np.nan], [1]]), "obs_action_mask": np.int8([[0, 0, 1], [1, 1, 0]])}

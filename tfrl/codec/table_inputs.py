@@ -54,7 +54,7 @@ class TableInputs:
 
 def gather_ids(names: np.ndarray, indices: tf.Tensor) -> tf.Tensor:
     """The ids at `indices` of `names`, which are from `id_array`. A negative index is no choice."""
-    return tf.gather(tf.constant(names), tf.where(indices < 0, len(names) - 1 + 0 * indices, indices))
+    return tf.gather(tf.constant(names), tf.where(indices < 0, tf.cast(len(names) - 1, indices.dtype), indices))
 
 
 def _made_up(column: ColumnSpec, size: int, rng: np.random.Generator) -> np.ndarray:

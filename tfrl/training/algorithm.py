@@ -336,7 +336,10 @@ class Algorithm:
         return [(int(each.parts.learner.num_updates), int(each.timestep)) for each in self.policies.values()]
 
     def export(self, path: PathLike, **options: object) -> None:
-        """The same as `policy.export_model`, with its `options`. Several policies each go to `path/<id>`."""
+        """The same as `policy.export_model`, with its `options`.
+
+        Several policies each go to `path/<id>`, or from a version such as `models/1` to `models/<id>/1`.
+        """
         if self._writes:
             write_each({name: each.export_model for name, each in self.policies.items()}, path, **options)
 
