@@ -21,9 +21,10 @@ slow = pytest.mark.slow
 
 
 @slow
-def test_small_features_warn():
-    with pytest.warns(UserWarning, match="small scale.*lambda_.*from_logs"):
-        linear_regret(days=1, scale=0.01)
+def test_features_too_small_for_the_penalty_warn():
+    for scale, lambda_ in ((0.01, 1), (1e-9, None)):
+        with pytest.warns(UserWarning, match="small scale.*penalty.*from_logs"):
+            linear_regret(days=1, scale=scale, config={"model": {"lambda_": lambda_}})
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*small scale")
         learn(bandit(box(300), 2), np.eye(300), np.zeros(300, int), np.ones(300))

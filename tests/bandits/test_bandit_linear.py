@@ -7,7 +7,7 @@ from bandit_support import TS, UCB, after_99_rewards, bandit, box, learn, mean_a
 from gymnasium import spaces
 
 import tfrl
-from tfrl.bandits import linear, ridge as ridge_module
+from tfrl.bandits import ridge as ridge_module, thompson
 from tfrl.graph import compilation
 
 pytestmark = quiet
@@ -107,8 +107,8 @@ def test_item_models_match_the_regression_on_explicit_products(has_user):
 
     (obs, x), arms, rewards = requests(30, 7), rng.integers(7, size=30), rng.normal(size=30)
     space = ITEMS if has_user else spaces.Dict({"item": box(4, 3)})
-    ucb, thompson = (bandit(space, 4, kind, alpha=1.5) for kind in (UCB, TS))
-    for policy in (ucb, thompson):
+    ucb, sampler = (bandit(space, 4, kind, alpha=1.5) for kind in (UCB, TS))
+    for policy in (ucb, sampler):
         learn(policy, obs, arms, rewards)
     theta, factor = fit = ridge(x[np.arange(30), arms], rewards, np.ones(30))
     query, x = requests(3, 5)
@@ -117,19 +117,19 @@ def test_item_models_match_the_regression_on_explicit_products(has_user):
     np.testing.assert_allclose(ucb.model(query), mean + 1.5 * width, atol=1e-9)
     draws = theta[:, None] + 1.5 * np.linalg.solve(factor, rng.normal(size=(len(theta), 40_000)))
     odds = np.eye(5)[(x @ draws).argmax(1)].mean(1)
-    np.testing.assert_allclose(thompson.action_probabilities(query), odds, atol=0.03)
-    scores = thompson.model({key: np.repeat(part[:1], 20_000, 0) for key, part in query.items()})
+    np.testing.assert_allclose(sampler.action_probabilities(query), odds, atol=0.03)
+    scores = sampler.model({key: np.repeat(part[:1], 20_000, 0) for key, part in query.items()})
     np.testing.assert_allclose(np.std(scores, 0), 1.5 * width[0], rtol=0.05)
 
 
 def test_odds_of_independent_normal_scores():
-    odds = linear.probability_of_largest(tf.constant([[1.0, 0]], tf.float64), tf.ones([1, 2], tf.float64), None)
+    odds = thompson.probability_of_largest(tf.constant([[1.0, 0]], tf.float64), tf.ones([1, 2], tf.float64), None)
     np.testing.assert_allclose(odds, [[0.760250, 0.239750]], atol=1e-5)
     rng = np.random.default_rng(0)
     mean, std = 0.3 * rng.normal(size=(6, 8)), 10 ** rng.uniform(-4, 0.5, (6, 8))
     std[0], std[1, :4], mean[2], mask = 0, 0, 1e6 + 1e-3 * mean[2], rng.random((6, 8)) < 0.8
     draws = np.where(mask, mean + std * rng.normal(size=(50_000, 6, 8)), -np.inf).argmax(2)
-    odds = linear.probability_of_largest(tf.constant(mean), tf.constant(std), tf.constant(mask)).numpy()
+    odds = thompson.probability_of_largest(tf.constant(mean), tf.constant(std), tf.constant(mask)).numpy()
     np.testing.assert_allclose(odds, np.eye(8)[draws].mean(0), atol=0.01)
     assert not odds[~mask].any()
 

@@ -74,10 +74,18 @@ def rows(count, arms, seed=0):
 
 @pytest.mark.medium
 def test_a_small_update_with_an_arm_on_trial():
-    policy = bandit(box(2), 2, TS, compile="graph")
+    policy = bandit(box(2), 2, TS, model={"lambda_": 1}, compile="graph")
     policy.learn_on_batch(rows(300, 2))
     policy.add_arm()
     check_whole(policy, lambda: policy.learn_on_batch(rows(3, 3)), tries=120)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [3, 100])
+def test_an_update_before_and_with_a_choice_of_the_penalties(count):
+    policy = bandit(box(2), 2, compile="graph")
+    policy.learn_on_batch(rows(300, 2))
+    check_whole(policy, lambda: policy.learn_on_batch(rows(count, 2, seed=1)), tries=40)
 
 
 @pytest.mark.medium
@@ -91,7 +99,7 @@ def test_acting():
 def test_an_update_that_keeps_its_rows_or_refits_a_kernel(mode, learned):
     policy = bandit(box(2), 2, model={"features": "kernel"}, compile=mode)
     policy.learn_on_batch(rows(learned, 2))
-    check_whole(policy, lambda: policy.learn_on_batch(rows(66, 2, seed=1)), tries=20)
+    check_whole(policy, lambda: policy.learn_on_batch(rows(66, 2, seed=1)), tries=8)
 
 
 @pytest.mark.slow

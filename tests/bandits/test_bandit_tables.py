@@ -43,8 +43,8 @@ def policy():
     return fitted(log())
 
 
-def test_scores_are_the_regression_on_columns_encoded_by_hand(policy):
-    frame = log()
+def test_scores_are_the_regression_on_columns_encoded_by_hand():
+    policy = fitted(frame := log(), model={"lambda_": 1})
     age = frame.age.to_numpy()
     numbers = [np.nan_to_num((age - np.nanmean(age)) / np.nanstd(age)), 2 * (frame.member - frame.member.mean())]
     x = with_one(np.column_stack([*numbers, np.isnan(age), pd.get_dummies(frame.country, dummy_na=True)]).astype(float))

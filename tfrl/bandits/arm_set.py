@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl.bandits.ridge import BayesianRidge, RewardLevel
+from tfrl.bandits.ridge import BayesianRidge, Prior, RewardLevel
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.serialization import discrete
 
@@ -70,21 +70,25 @@ class ArmSet:
         self._entries[arms, _ROWS_LEFT] = rows
         self._update_masks()
 
-    def count_trials(self, arms: np.ndarray, shortfalls: np.ndarray) -> None:
+    def count_trials(self, arms: np.ndarray, shortfalls: np.ndarray) -> bool:
         """Counts learned rows towards trials. A trial ends when its rows are in, or once it clearly loses reward.
 
         Args:
             arms: Each row's zero-based arm, [B].
             shortfalls: How far each row's reward is below the mean reward, in typical prediction errors, [B].
+
+        Returns:
+            Whether a trial has ended with rewards that are clearly below or above the mean.
         """
         entries, was_on_trial = self._entries, self.is_on_trial
         rows, short = (np.bincount(arms, each, len(entries)) for each in (None, shortfalls))
         entries[was_on_trial, _ROWS_LEFT:] += np.column_stack([-rows, rows, short])[was_on_trial]
-        is_losing = entries[:, _SHORTFALL] > _STOP_THRESHOLD * np.sqrt(entries[:, _ROWS_SEEN] + 10)
-        is_over = is_losing | (entries[:, _ROWS_LEFT] <= 0)
+        deviations = entries[:, _SHORTFALL] / np.sqrt(entries[:, _ROWS_SEEN] + 10)
+        is_over = (deviations > _STOP_THRESHOLD) | (entries[:, _ROWS_LEFT] <= 0)
         entries[is_over, _ROWS_LEFT:] = 0
         if (is_over & was_on_trial).any():
             self._update_masks()
+        return bool((abs(deviations[is_over]) > _STOP_THRESHOLD).any())
 
     def _update_masks(self) -> None:
         num_removed, has_trials = int(self.is_removed.sum()), bool(self.is_on_trial.any())
@@ -140,7 +144,7 @@ def _resized_mask(mask: gym_spaces.Space, num_arms: int) -> gym_spaces.Space:
 
 
 def cold_start(ridge: BayesianRidge, level: RewardLevel, new: np.ndarray, is_peer: np.ndarray) -> float:
-    """Starts new arms at the mean coefficients of the trained ones, by empirical Bayes.
+    """Starts new arms at the mean coefficients of the trained ones, where a given penalty lets arms share none.
 
     The start is held as firmly as some number of typical rows would hold it. That number is chosen so that a new arm's
     uncertainty is `_SPREAD_FACTOR` times the spread between its peers.
@@ -176,5 +180,5 @@ def cold_start(ridge: BayesianRidge, level: RewardLevel, new: np.ndarray, is_pee
     theta[new], tallies[new] = mean, [rows, rows * noise]
     for variable, value in ((ridge.root, root), (ridge.theta, theta), (ridge.tallies, tallies)):
         variable.assign(value)
-    level.pull.assign(level.pull_of(ridge.root.value))
+    level.pull.assign(level.pull_of(ridge.root.value, Prior(ridge.penalty**0.5, level.prior_mean())))
     return float(max(rows, ridge.size))

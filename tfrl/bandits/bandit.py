@@ -218,7 +218,7 @@ class Bandit(Scores[ConfigT]):
     ) -> LearnResult:
         """Adds logged decisions to the regression: all of them, or after an error none.
 
-        The fit is exact, so it does not matter how rows are split into batches. Only `half_life` minds their order.
+        The fit is exact. How rows are split into batches only decides when the penalties are chosen anew.
 
         Args:
             batch: `obs`, `actions`, `rewards` and optional `weights`. For slates, `actions` and `rewards` are [B, k].
@@ -238,7 +238,7 @@ class Bandit(Scores[ConfigT]):
                     self.__add_arms(grown)
                 return regression.fit(rows, regret)
 
-            if grown is None and regression.is_atomic(len(rows["rewards"])):
+            if grown is None and regression.is_atomic(rows):
                 result = self.__turns.run(learn, regression.repair_for(rows, regret))
             else:
                 result = self.__all_or_nothing(learn)

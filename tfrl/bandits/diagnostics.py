@@ -82,8 +82,8 @@ class ScaleChecker:
             if self._rows >= _ENOUGH_ROWS and sums[0] < _SMALL_SCALE * self._lambda * sums[1]:
                 warnings.warn(
                     f"The features in {spaces.describe('obs', path)} are on a small scale: a row's length is about "
-                    f"{(sums[0] / sums[1]) ** 0.5:.2g}, so the penalty lambda_={self._lambda:g} slows learning. "
-                    'Standardise them, lower model["lambda_"], or use BanditTFPolicy.from_logs, which scales them.',
+                    f"{(sums[0] / sums[1]) ** 0.5:.2g}, so the penalty of {self._lambda:g} slows learning. "
+                    "Standardise them, or use BanditTFPolicy.from_logs, which does.",
                     stacklevel=6,
                 )
 

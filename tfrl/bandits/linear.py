@@ -3,19 +3,18 @@
 LinUCB: Li et al. 2010, arXiv:1003.0146. Linear Thompson sampling: Agrawal and Goyal 2013, arXiv:1209.3352.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import ClassVar, Self, TypeAlias
 
 import keras
-import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 from numpy.typing import ArrayLike
 
 from tfrl import nests, spaces
 from tfrl.bandits.encoding import ITEM_KEY
+from tfrl.bandits.learned_prior import LearnedPrior
 from tfrl.bandits.linear_features import (
     ArmFeaturizer,
     CatalogueSpace,
@@ -24,7 +23,8 @@ from tfrl.bandits.linear_features import (
     float64,
     parse_features,
 )
-from tfrl.bandits.ridge import BayesianRidge, RewardLevel
+from tfrl.bandits.ridge import BayesianRidge, Prior, RewardLevel
+from tfrl.bandits.thompson import mask_scores, normal_points, probability_of_largest
 from tfrl.codec.features import without_mask
 from tfrl.config.options import Option, check_keys
 from tfrl.errors import ConfigError
@@ -37,11 +37,11 @@ from tfrl.nests import Columns, Nest
 Values: TypeAlias = tf.Tensor | ArrayLike
 
 TIE = 1e-14  # Relative. A matrix product may round the scores of equal arms differently.
-NODES = 64  # Of the numerical integration for Thompson sampling.
-_REACH = 5.5  # Standard deviations beyond which a normal density counts as 0.
 
 LINEAR_OPTIONS = {
-    "lambda_": Option(1.0, "The ridge penalty. Without one, the first matrices would be singular.", float, above=0),
+    "lambda_": Option(
+        None, "The ridge penalty. None: chosen by the evidence, or 1 with a fixed alpha.", float | None, above=0
+    ),
     "intercept": Option(True, "Add a constant feature.", bool),
     "features": Option(
         None, 'What the regression is on: None for the observation, "kernel", or a Keras model.', parse=parse_features
@@ -53,11 +53,6 @@ LINEAR_OPTIONS = {
 }
 ALPHA = Option(None, kind=float | None, low=0)
 _MANY_ROWS = 256  # From here on, float32 is worth the check of its accuracy.
-
-
-def mask_scores(scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    """Sets forbidden arms to -inf. Scores are in the rewards' units, so no finite number is surely low enough."""
-    return scores if mask is None else tf.where(mask, scores, tf.constant(-math.inf, scores.dtype))
 
 
 class ArmDistribution(Categorical):
@@ -84,49 +79,6 @@ class ArmDistribution(Categorical):
     def allowed(self) -> tf.Tensor:
         """[B, K]: 1 for each arm that may be chosen, and 0 for the rest."""
         return tf.ones_like(self.inputs) if self.mask is None else tf.cast(self.mask, tf.float64)
-
-
-def probability_of_largest(mean: tf.Tensor, std: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    """The probability that each allowed one of K independent normal scores is the largest. All are [B, K]."""
-    mask = tf.ones_like(mean, tf.bool) if mask is None else mask
-    return in_chunks(_integrate, size_of(mean, 1) * NODES, mean, std, mask)
-
-
-def _integrate(mean: tf.Tensor, std: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """The integral over t of density_k(t) x product over the other arms of P(score < t), by the midpoint rule.
-
-    The largest score is above the largest lower limit, `low`, so each arm matters only from there to at most
-    2 `_REACH` of its own deviations further. Nodes whose spacing grows with their distance from `low` therefore
-    resolve a well-known arm and an untried one at once.
-    """
-    mean -= tf.reduce_max(mask_scores(mean, mask), 1, keepdims=True)
-    unit = tf.reduce_max(tf.where(mask, std, 0.0), 1, keepdims=True) + 1e-150
-    mean, std = mean / unit, tf.maximum(std / unit, 1e-6)  # A score that is certain has no density.
-    mean = mask_scores(mean, mask)
-    low = tf.reduce_max(mean - _REACH * std, 1, keepdims=True)
-    span = mean + _REACH * std - low
-    matters = span > 0
-    finest = _REACH * tf.reduce_min(tf.where(matters, std, 1.0), 1, keepdims=True)
-    stretch = tf.math.log1p(tf.reduce_max(span, 1, keepdims=True) / finest) * ((np.arange(NODES) + 0.5) / NODES)
-    # From here on all numbers are moderate, and float32 is several times as fast.
-    start, slope = (tf.cast(tf.where(matters, part / std, 40.0), tf.float32) for part in (low - mean, finest))
-    growth = tf.exp(tf.cast(stretch, tf.float32))[:, None]  # [B, 1, nodes]
-    z = tf.minimum(start[..., None] + slope[..., None] * (growth - 1), 10.0) * 0.5**0.5  # [B, K, nodes]
-    below = tf.maximum(tf.math.erfc(-z), 1e-9)
-    all_below = tf.reduce_prod(0.5 * below, 1, keepdims=True)
-    probs = slope * tf.reduce_sum(tf.exp(-z * z) / below * (all_below * growth), 2)
-    probs = tf.where(matters, tf.cast(probs, tf.float64), 0.0)
-    return probs / tf.reduce_sum(probs, 1, keepdims=True)
-
-
-@functools.lru_cache(maxsize=4)
-def normal_points(size: int) -> np.ndarray:
-    """1,023 fixed points [1023, size] that cover a standard normal more evenly than random ones would."""
-    # Short Sobol sequences repeat themselves in their later dimensions, so those come from a Latin hypercube.
-    with tf.init_scope():
-        even = tf.math.ndtri(tf.math.sobol_sample(min(size, 32), 1023, dtype=tf.float64)).numpy()
-    rest = np.random.default_rng(0).permuted(np.repeat(even[:, :1], size - even.shape[1], 1), axis=0)
-    return np.concatenate([even, rest], 1) / even[:, 0].std()
 
 
 class LinearModel(SaveableModule):
@@ -158,11 +110,13 @@ class LinearModel(SaveableModule):
         super().__init__(observation_space, action_space, settings, arguments={"alpha": alpha}, dtype="float64")
         self._fixed_alpha = ALPHA.check(alpha, "exploration_config.alpha")
         self.featurizer = featurizer = self._featurizer_class(without_mask(observation_space), action_space, settings)
-        shape = featurizer.count, featurizer.size, settings["lambda_"]
-        # Checkpoints find variables by position, so these three must keep their order.
-        self.ridge = BayesianRidge(*shape)
+        shape, lambda_, intercept = (featurizer.count, featurizer.size), settings["lambda_"], settings["intercept"]
+        # Checkpoints find variables by position, so these four must keep their order.
+        self.ridge = BayesianRidge(*shape, lambda_ or 1.0)
         self.features = featurizer.features
-        self.level = RewardLevel(*shape, settings["intercept"], alpha is None) if featurizer.may_have_level else None
+        has_level = featurizer.may_have_level or lambda_ is None
+        self.level = RewardLevel(*shape, intercept, alpha is None) if has_level else None
+        self.learned_prior = LearnedPrior(featurizer.factors, intercept) if lambda_ is None else None
         self.on_trial: Callable[[], tf.Tensor | None] = lambda: None  # A policy sets it to `ArmSet.on_trial`.
         self.is_refitted = False  # Whether a policy refits `features`. A model alone cannot.
         self.built = True
@@ -203,13 +157,21 @@ class LinearModel(SaveableModule):
         if isinstance(self.observation_space, CatalogueSpace) and ITEM_KEY in given:  # A refit's rows bring their own.
             obs[ITEM_KEY] = float64(given[ITEM_KEY])
         weights = None if weights is None else float64(weights)
-        arms = tf.cast(arms, tf.int32)
+        arms, learned = tf.cast(arms, tf.int32), self.learned_prior
 
         def features(rows: slice) -> tf.Tensor:
-            return self.featurizer.played(nests.map_leaves(lambda leaf: leaf[rows], obs), arms[rows])
+            x = self.featurizer.played(nests.map_leaves(lambda leaf: leaf[rows], obs), arms[rows])
+            return x if learned is None else learned.measure(x)
 
         index = arms if self.ridge.count > 1 else tf.zeros_like(arms)
-        return self.ridge.fit(features, rewards, index, weights, None if self.has_fixed_alpha else self.level)
+        level = None if self.has_fixed_alpha else self.level
+        baseline = tf.zeros([self.ridge.size], tf.float64) if level is None else level.prior_mean()
+        if learned is None:
+            return self.ridge.fit(features, rewards, index, weights, Prior(self.ridge.penalty**0.5, baseline), level)
+        ends = tf.identity(learned.ends.value)
+        is_finite = self.ridge.fit(features, rewards, index, weights, learned.around(baseline), level)
+        learned.count(is_finite, tf.reduce_sum(tf.ones_like(rewards) if weights is None else weights), ends)
+        return is_finite
 
     def _bonus(self, obs: Nest) -> tf.Tensor:
         """The uncertainty that exploration uses. It is 0 for an arm on trial, which has a fixed share instead."""

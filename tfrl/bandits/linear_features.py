@@ -180,6 +180,7 @@ class Featurizer:
 
     count: int
     size: int
+    factors: tuple[int, ...]  # Its features are all products of one from each of these many.
     may_have_level: bool
     features: KernelFeatures | NetworkFeatures | None = None
 
@@ -222,6 +223,7 @@ class ArmFeaturizer(Featurizer):
                 raise ConfigError(f"model.features must give one tensor [batch, F], not {self.features.shapes}.")
             width = math.prod(self.features.shapes[0])
         self.size = width + self._intercept
+        self.factors = (self.size,)
 
     def context(self, obs: Nest, losses: Losses = None) -> tf.Tensor:
         """The features [B, D] that all arms share."""
@@ -264,7 +266,7 @@ class ItemFeaturizer(Featurizer):
         self.has_users = user > 0
         self.shares_items = self.catalogue is not None and self.has_users
         self.user_size, self.item_size = user + self._intercept if user else 1, item + self._intercept
-        self.size = self.user_size * self.item_size
+        self.size, self.factors = self.user_size * self.item_size, (self.user_size, self.item_size)
 
     def _adopt(self, network: keras.Layer, lists: Nest) -> tuple[int, int]:
         """Wraps a Keras model, which takes lists [B, K, d] or a row for each item. Returns (user, item) widths."""

@@ -88,16 +88,16 @@ class Refitter:
     def _replay(self) -> None:
         """Rebuilds the regressions in the new features."""
         model, arm_set = self._model, self._codec.arm_set
-        model.ridge.clear()
-        if model.level is not None:
-            model.level.clear()
+        for part in (model.ridge, model.level, model.learned_prior):
+            if part is not None:
+                part.clear()
         if not self._pieces:
             return
         kept = self._unflattened(self._kept())
         # Arms on trial start from the others again, in the new features, and their own rows come after that.
         is_later = arm_set.is_on_trial[kept.arms]
         self._fit(take_rows(kept, ~is_later))
-        if model.level is not None and arm_set.has_trials:
+        if model.level is not None and model.learned_prior is None and arm_set.has_trials:
             cold_start(model.ridge, model.level, np.flatnonzero(arm_set.is_on_trial), arm_set.is_established)
         self._fit(take_rows(kept, is_later))
 

@@ -21,6 +21,7 @@ from tfrl.bandits.diagnostics import (
     hash_rows,
 )
 from tfrl.bandits.encoding import BanditCodec, take_rows
+from tfrl.bandits.learned_prior import SMALLEST_SCALE, LearnedPrior
 from tfrl.bandits.linear import LinearModel
 from tfrl.bandits.linear_features import NetworkFeatures
 from tfrl.bandits.log_schema import SCHEMA_KEY
@@ -39,12 +40,14 @@ OVERFLOW_ADVICE = "Scale the features and rewards down: their squares must fit f
 # In a bandit's state.
 _NOT_VARIABLES = (REGRET, ARM_SET_KEY, SCHEMA_KEY, COLUMN_ORDER_KEY, EXTREMES_KEY, FINGERPRINTS_KEY)
 _HASHED_AT_ONCE = 2**15  # Rows.
+_LONGEST_TRIAL = 0.25  # As a share of the rows of a typical arm.
 
 
 class Regression:
     """Runs the compiled update of a policy's `LinearModel`, and all that goes with it in Python.
 
-    That is: clipping rewards, warning of suspect rows, refitting non-linear features, and starting new arms.
+    That is: clipping rewards, warning of suspect rows, refitting non-linear features, choosing the penalties,
+    and starting new arms.
     """
 
     def __init__(self, parts: Parts, codec: BanditCodec, calls: CompiledCalls) -> None:
@@ -52,8 +55,10 @@ class Regression:
         config, model = parts.config, self._model
         self._reward_range, self._half_life = config.get("reward_range"), config.get("half_life")
         self._outliers, self._fingerprints = OutlierDetector(), Fingerprints()
-        is_scaled = isinstance(codec, TableCodec) or model.features is not None
-        self._scales = ScaleChecker([] if is_scaled else codec.features, model.ridge.penalty)
+        self._has_units = not isinstance(codec, TableCodec) and model.features is None
+        self._chooses = model.learned_prior is not None and not model.has_fixed_alpha
+        least_penalty = SMALLEST_SCALE**2 if self._chooses else model.ridge.penalty
+        self._scales = ScaleChecker(codec.features if self._has_units else [], least_penalty)
         self._refitter = None if model.features is None else Refitter(codec, model.model_config, config.drawn_seed)
         self._regret, self._expects_regret = 0.0, not isinstance(codec, TableCodec)
         self._attach(model)
@@ -68,15 +73,27 @@ class Regression:
 
     def _attach(self, model: LinearModel) -> None:
         model.ridge.half_life, model.on_trial, model.is_refitted = self._half_life, self._codec.arm_set.on_trial, True
+        if model.learned_prior is not None:
+            model.learned_prior.rescales = self._has_units
         if self._refitter is not None:
             self._refitter.use(model)
 
     # Learning.
 
-    def is_atomic(self, count: int) -> bool:
-        """Whether `count` rows are learned in one compiled call, which changes all of the model or none of it."""
-        is_refit_due = self._refitter is not None and self._refitter.is_due(count)
-        return count <= (self._codec.rows_at_once or count) and not (is_refit_due or self._parts.compiler.is_eager)
+    def is_atomic(self, rows: Columns) -> bool:
+        """Whether `rows` are learned in one compiled call, which changes all of the model or none of it."""
+        count = len(rows["rewards"])
+        if self._parts.compiler.is_eager or count > (self._codec.rows_at_once or count):
+            return False
+        if self._chooses and (arm_set := self._codec.arm_set).has_trials:
+            arms = rows["actions"].astype(np.int64) - self._codec.start
+            if arm_set.is_on_trial[arms].any():
+                return False  # The end of a trial may bring a choice of the penalties.
+        return not (self._is_choice_due(rows) or (self._refitter is not None and self._refitter.is_due(count)))
+
+    def _is_choice_due(self, rows: Columns) -> bool:
+        weight = rows["weights"].sum() if "weights" in rows else len(rows["rewards"])
+        return self._chooses and cast(LearnedPrior, self._model.learned_prior).is_due(weight)
 
     def fit(self, logged: Columns, regret: float | None) -> LearnResult:
         """Learns checked rows, whose total `regret` may be known."""
@@ -89,8 +106,13 @@ class Regression:
             self._outliers.check(rows["rewards"][_counted(rows)])
         if self._refitter is not None and self._refitter.is_due(count):
             self._refitter.refit(rows)
+        is_choice_due, model = self._is_choice_due(rows), self._model
         result = self._update(rows) if self._codec.rows_at_once is None else self._update_in_chunks(rows)
-        self._record(logged, regret)
+        # Penalties that were chosen without a new arm would go on holding it near the others, however it does.
+        has_arm_stood_out = self._record(logged, regret)
+        if is_choice_due or (has_arm_stood_out and self._chooses):
+            assert model.learned_prior is not None and model.level is not None
+            model.learned_prior.choose(model.ridge, model.level)
         if regret is not None:
             result["learner_stats"][REGRET] = self._regret
         return result
@@ -121,16 +143,15 @@ class Regression:
     def _clipped(self, rows: Columns) -> Columns:
         return rows if self._reward_range is None else rows | {"rewards": np.clip(rows["rewards"], *self._reward_range)}
 
-    def _record(self, logged: Columns, regret: float | None) -> None:
-        """Notes rows that the model has just learned."""
+    def _record(self, logged: Columns, regret: float | None) -> bool:
+        """Notes rows that the model has just learned. Returns whether they end the trial of an arm that stands out."""
         rows, counted = self._clipped(logged), _counted(logged)
         if self._refitter is not None:
             self._refitter.keep(rows)
-        if self._codec.arm_set.has_trials:
-            self._count_trials(rows["actions"][counted], rows["rewards"][counted])
         for hashes in self._hashes(logged):
             self._fingerprints.add(hashes)
         self._regret += regret or 0.0
+        return self._codec.arm_set.has_trials and self._count_trials(rows["actions"][counted], rows["rewards"][counted])
 
     def _update(self, rows: Columns) -> LearnResult:
         learner, key = self._parts.learner, ("learn", self._parts.clock.counts_updates)
@@ -183,14 +204,25 @@ class Regression:
     def start_arms(self, new: np.ndarray) -> None:
         """Gives the zero-based arms `new` a cold start and a trial. Without a reward level they stay at the prior."""
         model, level, arm_set = self._model, self._model.level, self._codec.arm_set
-        if model.ridge.count > 1 and not model.has_fixed_alpha and level is not None and level.summary.numpy()[IS_ON]:
+        if model.ridge.count == 1 or level is None:
+            return
+        has_trial, weights = (
+            not model.has_fixed_alpha and level.summary.numpy()[IS_ON],
+            model.ridge.tallies.numpy()[:, 0],
+        )
+        if model.learned_prior is not None:
+            rows, peers = model.learned_prior.start(model.ridge, level, new), weights[arm_set.is_established]
+            if has_trial and (peers >= 1).any():
+                rows = min(rows, _LONGEST_TRIAL * np.median(peers[peers >= 1]))
+                arm_set.start_trial(new, max(rows, model.ridge.size))
+        elif has_trial:
             arm_set.start_trial(new, cold_start(model.ridge, level, new, arm_set.is_established))
 
-    def _count_trials(self, actions: np.ndarray, rewards: np.ndarray) -> None:
+    def _count_trials(self, actions: np.ndarray, rewards: np.ndarray) -> bool:
         assert self._model.level is not None
         weight, errors = self._model.ridge.tallies.numpy().sum(0)
         shortfalls = (self._model.level.summary.numpy()[MEAN] - rewards) / (np.sqrt(errors / weight) or 1)
-        self._codec.arm_set.count_trials(actions.astype(np.int64) - self._codec.start, shortfalls)
+        return self._codec.arm_set.count_trials(actions.astype(np.int64) - self._codec.start, shortfalls)
 
     # State. `saved` is all that a bandit's `get_weights` or `get_state` returned.
 
@@ -198,8 +230,9 @@ class Regression:
         """Raises if the saved regressions were fitted under another ridge penalty."""
         ridge = self._model.ridge
         lambda_ = saved.get(self._name_of(ridge.lambda_))
+        own = self._model.model_config["lambda_"]
         if lambda_ is not None and np.ndim(lambda_) == 0 and not math.isclose(lambda_, ridge.penalty):
-            raise CheckpointError(f"The saved model was fitted with lambda_={lambda_}, not {ridge.penalty}.")
+            raise CheckpointError(f"The saved model was fitted with lambda_={lambda_}, not {own}.")
 
     def other_num_arms(self, saved: Mapping[str, np.ndarray]) -> int | None:
         """The saved model's number of arms, if only that differs from the present model."""
@@ -212,6 +245,8 @@ class Regression:
         level, prefix = self._model.level, () if self._refitter is None else REFIT_PREFIX
         # Release 0.1.0 saved no reward level. Zeros turn it off, so those weights go on as they were.
         zeros = {} if level is None else {self._name_of(each): np.zeros(each.shape) for each in level.variables}
+        if (learned := self._model.learned_prior) is not None:  # Weights under lambda_=1 are where it starts.
+            zeros |= dict(zip(map(self._name_of, learned.variables), learned.initial_values(), strict=True))
         return zeros | {key: saved[key] for key in saved if key not in _NOT_VARIABLES and not key.startswith(prefix)}
 
     def _name_of(self, variable: keras.Variable) -> str:

@@ -1,7 +1,7 @@
 """Bayesian ridge regressions in square-root form: adding rows, forgetting them, and the variables that hold them.
 
-With A = lambda I + sum of w x x^T, each keeps theta = A^-1 sum of w r x and a `root` with root^T root = A^-1. A itself
-is never formed: its condition number is the square of the root's, and large or collinear features would round lambda
+With A = penalty + sum of w x x^T, each keeps the posterior mean theta and a `root` with root^T root = A^-1. A itself is
+never formed: its condition number is the square of the root's, and large or collinear features would round the penalty
 away. New rows are whitened by the root, and the root is corrected by their Cholesky factor.
 """
 
@@ -36,24 +36,41 @@ class Posterior(NamedTuple):
     tallies: tf.Tensor  # [K, 2]: the sums of the weights, and of squared standardised prediction errors.
 
 
-def forget(old: Posterior, halvings: tf.Tensor, most: float, lambda_: float, prior: tf.Tensor) -> Posterior:
+class Prior(NamedTuple):
+    """The prior that K regressions share. Its penalty is the matrix root root^T."""
+
+    root: tf.Tensor | float  # [D, D], or a number that stands for a multiple of the identity.
+    mean: tf.Tensor  # [D]
+
+    def scaled(self, vectors: tf.Tensor) -> tf.Tensor:
+        """Coefficients [..., n, D] in the units in which the penalty is their squared length."""
+        return vectors * self.root if isinstance(self.root, float) else tf.matmul(vectors, self.root)
+
+    def penalised(self, vectors: tf.Tensor) -> tf.Tensor:
+        """The product of `vectors` [n, D] and the penalty."""
+        if isinstance(self.root, float):
+            return vectors * self.root**2
+        return tf.matmul(self.scaled(vectors), self.root, transpose_b=True)
+
+
+def forget(old: Posterior, halvings: tf.Tensor, most: float, prior: Prior) -> Posterior:
     """Halves the weight of every row so far `halvings` times, which is at most `most`. In O(K D^3).
 
-    The penalty keeps its strength, so what no row renews returns to the `prior` mean [D], and never beyond
+    The penalty keeps its strength, so what no row renews returns to the `prior`, and never beyond
     (Russac et al. 2019, arXiv:1909.09146).
     """
     identity = tf.eye(old.theta.shape[1], dtype=tf.float64)
 
     def fade(state: Posterior, halvings: tf.Tensor) -> Posterior:
-        # The new A, which is old_decay A + renewed I, whitened by the old root.
-        old_decay, renewed = tf.exp(-math.log(2) * halvings), -lambda_ * tf.math.expm1(-math.log(2) * halvings)
-        factor = tf.linalg.cholesky(
-            old_decay * identity + renewed * tf.matmul(state.root, state.root, transpose_b=True)
-        )
+        # The new A, which is old_decay A + renewed penalty, whitened by the old root.
+        old_decay, renewed = tf.exp(-math.log(2) * halvings), -tf.math.expm1(-math.log(2) * halvings)
+        scaled = prior.scaled(state.root)
+        factor = tf.linalg.cholesky(old_decay * identity + renewed * tf.matmul(scaled, scaled, transpose_b=True))
         root = tf.linalg.triangular_solve(factor, state.root)
-        gap = state.theta - prior
-        lost = renewed * tf.linalg.matvec(root, tf.linalg.matvec(root, gap), transpose_a=True)
-        errors = renewed * tf.nn.relu(tf.reduce_sum(gap * (gap - lost), 1))
+        gap = state.theta - prior.mean
+        force = renewed * prior.penalised(gap)
+        lost = tf.linalg.matvec(root, tf.linalg.matvec(root, force), transpose_a=True)
+        errors = tf.nn.relu(tf.reduce_sum(force * (gap - lost), 1))
         return Posterior(root, state.theta - lost, old_decay * state.tallies + tf.stack([0 * errors, errors], 1))
 
     if most <= _HALVINGS_IN_A_STEP:
@@ -164,17 +181,16 @@ class RewardLevel(keras.Layer):
     Args:
         count: The number of regressions.
         size: The number of their features.
-        lambda_: Their ridge penalty.
         has_intercept: Whether the last feature is the intercept.
         is_on: Whether the mean has any effect.
     """
 
-    def __init__(self, count: int, size: int, lambda_: float, has_intercept: bool, is_on: bool) -> None:
+    def __init__(self, count: int, size: int, has_intercept: bool, is_on: bool) -> None:
         super().__init__(dtype="float64")
-        self._penalty, self.has_intercept = lambda_, has_intercept
+        self.has_intercept = has_intercept
         self._intercept = np.eye(size)[-1] * has_intercept
         self.summary = self.add_weight((5,), "zeros", name="summary", trainable=False)
-        # lambda A^-1 e: how each theta follows the prior mean of its intercept. Kept, to save reading all roots.
+        # A^-1 penalty e: how each theta follows the prior mean of its intercept. Kept, to save reading all roots.
         self.pull = self.add_weight((count, size), "zeros", name="pull", trainable=False)
         self.summary.assign(np.eye(5)[IS_ON] * is_on)
         self.clear()
@@ -186,13 +202,14 @@ class RewardLevel(keras.Layer):
         self.pull.assign(np.broadcast_to(self._intercept, self.pull.shape))
 
     def prior_mean(self) -> tf.Tensor:
-        """The prior mean of each theta, [D]."""
+        """What the level adds to the prior mean of each theta, [D]."""
         summary = self.summary.value
         return summary[IS_ON] * summary[MEAN] * self._intercept
 
-    def pull_of(self, root: tf.Tensor) -> tf.Tensor:
+    def pull_of(self, root: tf.Tensor, prior: Prior) -> tf.Tensor:
         """The value of `pull` [K, D] for the roots [K, D, D]."""
-        return (self._penalty * self.has_intercept) * tf.reduce_sum(root * root[:, :, -1:], 1)
+        whitened = tf.reduce_sum(root * prior.penalised(tf.constant(self._intercept[None])), 2, keepdims=True)
+        return tf.reduce_sum(root * whitened, 1)
 
     def summary_after(
         self, rewards: tf.Tensor, weights: tf.Tensor | None, row_decay: tf.Tensor | None, old_decay: tf.Tensor | None
@@ -210,14 +227,14 @@ class RewardLevel(keras.Layer):
         gaps = tf.concat([new, old if old_decay is None else tf.sqrt(old_decay) * old], 0)
         return tf.stack([is_on, weight, mean, mean + tf.reduce_min(gaps), mean + tf.reduce_max(gaps)])
 
-    def recentred(self, old: Posterior, pull: tf.Tensor, summary: tf.Tensor) -> Posterior:
+    def recentred(self, old: Posterior, pull: tf.Tensor, summary: tf.Tensor, prior: Prior) -> Posterior:
         """The regressions that the same rows would have given under the mean in `summary`."""
         if not self.has_intercept:
             return old
-        before = self.summary.value[MEAN]
-        shift = summary[IS_ON] * (summary[MEAN] - before)
+        shift = summary[IS_ON] * (summary[MEAN] - self.summary.value[MEAN])
         weight, errors = tf.unstack(old.tallies, 2, axis=1)
-        more = self._penalty * shift * (shift * (1 - pull[:, -1]) - 2 * (old.theta[:, -1] - before))
+        force = prior.penalised(tf.constant(self._intercept[None]))
+        more = shift * tf.reduce_sum(force * (shift * (self._intercept - pull) - 2 * (old.theta - prior.mean)), 1)
         errors = tf.where(weight > 0, tf.nn.relu(errors + more), errors)
         return Posterior(old.root, old.theta + shift * pull, tf.stack([weight, errors], 1))
 
@@ -227,7 +244,7 @@ class RewardLevel(keras.Layer):
 
 
 class BayesianRidge(keras.Layer):
-    """`count` independent regressions on `size` features with the penalty `lambda_`, as float64 variables."""
+    """`count` independent regressions on `size` features that start at the penalty `lambda_`, in float64."""
 
     def __init__(self, count: int, size: int, lambda_: float) -> None:
         _check_fits(count, size)
@@ -278,6 +295,7 @@ class BayesianRidge(keras.Layer):
         rewards: tf.Tensor,
         index: tf.Tensor,
         weights: tf.Tensor | None,
+        prior: Prior,
         level: RewardLevel | None = None,
     ) -> tf.Tensor:
         """Adds B rows, all of them or none. A tensor function.
@@ -287,6 +305,7 @@ class BayesianRidge(keras.Layer):
             rewards: Their rewards, [B].
             index: The regression of each, [B].
             weights: Their weights, [B], or None for 1.
+            prior: The prior that the regressions have now.
             level: The reward level to keep up to date, if there is one.
 
         Returns:
@@ -301,8 +320,7 @@ class BayesianRidge(keras.Layer):
             row_decay = counted * 0.5 ** (tf.cumsum(counted, exclusive=True, reverse=True) / self.half_life)
             weights = row_decay if weights is None else row_decay * weights
             halvings, most = tf.reduce_sum(counted) / self.half_life, rows if isinstance(rows, int) else math.inf
-            prior = tf.zeros([self.size], tf.float64) if level is None else level.prior_mean()
-            whole = forget(Posterior(*map(tf.identity, whole)), halvings, most / self.half_life, self.penalty, prior)
+            whole = forget(Posterior(*map(tf.identity, whole)), halvings, most / self.half_life, prior)
             old_decay = 0.5**halvings
             largest = largest * tf.sqrt(old_decay)
         largest = tf.maximum(
@@ -310,8 +328,8 @@ class BayesianRidge(keras.Layer):
         )
         if level is not None:
             summary = level.summary_after(rewards, weights, row_decay, old_decay)
-            pull = as_tf(level.pull) if old_decay is None else level.pull_of(whole.root)
-            whole, largest = level.recentred(whole, pull, summary), level.reward_range(summary, largest)
+            pull = as_tf(level.pull) if old_decay is None else level.pull_of(whole.root, prior)
+            whole, largest = level.recentred(whole, pull, summary, prior), level.reward_range(summary, largest)
         is_single = isinstance(rows, int) and rows == 1
         touched, local = (index, index) if is_single else tf.unique(index)
         old = Posterior(*(tf.gather(part, touched) for part in whole))
@@ -334,7 +352,7 @@ class BayesianRidge(keras.Layer):
             commit_rows(*parts)
         commit(self.largest_reward.value, largest)
         if level is not None:
-            commit_rows(as_tf(level.pull), pull, tf.gather(pull, touched), level.pull_of(new.root))
+            commit_rows(as_tf(level.pull), pull, tf.gather(pull, touched), level.pull_of(new.root, prior))
             commit(as_tf(level.summary), summary)
         return is_finite
 

@@ -9,7 +9,8 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.bandits.encoding import ITEM_KEY, BanditCodec, CandidateCodec, take_rows
 from tfrl.bandits.exploration import ArmExploration
-from tfrl.bandits.linear import NODES, ArmDistribution
+from tfrl.bandits.linear import ArmDistribution
+from tfrl.bandits.thompson import NODES
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.export.signatures import CHECKS, Endpoint
 from tfrl.graph import seeds
