@@ -165,6 +165,13 @@ def test_numbers_never_become_categories_in_silence(cells, tmp_path):
         infer_columns(Table(file, ""), ["x"], 512)
 
 
+def test_spellings_of_a_category_are_one_unless_its_type_has_them_all():
+    spellings = ["de", "DE ", "fr", "de"]
+    for values, expected in ((spellings, [0, 0, 1, 0]), (pd.Categorical(spellings), [1, 0, 2, 1])):
+        table = Table({"x": values}, "")
+        assert Cells(infer_columns(table, ["x"], 512), table)[:].ravel().tolist() == expected
+
+
 def test_ids_that_seem_to_be_one_are_named():
     with pytest.raises(DataError, match="ids 'Hat', 'hat', 'hat ', which seem to be one"):
         Column("item", ["hat", "bag", "Hat", "hat "]).sorted_ids()

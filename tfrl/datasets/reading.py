@@ -103,7 +103,9 @@ def _converted(old: Spaces, new: Spaces, validator: ColumnValidator, steps: Logg
     if not spaces.same(old.observation_space, space):
         obs = by_name(old.observation_space, obs)
         if columns_of(space) and isinstance(obs, dict):
-            obs = from_cells(space, Cells(columns_of(space), Table(obs, "The data")).arrays)
+            cells = Cells(columns_of(space), Table(obs, "The data"))
+            cells.check_for_learning()
+            obs = from_cells(space, cells.arrays)
         elif columns_of(old.observation_space) and not isinstance(space, gym_spaces.Dict):
             obs = np.stack(list(obs.values()), 1)
             obs = obs.reshape(len(obs), *space.shape) if isinstance(space, gym_spaces.Box) else obs

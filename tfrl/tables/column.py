@@ -115,9 +115,12 @@ class Column:
 
     def distinct(self) -> tuple[np.ndarray, pa.Array]:
         """`categories` as Arrow's own values, of any type."""
-        plain = self.plain()
-        values = pc.unique(plain := plain.cast(pa.bool_()) if plain.type == pa.null() else plain)
-        return pc.index_in(plain, values).to_numpy(), values
+        if self.is_categorical:
+            whole = self.values.unify_dictionaries().combine_chunks()
+            places, used = Column(self.name, whole.indices).distinct()
+            return places, whole.dictionary.take(used)
+        plain = self.values.cast(pa.bool_()) if self.values.type == pa.null() else self.values
+        return pc.index_in(plain, values := pc.unique(plain)).to_numpy(), values
 
     def ids(self) -> tuple[np.ndarray, list[RawValue]]:
         """`categories` that name things, so that none may be missing or inexact."""

@@ -75,8 +75,9 @@ def _infer_column(column: Column) -> tuple[ColumnSpec, collections.Counter[str]]
     counts: collections.Counter[str] = collections.Counter()
     if column.is_categorical or column.is_text:
         places, values = column.categories()
-        for value, count in zip(values, np.bincount(places).tolist(), strict=True):
-            counts[key_of(value)] += count
+        spellings: dict[str, str] = {}  # The most frequent stands for the others, unless the type declares them all.
+        for count, key in sorted(zip(np.bincount(places).tolist(), map(key_of, values), strict=True), reverse=True):
+            counts[key if column.is_categorical else spellings.setdefault(folded(key), key)] += count
         if not column.is_categorical:
             check_is_no_quantity(column, places, values)
         if any(counts) or column.is_categorical:
