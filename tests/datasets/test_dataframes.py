@@ -52,6 +52,7 @@ FRAMES = {
     "minus signs": lambda _: edited(spread("obs_{}"), lambda text: text.replace(",-", ",\N{MINUS SIGN}")),
     "Arrow": lambda _: pa.table(FLAT | {"obs": WIDE["obs"].tolist()}),
     "Polars": lambda _: pl.DataFrame(FLAT | {"obs": WIDE["obs"]}),
+    "a dict by index": lambda _: spread("obs_{}").to_dict(),
     "rows": lambda _: spread("obs_{}").to_dict("records"),
     "decimals": lambda _: spread("obs_{}").assign(rewards=list(map(decimal.Decimal, WIDE["rewards"]))),
     "a CSV file": lambda folder: spread("obs_{}").to_csv(folder / "log.csv", sep=";") or folder / "log.csv",

@@ -136,6 +136,7 @@ def test_a_saved_table_keeps_its_names_and_another_is_read_by_them(tmp_path):
     assert np.isnan(first.transitions()["obs"]["kg"]).nonzero()[0].tolist() == [3]
     later = read(frame[(frame.region == "south") & (frame.order != "air")], features=["new", "region", "kg"])
     assert same_rows(later.fitted_to(first.observation_space, first.action_space, "the policy"), later)
+    assert read(frame[frame.order == "sea"], action_space=first.action_space).action_space == first.action_space
     with pytest.raises(DataError, match="'air' in row 2: that is none of Ids"):
         first.fitted_to(later.observation_space, later.action_space, "the policy")
 

@@ -269,7 +269,7 @@ def as_dataset(given: object) -> Dataset:
     if isinstance(given, Mapping) and "table" in given:
         named = dict(given)
         if (bounds := named.pop("action_bounds", None)) is not None:
-            named["action_space"] = _box(bounds, np.size(named.get("action")))
+            named["action_space"] = _box(bounds, np.size(named.get("action", 0)))
         try:
             inspect.signature(Dataset.from_table).bind(**named)
         except TypeError as error:

@@ -11,10 +11,10 @@ from tfrl.datasets.logged_steps import LoggedSteps, take
 from tfrl.datasets.validation import ActionChecker, Spaces, as_column
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Nest
-from tfrl.spaces.named import ColumnName, IdSpace, id_space, table_space
+from tfrl.spaces.named import ColumnName, id_space, table_space
 from tfrl.tables.column import Column
 from tfrl.tables.features import MAX_FEATURES, Cells, check_is_no_quantity, feature_names, infer_columns
-from tfrl.tables.observations import from_cells
+from tfrl.tables.observations import from_cells, holds_indices
 from tfrl.tables.table import Table, column_name
 from tfrl.tables.times import read_times
 
@@ -109,28 +109,30 @@ def _in_order(
 
 
 def _actions(table: Table, names: list[ColumnName], space: Space | None) -> tuple[Nest, Space]:
-    """The checked actions, and their space. Several columns are one `Box`, or a `Dict` if any holds ids."""
-    found: dict[str, Nest] = {}
+    """The checked actions, and their space, which is guessed if `space` is None."""
     if space is None:
         guesses = {str(name): _guess(table[name].typed()) for name in names}
-        found, leaves = ({name: guess[part] for name, guess in guesses.items()} for part in (0, 1))
-        if all(isinstance(leaf, gym_spaces.Box) for leaf in leaves.values()):
-            space = gym_spaces.Box(
-                *(np.float32([getattr(leaf, end) for leaf in leaves.values()]) for end in ("low", "high"))
-            )
-        else:
-            space = gym_spaces.Dict(leaves) if len(names) > 1 else leaves[str(names[0])]
+        found = {name: actions for name, (actions, _) in guesses.items()}
+        space = _joined({name: leaf for name, (_, leaf) in guesses.items()})
     elif not isinstance(space, Space):
         raise DataError(f"action_space must be a Gymnasium space, not {space!r}.")
-    elif isinstance(space, IdSpace) and len(names) == 1:  # That of an earlier table.
-        places, ids = table[names[0]].typed().ids()
-        found = {str(names[0]): np.array(ids, None if space.are_whole else object)[places]}
-    found = found or {str(name): table[name].numbers(may_be_missing=False) for name in names}
-    if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
-        actions = found if isinstance(space, gym_spaces.Dict) else tuple(found.values())
+    elif holds_indices(space) and len(names) == 1:  # That of an earlier table.
+        places, ids = table[names[0]].ids()
+        found = {str(names[0]): np.array(ids, object)[places]}
     else:
-        actions = np.stack(list(found.values()), 1)
+        found = {str(name): table[name].numbers(may_be_missing=False) for name in names}
+    parts = tuple(found.values())
+    is_nested = isinstance(space, gym_spaces.Dict | gym_spaces.Tuple)
+    actions = found if isinstance(space, gym_spaces.Dict) else parts if is_nested else np.stack(parts, 1)
     return ActionChecker(space, "action space")(actions, f"The column {', '.join(map(repr, names))}"), space
+
+
+def _joined(leaves: dict[str, Space]) -> Space:
+    """Quantities make one `Box`. Several columns of which any holds ids make a `Dict`."""
+    boxes = [leaf for leaf in leaves.values() if isinstance(leaf, gym_spaces.Box)]
+    if len(boxes) == len(leaves):
+        return gym_spaces.Box(np.array([box.low for box in boxes]), np.array([box.high for box in boxes]))
+    return gym_spaces.Dict(leaves) if len(leaves) > 1 else next(iter(leaves.values()))
 
 
 def _guess(column: Column) -> tuple[np.ndarray, Space]:

@@ -1,6 +1,7 @@
 """From what a user gives `Dataset` to checked rows, and from those to the same rows in other spaces."""
 
 import functools
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -48,7 +49,10 @@ def read(rows: Nest, observation_space: Space | None, action_space: Space | None
                 "Leave out its shuffle(): tfrl shuffles the rows itself. Or give new_obs, or an episode_id."
             )
         return ValidatedData(stream, stated, guessed)
-    named = rows if isinstance(rows, Mapping) else gathered_columns(Table(rows, "The data"), *given)
+    is_nest = isinstance(rows, Mapping) and (
+        "obs" in rows or not any(re.match(r"obs[\W_\d]", str(key)) for key in rows)
+    )
+    named = rows if is_nest else gathered_columns(Table(rows, "The data"), *given)
     check_names(list(named))
     columns = SampleBatch({name: named[name] for name in KNOWN_COLUMNS if name in named})
     stated = infer_spaces(columns, *given)

@@ -114,7 +114,7 @@ def table_space(columns: list[ColumnSpec], like: spaces.Space | None = None) -> 
     space = (
         TableDict(parts | {CATEGORIES: spaces.MultiDiscrete(sizes, np.int32)})
         if sizes
-        else TableBox(box.low, box.high, box.shape, box.dtype.type)  # type: ignore[union-attr]
+        else TableBox(box.low, box.high, box.shape, box.dtype.type)
     )
     space.columns = columns
     return space
@@ -136,7 +136,7 @@ class IdSpace(spaces.Discrete):
     def contains(self, x: object) -> bool:
         return x in self.ids if self.are_whole or isinstance(x, str | float) else super().contains(x)
 
-    def sample(self, *args: np.ndarray | None, **options: np.ndarray | None) -> np.int64:  # type: ignore[override]
+    def sample(self, *args: np.ndarray | None, **options: np.ndarray | None) -> np.int64:
         index = super().sample(*args, **options) - self.start
         return self.names[index] if self.are_whole else index
 

@@ -221,7 +221,7 @@ def _python_value(value: object) -> RawValue:
         if math.isnan(number := float(str(value)) if isinstance(value, np.float32) else float(value)):
             return None
         is_exact = abs(number) < _EXACT_IN_FLOAT64 or isinstance(value, decimal.Decimal)
-        return math.trunc(value) if number.is_integer() and is_exact else number
+        return int(math.trunc(value)) if number.is_integer() and is_exact else number
     return (value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)) or None
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from typing import TypeGuard
 
 import numpy as np
 from gymnasium import Space, spaces as gym_spaces
@@ -61,10 +62,10 @@ def _categories(spec: ColumnSpec) -> np.ndarray:
 def with_ids(space: Space, actions: Nest) -> Nest:
     """Actions in `space`, with the id in place of the index wherever it is an `IdSpace` of text or fractions."""
     leaves = ((leaf, spaces.pick(actions, path)) for path, leaf in spaces.leaves(space))
-    return spaces.pack(space, (leaf.names[each] if holds_indices(leaf) else each for leaf, each in leaves))  # type: ignore[union-attr]
+    return spaces.pack(space, (leaf.names[each] if holds_indices(leaf) else each for leaf, each in leaves))
 
 
-def holds_indices(leaf: Space) -> bool:
+def holds_indices(leaf: Space) -> TypeGuard[IdSpace]:
     """Whether the values of `leaf` only stand for ids, which are no whole numbers."""
     return isinstance(leaf, IdSpace) and not leaf.are_whole
 

@@ -139,7 +139,7 @@ def as_columns(rows: Nest, name: str) -> Nest:
     return {key: as_columns([row[key] for row in rows], name) for key in rows[0]}
 
 
-def _paths(source: object) -> list[str | os.PathLike[str]]:
+def _paths(source: Nest) -> list[str | os.PathLike[str]]:
     paths = source if isinstance(source, list | tuple) else [source]
     return list(paths) if all(isinstance(each, str | os.PathLike) for each in paths) else []
 
