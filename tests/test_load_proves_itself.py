@@ -221,7 +221,7 @@ def test_precision_is_as_it_was_saved(settings, tmp_path):
     for policy in policies:
         policy.learn_on_batch(rows)
         assert policy.model.dtype_policy.name == settings["dtype_policy"]
-        assert_identical(policy.get_weights(), live.policy.get_weights())
+        assert_identical(policy.model.get_weights(), live.policy.model.get_weights())
 
 
 @pytest.mark.parametrize("name", ["LinTS", "PPO"])

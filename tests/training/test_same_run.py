@@ -63,10 +63,13 @@ def reset_as_a_resume_does(algorithm):
 def comparable(state):
     """Without what tells two runs apart by design."""
     if isinstance(state, list):
-        return [comparable(each) for each in state if not isinstance(each, dict) or not is_a_time(each.get("key", ""))]
-    if isinstance(state, dict):
-        return {key: comparable(each) for key, each in state.items() if key != "run_id"}
-    return state
+        return list(map(comparable, state))
+    if not isinstance(state, dict):
+        return state
+    own = {key: comparable(each) for key, each in state.items() if key != "run_id"}
+    if "metrics" in own:
+        own["metrics"] = {each["key"]: each for each in own["metrics"] if not is_a_time(each["key"])}
+    return own
 
 
 def is_a_time(key):

@@ -56,8 +56,7 @@ class Parser(argparse.ArgumentParser):
 
     def flag(self, *names: str, **settings: Any) -> None:
         """`add_argument` for a flag, which is then suggested in place of a misspelt one."""
-        self.flags += [name for name in names if name.startswith("--")]
-        self.add_argument(*names, **settings)
+        self.flags += [name for name in self.add_argument(*names, **settings).option_strings if name.startswith("--")]
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
         """Parses `words`, in which flags and positional arguments may be mixed."""

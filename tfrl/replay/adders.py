@@ -150,7 +150,7 @@ class RunAdder:
     """
 
     def __init__(self, length: int, first_serial: int = 0) -> None:
-        self._length, self._next_serial = length, first_serial
+        self._length, self.next_serial = length, first_serial
         self._held: list[Columns] = []
         self._serials = self._steps = np.zeros(0, np.int64)  # [N]: of each environment's next step.
 
@@ -198,8 +198,8 @@ class RunAdder:
         return rows
 
     def _new_serials(self, count: int) -> np.ndarray:
-        self._next_serial += count
-        return np.arange(self._next_serial - count, self._next_serial)
+        self.next_serial += count
+        return np.arange(self.next_serial - count, self.next_serial)
 
     def _in_order(self) -> Columns:
         rows = dict(SampleBatch.concat(self._held))

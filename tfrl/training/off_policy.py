@@ -19,6 +19,7 @@ from tfrl.metrics import Metrics
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
 from tfrl.replay import Adder, Replay
+from tfrl.replay.adders import RunAdder
 from tfrl.replay.buffer import ReplayBuffer, check_fits
 from tfrl.runners.multi_agent.sharing import PolicyShare
 from tfrl.runners.replay_kinds import replay_kind, stored_columns
@@ -179,6 +180,8 @@ class OffPolicyTrainer(ReplayTrainer):
         state = super().get_state() | {"replay": Large(self.replay.get_state())}
         if not isinstance(self.replay, ReplayBuffer):
             state["replay_class"] = type(self.replay).__name__  # Nothing else can read its arrays.
+        if isinstance(self.adder, RunAdder):
+            state["next_serial"] = self.adder.next_serial  # So that no later episode is taken for an earlier one.
         # Rows that still wait for later steps are saved as they stand: a resumed run starts new episodes.
         if (waiting := self.adder.waiting()) is not None:
             tail = ReplayBuffer(len(waiting["rewards"]), seed=0)
@@ -192,6 +195,8 @@ class OffPolicyTrainer(ReplayTrainer):
         super().set_state(state)
         self._pacer.set_state(state)
         self.adder.flush()
+        if isinstance(self.adder, RunAdder):
+            self.adder.next_serial = state.get("next_serial", 0)
         if "replay" not in state:  # The caller wants an empty one.
             return
         self.replay.set_state(state["replay"])
