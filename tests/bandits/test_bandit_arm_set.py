@@ -7,6 +7,7 @@ from bandit_support import TS, UCB, bandit, box, learn, quiet, same_state
 from gymnasium import spaces
 
 import tfrl
+from tfrl.graph.compilation import Compiler
 
 pytestmark = quiet
 slow = pytest.mark.slow
@@ -120,3 +121,48 @@ def test_removing_an_arm_and_restoring_weights_reach_existing_traces():
         np.testing.assert_allclose(policy.action_probabilities(x)[0], expected)
     policy.set_weights(bandit(box(1), 3).get_weights())
     np.testing.assert_allclose(policy.action_probabilities(x)[0], [1 / 3] * 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "has_catalogue"),
+    [
+        pytest.param(TS, {}, False, marks=pytest.mark.medium),
+        pytest.param(UCB, {"model": {"lambda_": 2}, "half_life": 50}, False, marks=slow),
+        pytest.param(TS, {}, True, marks=slow),
+    ],
+)
+def test_most_new_items_need_no_new_trace_and_room_for_more_changes_no_answer(
+    kind, config, has_catalogue, monkeypatch, tmp_path
+):
+    rng, traces, compile_ = np.random.default_rng(0), [], Compiler.compile
+    monkeypatch.setattr(Compiler, "compile", lambda *args: traces.append(None) or compile_(*args))
+
+    def log(items):
+        return {"age": rng.normal(size=30), "item": rng.integers(items - 3, items, 30), "click": rng.random(30) < 0.3}
+
+    def fitted(mode):
+        catalogue = {"item": [0, 1, 2], "price": [1.0, 5.0, 2.0]} if has_catalogue else None
+        settings = config | {"exploration_config": {"type": kind}, "compile": mode}
+        return tfrl.BanditTFPolicy.from_logs(first, ["age"], "item", "click", config=settings, catalogue=catalogue)
+
+    def grow(policy, item):
+        if has_catalogue:
+            policy.add_items({"item": [item], "price": [item % 7.0]})
+        policy.learn_on_batch(batches[item] | {"item": np.r_[item, batches[item]["item"][1:]]})
+
+    counts, first, batches = [], log(3), {item: log(item + 1) for item in range(3, 14)}
+    policy, replica, tight = fitted("auto"), fitted("auto"), fitted("eager")
+    monkeypatch.setattr(tight.codec.arm_set, "capacity_for", lambda arms, _: arms)
+    for item in range(3, 13):
+        grow(policy, item), grow(tight, item)
+        replica.set_weights(policy.get_weights())
+        request = {"age": [0.5], "action_mask": [np.arange(item + 1) != 1]}
+        for each in (policy, replica):
+            np.testing.assert_allclose(each.action_probabilities(request), tight.action_probabilities(request), 0, 1e-5)
+        counts.append(len(traces))
+    assert counts[-1] == counts[0] > 0
+    policy.save(tmp_path / "saved")
+    for each in (policy, loaded := tfrl.load_policy(tmp_path / "saved")):
+        grow(each, 13)
+    assert same_state(policy.get_weights(), loaded.get_weights())
+    np.testing.assert_array_equal(policy.action_probabilities(first), loaded.action_probabilities(first))

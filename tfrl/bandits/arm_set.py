@@ -1,7 +1,8 @@
 """The set of arms as it changes: removed arms, the cold start of new ones, and the spaces that go with them."""
 
-from collections.abc import Callable, Mapping
-from typing import TypeAlias
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias, cast
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +14,8 @@ from tfrl.spaces.serialization import discrete
 
 DiscreteSpace: TypeAlias = "gym_spaces.Discrete[np.integer]"
 
-ARM_SET_KEY = "roster"  # In a bandit's weights.
+ARM_SET_KEY, CAPACITY_KEY = "roster", "arm_capacity"  # In a bandit's weights.
+_SPARE_ARMS, _SPARE_NUMBERS = 32, 2**20  # A bandit that grows makes room for so many, as far as their roots stay small.
 # The columns of an arm's entry. The last three describe its trial, and the shortfall is summed over the rows seen.
 _REMOVED, _ROWS_LEFT, _ROWS_SEEN, _SHORTFALL = range(4)
 _STOP_THRESHOLD = 4.0  # A trial stops early at a shortfall of this many standard errors.
@@ -29,12 +31,16 @@ class ArmSet:
     An arm on trial is guaranteed an even share of the traffic. The `is_` properties are bool arrays [K], and
     `available` and `on_trial` are tensor masks for traces. A mask is None while it would have no effect, so that most
     bandits pay nothing for it. When one appears or goes, traces are stale, and `on_masks_changed` is called.
+
+    TensorFlow never frees a trace. So once a bandit has grown, its variables have a `capacity` for more arms than it
+    has, it always has masks, and a trace can read the number of arms as it runs.
     """
 
     def __init__(self, arms: int) -> None:
         self._entries = np.zeros((arms, 4))
-        self._masks: tf.Variable | None = None  # [2, K]: available, on trial.
-        self.num_removed, self.has_trials = 0, False
+        self._masks: tf.Variable | None = None  # [capacity, 3]: available, on trial, exists.
+        self.capacity, self.num_removed, self.has_trials = arms, 0, False
+        self._in_traces, self._counts_at_run_time = (False, False), False
         self.on_masks_changed: Callable[[], None] = lambda: None
 
     @property
@@ -49,16 +55,43 @@ class ArmSet:
     def is_established(self) -> np.ndarray:
         return ~(self.is_removed | self.is_on_trial)
 
+    @property
+    def has_room(self) -> bool:
+        return self.capacity > len(self._entries)
+
+    def in_use(self, rows: tf.Tensor | tf.Variable) -> tf.Tensor:
+        """The first K of `rows` [capacity, ...]. A tensor function."""
+        rows = tf.convert_to_tensor(rows)
+        if self._masks is None or not self.has_room:
+            return rows
+        count = tf.cast(tf.reduce_sum(self._masks[:, 2]), tf.int32) if self._counts_at_run_time else len(self._entries)
+        return rows[:count]
+
+    @contextlib.contextmanager
+    def for_any_count(self) -> Iterator[None]:
+        """What is traced in this block holds for any number of arms within the capacity."""
+        try:
+            self._counts_at_run_time = True
+            yield
+        finally:
+            self._counts_at_run_time = False
+
     def available(self) -> tf.Tensor | None:
         """Which arms may be chosen, bool [K]. None if all may."""
-        return self._masks[0] > 0 if self._masks is not None and self.num_removed else None
+        return self.in_use(self._masks)[:, 0] > 0 if self._in_traces[0] else None
 
     def on_trial(self) -> tf.Tensor | None:
         """1 for each arm on trial and 0 for the rest, [K]. None if there is no trial."""
-        return self._masks[1] if self._masks is not None and self.has_trials else None
+        return self.in_use(self._masks)[:, 1] if self._in_traces[1] else None
 
-    def resize(self, arms: int) -> None:
-        self._entries = np.concatenate([self._entries, np.zeros((arms, 4))])[:arms]
+    def capacity_for(self, arms: int, root_size: int) -> int:
+        """The capacity to have for this many arms, if each takes `root_size` numbers."""
+        if arms < self.capacity or arms == len(self._entries):
+            return self.capacity
+        return arms + max(arms // 4, min(_SPARE_ARMS, _SPARE_NUMBERS // root_size), 2)
+
+    def resize(self, arms: int, capacity: int) -> None:
+        self._entries, self.capacity = np.concatenate([self._entries, np.zeros((arms, 4))])[:arms], capacity
         self._update_masks()
 
     def set_removed(self, arm: int, is_removed: bool) -> None:
@@ -91,18 +124,21 @@ class ArmSet:
         return bool((abs(deviations[is_over]) > _STOP_THRESHOLD).any())
 
     def _update_masks(self) -> None:
-        num_removed, has_trials = int(self.is_removed.sum()), bool(self.is_on_trial.any())
-        if (num_removed > 0, has_trials) != (self.num_removed > 0, self.has_trials):
-            self.on_masks_changed()
-        self.num_removed, self.has_trials = num_removed, has_trials
-        masks = np.array([~self.is_removed, self.is_on_trial], np.float64)
+        self.num_removed, self.has_trials = int(self.is_removed.sum()), bool(self.is_on_trial.any())
+        masks = np.zeros((self.capacity, 3))
+        masks[: len(self._entries)] = np.column_stack([~self.is_removed, self.is_on_trial, np.ones(len(self._entries))])
+        in_traces = self.has_room or self.num_removed > 0, self.has_room or self.has_trials
         if self._masks is not None and self._masks.shape == masks.shape:
             self._masks.assign(masks)
-        elif self.num_removed or self.has_trials:
+        elif any(in_traces):
             self._masks = tf.Variable(masks, trainable=False)
+        if in_traces != self._in_traces:
+            self.on_masks_changed()
+            self._in_traces = in_traces
 
     def get_state(self) -> dict[str, np.ndarray]:
-        return {ARM_SET_KEY: self._entries.copy()} if self.num_removed or self.has_trials else {}
+        state = {ARM_SET_KEY: self._entries.copy()} if any(self._in_traces) else {}
+        return state | ({CAPACITY_KEY: np.array(self.capacity)} if self.has_room else {})
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Reads its own entry of a bandit's `state`. It must have been resized to that bandit's arms."""
@@ -116,23 +152,36 @@ def count_removed(state: Mapping[str, np.ndarray]) -> int:
 
 
 class ArmSpace(gym_spaces.Discrete):
-    """The action space `like`, of whose arms `num_removed` are not offered and need no `probability_floor`."""
+    """The action space `like`, with what a bandit's hooks must know beyond it.
 
-    def __init__(self, like: DiscreteSpace, num_removed: int) -> None:
+    Args:
+        like: The plain space.
+        num_removed: How many of its arms are not offered, and need no `probability_floor`.
+        capacity: For how many arms a model's variables have room. By default, for those that there are.
+    """
+
+    def __init__(self, like: DiscreteSpace, num_removed: int, capacity: int | None = None) -> None:
         super().__init__(int(like.n), start=int(like.start))
         self.dtype, self.n, self.start = like.dtype, like.n, like.start  # type: ignore[assignment]
-        self.num_removed = num_removed
+        self.num_removed, self.capacity = num_removed, capacity or int(like.n)
+
+
+def capacity_of(action_space: gym_spaces.Space) -> int:
+    """For how many arms to make variables."""
+    return action_space.capacity if isinstance(action_space, ArmSpace) else int(cast(DiscreteSpace, action_space).n)
 
 
 def resized_spaces(
-    observation_space: gym_spaces.Space, action_space: DiscreteSpace, num_arms: int, num_removed: int
+    observation_space: gym_spaces.Space, action_space: DiscreteSpace, num_arms: int, num_removed: int, capacity: int
 ) -> tuple[gym_spaces.Space, DiscreteSpace]:
     """A bandit's spaces for `num_arms` arms. An action mask in the observation is resized too."""
     actions = discrete(num_arms, int(action_space.start), action_space.dtype.type)
     if isinstance(observation_space, gym_spaces.Dict) and MASK_KEY in observation_space.spaces:
         mask = _resized_mask(observation_space[MASK_KEY], num_arms)
         observation_space = gym_spaces.Dict({**observation_space.spaces, MASK_KEY: mask})
-    return observation_space, ArmSpace(actions, num_removed) if num_removed else actions
+    return observation_space, ArmSpace(
+        actions, num_removed, capacity
+    ) if num_removed or capacity > num_arms else actions
 
 
 def _resized_mask(mask: gym_spaces.Space, num_arms: int) -> gym_spaces.Space:
@@ -159,7 +208,7 @@ def cold_start(ridge: BayesianRidge, level: RewardLevel, new: np.ndarray, is_pee
         How many real rows it takes to outweigh the start, or 0 if there is no peer.
     """
     root, theta, tallies = (each.numpy().copy() for each in (ridge.root, ridge.theta, ridge.tallies))
-    peers = np.flatnonzero(is_peer & (tallies[:, 0] >= 1))
+    peers = np.flatnonzero(is_peer & (tallies[: len(is_peer), 0] >= 1))
     if not len(peers):
         return 0.0
     weights, errors = tallies[peers].T

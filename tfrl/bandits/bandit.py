@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl.bandits.arm_set import ArmSpace, DiscreteSpace, count_removed, resized_spaces
+from tfrl.bandits.arm_set import CAPACITY_KEY, ArmSpace, DiscreteSpace, count_removed, resized_spaces
 from tfrl.bandits.encoding import (
     BanditCodec,
     CandidateCodec,
@@ -19,8 +19,8 @@ from tfrl.bandits.encoding import (
     total_regret,
 )
 from tfrl.bandits.exploration import ArmExploration
+from tfrl.bandits.feature_maps import NetworkFeatures
 from tfrl.bandits.linear import ArmDistribution, LinearModel
-from tfrl.bandits.linear_features import NetworkFeatures
 from tfrl.bandits.locking import Turns
 from tfrl.bandits.log_schema import SCHEMA_KEY, LogSchema, infer_schema
 from tfrl.bandits.regression import OVERFLOW_ADVICE, REGRET, Regression
@@ -322,25 +322,36 @@ class Bandit(Scores[ConfigT]):
             self.__all_or_nothing(self.codec.arm_set.set_removed, arm, True)
 
     def __offer_again(self, arm: int) -> None:
-        self.__resize(int(self.action_space.n), self.codec.arm_set.num_removed - 1)  # Checks probability_floor.
-        self.codec.arm_set.set_removed(arm, False)
+        arm_set = self.codec.arm_set
+        self.__resize(int(self.action_space.n), arm_set.num_removed - 1, arm_set.capacity)  # Checks probability_floor.
+        arm_set.set_removed(arm, False)
 
     def __add_arms(self, schema: LogSchema | None = None) -> None:
         """Adds the new arms of `schema`, or without a schema one arm."""
-        before = int(self.action_space.n)
-        self.__resize(before + 1 if schema is None else len(schema.ids), self.codec.arm_set.num_removed, schema)
-        self.__regression.start_arms(np.arange(before, self.action_space.n))
+        before, arm_set, ridge = int(self.action_space.n), self.codec.arm_set, self.model.ridge
+        count = before + 1 if schema is None else len(schema.ids)
+        capacity = arm_set.capacity_for(count, 1 if schema and schema.item_columns else ridge.size**2)
+        self.__resize(count, arm_set.num_removed, capacity, schema)
+        self.__regression.start_arms(np.arange(before, count))
 
-    def __resize(self, num_arms: int, num_removed: int, schema: LogSchema | None = None) -> None:
-        """Replaces the spaces and the model by ones for `num_arms`. The arms that stay keep what they have learned."""
+    def __resize(self, num_arms: int, num_removed: int, capacity: int, schema: LogSchema | None = None) -> None:
+        """Replaces the spaces, and the model if it no longer fits. The arms that stay keep what they have learned."""
+        codec, seen = self.codec, self.observation_space if schema is None else TableSpace(schema)
+        fits = not self.__is_resizing and capacity == codec.arm_set.capacity
+        fits &= (capacity > num_arms) == codec.arm_set.has_room
+        if isinstance(codec, TableCodec) and schema is not None:
+            fits &= (schema.columns, schema.item_columns) == (codec.schema.columns, codec.schema.item_columns)
         self.__is_resizing = True
-        seen = self.observation_space if schema is None else TableSpace(schema)
-        self.observation_space, self.action_space = resized_spaces(seen, self.action_space, num_arms, num_removed)
+        spaces = resized_spaces(seen, self.action_space, num_arms, num_removed, capacity)
+        self.observation_space, self.action_space = spaces
         run_hook(self, self._hooks.validate_spaces)
-        self.codec.use_spaces(self.observation_space, self.action_space)
-        self.codec.arm_set.resize(num_arms)
-        self.__regression.replace_model(self.parts.make_model())
-        self.__calls.clear()
+        codec.use_spaces(*spaces)
+        codec.arm_set.resize(num_arms, capacity)
+        if not fits:
+            self.__regression.replace_model(self.parts.make_model())
+            self.__calls.clear()
+        elif codec.arm_set.has_room:
+            self.parts.compiler.clear()  # A runner's traces are for one number of arms.
         self.__is_resizing = False
 
     # State.
@@ -379,12 +390,17 @@ class Bandit(Scores[ConfigT]):
 
     def __write(self, saved: Mapping[str, np.ndarray], is_state: bool) -> None:
         codec, regression = self.codec, self.__regression
+        schema, count = None, None if isinstance(codec, CandidateCodec) else regression.saved_arms(saved)
         if isinstance(codec, TableCodec):
-            if np.asarray(saved[SCHEMA_KEY]).tobytes() != codec.schema.saved:
-                schema = LogSchema.from_saved(saved[SCHEMA_KEY])
-                self.__resize(len(schema.ids), count_removed(saved), schema)
-        elif not isinstance(codec, CandidateCodec) and (num_arms := regression.other_num_arms(saved)):
-            self.__resize(num_arms, count_removed(saved))
+            is_own = np.asarray(saved[SCHEMA_KEY]).tobytes() == codec.schema.saved
+            schema = None if is_own else LogSchema.from_saved(saved[SCHEMA_KEY])
+            count = len((schema or codec.schema).ids)
+        if count is not None:
+            capacity = int(saved.get(CAPACITY_KEY, count))
+            if not count <= capacity <= 2 * count + 64:
+                raise CheckpointError(f"The saved bandit is damaged: it has {count} arms, and room for {capacity}.")
+            if schema or (count, capacity) != (self.action_space.n, codec.arm_set.capacity):
+                self.__resize(count, count_removed(saved), capacity, schema)
         (super().set_state if is_state else super().set_weights)(regression.variables_in(saved))
         codec.arm_set.set_state(saved)
         codec.column_order.set_state(saved)
@@ -398,7 +414,7 @@ class Bandit(Scores[ConfigT]):
             return change(*args)
         state = Bandit.get_state(self)  # Not an override's, whose further entries `__write` would not know.
         schema = self.codec.schema if isinstance(self.codec, TableCodec) else None
-        arms = int(self.action_space.n), self.codec.arm_set.num_removed, schema
+        arms = int(self.action_space.n), self.codec.arm_set.num_removed, self.codec.arm_set.capacity, schema
 
         def undo() -> None:
             if self.__is_resizing:  # Spaces, encoder and model may disagree.
@@ -422,7 +438,7 @@ class Bandit(Scores[ConfigT]):
     def grow_to(self, action_space: gym_spaces.Space, state: Mapping[str, np.ndarray]) -> None:
         has_more = isinstance(action_space, gym_spaces.Discrete) and action_space.n > self.action_space.n
         if has_more and not isinstance(self.codec, CandidateCodec):
-            self.__resize(int(cast(DiscreteSpace, action_space).n), count_removed(state))
+            self.__resize(count := int(cast(DiscreteSpace, action_space).n), count_removed(state), count)
 
     def save(self, path: PathLike) -> None:
         with self.__turns.wait():

@@ -138,9 +138,11 @@ class BanditCodec(Codec):
         first = self.features[0]
         values = spaces.pick(obs, first.path)
         lead = tf.shape(values)[: len(values.shape) - len(first.leaf.shape or ())]
-        return tf.broadcast_to(available, tf.concat([lead, available.shape], 0))
+        return tf.broadcast_to(available, tf.concat([lead, tf.shape(available)], 0))
 
     def _own_mask(self, obs: Nest) -> tf.Tensor | None:
+        if self.mask is not None and self.arm_set.has_room:  # The layout of `mask` is for the present number of arms.
+            return tf.cast(obs[MASK_KEY], tf.float32) > 0
         return super().encode_mask(obs)
 
     def _encode(self, feature: Feature, values: tf.Tensor) -> tf.Tensor:
@@ -165,7 +167,7 @@ class BanditCodec(Codec):
 
     def free_axes(self, path: spaces.Path) -> int:
         """How many leading axes of an observation's leaf may change their size from call to call."""
-        return 1
+        return 2 if path == (MASK_KEY,) and self.arm_set.has_room else 1
 
 
 class CandidateCodec(BanditCodec):

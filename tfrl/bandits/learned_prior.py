@@ -131,14 +131,6 @@ class LearnedPrior(keras.Layer):
             groups = np.add.outer(2 * groups, np.arange(size) >= len(own)).ravel()
         return functools.reduce(np.kron, frames), np.unique(groups, return_inverse=True)[1]
 
-    def start(self, ridge: BayesianRidge, level: RewardLevel, new: np.ndarray) -> float:
-        """Puts the zero-based arms `new` at the prior. Returns how many rows it takes to outweigh that."""
-        root, theta = ridge.root.numpy().copy(), ridge.theta.numpy().copy()
-        root[new], theta[new] = np.linalg.inv(own := self.root.numpy()), self.shared.numpy() + level.prior_mean()
-        ridge.root.assign(root)
-        ridge.theta.assign(theta)
-        return float(own[-1] @ own[-1])
-
 
 @functools.cache
 def _blas() -> threadpoolctl.ThreadpoolController:

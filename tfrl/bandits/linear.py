@@ -136,8 +136,14 @@ class LinearModel(SaveableModule):
     def alpha(self) -> tf.Tensor:
         """The present alpha of each regression."""
         if self._fixed_alpha is None:
-            return self.ridge.reward_scale(self._alpha_factor)
-        return tf.constant(self._fixed_alpha, tf.float64, [self.ridge.count])
+            return self.featurizer.in_use(self.ridge.reward_scale(self._alpha_factor))
+        return self.featurizer.in_use(tf.constant(self._fixed_alpha, tf.float64, [self.ridge.count]))
+
+    def prior(self) -> Prior:
+        """The prior that the regressions have now."""
+        baseline = tf.zeros([self.ridge.size], tf.float64) if self.level is None else self.level.prior_mean()
+        learned = self.learned_prior
+        return Prior(self.ridge.penalty**0.5, baseline) if learned is None else learned.around(baseline)
 
     def partial_fit(self, obs: Nest, rewards: Values, arms: Values, weights: Values | None = None) -> tf.Tensor:
         """Adds B rows to the regressions. It checks nothing, and can run in a `tf.function`.
@@ -165,11 +171,10 @@ class LinearModel(SaveableModule):
 
         index = arms if self.ridge.count > 1 else tf.zeros_like(arms)
         level = None if self.has_fixed_alpha else self.level
-        baseline = tf.zeros([self.ridge.size], tf.float64) if level is None else level.prior_mean()
         if learned is None:
-            return self.ridge.fit(features, rewards, index, weights, Prior(self.ridge.penalty**0.5, baseline), level)
+            return self.ridge.fit(features, rewards, index, weights, self.prior(), level)
         ends = tf.identity(learned.ends.value)
-        is_finite = self.ridge.fit(features, rewards, index, weights, learned.around(baseline), level)
+        is_finite = self.ridge.fit(features, rewards, index, weights, self.prior(), level)
         learned.count(is_finite, tf.reduce_sum(tf.ones_like(rewards) if weights is None else weights), ends)
         return is_finite
 
@@ -211,11 +216,11 @@ class DiscreteLinearModel(LinearModel):
     featurizer: ArmFeaturizer
 
     def expected_rewards(self, obs: Nest) -> tf.Tensor:
-        return tf.matmul(self.featurizer.context(obs), self.ridge.theta.value, transpose_b=True)
+        return tf.matmul(self.featurizer.context(obs), self.featurizer.in_use(self.ridge.theta.value), transpose_b=True)
 
     def _variances(self, obs: Nest) -> tf.Tensor:
-        arms, size = self.ridge.count, self.ridge.size
-        root = tf.convert_to_tensor(self.ridge.root.value)
+        root = self.featurizer.in_use(self.ridge.root.value)
+        arms, size = size_of(root, 0), self.ridge.size
 
         def of_rows(x: tf.Tensor) -> tf.Tensor:
             rows = size_of(x, 0)
@@ -340,7 +345,8 @@ class ParametricLinearModelThompsonSampling(_ThompsonScores, ParametricLinearMod
         count, size = self.featurizer.count_items(obs), self.featurizer.item_size
         points = normal_points(self.ridge.size)
         if self.featurizer.catalogue is not None:  # The first 2^n - 1 points are as evenly spread as all of them.
-            points = points[: 1023 if count <= 1024 else 255 if count <= 4096 else 127]
+            room = self.featurizer.catalogue.shape[0]
+            points = points[: 1023 if room <= 1024 else 255 if room <= 4096 else 127]
         draws = self._by_user(self._coefficients(tf.constant(points)))
 
         def of_rows(users: tf.Tensor, items: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
@@ -358,7 +364,7 @@ class ParametricLinearModelThompsonSampling(_ThompsonScores, ParametricLinearMod
 
 def _squared_norms(root: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     """|root_k x_b|^2, from [K, D, D] and [B, D] to [B, K]."""
-    arms, size, _ = root.shape
+    arms, size = size_of(root, 0), root.shape[1]
     whitened = tf.square(tf.matmul(tf.reshape(root, [arms * size, size]), x, transpose_b=True))
     return tf.transpose(tf.reduce_sum(tf.reshape(whitened, [arms, size, -1]), 1))
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.bandits.arm_set import cold_start
 from tfrl.bandits.encoding import BanditCodec, take_rows
+from tfrl.bandits.feature_maps import LANDMARKS, KernelFeatures, NetworkFeatures
 from tfrl.bandits.linear import LinearModel
-from tfrl.bandits.linear_features import LANDMARKS, KernelFeatures, NetworkFeatures
 from tfrl.errors import ConfigError
 from tfrl.nests import Columns, Nest
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from tfrl import nests
-from tfrl.bandits.arm_set import ARM_SET_KEY, cold_start
+from tfrl.bandits.arm_set import ARM_SET_KEY, CAPACITY_KEY, cold_start
 from tfrl.bandits.column_order import COLUMN_ORDER_KEY
 from tfrl.bandits.diagnostics import (
     EXTREMES_KEY,
@@ -21,9 +21,9 @@ from tfrl.bandits.diagnostics import (
     hash_rows,
 )
 from tfrl.bandits.encoding import BanditCodec, take_rows
+from tfrl.bandits.feature_maps import NetworkFeatures
 from tfrl.bandits.learned_prior import SMALLEST_SCALE, LearnedPrior
 from tfrl.bandits.linear import LinearModel
-from tfrl.bandits.linear_features import NetworkFeatures
 from tfrl.bandits.log_schema import SCHEMA_KEY
 from tfrl.bandits.refitting import REFIT_PREFIX, Refitter
 from tfrl.bandits.ridge import IS_ON, MEAN
@@ -38,7 +38,7 @@ from tfrl.policy.reports import LearnResult, report
 REGRET = "cumulative_regret"
 OVERFLOW_ADVICE = "Scale the features and rewards down: their squares must fit float64."
 # In a bandit's state.
-_NOT_VARIABLES = (REGRET, ARM_SET_KEY, SCHEMA_KEY, COLUMN_ORDER_KEY, EXTREMES_KEY, FINGERPRINTS_KEY)
+_NOT_VARIABLES = (REGRET, ARM_SET_KEY, CAPACITY_KEY, SCHEMA_KEY, COLUMN_ORDER_KEY, EXTREMES_KEY, FINGERPRINTS_KEY)
 _HASHED_AT_ONCE = 2**15  # Rows.
 _LONGEST_TRIAL = 0.25  # As a share of the rows of a typical arm.
 
@@ -73,6 +73,7 @@ class Regression:
 
     def _attach(self, model: LinearModel) -> None:
         model.ridge.half_life, model.on_trial, model.is_refitted = self._half_life, self._codec.arm_set.on_trial, True
+        model.featurizer.in_use = self._codec.arm_set.in_use
         if model.learned_prior is not None:
             model.learned_prior.rescales = self._has_units
         if self._refitter is not None:
@@ -188,7 +189,7 @@ class Regression:
     # Arms.
 
     def replace_model(self, made: object) -> None:
-        """Installs a model for another number of arms, with what the present one has learned of the arms in both."""
+        """Installs a model with room for another number of arms, with what the present one has learned of the arms in both."""
         old, network = self._model, self._parts.network
         network.model = network.adopt(made)
         for index, (target, source) in enumerate(zip(self._model.variables, old.variables, strict=True)):
@@ -202,21 +203,20 @@ class Regression:
         self._attach(self._model)
 
     def start_arms(self, new: np.ndarray) -> None:
-        """Gives the zero-based arms `new` a cold start and a trial. Without a reward level they stay at the prior."""
+        """Gives the zero-based arms `new`, which are the last, a start and a trial. Without a reward level they get no trial."""
         model, level, arm_set = self._model, self._model.level, self._codec.arm_set
-        if model.ridge.count == 1 or level is None:
+        if model.ridge.count == 1 or level is None or not len(new):
             return
-        has_trial, weights = (
-            not model.has_fixed_alpha and level.summary.numpy()[IS_ON],
-            model.ridge.tallies.numpy()[:, 0],
-        )
-        if model.learned_prior is not None:
-            rows, peers = model.learned_prior.start(model.ridge, level, new), weights[arm_set.is_established]
-            if has_trial and (peers >= 1).any():
-                rows = min(rows, _LONGEST_TRIAL * np.median(peers[peers >= 1]))
-                arm_set.start_trial(new, max(rows, model.ridge.size))
-        elif has_trial:
+        model.ridge.restart(new[0], prior := model.prior())
+        if model.has_fixed_alpha or not level.summary.numpy()[IS_ON]:
+            return
+        weights = model.ridge.tallies.numpy()[np.flatnonzero(arm_set.is_established), 0]
+        if model.learned_prior is None:
             arm_set.start_trial(new, cold_start(model.ridge, level, new, arm_set.is_established))
+        elif len(peers := weights[weights >= 1]):
+            # The intercept's penalty is the number of rows that outweigh the start.
+            rows = min(np.square(np.asarray(prior.root)[-1]).sum(), _LONGEST_TRIAL * np.median(peers))
+            arm_set.start_trial(new, max(rows, model.ridge.size))
 
     def _count_trials(self, actions: np.ndarray, rewards: np.ndarray) -> bool:
         assert self._model.level is not None
@@ -234,11 +234,11 @@ class Regression:
         if lambda_ is not None and np.ndim(lambda_) == 0 and not math.isclose(lambda_, ridge.penalty):
             raise CheckpointError(f"The saved model was fitted with lambda_={lambda_}, not {own}.")
 
-    def other_num_arms(self, saved: Mapping[str, np.ndarray]) -> int | None:
-        """The saved model's number of arms, if only that differs from the present model."""
+    def saved_arms(self, saved: Mapping[str, np.ndarray]) -> int | None:
+        """The saved bandit's number of arms, if it has a regression for each, on features like the present ones."""
         theta = self._model.ridge.theta
         own, other = tuple(theta.shape), np.shape(saved.get(self._name_of(theta), ()))
-        return other[0] if other[1:] == own[1:] and other != own else None
+        return len(saved.get(ARM_SET_KEY, ())) or other[0] if other[1:] == own[1:] else None
 
     def variables_in(self, saved: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The entries that belong to the policy's variables."""

@@ -274,6 +274,12 @@ class BayesianRidge(keras.Layer):
             variable.assign(value)
         self.largest_reward.assign(0.0)
 
+    def restart(self, first: int, prior: Prior) -> None:
+        """Puts the regressions from `first` on, which have no rows, at the `prior`."""
+        root = np.linalg.inv(prior.scaled(tf.eye(self.size, dtype=tf.float64)))
+        for variable, value in ((self.root, root), (self.theta, prior.mean)):
+            variable.value[first:].assign(np.broadcast_to(value, (self.count - first, *value.shape)))
+
     def reward_scale(self, share: float) -> tf.Tensor:
         """An alpha for each regression, [K], in the units of the rewards: `share` of the model's typical error.
 

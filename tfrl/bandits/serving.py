@@ -27,7 +27,7 @@ class CompiledCalls:
     """Traces a bandit's tensor functions, and runs them from arrays to arrays.
 
     Common batch sizes get traces with static shapes, which are free of loops and can go to XLA. All other sizes, and
-    all numbers of candidates, share one trace.
+    all numbers of candidates, share one trace. Those of a bandit that has grown serve all arms that it has room for.
     """
 
     def __init__(self, parts: Parts, codec: BanditCodec) -> None:
@@ -36,7 +36,7 @@ class CompiledCalls:
         self._functions: dict[Hashable, Compiled] = {}  # The traces with dynamic shapes.
 
     def clear(self) -> None:
-        """Forgets all traces, the policy's too, after its arms have changed."""
+        """Forgets all traces, the policy's too, after its model or its masks have changed."""
         for traces in (self._parts.compiler, self._graph, self._functions):
             traces.clear()
 
@@ -55,20 +55,22 @@ class CompiledCalls:
         if compiler.is_eager:
             return compiler.run(key, function, columns)
         is_static = rows in _STATIC_BATCH_SIZES or (compiler.mode == "xla" and not learns)
-        if is_static and not isinstance(self._codec, CandidateCodec):
+        if is_static and not (isinstance(self._codec, CandidateCodec) or self._codec.arm_set.has_room):
             # Beyond the budget, scoring goes in chunks, which XLA is slow to compile.
             row_cost = int(self._codec.action_space.n) * max(self._parts.network.model.ridge.size, NODES)
             may_use_xla = not learns and (rows <= max(BUDGET // row_cost, 1) or compiler.mode != "auto")
             return (compiler if may_use_xla else self._graph).run(key, function, columns)
-        layouts = []
+        # One row has an update of its own, which needs no factorisation.
+        lead, layouts = 1 if rows == 1 and learns and self._codec.arm_set.has_room else None, []
         for (name, *path), leaf in nests.with_paths(columns):
-            free = self._codec.free_axes(tuple(path)) if name == "obs" else 1
-            layouts.append(((*[None] * free, *leaf.shape[free:]), leaf.dtype))
+            free = self._codec.free_axes(tuple(path)) if name == "obs" else 2 if name == "before" else 1
+            layouts.append(((lead, *[None] * (free - 1), *leaf.shape[free:]), leaf.dtype))
         if (key := (key, *layouts)) not in self._functions:
             specs = [tf.TensorSpec(*each) for each in layouts]
-            self._functions[key] = self._graph.compile(
-                lambda *leaves: function(nests.unflatten_as(columns, list(leaves))), specs
-            )
+            with self._codec.arm_set.for_any_count():
+                self._functions[key] = self._graph.compile(
+                    lambda *leaves: function(nests.unflatten_as(columns, list(leaves))), specs
+                )
         return self._functions[key].call(flat)
 
 

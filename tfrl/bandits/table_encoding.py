@@ -8,6 +8,7 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests
+from tfrl.bandits.arm_set import capacity_of
 from tfrl.bandits.encoding import ITEM_KEY, BanditCodec, with_full_mask
 from tfrl.bandits.linear_features import USER_KEY, CatalogueSpace
 from tfrl.bandits.log_schema import LogSchema
@@ -39,6 +40,7 @@ class TableCodec(BanditCodec):
     """Reads tables into cells, encodes those as features, and converts between item ids and arms."""
 
     takes_missing = True
+    catalogue: tf.Variable | None = None  # [capacity, d]
     inputs: TableInputs
 
     def use_spaces(self, observation_space: gym_spaces.Space, action_space: gym_spaces.Space) -> None:
@@ -47,9 +49,14 @@ class TableCodec(BanditCodec):
         self.schema = schema = observation_space.schema
         self.inputs = TableInputs(schema.columns)
         self.width = encoded_width(schema.columns)
-        self.catalogue: tf.Variable | None = None  # [K, d]
-        if schema.item_columns:
-            items = encode_cells(schema.item_columns, tf.constant(np.array(schema.item_cells)))
+        if not schema.item_columns:
+            self.catalogue = None
+            return
+        items = encode_cells(schema.item_columns, tf.constant(np.array(schema.item_cells)))
+        items = tf.pad(items, [(0, capacity_of(action_space) - len(items)), (0, 0)])
+        if self.catalogue is not None and self.catalogue.shape == items.shape:
+            self.catalogue.assign(items)  # Traces go on reading it.
+        else:
             self.catalogue = tf.Variable(items, trainable=False)
 
     @property

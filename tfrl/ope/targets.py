@@ -85,7 +85,7 @@ def _of_bandit(policy: Bandit, batch: Mapping[str, Nest], explore: bool) -> Targ
     context, items = _features(codec.encode_obs(obs), len(rows["rewards"]))
     arms = int(codec.action_space.n) if items is None else items.shape[1]
     if isinstance(codec, TableCodec) and codec.catalogue is not None:
-        items = codec.catalogue.numpy()
+        items = codec.catalogue.numpy()[:arms]
 
     def probabilities(some: np.ndarray, before: np.ndarray) -> np.ndarray:
         return policy.slot_probabilities(take_rows(obs, some), before, explore)
