@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from bandit_support import TS, bandit, box, learn, quiet
+from bandit_support import TS, bandit, box, learn, quiet, same_state
 from gymnasium import spaces
 
 import tfrl
 from tfrl.bandits.diagnostics import Fingerprints, hash_rows
+from tfrl.ope.targets import view_of_target
 
 pytestmark = [quiet, pytest.mark.slow]
 RATES, LOOKS = np.array([0.1, 0.3, 0.5, 0.8]), np.array([1, 0.6])
@@ -85,15 +86,74 @@ def test_a_table_without_propensities_has_them_fitted_and_says_so():
     assert len(found.warnings) == 1 and "fitted to its features" in found.warnings[0]
 
 
-def test_rows_that_were_learned_are_named_as_the_cause(tmp_path):
-    rng = np.random.default_rng(0)
-    logs = tfrl.SampleBatch(obs=rng.normal(size=(3000, 40)), actions=rng.integers(10, size=3000))
-    logs |= {"rewards": rng.random(3000) < 0.05, "action_prob": np.full(3000, 0.1)}
-    (policy := bandit(box(40), 10)).learn_on_batch(logs.rows(slice(1500)))
+def noisy_log(rows, seed=0):
+    """Arm 0 pays 0.6 where the first of 40 features is positive. All else pays 0.2."""
+    rng = np.random.default_rng(seed)
+    x, arms = rng.normal(size=(rows, 40)), rng.integers(10, size=rows)
+    clicks = rng.random(rows) < 0.2 + 0.4 * (arms == 0) * (x[:, 0] > 0)
+    return tfrl.SampleBatch(obs=x, actions=arms, rewards=clicks, action_prob=np.full(rows, 0.1))
+
+
+@pytest.mark.parametrize(
+    ("learned", "judged", "settings"),
+    [
+        (3000, slice(3000), {}),
+        (3000, slice(3000), {"model": {"lambda_": 1}}),
+        (1000, slice(3000), {"model": {"lambda_": 1}}),
+        (6000, slice(3000, 6000), {"model": {"lambda_": 1}}),
+        (6000, slice(4000, 7000), {"model": {"lambda_": 1}}),
+        (6000, slice(4000, 6000), {"model": {"lambda_": 1}, "config": {"half_life": 4000}}),
+    ],
+)
+def test_rows_that_were_learned_are_cross_fitted(learned, judged, settings, tmp_path):
+    logs, fresh = noisy_log(7000), noisy_log(5000, seed=1)
+    (policy := bandit(box(40), 10, TS, **settings)).learn_on_batch(logs.rows(slice(learned)))
     policy.save(tmp_path)
-    seen = tfrl.ope.estimate(tfrl.load_policy(tmp_path), logs.rows(rng.permutation(1500)[:1000]))
-    assert seen.ips.value > 0.15 and "fitted on these rows" in seen.warnings[0] and "action_prob" not in str(seen)
-    assert "fitted" not in str(tfrl.ope.estimate(policy, logs.rows(slice(1500, None))))
+    state, logs = (policy := tfrl.load_policy(tmp_path)).get_state(), logs.rows(judged)
+    truth = 0.2 + 0.4 * (policy.action_probabilities(fresh["obs"])[:, 0] * (fresh["obs"][:, 0] > 0)).mean()
+    found, flattered = (tfrl.ope.estimate(each, logs) for each in (policy, policy.action_probabilities(logs["obs"])))
+    assert found.is_cross_fitted and found.dr.low < truth < found.dr.high < found.dr.low + 0.15
+    assert flattered.dr.value > found.dr.value and (flattered.dr.low > truth or not settings)
+    assert ["this log alone" in each for each in found.warnings] == [True] * ("config" in settings)
+    assert same_state(state, policy.get_state()) and not tfrl.ope.estimate(policy, fresh).is_cross_fitted
+
+
+@pytest.mark.parametrize("has_catalogue", [False, True])
+@pytest.mark.parametrize("judged", [300, 900])
+def test_a_stand_in_is_the_bandit_that_never_saw_the_fold(has_catalogue, judged):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"age": rng.normal(size=1000), "item": rng.choice(list("abcd"), 1000), "prob": 0.25})
+    frame["spent"] = rng.normal(frame.age * (frame.item == "a"))
+    catalogue = {"item": list("abcd"), "price": [1.0, 2.0, 4.0, 3.0]} if has_catalogue else None
+    config = {"compile": "eager", "model": {"lambda_": 3}, "exploration_config": {"type": TS, "alpha": 2}}
+    config["reward_range"] = (-2, 2)
+
+    def fitted(*logs):
+        policy = tfrl.BanditTFPolicy.from_logs(logs[0], ["age"], "item", "spent", "prob", config, catalogue=catalogue)
+        policy.add_items({"item": ["e"], "price": [2.5]}) if has_catalogue else policy.add_arm("e")
+        policy.remove_arm("b")
+        policy.learn_on_batch(pd.concat(logs[1:]))
+        return policy
+
+    first, log, is_held = frame[:50], frame[-judged:], np.arange(judged) % 5 == 0
+    view = view_of_target(fitted(first, frame[50:]), log, True, rng)
+    other = fitted(first, frame[50:-judged], log[~is_held])
+    found = view.without(is_held)(np.arange(judged), np.zeros((judged, 0), int))
+    # A refit on 900 rows lacks the 100 that are not in the log.
+    np.testing.assert_allclose(found, other.action_probabilities(log), atol=1e-5 if judged == 300 else 0.25)
+    assert not found[:, 1].any()
+
+
+def test_later_slots_of_a_catalogue_score_each_row_about_once_for_each_slot_above(monkeypatch):
+    rng, scored = np.random.default_rng(0), []
+    frame = pd.DataFrame({"age": rng.normal(size=600), "item": rng.integers(46, size=600), "prob": 1 / 46})
+    frame = frame.assign(click=rng.random(600) < 0.3, slot=np.arange(600) % 3)
+    catalogue = {"item": np.arange(46), "price": rng.random(46)}
+    policy = tfrl.BanditTFPolicy.from_logs(frame[:300], ["age"], "item", "click", "prob", catalogue=catalogue)
+    original = policy.slot_probabilities
+    monkeypatch.setattr(policy, "slot_probabilities", lambda *args: scored.append(len(args[1])) or original(*args))
+    found = tfrl.ope.estimate(policy, frame[300:], position="slot")
+    assert sum(scored) == 2 * 300 and found.dr.low < 0.3 < found.dr.high
 
 
 @pytest.mark.parametrize("kinds", [20, 300, 3000, 10**5, 10**9])

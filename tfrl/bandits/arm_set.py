@@ -36,12 +36,13 @@ class ArmSet:
     has, it always has masks, and a trace can read the number of arms as it runs.
     """
 
-    def __init__(self, arms: int) -> None:
+    def __init__(self, arms: int, capacity: int) -> None:
         self._entries = np.zeros((arms, 4))
         self._masks: tf.Variable | None = None  # [capacity, 3]: available, on trial, exists.
-        self.capacity, self.num_removed, self.has_trials = arms, 0, False
+        self.capacity, self.num_removed, self.has_trials = capacity, 0, False
         self._in_traces, self._counts_at_run_time = (False, False), False
         self.on_masks_changed: Callable[[], None] = lambda: None
+        self._update_masks()
 
     @property
     def is_removed(self) -> np.ndarray:

@@ -264,10 +264,10 @@ class Bandit(Scores[ConfigT]):
         self.parts.learner.num_updates.assign_add(tf.cast(is_finite, tf.int64))
         return {SKIPPED: ~is_finite}
 
-    def has_learned_rows(self, rows: Columns) -> bool:
-        """For `tfrl.ope`: whether many of these checked rows seem to be ones that the bandit was fitted on."""
+    def share_learned(self, rows: Columns) -> float:
+        """For `tfrl.ope`: the share of these checked rows that the bandit seems to have been fitted on."""
         with self.__turns.wait():
-            return self.__regression.has_learned(rows)
+            return self.__regression.share_learned(rows)
 
     def observe(self, trajectory: Mapping[str, Nest]) -> SampleBatch:
         if isinstance(self.codec, TableCodec):

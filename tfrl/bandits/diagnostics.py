@@ -17,7 +17,7 @@ _EXTREMES = 8  # Kept at each end. A reward that has this many like it is no out
 _OUTLIER_GAP = 20  # In multiples of the range of the other rewards.
 _SMALL_SCALE = 0.02  # A row's squared length, as a share of the ridge penalty.
 
-FINGERPRINTS_KEY = "fingerprints"
+FINGERPRINTS_KEY, NUM_LEARNED_KEY = "fingerprints", "num_learned_rows"
 _SKETCH_SIZE = 1024
 
 
@@ -104,7 +104,7 @@ def _multipliers(number: int, width: int) -> np.ndarray:
 
 
 class Fingerprints:
-    """A sample of the hashes of learned rows, so that an off-policy estimate can warn of training data.
+    """A sample of the hashes of learned rows, so that an off-policy estimate can tell training data.
 
     It keeps the smallest hashes and their counts (Cohen and Kaplan's bottom-k sketch, 2007), so it is the same in any
     order of the rows.
@@ -113,9 +113,11 @@ class Fingerprints:
     def __init__(self) -> None:
         self._smallest = self._counts = np.zeros(0, np.uint64)
         self._pending = np.zeros(0, np.uint64)  # Hashes that are not yet merged.
+        self.num_rows = 0
 
     def add(self, hashes: np.ndarray) -> None:
         """Adds what `hash_rows` gave for rows that were learned."""
+        self.num_rows += len(hashes)
         self._pending = np.concatenate([self._pending, self._sampled(hashes)])
         if (
             len(self._pending) >= _SKETCH_SIZE
@@ -146,10 +148,19 @@ class Fingerprints:
         matches = np.isin(distinct[counts == 1], self._smallest[self._counts == 1]).sum()
         return bool(matches >= 2 and matches > 2 * chance + 4 * chance**0.5)
 
+    def share_learned(self, found: np.ndarray) -> float:
+        """The share of the hashes `found` that were learned, or 0 unless it `recognises` them."""
+        if not self.recognises(found):
+            return 0.0
+        distinct, counts = np.unique(self._sampled(found), return_counts=True)
+        _, places, own = np.intersect1d(distinct, self._smallest, return_indices=True)
+        return float(np.minimum(counts[places], self._counts[own]).sum() / counts.sum())
+
     def get_state(self) -> dict[str, np.ndarray]:
         self._merge()
-        return {FINGERPRINTS_KEY: np.array([self._smallest, self._counts], np.uint64)}
+        sketch = np.array([self._smallest, self._counts], np.uint64)
+        return {FINGERPRINTS_KEY: sketch, NUM_LEARNED_KEY: np.array(self.num_rows)}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         self._smallest, self._counts = np.array(state.get(FINGERPRINTS_KEY, np.zeros((2, 0))), np.uint64)
-        self._pending = self._pending[:0]
+        self._pending, self.num_rows = self._pending[:0], int(state.get(NUM_LEARNED_KEY, 0))

@@ -13,7 +13,7 @@ from gymnasium import spaces as gym_spaces
 from numpy.typing import DTypeLike
 
 from tfrl import nests, spaces
-from tfrl.bandits.arm_set import ArmSet, DiscreteSpace
+from tfrl.bandits.arm_set import ArmSet, DiscreteSpace, capacity_of
 from tfrl.bandits.column_order import ColumnOrder
 from tfrl.codec.codec import Codec
 from tfrl.codec.features import Feature, without_mask
@@ -40,7 +40,7 @@ class BanditCodec(Codec):
 
     def __init__(self, observation_space: gym_spaces.Space, action_space: DiscreteSpace) -> None:
         super().__init__(observation_space, action_space)
-        self.arm_set = ArmSet(int(action_space.n))
+        self.arm_set = ArmSet(int(action_space.n), capacity_of(action_space))
         self.start = int(action_space.start)
         self.no_arm = min(-1, self.start - 1)
         self.column_order = ColumnOrder()

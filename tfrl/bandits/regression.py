@@ -15,6 +15,7 @@ from tfrl.bandits.column_order import COLUMN_ORDER_KEY
 from tfrl.bandits.diagnostics import (
     EXTREMES_KEY,
     FINGERPRINTS_KEY,
+    NUM_LEARNED_KEY,
     Fingerprints,
     OutlierDetector,
     ScaleChecker,
@@ -38,7 +39,16 @@ from tfrl.policy.reports import LearnResult, report
 REGRET = "cumulative_regret"
 OVERFLOW_ADVICE = "Scale the features and rewards down: their squares must fit float64."
 # In a bandit's state.
-_NOT_VARIABLES = (REGRET, ARM_SET_KEY, CAPACITY_KEY, SCHEMA_KEY, COLUMN_ORDER_KEY, EXTREMES_KEY, FINGERPRINTS_KEY)
+_NOT_VARIABLES = (
+    REGRET,
+    ARM_SET_KEY,
+    CAPACITY_KEY,
+    SCHEMA_KEY,
+    COLUMN_ORDER_KEY,
+    EXTREMES_KEY,
+    FINGERPRINTS_KEY,
+    NUM_LEARNED_KEY,
+)
 _HASHED_AT_ONCE = 2**15  # Rows.
 _LONGEST_TRIAL = 0.25  # As a share of the rows of a typical arm.
 
@@ -182,9 +192,9 @@ class Regression:
             obs, arms = self._codec.played_only(chunk["obs"], chunk["actions"])
             yield hash_rows([arms, chunk["rewards"], *nests.flatten(obs)])
 
-    def has_learned(self, rows: Columns) -> bool:
-        """Whether many of these checked rows seem to have been learned."""
-        return self._fingerprints.recognises(np.concatenate(list(self._hashes(rows))))
+    def share_learned(self, rows: Columns) -> float:
+        """The share of these checked rows that seem to have been learned."""
+        return self._fingerprints.share_learned(np.concatenate(list(self._hashes(rows))))
 
     # Arms.
 

@@ -41,6 +41,7 @@ class Estimates:
         warnings: Reasons not to trust the estimates.
         count: The number of decisions.
         confidence: The intervals' level.
+        is_cross_fitted: Whether the target had learned the rows, so that each was judged by a bandit that had not.
     """
 
     ips: Estimate
@@ -51,6 +52,7 @@ class Estimates:
     warnings: list[str] = dataclasses.field(compare=False)
     count: int
     confidence: float
+    is_cross_fitted: bool = False
 
     def __repr__(self) -> str:
         lines = [f"{'estimator':<10}{'value':>12}{'low':>12}{'high':>12}"]
@@ -59,7 +61,7 @@ class Estimates:
             lines.append(f"{name.upper():<10}" + "".join(f"{number:>12.4g}" for number in numbers))
         lines.append(
             f"{100 * self.confidence:g}% intervals; effective sample size {self.effective_sample_size:,.0f} "
-            f"of {self.count:,} rows"
+            f"of {self.count:,} rows{'; cross-fitted' * self.is_cross_fitted}"
         )
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
@@ -83,13 +85,13 @@ def estimate(
     before it (McInerney et al. 2020, arXiv:2007.12986), and the value is that of the whole slate.
 
     Args:
-        target: A policy with discrete actions, or each row's probabilities, [N, K]. It must not have been fitted on
-            these rows.
+        target: A policy with discrete actions, or each row's probabilities, [N, K]. A bandit that has learned these
+            rows is cross-fitted. Any other target must not have been fitted on them.
         batch: `obs`, `actions`, `rewards`, and `action_prob`, with which the logging policy drew each action. The
             last three are [N, k] for slates. Without `action_prob`, it is fitted. For a bandit from `from_logs`, a
             table like the one that it was fitted on.
         confidence: The intervals' level.
-        folds: Each row's reward is predicted by a model fitted on the other folds.
+        folds: Each row's reward is predicted, and a bandit that has learned it is judged, without the row's fold.
         seed: Deals the rows into folds.
         explore: Whether a policy is judged as it explores, or as it acts without.
         position: For a log with a row for each slot, the column that says which. A row's `action_prob` is then that
@@ -149,7 +151,8 @@ def estimate(
     direct = float(predicted.sum() / count)
     dm = Estimate(direct, min(direct, dr.low), max(direct, dr.high))
     size = min(_effective_size(weights[logs.slots == slot]) for slot in range(logs.slots.max() + 1))
-    return Estimates(ips, snips, dm, dr, size, _warnings(logs, size, mass if is_off else None), count, confidence)
+    warnings = _warnings(logs, size, mass if is_off else None)
+    return Estimates(ips, snips, dm, dr, size, warnings, count, confidence, logs.is_cross_fitted)
 
 
 def _reward_limits(rewards: np.ndarray) -> np.ndarray:
@@ -166,10 +169,10 @@ def _effective_size(weights: np.ndarray) -> float:
 
 def _warnings(logs: WeightedLog, size: float, odd_mass: float | None) -> list[str]:
     found, earned = [], logs.weights * logs.rewards
-    if logs.was_learned:
+    if logs.knows_less:
         found.append(
-            "The policy was fitted on these rows, or on many of them, so the estimates flatter it. "
-            "Use held-out rows, which it has not learned from."
+            "The policy has learned these rows and many more, and they cannot be taken out of it. The estimates are "
+            "those of a bandit like it that has learned this log alone, which may earn less."
         )
     if logs.has_fitted_propensities:
         found.append(
@@ -182,7 +185,7 @@ def _warnings(logs: WeightedLog, size: float, odd_mass: float | None) -> list[st
         found.append("No rewarded row matches the target policy, so the logs give only a rough upper limit.")
     elif (rewarded := _effective_size(earned)) < _FEW_REWARDS:
         found.append(f"The estimates rest on the equivalent of {rewarded:.1f} rewarded rows.")
-    if odd_mass is not None and not logs.was_learned:
+    if odd_mass is not None:
         cause = "takes actions that the logs lack" if odd_mass < 1 else "was fitted on these rows"
         found.append(
             f"The weights average {odd_mass:.3g}, not 1: the target {cause}, "

@@ -1,5 +1,6 @@
 """Turns logged decisions and a target policy into the importance weights and arrays that the estimators need."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from tfrl.tables.table import Table
 
 _PROBABILITIES_AT_ONCE = 2**20
 _MAX_ROWS = 4096
-_SLATES_DRAWN = 8  # For each row, to find what the target shows in a later slot.
+# For each row, slates are drawn to find what the target shows in a later slot. A draw's cost grows with the arms.
+_SLATES_DRAWN, _ARMS_SCORED = 8, 64
 
 
 class WeightedLog(NamedTuple):
@@ -29,7 +31,8 @@ class WeightedLog(NamedTuple):
     context: np.ndarray  # [N, u]
     choices: ArmChoices | ItemChoices
     has_fitted_propensities: bool
-    was_learned: bool
+    is_cross_fitted: bool
+    knows_less: bool  # As in `TargetView`.
 
 
 def read_log(
@@ -60,15 +63,21 @@ def read_log(
     else:
         items = view.items if view.items is not None and view.items.ndim == 3 else None
         logged = fit_propensities(context, items, _allowed(view, before), view.actions, fold)
-    own, choices = _choices(view, places, rng)
-    for slot in range(1, slots.max() + 1):
-        for rows in _chunks(view, np.flatnonzero(slots == slot)):
-            own[rows] = _of_logged(view, rows, view.probabilities(rows, before[rows, :slot]))
+    own, shown = np.zeros(count), np.zeros((count, view.arms if view.items is None else view.items.shape[-1]))
+    for is_held in [fold >= 0] if view.without is None else (fold == number for number in np.unique(fold)):
+        judged = view if view.without is None else dataclasses.replace(view, probabilities=view.without(is_held))
+        for place in np.unique(places[is_held]):
+            for rows in _chunks(view, np.flatnonzero(is_held & (places == place))):
+                probs = _in_slot(judged, rows, place, rng)
+                shown[rows] = _mean_shown(view, rows, probs)
+                if place and view.is_filled is not None:  # A whole slate tells what came before.
+                    probs = judged.probabilities(rows, before[rows, :place])
+                own[rows] = _of_logged(view, rows, probs)
     weights = own / logged
     for slot in range(1, slots.max() + 1):  # A slot's reward may depend on those before it, so their odds count too.
         weights[slots == slot] *= weights[np.flatnonzero(slots == slot) - 1]
-    is_fitted = "action_prob" not in columns
-    return WeightedLog(rewards, weights, decisions, slots, total, fold, context, choices, is_fitted, view.was_learned)
+    notes = "action_prob" not in columns, view.without is not None, view.knows_less
+    return WeightedLog(rewards, weights, decisions, slots, total, fold, context, _choices(view, shown), *notes)
 
 
 def _slates(is_filled: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -118,36 +127,31 @@ def _of_logged(view: TargetView, rows: np.ndarray, probs: np.ndarray) -> np.ndar
     return np.where(actions < view.arms, probs[np.arange(len(rows)), np.minimum(actions, view.arms - 1)], 0)
 
 
-def _choices(
-    view: TargetView, places: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, ArmChoices | ItemChoices]:
-    """Returns how likely the target is to show each logged arm in its place [N], and what it shows on average."""
-    items, count = view.items, len(places)
-    own, shown = np.zeros(count), np.zeros((count, view.arms if items is None else items.shape[-1]))
-    for place in np.unique(places):
-        for rows in _chunks(view, np.flatnonzero(places == place)):
-            probs = _in_slot(view, rows, place, rng)
-            own[rows] = _of_logged(view, rows, probs)
-            if items is None or items.ndim == 2:
-                shown[rows] = probs if items is None else probs @ items
-            else:
-                shown[rows] = np.einsum("nk,nkd->nd", probs, items[rows])
+def _mean_shown(view: TargetView, rows: np.ndarray, probs: np.ndarray) -> np.ndarray:
+    """What the target shows on average: the probabilities [n, K] themselves, or the mean item [n, d]."""
+    if view.items is None or view.items.ndim == 2:
+        return probs if view.items is None else probs @ view.items
+    return np.einsum("nk,nkd->nd", probs, view.items[rows])
+
+
+def _choices(view: TargetView, shown: np.ndarray) -> ArmChoices | ItemChoices:
+    items = view.items
     if items is None:
-        return own, ArmChoices(view.actions, shown)
+        return ArmChoices(view.actions, shown)
     if items.ndim == 3:
-        return own, ItemChoices(items[np.arange(count), view.actions], shown)
-    return own, ItemChoices(np.vstack([items, items.mean(0)])[np.minimum(view.actions, view.arms)], shown)
+        return ItemChoices(items[np.arange(len(items)), view.actions], shown)
+    return ItemChoices(np.vstack([items, items.mean(0)])[np.minimum(view.actions, view.arms)], shown)
 
 
 def _in_slot(view: TargetView, rows: np.ndarray, place: int, rng: np.random.Generator) -> np.ndarray:
     """The target's probabilities [n, K] in one slot: an unbiased mean over draws of the slots before it."""
     first = view.probabilities(rows, np.zeros((len(rows), 0), int))
-    total = np.zeros_like(first)
-    for _ in range(_SLATES_DRAWN if place else 0):
+    total, draws = np.zeros_like(first), int(np.clip(_ARMS_SCORED // view.arms, 1, _SLATES_DRAWN))
+    for _ in range(draws if place else 0):
         probs, before = first, np.zeros((len(rows), 0), int)
         for _ in range(place):
             reached = probs.cumsum(1)
             before = np.column_stack([before, (reached > rng.random((len(rows), 1)) * reached[:, -1:]).argmax(1)])
             probs = view.probabilities(rows, before)
         total += probs
-    return total / _SLATES_DRAWN if place else first
+    return total / draws if place else first

@@ -26,6 +26,7 @@ from tfrl.exploration.base import Greedy, StochasticSampling
 from tfrl.exploration.epsilon_greedy import EpsilonGreedy
 from tfrl.models.distributions import ActionDistribution, uniform
 from tfrl.nests import Nest
+from tfrl.ope.cross_fitting import CrossFit
 from tfrl.policy.policy import Policy
 from tfrl.spaces.checks import as_array, refuse
 from tfrl.spaces.masks import choices
@@ -36,6 +37,9 @@ _MAX_CATEGORIES = 64
 _MAX_ACTIONS = 1024
 _DRAWS = 256  # Samples for each row, of an exploration whose probabilities have no formula here.
 
+# (some rows, the arms before them in their slates [n, j]) -> the target's probabilities [n, arms].
+Probabilities = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
 
 @dataclasses.dataclass
 class TargetView:
@@ -45,13 +49,14 @@ class TargetView:
     actions: np.ndarray  # [N], from 0. They may go beyond `arms`, to ids that the target lacks.
     arms: int
     context: np.ndarray  # [N, u]
-    # (some rows, the arms before them in their slates [n, j]) -> the target's probabilities [n, arms].
-    probabilities: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    probabilities: Probabilities
     items: np.ndarray | None = None  # [N, K, d], or for a catalogue [K, d].
     mask: np.ndarray | None = None  # [N, K]
     is_filled: np.ndarray | None = None  # For whole slates, [decisions, k]: where the rows come from.
     draws_slates: bool = False
-    was_learned: bool = False
+    # For a bandit that has learned the rows: `probabilities`, by a stand-in that lacks those which a bool [N] marks.
+    without: Callable[[np.ndarray], Probabilities] | None = None
+    knows_less: bool = False  # Whether the stand-ins also lack much else that the bandit has learned.
 
 
 def view_of_target(target: Nest, batch: Nest, explore: bool, rng: np.random.Generator) -> TargetView:
@@ -60,7 +65,7 @@ def view_of_target(target: Nest, batch: Nest, explore: bool, rng: np.random.Gene
     if isinstance(batch, Mapping) and "loss_mask" in batch and not np.all(batch["loss_mask"]):
         raise DataError("An estimate counts every row, so the batch cannot have a loss_mask. Leave those rows out.")
     if isinstance(target, Bandit):
-        return _of_bandit(target, target.codec.as_batch(batch), explore)
+        return _of_bandit(target, target.codec.as_batch(batch), explore, rng)
     batch = as_log(batch)
     if isinstance(target, Policy):
         return _of_policy(target, batch, explore, rng)
@@ -69,7 +74,7 @@ def view_of_target(target: Nest, batch: Nest, explore: bool, rng: np.random.Gene
     return _of_probabilities(target, batch)
 
 
-def _of_bandit(policy: Bandit, batch: Mapping[str, Nest], explore: bool) -> TargetView:
+def _of_bandit(policy: Bandit, batch: Mapping[str, Nest], explore: bool, rng: np.random.Generator) -> TargetView:
     codec, is_filled = policy.codec, None
     rows = {name: batch[name] for name in ("obs", "actions", "rewards", "action_prob", "weights") if name in batch}
     if holds_slates(rows):
@@ -87,12 +92,15 @@ def _of_bandit(policy: Bandit, batch: Mapping[str, Nest], explore: bool) -> Targ
     if isinstance(codec, TableCodec) and codec.catalogue is not None:
         items = codec.catalogue.numpy()[:arms]
 
-    def probabilities(some: np.ndarray, before: np.ndarray) -> np.ndarray:
-        return policy.slot_probabilities(take_rows(obs, some), before, explore)
+    def probabilities(bandit: Bandit) -> Probabilities:
+        return lambda some, before: bandit.slot_probabilities(take_rows(obs, some), before, explore)
 
     actions = rows["actions"].astype(np.int64) - codec.start
-    was_learned = policy.has_learned_rows(rows)
-    return TargetView(rows, actions, arms, context, probabilities, items, _mask(obs), is_filled, True, was_learned)
+    view = TargetView(rows, actions, arms, context, probabilities(policy), items, _mask(obs), is_filled, True)
+    if share := policy.share_learned(rows):
+        fit = CrossFit(policy, rows, share, rng)
+        view.without, view.knows_less = lambda is_held: probabilities(fit.without(is_held)), fit.knows_less
+    return view
 
 
 def _of_policy(policy: Policy, batch: Mapping[str, Nest], explore: bool, rng: np.random.Generator) -> TargetView:
