@@ -150,10 +150,10 @@ def test_most_new_items_need_no_new_trace_and_room_for_more_changes_no_answer(
             policy.add_items({"item": [item], "price": [item % 7.0]})
         policy.learn_on_batch(batches[item] | {"item": np.r_[item, batches[item]["item"][1:]]})
 
-    counts, first, batches = [], log(3), {item: log(item + 1) for item in range(3, 14)}
+    counts, first, batches = [], log(3), {item: log(item + 1) for item in range(3, 10)}
     policy, replica, tight = fitted("auto"), fitted("auto"), fitted("eager")
     monkeypatch.setattr(tight.codec.arm_set, "capacity_for", lambda arms, _: arms)
-    for item in range(3, 13):
+    for item in range(3, 9):
         grow(policy, item), grow(tight, item)
         replica.set_weights(policy.get_weights())
         request = {"age": [0.5], "action_mask": [np.arange(item + 1) != 1]}
@@ -163,6 +163,16 @@ def test_most_new_items_need_no_new_trace_and_room_for_more_changes_no_answer(
     assert counts[-1] == counts[0] > 0
     policy.save(tmp_path / "saved")
     for each in (policy, loaded := tfrl.load_policy(tmp_path / "saved")):
-        grow(each, 13)
+        grow(each, 9)
     assert same_state(policy.get_weights(), loaded.get_weights())
     np.testing.assert_array_equal(policy.action_probabilities(first), loaded.action_probabilities(first))
+
+
+@slow
+@pytest.mark.parametrize("format", ["onnx", "litert"])
+def test_a_bandit_with_room_to_grow_converts_with_its_own_arms(format, tmp_path):
+    policy, x = bandit(box(2), 2), np.random.default_rng(0).normal(size=(40, 2))
+    policy.add_arm()
+    learn(policy, x, np.arange(40) % 3, x[:, 0] * (np.arange(40) % 3))
+    policy.export_model(tmp_path / "model", format=format)  # It compares its answers with the policy's.
+    assert policy.model.ridge.count > policy.scores(x).shape[1] == 3

@@ -119,7 +119,7 @@ def test_rows_that_were_learned_are_cross_fitted(learned, judged, settings, tmp_
 
 
 @pytest.mark.parametrize("has_catalogue", [False, True])
-@pytest.mark.parametrize("judged", [300, 900])
+@pytest.mark.parametrize("judged", [300, 1000])
 def test_a_stand_in_is_the_bandit_that_never_saw_the_fold(has_catalogue, judged):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"age": rng.normal(size=1000), "item": rng.choice(list("abcd"), 1000), "prob": 0.25})
@@ -135,12 +135,13 @@ def test_a_stand_in_is_the_bandit_that_never_saw_the_fold(has_catalogue, judged)
         policy.learn_on_batch(pd.concat(logs[1:]))
         return policy
 
-    first, log, is_held = frame[:50], frame[-judged:], np.arange(judged) % 5 == 0
-    view = view_of_target(fitted(first, frame[50:]), log, True, rng)
-    other = fitted(first, frame[50:-judged], log[~is_held])
-    found = view.without(is_held)(np.arange(judged), np.zeros((judged, 0), int))
-    # A refit on 900 rows lacks the 100 that are not in the log.
-    np.testing.assert_allclose(found, other.action_probabilities(log), atol=1e-5 if judged == 300 else 0.25)
+    is_held = (frame.index % 5 == 0) & (frame.index >= 700)
+    view = view_of_target(fitted(frame[:50], frame[50:]), frame[-judged:], True, rng)
+    found = view.without(is_held[-judged:])(np.arange(judged), np.zeros((judged, 0), int))
+    wanted = fitted(frame[:50], frame[~is_held][50:]).action_probabilities(frame[-judged:])
+    # A catalogue's odds are counted on fixed points, which depend on the root that was chosen.
+    np.testing.assert_allclose(found, wanted, atol=(tolerance := 0.03 if has_catalogue else 1e-5))
+    assert abs(view.probabilities(np.arange(judged), np.zeros((judged, 0), int)) - wanted).max() > 2 * tolerance
     assert not found[:, 1].any()
 
 

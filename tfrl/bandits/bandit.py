@@ -3,13 +3,14 @@
 import functools
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Self, TypeVar, cast
+from typing import Self, cast
 
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl.bandits.arm_set import CAPACITY_KEY, ArmSpace, DiscreteSpace, count_removed, resized_spaces
+from tfrl.bandits.arm_set import ArmSpace, DiscreteSpace, count_removed
+from tfrl.bandits.changes import Changes
 from tfrl.bandits.encoding import (
     BanditCodec,
     CandidateCodec,
@@ -46,8 +47,6 @@ from tfrl.spaces.named import ColumnName, RawValue
 from tfrl.storage.paths import PathLike
 from tfrl.tables.table import Table
 
-T = TypeVar("T")
-
 _POSITIVE = Option(None, kind=int, low=1)
 _DEFAULT_SLATE_SIZE = 10
 # A runner records these columns, but they say nothing about a one-step decision.
@@ -74,7 +73,9 @@ class Bandit(Scores[ConfigT]):
         self.__calls = CompiledCalls(self.parts, self.codec)
         self.__regression = Regression(self.parts, self.codec, self.__calls)
         self.__slate_size: int | None = None
-        self.__rolls_back, self.__is_resizing = True, False
+        # Not an override's state, whose further entries a rollback would not know.
+        own = self.__use_spaces, functools.partial(Bandit.get_state, self), self.__write_variables
+        self.__changes = Changes(self.parts, self.codec, self.__regression, self.__calls, self.__turns, *own)
         self.codec.arm_set.on_masks_changed = self.__calls.clear
 
     def _make_codec(self) -> BanditCodec:
@@ -118,9 +119,9 @@ class Bandit(Scores[ConfigT]):
         elif type(config) is type(cls.get_default_config()) and not config.was_chosen("exploration_config"):
             config = config.copy().set_fields({"exploration_config": thompson})
         policy = cls(TableSpace(schema), gym_spaces.Discrete(len(schema.ids)), config)
-        policy.__rolls_back = False  # A failure discards the policy, so a copy of its state would only cost memory.
+        policy.__changes.rolls_back = False  # A failure discards the policy, so a copy would only cost memory.
         policy.learn_on_batch(frame)
-        policy.__rolls_back = True
+        policy.__changes.rolls_back = True
         return policy
 
     # Choosing.
@@ -235,13 +236,13 @@ class Bandit(Scores[ConfigT]):
 
             def learn() -> LearnResult:
                 if grown is not None:
-                    self.__add_arms(grown)
+                    self.__changes.add_arms(grown)
                 return regression.fit(rows, regret)
 
             if grown is None and regression.is_atomic(rows):
                 result = self.__turns.run(learn, regression.repair_for(rows, regret))
             else:
-                result = self.__all_or_nothing(learn)
+                result = self.__changes.all_or_nothing(learn)
         result["learner_stats"]["update_latency"] = time.perf_counter() - start
         return result
 
@@ -295,13 +296,13 @@ class Bandit(Scores[ConfigT]):
             raise ConfigError("The arms of a bandit from from_logs have ids. Give the new one's: add_arm(item).")
         with self.__turns.wait():
             if item is None:
-                self.__all_or_nothing(self.__add_arms)
+                self.__changes.all_or_nothing(self.__changes.add_arms)
             elif isinstance(codec, TableCodec) and (new := codec.schema.arms_of([item], "item")[1]):
-                self.__all_or_nothing(self.__add_arms, codec.schema.with_ids(new))
+                self.__changes.all_or_nothing(self.__changes.add_arms, codec.schema.with_ids(new))
             else:
                 if not codec.arm_set.is_removed[arm := codec.arm_of(item)]:
                     raise DataError(f"{item!r} is an arm already.")
-                self.__all_or_nothing(self.__offer_again, arm)
+                self.__changes.all_or_nothing(self.__changes.offer_again, arm)
                 return item
             return self.arm_ids()[-1:].tolist()[0]
 
@@ -310,7 +311,8 @@ class Bandit(Scores[ConfigT]):
         with self.__turns.wait():
             if not (isinstance(self.codec, TableCodec) and self.codec.schema.item_columns):
                 raise ConfigError("add_items is for a bandit that from_logs gave a catalogue. Use add_arm.")
-            self.__all_or_nothing(self.__add_arms, self.codec.schema.with_items(Table(catalogue, "The catalogue")))
+            schema = self.codec.schema.with_items(Table(catalogue, "The catalogue"))
+            self.__changes.all_or_nothing(self.__changes.add_arms, schema)
 
     def remove_arm(self, item: str | float) -> None:
         """Stops choosing the arm whose action or id is `item`. Nothing is renumbered, and its late rows are learned."""
@@ -319,40 +321,11 @@ class Bandit(Scores[ConfigT]):
         with self.__turns.wait():
             if np.delete(self.codec.arm_set.is_removed, arm := self.codec.arm_of(item)).all():
                 raise DataError(f"{item!r} is the last arm, and cannot be removed. Add another first.")
-            self.__all_or_nothing(self.codec.arm_set.set_removed, arm, True)
+            self.__changes.all_or_nothing(self.codec.arm_set.set_removed, arm, True)
 
-    def __offer_again(self, arm: int) -> None:
-        arm_set = self.codec.arm_set
-        self.__resize(int(self.action_space.n), arm_set.num_removed - 1, arm_set.capacity)  # Checks probability_floor.
-        arm_set.set_removed(arm, False)
-
-    def __add_arms(self, schema: LogSchema | None = None) -> None:
-        """Adds the new arms of `schema`, or without a schema one arm."""
-        before, arm_set, ridge = int(self.action_space.n), self.codec.arm_set, self.model.ridge
-        count = before + 1 if schema is None else len(schema.ids)
-        capacity = arm_set.capacity_for(count, 1 if schema and schema.item_columns else ridge.size**2)
-        self.__resize(count, arm_set.num_removed, capacity, schema)
-        self.__regression.start_arms(np.arange(before, count))
-
-    def __resize(self, num_arms: int, num_removed: int, capacity: int, schema: LogSchema | None = None) -> None:
-        """Replaces the spaces, and the model if it no longer fits. The arms that stay keep what they have learned."""
-        codec, seen = self.codec, self.observation_space if schema is None else TableSpace(schema)
-        fits = not self.__is_resizing and capacity == codec.arm_set.capacity
-        fits &= (capacity > num_arms) == codec.arm_set.has_room
-        if isinstance(codec, TableCodec) and schema is not None:
-            fits &= (schema.columns, schema.item_columns) == (codec.schema.columns, codec.schema.item_columns)
-        self.__is_resizing = True
-        spaces = resized_spaces(seen, self.action_space, num_arms, num_removed, capacity)
-        self.observation_space, self.action_space = spaces
+    def __use_spaces(self, observation_space: gym_spaces.Space, action_space: DiscreteSpace) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
         run_hook(self, self._hooks.validate_spaces)
-        codec.use_spaces(*spaces)
-        codec.arm_set.resize(num_arms, capacity)
-        if not fits:
-            self.__regression.replace_model(self.parts.make_model())
-            self.__calls.clear()
-        elif codec.arm_set.has_room:
-            self.parts.compiler.clear()  # A runner's traces are for one number of arms.
-        self.__is_resizing = False
 
     # State.
 
@@ -386,42 +359,10 @@ class Bandit(Scores[ConfigT]):
             self.__regression.check_penalty(saved)
             if (SCHEMA_KEY in saved) != isinstance(self.codec, TableCodec):
                 raise CheckpointError("The weights of a bandit from from_logs fit only another from from_logs.")
-            self.__all_or_nothing(self.__write, saved, is_state)
+            self.__changes.all_or_nothing(self.__changes.write, saved, is_state)
 
-    def __write(self, saved: Mapping[str, np.ndarray], is_state: bool) -> None:
-        codec, regression = self.codec, self.__regression
-        schema, count = None, None if isinstance(codec, CandidateCodec) else regression.saved_arms(saved)
-        if isinstance(codec, TableCodec):
-            is_own = np.asarray(saved[SCHEMA_KEY]).tobytes() == codec.schema.saved
-            schema = None if is_own else LogSchema.from_saved(saved[SCHEMA_KEY])
-            count = len((schema or codec.schema).ids)
-        if count is not None:
-            capacity = int(saved.get(CAPACITY_KEY, count))
-            if not count <= capacity <= 2 * count + 64:
-                raise CheckpointError(f"The saved bandit is damaged: it has {count} arms, and room for {capacity}.")
-            if schema or (count, capacity) != (self.action_space.n, codec.arm_set.capacity):
-                self.__resize(count, count_removed(saved), capacity, schema)
-        (super().set_state if is_state else super().set_weights)(regression.variables_in(saved))
-        codec.arm_set.set_state(saved)
-        codec.column_order.set_state(saved)
-        regression.set_weights(saved)
-        if is_state:
-            regression.set_state(saved)
-
-    def __all_or_nothing(self, change: Callable[..., T], *args: object) -> T:
-        """Returns `change(*args)`, or restores the present state if that raises."""
-        if not self.__rolls_back:
-            return change(*args)
-        state = Bandit.get_state(self)  # Not an override's, whose further entries `__write` would not know.
-        schema = self.codec.schema if isinstance(self.codec, TableCodec) else None
-        arms = int(self.action_space.n), self.codec.arm_set.num_removed, self.codec.arm_set.capacity, schema
-
-        def undo() -> None:
-            if self.__is_resizing:  # Spaces, encoder and model may disagree.
-                self.__resize(*arms)
-            self.__write(state, is_state=True)
-
-        return self.__turns.run(functools.partial(change, *args), undo)
+    def __write_variables(self, values: Mapping[str, np.ndarray], is_state: bool) -> None:
+        (super().set_state if is_state else super().set_weights)(values)
 
     # Checkpoints and exports.
 
@@ -438,7 +379,7 @@ class Bandit(Scores[ConfigT]):
     def grow_to(self, action_space: gym_spaces.Space, state: Mapping[str, np.ndarray]) -> None:
         has_more = isinstance(action_space, gym_spaces.Discrete) and action_space.n > self.action_space.n
         if has_more and not isinstance(self.codec, CandidateCodec):
-            self.__resize(count := int(cast(DiscreteSpace, action_space).n), count_removed(state), count)
+            self.__changes.resize(count := int(cast(DiscreteSpace, action_space).n), count_removed(state), count)
 
     def save(self, path: PathLike) -> None:
         with self.__turns.wait():

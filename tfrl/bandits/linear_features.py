@@ -12,7 +12,7 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
-from tfrl.bandits.arm_set import capacity_of
+from tfrl.bandits.arm_set import ArmSpace, capacity_of
 from tfrl.bandits.encoding import ITEM_KEY, has_items
 from tfrl.bandits.feature_maps import KernelFeatures, NetworkFeatures
 from tfrl.codec.leaf_codecs import encode_observation
@@ -50,7 +50,10 @@ class Featurizer:
 
     def __init__(self, space: gym_spaces.Space, action_space: gym_spaces.Space, settings: Mapping[str, Nest]) -> None:
         self._intercept, self._leaves = settings["intercept"], _widths(space)
-        self.in_use: Callable[[tf.Variable], tf.Tensor] = tf.convert_to_tensor  # A policy sets it to `ArmSet.in_use`.
+        # The rows of a variable that belong to arms. A policy sets it to `ArmSet.in_use`, which follows their number.
+        self.in_use: Callable[[tf.Variable], tf.Tensor] = tf.convert_to_tensor
+        if isinstance(action_space, ArmSpace):
+            self.in_use = lambda rows: rows[: int(action_space.n)]
 
     def played(self, obs: Nest, arms: tf.Tensor, losses: Losses = None) -> tf.Tensor:
         """The features [B, D] of the zero-based `arms` [B] that were played."""

@@ -111,7 +111,7 @@ class Regression:
         rows, count = self._clipped(logged), len(logged["rewards"])
         if regret is None and self._expects_regret:
             self._expects_regret = False
-            warnings.warn(f"The batch's infos carry no 'regret', so {REGRET} is not reported.", stacklevel=5)
+            warnings.warn(f"The batch's infos carry no 'regret', so {REGRET} is not reported.", stacklevel=6)
         self._scales.check(rows["obs"], count)
         if self._reward_range is None:
             self._outliers.check(rows["rewards"][_counted(rows)])
@@ -199,7 +199,7 @@ class Regression:
     # Arms.
 
     def replace_model(self, made: object) -> None:
-        """Installs a model with room for another number of arms, with what the present one has learned of the arms in both."""
+        """Installs a model of another capacity, with what the present one has learned of the arms in both."""
         old, network = self._model, self._parts.network
         network.model = network.adopt(made)
         for index, (target, source) in enumerate(zip(self._model.variables, old.variables, strict=True)):
@@ -213,7 +213,7 @@ class Regression:
         self._attach(self._model)
 
     def start_arms(self, new: np.ndarray) -> None:
-        """Gives the zero-based arms `new`, which are the last, a start and a trial. Without a reward level they get no trial."""
+        """Starts the zero-based arms `new`, which are the last. With a reward level they also get a trial."""
         model, level, arm_set = self._model, self._model.level, self._codec.arm_set
         if model.ridge.count == 1 or level is None or not len(new):
             return

@@ -48,9 +48,8 @@ class Prior(NamedTuple):
 
     def penalised(self, vectors: tf.Tensor) -> tf.Tensor:
         """The product of `vectors` [n, D] and the penalty."""
-        if isinstance(self.root, float):
-            return vectors * self.root**2
-        return tf.matmul(self.scaled(vectors), self.root, transpose_b=True)
+        scaled = self.scaled(vectors)
+        return scaled * self.root if isinstance(self.root, float) else tf.matmul(scaled, self.root, transpose_b=True)
 
 
 def forget(old: Posterior, halvings: tf.Tensor, most: float, prior: Prior) -> Posterior:
