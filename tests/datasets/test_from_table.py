@@ -141,6 +141,17 @@ def test_a_saved_table_keeps_its_names_and_another_is_read_by_them(tmp_path):
         first.fitted_to(later.observation_space, later.action_space, "the policy")
 
 
+def test_any_policy_reads_a_later_frame_for_a_box_by_the_first_ones_names(tmp_path):
+    frame, rows = pd.DataFrame({"a": [1.0, 2], "b": [-3.0, 5]}), {"actions": [[0.5], [0.1]], "rewards": [0, 0]}
+    live, twin = (tfrl.BCPolicy(box(2), box(1), {"model": TINY, "compile": "eager", "seed": 0}) for _ in range(2))
+    for given in (frame, frame[["b", "a"]]):
+        live.learn_on_batch(rows | {"obs": given}), twin.learn_on_batch(rows | {"obs": frame.to_numpy()})
+    live.save(tmp_path)
+    for policy in (live, tfrl.load_policy(tmp_path)):
+        found = policy.compute_actions(frame[["b", "a"]], explore=False)[0]
+        assert_identical(found, twin.compute_actions(frame.to_numpy(), explore=False)[0])
+
+
 def choices(ids):
     """The north does best with the first of `ids`, and the south with the last, whatever their stock."""
     frame, rng = log(40, 10), np.random.default_rng(0)
@@ -208,7 +219,7 @@ def test_features_fill_an_environments_box_in_order(tmp_path):
     iql.save(tmp_path / "saved"), iql.export(tmp_path / "served")
     sac = tfrl.SAC(env, data=data, **QUICK)
     assert sac.replay.rows()["obs"][:14].tolist() == array[:14].tolist() and np.isfinite(iql.evaluate(1).mean_return)
-    for policy in (iql.policy, tfrl.load(tmp_path / "saved", env, data=data).policy):
+    for policy in (iql.policy, tfrl.load(tmp_path / "saved", env, data=data).policy, sac.policy):
         assert_identical(*(policy.compute_actions(each, explore=False)[0] for each in (frame[["price", "kg"]], array)))
     for features, message in ((["kg"], "1 features"), (["kg", "region"], "'region' has categories")):
         with pytest.raises(DataError, match=message):

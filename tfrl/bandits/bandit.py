@@ -338,7 +338,7 @@ class Bandit(Scores[ConfigT]):
             return super().get_state() | self.__weights_of_parts() | self.__regression.get_state()
 
     def __weights_of_parts(self) -> dict[str, np.ndarray]:
-        weights = self.codec.arm_set.get_state() | self.codec.column_order.get_state() | self.__regression.get_weights()
+        weights = self.codec.arm_set.get_state() | self.__regression.get_weights()
         if isinstance(self.codec, TableCodec):
             weights[SCHEMA_KEY] = np.frombuffer(self.codec.schema.saved, np.uint8)
         return weights

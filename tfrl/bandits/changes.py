@@ -112,7 +112,6 @@ class Changes:
                 self.resize(count, count_removed(saved), capacity, schema)
         self._write_variables(regression.variables_in(saved), is_state)
         codec.arm_set.set_state(saved)
-        codec.column_order.set_state(saved)
         regression.set_weights(saved)
         if is_state:
             regression.set_state(saved)

@@ -14,7 +14,6 @@ from numpy.typing import DTypeLike
 
 from tfrl import nests, spaces
 from tfrl.bandits.arm_set import ArmSet, DiscreteSpace, capacity_of
-from tfrl.bandits.column_order import ColumnOrder
 from tfrl.codec.codec import Codec
 from tfrl.codec.features import Feature, without_mask
 from tfrl.errors import DataError
@@ -43,7 +42,6 @@ class BanditCodec(Codec):
         self.arm_set = ArmSet(int(action_space.n), capacity_of(action_space))
         self.start = int(action_space.start)
         self.no_arm = min(-1, self.start - 1)
-        self.column_order = ColumnOrder()
 
     @property
     def model_space(self) -> gym_spaces.Space:
@@ -73,7 +71,6 @@ class BanditCodec(Codec):
     def check_obs(
         self, obs: Nest, name: str = "obs", lead: int = 1, final: np.ndarray | np.bool_ | None = None
     ) -> Nest:
-        obs = self.column_order.arranged(obs, self.observation_space, lead)
         return self._check_has_arm(super().check_obs(obs, name, lead, final), name, final)
 
     def _check_has_arm(self, obs: Nest, name: str, final: np.ndarray | np.bool_ | None) -> Nest:
@@ -152,8 +149,6 @@ class BanditCodec(Codec):
         return values if values.dtype.is_floating else tf.cast(values, tf.float64)
 
     def check_batch(self, batch: Mapping[str, Nest], lead: int = 1) -> Columns:
-        if "obs" in batch:
-            batch = {**batch, "obs": self.column_order.arranged(batch["obs"], self.observation_space, lead)}
         if self.mask is not None and lead == 1 and "obs" in batch:
             batch = {**batch, "obs": with_full_mask(batch["obs"], int(self.action_space.n))}
         columns = super().check_batch(batch, lead)

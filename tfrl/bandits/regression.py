@@ -11,7 +11,6 @@ import numpy as np
 
 from tfrl import nests
 from tfrl.bandits.arm_set import ARM_SET_KEY, CAPACITY_KEY, cold_start
-from tfrl.bandits.column_order import COLUMN_ORDER_KEY
 from tfrl.bandits.diagnostics import (
     EXTREMES_KEY,
     FINGERPRINTS_KEY,
@@ -44,7 +43,6 @@ _NOT_VARIABLES = (
     ARM_SET_KEY,
     CAPACITY_KEY,
     SCHEMA_KEY,
-    COLUMN_ORDER_KEY,
     EXTREMES_KEY,
     FINGERPRINTS_KEY,
     NUM_LEARNED_KEY,

@@ -18,6 +18,7 @@ from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import SpaceChecker, as_array, refuse
 from tfrl.spaces.masks import MaskLayout
+from tfrl.tables.column_order import ColumnOrder
 
 _FLAGS = ("terminateds", "truncateds", "loss_mask", "sequence_starts")
 _SCALARS = {"rewards", "discounts", "weights", "action_logp", "action_prob"}
@@ -51,6 +52,7 @@ class Codec:
         self.statistics: list[tf.Variable] = []  # All that the normalisers hold.
         self.has_experience: tf.Variable | None = None  # Whether they have counted a sample or a data set.
         self.tables: list[tf.lookup.StaticHashTable] = []  # Those that an export's signatures use before the model.
+        self.column_order = ColumnOrder()
         self.use_spaces(observation_space, action_space)
         self.state_codec: Codec | None = None  # For what a centralised critic sees.
         if (state_space := settings.get("state_space")) is not None:
@@ -89,7 +91,7 @@ class Codec:
             lead: How many leading axes they have.
             final: Marks the rows that end an episode, whose action mask may be empty.
         """
-        obs = self._obs_checker(obs, name, lead)
+        obs = self._obs_checker(self.column_order.arranged(obs, self.observation_space, lead), name, lead)
         if self.mask is not None:
             self.mask.check(obs[MASK_KEY], name, final)
         return obs
@@ -116,7 +118,7 @@ class Codec:
 
     def _check_column(self, name: str, column: Nest, lead: int) -> Nest:
         if name in ("obs", "new_obs"):
-            return self._obs_checker(column, name, lead)
+            return self._obs_checker(self.column_order.arranged(column, self.observation_space, lead), name, lead)
         if self.state_codec is not None and name in GLOBAL_STATES.values():
             return self.state_codec.check_obs(column, name, lead)
         if name == "actions":

@@ -13,6 +13,7 @@ from tfrl.datasets.recording import acting_seeded
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
+from tfrl.spaces.named import columns_of
 from tfrl.storage.state import Json
 
 _CERTAIN = {"action_logp": 0.0, "action_prob": 1.0}
@@ -45,6 +46,8 @@ class Preload:
         self._data = None
         if data is not None:
             self._data = as_dataset(data).fitted_to(policy.observation_space, policy.action_space, "the environment")
+            if columns := columns_of(self._data.observation_space):
+                policy.codec.column_order.expect([str(each.name) for each in columns])
             self._fill()
 
     def _fill(self) -> None:

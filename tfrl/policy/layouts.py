@@ -32,8 +32,15 @@ class RowLayout:
 
     def checked(self, batch: Mapping[str, Nest]) -> Columns:
         """Checked rows [B, ...] without padding, from a caller's rows or fragment [T, N, ...]."""
-        lead, columns = leading_axes(batch), SampleBatch(batch)
-        return self._codec.check_batch(self._unpadded(columns, lead) if "loss_mask" in batch or lead == 2 else columns)
+        lead, codec = leading_axes(batch), self._codec
+        # A `SampleBatch` would drop a DataFrame's names.
+        tables = {
+            name: codec.check_obs(batch[name], name, final=np.True_)
+            for name in ("obs", "new_obs")
+            if hasattr(batch.get(name), "columns")
+        }
+        columns = SampleBatch({**batch, **tables})
+        return codec.check_batch(self._unpadded(columns, lead) if "loss_mask" in batch or lead == 2 else columns)
 
     def minibatches(self, rows: Columns, size: int | None) -> RowMinibatches | SequenceMinibatches:
         return RowMinibatches(rows, size)

@@ -33,6 +33,7 @@ from tfrl.policy.network import PolicyNetwork
 from tfrl.policy.normalizing import BatchStatistics
 from tfrl.policy.reports import Stats
 from tfrl.replay.sequences import STEPS_SUMMED
+from tfrl.tables.column_order import COLUMN_ORDER_KEY
 
 
 class Parts:
@@ -139,18 +140,23 @@ class Parts:
     def read(self, *scopes: str) -> dict[str, np.ndarray]:
         """All variables of these scopes, and the state that layers keep in none."""
         values = self.variables.read(self.variables.names(*scopes)) | self.layer_state.read("learner" in scopes)
-        return self._keyed(values)
+        return self._keyed(values) | self.codec.column_order.get_state()
 
     def write(self, values: Mapping[str, np.ndarray], *scopes: str) -> None:
         """Takes back what `read` gave for the same scopes."""
         if not isinstance(values, Mapping):
             raise CheckpointError(f"Expected a dict from get_weights or get_state, not {type(values).__name__}.")
         try:
-            own = {name: each for name, each in values.items() if not name.startswith(layer_state.PREFIX)}
+            own = {
+                name: each
+                for name, each in values.items()
+                if not name.startswith((layer_state.PREFIX, COLUMN_ORDER_KEY))
+            }
             self.variables.write(self._keyed(own), self.variables.names(*scopes))
         except CheckpointError as error:
             raise CheckpointError(f"{error}{self.layer_state.misfit(values)}") from None
         self.clock.note_time()
+        self.codec.column_order.set_state(values)
         if self.layer_state.write(values):
             self.compiler.clear()
 

@@ -9,8 +9,9 @@ from gymnasium import spaces as gym_spaces
 from tfrl import spaces
 from tfrl.errors import DataError
 from tfrl.nests import Nest
+from tfrl.spaces.named import columns_of
 
-COLUMN_ORDER_KEY = "column_order"  # In a bandit's weights.
+COLUMN_ORDER_KEY = "column_order"  # In a policy's weights.
 
 
 class ColumnOrder:
@@ -19,7 +20,11 @@ class ColumnOrder:
     def __init__(self) -> None:
         self._names: dict[str, list[str]] = {}  # By the vector's place in the observation.
 
-    def arranged(self, obs: Nest, space: gym_spaces.Space, lead: int, path: spaces.Path = ()) -> Nest:
+    def expect(self, names: list[str]) -> None:
+        """Counts a table with these column `names` as the first, if there has been none."""
+        self._names.setdefault("obs", names)
+
+    def arranged(self, obs: Nest, space: gym_spaces.Space | None, lead: int, path: spaces.Path = ()) -> Nest:
         """`obs`, in which each table, or without a `lead` axis each row of one, is an array in the first's order."""
         if isinstance(space, gym_spaces.Dict) and isinstance(obs, Mapping):
             return {key: self.arranged(part, space.spaces.get(key), lead, (*path, key)) for key, part in obs.items()}
@@ -27,8 +32,11 @@ class ColumnOrder:
             return tuple(self.arranged(part, space[index], lead, (*path, index)) for index, part in enumerate(obs))
         if isinstance(obs, np.ndarray) or not (isinstance(space, gym_spaces.Box) and len(space.shape) == 1):
             return obs
+        if columns_of(space):  # It knows its names already.
+            return obs
         given = getattr(obs, "column_names", getattr(obs, "columns", ())) if lead else getattr(obs, "keys", tuple)()
-        if list(given) == list(range(len(given))):  # No table, or one whose columns are only numbered.
+        # No table, one whose columns are only numbered, or a series over such things as dates.
+        if list(given) == list(range(len(given))) or not (lead or all(isinstance(name, str) for name in given)):
             return obs
         place, by_text = spaces.describe("obs", path), {str(name): name for name in given}
         if len(by_text) < len(given):
