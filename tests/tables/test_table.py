@@ -91,6 +91,11 @@ def test_several_files_and_remote_ones(suffix, tmp_path):
         content([tmp_path / names[0], written(tmp_path / "other.csv", "n,m\n1,2\n")])
 
 
+def test_a_request_with_only_its_saved_index_is_no_empty_row(tmp_path):
+    pd.DataFrame({"kg": [1, np.nan, 3]}).to_csv(tmp_path / "requests.csv")
+    assert content(tmp_path / "requests.csv") == {"kg": [1, None, 3]}
+
+
 @pytest.mark.parametrize("url", ["s3://bucket/log.parquet", "hdfs://127.0.0.1/log.parquet"])
 def test_arrows_own_file_systems_are_never_used(url, monkeypatch):
     monkeypatch.setattr(tf.io.gfile, "get_registered_schemes", lambda: ["ram"])

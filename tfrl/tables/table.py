@@ -83,11 +83,8 @@ class Table:
                 f"{self.title} has no column {name!r}. {self.hint() or suggest(name, map(str, self.names))}"
             )
         values = self._columns[name]()
-        if (
-            isinstance(values, str | bytes | Mapping)
-            or not hasattr(values, "__len__")
-            or not getattr(values, "ndim", 1)
-        ):
+        is_sized = hasattr(values, "__len__") and getattr(values, "ndim", 1)
+        if not is_sized or isinstance(values, str | bytes | Mapping):
             raise DataError(f"The column {name!r} must hold one value for each row, not {values!r:.60}.")
         first, rows = self._first = self._first or (name, len(values))
         if len(values) != rows:
@@ -108,7 +105,7 @@ class Table:
     def drop_blank_rows(self, names: Collection[ColumnName] | None = None) -> None:
         """Leaves out the rows that have no value under any of `names`, by default in any column."""
         blank = np.True_
-        for name in [name for name in self.names if self._labels.count(name) == 1] if names is None else names:
+        for name in [name for name in self._labels if self._labels.count(name) == 1] if names is None else names:
             if not (blank := blank & Column(name, self.given(name)).is_blank()).any():
                 return
         if blank.ndim:
@@ -179,8 +176,6 @@ def _kept(get: Getter, mask: np.ndarray) -> Nest:
     values = get()
     if isinstance(values, list):
         return list(itertools.compress(values, mask))
-    return (
-        values[mask]
-        if hasattr(values, "iloc") or isinstance(values, np.ndarray)
-        else Column("", values).values.filter(mask)
-    )
+    if hasattr(values, "iloc") or isinstance(values, np.ndarray):
+        return values[mask]
+    return Column("", values).values.filter(mask)
