@@ -86,7 +86,9 @@ def assert_only_the_last_row_is_answered(reply, bad):
 
 
 @pytest.mark.medium
-@pytest.mark.parametrize("serve", [in_tf2, in_session, in_cpp_loader])
+@pytest.mark.parametrize(
+    "serve", [in_tf2, *(pytest.param(each, marks=pytest.mark.slow) for each in (in_session, in_cpp_loader))]
+)
 def test_a_saved_model_refuses_each_fault_or_marks_its_row(saved, requests, serve):
     _, bad, live = requests
     pairs = [{name: value[[BAD, row]] for name, value in bad.items()} for row in range(BAD)]

@@ -92,7 +92,7 @@ EDGES = np.float32([np.nan, np.inf, 0, 0.1, 0.5, 1, 2.5, 20, 89, 104, 128, 300.7
 EDGES = np.concatenate([EDGES, -EDGES[1:]])
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_agree_with_tensorflow_on_edge_values(name):
     """Its kernels and XLA's differ where a result is undefined, as the argmax of NaN is. Then either will do."""
