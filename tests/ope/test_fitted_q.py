@@ -10,7 +10,6 @@ from probes import assert_identical, box
 import tfrl
 from tfrl import Dataset
 from tfrl.ope import fitted_q
-from tfrl.ope.q_function import FixedPoint
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -82,13 +81,32 @@ def test_a_table_is_exact_though_the_policy_stays_where_the_logs_seldom_are():
     assert found.value == pytest.approx(GAMMA / (1 - GAMMA), rel=1e-3)
 
 
-@pytest.mark.parametrize(("least_effect", "noise", "slow_value"), [(0, 5, 1000), (0.05, 5, 3), (0.05, 0, 1000)])
-def test_the_networks_value_stands_where_solving_would_magnify_its_error(least_effect, noise, slow_value):
-    """Two features that each lead to themselves, with the discounts 0.9 and 0.999, and pay 1 on average."""
-    point, features = FixedPoint(np.array([2.0, 3.0]), 1, least_effect), np.tile(np.eye(2), (5000, 1))
-    point.add(np.zeros(10_000, int), features, features * [0.9, 0.999], 1 + np.repeat([noise, -noise], 5000))
-    point.add_firsts(np.zeros(1, int), np.ones((1, 2)))
-    assert point.value() == pytest.approx(10 + slow_value, rel=1e-4)
+@pytest.mark.parametrize("horizon", [1, 4, 30])
+@pytest.mark.parametrize("gamma", [GAMMA, 1.0])
+def test_a_horizon_counts_so_many_steps(gamma, horizon):
+    data, chosen, values = logs(300), PAY.argmin(1), np.zeros(STATES)
+    moves, pay = counted_moves(data)[range(STATES), chosen], PAY.min(1)
+    for _ in range(horizon):
+        values = np.append((pay + gamma * moves @ values)[:LAST], 0)
+    found = fitted_q(lambda obs: chosen[obs], data, gamma, horizon=horizon, steps=50)
+    assert found.value == pytest.approx(values[0], rel=1e-3)
+
+
+def test_a_function_that_draws_is_averaged_over(data):
+    rng = np.random.default_rng(0)
+    found = fitted_q(lambda obs: (rng.random(len(obs)) < 0.8).astype(int), data, GAMMA, steps=50)
+    assert found.low < true_value(np.tile([0.2, 0.8], (STATES, 1))) < found.high < found.low + 0.3
+
+
+def test_the_units_of_rewards_do_not_matter():
+    rows = dict(logs(150).transitions())
+    plain, scaled = (
+        fitted_q(lambda obs: obs % 2, Dataset(rows | {"rewards": rows["rewards"] * unit}, *SPACES), GAMMA, steps=50)
+        for unit in (1, -1e4)
+    )
+    assert [scaled.high, scaled.value, scaled.low] == pytest.approx(
+        -1e4 * np.array([plain.low, plain.value, plain.high]), rel=1e-2
+    )
 
 
 def test_a_policy_that_outlasts_random_logs_gets_a_possible_value():
@@ -113,6 +131,7 @@ def test_it_warns_when_the_policy_leaves_the_data():
     with pytest.warns(UserWarning, match="leaves the data"):
         found = fitted_q(table_policy([[0, 1]] * STATES), logs(300, behaviour=0), GAMMA, steps=150)
     assert "leaves the data" in str(found)
+    assert found.low < true_value(np.eye(ACTIONS)[[1] * STATES]) < found.high
 
 
 def endless(episodes):
@@ -151,3 +170,9 @@ def test_refusals(data):
         fitted_q(policy, data, 1.5)
     with pytest.raises(tfrl.DataError, match="action_space"):
         fitted_q(policy, endless(2)[1])
+    with pytest.raises(tfrl.ConfigError, match="horizon"):
+        fitted_q(policy, data, horizon=0)
+    with pytest.raises(tfrl.DataError, match="function's actions"):
+        fitted_q(lambda obs: obs + 2, data)
+    with pytest.raises(tfrl.DataError, match="an action for each"):
+        fitted_q(lambda obs: obs[:1], data)

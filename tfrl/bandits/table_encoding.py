@@ -19,7 +19,7 @@ from tfrl.export.signatures import Endpoint
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import as_array, refuse
-from tfrl.spaces.named import ColumnSpec, RawValue, key_of
+from tfrl.spaces.named import ColumnName, ColumnSpec, RawValue, key_of
 from tfrl.tables.column import Column
 from tfrl.tables.features import Cells
 from tfrl.tables.table import Table
@@ -135,6 +135,11 @@ class TableCodec(BanditCodec):
             refuse((probs <= 0) | (probs > 1), probs, f"The column {name!r}", "it must be in (0, 1]")
             batch["action_prob"] = probs
         return batch
+
+    def by_name(self, obs: Nest) -> dict[ColumnName, np.ndarray]:
+        """The features of the table `obs`, as a user's function takes them."""
+        table = Table.of(obs, "obs")
+        return {each.name: np.asarray(table[each.name].typed().plain()) for each in self.schema.columns}
 
     def check_log(self, batch: Mapping[str, Nest]) -> tuple[Columns, list[RawValue]]:
         """Returns checked rows, whose cells are stacked only on demand, and the ids that need new arms."""

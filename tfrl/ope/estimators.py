@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import statistics
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -66,6 +66,34 @@ class Estimates:
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
+@dataclasses.dataclass(frozen=True)
+class DecisionTerms:
+    """What a value, or the difference of two values on the same log, is the mean of."""
+
+    terms: np.ndarray  # [decisions]
+    weights: np.ndarray  # [N]: of the rows' rewards.
+    reach: float  # The range of a decision's rewards.
+    unknown: np.ndarray  # [2]: how much less and how much more the actions may pay that the log lacks.
+
+    @classmethod
+    def as_logged(cls, logs: WeightedLog) -> Self:
+        """For the policy that made the log, which earned what it earned."""
+        reach = np.ptp(_reward_limits(logs.rewards)) * len(logs.rewards) / logs.num_decisions
+        terms = np.bincount(logs.decisions, logs.rewards, logs.num_decisions)
+        return cls(terms, np.ones(len(logs.rewards)), reach, np.zeros(2))
+
+    def __sub__(self, other: Self) -> Self:
+        unknown = self.unknown + other.unknown[::-1]
+        return type(self)(self.terms - other.terms, abs(self.weights - other.weights), self.reach, unknown)
+
+    def estimate(self, confidence: float) -> Estimate:
+        """Each end allows for one more decision, of a heavy weight and an extreme reward, as those of `estimate` do."""
+        value, more = float(self.terms.mean()), self.reach * _heavy(self.weights) / len(self.terms)
+        z = statistics.NormalDist().inv_cdf((1 + confidence) / 2)
+        below, above = (more + z * math.hypot(self.terms.std() / len(self.terms) ** 0.5, more) + self.unknown).tolist()
+        return Estimate(value, value - below, value + above)
+
+
 def estimate(
     target: Policy | ArrayLike,
     batch: Nest,
@@ -102,7 +130,11 @@ def estimate(
     folds = Option(None, kind=int, low=2).check(folds, "folds")
     if first_position is not None:
         Option(None, kind=int, low=0, high=1).check(first_position, "first_position")
-    logs = read_log(target, batch, explore, position, first_position, folds, seed)
+    return from_log(read_log(target, batch, explore, position, first_position, folds, seed), confidence)[0]
+
+
+def from_log(logs: WeightedLog, confidence: float) -> tuple[Estimates, DecisionTerms]:
+    """The estimates, and what the doubly robust one is made of."""
     rewards, weights, count = logs.rewards, logs.weights, logs.num_decisions
     logged, predicted = predict_rewards(logs.context, logs.choices, rewards, logs.fold)
     z = statistics.NormalDist().inv_cdf((1 + confidence) / 2)
@@ -116,8 +148,7 @@ def estimate(
         return (np.bincount(logs.slots, terms) / np.bincount(logs.slots))[logs.slots]
 
     mass = weights.mean()
-    # The root mean square weight, as the target meets rows. The largest weight would let one row decide.
-    heavy_weight = math.sqrt((weights**3).mean() / mass) if mass else 0.0
+    heavy_weight = _heavy(weights)
     # The weights average 1 if the logs cover all that the target does. What is clearly missing could pay anything.
     mass_error = math.hypot(by_decision(weights - mass).std() / length / math.sqrt(count), heavy_weight / count)
     is_off = abs(mass - 1) > 3.5 * mass_error + (_FITTED_MASS if logs.has_fitted_propensities else 1e-3)
@@ -152,7 +183,14 @@ def estimate(
     dm = Estimate(direct, min(direct, dr.low), max(direct, dr.high))
     size = min(_effective_size(weights[logs.slots == slot]) for slot in range(logs.slots.max() + 1))
     warnings = _warnings(logs, size, mass if is_off else None)
-    return Estimates(ips, snips, dm, dr, size, warnings, count, confidence, logs.is_cross_fitted)
+    found = Estimates(ips, snips, dm, dr, size, warnings, count, confidence, logs.is_cross_fitted)
+    unknown = unseen * length * abs(limits - np.clip(predicted.mean(), *limits))
+    return found, DecisionTerms(by_decision(corrected), weights, length * np.ptp(limits), unknown)
+
+
+def _heavy(weights: np.ndarray) -> float:
+    """The root mean square weight, as the target meets rows. The largest weight would let one row decide."""
+    return math.sqrt((weights**3).sum() / weights.sum()) if weights.any() else 0.0
 
 
 def _reward_limits(rewards: np.ndarray) -> np.ndarray:

@@ -4,31 +4,38 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
-import tensorflow as tf
-from gymnasium import spaces as gym_spaces
 
-from tfrl import nests, spaces
-from tfrl.codec import leaf_codecs
+from tfrl.codec.codec import Codec
+from tfrl.codec.named_codec import NamedCodec, is_named
 from tfrl.config import Option
 from tfrl.datasets.dataset import Dataset, as_dataset
-from tfrl.datasets.logged_steps import LoggedSteps, joined, take
-from tfrl.datasets.preprocessing import fit_normalizers, rows_at_once, runs_of, states_before
+from tfrl.datasets.logged_steps import LoggedSteps, take
+from tfrl.datasets.preprocessing import rows_at_once, runs_of
 from tfrl.datasets.recording import acting_seeded, check_policy
 from tfrl.errors import DataError
-from tfrl.nests import Nest
-from tfrl.ope.q_function import BATCH_SIZE, UPDATES_PER_CALL, WIDTH, FixedPoint, QFeatures
+from tfrl.models.distributions import tfd
+from tfrl.ope import choices
+from tfrl.ope.choices import Choices, Rule
+from tfrl.ope.fixed_point import Equations, FixedPoint, Transitions
+from tfrl.ope.q_function import MEMBERS, QEnsemble
 from tfrl.policy.policy import Policy
 from tfrl.storage.paths import PathLike
 
-_MAX_GROUPS, _FEW_EPISODES = 200, 20
+_INPUT_SETTINGS = ("embeddings", "max_lengths", "channels", "legacy_images")
+_LONGEST_HORIZON = 10_000
+_FEW_EPISODES, _LEAST_GROUPS = 20, 50
 _MAX_BYTES = 2**28  # Of a stream.
-_ROWS_INSPECTED = 20_000
 _SLACK = 0.25  # A policy's bounds may have been guessed from other logs, whose extremes differ.
-
-_DRAWS = 4  # Of an exploring policy's action, at each row.
-_FIRST_DRAWS = 2000  # At first states, over all episodes: nothing else averages their noise away.
+_UNSEEN_LEVERAGE = 10.0  # A tenth of a row's worth of evidence.
+_FAR = 5.0  # With negative weights of this many times the total, half of a value counts as unknown.
+_NOTABLE_SHARE = 0.02
+_LEAVES_DATA = (
+    "The policy leaves the data: it takes actions that the log seldom or never has in those states, so the value is "
+    "a guess. Go by the interval."
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -51,178 +58,235 @@ class ValueEstimate:
 
 
 def fitted_q(
-    policy: Policy,
+    policy: Policy | Rule,
     data: Dataset | PathLike,
     gamma: float = 0.99,
     *,
+    horizon: int | None = None,
     explore: bool = False,
     steps: int = 4000,
     confidence: float = 0.95,
     seed: int = 0,
 ) -> ValueEstimate:
-    """Estimates what a policy would earn from the first states of some data, as if there were no time limit.
+    """Estimates what a policy would earn from the first states of some data.
 
-    A network is fitted to the policy's action values (Le, Voloshin and Yue 2019, arXiv:1903.08738). The iteration is
-    then solved to its end on the network's last features, which is exact for a small tabular task.
+    Several networks are fitted to the policy's action values (Le, Voloshin and Yue 2019, arXiv:1903.08738), each on
+    resampled episodes. The iteration is then solved to its end on each one's features, which is exact for a small
+    tabular task. The interval covers chance and the networks' error, and widens where the policy leaves the data.
 
     Args:
-        policy: The policy to evaluate. It is left as it was.
+        policy: A policy, which is left as it was; or a function from a batch of observations, as `data.transitions()`
+            has them, to actions.
         data: A `Dataset` of logged episodes, or the path of one.
         gamma: The discount.
-        explore: Whether the policy is judged as it explores, or as it acts without.
-        steps: The number of the network's updates.
+        horizon: The number of steps that count. None: all, as if there were no time limit.
+        explore: Whether a policy is judged as it explores, or as it acts without.
+        steps: The number of the networks' updates.
         confidence: The interval's level.
-        seed: Seeds the network, the policy's draws and the bootstrap.
+        seed: Seeds the networks, the policy's draws and the resampling.
     """
-    check_policy(policy)
-    gamma = Option(None, kind=float, low=0, high=1).check(gamma, "gamma")
-    explore, seed = Option(None, kind=bool).check(explore, "explore"), Option(None, kind=int, low=0).check(seed, "seed")
-    runs = math.ceil(Option(None, kind=int, low=1).check(steps, "steps") / UPDATES_PER_CALL)
-    confidence = Option(None, kind=float, above=0, high=0.999).check(confidence, "confidence")
-    rows = _in_memory(as_dataset(data), policy, seed)
-    caveats: list[str] = []
-    with acting_seeded(policy, seed):
-        fit = _FittedQ(policy, rows, _encode_choices(policy, rows, explore), gamma, runs * UPDATES_PER_CALL, seed)
-    fit.learn(runs * 2 // 3)
-    earlier = fit.solved().value()
-    fit.learn(runs - runs * 2 // 3)
-    solved = fit.solved()
-    value, shrinks = solved.value(), solved.contraction() < 1 - 1e-6
-    low, high = np.quantile(solved.resampled_values(fit.rng), [(1 - confidence) / 2, (1 + confidence) / 2]).tolist()
-    if not shrinks:
-        below, above = (value - low, high - value) if gamma < 1 else (math.inf, math.inf)
-        value = solved.prior_value
-        low, high = value - below, value + above
-        cause = (
-            "With gamma=1, every episode of the policy must terminate" if gamma == 1 else "Raise steps, or lower gamma"
-        )
-        caveats.append(f"The values have not settled: each further iteration would move them as much. {cause}.")
-    elif abs(value - earlier) > max((high - low) / 2, 0.05 * max(abs(value), fit.typical_value)):
-        caveats.append(
-            f"The estimate has not settled: it was {earlier:.4g} after two thirds of the steps. Raise steps."
-        )
-    caveats += fit.support_warnings(solved)
-    least, most = fit.limits.tolist()
-    if not least - 0.05 * (most - least) <= value <= most + 0.05 * (most - least):
-        caveats.append(f"The fit gave {value:.4g}, but these rewards allow only {least:.4g} to {most:.4g}.")
-    caveats += _data_warnings(rows)
-    if shrinks or gamma < 1:
-        low, high = np.clip([low, high], least, most).tolist()
-    value = min(max(value, least), most)
-    for caveat in caveats:
+    settings = FitSettings(gamma, horizon, explore, steps, confidence, seed)
+    found = fit(checked_target(policy), as_dataset(data), settings).estimate(confidence)
+    for caveat in found.warnings:
         warnings.warn(caveat, stacklevel=2)
-    return ValueEstimate(value, min(low, value), max(high, value), caveats, len(rows.starts), confidence)
+    return found
 
 
-def _in_memory(data: Dataset, policy: Policy, seed: int) -> LoggedSteps:
-    """Returns the data's rows, or a sample of a long stream's."""
-    rows = data.fitted_to(policy.observation_space, policy.action_space, "the policy", _SLACK).sample(_MAX_BYTES, seed)
-    if not rows.is_usable.any():
-        raise DataError("The data has no transition: no row terminates or has a next observation. Give new_obs.")
-    return rows
+@dataclasses.dataclass
+class FitSettings:
+    """The arguments of `fitted_q`, checked."""
+
+    gamma: float
+    horizon: int | None
+    explore: bool
+    steps: int
+    confidence: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        options = {
+            "gamma": Option(None, kind=float, low=0, high=1),
+            "horizon": Option(None, kind=int | None, low=1, high=_LONGEST_HORIZON),
+            "explore": Option(None, kind=bool),
+            "steps": Option(None, kind=int, low=1),
+            "confidence": Option(None, kind=float, above=0, high=0.999),
+            "seed": Option(None, kind=int, low=0),
+        }
+        vars(self).update({name: option.check(getattr(self, name), name) for name, option in options.items()})
 
 
-def _limits(rows: LoggedSteps, gamma: float) -> np.ndarray:
-    """[2]: the least and the greatest value that these rewards allow."""
-    rewards, ends = rows.columns["rewards"].astype(np.float64), rows.columns["terminateds"]
-    with np.errstate(divide="ignore"):
-        for_ever = rewards[~ends & (rewards != 0)] / (1 - gamma)
-    values = np.concatenate([for_ever, rewards[ends], [0]])
-    return np.array([values.min(), values.max()])
+def checked_target(policy: Policy | Rule) -> Policy | Rule:
+    if not callable(policy):
+        check_policy(policy)
+    return policy
 
 
 @dataclasses.dataclass(frozen=True)
-class _EncodedActions:
-    """Logged actions and the policy's, as a network's inputs. Each ends with the policy's recurrent state."""
+class Fit:
+    """What the K networks say of a value, or of the difference of two, and how far that may be off."""
 
-    logged: np.ndarray  # [N, F]
-    next: np.ndarray  # [draws, N, F]: the policy's, at each row's next observation.
-    first: np.ndarray
+    value: float
+    by_member: np.ndarray  # [K]
+    influences: np.ndarray  # [G]: by how much it would move if a group of rows counted once more.
+    heaviest: float  # The same for the one row that counts most. Where rewards are rare, the next may be like it.
+    extrapolation: float  # The logged rows' negative weights, as a multiple of the total.
+    unknown: np.ndarray  # [2]: how much less and how much more the policy may earn where it leaves the data.
+    limits: np.ndarray  # [2]: the least and the greatest value that the rewards allow.
+    episodes: int
+    caveats: list[str]
+
+    def __sub__(self, other: Self) -> Self:
+        """Both are of the same rows, so what chance does to both drops out."""
+        return dataclasses.replace(
+            self,
+            value=self.value - other.value,
+            by_member=self.by_member - other.by_member,
+            influences=self.influences - other.influences,
+            heaviest=max(self.heaviest, other.heaviest),
+            extrapolation=max(self.extrapolation, other.extrapolation),
+            unknown=self.unknown + other.unknown[::-1],
+            limits=self.limits - other.limits[::-1],
+        )
+
+    def estimate(self, confidence: float) -> ValueEstimate:
+        groups = len(self.influences)
+        factors = (
+            tfd()
+            .StudentT(np.array([max(groups - 1, 1), MEMBERS - 1], float), 0, 1)
+            .quantile((1 + confidence) / 2)
+            .numpy()
+        )
+        chance = math.hypot(self.influences.std() * groups**0.5, self.heaviest) * factors[0]
+        networks = self.by_member.std(ddof=1) * factors[1]
+        # An error that all the networks share shows in none of that. It counts for more, the less the rows are as
+        # the policy would meet them.
+        margin = math.hypot(chance, networks) * (1 + self.extrapolation)
+        ends = self.by_member.mean() + np.array([-1, 1]) * (margin + self.unknown)
+        low, high = np.where(np.isnan(ends), self.limits, ends.clip(*self.limits)).tolist()
+        return ValueEstimate(
+            self.value, min(low, self.value), max(high, self.value), self.caveats, self.episodes, confidence
+        )
 
 
-class _FittedQ:
-    """One run of fitted Q evaluation on `rows`: the network's training, and the linear solve on its features."""
+def fit(target: Policy | Rule | None, data: Dataset, settings: FitSettings) -> Fit:
+    """Evaluates a policy, a function, or with None whatever made the log."""
+    if isinstance(target, Policy):
+        data = data.fitted_to(target.observation_space, target.action_space, "the policy", _SLACK)
+    rows, space = data.sample(_MAX_BYTES, settings.seed), data.observation_space
+    inputs = {}
+    if isinstance(target, Policy):
+        inputs = {key: target.config.model[key] for key in _INPUT_SETTINGS if key in target.config.model}
+        with acting_seeded(target, settings.seed):
+            chosen = choices.of_policy(target, rows, settings.explore)
+    else:
+        codec = (NamedCodec if is_named(space, data.action_space) else Codec)(space, data.action_space)
+        chosen = choices.of_logging_policy(codec, rows) if target is None else choices.of_rule(target, codec, rows)
+    if not chosen.is_usable.any():
+        raise DataError("The data has no transition: no row terminates or has a next observation. Give new_obs.")
+    # For a horizon, the networks learn under the discount that gives as much weight to the future in all.
+    gamma = 1 - 1 / (settings.gamma ** np.arange(settings.horizon)).sum() if settings.horizon else settings.gamma
+    networks = QEnsemble(space, inputs, rows, chosen, gamma, settings.seed, settings.steps)
+    rng, groups = np.random.default_rng(settings.seed), _groups(rows)
+    networks.learn(rng.exponential(size=(groups[-1] + 1, MEMBERS)), groups, rng)  # The Bayesian bootstrap.
+    with np.errstate(over="ignore", invalid="ignore"):  # Far from the data, values may grow without bound.
+        return _Solver(networks, rows, chosen, settings).solve(groups)
 
-    def __init__(
-        self, policy: Policy, rows: LoggedSteps, choices: _EncodedActions, gamma: float, steps: int, seed: int
-    ) -> None:
-        self._rows, self._choices, self._gamma = rows, choices, gamma
-        self._usable = np.flatnonzero(rows.is_usable)
-        self.rng = np.random.default_rng(seed)
-        self.limits = _limits(rows, gamma)
-        self._network = QFeatures(policy, choices.logged.shape[1], gamma, self.limits, steps, seed)
-        fit_normalizers(self._network.codec, [rows])
-        # Beyond `_MOST_GROUPS`, episodes are resampled in random groups, which have the same distribution.
-        self._groups = self.rng.permutation(len(rows.starts)) % _MAX_GROUPS  # [E]
-        self.typical_value = 0.0  # The mean size of the logged actions' values.
-        # Raising all values moves the TD errors by 1 - gamma of it. Far less than that is, outside a table, a flaw of
-        # the features.
-        self._least_effect = 0.0 if self._is_table() else (1 - gamma) / 2
 
-    def _is_table(self) -> bool:
-        """Whether there are so few pairs of observation and action that the features give each a value of its own."""
-        leaves, seen = [*nests.flatten(self._rows.observations), self._choices.logged], set()
-        for row in self._usable[:: len(self._usable) // _ROWS_INSPECTED + 1]:
-            seen.add(b"".join(leaf[row].tobytes() for leaf in leaves))
-            if len(seen) > WIDTH:
-                return False
-        return True
+def _groups(rows: LoggedSteps) -> np.ndarray:
+    """[N]: the episodes, of which long ones are cut. TD errors are uncorrelated, so the parts count as independent."""
+    places = np.arange(len(rows)) - np.repeat(rows.starts, rows.lengths)
+    return np.cumsum(places % math.ceil(len(rows) / _LEAST_GROUPS) == 0) - 1
 
-    def learn(self, runs: int) -> None:
-        for _ in range(runs):
-            index = self.rng.choice(self._usable, UPDATES_PER_CALL * BATCH_SIZE)
-            batch = self._rows.transitions(index, 1, self._gamma)[0]
-            del batch["actions"]
-            ahead = self._choices.next[self.rng.integers(len(self._choices.next), size=len(index)), index]
-            self._network.learn(batch | {"choices": self._choices.logged[index], "new_choices": ahead})
 
-    def _features(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns the features of the logged actions [B, D], of the policy's next [draws, B, D], and discounts."""
-        rows, network = self._rows, self._network
-        new_obs = rows.new_obs(index)
-        ahead = np.stack([network(new_obs, each[index]) for each in self._choices.next])
-        discounts = self._gamma * ~rows.columns["terminateds"][index]
-        return network(take(rows.observations, index), self._choices.logged[index]), ahead, discounts
+class _Solver:
+    """Passes over the rows twice: to find the fixed point on each network's features, and to see what that rests on."""
 
-    def _first_features(self, episodes: np.ndarray) -> Iterator[np.ndarray]:
-        obs = take(self._rows.observations, self._rows.starts[episodes])
-        return (self._network(obs, each[episodes]) for each in self._choices.first)
+    def __init__(self, networks: QEnsemble, rows: LoggedSteps, chosen: Choices, settings: FitSettings) -> None:
+        self._networks, self._rows, self._chosen, self._settings = networks, rows, chosen, settings
+        self._rewards, self._ends = rows.columns["rewards"].astype(float), rows.columns["terminateds"]
 
     def _runs(self, index: np.ndarray) -> Iterator[np.ndarray]:
-        return (index[run] for run in runs_of(len(index), min(rows_at_once(self._rows), 4096)))
+        return (index[run] for run in runs_of(len(index), min(rows_at_once(self._rows), 2048)))
 
-    def solved(self) -> FixedPoint:
-        """The fixed point of the iteration on the network's present features."""
-        weights, groups = self._network.weights, np.repeat(self._groups, self._rows.lengths)
-        point, total = FixedPoint(weights, self._groups.max() + 1, self._least_effect), 0.0
-        for index in self._runs(self._usable[np.argsort(groups[self._usable], kind="stable")]):
-            features, ahead, discounts = self._features(index)
-            point.add(groups[index], features, discounts[:, None] * ahead.mean(0), self._rows.columns["rewards"][index])
-            total += np.abs(features @ weights).sum()
-        for episodes in self._runs(np.arange(len(self._groups))):
-            point.add_firsts(self._groups[episodes], np.mean(list(self._first_features(episodes)), 0))
-        self.typical_value = total / len(self._usable)
-        return point
+    def _transitions(self) -> Iterator[tuple[np.ndarray, Transitions]]:
+        rows, chosen, features = self._rows, self._chosen, self._networks.features
+        for index in self._runs(np.flatnonzero(chosen.is_usable)):
+            new_obs, share = rows.new_obs(index), self._settings.gamma * ~self._ends[index, None] / len(chosen.next)
+            ahead = sum(features(new_obs, each[index]) for each in chosen.next) * share
+            yield (
+                index,
+                Transitions(
+                    features(take(rows.observations, index), chosen.logged[index]), ahead, self._rewards[index]
+                ),
+            )
 
-    def support_warnings(self, point: FixedPoint) -> list[str]:
-        """Compares how rare the policy's actions are, at the logged states, with how rare the logged ones are."""
-        inspected = self.rng.permutation(self._usable)[:_ROWS_INSPECTED]
-        found = []
-        for index in self._runs(inspected):
-            features, ahead, discounts = self._features(index)
-            found.append((point.leverages(features), point.leverages(ahead[0]), point.visits(features), discounts))
-        logged, chosen, visits, discounts = map(np.concatenate, zip(*found, strict=True))
-        episodes = next(self._runs(self.rng.permutation(len(self._groups))))
-        first = point.leverages(next(self._first_features(episodes)))
-        # A leverage above 1 is less than one row's worth of evidence. One such action on the policy's path is enough.
-        exits = (first > 2).mean() + (visits * discounts) @ (chosen > 2) * len(self._usable) / len(inspected)
-        rare = np.append(chosen[discounts > 0], first) > 1.5 * np.quantile(logged, 0.99)
-        if exits > 0.05 or rare.mean() > 0.1:
-            return [
-                "The policy leaves the data: it takes actions that the log seldom or never has in those states, so "
-                "their values are guesses, which the interval does not cover."
-            ]
-        return []
+    def _firsts(self) -> Iterator[np.ndarray]:
+        """[K, B, D]: the mean features of the policy's first actions, for a run of episodes."""
+        rows, first = self._rows, self._chosen.first
+        for episodes in self._runs(np.arange(len(rows.starts))):
+            obs = take(rows.observations, rows.starts[episodes])
+            yield np.divide(sum(self._networks.features(obs, each[episodes]) for each in first), len(first))
+
+    def solve(self, groups: np.ndarray) -> Fit:
+        rows, episodes = self._rows, len(self._rows.starts)
+        first = np.divide(sum(each.sum(1) for each in self._firsts()), episodes)  # [K, D]
+        equations, prior = Equations(*first.shape), self._networks.weights(first.shape[1])
+        for _, transitions in self._transitions():
+            equations.add(transitions)
+        point = FixedPoint(equations, first, prior, self._settings.horizon)
+
+        visits, influences, exits = np.zeros((MEMBERS, len(rows))), np.zeros(len(rows)), np.zeros(MEMBERS)
+        for index, transitions in self._transitions():
+            visits[:, index], influences[index] = (
+                point.visits(transitions.features),
+                point.influences(transitions).mean(0),
+            )
+            exits += (abs(visits[:, index]) * (point.leverages(transitions.ahead) > _UNSEEN_LEVERAGE)).sum(1)
+        first_values = []
+        for features in self._firsts():
+            first_values.append((features @ point.weights).mean(0)[:, 0])
+            exits += (point.leverages(features) > _UNSEEN_LEVERAGE).sum(1) / episodes
+        heaviest, values = abs(influences).max(), np.concatenate(first_values)
+        influences[rows.starts] += (values - values.mean()) / episodes
+
+        # A median passes over one network that has gone astray. The spread of the values still shows it.
+        extrapolation = np.median(np.nan_to_num(np.maximum(-visits, 0).sum(1) / abs(visits.sum(1)), nan=1e9)).clip(
+            0, 1e9
+        )
+        share = 1 - np.exp(-np.median(np.nan_to_num(exits, nan=1e9))) / (1 + (extrapolation / _FAR) ** 4)
+        caveats = [_LEAVES_DATA] * int(share > _NOTABLE_SHARE) + list(_data_warnings(rows))
+        if not (np.ptp(self._rewards) or self._ends.any()):  # Nothing has ever happened, and it still may (rule of 3).
+            share = min(share + 3 * np.median(np.square(visits).sum(1) / abs(visits).sum(1)), 1)
+        usual, limits = self._limits()
+        by_member = np.nan_to_num((first * point.weights[..., 0]).sum(1)).clip(*limits)
+        own = (first * prior).sum(1).clip(*limits)
+        # Where solving magnifies the networks' differences, their own values are the better guess.
+        is_magnified = share > _NOTABLE_SHARE and own.std() < by_member.std()
+        value = float(np.mean(own if is_magnified else by_member))
+        unknown = np.nan_to_num(share, nan=1) * np.maximum((usual - by_member.mean()) * [-1, 1], 0)
+        if self._settings.gamma == 1 and self._settings.horizon is None and not self._ends.any():
+            caveats.insert(0, "The values have not settled: with gamma=1, episodes must terminate. Give a horizon.")
+            unknown, limits = np.full(2, np.inf), np.array([-np.inf, np.inf])
+        by_group = np.bincount(groups, influences)
+        return Fit(
+            value, by_member, by_group, float(heaviest), float(extrapolation), unknown, limits, episodes, caveats
+        )
+
+    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest value [2]: of an episode as long as a logged one, and of any."""
+        gamma, horizon = self._settings.gamma, self._settings.horizon
+        # Where nothing terminates, only the rewards' range counts, not their distance from 0.
+        may_end = self._ends.any() or not np.ptp(self._rewards)
+        ongoing, final = (
+            np.append(self._rewards[~self._ends], [0] * int(may_end)),
+            np.append(self._rewards[self._ends], 0),
+        )
+        ongoing, final = np.array([ongoing.min(), ongoing.max()]), np.array([final.min(), final.max()])
+        if gamma < 1 and horizon is None:
+            values = np.append(ongoing / (1 - gamma), final if may_end else [])
+            return (limits := np.array([values.min(), values.max()])), limits
+        limits = ongoing * (gamma ** np.arange(horizon or self._rows.lengths.max())).sum() + final
+        return limits, limits if horizon else np.where(ongoing != 0, [-np.inf, np.inf], limits)
 
 
 def _data_warnings(rows: LoggedSteps) -> Iterator[str]:
@@ -233,37 +297,3 @@ def _data_warnings(rows: LoggedSteps) -> Iterator[str]:
             f"In {rows.num_breaks:,} rows new_obs is not the next row's obs. If they are out of order, the first "
             "states, whose value this is, are not the true ones."
         )
-
-
-def _encode_choices(policy: Policy, steps: LoggedSteps, explore: bool) -> _EncodedActions:
-    """Runs the policy on every row of `steps`, and encodes what it would do beside what was done."""
-
-    def act(obs: Nest, states: list[np.ndarray], explore: bool) -> tuple[Nest, list[np.ndarray]]:
-        runs = runs_of(len(nests.flatten(obs)[0]), rows_at_once(steps))
-        parts = [policy.compute_actions(take(obs, run), take(states, run), explore=explore)[:2] for run in runs]
-        actions, after = joined(parts)
-        return policy.codec.check_actions(actions), after  # They may be a table's ids.
-
-    def drawn(obs: Nest, states: list[np.ndarray], draws: int) -> np.ndarray:
-        return np.stack([_as_inputs(policy, *act(obs, states, explore)) for _ in range(draws if explore else 1)])
-
-    index = np.arange(len(steps))
-    obs, new_obs, before, after = take(steps.observations, index), steps.new_obs(index), [], []
-    if policy.is_recurrent:
-        before = states_before(policy, obs, steps.starts, steps.lengths)
-        after = act(obs, before, False)[1]
-    if (mask := policy.codec.mask) is not None:  # A final observation may allow nothing, and no policy acts on that.
-        is_stuck = steps.columns["terminateds"] | ~mask.allowed(new_obs[spaces.MASK_KEY]).any(1)
-        for theirs, own in zip(*(nests.flatten(each[spaces.MASK_KEY]) for each in (new_obs, obs)), strict=True):
-            theirs[is_stuck] = own[is_stuck]
-    draws = int(np.clip(_FIRST_DRAWS // len(steps.starts), _DRAWS, 64))
-    first = drawn(take(obs, steps.starts), take(before, steps.starts), draws)
-    return _EncodedActions(_as_inputs(policy, steps.columns["actions"], after), drawn(new_obs, after, _DRAWS), first)
-
-
-def _as_inputs(policy: Policy, actions: Nest, states: list[np.ndarray]) -> np.ndarray:
-    parts = []
-    for path, leaf in policy.codec.action_leaves:
-        encode = leaf_codecs.encode_action if isinstance(leaf, gym_spaces.Box) else leaf_codecs.encode_observation
-        parts.append(encode(leaf, tf.constant(spaces.pick(actions, path), leaf.dtype)).numpy())
-    return np.concatenate([part.reshape(len(part), -1) for part in (*parts, *states)], 1, dtype=np.float32)

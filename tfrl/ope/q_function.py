@@ -1,6 +1,5 @@
-"""The Q-function of fitted Q evaluation: a network that learns features, and the linear fixed point on those."""
+"""The networks of fitted Q evaluation. Each learns features of observations and actions from resampled episodes."""
 
-import functools
 from collections.abc import Mapping
 
 import keras
@@ -8,184 +7,151 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import Space, spaces as gym_spaces
 
-from tfrl import losses
-from tfrl.codec.features import without_mask
+from tfrl.codec.features import features_of, without_mask
 from tfrl.config import Config
 from tfrl.data.sample_batch import SampleBatch
+from tfrl.datasets.logged_steps import LoggedSteps, take
+from tfrl.datasets.preprocessing import fit_normalizers
 from tfrl.models.distributions import ActionDistribution
 from tfrl.models.encoders import Encoder, blank_obs, fan_in_uniform, features_in
 from tfrl.models.rl_module import RLModule, full_model_config
 from tfrl.nests import Columns, Nest
+from tfrl.ope.choices import Choices
 from tfrl.policy.mixins import TargetNetwork
-from tfrl.policy.policy import Policy
 from tfrl.policy.template import build_tf_policy
 
-BATCH_SIZE, UPDATES_PER_CALL = 256, 50  # Rows in an update, and updates in a call.
-WIDTH = 128
-_INPUT_SETTINGS = ("embeddings", "max_lengths", "channels", "legacy_images")
-
-_RIDGE = 1e-4  # In rows: it only decides what the data leaves open.
-_RESAMPLES = 400
+MEMBERS = 6
+_BATCH_SIZE, _UPDATES_PER_CALL, _WIDTH = 256, 50, 64
+_HEADS = 3  # The values under several discounts. Their features then serve for any number of steps that are left.
 
 
 class _QConfig(Config, soft_defaults=True):
     def is_usual_batch(self, rows: int) -> bool:
-        return rows == BATCH_SIZE * UPDATES_PER_CALL
+        return rows == _BATCH_SIZE * _UPDATES_PER_CALL
+
+
+class DensePerMember(keras.Layer):
+    """A dense layer for each of the K members: [K, B, inputs] -> [K, B, outputs]. The first may get [1, B, inputs]."""
+
+    def __init__(self, inputs: int, outputs: int, gain: float) -> None:
+        super().__init__(dtype="float32")
+        kernel, bias = (keras.initializers.RandomNormal(0, gain * size) for size in ((2 / inputs) ** 0.5, 0.5))
+        self.kernel = self.add_weight(shape=(MEMBERS, inputs, outputs), initializer=kernel)
+        self.bias = self.add_weight(shape=(MEMBERS, 1, outputs), initializer=bias)
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.matmul(inputs, self.kernel) + self.bias
 
 
 class _QModel(RLModule):
-    """Maps an observation and a choice [B, F] to a value. A choice is an action, with any recurrent state."""
+    """Maps an observation and a choice [B, F] to values [K, B, heads]. The members share only an image's encoder."""
 
     def __init__(self, space: Space, settings: Mapping[str, Nest], choice_size: int) -> None:
         super().__init__(space, gym_spaces.Discrete(1))
         settings, self.choice_size = full_model_config({**settings, "fcnet_hiddens": []}), choice_size
         self.encoder = Encoder(features_in(space, settings), settings, fan_in_uniform, "float32")
-        self.hidden = [keras.layers.Dense(WIDTH, "relu", dtype="float32") for _ in range(2)]
-        # It bounds the values of actions that the data lacks, which keeps the iteration from diverging.
-        self.norm = keras.layers.LayerNormalization(center=False, scale=False, dtype="float32")
-        self.head = keras.layers.Dense(1, kernel_initializer="zeros", dtype="float32")
-        self.forward_train({"obs": blank_obs(space, settings)})
+        inputs = self.encoder.encode(blank_obs(space, settings)).shape[-1] + choice_size
+        self.hidden, self.head = (
+            [DensePerMember(inputs, _WIDTH, 1), DensePerMember(_WIDTH, _WIDTH, 1)],
+            DensePerMember(_WIDTH, _HEADS, 0),
+        )
 
-    def features(self, obs: Nest, choices: tf.Tensor) -> tf.Tensor:
-        return self.norm(self.hidden[1](self.hidden[0](tf.concat([self.encoder.encode(obs), choices], -1))))
+    def layer_outputs(self, obs: Nest, choices: tf.Tensor) -> list[tf.Tensor]:
+        found = [tf.concat([self.encoder.encode(obs), choices], -1)[None]]
+        for layer in self.hidden:
+            found.append(tf.nn.silu(layer(found[-1])))  # Smooth, since the effect of an action is a slope.
+        return found
 
-    def value(self, obs: Nest, choices: tf.Tensor) -> tf.Tensor:
-        return self.head(self.features(obs, choices))[:, 0]
+    def values(self, obs: Nest, choices: tf.Tensor) -> tf.Tensor:
+        return self.head(self.layer_outputs(obs, choices)[-1])
 
     def forward_train(self, batch: Mapping[str, Nest]) -> Columns:
-        choices = batch["choices"] if "choices" in batch else tf.zeros([1, self.choice_size])
-        return {"action_dist_inputs": self.value(batch["obs"], choices)[:, None]}
+        return {"action_dist_inputs": self.values(batch["obs"], tf.zeros([1, self.choice_size]))[0, :, :1]}
 
 
-def _loss(
-    limits: np.ndarray, policy: TargetNetwork, model: _QModel, dist_class: type[ActionDistribution], batch: SampleBatch
-) -> tf.Tensor:
-    ahead = policy.target_model.value(batch["new_obs"], batch["new_choices"])
+def _loss(policy: TargetNetwork, model: _QModel, dist_class: type[ActionDistribution], batch: SampleBatch) -> tf.Tensor:
     # An error beyond what the rewards allow would be fed back some 1 / (1 - gamma) times.
-    least, most = tf.unstack(tf.constant(limits, tf.float32) / losses.reward_scale(policy))
-    targets = losses.td_targets(batch, tf.clip_by_value(ahead, least, most), 0.0)
-    return tf.reduce_mean(tf.square(model.value(batch["obs"], batch["choices"]) - targets))
+    ahead = policy.target_model.values(batch["new_obs"], batch["new_choices"])
+    targets = batch["pay"] + batch["onward"] * tf.clip_by_value(ahead, batch["least"], batch["most"])
+    errors = model.values(batch["obs"], batch["choices"]) - tf.stop_gradient(targets)
+    return tf.reduce_mean(tf.transpose(batch["counts"])[..., None] * tf.square(errors))
 
 
-class QFeatures:
-    """A network that is fitted to the action values of `policy`, for the features that it learns on the way.
+class QEnsemble:
+    """Networks that are fitted to a policy's action values, side by side in one compiled call.
 
-    It is trained as a policy with one action, so that observations are encoded as for any other policy.
+    They are trained as a policy with one action, so that observations are encoded as for any other policy.
+
+    Args:
+        space: The observations'.
+        settings: The keys of a config's `model` that say how to read those.
+        rows: The log.
+        choices: What was done in it, and what the policy would do.
+        gamma: The discount.
+        seed: Seeds the weights.
+        steps: The number of updates.
     """
 
     def __init__(
-        self, policy: Policy, choice_size: int, gamma: float, limits: np.ndarray, steps: int, seed: int
+        self,
+        space: Space,
+        settings: Mapping[str, Nest],
+        rows: LoggedSteps,
+        choices: Choices,
+        gamma: float,
+        seed: int,
+        steps: int,
     ) -> None:
-        settings = {key: policy.config.model[key] for key in _INPUT_SETTINGS if key in policy.config.model}
+        self._rows, self._choices, self._calls = rows, choices, -(-steps // _UPDATES_PER_CALL)
         made = build_tf_policy(
-            "QFeatures",
+            "QEnsemble",
             get_default_config=_QConfig,
-            make_model=lambda policy, space, actions, config: _QModel(space, settings, choice_size),
-            loss_fn=functools.partial(_loss, limits),
+            make_model=lambda *_: _QModel(space, settings, choices.logged.shape[1]),
+            loss_fn=_loss,
+            optimizer_fn=lambda policy, config: policy.adam(beta_2=0.99),
             mixins=[TargetNetwork],
         )
-        fields = {"model": settings, "seed": seed, "gamma": gamma, "tau": 0.1, "normalize_rewards": True}
-        fields["lr"] = [[0, 2e-3], [steps, 1e-4]]
-        fields["normalize_observations"] = any(each.is_normalizable for each in policy.codec.features)
-        self._policy = made(without_mask(policy.observation_space), gym_spaces.Discrete(1), fields)
-        self.codec = self._policy.codec
+        fields = {"model": settings, "seed": seed, "tau": 0.2, "lr": [[0, 3e-3], [steps, 1e-4]]}
+        seen = without_mask(space)
+        fields["normalize_observations"] = any(each.is_normalizable for each in features_of(seen, settings))
+        self._policy = made(seen, gym_spaces.Discrete(1), fields)
+        fit_normalizers(self._policy.codec, [rows])
 
-    def learn(self, rows: Columns) -> None:
-        self._policy.learn_on_batch(rows, minibatch_size=BATCH_SIZE, shuffle=False)
+        # Each head learns (value - offset) / scale: costs can dwarf what an action changes (see `RewardCentering`).
+        self._gammas = np.array([0, min(gamma, 1 - max(1 - gamma, 0.01) ** 0.5), gamma])
+        rewards, goes_on = rows.columns["rewards"].astype(float)[:, None], ~rows.columns["terminateds"][:, None]
+        shares = 1 - self._gammas * goes_on  # [N, heads]
+        self._offsets = rewards.mean() / np.maximum(shares.mean(0), 1e-6)
+        centred = rewards - self._offsets * shares
+        spreads = centred.std(0) / np.sqrt(np.maximum(1 - self._gammas**2 * goes_on.mean(), 0.1))
+        self._scales = np.where(spreads > 1e-6 * abs(rewards).mean(), spreads, abs(rewards).mean() or 1.0)
+        self._pay, for_ever = centred / self._scales, centred / self._scales / np.maximum(shares, 1e-6)
+        self._limits = {"least": for_ever.min(0), "most": for_ever.max(0)}
 
-    def __call__(self, obs: Nest, choices: np.ndarray) -> np.ndarray:
-        """The features [B, WIDTH + 1] of observations and `choices` [B, F]. The last is a constant 1."""
+    def learn(self, counts: np.ndarray, groups: np.ndarray, rng: np.random.Generator) -> None:
+        """Fits the members. Each counts a row as often as `counts` [G, K] says for that row's group in `groups` [N]."""
+        rows, choices, usable = self._rows, self._choices, np.flatnonzero(self._choices.is_usable)
+        for _ in range(self._calls):
+            index = rng.choice(usable, _UPDATES_PER_CALL * _BATCH_SIZE)
+            batch = {name: np.tile(limit, (len(index), 1)) for name, limit in self._limits.items()}
+            batch |= {"obs": take(rows.observations, index), "choices": choices.logged[index], "pay": self._pay[index]}
+            batch["new_obs"] = rows.new_obs(index)
+            batch["new_choices"] = choices.next[rng.integers(len(choices.next), size=len(index)), index]
+            batch["onward"] = self._gammas * ~rows.columns["terminateds"][index, None]
+            batch["counts"] = counts[groups[index]].astype(np.float32)
+            self._policy.learn_on_batch(batch, minibatch_size=_BATCH_SIZE, shuffle=False)
+
+    def features(self, obs: Nest, choices: np.ndarray) -> np.ndarray:
+        """[K, B, D] for observations and `choices` [B, F]: a constant 1, any few inputs, and both hidden layers."""
 
         def features(obs: Nest, choices: tf.Tensor) -> tf.Tensor:
-            return self._policy.model.features(self.codec.encode_obs(obs), choices)
+            inputs, *hidden = self._policy.model.layer_outputs(self._policy.codec.encode_obs(obs), choices)
+            linear = [tf.repeat(inputs, MEMBERS, 0)] if inputs.shape[-1] <= _WIDTH else []
+            return tf.concat([tf.ones_like(hidden[0][..., :1]), *linear, *hidden], -1)
 
-        found = self._policy.parts.compiler.run("features", features, obs, choices, free_axes=1)
-        return np.concatenate([found, np.ones((len(found), 1))], 1)
+        return self._policy.parts.compiler.run("features", features, obs, choices, free_axes=1).astype(float)
 
-    @property
-    def weights(self) -> np.ndarray:
-        """The weights [WIDTH + 1] that turn features into values, in the data's own rewards."""
-        kernel, bias = self._policy.model.head.get_weights()
-        return np.append(kernel[:, 0], bias).astype(np.float64) * float(losses.reward_scale(self._policy))
-
-
-class FixedPoint:
-    """Solves directly for where fitted Q iteration ends on fixed features (LSTDQ; Lagoudakis and Parr 2003).
-
-    The equations are summed separately for each group of episodes, so that a bootstrap can solve them anew. Add all
-    rows before asking for a result.
-
-    Args:
-        prior: The weights [D] that hold wherever the rows say nothing.
-        num_groups: The number of groups of episodes.
-        least_effect: The prior also holds in directions where a change of the values moves the TD errors by less than
-            this factor. Solving there would magnify the features' own error, unless they prove to have little.
-    """
-
-    def __init__(self, prior: np.ndarray, num_groups: int, least_effect: float) -> None:
-        size, self._least_effect = len(prior), least_effect
-        self._prior, self._ridge = prior, _RIDGE * np.eye(size)
-        self._matrices, self._errors = np.zeros((num_groups, size, size)), np.zeros((num_groups, size))
-        self._firsts, self._counts = np.zeros((num_groups, size)), np.zeros(num_groups)
-        self._gram = np.zeros((size, size))
-        self._squares = np.zeros((size + 1, size + 1))  # They give the sum of squared TD errors after any change.
-
-    def add(self, groups: np.ndarray, features: np.ndarray, ahead: np.ndarray, rewards: np.ndarray) -> None:
-        """Adds B transitions. `ahead` [B, D] are the next features, discounted: 0 after a termination."""
-        gaps = features - ahead
-        errors = rewards - gaps @ self._prior
-        for group in np.unique(groups):
-            own = groups == group
-            self._matrices[group] += features[own].T @ gaps[own]
-            self._errors[group] += features[own].T @ errors[own]
-        self._gram += features.T @ features
-        terms = np.column_stack([gaps, errors])
-        self._squares += terms.T @ terms
-
-    def add_firsts(self, groups: np.ndarray, features: np.ndarray) -> None:
-        """Adds the `features` [E, D] of the policy's actions at the first states of episodes."""
-        np.add.at(self._firsts, groups, features)
-        np.add.at(self._counts, groups, 1)
-
-    @functools.cached_property
-    def _directions(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns [K, D] that picks the equations to solve, and [D, K] in which the weights may change."""
-        whitening = np.linalg.inv(np.linalg.cholesky(self._gram + self._ridge))
-        left, effects, right = np.linalg.svd(whitening @ (self._matrices.sum(0) + self._ridge) @ whitening.T)
-        left, right = left.T @ whitening, whitening.T @ right.T
-        amounts, kept = left @ self._errors.sum(0) / np.maximum(effects, 1e-30), effects >= self._least_effect
-        with_all, with_kept = (np.append(-right @ each, 1) for each in (amounts, amounts * kept))
-        kept |= with_all @ self._squares @ with_all < with_kept @ self._squares @ with_kept / 2
-        return left[kept], right[:, kept]
-
-    def value(self, counts: np.ndarray | None = None) -> float:
-        """The mean value of the first states, with each group counted so many times."""
-        counts = np.ones(len(self._counts)) if counts is None else counts
-        left, right = self._directions
-        matrix = left @ (np.tensordot(counts, self._matrices, 1) + self._ridge) @ right
-        change = right @ np.linalg.solve(matrix, left @ (counts @ self._errors))
-        return float(counts @ self._firsts @ (self._prior + change) / (counts @ self._counts))
-
-    def resampled_values(self, rng: np.random.Generator) -> np.ndarray:
-        """The bootstrap, over episodes and with a new fit for each resample (Hao et al. 2021, arXiv:2102.03607)."""
-        size = len(self._counts)
-        return np.array([self.value(counts) for counts in rng.multinomial(size, np.ones(size) / size, _RESAMPLES)])
-
-    @property
-    def prior_value(self) -> float:
-        return float(self._firsts.sum(0) @ self._prior / self._counts.sum())
-
-    def contraction(self) -> float:
-        """By how much one more iteration shrinks the error, in the long run. From 1 up, iterating would never end."""
-        carried = self._gram - self._matrices.sum(0)
-        factors = np.linalg.eigvals(np.linalg.solve(self._gram + self._ridge, carried))
-        return float(np.abs(factors[np.abs(1 - factors) >= self._least_effect]).max(initial=0))
-
-    def leverages(self, features: np.ndarray) -> np.ndarray:
-        """[B]: about one over the number of logged rows that are like each of these."""
-        return (features * np.linalg.solve(self._gram + self._ridge, features.T).T).sum(1)
-
-    def visits(self, features: np.ndarray) -> np.ndarray:
-        """[B]: how often, with discounts, the policy would pass through each of these logged rows in an episode."""
-        first = self._firsts.sum(0) / self._counts.sum()
-        return features @ np.linalg.solve((self._matrices.sum(0) + self._ridge).T, first)
+    def weights(self, size: int) -> np.ndarray:
+        """[K, D]: what turns `size` features into the networks' own values, in the data's rewards."""
+        kernel, bias = (each[..., -1] * self._scales[-1] for each in self._policy.model.head.get_weights())
+        return np.hstack([bias + self._offsets[-1], np.zeros((MEMBERS, size - _WIDTH - 1)), kernel])
