@@ -108,9 +108,8 @@ def test_all_that_goes_together_learns_resumes_and_serves(title, features, tmp_p
         algorithm.export(tmp_path)
     more = {"data": algorithm.config.data} if isinstance(algorithm, tfrl.OfflineAlgorithm) else {}
     more |= {"num_env_runners": 0} if "Ray" in title else {}
-    with tfrl.load(remote, env_for(title, features), **more) as resumed:  # With no strategy, and in float32.
-        kept = {name: value for name, value in policy.get_state().items() if not name.startswith("loss_scale/")}
-        assert_identical(resumed.policy.get_state(), kept)
+    with tfrl.load(remote, env_for(title, features), **more) as resumed:  # With no strategy, at the saved precision.
+        assert_identical(resumed.policy.get_state(), policy.get_state())
     obs = samples(policy.observation_space, 4) | {"action_mask": np.int8([[0, 1, 1]] * 4)}
     obs = {name: obs[name] for name in policy.observation_space}
     inputs = {"_".join(("obs", *path)): leaf for path, leaf in tree.flatten_with_path(obs)}
