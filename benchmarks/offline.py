@@ -2,6 +2,7 @@
 
 `returns`: both libraries make the same number of updates, with batches of 256 and two hidden layers of 256.
 `speed`: they take turns, and d3rlpy gets its better number of threads. `values`: `ope.fitted_q` beside the truth.
+`gains`: how much of the gap to the optimum IQL closes, from a rule's log of a task in real units.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import numpy as np
 from contestants import from_logs
 from contestants.launch import Launcher
 from contestants.stopwatch import Job
+from real_units.logged import LOGGED
 
 import tfrl
 
@@ -67,6 +69,16 @@ def returns(args: argparse.Namespace, launcher: Launcher) -> Rows:
             yield key, {"data": round(float(data.returns.mean()), 1), side: figures}
 
 
+def gains(args: argparse.Namespace, launcher: Launcher) -> Rows:
+    for name in args.logs or LOGGED:
+        logged, shares = LOGGED[name], []
+        for seed in range(args.seeds):
+            iql = tfrl.IQL(logged.task.make, data=tfrl.Dataset(logged.rows(seed)), seed=seed)
+            policy = iql.learn(args.updates, progress=False).policy
+            shares.append(logged.gap_closed(lambda obs, policy=policy: policy.compute_actions(obs, explore=False)[0]))
+        yield f"{name}/IQL", {"updates": args.updates, "gap_closed": [round(each, 2) for each in shares]}
+
+
 def speed(args: argparse.Namespace, launcher: Launcher) -> Rows:
     for key, data, job in jobs(args):
         job, own, theirs = job | {"task": "speed"}, [], []
@@ -99,21 +111,23 @@ def values(args: argparse.Namespace, launcher: Launcher) -> Rows:
 
 
 def main() -> None:
-    experiments = {each.__name__: each for each in (returns, speed, values)}
+    experiments = {each.__name__: each for each in (returns, gains, speed, values)}
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("experiment", choices=experiments)
-    add("files", type=Path, help="folder of d3rlpy's cartpole-replay.h5 and pendulum-replay.h5")
-    add("--logs", nargs="+", choices=logs.LOGS, help="(default: all)")
+    add("files", type=Path, nargs="?", help="folder of d3rlpy's cartpole-replay.h5 and pendulum-replay.h5")
+    add("--logs", nargs="+", choices=[*logs.LOGS, *LOGGED], help="(default: all)")
     add("--algorithms", nargs="+", default=["BC", "IQL", "TD3BC", "CQL"])
     add("--sides", nargs="+", choices=["tfrl", "d3rlpy"], default=["tfrl", "d3rlpy"], help="for returns")
     add("--updates", type=int, default=5000, help="(default: %(default)s)")
-    add("--seeds", type=int, default=3, help="for returns (default: %(default)s)")
+    add("--seeds", type=int, default=3, help="for returns and gains (default: %(default)s)")
     add("--rounds", type=int, default=3, help="for speed (default: %(default)s)")
     add("--peers", type=Path, default=HERE.parent / ".peers", help="folder of the peers' environments")
     add("--cache", type=Path, default=HERE.parent / ".peers" / "logs", help="folder of the logs that this makes")
     add("--results", type=Path, default=HERE / "results" / "offline.json", help="file to merge results into")
     args = parser.parse_args()
+    if args.files is None and args.experiment != "gains":
+        parser.error(f"{args.experiment} needs the folder of d3rlpy's files")
     args.cache = args.cache.resolve()
     args.cache.mkdir(parents=True, exist_ok=True)
     for key, figures in experiments[args.experiment](args, Launcher(args.peers, timeout=7200)):

@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
+import tfrl
+
 with pytest.MonkeyPatch.context() as patch:  # The scripts beside the package must not shadow other tests' imports.
     patch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     from real_units import TASKS, InOtherUnits, baselines, inventory, returns, score, seats
+    from real_units.logged import LOGGED
     from real_units.task import constant
 
 
@@ -133,3 +136,12 @@ def test_a_controller_for_other_units_loses_nothing_to_float32(task):
 def test_other_units_refuse_observations_that_are_no_box():
     with pytest.raises(TypeError, match="Only Box observations"):
         InOtherUnits(lambda: gym.make("FrozenLake-v1"))()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["overstocked", "thermostat"])
+def test_iql_gains_on_a_logged_rule_whose_costs_dwarf_what_an_action_changes(name):
+    logged = LOGGED[name]
+    iql = tfrl.IQL(logged.task.make, data=tfrl.Dataset(logged.rows(0)), model={"fcnet_hiddens": [64, 64]}, seed=0)
+    policy = iql.learn(8000, progress=False).policy
+    assert logged.gap_closed(lambda obs: policy.compute_actions(obs, explore=False)[0], 40) > 0.25

@@ -1,9 +1,10 @@
 """The arithmetic that losses share, as pure tensor functions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import gymnasium
+import keras
 import tensorflow as tf
 
 from tfrl import spaces
@@ -20,6 +21,7 @@ __all__ = [
     "masked_variance",
     "reward_offset",
     "reward_scale",
+    "shrinkage",
     "standardized",
     "td_targets",
     "value_of",
@@ -114,3 +116,25 @@ def critic_errors(
     else:
         loss = tf.reduce_sum(tf.reduce_mean(squares, 1))
     return loss, {"q_mean": masked_mean(q_values, batch), "td_error_mean": masked_mean(sizes, batch)}, sizes
+
+
+def shrinkage(
+    variables: Sequence[keras.Variable], q_values: tf.Tensor, targets: tf.Tensor, batch: Mapping[str, tf.Tensor]
+) -> tf.Tensor:
+    """Weight decay for critics, which keeps them smooth where targets are mostly luck, and fades where they are exact.
+
+    Under a Gaussian prior on weights, the right decay grows with the variance of the noise (MacKay 1992), and the mean
+    squared error measures that. A critic that is still catching up has large errors too, but explains nearly all of its
+    targets' variance. So the sum of squared weights is multiplied by that error, and by the share that is unexplained.
+
+    Args:
+        variables: The critics'. Biases and other vectors go free.
+        q_values: [critics, B]. No gradient passes through them.
+        targets: [B].
+        batch: The rows that these are of.
+    """
+    errors = tf.cast(tf.convert_to_tensor(q_values), tf.float32) - targets
+    noise = masked_mean(tf.reduce_mean(tf.square(errors), 0), batch)
+    unexplained = tf.math.divide_no_nan(noise, tf.maximum(masked_variance(targets, batch), noise))
+    squares = [tf.reduce_sum(tf.square(tf.cast(each, tf.float32))) for each in variables if len(each.shape) > 1]
+    return tf.stop_gradient(noise * unexplained) * sum(squares)

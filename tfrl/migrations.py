@@ -54,6 +54,8 @@ def _with_old_settings(manifest: Json) -> Json:
         fields["model"] = {"legacy_images": True} | fields["model"]
     if "smooth_target_policy" in fields:
         fields["saturation_penalty"] = 0.0
+    if "expectile" in fields:
+        fields = {"advantage_baseline": "value", "critic_shrinkage": 0.0} | fields
     if isinstance(exploration := fields.get("exploration_config"), dict):
         fields["exploration_config"] = _with_old_noise(exploration)
     return {"config_built_in": manifest["config_class"] in _FIRST_CONFIGS} | manifest | {"config": fields}

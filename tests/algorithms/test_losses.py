@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from gymnasium import spaces
 from probes import RAW, box, samples, transitions
 from scipy import special, stats
@@ -300,19 +301,44 @@ def test_bc(space):
     assert_matches(result["learner_stats"]["total_loss"], gradients, reference, weights)
 
 
-@pytest.mark.parametrize("standardize", [False, True])
-def test_iql(standardize):
+def shrinkage(weights, q_values, targets):
+    noise = ((q_values - targets) ** 2).mean()
+    return noise * min(noise / targets.var(), 1) * sum((each**2).sum() for each in weights if each.ndim > 1)
+
+
+@pytest.mark.parametrize("spread", [0.0, 0.1, 10.0], ids=["constant", "mostly luck", "mostly explained"])
+def test_shrinkage(spread):
+    rng = np.random.default_rng(0)
+    weights, targets = [rng.normal(size=(3, 2)), rng.normal(size=2)], 5 + spread * rng.normal(size=ROWS)
+    q_values = targets + rng.normal(size=(2, ROWS))
+    variables, inputs = [keras.Variable(each, dtype="float32") for each in weights], tf.constant(q_values, tf.float32)
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        found = tfrl.losses.shrinkage(variables, inputs, tf.constant(targets, tf.float32), {})
+    kernel, bias, through_errors = tape.gradient(found, [*variables, inputs])
+    with np.errstate(divide="ignore"):
+        assert_matches(float(found), [kernel], lambda weights: shrinkage(weights, q_values, targets), weights[:1])
+    assert bias is through_errors is None
+    assert tfrl.losses.shrinkage(variables, tf.ones([2, ROWS]), tf.ones(ROWS), {}) == 0
+
+
+@pytest.mark.parametrize(
+    ("standardize", "baseline", "strength"), [(False, "value", 0.0), (True, "value", 0.0), (True, "actor", 0.2)]
+)
+def test_iql(standardize, baseline, strength):
     settings = {"expectile": 0.8, "advantage_coeff": 3.0, "max_weight": 2.0, "standardize_advantages": standardize}
+    settings |= {"advantage_baseline": baseline, "critic_shrinkage": strength}
     policy, actor, critic, _, old_critic = actor_and_critics(tfrl.IQLPolicy, box(2, low=10, high=20), **settings, **RAW)
     value, batch = values_of(policy.model.value_variables), replayed(OBS, policy.action_space)
     obs, actions = batch["obs"], (batch["actions"].astype(float) - 15) / 5
     logged = critics(old_critic, obs, actions).min(0)
     value[1] += np.quantile(logged - linear(value, obs)[:, 0], 0.3)  # Advantages lie unevenly on each side of 0.
     policy.model.value_variables[1].assign(value[1])
-    gains = logged - linear(value, obs)[:, 0]
+    own = critics(old_critic, obs, np.tanh(linear(actor, obs))).min(0)
+    gains = logged - (own if baseline == "actor" else linear(value, obs)[:, 0])
     shares = np.exp(3 * ((gains - gains.mean()) / gains.std() if standardize else gains))
     assert shares.min() < 1 < 2 < shares.max()
-    targets = targets_of(batch, linear(value, batch["new_obs"])[:, 0])
+    targets, fitted = targets_of(batch, linear(value, batch["new_obs"])[:, 0]), critics(critic, obs, actions)
 
     def actor_loss(weights):
         return (shares.clip(0, 2) * ((np.tanh(linear(weights, obs)) - actions) ** 2).sum(1)).mean()
@@ -322,7 +348,8 @@ def test_iql(standardize):
         return (abs(0.8 - (errors < 0)) * errors**2).mean()
 
     def critic_loss(weights):
-        return (batch["weights"] * (critics(weights, obs, actions) - targets) ** 2).mean(1).sum()
+        errors = (batch["weights"] * (critics(weights, obs, actions) - targets) ** 2).mean(1).sum()
+        return errors + strength * shrinkage(weights, fitted, targets)
 
     gradients, result = policy.compute_gradients(batch)
     for name, reference, weights in (

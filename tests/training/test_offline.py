@@ -115,6 +115,28 @@ def test_normalisers_come_from_the_data_and_stay():
     assert float(tfrl.losses.reward_scale(cql.policy)) == pytest.approx(np.std(sums), rel=1e-4)
 
 
+def test_iql_learns_the_same_in_any_units_of_reward():
+    """Nothing terminates, so a constant may be added too."""
+    rows = random_rows(box(2), FAR)
+    rows |= {"truncateds": rows["terminateds"] | rows["truncateds"], "terminateds": np.zeros(120, bool)}
+    plain, odd = (
+        learned(IQL(data=Dataset(rows | {"rewards": rewards}), **EAGER), 3)
+        for rewards in (rows["rewards"], 1e4 * (rows["rewards"] - 30))
+    )
+    for mine, theirs in zip(plain.policy.model.get_weights(), odd.policy.model.get_weights(), strict=True):
+        np.testing.assert_allclose(mine, theirs, atol=1e-4)
+
+
+def test_a_loss_with_no_mark_gets_rewards_that_are_scaled_but_not_centred():
+    data = Dataset(counting([3, 3]))
+    unmarked = tfrl.CQLPolicy.with_updates(loss_fn=lambda policy, model, _, batch: tf.reduce_sum(model(batch["obs"])))
+    auto, scaled = (
+        CQL(data=data, policy_class=unmarked, **EAGER | more).policy for more in ({}, {"normalize_rewards": True})
+    )
+    assert tfrl.losses.reward_offset(auto) == 0
+    assert tfrl.losses.reward_scale(auto) == tfrl.losses.reward_scale(scaled) != 1
+
+
 def test_a_rare_reward_is_not_clipped():
     rows = counting([500] * 4) | {"rewards": np.arange(2000) == 1999}
     cql = CQL(data=Dataset(rows), **EAGER)

@@ -1,10 +1,9 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine 2021, arXiv:2110.06169).
 
-No network is ever asked about an action that the data lacks. The actor imitates the logged actions, and the better ones
-the more.
+Values are learned from logged actions alone. The actor imitates those, and the better ones the more.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow as tf
 from gymnasium import Space
@@ -18,17 +17,20 @@ class IQLConfig(tfrl.OfflineConfig, soft_defaults=True):
     """The fields of IQL."""
 
     lr: tfrl.Schedule = 1e-3
-    n_step: int = 3
     exploration_config: dict[str, Any] = {"type": "GaussianNoise"}
     actor_lr: tfrl.Schedule | None = tfrl.option(None, "The actor's learning rate. None: lr.", low=0)
     critic_lr: tfrl.Schedule | None = tfrl.option(None, "The critics' learning rate. None: lr.", low=0)
-    tau: float = tfrl.option(0.02, "Share of the way that the target network moves.", above=0, high=1)
+    tau: float = tfrl.option(0.01, "Share of the way that the target network moves.", above=0, high=1)
     target_network_update_freq: int = tfrl.option(0, "Updates between target moves. 0: each update.", low=0)
     expectile: float = tfrl.option(0.7, "0.5 values the logged policy; nearer 1, its best actions.", above=0, high=1)
-    advantage_coeff: float = tfrl.option(1.0, "An action weighs exp(this x its advantage). 0: cloning.", low=0)
+    advantage_coeff: float = tfrl.option(3.0, "An action weighs exp(this x its advantage). 0: cloning.", low=0)
     standardize_advantages: bool = tfrl.option(True, "Give each batch's advantages mean 0 and deviation 1.")
-    max_weight: float = tfrl.option(20.0, "The most that an action weighs.", low=1)
+    advantage_baseline: Literal["actor", "value"] = tfrl.option(
+        "actor", "What a logged action is compared with: Q of the actor's action, or the paper's V."
+    )
+    max_weight: float = tfrl.option(100.0, "The most that an action weighs.", low=1)
     critic_layer_norm: bool = tfrl.option(False, "Normalise the critics' hidden layers, which bounds their values.")
+    critic_shrinkage: float = tfrl.option(0.01, "The critics' weight decay, relative to their targets' noise.", low=0)
 
 
 IQLLike = tfrl.TargetNetwork[IQLConfig]  # The type of a policy with this config and that mixin.
@@ -38,42 +40,54 @@ def make_model(policy: IQLLike, obs_space: Space, action_space: Space, config: I
     return ActorQCritics(obs_space, action_space, config.model, layer_norm=config.critic_layer_norm, state_values=True)
 
 
-def logged_values(policy: IQLLike, batch: tfrl.SampleBatch) -> tf.Tensor:
-    """The lower of the target critics' values of each logged action, [B]."""
-    return tf.reduce_min(tf.cast(policy.target_model.q_values(batch["obs"], batch["actions"]), tf.float32), 0)
+def target_q(policy: IQLLike, batch: tfrl.SampleBatch, actions: tf.Tensor) -> tf.Tensor:
+    """The lower of the target critics' values [B] of `actions` [B, d]. It passes no gradient."""
+    q_values = policy.target_model.q_values(batch["obs"], tf.stop_gradient(actions))
+    return tf.stop_gradient(tf.reduce_min(tf.cast(q_values, tf.float32), 0))
 
 
+@tfrl.normalized
 def actor_loss(
     policy: IQLLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
     """Advantage-weighted regression, with the squared error that a Gaussian of fixed spread gives."""
     config = policy.config
-    gains = logged_values(policy, batch) - model.state_values(batch["obs"])  # [B]
-    if config.standardize_advantages:  # Then no scale of rewards, nor of actions' effects, needs another coefficient.
-        gains = losses.standardized(gains, batch)  # The mean goes too: V drifts from Q by more than actions differ.
-    weights = tf.stop_gradient(tf.minimum(tf.exp(config.advantage_coeff * gains), config.max_weight))
     actions = tf.cast(model(batch["obs"], training=True), tf.float32)  # [B, d]
+    # V and Q are two networks, and may differ by more than an action changes. Q's error in a state cancels against
+    # itself (Nair et al. 2020, arXiv:2006.09359). A baseline only weighs states, so it may rest on an unlogged action.
+    is_actor = config.advantage_baseline == "actor"
+    baseline = target_q(policy, batch, actions) if is_actor else model.state_values(batch["obs"])
+    gains = target_q(policy, batch, batch["actions"]) - baseline  # [B]
+    if config.standardize_advantages:  # Then no scale of rewards, nor of actions' effects, needs another coefficient.
+        gains = losses.standardized(gains, batch)
+    weights = tf.stop_gradient(tf.minimum(tf.exp(config.advantage_coeff * gains), config.max_weight))
     errors = tf.reduce_sum(tf.square(actions - batch["actions"]), -1)
     stats = {"action_error": tf.reduce_mean(errors), "weight_mean": tf.reduce_mean(weights)}
     return tfrl.Loss(tf.reduce_mean(weights * errors), stats)
 
 
+@tfrl.normalized
 def value_loss(
     policy: IQLLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
     values = training_pass(model, model.state_values, batch["obs"])
-    errors = tf.stop_gradient(logged_values(policy, batch)) - values
+    errors = target_q(policy, batch, batch["actions"]) - values
     level = policy.config.expectile  # Newey and Powell 1987.
     loss = tf.reduce_mean(tf.where(errors > 0, level, 1 - level) * tf.square(errors))
     return tfrl.Loss(loss, {"v_mean": tf.reduce_mean(values)})
 
 
+@tfrl.normalized
 def critic_loss(
     policy: IQLLike, model: ActorQCritics, dist_class: type[tfrl.ActionDistribution], batch: tfrl.SampleBatch
 ) -> tfrl.Loss:
     targets = losses.td_targets(batch, model.state_values(batch["new_obs"]), policy.config.gamma)
     q_values = training_pass(model, model.q_values, batch["obs"], batch["actions"])
-    return tfrl.Loss(*losses.critic_errors(q_values, targets, batch))
+    loss, stats, errors = losses.critic_errors(q_values, targets, batch)
+    # Luck may move a return far more than an action does, and a critic that fitted the luck would rank actions by it.
+    if strength := policy.config.critic_shrinkage:
+        loss += strength * losses.shrinkage(model.critic_variables, q_values, targets, batch)
+    return tfrl.Loss(loss, stats, errors)
 
 
 IQLPolicy = tfrl.build_tf_policy(

@@ -25,6 +25,8 @@ class Config(Settings, soft_defaults=True):
 
     # Whether the rows learned from come out of a replay buffer, long after they were sampled.
     replays: ClassVar[bool] = False
+    # Whether `normalize_rewards="auto"` scales them for a loss with no mark, which otherwise gets them raw.
+    always_scales_rewards: ClassVar[bool] = False
 
     env: Any = option(None, "A Gymnasium id, a callable that returns an Env, an Env or a VectorEnv.")
     policy_class: Any = option(None, "A class from `build_tf_policy`. None: the algorithm's own.")

@@ -48,10 +48,11 @@ def add_normalizers(codec: Codec, config: Config, model: object, hooks: Hooks, v
     elif is_marked(model):
         unmark(model)
 
-    if config.get("normalize_rewards") is True:
-        codec.reward_normalizer = RewardNormalizer(config.gamma, add, codec.is_legacy)
-    elif config.get("normalize_rewards") and hooks.takes_centered_rewards:
+    rewards = config.get("normalize_rewards")
+    if rewards == "auto" and hooks.takes_centered_rewards:
         codec.reward_normalizer = RewardCentering(config.gamma, add)
+    elif rewards is True or (rewards and config.always_scales_rewards):
+        codec.reward_normalizer = RewardNormalizer(config.gamma, add, codec.is_legacy)
     if codec.statistics and not codec.is_legacy:
         codec.has_experience = variables.add("has_experience", False, "learner")
 

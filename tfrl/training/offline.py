@@ -46,6 +46,7 @@ class OfflineConfig(Config, soft_defaults=True):
     """The fields of learning from data. One that does not bootstrap lists `n_step` as `unused`."""
 
     unused = dict.fromkeys(_OF_SAMPLING, "It learns from data, and samples nothing.")
+    always_scales_rewards = True
 
     data: Dataset | os.PathLike[str] | str | dict[str, object] | None = option(
         None, "A `tfrl.Dataset`, a path for `Dataset.load`, or a dict for `Dataset.from_table`.", parse=parse_data
@@ -53,7 +54,6 @@ class OfflineConfig(Config, soft_defaults=True):
     total_steps: int = 50_000
     model: dict[str, object] = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu"}
     normalize_observations: bool = True
-    normalize_rewards: bool = True
     train_batch_size: int = option(256, "Rows in one update.", low=1)
     n_step: int = option(1, "Rewards summed before a target bootstraps.", low=1)
     held_out_fraction: float = option(0.05, "Share of the episodes that only measure the loss.", low=0, high=0.5)
