@@ -4,8 +4,8 @@
 
 FOLDER holds shuttle.trn (Statlog Shuttle, donated by Jason Catlett, DOI 10.24432/C5WS31) and agaricus-lepiota.data
 (Mushroom, donated by Jeff Schlimmer, DOI 10.24432/C5959T). Each seed shuffles the rows and plays the first 5,000, with
-an update after every round, and again with one after every 500. All settings are defaults, but that MABWiser, which
-has no intercept, is given a constant feature.
+an update after every round, and again with one after every 500. Settings are defaults unless a learner's name says
+otherwise, but that MABWiser, which has no intercept, is given a constant feature.
 """
 
 import argparse
@@ -39,12 +39,12 @@ def mushroom(folder):
 # Each learner gives (choose(obs) -> arms, learn(obs, arms, rewards)).
 
 
-def ours(algorithm, features, width, arms, seed):
+def ours(algorithm, model, width, arms, seed):
     from gymnasium import spaces
 
     import tfrl
 
-    config = getattr(tfrl, algorithm).get_default_config().training(seed=seed, model={"features": features})
+    config = getattr(tfrl, algorithm).get_default_config().training(seed=seed, model=model)
     policy = tfrl.BanditTFPolicy(spaces.Box(-np.inf, np.inf, (width,), np.float64), spaces.Discrete(arms), config)
 
     def learn(obs, chosen, rewards):
@@ -92,7 +92,8 @@ def vowpal_wabbit(width, arms, seed):
 
 
 OURS = {
-    name + suffix: functools.partial(ours, name, features)
+    name + suffix + textbook: functools.partial(ours, name, {"features": features, "lambda_": lambda_})
+    for textbook, lambda_ in (("", None), (", lambda_=1", 1))
     for suffix, features in (("", None), (", kernel", "kernel"))
     for name in ("LinUCB", "LinTS")
 }

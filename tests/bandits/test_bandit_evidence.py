@@ -189,6 +189,39 @@ def area_under_curve(scores, clicks):
     return np.mean([np.searchsorted(others, scores[clicks], side) for side in ("left", "right")]) / len(others)
 
 
+@slow
+@pytest.mark.parametrize(("kind", "mode", "half_life"), [(UCB, "eager", None), (TS, "graph", 300)])
+def test_an_items_offset_is_the_ridge_estimate_of_its_mean_error(kind, mode, half_life, tmp_path):
+    rng, items = np.random.default_rng(0), np.arange(8)
+    catalogue, item, age = {"item": items, "price": items % 2 * 1.0}, rng.integers(7, size=400), rng.normal(size=400)
+    log = {"age": age, "item": item, "spent": rng.normal(rng.normal(size=8)[item] + age * (item % 2), 2)}
+    config = {"exploration_config": {"type": kind}, "compile": mode, "half_life": half_life}
+    first, later = ({name: column[part] for name, column in log.items()} for part in (slice(100), slice(100, None)))
+    policy = tfrl.BanditTFPolicy.from_logs(first, ["age"], "item", "spent", config=config, catalogue=catalogue)
+    policy.learn_on_batch(later)
+    model, weights = policy.model, 0.5 ** (np.arange(400)[::-1] / (half_life or np.inf))
+    users, described = (
+        with_one((age[:, None] - age[:100].mean()) / age[:100].std()),
+        with_one(2.0 * (items[:, None] % 2) - 1),
+    )
+    by_features = users @ model.ridge.theta.numpy().reshape(2, 2) @ described.T
+    errors, penalty = log["spent"] - by_features[np.arange(400), item], 1 / model.offsets.variance.numpy()
+    counts = penalty + np.bincount(item, weights, 8)
+    offsets = np.bincount(item, weights * errors, 8) / counts
+    assert 1 < penalty < 30
+    np.testing.assert_allclose(policy.scores(log), by_features + offsets, atol=1e-8)
+    x = np.einsum("u,kd->kud", users[0], described).reshape(8, 4) @ model.ridge.root.numpy()[0].T
+    covariance = float(model.alpha()[0]) ** 2 * (x @ x.T + np.diag(1 / counts))
+    np.testing.assert_allclose(model.uncertainty({"user": users[:1, :1]})[0], np.diag(covariance) ** 0.5)
+    if kind == TS:
+        draws = rng.multivariate_normal(policy.scores(log)[0], covariance, 50_000)
+        np.testing.assert_allclose(policy.action_probabilities(log)[0], np.eye(8)[draws.argmax(1)].mean(0), atol=0.05)
+        policy.export_model(tmp_path)
+        served = tf.saved_model.load(tmp_path)
+        np.testing.assert_allclose(served.signatures["scores"](obs_age=age)["scores"], policy.scores(log))
+
+
+@pytest.mark.parametrize("has_catalogue", [False, pytest.param(True, marks=slow)])
 @pytest.mark.parametrize(
     ("items", "each", "shared", "own", "gain"),
     [
@@ -198,7 +231,7 @@ def area_under_curve(scores, clicks):
         pytest.param(20, 1000, 0, 0.15, 0.05, marks=slow),
     ],
 )
-def test_from_logs_ranks_held_out_rows_as_well_as_each_items_mean(items, each, shared, own, gain):
+def test_from_logs_ranks_held_out_rows_as_well_as_each_items_mean(items, each, shared, own, gain, has_catalogue):
     rng, rows = np.random.default_rng(0), items * each
     x, item = rng.normal(size=(2 * rows, 32)), rng.integers(items, size=2 * rows)
     slopes = rng.normal(0, shared, 32) + rng.normal(0, own, (items, 32))
@@ -206,7 +239,9 @@ def test_from_logs_ranks_held_out_rows_as_well_as_each_items_mean(items, each, s
     clicks = rng.random(2 * rows) < 1 / (1 + np.exp(-logits))
     log = {f"x{index}": column for index, column in enumerate(x.T)} | {"item": item, "click": clicks}
     first, later = ({name: column[part] for name, column in log.items()} for part in (slice(rows), slice(rows, None)))
-    policy = tfrl.BanditTFPolicy.from_logs(first, list(log)[:32], "item", "click", config={"compile": "eager"})
+    catalogue = {"item": np.arange(items), "price": rng.random(items)} if has_catalogue else None  # It says nothing.
+    names, gain = (list(log)[:32], "item", "click"), -0.005 if has_catalogue and own > shared else gain
+    policy = tfrl.BanditTFPolicy.from_logs(first, *names, config={"compile": "eager"}, catalogue=catalogue)
     means = np.bincount(first["item"], first["click"]) / np.bincount(first["item"])
     scores = policy.scores(later)[np.arange(rows), later["item"]]
     assert area_under_curve(scores, later["click"]) > area_under_curve(means[later["item"]], later["click"]) + gain

@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from tfrl.bandits.ridge import BayesianRidge, Prior, RewardLevel
+from tfrl.bandits.posterior import Prior
+from tfrl.bandits.ridge import BayesianRidge, RewardLevel
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.serialization import discrete
 

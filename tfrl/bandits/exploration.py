@@ -86,7 +86,7 @@ class ThompsonSampling(_UncertaintyExploration):
     """
 
     def preferences(self, dist: ArmDistribution) -> tf.Tensor:
-        return tf.nn.softmax(dist.logits)
+        return tf.exp(tf.nn.log_softmax(dist.logits))  # For `softmax` of a free shape, TensorFlow logs a warning.
 
 
 class _EpsilonGreedyArms(ArmExploration):

@@ -13,7 +13,8 @@ import tensorflow as tf
 import threadpoolctl
 
 from tfrl.bandits.evidence import Moments, choose_penalties, shared_coefficients
-from tfrl.bandits.ridge import BayesianRidge, Prior, RewardLevel
+from tfrl.bandits.posterior import Prior
+from tfrl.bandits.ridge import BayesianRidge, RewardLevel
 
 _FIRST_CHOICE, _GROWTH = 10.0, 0.25  # Rows, and then the share by which they grow from one choice to the next.
 _ROWS_PER_COEFFICIENT = 256  # So many rows cost several times as much to learn as a choice does.

@@ -13,7 +13,9 @@ from gymnasium import spaces as gym_spaces
 from numpy.typing import ArrayLike
 
 from tfrl import nests, spaces
+from tfrl.bandits.arm_set import capacity_of
 from tfrl.bandits.encoding import ITEM_KEY
+from tfrl.bandits.item_offsets import ItemOffsets
 from tfrl.bandits.learned_prior import LearnedPrior
 from tfrl.bandits.linear_features import (
     ArmFeaturizer,
@@ -23,8 +25,9 @@ from tfrl.bandits.linear_features import (
     float64,
     parse_features,
 )
-from tfrl.bandits.ridge import BayesianRidge, Prior, RewardLevel
-from tfrl.bandits.thompson import mask_scores, normal_points, probability_of_largest
+from tfrl.bandits.posterior import Prior
+from tfrl.bandits.ridge import BayesianRidge, RewardLevel
+from tfrl.bandits.thompson import item_points, mask_scores, normal_points, probability_of_largest
 from tfrl.codec.features import without_mask
 from tfrl.config.options import Option, check_keys
 from tfrl.errors import ConfigError
@@ -111,12 +114,14 @@ class LinearModel(SaveableModule):
         self._fixed_alpha = ALPHA.check(alpha, "exploration_config.alpha")
         self.featurizer = featurizer = self._featurizer_class(without_mask(observation_space), action_space, settings)
         shape, lambda_, intercept = (featurizer.count, featurizer.size), settings["lambda_"], settings["intercept"]
-        # Checkpoints find variables by position, so these four must keep their order.
+        # Checkpoints find variables by position, so these five must keep their order.
         self.ridge = BayesianRidge(*shape, lambda_ or 1.0)
         self.features = featurizer.features
         has_level = featurizer.may_have_level or lambda_ is None
         self.level = RewardLevel(*shape, intercept, alpha is None) if has_level else None
         self.learned_prior = LearnedPrior(featurizer.factors, intercept) if lambda_ is None else None
+        has_offsets = lambda_ is None and isinstance(observation_space, CatalogueSpace)
+        self.offsets = ItemOffsets(capacity_of(action_space), featurizer.size) if has_offsets else None
         self.on_trial: Callable[[], tf.Tensor | None] = lambda: None  # A policy sets it to `ArmSet.on_trial`.
         self.is_refitted = False  # Whether a policy refits `features`. A model alone cannot.
         self.built = True
@@ -176,6 +181,9 @@ class LinearModel(SaveableModule):
         ends = tf.identity(learned.ends.value)
         is_finite = self.ridge.fit(features, rewards, index, weights, self.prior(), level)
         learned.count(is_finite, tf.reduce_sum(tf.ones_like(rewards) if weights is None else weights), ends)
+        if (offsets := self.offsets) is not None:
+            batch = features, rewards, arms, weights, self.ridge.half_life
+            return tf.cond(is_finite, lambda: offsets.add(*batch), lambda: is_finite)
         return is_finite
 
     def _bonus(self, obs: Nest) -> tf.Tensor:
@@ -253,7 +261,13 @@ class ParametricLinearModel(LinearModel):
                 return tf.matmul(tastes, items[0], transpose_b=True)
             return tf.linalg.matvec(items, tastes)
 
-        return self.featurizer.over_rows(of_rows, None, obs)
+        return self.featurizer.over_rows(of_rows, None, obs) + self._offsets()[0]
+
+    def _offsets(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """The means and the variances [K] of a catalogue's `ItemOffsets`, or zeros [1] if there are none."""
+        if self.offsets is None:
+            return (tf.zeros([1], tf.float64),) * 2
+        return self.featurizer.in_use(self.offsets.means(self.ridge)), self.featurizer.in_use(self.offsets.variances())
 
     def _by_user(self, vectors: tf.Tensor) -> tf.Tensor:
         """M vectors of coefficients [M, u x d] as [u, d x M], so that a product with users gives their tastes."""
@@ -266,7 +280,7 @@ class ParametricLinearModel(LinearModel):
             def of_items(_: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
                 return tf.reduce_sum(tf.square(tf.tensordot(items, root, [[2], [1]])), 2)
 
-            return self.featurizer.over_rows(of_items, None, obs)
+            return self.featurizer.over_rows(of_items, None, obs) + self._offsets()[1]
         by_user = self._by_user(root)
 
         def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
@@ -275,7 +289,8 @@ class ParametricLinearModel(LinearModel):
             covariance = tf.matmul(spread, spread, transpose_b=True)
             return tf.maximum(tf.reduce_sum((items @ covariance) * items, 2), 0.0)
 
-        return self.featurizer.over_rows(of_rows, size * (self.ridge.size + self.featurizer.count_items(obs)), obs)
+        cost = size * (self.ridge.size + self.featurizer.count_items(obs))
+        return self.featurizer.over_rows(of_rows, cost, obs) + self._offsets()[1]
 
 
 class _UCBScores(LinearModel):
@@ -332,7 +347,8 @@ class ParametricLinearModelThompsonSampling(_ThompsonScores, ParametricLinearMod
             draws = tf.reshape(draws, [-1, self.featurizer.user_size, self.featurizer.item_size])
             return tf.linalg.matvec(items, tf.einsum("bu,bud->bd", users, draws))
 
-        return self.featurizer.over_rows(of_rows, None, obs)
+        scores, (means, variances) = self.featurizer.over_rows(of_rows, None, obs), self._offsets()
+        return scores + means + self.alpha() * tf.sqrt(variances) * _noise(tf.shape(scores))
 
     def _coefficients(self, noise: tf.Tensor) -> tf.Tensor:
         return self.ridge.theta.value + self.alpha() * (noise @ self.ridge.root.value[0])
@@ -348,11 +364,13 @@ class ParametricLinearModelThompsonSampling(_ThompsonScores, ParametricLinearMod
             room = self.featurizer.catalogue.shape[0]
             points = points[: 1023 if room <= 1024 else 255 if room <= 4096 else 127]
         draws = self._by_user(self._coefficients(tf.constant(points)))
+        means, variances = self._offsets()
+        offsets = means + self.alpha() * tf.sqrt(variances) * item_points(len(points), size_of(means, 0))
 
         def of_rows(users: tf.Tensor, items: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
             tastes = tf.reshape(users @ draws, [-1, size, len(points)])
             scores = tf.matmul(tastes, items, transpose_a=True, transpose_b=True)  # [b, points, K]
-            allowed = mask_scores(scores, mask[:, None])
+            allowed = mask_scores(scores if self.offsets is None else scores + offsets, mask[:, None])
             # Equal items share their wins.
             wins = tf.cast(allowed == tf.reduce_max(allowed, 2, keepdims=True), tf.float64)
             probs = tf.reduce_mean(wins / tf.reduce_sum(wins, 2, keepdims=True), 1)

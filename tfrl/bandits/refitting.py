@@ -88,7 +88,7 @@ class Refitter:
     def _replay(self) -> None:
         """Rebuilds the regressions in the new features."""
         model, arm_set = self._model, self._codec.arm_set
-        for part in (model.ridge, model.level, model.learned_prior):
+        for part in (model.ridge, model.level, model.learned_prior, model.offsets):
             if part is not None:
                 part.clear()
         if not self._pieces:

@@ -122,6 +122,8 @@ class Regression:
         if is_choice_due or (has_arm_stood_out and self._chooses):
             assert model.learned_prior is not None and model.level is not None
             model.learned_prior.choose(model.ridge, model.level)
+            if model.offsets is not None:
+                model.offsets.choose(model.ridge)
         if regret is not None:
             result["learner_stats"][REGRET] = self._regret
         return result
@@ -250,10 +252,11 @@ class Regression:
 
     def variables_in(self, saved: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The entries that belong to the policy's variables."""
-        level, prefix = self._model.level, () if self._refitter is None else REFIT_PREFIX
-        # Release 0.1.0 saved no reward level. Zeros turn it off, so those weights go on as they were.
-        zeros = {} if level is None else {self._name_of(each): np.zeros(each.shape) for each in level.variables}
-        if (learned := self._model.learned_prior) is not None:  # Weights under lambda_=1 are where it starts.
+        model, prefix = self._model, () if self._refitter is None else REFIT_PREFIX
+        # Release 0.1.0 saved no reward level, and a given lambda_ has no offsets. Zeros turn either off.
+        optional = [each for part in (model.level, model.offsets) if part is not None for each in part.variables]
+        zeros = {self._name_of(each): np.zeros(each.shape) for each in optional}
+        if (learned := model.learned_prior) is not None:  # Weights under lambda_=1 are where it starts.
             zeros |= dict(zip(map(self._name_of, learned.variables), learned.initial_values(), strict=True))
         return zeros | {key: saved[key] for key in saved if key not in _NOT_VARIABLES and not key.startswith(prefix)}
 

@@ -50,6 +50,12 @@ def _integrate(mean: tf.Tensor, std: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     return probs / tf.reduce_sum(probs, 1, keepdims=True)
 
 
+def item_points(points: int, items: int | tf.Tensor) -> tf.Tensor:
+    """Fixed standard normal numbers [points, items]. Each item's are a window of one table, to keep exports small."""
+    table = np.random.default_rng(0).standard_normal(8191)
+    return tf.gather(table, (tf.range(points)[:, None] + 1023 * (tf.range(items) % len(table))) % len(table))
+
+
 @functools.lru_cache(maxsize=4)
 def normal_points(size: int) -> np.ndarray:
     """1,023 fixed points [1023, size] that cover a standard normal more evenly than random ones would."""

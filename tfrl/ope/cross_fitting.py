@@ -74,7 +74,11 @@ class CrossFit:
                 rows = take_rows({name: self._rows[name] for name in ("obs", "actions", "rewards")}, part)
                 obs, arms = codec.played_only(rows["obs"], rows["actions"])
                 x = model.featurizer.played(codec.encode_obs(obs), arms).numpy()
-                whitened = np.column_stack([x @ root[owner].T, np.clip(rows["rewards"], low, high) - x @ theta[owner]])
+                rewards = np.clip(rows["rewards"], low, high)
+                if model.offsets is not None:
+                    sums = self._share * np.column_stack([x, rewards, np.ones(len(x))])
+                    model.offsets.sums.value.scatter_nd_sub(arms[:, None], sums)
+                whitened = np.column_stack([x @ root[owner].T, rewards - x @ theta[owner]])
                 moments += self._share * whitened.T @ whitened
             left, axes = np.linalg.eigh(np.eye(ridge.size) - moments[:-1, :-1])
             rescale = axes.T / np.sqrt(np.where(left > 0, left, 1))[:, None]  # Rows cannot take out more than is there.
