@@ -75,7 +75,8 @@ def choose_penalties(moments: Moments, groups: np.ndarray, shares: bool) -> np.n
     moments, count = Moments(*(each[sample] for each in moments)), groups.max() + 1
     which = np.vstack([np.tile(groups, (len(sample), 1)), groups + count])  # [K + 1, D]: each coefficient's penalty.
     members = which == np.arange(count * (1 + shares))[:, None, None]
-    penalties, longest, last = np.full(2 * count, LEAST_PENALTY), np.full(len(members), _LONGEST_STEP), 0.0
+    penalties = np.full(2 * count, LEAST_PENALTY)
+    longest, last = np.full(len(members), _LONGEST_STEP), np.zeros(len(members))
     for _ in range(_MAX_STEPS if moments.squares.sum() > 0 else 0):
         posterior, each = _Posterior(moments, penalties[which[-2:]], shares), penalties[which]
         parts = members * posterior.mean / posterior.noise**0.5

@@ -14,7 +14,7 @@ import threadpoolctl
 
 from tfrl.bandits.evidence import Moments, choose_penalties, shared_coefficients
 from tfrl.bandits.posterior import Prior
-from tfrl.bandits.ridge import BayesianRidge, RewardLevel
+from tfrl.bandits.ridge import HIGH, IS_ON, LOW, BayesianRidge, RewardLevel
 
 _FIRST_CHOICE, _GROWTH = 10.0, 0.25  # Rows, and then the share by which they grow from one choice to the next.
 _ROWS_PER_COEFFICIENT = 256  # So many rows cost several times as much to learn as a choice does.
@@ -74,26 +74,31 @@ class LearnedPrior(keras.Layer):
         """Chooses the prior anew, and moves the regressions to what all their rows give under it."""
         weight = ridge.tallies.numpy()[:, 0].sum()
         self.weight_left.assign(max(min(_GROWTH * weight, _ROWS_PER_COEFFICIENT * ridge.count * ridge.size), 1.0))
-        if not (weight and ridge.largest_reward.numpy()):
+        summary = level.summary.numpy()
+        spread = summary[HIGH] - summary[LOW] if self._has_intercept else ridge.largest_reward.numpy()
+        if not (weight and spread):
             return  # Rewards that are all alike are no evidence.
+        old_baseline = level.prior_mean().numpy()
+        level.summary.value[IS_ON].assign(1.0)
+        ridge.largest_reward.assign(spread)
         # BLAS's threads gain nothing on small matrices, and then spin while TensorFlow needs the cores.
         with _blas().limit(limits=1 if ridge.size < _FEW_FOR_THREADS else None):
-            self._move(ridge, level)
+            self._move(ridge, level, old_baseline + self.shared.numpy())
 
-    def _move(self, ridge: BayesianRidge, level: RewardLevel) -> None:
+    def _move(self, ridge: BayesianRidge, level: RewardLevel, old_mean: np.ndarray) -> None:
         root, theta, (weights, errors) = ridge.root.numpy(), ridge.theta.numpy(), ridge.tallies.numpy().T
-        baseline, old_root, old_shared = level.prior_mean().numpy(), self.root.numpy(), self.shared.numpy()
+        baseline, old_root = level.prior_mean().numpy(), self.root.numpy()
         factor = np.linalg.inv(root)  # A = factor factor^T
         means = (np.einsum("kij,kj->i", factor, factor[:, -1]) - len(root) * old_root @ old_root[-1]) / weights.sum()
         frame, groups = self._frame(means)
         # From here on features are standardised: x = frame z. Only then is it accurate to multiply factors out.
         standardise = np.linalg.inv(frame)
-        gaps = np.einsum("kij,ki->kj", factor, theta - baseline - old_shared)
+        gaps = np.einsum("kij,ki->kj", factor, theta - old_mean)
         factor, old_root = standardise @ factor, standardise @ old_root
         gram, cross = factor @ factor.transpose(0, 2, 1) - old_root @ old_root.T, np.einsum("kij,kj->ki", factor, gaps)
         del factor
         gram *= 1 + _ROUNDING * np.eye(ridge.size)
-        moments = Moments(gram, cross, errors + np.square(gaps).sum(1), weights).around(-old_shared @ frame)
+        moments = Moments(gram, cross, errors + np.square(gaps).sum(1), weights).around((baseline - old_mean) @ frame)
 
         penalties = choose_penalties(moments, groups, shares := len(root) > 1)
         shared = shared_coefficients(moments, penalties) if shares else np.zeros(len(frame))
@@ -119,7 +124,8 @@ class LearnedPrior(keras.Layer):
         The groups are the slopes and the intercept, or with two factors: their products, each one's own slopes, and
         the intercept.
         """
-        frames, groups, ends = [], np.zeros(1, int), self.ends.numpy()
+        whole: np.ndarray = np.eye(1)
+        groups, ends = np.zeros(1, int), self.ends.numpy()
         places = np.arange(len(means)).reshape(self._factors)
         for axis, size in enumerate(self._factors):
             own = np.moveaxis(places, axis, 0).reshape(size, -1)[: size - self._has_intercept, -1]
@@ -128,9 +134,9 @@ class LearnedPrior(keras.Layer):
                 frame[: len(own), : len(own)] *= _scales(ends[:, own])
             if self._has_intercept:
                 frame[:-1, -1] = means[own]
-            frames.append(frame)
+            whole = np.kron(whole, frame)
             groups = np.add.outer(2 * groups, np.arange(size) >= len(own)).ravel()
-        return functools.reduce(np.kron, frames), np.unique(groups, return_inverse=True)[1]
+        return whole, np.unique(groups, return_inverse=True)[1]
 
 
 @functools.cache

@@ -117,8 +117,8 @@ class LinearModel(SaveableModule):
         # Checkpoints find variables by position, so these five must keep their order.
         self.ridge = BayesianRidge(*shape, lambda_ or 1.0)
         self.features = featurizer.features
-        has_level = featurizer.may_have_level or lambda_ is None
-        self.level = RewardLevel(*shape, intercept, alpha is None) if has_level else None
+        is_on = alpha is None and featurizer.has_level  # Otherwise the first choice of the penalties turns it on.
+        self.level = RewardLevel(*shape, intercept, is_on) if featurizer.has_level or lambda_ is None else None
         self.learned_prior = LearnedPrior(featurizer.factors, intercept) if lambda_ is None else None
         has_offsets = lambda_ is None and isinstance(observation_space, CatalogueSpace)
         self.offsets = ItemOffsets(capacity_of(action_space), featurizer.size) if has_offsets else None
@@ -147,8 +147,7 @@ class LinearModel(SaveableModule):
     def prior(self) -> Prior:
         """The prior that the regressions have now."""
         baseline = tf.zeros([self.ridge.size], tf.float64) if self.level is None else self.level.prior_mean()
-        learned = self.learned_prior
-        return Prior(self.ridge.penalty**0.5, baseline) if learned is None else learned.around(baseline)
+        return self.learned_prior.around(baseline) if self.learned_prior else Prior(self.ridge.penalty**0.5, baseline)
 
     def partial_fit(self, obs: Nest, rewards: Values, arms: Values, weights: Values | None = None) -> tf.Tensor:
         """Adds B rows to the regressions. It checks nothing, and can run in a `tf.function`.

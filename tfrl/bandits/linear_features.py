@@ -45,7 +45,7 @@ class Featurizer:
     count: int
     size: int
     factors: tuple[int, ...]  # Its features are all products of one from each of these many.
-    may_have_level: bool
+    has_level: bool
     features: KernelFeatures | NetworkFeatures | None = None
 
     def __init__(self, space: gym_spaces.Space, action_space: gym_spaces.Space, settings: Mapping[str, Nest]) -> None:
@@ -77,7 +77,7 @@ class Featurizer:
 class ArmFeaturizer(Featurizer):
     """Features for a regression for each arm. All arms get the same: those of the whole observation."""
 
-    may_have_level = True
+    has_level = True
 
     def __init__(self, space: gym_spaces.Space, action_space: gym_spaces.Space, settings: Mapping[str, Nest]) -> None:
         super().__init__(space, action_space, settings)
@@ -122,7 +122,7 @@ class ItemFeaturizer(Featurizer):
             raise UnsupportedSpaceError(f'A model of items needs a Dict with "item", a Box [K, d], not {space}.')
         super().__init__(space, action_space, settings)
         self._leaves = [(path, width) for path, width in self._leaves if path != (ITEM_KEY,)]
-        self.may_have_level = self.catalogue is not None
+        self.has_level = self.catalogue is not None
         user = sum(width for _, width in self._leaves)
         item = (spaces.pick(space, (ITEM_KEY,)) if self.catalogue is None else self.catalogue).shape[1]
         self._takes_pairs = False
