@@ -9,6 +9,7 @@ from keras_support import keras_settings
 from probes import RAW, TINY, AnySpaces, assert_identical, box, differ, transitions
 
 import tfrl
+from tfrl.policy import probes
 from tfrl.storage import checkpoint
 
 layers = keras.layers
@@ -241,3 +242,72 @@ def test_replicas_explore_apart_unless_they_share_a_seed(name, tmp_path):
     assert_identical(*(draws(tfrl.load_policy(tmp_path, seed=7)) for _ in range(2)))
     assert_identical(draws(tfrl.load(tmp_path, env).policy), expected)
     assert_identical(draws(restored), expected)
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [lambda x: x + keras.random.normal(tf.shape(x)), lambda x: tf.where(tf.random.uniform(tf.shape(x)) < 0.01, 0.0, x)],
+)
+def test_a_random_critic_is_no_reason_to_refuse(noise, tmp_path):
+    class Noisy(tfrl.models.ActorCritic):
+        def compute_values(self, batch):
+            return noise(super().compute_values(batch))
+
+    own = tfrl.PPOPolicy.with_updates(make_model=lambda _, obs, actions, config: Noisy(obs, actions, config.model))
+    own(box(2), spaces.Discrete(2), QUICK | {"model": TINY}).save(tmp_path)
+    probed = [
+        name for name in checkpoint.read_arrays(tmp_path, checkpoint.read_manifest(tmp_path)) if "outputs" in name
+    ]
+    assert probed and not any("critic/" in name for name in probed)
+    assert tfrl.load_policy(tmp_path, policy_class=own).config.seed == 0
+
+
+def test_a_save_assigns_to_no_variable_so_it_rewinds_no_other_thread(tmp_path, monkeypatch):
+    ppo, outputs = tfrl.PPO("CartPole-v1", model=TINY, **QUICK), probes._outputs
+
+    def serving_meanwhile(*args):
+        drawn.append(ppo.policy.compute_actions(np.zeros((1, 4))))
+        return outputs(*args)
+
+    drawn = []
+    monkeypatch.setattr(probes, "_outputs", serving_meanwhile)
+    ppo.save(tmp_path)
+    assert ppo.policy.get_state()["acting_seeds"][1] == len(drawn) > 0
+
+
+def test_a_backbone_from_outside_that_was_frozen_later_loads_again_and_again(tmp_path):
+    backbone = layers.Dense(3)
+    live = made(lambda: backbone, box(2))
+    backbone.trainable = False
+    live.save(tmp_path)
+    for _ in range(2):
+        assert_identical(tfrl.load_policy(tmp_path, policy_class=type(live)).get_state(), live.get_state())
+        assert not backbone.trainable
+
+
+def test_a_new_seed_is_no_excuse_for_another_model(tmp_path):
+    def make_model(policy, obs_space, action_space, config):
+        return keras.Sequential([layers.Rescaling(1.0 + config.seed), layers.Dense(2)])
+
+    own = tfrl.VPGPolicy.with_updates("Own", make_model=make_model)
+    tfrl.VPG("CartPole-v1", policy_class=own, **QUICK).save(tmp_path)
+    with pytest.raises(tfrl.CheckpointError, match="not the one"):
+        tfrl.load(tmp_path, policy_class=own, seed=1)
+
+
+def test_numbers_of_16_bits_are_probed_within_their_range(tmp_path):
+    space = box(2, low=-np.inf, high=np.inf, dtype=np.float16)
+    made(lambda: layers.Rescaling(1.0), space).save(tmp_path)
+    with pytest.raises(tfrl.CheckpointError, match="not the one"):
+        tfrl.load_policy(tmp_path, policy_class=policy_class(lambda: layers.Rescaling(2.0)))
+
+
+def test_noise_that_a_hook_draws_while_acting_differs_between_replicas(tmp_path):
+    def distribution(policy, model, batch):
+        return policy.distribution(model(batch["obs"]) + tf.random.stateless_normal([2], policy.next_seed()))
+
+    own = policy_class(layers.Identity).with_updates(action_distribution_fn=distribution)
+    own(IDS, spaces.Discrete(2), QUICK).save(tmp_path)
+    assert differ(
+        *(tfrl.load_policy(tmp_path, policy_class=own).compute_actions(OBS)[2]["action_dist_inputs"] for _ in "ab")
+    )

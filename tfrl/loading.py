@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import keras
 import numpy as np
@@ -15,7 +15,7 @@ from tfrl.datasets.validation import Spaces
 from tfrl.envs.ids import PETTINGZOO_PACKAGES, is_id
 from tfrl.envs.making import fixed_num_envs
 from tfrl.errors import CheckpointError, reopening, suggest
-from tfrl.models.layer_state import KerasSettings
+from tfrl.models.layer_state import KerasSettings, made_as
 from tfrl.nests import Nest
 from tfrl.policy import probes
 from tfrl.policy.policy import Policy
@@ -70,7 +70,7 @@ def load_policy(
     manifest = _with_features(manifest, features, path)
     if seed is not None:
         manifest["config"] = manifest["config"] | {"seed": seed}
-    with reopening(), _keras_settings(manifest).applied():
+    with reopening(), _as_it_was_made(manifest):
         policy = _saved_policy(manifest, policy_class or _policy_class(manifest, None, path), state)
     if seed is not None:
         state |= {name: value for name, value in policy.get_state().items() if name in STREAMS}
@@ -85,6 +85,12 @@ def _keras_settings(manifest: Json) -> KerasSettings:
     return KerasSettings.current()._replace(**manifest.get("keras", {}))
 
 
+@contextlib.contextmanager
+def _as_it_was_made(manifest: Json) -> Iterator[None]:
+    with _keras_settings(manifest).applied(), made_as(str(manifest.get("trainable", ""))):
+        yield
+
+
 def _probes(archive: Archive, index: int) -> dict[str, np.ndarray]:
     return _arrays(archive, f"{PROBES}/{index}")
 
@@ -96,7 +102,7 @@ def _verify(policies: list[Policy], saved: Mapping[str, np.ndarray], path: PathL
         raise CheckpointError(
             f"The policy from {path} is not the one that was saved. {found}. The likely cause is a number or a table "
             "that make_model or a hook computes anew, or a change to that code. Make it as it was; to have it saved "
-            "from now on, keep it in a weight (add_weight). If the change is meant, pass verify=False."
+            "from now on, keep it in a weight (add_weight). If the change is meant, pass verify=False (--no-verify)."
         )
 
 
@@ -151,7 +157,7 @@ def load(
         if _FEATURES in manifest["unsaved_fields"]:
             manifest = _with_features(manifest, overrides.pop(FEATURES, overrides.get("model", {}).get(FEATURES)), path)
         given = None if callbacks is None else [*callbacks] if isinstance(callbacks, Iterable) else [callbacks]
-        with _keras_settings(manifest).applied(), contextlib.ExitStack() as on_failure:
+        with _as_it_was_made(manifest), contextlib.ExitStack() as on_failure:
             algorithm = on_failure.enter_context(_rebuilt(manifest, policy_class, given, overrides, path))
             _restore(algorithm, manifest, archive, overrides, path, keep_replay, verify)
             on_failure.pop_all()
@@ -203,8 +209,9 @@ def _restore(
         if overrides.keys() - {"env", "policy_mapping_fn"} or own["config"].get("env") not in (None, policy.config.env):
             before = _saved_policy(own, type(policy), saved, overrides)
             resuming.fit_state(own_state, before, policy, runner, bool(keep_replay))
-            before.set_state(saved)
-            candidates[-1].append(before)  # A changed setting may change the outputs.
+            if verify and before.config.seed == policy.config.seed:  # Any other may be meant to change the outputs.
+                before.set_state(saved)
+                candidates[-1].append(before)
     algorithm.set_state(state)
     for index, policies in enumerate(candidates if verify else ()):
         _verify(policies, _probes(archive, index), path)

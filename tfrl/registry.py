@@ -4,6 +4,7 @@ This is the one place that tells tfrl's classes from a user's: a built-in class 
 """
 
 import importlib
+import types
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -28,6 +29,24 @@ def users_own(name: str, base: type[T], module: str | None = None, package: str 
     """The latest subclass of `base` that this program has defined under this name: in `module`, if that has one."""
     found = [cls for cls in subclasses(base) if cls.__name__ == name and not is_built_in(cls, package)]
     return next(reversed([cls for cls in found if cls.__module__ == module] or found), None)
+
+
+def names_used(cls: type, method: str | None = None) -> set[str]:
+    """The attributes and globals that the methods of a user's class name, or one of them does, but for its own name."""
+
+    def names(code: types.CodeType) -> set[str]:
+        return set(code.co_names).union(*(names(each) for each in code.co_consts if isinstance(each, types.CodeType)))
+
+    members = [
+        each
+        for base in cls.__mro__
+        if not is_built_in(base)
+        for each in vars(base).items()
+        if method in (None, each[0])
+    ]
+    return {
+        name for key, each in members if isinstance(each, types.FunctionType) for name in names(each.__code__) - {key}
+    }
 
 
 def subclasses(cls: type[T]) -> Iterator[type[T]]:

@@ -81,13 +81,16 @@ def fit_state(state: State, before: Policy, after: Policy, runner: int | None, k
     """
     changes = Changes(before.config, after.config)
     state["policy"] = _policy_state(state["policy"], before, after, changes)
+    own_rows = sum(len(SavedReplay(each["rows"])) for each in state.get("buffers", {}).values())
+    if own_rows and not keeps_rows:  # In the buffers of a user's algorithm.
+        _check_task(own_rows, {"clip_rewards"}, changes)
     if changes.names and after.config.replays:
         _fit_replay(state, before, after, runner, changes, keeps_rows)
 
 
 def drop_replay(state: State) -> None:
     """Takes the rows out of the saved state of a trainer."""
-    for key in ("replay", "replay_class", "waiting"):
+    for key in ("replay", "replay_class", "waiting", "buffers"):
         state.pop(key, None)
     state["longest_sum"] = 1
 

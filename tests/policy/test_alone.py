@@ -259,3 +259,12 @@ def test_gradients_from_elsewhere_need_the_statistics_that_they_were_taken_under
 def test_burn_in_is_refused_where_it_could_not_apply():
     with pytest.raises(tfrl.DataError, match="burn_in needs sequences"):
         dqn(model=TINY_LSTM, burn_in=2).learn_on_batch(ROWS)
+
+
+def test_episodes_that_are_observed_in_turns_keep_their_own_running_returns():
+    rows = tfrl.SampleBatch(ROWS | {"terminateds": np.zeros(8, bool), "truncateds": np.zeros(8, bool)})
+    in_turns, side_by_side = (dqn(normalize_rewards=True) for _ in range(2))
+    for start in range(0, 8, 2):
+        in_turns.observe(rows.rows(slice(start, start + 2)) | {"episode_id": ["a", "b"]})
+    side_by_side.observe({name: column.reshape(4, 2, *column.shape[1:]) for name, column in rows.items()})
+    assert float(tfrl.losses.reward_scale(in_turns)) == pytest.approx(float(tfrl.losses.reward_scale(side_by_side)))

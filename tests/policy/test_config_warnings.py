@@ -39,6 +39,16 @@ def test_an_override_that_training_goes_around_names_the_hook_to_use(method, hoo
         tfrl.VPG(Counter, policy_class=policy_class)
 
 
+def test_an_algorithm_that_calls_an_override_itself_may_have_it():
+    class Stepping(tfrl.VPG):
+        policy_class = tfrl.VPGPolicy.with_updates(mixins=[type("Mine", (), {"apply_gradients": lambda *_: 7})])
+
+        def training_step(self):
+            self.metrics.log_value("own", self.policy.apply_gradients([]))
+
+    assert Stepping(Counter).train()["own"] == 7
+
+
 def test_a_bandit_overrides_none_of_those():
     tfrl.LinUCB("tfrl/LinearBandit-v0")
 

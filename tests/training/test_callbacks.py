@@ -73,7 +73,7 @@ def test_a_method_that_would_never_be_called_is_named():
 
     class WithHelper(Callback):
         def on_train_result(self, algorithm, result):
-            self.on_record()
+            return [self.on_record() for _ in result]
 
         def on_record(self): ...
 

@@ -1,10 +1,12 @@
 """A resumed run is the same run: its weights, its replay, its callbacks, and all that a user's code keeps."""
 
+import functools
 import runpy
 import signal
 import zlib
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from features import ALGORITHMS, LOGS, data_for, env_for, make
@@ -66,7 +68,7 @@ def comparable(state):
         return list(map(comparable, state))
     if not isinstance(state, dict):
         return state
-    own = {key: comparable(each) for key, each in state.items() if key != "run_id"}
+    own = {key: comparable(each) for key, each in state.items() if key not in ("run_id", "watched")}
     if "metrics" in own:
         own["metrics"] = {each["key"]: each for each in own["metrics"] if not is_a_time(each["key"])}
     return own
@@ -202,9 +204,46 @@ def test_a_users_callbacks_are_asked_for(tmp_path):
     config_with(Tally, InfoMetrics()).build().learn(8, progress=False).save(tmp_path)
     with pytest.raises(tfrl.CheckpointError, match=r"Tally.*callbacks=\["):
         tfrl.load(tmp_path, Counter)
+    with pytest.raises(tfrl.CheckpointError, match="Tally"):
+        tfrl.load(tmp_path, Counter, callbacks=InfoMetrics())
+    assert [
+        each.keys for each in tfrl.load(tmp_path, Counter, callbacks=[InfoMetrics("a"), Tally]).running_callbacks[1:]
+    ] == [("a",)]
     resumed = tfrl.load(tmp_path, Counter, callbacks=(tally := Tally()))
     resumed.train()
     assert (tally.total, list(map(type, resumed.running_callbacks))) == (4 + 8 + 12, [Tally, InfoMetrics])
+
+
+def test_patience_starts_anew_for_another_metric(tmp_path):
+    tfrl.PPO(Counter, **QUICK).learn(12, callbacks=EarlyStopping(99), progress=False).save(tmp_path)
+    stopping = EarlyStopping(patience=8, key=("training_iteration",), minimize=True)
+    assert tfrl.load(tmp_path, Counter).learn(99, callbacks=stopping, progress=False).env_steps == 24
+
+
+class Holding(tfrl.PPO):
+    class trainer_class(tfrl.Trainer):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.seen = tfrl.ReplayBuffer(9)
+
+    def __init__(self, *args, **settings):
+        super().__init__(*args, **settings)
+        self.judge = keras.Sequential([keras.Input((1,)), keras.layers.Dense(3)])
+
+
+def test_so_are_a_trainers_buffers_and_keras_objects_and_the_rules_for_replay_hold(tmp_path):
+    run = Holding(Counter, **QUICK)
+    run.trainer.seen.add({"rewards": np.ones(2)})
+    run.save(tmp_path)
+    resumed = tfrl.load(tmp_path, Counter)
+    assert_identical([len(resumed.trainer.seen), resumed.judge.get_weights()], [2, run.judge.get_weights()])
+    with pytest.raises(tfrl.CheckpointError, match="clip_rewards.*2 rows"):
+        tfrl.load(tmp_path, Counter, clip_rewards=True)
+    assert not len(tfrl.load(tmp_path, Counter, clip_rewards=True, keep_replay=False).trainer.seen)
+    run.later = keras.Sequential([keras.Input((1,)), keras.layers.Dense(3)])
+    run.save(tmp_path)
+    with pytest.raises(tfrl.CheckpointError, match="'later'.*__init__"):
+        tfrl.load(tmp_path, Counter)
 
 
 class Shelves(tfrl.PPO):
@@ -227,7 +266,11 @@ def test_buffers_in_lists_and_dicts_are_saved_unasked(tmp_path):
 
 @pytest.mark.parametrize("title", ["IQL", "DQN"])
 @pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_waits_for_the_step_unless_it_comes_twice(title, presses, monkeypatch):
+def test_ctrl_c_waits_for_the_step_unless_it_comes_twice(title, presses, monkeypatch, request):
+    # A shell's background job starts with Ctrl-C ignored.
+    request.addfinalizer(
+        functools.partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     run = make(title, set(), compile="eager")
     learn, finished = run.policy.learn_on_batch, []
 

@@ -16,6 +16,7 @@ from tfrl.errors import ConfigError, printable, suggest
 from tfrl.storage.paths import AnyPath, SchemeError, locate
 
 EPISODE_LIMIT_HELP = "Cut evaluation episodes here. (default: 10,000 steps or more, if there is no time limit)"
+NO_VERIFY_HELP = "Load the policy even if its code now gives other outputs than were saved."
 POLICY_CLASS_HELP = "A policy class of your own, from build_tf_policy. Its module is imported."
 
 
@@ -87,7 +88,7 @@ def number(kind: type | types.UnionType, low: float = -math.inf) -> Callable[[st
 
     def convert(text: str) -> float:
         try:
-            return Option(None, kind=kind, low=low).check(files.parse(text, "it"), "it")
+            return Option(None, kind=kind, low=low).check(None if text == "none" else files.parse(text, "it"), "it")
         except ConfigError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 

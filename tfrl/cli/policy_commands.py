@@ -48,7 +48,7 @@ def _saved_metrics(manifest: Json) -> Metrics:
 def _evaluate_single_agent(args: argparse.Namespace, manifest: Json) -> None:
     from tfrl.training.evaluation import Evaluator
 
-    policy = tfrl.load_policy(args.path, policy_class=console.policy_class(args.policy_class))
+    policy = tfrl.load_policy(args.path, policy_class=console.policy_class(args.policy_class), verify=args.verify)
     config = _with_env(policy.config, args)
     _check_spaces(policy, config, args.path)
     seed = config.drawn_seed + 1 if args.seed is None else args.seed
@@ -180,7 +180,11 @@ def record(words: list[str]) -> int:
         raise CheckpointError(f"{args.out} already holds a data set. Replace it with --overwrite, or save elsewhere.")
     saved_env = None if args.random else checkpoint.read_manifest(args.path)["config"].get("env")
     backend.load_tensorflow()
-    policy = None if args.random else tfrl.load_policy(args.path, policy_class=console.policy_class(args.policy_class))
+    policy = (
+        None
+        if args.random
+        else tfrl.load_policy(args.path, policy_class=console.policy_class(args.policy_class), verify=args.verify)
+    )
     data = tfrl.Dataset.record(
         policy, _env_to_play(args, saved_env), args.steps, explore=not args.greedy, seed=args.seed
     )
@@ -195,6 +199,7 @@ def _parser(command: str, description: str | None, examples: list[str], needs_pa
     nargs = None if needs_path else "?"
     parser.add_argument("path", type=_checkpoint, nargs=nargs, metavar="PATH", help="A run's folder, or a checkpoint.")
     parser.flag("--policy-class", metavar="MODULE:NAME", help=console.POLICY_CLASS_HELP)
+    parser.flag("--no-verify", dest="verify", action="store_false", help=console.NO_VERIFY_HELP)
     return parser
 
 
@@ -209,7 +214,9 @@ def _load_policy(args: argparse.Namespace, manifest: Json, policy_id: str | None
     """Loads one policy. Among several, `--policy-class` applies only to those that are not built in."""
     members, policy_class = manifest.get("policies", ()), console.policy_class(args.policy_class)
     is_built_in = len(members) > 1 and any(own["id"] == policy_id and own["policy"]["built_in"] for own in members)
-    return tfrl.load_policy(args.path, policy_class=None if is_built_in else policy_class, policy_id=policy_id)
+    return tfrl.load_policy(
+        args.path, policy_class=None if is_built_in else policy_class, policy_id=policy_id, verify=args.verify
+    )
 
 
 def _env_to_play(args: argparse.Namespace, saved: str | None) -> str:

@@ -59,6 +59,7 @@ def _parser() -> Parser:
     flag("--preset", metavar="NAME", help="Start from this task's preset. (default: that of ENV, if it has one)")
     flag("--no-preset", action="store_true", help="Start from the algorithm's defaults.")
     flag("--policy-class", metavar="MODULE:NAME", help=console.POLICY_CLASS_HELP)
+    flag("--no-verify", dest="verify", action="store_false", help=console.NO_VERIFY_HELP)
     flag("--seeds", type=number(int, 0), nargs="+", metavar="N", help="Train these side by side, each in DIR/seed-N.")
     flag("--resume", action="store_true", help="Go on from DIR/checkpoint, with its settings, up to total_steps.")
     flag(
@@ -318,7 +319,12 @@ def _resume(args: argparse.Namespace, config: Config, folder: RunFolder) -> "tfr
     _check_can_evaluate(args, env)
     policy_class = config.policy_class if args.policy_class else None
     algorithm = tfrl.load(
-        folder.checkpoint, args.env, policy_class=policy_class, keep_replay=args.keep_replay, **changes
+        folder.checkpoint,
+        args.env,
+        policy_class=policy_class,
+        keep_replay=args.keep_replay,
+        verify=args.verify,
+        **changes,
     )
     steps, total = algorithm.env_steps, algorithm.config.total_steps
     task = env or _data_path(algorithm.config.get("data"))

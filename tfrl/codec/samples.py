@@ -21,7 +21,7 @@ def sample_observations(codec: Codec, size: int, rng: np.random.Generator, large
     obs = spaces.pack(
         space, (_sample_leaf(codec, path, leaf, size, rng, largest) for path, leaf in spaces.leaves(space))
     )
-    for row in range(size):
+    for row in range(size) if isinstance(obs, dict) and spaces.MASK_KEY in obs else ():
         try:
             codec.check_obs(nests.map_leaves(lambda leaf, row=row: leaf[row : row + 1], obs))
         except DataError:  # The mask that was drawn allows nothing.
@@ -46,7 +46,8 @@ def _sample_leaf(
         moments = normalizer.moments[path]
         values = moments.mean.numpy() + np.sqrt(moments.variance.numpy()) * values
     else:
-        bounded = spaces.is_bounded(leaf) & (leaf.high.astype(float) - leaf.low <= 1000 * largest)
+        bounded = spaces.is_bounded(leaf) & (leaf.high / 2 - leaf.low / 2 <= 500 * largest)
         uniform = rng.uniform(np.where(bounded, leaf.low, 0), np.where(bounded, leaf.high, 0), shape)
         values = np.where(bounded, uniform, (values.T * np.geomspace(1, largest, size)).T)
-    return np.clip(values if leaf.dtype.kind == "f" else values.round(), leaf.low, leaf.high).astype(leaf.dtype)
+    most = float(np.finfo(leaf.dtype.name).max) / 2 if leaf.dtype.kind == "f" else None
+    return np.clip(values.clip(-most, most) if most else values.round(), leaf.low, leaf.high).astype(leaf.dtype)

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 _python_random_lock = threading.RLock()
 _exporting = contextvars.ContextVar("exporting", default=False)
+_acting = contextvars.ContextVar[tf.Variable | None]("acting", default=None)
 
 
 def derive(seed: int, *path: int) -> int:
@@ -37,6 +38,20 @@ def advance(stream: tf.Variable) -> tf.Tensor:
     if _exporting.get():
         return unseeded()
     return tf.cast(stream.assign_add([0, 1]), tf.int32)
+
+
+@contextlib.contextmanager
+def acting_from(stream: tf.Variable) -> Iterator[None]:
+    """Inside, `current` gives this stream, so that noise which a model draws while it acts differs between copies."""
+    token = _acting.set(stream)
+    try:
+        yield
+    finally:
+        _acting.reset(token)
+
+
+def current(default: tf.Variable) -> tf.Variable:
+    return default if (stream := _acting.get()) is None else stream
 
 
 def taken(stream: tf.Variable, count: int) -> Iterator[tuple[int, int]]:

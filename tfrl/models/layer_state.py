@@ -1,6 +1,7 @@
 """The state of a Keras model that is in none of its variables, and the global settings that it was made under."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, Self
 
@@ -40,6 +41,38 @@ class KerasSettings(NamedTuple):
             yield
 
 
+_flags_when_made = contextvars.ContextVar("flags_when_made", default="")
+
+
+@contextlib.contextmanager
+def made_as(flags: str) -> Iterator[None]:
+    """Inside, `flags_of_new` thaws a model as it was when the saved policy was built."""
+    token = _flags_when_made.set(flags)
+    try:
+        yield
+    finally:
+        _flags_when_made.reset(token)
+
+
+def flags_of_new(model: keras.Layer) -> str:
+    """A 1 for each trainable weight of what `make_model` gave, and otherwise a 0.
+
+    A layer that was made outside `make_model` may have been frozen since, and would then get no optimizer.
+    """
+    if len(saved := _flags_when_made.get()) == len(model.weights):
+        _set_flags(model, {id(each): flag == "1" for each, flag in zip(model.weights, saved, strict=True)})
+    return "".join(str(int(each.trainable)) for each in model.weights)
+
+
+def _set_flags(model: keras.Layer, flags: Mapping[int, bool]) -> None:
+    # A layer's own flag counts too, as for BatchNorm's mode. Setting it sets those inside, which come later.
+    for layer in layers_in(model):
+        if any(each.trainable != flags.get(id(each), each.trainable) for each in layer.weights):
+            layer.trainable = any(flags.get(id(each)) for each in layer.weights)
+    for each in model.weights:
+        each.trainable = flags[id(each)]
+
+
 class _Entry(NamedTuple):
     read: Callable[[], np.ndarray]
     write: Callable[[np.ndarray], object]
@@ -53,12 +86,13 @@ class LayerState:
 
     Args:
         models: The policy's model, and then any others that it holds.
-        known: The `id` of each variable that is saved already.
+        known: The `id` of each variable that is saved already, and of any layer that must be left alone.
     """
 
     def __init__(self, models: Iterable[keras.Layer] = (), known: Iterable[int] = ()) -> None:
-        seen, known = set[int](), set(known)
-        self._layers = [layer for model in models for layer in layers_in(model, seen)]
+        self._models, known = list(models), set(known)
+        seen = set(known)
+        self._layers = [layer for model in self._models for layer in layers_in(model, seen)]
         self._weights = list({id(each): each for layer in self._layers for each in layer.weights}.values())
         self._first_flags = self._flags()
         bare = {id(each): each for layer in self._layers for each in _bare_variables(layer) if id(each) not in known}
@@ -91,16 +125,9 @@ class LayerState:
                 layer.finalize_state()
                 is_stale |= not np.array_equal(before, [layer.mean, layer.variance])
         if len(state.get(_TRAINABLE, ())) == len(self._weights) > 0:
-            self._freeze(dict(zip(map(id, self._weights), state[_TRAINABLE].tolist(), strict=True)))
+            for model in self._models:
+                _set_flags(model, dict(zip(map(id, self._weights), state[_TRAINABLE].tolist(), strict=True)))
         return is_stale
-
-    def _freeze(self, flags: Mapping[int, bool]) -> None:
-        # A layer's own flag counts too, as for BatchNorm's mode. Setting it sets those inside, which come later.
-        for layer in self._layers:
-            if any(each.trainable != flags[id(each)] for each in layer.weights):
-                layer.trainable = any(flags[id(each)] for each in layer.weights)
-        for each in self._weights:
-            each.trainable = flags[id(each)]
 
     def misfit(self, state: Mapping[str, np.ndarray]) -> str:
         """A sentence on the first vocabulary or the like whose size has changed, which changes shapes after it."""

@@ -1,5 +1,6 @@
 """`Actor`: from raw observations to actions. Sampling, `compute_actions` and exports share its one `act`."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -74,7 +75,10 @@ class Actor:
         defers = lean and self._network.defers_values
         batch = codec.encode_step(obs, state)
         # Each variable that a call captures costs time, even if nothing uses what it gives.
-        dist, out = self._network.forward(batch, explore, skip_critic=defers and not has_extra, with_output=has_extra)
+        with seeds.acting_from(self.stream) if explore else contextlib.nullcontext():
+            dist, out = self._network.forward(
+                batch, explore, skip_critic=defers and not has_extra, with_output=has_extra
+            )
         if explore:
             seed = seeds.advance(self.stream) if seed is None else seed
             draw = self.exploration.explore_or_warm_up(dist, list(noise), seed)

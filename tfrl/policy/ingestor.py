@@ -1,5 +1,7 @@
 """`Ingestor`: what happens to a time-major fragment [T, N, ...] between sampling and learning."""
 
+import collections
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
@@ -123,8 +125,11 @@ class Ingestor:
         if (normalizer := self._codec.obs_normalizer) is not None:
             self._compiler.run("commit", lambda: normalizer.commit() or ())  # type: ignore[func-returns-value]
 
-    def on_trajectory(self, batch: Mapping[str, Nest], add: Callable[[Columns], Columns]) -> SampleBatch:
-        """A caller's trajectory [T, ...] or fragment [T, N, ...], with the columns that `add` gives for it."""
+    def on_trajectory(self, batch: Mapping[str, Nest], add: Callable[[Columns, Hashable], Columns]) -> SampleBatch:
+        """A caller's trajectory [T, ...] or fragment [T, N, ...], with the columns that `add` gives for it.
+
+        Rows with an `episode_id` may interleave. `add` then gets each episode's apart, and that id, else None.
+        """
         is_single = leading_axes(batch) == 1 and not ("rewards" in batch and np.ndim(batch["rewards"]) == 2)
         columns = self._codec.check_batch(SampleBatch(batch), 1 if is_single else 2)
         if is_single:
@@ -135,22 +140,20 @@ class Ingestor:
         if "episode_id" in batch and np.shape(batch["episode_id"]) != shape[: 1 if is_single else 2]:
             raise DataError(f"episode_id must hold one id for each row, but has shape {np.shape(batch['episode_id'])}.")
         if is_single:
-            added = _by_episode(add, fragment, batch["episode_id"]) if "episode_id" in batch else add(fragment)
+            added = _by_episode(add, fragment, batch["episode_id"]) if "episode_id" in batch else add(fragment, None)
             return SampleBatch(batch, **nests.map_leaves(lambda leaf: leaf[:, 0], added))
         if has_unflagged_episodes(batch):
             raise DataError("episode_id changes in a fragment [T, N] where no episode has ended. Give it as rows [T].")
-        return SampleBatch(batch, **add(fragment), loss_mask=fragment["loss_mask"])
+        return SampleBatch(batch, **add(fragment, None), loss_mask=fragment["loss_mask"])
 
 
-def _by_episode(add: Callable[[Columns], Columns], fragment: Columns, ids: Iterable[Hashable]) -> Columns:
-    """`add` for rows [T, 1, ...] of episodes that may interleave. Each is in order, and is cut at its last row."""
-    numbers: dict[Hashable, int] = {}
-    episodes = np.array([numbers.setdefault(each, len(numbers)) for each in np.asarray(ids).tolist()])
-    order = np.argsort(episodes, kind="stable")
-    rows = nests.map_leaves(lambda leaf: leaf[order], fragment)
-    rows["truncateds"][:-1] |= (np.diff(episodes[order]) > 0)[:, None] & ~rows["terminateds"][:-1]
-    places = np.argsort(order)
-    return nests.map_leaves(lambda leaf: leaf[places], add(rows))
+def _by_episode(add: Callable[[Columns, Hashable], Columns], fragment: Columns, ids: Iterable[Hashable]) -> Columns:
+    places = collections.defaultdict[Hashable, list[int]](list)
+    for row, episode in enumerate(np.asarray(ids).tolist()):
+        places[episode].append(row)
+    added = [add(nests.map_leaves(operator.itemgetter(rows), fragment), episode) for episode, rows in places.items()]
+    order = np.argsort(np.concatenate(list(places.values())))
+    return nests.map_leaves(lambda *leaves: np.concatenate(leaves)[order], *added)
 
 
 def carried(returns: np.ndarray | None, num_envs: int) -> np.ndarray:

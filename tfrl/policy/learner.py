@@ -80,7 +80,7 @@ class Learner:
     # Tensor functions.
 
     def next_seed(self) -> tf.Tensor:
-        seed, context = seeds.advance(self._stream), tf.distribute.get_replica_context()
+        seed, context = seeds.advance(seeds.current(self._stream)), tf.distribute.get_replica_context()
         # Each worker has a stream of its own, which would give the same seeds.
         return seeds.fold(seed, context.replica_id_in_sync_group) if is_replicated() else seed
 

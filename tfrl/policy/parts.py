@@ -91,6 +91,7 @@ class Parts:
     def add_model(self, make_model: Callable[[], object]) -> None:
         self._make_model = make_model
         model = self.network.make(make_model, may_turn_images=not self._settings.get("legacy_images"))
+        self.first_flags = layer_state.flags_of_new(model)
         self.variables.add_all("model", model.variables, "shared")
         if state := self.network.initial_state:
             burns_in = bool(self.config.get("burn_in")) and not is_saved("burn_in")
@@ -187,7 +188,7 @@ class Parts:
             for index, variable in enumerate(map(as_tf, variables)):
                 if id(variable) not in known:
                     known.add(id(self.variables.add(f"{prefix}/{index}", variable, "shared")))
-        self.layer_state = LayerState(models, known)
+        self.layer_state = LayerState(models, {*known, id(self._settings.get("features"))})  # A bandit only reads that.
 
     # What one part needs of another. The exploration is looked up late, since a hook may replace it.
 

@@ -1,7 +1,7 @@
 """`Policy`: the public face of the parts that act, postprocess and learn."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import ClassVar, Generic, Self, cast
 
 import keras
@@ -85,7 +85,8 @@ class Policy(Generic[ConfigT]):
         self.__clock = Clock(self.__variables.add)
         self.__clock.is_owned = runner_index is not None
         self.timestep = self.__clock.timestep  # Steps counted; schedules follow it.
-        self.__returns: np.ndarray | None = None  # [N]: running returns, from one `observe` to the next.
+        # By `episode_id`, or under None: running returns [N], from one `observe` to the next.
+        self.__returns: dict[Hashable, np.ndarray] = {}
         self.__has_learned = self.__has_news = False
         with seeds.seeded_layers(seeds.derive(self.config.drawn_seed, 2)):
             self.__build()
@@ -228,9 +229,10 @@ class Policy(Generic[ConfigT]):
         """
         ingestor = self.parts.ingestor
 
-        def count(raw: Columns) -> Columns:
-            steps = int(raw["loss_mask"].sum())
-            self.__returns = ingestor.ingest_counts(ingestor.counted_columns(raw), self.__returns, steps)
+        def count(raw: Columns, episode: Hashable) -> Columns:
+            steps, before = int(raw["loss_mask"].sum()), self.__returns.pop(episode, None)
+            if (returns := ingestor.ingest_counts(ingestor.counted_columns(raw), before, steps)).any():
+                self.__returns[episode] = returns
             self.__clock.has_observed = self.__has_news = True
             if self.config.replays and not self.codec.is_legacy:
                 ingestor.commit()  # No recorded probability has to hold.
@@ -240,7 +242,7 @@ class Policy(Generic[ConfigT]):
 
     def postprocess_trajectory(self, batch: Mapping[str, Nest]) -> SampleBatch:
         """`batch` with the columns that postprocessing adds: one trajectory [T, ...] or a fragment [T, N, ...]."""
-        return self.parts.ingestor.on_trajectory(batch, self.parts.ingestor.postprocess)
+        return self.parts.ingestor.on_trajectory(batch, lambda raw, _: self.parts.ingestor.postprocess(raw))
 
     # Learning.
 

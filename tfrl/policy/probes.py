@@ -6,17 +6,19 @@ inputs are made up, so that a checkpoint gives away no observation.
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tfrl import nests, spaces
 from tfrl.codec.samples import sample_observations
 from tfrl.data.sample_batch import SampleBatch
+from tfrl.graph.compilation import call_traced, nodes_of
 from tfrl.models.layers import layers_in, tables_in
-from tfrl.models.rl_module import RLModule
+from tfrl.models.rl_module import RLModule, overrides
 from tfrl.nests import Columns, Nest
 from tfrl.policy.parts import Parts
 from tfrl.storage.state import prefixed, under
@@ -28,23 +30,33 @@ _LARGEST = {"small": 1.0, "large": 1e6}
 # in TensorFloat-32, which is as coarse as 16 bits, and so now and then tips a unit that is near its threshold.
 _FINE, _COARSE = (1e-3, 0.0), (5e-2, 0.25)
 _NUDGE = 1e-6  # A few steps of float32.
-_LARGEST_COUNTER = 4096  # Elements of a variable that acting may move.
-_MOVED_BY_LEARNING = ("model/", "target/", "optimizer/", "counters/", "timestep")
+# A pass that draws numbers has no one answer, and one that writes would disturb the run.
+_IMPURE_OP = re.compile(
+    r"Random|Multinomial|TruncatedNormal|Rng|NonDeterministic|PyFunc|Assign|Resource(Scatter|Apply)|Insert"
+)
+
+_Passes: TypeAlias = dict[str, Callable[[Nest], Columns]]
 
 
 def record(parts: Parts) -> dict[str, np.ndarray]:
-    """Probes a policy, and leaves it as it was. Outputs that are random, or that rounding could tip, become NaN."""
-    rng, probes = np.random.default_rng(0), {"is_coarse": np.array(_is_coarse(parts)), "tables": _digest(parts)}
-    for size, largest in _LARGEST.items():
-        obs = _inputs(parts, rng, largest)
-        nudged = nests.map_leaves(lambda leaf: _nudged(leaf, rng), obs)
-        with _undisturbed(parts):
-            outputs, again = _outputs(parts, obs), _outputs(parts, nudged)
-        for name in outputs.keys() & again.keys():
-            is_steady = _errors(again[name], outputs[name]) <= _FINE[0] / 10
-            probes[f"{size}/outputs/{name}"] = np.where(is_steady[:, None], outputs[name], np.float32("nan"))
-        probes |= {f"{size}/inputs/{index}": leaf for index, leaf in enumerate(nests.flatten(obs))}
-    return dict(sorted(probes.items()))
+    """Probes a policy, and changes nothing in it. The rows that rounding could tip become NaN."""
+    rng, probes = np.random.default_rng(0), dict[str, np.ndarray]()
+    with contextlib.suppress(Exception):  # Whatever a user's spaces and model are, a probe never costs a checkpoint.
+        inputs = {size: _inputs(parts, rng, largest) for size, largest in _LARGEST.items()}
+        passes, found = (
+            _passes(parts, inputs["small"]),
+            {"is_coarse": np.array(_is_coarse(parts)), "tables": _digest(parts)},
+        )
+        for size, obs in inputs.items():
+            outputs, again = (
+                _outputs(passes, each) for each in (obs, nests.map_leaves(lambda leaf: _nudged(leaf, rng), obs))
+            )
+            for name in outputs.keys() & again.keys():
+                is_steady = _errors(again[name], outputs[name]) <= _FINE[0] / 10
+                found[f"{size}/outputs/{name}"] = np.where(is_steady[:, None], outputs[name], np.float32("nan"))
+            found |= {f"{size}/inputs/{index}": leaf for index, leaf in enumerate(nests.flatten(obs))}
+        probes = dict(sorted(found.items()))
+    return probes
 
 
 def mismatch(parts: Parts, probes: Mapping[str, np.ndarray]) -> str | None:
@@ -56,20 +68,20 @@ def mismatch(parts: Parts, probes: Mapping[str, np.ndarray]) -> str | None:
     is_coarse = probes["is_coarse"] or _is_coarse(parts)
     allowed, spared = _COARSE if is_coarse else _FINE
     like = _inputs(parts, np.random.default_rng(0), 1.0)
-    for size in _LARGEST:
-        obs = nests.unflatten_as(like, [probes[f"{size}/inputs/{i}"] for i in range(len(nests.flatten(like)))])
-        with _undisturbed(parts):
-            outputs = _outputs(parts, obs)
+    count = len(nests.flatten(like))
+    inputs = {size: nests.unflatten_as(like, [probes[f"{size}/inputs/{i}"] for i in range(count)]) for size in _LARGEST}
+    passes = _passes(parts, inputs["small"])
+    for size, obs in inputs.items():
+        outputs = _outputs(passes, obs)
         for name, saved in under(f"{size}/outputs", probes).items():
-            if name not in outputs and is_coarse:  # A GPU lets an id pass that is out of range.
+            # A GPU lets an id pass that is out of range, and another release may probe other critics.
+            if name not in outputs and (is_coarse or not name.startswith("greedy/")):
                 continue
             if name not in outputs or outputs[name].shape != saved.shape:
                 return f"It no longer gives its output {name}"
             errors = _errors(outputs[name], saved)[np.isfinite(saved).all(1)]
-            if (count := np.count_nonzero(~(errors <= allowed))) > spared * len(errors):
-                return (
-                    f"Its output {name} differs for {count} of {len(errors)} test inputs, by up to {errors.max():.1%}"
-                )
+            if (off := np.count_nonzero(~(errors <= allowed))) > spared * len(errors):
+                return f"Its output {name} differs for {off} of {len(errors)} test inputs, by up to {errors.max():.1%}"
     return None
 
 
@@ -96,34 +108,46 @@ def _errors(found: np.ndarray, saved: np.ndarray) -> np.ndarray:
         return np.abs(found - saved).max(1) / np.maximum(sizes, max(np.median(sizes), 1e-30))
 
 
-def _outputs(parts: Parts, obs: Nest) -> dict[str, np.ndarray]:
-    """Each output [B, K] of each pass that can run on observations alone."""
+def _passes(parts: Parts, example: Nest) -> _Passes:
+    """The greedy pass and the critics', traced for observations like `example`, as far as they are pure."""
     codec, network, model = parts.codec, parts.network, parts.network.model
-    rows = len(nests.flatten(obs)[0])
-    state = [tf.repeat(part[None], rows, 0) for part in network.initial_state]
-    actions = nests.map_leaves(tf.constant, spaces.zeros(codec.action_space, rows))
+    rows = len(nests.flatten(example)[0])
 
-    def acting(batch: SampleBatch, explore: bool) -> Columns:
-        dist, out = network.forward(batch, explore)
+    def encoded(obs: Nest) -> SampleBatch:
+        # Not the first state, which is mostly zeros, so that what is done to a state shows too.
+        batch = codec.encode_step(obs, [tf.repeat(part[None] + 0.5, rows, 0) for part in network.initial_state])
+        batch["actions"] = codec.encode_actions(nests.map_leaves(tf.constant, spaces.zeros(codec.action_space, rows)))
+        return batch
+
+    def greedy(batch: SampleBatch) -> Columns:
+        dist, out = network.forward(batch, explore=False)
         found = {name: out[name] for name in ("vf_preds", "state_out") if isinstance(out, Mapping) and name in out}
         if dist.inputs is not None:
             return found | {"action_dist_inputs": dist.inputs}
         # Rounding may tip a discrete mode.
         return found | ({"action_logp": dist.logp(batch["actions"])} if codec.is_discrete else {"mode": dist.mode()})
 
-    passes: dict[str, Callable[[SampleBatch], Columns]] = {"greedy": lambda batch: acting(batch, False)}
-    if isinstance(model, RLModule):
-        passes["exploring"] = lambda batch: acting(batch, True)
-        passes["critic"] = lambda batch: {"values": model.compute_values(batch)}
-    if hasattr(model, "q_values") and not state:
-        passes["critics"] = lambda batch: {"q_values": model.q_values(batch["obs"], batch["actions"])}
-    outputs: dict[str, np.ndarray] = {}
+    functions = {"greedy": greedy}
+    if isinstance(model, RLModule) and overrides(model, "compute_values"):
+        functions["critic"] = lambda batch: {"values": call_traced(model.compute_values, batch)}
+    if hasattr(model, "q_values") and not network.initial_state:
+        functions["critics"] = lambda batch: {"q_values": call_traced(model.q_values, batch["obs"], batch["actions"])}
+    passes: _Passes = {}
+    for name, function in functions.items():
+        with contextlib.suppress(Exception):  # It may need more than observations.
+            traced = parts.compiler.trace(lambda obs, function=function: function(encoded(obs)), example)
+            if not any(_IMPURE_OP.search(node.op) for node in nodes_of(traced)):
+                passes[name] = traced
+    return passes
+
+
+def _outputs(passes: _Passes, obs: Nest) -> dict[str, np.ndarray]:
+    """Each output [B, K] of each pass that takes these observations."""
+    outputs, rows = dict[str, np.ndarray](), len(nests.flatten(obs)[0])
     for name, run in passes.items():
-        # A user's model may refuse a made-up input in any way, and that must never cost a checkpoint.
-        with contextlib.suppress(Exception), keras.StatelessScope():
-            batch = codec.encode_step(nests.map_leaves(tf.constant, obs), state)
-            batch["actions"] = codec.encode_actions(actions)
-            outputs |= prefixed(name, {key: _as_rows(each, rows) for key, each in run(batch).items()})
+        with contextlib.suppress(tf.errors.OpError):
+            found = run(nests.map_leaves(tf.constant, obs))
+            outputs |= prefixed(name, {key: _as_rows(each, rows) for key, each in found.items()})
     return outputs
 
 
@@ -137,17 +161,3 @@ def _digest(parts: Parts) -> np.ndarray:
     tables = [each.export() for each in tables_in(parts.network.model) if hasattr(each, "export")]
     entries = [sorted(zip(keys.numpy().tolist(), values.numpy().tolist(), strict=True)) for keys, values in tables]
     return np.frombuffer(hashlib.sha256(repr(entries).encode()).digest(), np.uint8)
-
-
-@contextlib.contextmanager
-def _undisturbed(parts: Parts) -> Iterator[None]:
-    """Puts back the seeds and counters that a hook moves. `StatelessScope` guards only Keras's own variables."""
-    held = [each for name, each in parts.variables.by_name.items() if not name.startswith(_MOVED_BY_LEARNING)]
-    small = [each for each in (*held, *parts.layer_state.variables) if each.shape.num_elements() <= _LARGEST_COUNTER]
-    before = [each.numpy() for each in small]
-    try:
-        yield
-    finally:
-        for variable, value in zip(small, before, strict=True):
-            if not np.array_equal(variable.numpy(), value):
-                variable.assign(value)

@@ -63,6 +63,7 @@ def described(policy_class: type, settings: Config, parts: Parts) -> Json:
         "observation_space": spaces.to_json(parts.codec.observation_space),
         "action_space": spaces.to_json(parts.codec.action_space),
         "keras": parts.keras_settings._asdict(),
+        "trainable": parts.first_flags,
     }
 
 

@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import ClassVar, Self, TypeVar
 
+from tfrl import registry
 from tfrl.config import Config, Option, merge, sizes
 from tfrl.config.resolution import with_seed
 from tfrl.envs.ids import is_atari
-from tfrl.errors import ConfigError, TfrlError
+from tfrl.errors import ConfigError, TfrlError, reopening
 from tfrl.export.writing import write_each
 from tfrl.metrics import Metrics, Results
 from tfrl.policy import saving
@@ -71,7 +72,13 @@ class Algorithm:
         self._is_closed = self._is_saving = False
         with contextlib.ExitStack() as on_failure:
             resources = on_failure.enter_context(contextlib.ExitStack())
-            self._run = Run(type(self).__name__, resources, self._tell_of_failures, workers_in_scope())
+            self._run = Run(
+                type(self).__name__,
+                resources,
+                self._tell_of_failures,
+                workers_in_scope(),
+                registry.names_used(type(self)),
+            )
             draft = self._draft(config or {}, fields if env is None else {"env": env, **fields})
             self._trainers = make_trainers(self, self.trainer_class.open(draft, self._run), self._run)
             self.config = self._trainers.config
@@ -164,7 +171,9 @@ class Algorithm:
             **settings: Its own config fields.
         """
         self._check_open()
-        with next(iter(self.policies.values())).parts.keras_settings.applied():
+        # A copy's settings were judged with the original's.
+        judged = contextlib.nullcontext() if copy_of is None else reopening(settings)
+        with judged, next(iter(self.policies.values())).parts.keras_settings.applied():
             return self._trainers.add(policy_id, copy_of, bool(train), policy_mapping_fn, settings)
 
     # Training.

@@ -5,11 +5,12 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, cast
+from typing import Literal
 
 import numpy as np
 
 import tfrl
+from tfrl import registry
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError, suggest
@@ -92,10 +93,11 @@ class Callbacks:
 
 def _check_events(callback: Callback) -> None:
     known, owner = [name for name in vars(Callback) if name.startswith("on_")], type(callback).__name__
-    methods = dict(inspect.getmembers(type(callback), inspect.isfunction))
-    helpers = {name for key, each in methods.items() for name in each.__code__.co_names if name != key}
-    for name in methods.keys() - {*known, *helpers}:
-        if name.startswith("on_"):
+    for name in {name for name in dir(callback) if name.startswith("on_")} - {
+        *known,
+        *registry.names_used(type(callback)),
+    }:
+        if callable(getattr(type(callback), name, None)):
             raise ConfigError(f"{owner}.{name} would never be called. {suggest(name, known)}")
     for name in known:
         try:
@@ -190,12 +192,10 @@ class EarlyStopping(Callback):
         self.patience, self.key = _COUNT.check(patience, "patience"), tuple(key) if isinstance(key, list) else key
         self.minimize = Option(None, kind=bool).check(minimize, "minimize")
         self._sign = -1 if minimize else 1
-        self._best, self._best_at, self._run_id = -math.inf, 0, cast(str | None, None)
+        self._best, self._best_at = -math.inf, 0
+        self._watched: list[object] = []  # The run and the metric that those are of.
 
     def on_train_result(self, algorithm: "tfrl.Algorithm", result: Results) -> None:
-        if self._run_id not in (None, algorithm.run_id):  # A config may give one object to several runs.
-            self._best, self._best_at = -math.inf, 0
-        self._run_id = algorithm.run_id
         evaluates = any(isinstance(each, Evaluate) for each in algorithm.running_callbacks)
         key = self.key or ("evaluation" if evaluates else "env_runners", "episode_return_mean")
         if self.key is None and key[0] not in ("evaluation", *result):
@@ -209,24 +209,25 @@ class EarlyStopping(Callback):
             value = value if evaluates else scores.training_return(algorithm)
         if math.isnan(value := self._sign * value):
             return
-        if value > self._best:
+        watched, self._watched = self._watched, [algorithm.run_id, self._sign, *key]
+        if value > self._best or watched != self._watched:
             self._best, self._best_at = value, algorithm.env_steps
         is_stale = self.patience is not None and algorithm.env_steps - self._best_at >= self.patience
         if is_stale or (self.target is not None and value >= self._sign * self.target):
             algorithm.stop()
 
     def get_state(self) -> State:
-        return {"best": self._best, "best_at": self._best_at}
+        return {"best": self._best, "best_at": self._best_at, "watched": self._watched}
 
     def set_state(self, state: State) -> None:
-        self._best, self._best_at, self._run_id = state["best"], state["best_at"], None
+        self._best, self._best_at, self._watched = state["best"], state["best_at"], state.get("watched", [])
 
 
 class InfoMetrics(Callback):
     """Logs the mean of the last `window` values of each named number in `info`, under "info"."""
 
     def __init__(self, *keys: str, window: int = 100, at_episode_end: bool = False) -> None:
-        self.keys, self.window, self.at_episode_end = keys, _COUNT.check(window, "window"), at_episode_end
+        self.keys, self.window, self.at_episode_end = keys, _COUNT.check(window, "window"), bool(at_episode_end)
 
     def on_sample(self, algorithm: "tfrl.Algorithm", fragment: SampleBatch) -> None:
         if "infos" not in fragment:
@@ -245,8 +246,7 @@ def described(attached: Mapping[str, list[object]]) -> Json:
     """A config's callbacks for a manifest: each one's name, and if it is built in, its arguments."""
 
     def describe(callback: object) -> Json:
-        kind = callback if isinstance(callback, type) else type(callback)
-        if kind not in _BUILT_IN.values():
+        if (kind := _class_of(callback)) not in _BUILT_IN.values():
             return {"name": kind.__name__}
         return {
             "name": kind.__name__,
@@ -259,20 +259,27 @@ def described(attached: Mapping[str, list[object]]) -> Json:
 
 
 def restored(saved: Json, given: list[Callback] | None, path: PathLike) -> dict[str, list[object]]:
-    """Undoes `described`. The `given` callbacks take the places of a user's; and if there are none, of all."""
-    missing = [each["name"] for group in saved.values() for each in group if "arguments" not in each]
-    if given is None and missing:
+    """Undoes `described`. A `given` callback takes the place of its namesake. If that list is empty, none returns."""
+    left, missing = list[object](given or ()), []
+
+    def restore(each: Json) -> object:
+        if namesake := next((one for one in left if _class_of(one).__name__ == each["name"]), None):
+            left.remove(namesake)
+            return namesake
+        if "arguments" not in each:
+            missing.append(each["name"])
+            return None
+        arguments = dict(each["arguments"])
+        return _BUILT_IN[each["name"]](*arguments.pop("keys", ()), **arguments)
+
+    groups = {name: list(map(restore, group)) for name, group in saved.items() if given != []}
+    if missing:
         raise CheckpointError(
             f"{path} was saved with callbacks of your own in its config ({', '.join(missing)}), and a checkpoint has "
             "no code. Pass them as callbacks=[...], or callbacks=[] to go on with none at all."
         )
-    left = list[object](given or ())
-
-    def restore(each: Json) -> list[object]:
-        if "arguments" not in each:
-            return [left.pop(0)] if left else []
-        arguments = dict(each["arguments"])
-        return [_BUILT_IN[each["name"]](*arguments.pop("keys", ()), **arguments)]
-
-    groups = {name: [one for each in group for one in restore(each)] for name, group in saved.items() if given != []}
     return groups | {"own": groups.get("own", []) + left}
+
+
+def _class_of(callback: object) -> type:
+    return callback if isinstance(callback, type) else type(callback)

@@ -25,12 +25,12 @@ from tfrl.runners.multi_agent.collector import MultiAgentCollector, check_fit
 from tfrl.runners.multi_agent.mapping import PolicyMapping
 from tfrl.runners.multi_agent.sharing import NoRows, PolicyShare, SharedSampler
 from tfrl.storage.state import Json, State
-from tfrl.training import policy_specs as specs
+from tfrl.training import attributes, policy_specs as specs
 from tfrl.training.callbacks import Callbacks
 from tfrl.training.evaluation import Evaluation, MultiAgentEvaluator
 from tfrl.training.policy_view import PolicyView
 from tfrl.training.trainer import Run
-from tfrl.training.trainers import MappingFn, Trainers, buffer_states, make_policy, restore_buffers
+from tfrl.training.trainers import MappingFn, Trainers, make_policy
 
 STREAMS = ("acting_seeds", "learning_seeds")
 
@@ -214,6 +214,7 @@ class MultiAgentTrainers(Trainers):
         is_plain = isinstance(rule, Mapping) and all(isinstance(agent, str | int) for agent in rule)
         config = merge(self.config, found={"policies": settings, "policy_mapping_fn": None if is_plain else rule})
         manifest = saving.described(config.policy_class, config, next(iter(self.policies.values())).parts)
+        del manifest["trainable"]  # The first policy's need not be the others'.
         if is_plain and isinstance(rule, Mapping):  # As pairs, since an agent's id may be a number.
             manifest["config"]["policy_mapping_fn"] = [[agent, name] for agent, name in rule.items()]
         manifest["policies"] = [
@@ -227,7 +228,7 @@ class MultiAgentTrainers(Trainers):
             name: {"id": name, "policy": each.get_state()} for name, each in self.policies.items()
         }
         for name, trainer in self.by_id.items():
-            states[name] |= trainer.get_state() | buffer_states(self._views[name].own_attributes())
+            states[name] |= trainer.get_state() | attributes.get_state(self._views[name].own_attributes(), trainer)
             states[name]["metrics"] = trainer.metrics.get_state()
         return self._sampler.get_state() | {"policies": list(states.values())}
 
@@ -243,7 +244,7 @@ class MultiAgentTrainers(Trainers):
         for name in trained.keys() & self.by_id.keys():
             self.by_id[name].metrics.set_state(trained[name]["metrics"] if is_same else [])
             self.by_id[name].set_state(trained[name])
-            restore_buffers(self._views[name], trained[name])
+            attributes.set_state(self._views[name], self.by_id[name], trained[name])
         self._sampler.set_state(state)
 
 

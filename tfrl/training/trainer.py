@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import ClassVar, cast
 
+from tfrl import registry
 from tfrl.config import Config, merge
 from tfrl.config.sections import DEFAULT_ID
 from tfrl.datasets.dataset import parse_data
@@ -36,6 +37,7 @@ class Run:
     resources: contextlib.ExitStack  # Closed with the algorithm.
     on_worker_failures: Callable[[list[object], list[object]], None]
     workers: Replicas | None  # Those of a `MultiWorkerMirroredStrategy`.
+    calls: Collection[str] = ()  # The names that a user's algorithm uses, of which some may be a policy's methods.
     steps_left: float = math.inf  # Until `learn` returns, when the present training step began.
     # `Trainer.open` sets these:
     spaces: HasSpaces = dataclasses.field(init=False)
@@ -60,7 +62,9 @@ class Trainer:
 
     def __init__(self, policy: Policy, metrics: Metrics, run: Run, share: PolicyShare | None = None) -> None:
         self.policy, self.config, self.metrics, self.run = policy, policy.config, metrics, run
-        refuse_bypassed(type(policy), Policy, self.calls_policy_methods)
+        refuse_bypassed(
+            type(policy), Policy, {*self.calls_policy_methods, *run.calls, *registry.names_used(type(self))}
+        )
         self._stuck_watch = None
         reported = Metrics()
         if "num_envs" in self.config:  # It samples.

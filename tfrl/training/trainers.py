@@ -9,14 +9,14 @@ from tfrl.config import Config, resolve, sizes
 from tfrl.config.sections import DEFAULT_ID
 from tfrl.envs.making import TensorEnvs
 from tfrl.envs.stepping import Envs
-from tfrl.errors import CheckpointError, ConfigError
+from tfrl.errors import ConfigError
 from tfrl.nests import Columns
 from tfrl.policy import saving
 from tfrl.policy.policy import Policy
-from tfrl.replay.buffer import ReplayBuffer
 from tfrl.runners.group import EnvRunnerGroup
 from tfrl.spaces.structure import HasSpaces
-from tfrl.storage.state import Json, Large, State
+from tfrl.storage.state import Json, State
+from tfrl.training import attributes
 from tfrl.training.callbacks import Callbacks
 from tfrl.training.evaluation import Evaluation, Evaluator
 from tfrl.training.trainer import Run, Trainer
@@ -90,13 +90,17 @@ class Trainers:
 
     def get_state(self) -> State:
         (trainer,) = self.by_id.values()
-        return {"policy": trainer.policy.get_state()} | trainer.get_state() | buffer_states(vars(self._algorithm))
+        return (
+            {"policy": trainer.policy.get_state()}
+            | trainer.get_state()
+            | attributes.get_state(vars(self._algorithm), trainer)
+        )
 
     def set_state(self, state: State) -> None:
         (trainer,) = self.by_id.values()
         trainer.policy.set_state(state["policy"])
         trainer.set_state(state)
-        restore_buffers(self._algorithm, state)
+        attributes.set_state(self._algorithm, trainer, state)
 
 
 def make_policy(config: Config, given: HasSpaces) -> Policy:
@@ -105,42 +109,3 @@ def make_policy(config: Config, given: HasSpaces) -> Policy:
     policy = config.policy_class(given.observation_space, given.action_space, config)
     policy.parts.clock.is_owned = True
     return policy
-
-
-def _buffers(attributes: Mapping[str, object]) -> dict[str, ReplayBuffer]:
-    """The replay buffers among attributes, and directly in their lists and dicts, as "name/key"."""
-    found = dict(attributes)
-    for name, held in attributes.items():
-        items = held.items() if isinstance(held, dict) else enumerate(held) if isinstance(held, list | tuple) else ()
-        found |= {f"{name}/{key}": each for key, each in items if isinstance(each, ReplayBuffer)}
-    return {name: each for name, each in found.items() if isinstance(each, ReplayBuffer)}
-
-
-def buffer_states(attributes: Mapping[str, object]) -> State:
-    """Those of the replay buffers among an algorithm's attributes, which a checkpoint holds unasked."""
-    return {
-        "buffers": {
-            name: {
-                "capacity": each.capacity,
-                "alpha": each.alpha,
-                "epsilon": each.epsilon,
-                "rows": Large(each.get_state()),
-            }
-            for name, each in _buffers(attributes).items()
-        }
-    }
-
-
-def restore_buffers(algorithm: object, state: State) -> None:
-    """Fills an algorithm's replay buffers. One that only its `training_step` would have made is made here."""
-    for name, saved in state.get("buffers", {}).items():
-        attribute = name.partition("/")[0]
-        buffer = _buffers({attribute: getattr(algorithm, attribute, None)}).get(name)
-        if buffer is None and name != attribute:
-            raise CheckpointError(
-                f"The saved replay buffer {name!r} has no place. Make it in __init__, or in set_state."
-            )
-        if buffer is None:
-            buffer = ReplayBuffer(saved["capacity"], alpha=saved["alpha"], epsilon=saved["epsilon"])
-            setattr(algorithm, name, buffer)
-        buffer.set_state(saved["rows"])
