@@ -142,7 +142,7 @@ def log(setting: Setting, noise: float, seed: int) -> dict[str, np.ndarray]:
 def true_value(setting: Setting, rule: Rule) -> tuple[float, float]:
     """The mean return without a time limit, and its standard error. All rules meet the same luck."""
     steps = setting.horizon or (int(np.log(3e-4) / np.log(setting.gamma)) if setting.gamma < 1 else 20)
-    envs = [setting.make() for _ in range(min(_TRUE_STEPS // steps, 4000))]
+    envs = [setting.make() for _ in range(_TRUE_STEPS // steps)]
     envs = [env.env if isinstance(env, gym.wrappers.TimeLimit) else env for env in envs]
     obs = np.stack([env.reset(seed=10**6 + index)[0] for index, env in enumerate(envs)])
     returns, live = np.zeros(len(envs)), np.ones(len(envs), bool)

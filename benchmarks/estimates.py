@@ -72,7 +72,7 @@ def main() -> None:
     experiments = {each.__name__: each for each in (coverage, claims)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=experiments)
-    parser.add_argument("--seed", type=int, default=1, help="of the logs (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=3, help="of the logs (default: %(default)s)")
     parser.add_argument("--only", default="", help="a pattern for the names of the cases")
     parser.add_argument("--logs", type=int, default=20, help="for claims (default: %(default)s)")
     parser.add_argument("--cache", type=Path, default=Path("runs/true-values"), help="(default: %(default)s)")

@@ -150,17 +150,11 @@ class Fit:
 
     def estimate(self, confidence: float) -> ValueEstimate:
         groups = len(self.influences)
-        factors = (
-            tfd()
-            .StudentT(np.array([max(groups - 1, 1), MEMBERS - 1], float), 0, 1)
-            .quantile((1 + confidence) / 2)
-            .numpy()
-        )
-        chance = math.hypot(self.influences.std() * groups**0.5, self.heaviest) * factors[0]
-        networks = self.by_member.std(ddof=1) * factors[1]
-        # An error that all the networks share shows in none of that. It counts for more, the less the rows are as
-        # the policy would meet them.
-        margin = math.hypot(chance, networks) * (1 + self.extrapolation)
+        factor = float(tfd().StudentT(np.float64(max(groups - 1, 1)), 0, 1).quantile((1 + confidence) / 2))
+        # The networks' spread counts in full, though their mean varies less, for the error that they share. That
+        # grows as the rows become unlike those that the policy would meet.
+        error = math.hypot(self.influences.std() * groups**0.5, self.heaviest, self.by_member.std(ddof=1))
+        margin = factor * error * (1 + self.extrapolation**2)
         ends = self.by_member.mean() + np.array([-1, 1]) * (margin + self.unknown)
         low, high = np.where(np.isnan(ends), self.limits, ends.clip(*self.limits)).tolist()
         return ValueEstimate(
@@ -233,7 +227,7 @@ class _Solver:
         equations, prior = Equations(*first.shape), self._networks.weights(first.shape[1])
         for _, transitions in self._transitions():
             equations.add(transitions)
-        point = FixedPoint(equations, first, prior, self._settings.horizon)
+        point = FixedPoint(equations, first, prior, self._settings.gamma, self._settings.horizon)
 
         visits, influences, exits = np.zeros((MEMBERS, len(rows))), np.zeros(len(rows)), np.zeros(MEMBERS)
         for index, transitions in self._transitions():
@@ -261,7 +255,7 @@ class _Solver:
         by_member = np.nan_to_num((first * point.weights[..., 0]).sum(1)).clip(*limits)
         own = (first * prior).sum(1).clip(*limits)
         # Where solving magnifies the networks' differences, their own values are the better guess.
-        is_magnified = share > _NOTABLE_SHARE and own.std() < by_member.std()
+        is_magnified = (share > _NOTABLE_SHARE or extrapolation > 0.5) and own.std() < by_member.std()
         value = float(np.mean(own if is_magnified else by_member))
         unknown = np.nan_to_num(share, nan=1) * np.maximum((usual - by_member.mean()) * [-1, 1], 0)
         if self._settings.gamma == 1 and self._settings.horizon is None and not self._ends.any():

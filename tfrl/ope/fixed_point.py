@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 _RIDGE = 1e-4  # In rows: it only decides what the data leaves open.
+_SLOWEST = 0.99  # With no discount and no horizon, a mode that would grow fades at this rate instead.
 
 
 class Transitions(NamedTuple):
@@ -41,21 +42,25 @@ class FixedPoint:
         equations: The sums.
         first: [K, D]: the mean features of the policy's first actions.
         prior: [K, D]: weights that hold where the rows say nothing, if there is no horizon.
+        gamma: The discount.
         horizon: The number of steps that count, or None for all.
     """
 
-    def __init__(self, equations: Equations, first: np.ndarray, prior: np.ndarray, horizon: int | None) -> None:
-        gram, carried, paid = equations.gram + equations.ridge, equations.carried, equations.paid
+    def __init__(
+        self, equations: Equations, first: np.ndarray, prior: np.ndarray, gamma: float, horizon: int | None
+    ) -> None:
+        gram, paid = equations.gram + equations.ridge, equations.paid
+        carried = _contracting(gram, equations.carried, gamma, gamma if horizon or gamma < 1 else _SLOWEST)
         self._inverse = np.linalg.inv(gram)
         if horizon is None:
-            weights = np.linalg.solve(gram - carried, paid + equations.ridge @ prior[..., None])
+            errors = paid - (equations.gram - equations.carried) @ prior[..., None]
+            weights = prior[..., None] + np.linalg.solve(gram - carried, errors)
             duals, now, later = np.linalg.solve((gram - carried).swapaxes(1, 2), first[..., None]), weights, weights
         else:
             by_steps_left, by_step = [np.zeros_like(paid)], [self._inverse @ first[..., None]]
-            with np.errstate(over="ignore", invalid="ignore"):  # Far from the data, they may grow without bound.
-                for _ in range(horizon):
-                    by_steps_left.append(self._inverse @ (paid + carried @ by_steps_left[-1]))
-                    by_step.append(self._inverse @ (carried.swapaxes(1, 2) @ by_step[-1]))
+            for _ in range(horizon):
+                by_steps_left.append(self._inverse @ (paid + carried @ by_steps_left[-1]))
+                by_step.append(self._inverse @ (carried.swapaxes(1, 2) @ by_step[-1]))
             steps, duals = np.concatenate(by_steps_left[::-1], 2), np.concatenate(by_step[:-1], 2)  # [K, D, H + 1 or H]
             weights, now, later = steps[..., :1], steps[..., :-1], steps[..., 1:]
         self.weights = weights  # [K, D, 1]
@@ -76,3 +81,16 @@ class FixedPoint:
     def leverages(self, features: np.ndarray) -> np.ndarray:
         """[K, B]: about one over the number of logged rows that are like each of these."""
         return (features @ self._inverse * features).sum(2)
+
+
+def _contracting(gram: np.ndarray, carried: np.ndarray, gamma: float, rate: float) -> np.ndarray:
+    """`carried`, with each mode that fades more slowly than `gamma` made to fade at `rate`.
+
+    No real one does, so such a mode is a flaw of the features, which solving would magnify without bound.
+    """
+    root = np.linalg.cholesky(gram)
+    whitening = np.linalg.inv(root)
+    factors, modes = np.linalg.eig(whitening @ carried @ whitening.swapaxes(1, 2))
+    sizes = np.maximum(abs(factors), 1e-12)
+    changes = np.where(sizes > gamma + 1e-6, factors * (rate / sizes - 1), 0)
+    return carried + root @ (modes * changes[:, None] @ np.linalg.pinv(modes)).real @ root.swapaxes(1, 2)

@@ -60,7 +60,9 @@ class _QModel(RLModule):
         found = [tf.concat([self.encoder.encode(obs), choices], -1)[None]]
         for layer in self.hidden:
             found.append(tf.nn.silu(layer(found[-1])))  # Smooth, since the effect of an action is a slope.
-        return found
+        # Normalised, it bounds the values of actions that the data lacks, and lets a value level off at its limit.
+        mean, variance = tf.nn.moments(found[-1], [-1], keepdims=True)
+        return [*found[:-1], (found[-1] - mean) * tf.math.rsqrt(variance + 1e-3)]
 
     def values(self, obs: Nest, choices: tf.Tensor) -> tf.Tensor:
         return self.head(self.layer_outputs(obs, choices)[-1])
