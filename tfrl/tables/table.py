@@ -83,7 +83,7 @@ class Table:
                 f"{self.title} has no column {name!r}. {self.hint() or suggest(name, map(str, self.names))}"
             )
         values = self._columns[name]()
-        is_sized = hasattr(values, "__len__") and getattr(values, "ndim", 1)
+        is_sized = hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
         if not is_sized or isinstance(values, str | bytes | Mapping):
             raise DataError(f"The column {name!r} must hold one value for each row, not {values!r:.60}.")
         first, rows = self._first = self._first or (name, len(values))
