@@ -156,7 +156,7 @@ class Fit:
         error = math.hypot(self.influences.std() * groups**0.5, self.heaviest, self.by_member.std(ddof=1))
         margin = factor * error * (1 + self.extrapolation**2)
         ends = self.by_member.mean() + np.array([-1, 1]) * (margin + self.unknown)
-        low, high = np.where(np.isnan(ends), self.limits, ends.clip(*self.limits)).tolist()
+        low, high = ends.clip(*self.limits).tolist()
         return ValueEstimate(
             self.value, min(low, self.value), max(high, self.value), self.caveats, self.episodes, confidence
         )
@@ -182,8 +182,7 @@ def fit(target: Policy | Rule | None, data: Dataset, settings: FitSettings) -> F
     networks = QEnsemble(space, inputs, rows, chosen, gamma, settings.seed, settings.steps)
     rng, groups = np.random.default_rng(settings.seed), _groups(rows)
     networks.learn(rng.exponential(size=(groups[-1] + 1, MEMBERS)), groups, rng)  # The Bayesian bootstrap.
-    with np.errstate(over="ignore", invalid="ignore"):  # Far from the data, values may grow without bound.
-        return _Solver(networks, rows, chosen, settings).solve(groups)
+    return _Solver(networks, rows, chosen, settings).solve(groups)
 
 
 def _groups(rows: LoggedSteps) -> np.ndarray:
@@ -207,12 +206,8 @@ class _Solver:
         for index in self._runs(np.flatnonzero(chosen.is_usable)):
             new_obs, share = rows.new_obs(index), self._settings.gamma * ~self._ends[index, None] / len(chosen.next)
             ahead = sum(features(new_obs, each[index]) for each in chosen.next) * share
-            yield (
-                index,
-                Transitions(
-                    features(take(rows.observations, index), chosen.logged[index]), ahead, self._rewards[index]
-                ),
-            )
+            logged = features(take(rows.observations, index), chosen.logged[index])
+            yield index, Transitions(logged, ahead, self._rewards[index])
 
     def _firsts(self) -> Iterator[np.ndarray]:
         """[K, B, D]: the mean features of the policy's first actions, for a run of episodes."""
@@ -229,58 +224,63 @@ class _Solver:
             equations.add(transitions)
         point = FixedPoint(equations, first, prior, self._settings.gamma, self._settings.horizon)
 
-        visits, influences, exits = np.zeros((MEMBERS, len(rows))), np.zeros(len(rows)), np.zeros(MEMBERS)
-        for index, transitions in self._transitions():
-            visits[:, index], influences[index] = (
-                point.visits(transitions.features),
-                point.influences(transitions).mean(0),
-            )
-            exits += (abs(visits[:, index]) * (point.leverages(transitions.ahead) > _UNSEEN_LEVERAGE)).sum(1)
-        first_values = []
-        for features in self._firsts():
-            first_values.append((features @ point.weights).mean(0)[:, 0])
-            exits += (point.leverages(features) > _UNSEEN_LEVERAGE).sum(1) / episodes
-        heaviest, values = abs(influences).max(), np.concatenate(first_values)
+        visits, influences, exits = self._dependence(point)
+        heaviest, caveats = float(abs(influences).max()), list(_data_warnings(rows))
+        values = np.concatenate([(each @ point.weights).mean(0)[:, 0] for each in self._firsts()])  # [E]
         influences[rows.starts] += (values - values.mean()) / episodes
 
         # A median passes over one network that has gone astray. The spread of the values still shows it.
-        extrapolation = np.median(np.nan_to_num(np.maximum(-visits, 0).sum(1) / abs(visits.sum(1)), nan=1e9)).clip(
-            0, 1e9
-        )
-        share = 1 - np.exp(-np.median(np.nan_to_num(exits, nan=1e9))) / (1 + (extrapolation / _FAR) ** 4)
-        caveats = [_LEAVES_DATA] * int(share > _NOTABLE_SHARE) + list(_data_warnings(rows))
+        extrapolation = float(np.median(np.maximum(-visits, 0).sum(1) / np.maximum(abs(visits.sum(1)), 1e-9)))
+        share = 1 - math.exp(-np.median(exits)) / (1 + (extrapolation / _FAR) ** 4)  # Of the value that is unknown.
+        if has_left := share > _NOTABLE_SHARE:
+            caveats.insert(0, _LEAVES_DATA)
         if not (np.ptp(self._rewards) or self._ends.any()):  # Nothing has ever happened, and it still may (rule of 3).
             share = min(share + 3 * np.median(np.square(visits).sum(1) / abs(visits).sum(1)), 1)
-        usual, limits = self._limits()
-        by_member = np.nan_to_num((first * point.weights[..., 0]).sum(1)).clip(*limits)
-        own = (first * prior).sum(1).clip(*limits)
+
+        solved, own = ((first * each).sum(1).clip(*self._limits(0)[1]) for each in (point.weights[..., 0], prior))
         # Where solving magnifies the networks' differences, their own values are the better guess.
-        is_magnified = (share > _NOTABLE_SHARE or extrapolation > 0.5) and own.std() < by_member.std()
-        value = float(np.mean(own if is_magnified else by_member))
-        unknown = np.nan_to_num(share, nan=1) * np.maximum((usual - by_member.mean()) * [-1, 1], 0)
+        value = float(np.mean(own if (has_left or extrapolation > 0.5) and own.std() < solved.std() else solved))
+        usual, limits = self._limits(share * np.ptp(self._rewards))  # Outside the data, rewards may be unlike its own.
+        unknown = share * np.maximum((usual - solved.mean()) * [-1, 1], 0)
         if self._settings.gamma == 1 and self._settings.horizon is None and not self._ends.any():
             caveats.insert(0, "The values have not settled: with gamma=1, episodes must terminate. Give a horizon.")
             unknown, limits = np.full(2, np.inf), np.array([-np.inf, np.inf])
-        by_group = np.bincount(groups, influences)
         return Fit(
-            value, by_member, by_group, float(heaviest), float(extrapolation), unknown, limits, episodes, caveats
+            value, solved, np.bincount(groups, influences), heaviest, extrapolation, unknown, limits, episodes, caveats
         )
 
-    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least and the greatest value [2]: of an episode as long as a logged one, and of any."""
+    def _dependence(self, point: FixedPoint) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows' weights [K, N] and mean influences [N], and how often [K] an episode takes an unseen action."""
+        visits, influences = np.zeros((MEMBERS, len(self._rows))), np.zeros(len(self._rows))
+        unseen = sum((point.leverages(each) > _UNSEEN_LEVERAGE).sum(1) for each in self._firsts())
+        exits = np.divide(unseen, len(self._rows.starts))
+        for index, transitions in self._transitions():
+            visits[:, index] = point.visits(transitions.features)
+            influences[index] = point.influences(transitions).mean(0)
+            exits += (abs(visits[:, index]) * (point.leverages(transitions.ahead) > _UNSEEN_LEVERAGE)).sum(1)
+        return visits, influences, exits
+
+    def _limits(self, margin: float) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest value [2] of an episode as long as a logged one, and of any.
+
+        Each reward may lie a `margin` beyond the logged ones.
+        """
+
+        def ends_of(rewards: np.ndarray, with_zero: bool) -> np.ndarray:
+            rewards = np.append(rewards, [0] * with_zero)
+            return np.array([rewards.min() - margin, rewards.max() + margin])
+
         gamma, horizon = self._settings.gamma, self._settings.horizon
         # Where nothing terminates, only the rewards' range counts, not their distance from 0.
-        may_end = self._ends.any() or not np.ptp(self._rewards)
-        ongoing, final = (
-            np.append(self._rewards[~self._ends], [0] * int(may_end)),
-            np.append(self._rewards[self._ends], 0),
-        )
-        ongoing, final = np.array([ongoing.min(), ongoing.max()]), np.array([final.min(), final.max()])
+        may_end = bool(self._ends.any() or not np.ptp(self._rewards))
+        ongoing = ends_of(self._rewards[~self._ends], may_end)
+        final = ends_of(self._rewards[self._ends], True) * may_end
         if gamma < 1 and horizon is None:
             values = np.append(ongoing / (1 - gamma), final if may_end else [])
             return (limits := np.array([values.min(), values.max()])), limits
         limits = ongoing * (gamma ** np.arange(horizon or self._rows.lengths.max())).sum() + final
-        return limits, limits if horizon else np.where(ongoing != 0, [-np.inf, np.inf], limits)
+        is_unbounded = [horizon is None and (sign * self._rewards[~self._ends] > 0).any() for sign in (-1, 1)]
+        return limits, np.where(is_unbounded, [-np.inf, np.inf], limits)
 
 
 def _data_warnings(rows: LoggedSteps) -> Iterator[str]:
