@@ -14,6 +14,7 @@ from tfrl.algorithms.ppo import ppo_loss
 
 PACKAGES = ("tfrl.algorithms", "tfrl.exploration", "tfrl.models")
 MODULES = ["tfrl.bandits.exploration", "tfrl.codec.codec", "tfrl.data.returns", "tfrl.losses", "tfrl.policy.mixins"]
+MODULES += ["tfrl.codec.leaf_codecs", "tfrl.graph.seeds"]
 MODULES += [
     each.name for name in PACKAGES for each in pkgutil.iter_modules(importlib.import_module(name).__path__, f"{name}.")
 ]

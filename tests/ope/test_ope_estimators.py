@@ -74,7 +74,7 @@ def test_a_policy_is_judged_as_its_probabilities_and_the_model_narrows_the_inter
     space = spaces.Dict({"item": box(3, 2), "user": box(2)}) if has_items else box(2)
     logs = {"obs": obs, "actions": arms, "rewards": means[np.arange(1000), arms], "action_prob": np.full(1000, 1 / 3)}
     policy = bandit(space, 3, TS, start=5, floor=0.05)
-    learn(policy, obs, arms + 5, logs["rewards"])
+    learn(policy, obs | {"user": 2 * user} if has_items else 2 * user, arms + 5, 2 * logs["rewards"])  # Other rows.
     probs, result = policy.action_probabilities(obs), tfrl.ope.estimate(policy, logs | {"actions": arms + 5})
     assert result == tfrl.ope.estimate(probs, logs)
     assert (result.dm.value, result.dr.value) == pytest.approx([(probs * means).sum(1).mean()] * 2, abs=0.01)

@@ -70,7 +70,8 @@ def decode_action(leaf: spaces.Leaf, values: tf.Tensor) -> tuple[tf.Tensor, tf.T
         values = reshape_tail(values, 1, leaf.shape)
     if not isinstance(leaf, gym_spaces.Box):
         start = np.asarray(getattr(leaf, "start", 0), np.int64)
-        if (ids := whole_ids(leaf)) is not None:
+        ids = whole_ids(leaf)
+        if ids is not None:
             values = tf.gather(ids - start, values)
         action = tf.cast(tf.cast(values, tf.int64) + start if start.any() else values, leaf.dtype)
         return action, action
@@ -105,7 +106,8 @@ def _affine(leaf: gym_spaces.Box) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _zero_based(leaf: spaces.Leaf, values: tf.Tensor) -> tf.Tensor:
-    if (ids := whole_ids(leaf)) is not None:
+    ids = whole_ids(leaf)
+    if ids is not None:
         places = tf.searchsorted(ids, tf.reshape(tf.cast(values, tf.int64), [-1]))
         return tf.ensure_shape(tf.reshape(places, tf.shape(values)), values.shape)
     start = np.asarray(getattr(leaf, "start", 0), np.int64)

@@ -51,7 +51,8 @@ def acting_from(stream: tf.Variable) -> Iterator[None]:
 
 
 def current(default: tf.Variable) -> tf.Variable:
-    return default if (stream := _acting.get()) is None else stream
+    stream = _acting.get()
+    return default if stream is None else stream
 
 
 def taken(stream: tf.Variable, count: int) -> Iterator[tuple[int, int]]:

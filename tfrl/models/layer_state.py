@@ -59,7 +59,8 @@ def flags_of_new(model: keras.Layer) -> str:
 
     A layer that was made outside `make_model` may have been frozen since, and would then get no optimizer.
     """
-    if len(saved := _flags_when_made.get()) == len(model.weights):
+    saved = _flags_when_made.get()
+    if len(saved) == len(model.weights):
         _set_flags(model, {id(each): flag == "1" for each, flag in zip(model.weights, saved, strict=True)})
     return "".join(str(int(each.trainable)) for each in model.weights)
 

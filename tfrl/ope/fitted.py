@@ -232,14 +232,15 @@ class _Solver:
         # A median passes over one network that has gone astray. The spread of the values still shows it.
         extrapolation = float(np.median(np.maximum(-visits, 0).sum(1) / np.maximum(abs(visits.sum(1)), 1e-9)))
         share = 1 - math.exp(-np.median(exits)) / (1 + (extrapolation / _FAR) ** 4)  # Of the value that is unknown.
-        if has_left := share > _NOTABLE_SHARE:
+        if share > _NOTABLE_SHARE:
             caveats.insert(0, _LEAVES_DATA)
         if not (np.ptp(self._rewards) or self._ends.any()):  # Nothing has ever happened, and it still may (rule of 3).
             share = min(share + 3 * np.median(np.square(visits).sum(1) / abs(visits).sum(1)), 1)
 
         solved, own = ((first * each).sum(1).clip(*self._limits(0)[1]) for each in (point.weights[..., 0], prior))
-        # Where solving magnifies the networks' differences, their own values are the better guess.
-        value = float(np.mean(own if (has_left or extrapolation > 0.5) and own.std() < solved.std() else solved))
+        # Where solving only magnifies the networks' differences, their own values are the better guess.
+        is_magnified = extrapolation > 0.5 and max(own.std(), abs(own.mean() - solved.mean())) < solved.std()
+        value = float(np.mean(own if is_magnified else solved))
         usual, limits = self._limits(share * np.ptp(self._rewards))  # Outside the data, rewards may be unlike its own.
         unknown = share * np.maximum((usual - solved.mean()) * [-1, 1], 0)
         if self._settings.gamma == 1 and self._settings.horizon is None and not self._ends.any():

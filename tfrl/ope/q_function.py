@@ -21,7 +21,9 @@ from tfrl.policy.mixins import TargetNetwork
 from tfrl.policy.template import build_tf_policy
 
 MEMBERS = 6
-_BATCH_SIZE, _UPDATES_PER_CALL, _WIDTH = 256, 50, 64
+_BATCH_SIZE, _UPDATES_PER_CALL = 256, 50
+# Each feature adds to the noise of a solve, so only a long log gets twice the width.
+_WIDTH, _LONG_LOG = 64, 50_000
 _HEADS = 3  # The values under several discounts. Their features then serve for any number of steps that are left.
 
 
@@ -46,14 +48,14 @@ class DensePerMember(keras.Layer):
 class _QModel(RLModule):
     """Maps an observation and a choice [B, F] to values [K, B, heads]. The members share only an image's encoder."""
 
-    def __init__(self, space: Space, settings: Mapping[str, Nest], choice_size: int) -> None:
+    def __init__(self, space: Space, settings: Mapping[str, Nest], choice_size: int, width: int) -> None:
         super().__init__(space, gym_spaces.Discrete(1))
         settings, self.choice_size = full_model_config({**settings, "fcnet_hiddens": []}), choice_size
         self.encoder = Encoder(features_in(space, settings), settings, fan_in_uniform, "float32")
         inputs = self.encoder.encode(blank_obs(space, settings)).shape[-1] + choice_size
         self.hidden, self.head = (
-            [DensePerMember(inputs, _WIDTH, 1), DensePerMember(_WIDTH, _WIDTH, 1)],
-            DensePerMember(_WIDTH, _HEADS, 0),
+            [DensePerMember(inputs, width, 1), DensePerMember(width, width, 1)],
+            DensePerMember(width, _HEADS, 0),
         )
 
     def layer_outputs(self, obs: Nest, choices: tf.Tensor) -> list[tf.Tensor]:
@@ -108,7 +110,9 @@ class QEnsemble:
         made = build_tf_policy(
             "QEnsemble",
             get_default_config=_QConfig,
-            make_model=lambda *_: _QModel(space, settings, choices.logged.shape[1]),
+            make_model=lambda *_: _QModel(
+                space, settings, choices.logged.shape[1], _WIDTH * (1 + (len(rows) >= _LONG_LOG))
+            ),
             loss_fn=_loss,
             optimizer_fn=lambda policy, config: policy.adam(beta_2=0.99),
             mixins=[TargetNetwork],
@@ -156,4 +160,4 @@ class QEnsemble:
     def weights(self, size: int) -> np.ndarray:
         """[K, D]: what turns `size` features into the networks' own values, in the data's rewards."""
         kernel, bias = (each[..., -1] * self._scales[-1] for each in self._policy.model.head.get_weights())
-        return np.hstack([bias + self._offsets[-1], np.zeros((MEMBERS, size - _WIDTH - 1)), kernel])
+        return np.hstack([bias + self._offsets[-1], np.zeros((MEMBERS, size - kernel.shape[1] - 1)), kernel])
