@@ -50,6 +50,7 @@ from .errors import (
     TfrlError as TfrlError,
     UnsupportedSpaceError as UnsupportedSpaceError,
 )
+from .live.live import Live as Live
 from .loading import load as load, load_policy as load_policy
 from .marker import normalized as normalized
 from .models.distributions import ActionDistribution as ActionDistribution

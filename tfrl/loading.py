@@ -17,7 +17,7 @@ from tfrl.envs.making import fixed_num_envs
 from tfrl.errors import CheckpointError, reopening, suggest
 from tfrl.models.layer_state import KerasSettings, made_as
 from tfrl.nests import Nest
-from tfrl.policy import probes
+from tfrl.policy import probes, saving
 from tfrl.policy.policy import Policy
 from tfrl.policy.saving import FEATURES, PROBES
 from tfrl.storage import checkpoint
@@ -29,11 +29,12 @@ from tfrl.training.apex import ApexAlgorithm
 from tfrl.training.callbacks import Callback, restored
 from tfrl.training.multi_agent import STREAMS
 from tfrl.training.off_policy import ReplayTrainer
-from tfrl.training.offline import keeping_spaces
 from tfrl.training.policy_specs import SAVED_DEFAULTS, SHARED, SPACES, own_settings
+from tfrl.training.trainer import keeping_spaces
 
 _VERSIONED, _GAME_MAKERS = re.compile(r"[\w.]+_v\d+"), ("env", "parallel_env", "raw_env")
 _FEATURES = f"model.{FEATURES}"
+_OF_ONE_SITTING = {"seed", "env", "env_config", "data", "log_dir", "checkpoint_every", "compile", "total_steps"}
 
 
 def load_policy(
@@ -162,6 +163,48 @@ def load(
             _restore(algorithm, manifest, archive, overrides, path, keep_replay, verify)
             on_failure.pop_all()
     return algorithm
+
+
+def restore(algorithm: Algorithm, path: PathLike) -> None:
+    """Resumes an algorithm that was made as the one in `path` was. The fields that it was given may differ."""
+    with checkpoint.opened(path) as (manifest, archive):
+        manifest, config = _checked_for(algorithm.policy, manifest, path), algorithm.policy.config
+        now = saving.described(type(algorithm.policy), config, algorithm.policy.parts)["config"]
+        changed = {
+            name
+            for name in now.keys() & manifest["config"].keys()
+            if not resuming.same_setting(now[name], manifest["config"][name])
+        }
+        # Nobody asked for these to change: an argument was forgotten, or this release has another default.
+        for name in sorted(name for name in changed - _OF_ONE_SITTING if not config.is_set(name)):
+            raise CheckpointError(
+                f"{path} was saved with {name}={manifest['config'][name]!r}, and this {type(algorithm).__name__} has "
+                f"{now[name]!r} by default. Give it {name}=, or make it with tfrl.load."
+            )
+        if changed := {name for name in changed if config.is_set(name)}:
+            changed |= {name for name in manifest["unsaved_fields"] if name != "data"}
+        with reopening(changed):
+            _restore(algorithm, manifest, archive, {name: config[name] for name in changed}, path, True, True)
+
+
+def restore_policy(policy: Policy, path: PathLike) -> None:
+    """Gives a policy the state of the one in `path`."""
+    with checkpoint.opened(path) as (manifest, archive):
+        _checked_for(policy, manifest, path)
+        policy.set_state(_arrays(archive, "policy"))
+
+
+def _checked_for(policy: Policy, manifest: Json, path: PathLike) -> Json:
+    """The manifest of a run whose one policy is of this one's class, brought up to date."""
+    _check_form(manifest, path)
+    manifest, name = migrations.migrated(manifest), type(policy).__name__
+    if "algorithm" not in manifest or "policies" in manifest or manifest["policy"]["name"] != name:
+        raise CheckpointError(
+            f"{path} is not the checkpoint of a run with one {name}: it has a {manifest['policy']['name']}."
+        )
+    return _with_features(
+        manifest, policy.config.model.get(FEATURES) if _FEATURES in manifest["unsaved_fields"] else None, path
+    )
 
 
 def _rebuilt(

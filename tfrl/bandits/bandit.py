@@ -45,6 +45,7 @@ from tfrl.policy.policy import ConfigT, run_hook
 from tfrl.policy.reports import SKIPPED, LearnResult, Stats
 from tfrl.spaces.named import ColumnName, RawValue
 from tfrl.storage.paths import PathLike
+from tfrl.tables.decisions import settled
 from tfrl.tables.table import Table
 
 _POSITIVE = Option(None, kind=int, low=1)
@@ -73,6 +74,7 @@ class Bandit(Scores[ConfigT]):
         self.__calls = CompiledCalls(self.parts, self.codec)
         self.__regression = Regression(self.parts, self.codec, self.__calls)
         self.__slate_size: int | None = None
+        self.num_arm_edits = 0  # Calls that have added, changed or removed arms.
         # Not an override's state, whose further entries a rollback would not know.
         own = self.__use_spaces, functools.partial(Bandit.get_state, self), self.__write_variables
         self.__changes = Changes(self.parts, self.codec, self.__regression, self.__calls, self.__turns, *own)
@@ -109,7 +111,7 @@ class Bandit(Scores[ConfigT]):
             catalogue: A table with a row for each item: its id, under the name `action`, and its features.
         """
         items = None if catalogue is None else Table(catalogue, "The catalogue")
-        schema = infer_schema(frame := Table(frame, "The log"), features, action, reward, propensity, items)
+        schema = infer_schema(frame := settled(Table(frame, "The log")), features, action, reward, propensity, items)
         thompson = {"type": "ThompsonSampling"}
         if not isinstance(config, Config):
             defaults = cls.get_default_config()
@@ -265,6 +267,10 @@ class Bandit(Scores[ConfigT]):
         self.parts.learner.num_updates.assign_add(tf.cast(is_finite, tf.int64))
         return {SKIPPED: ~is_finite}
 
+    def expect_no_regret(self) -> None:
+        """For `tfrl.Live`: a real system does not know its regret, so batches without any get no warning."""
+        self.__regression.expects_regret = False
+
     def share_learned(self, rows: Columns) -> float:
         """For `tfrl.ope`: the share of these checked rows that the bandit seems to have been fitted on."""
         with self.__turns.wait():
@@ -296,13 +302,13 @@ class Bandit(Scores[ConfigT]):
             raise ConfigError("The arms of a bandit from from_logs have ids. Give the new one's: add_arm(item).")
         with self.__turns.wait():
             if item is None:
-                self.__changes.all_or_nothing(self.__changes.add_arms)
+                self.__edit_arms(self.__changes.add_arms)
             elif isinstance(codec, TableCodec) and (new := codec.schema.arms_of([item], "item")[1]):
-                self.__changes.all_or_nothing(self.__changes.add_arms, codec.schema.with_ids(new))
+                self.__edit_arms(self.__changes.add_arms, codec.schema.with_ids(new))
             else:
                 if not codec.arm_set.is_removed[arm := codec.arm_of(item)]:
                     raise DataError(f"{item!r} is an arm already.")
-                self.__changes.all_or_nothing(self.__changes.offer_again, arm)
+                self.__edit_arms(self.__changes.offer_again, arm)
                 return item
             return self.arm_ids()[-1:].tolist()[0]
 
@@ -312,7 +318,7 @@ class Bandit(Scores[ConfigT]):
             if not (isinstance(self.codec, TableCodec) and self.codec.schema.item_columns):
                 raise ConfigError("add_items is for a bandit that from_logs gave a catalogue. Use add_arm.")
             schema = self.codec.schema.with_items(Table(catalogue, "The catalogue"))
-            self.__changes.all_or_nothing(self.__changes.add_arms, schema)
+            self.__edit_arms(self.__changes.add_arms, schema)
 
     def remove_arm(self, item: str | float) -> None:
         """Stops choosing the arm whose action or id is `item`. Nothing is renumbered, and its late rows are learned."""
@@ -321,7 +327,11 @@ class Bandit(Scores[ConfigT]):
         with self.__turns.wait():
             if np.delete(self.codec.arm_set.is_removed, arm := self.codec.arm_of(item)).all():
                 raise DataError(f"{item!r} is the last arm, and cannot be removed. Add another first.")
-            self.__changes.all_or_nothing(self.codec.arm_set.set_removed, arm, True)
+            self.__edit_arms(self.codec.arm_set.set_removed, arm, True)
+
+    def __edit_arms(self, change: Callable[..., None], *args: object) -> None:
+        self.__changes.all_or_nothing(change, *args)
+        self.num_arm_edits += 1
 
     def __use_spaces(self, observation_space: gym_spaces.Space, action_space: DiscreteSpace) -> None:
         self.observation_space, self.action_space = observation_space, action_space

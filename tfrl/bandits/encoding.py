@@ -20,6 +20,7 @@ from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import SpaceChecker, as_array, refuse
+from tfrl.spaces.named import RawValue
 from tfrl.tables.table import as_columns
 
 ITEM_KEY = "item"
@@ -52,6 +53,11 @@ class BanditCodec(Codec):
     def rows_at_once(self) -> int | None:
         """The most rows to encode together, if encoding makes them much larger. Otherwise None."""
         return None
+
+    @property
+    def empty_slot(self) -> RawValue:
+        """The id in a slot of a slate that holds no arm."""
+        return cast(RawValue, self.ids_of(np.array([self.no_arm])).tolist()[0])
 
     def is_filled(self, names: Nest) -> np.ndarray:
         """Which slots of the slates `names` [B, k] hold an arm."""

@@ -68,7 +68,7 @@ class Regression:
         least_penalty = SMALLEST_SCALE**2 if self._chooses else model.ridge.penalty
         self._scales = ScaleChecker(codec.features if self._has_units else [], least_penalty)
         self._refitter = None if model.features is None else Refitter(codec, model.model_config, config.drawn_seed)
-        self._regret, self._expects_regret = 0.0, not isinstance(codec, TableCodec)
+        self._regret, self.expects_regret = 0.0, not isinstance(codec, TableCodec)
         self._attach(model)
         if not (isinstance(model.features, NetworkFeatures) and model.features.can_learn()):
             for key in ("refit_every", "refit_rows"):
@@ -107,8 +107,8 @@ class Regression:
     def fit(self, logged: Columns, regret: float | None) -> LearnResult:
         """Learns checked rows, whose total `regret` may be known."""
         rows, count = self._clipped(logged), len(logged["rewards"])
-        if regret is None and self._expects_regret:
-            self._expects_regret = False
+        if regret is None and self.expects_regret:
+            self.expects_regret = False
             warnings.warn(f"The batch's infos carry no 'regret', so {REGRET} is not reported.", stacklevel=6)
         self._scales.check(rows["obs"], count)
         if self._reward_range is None:

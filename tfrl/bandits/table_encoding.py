@@ -21,6 +21,7 @@ from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import as_array, refuse
 from tfrl.spaces.named import ColumnName, ColumnSpec, RawValue, key_of
 from tfrl.tables.column import Column
+from tfrl.tables.decisions import settled
 from tfrl.tables.features import Cells
 from tfrl.tables.table import Table
 
@@ -101,6 +102,11 @@ class TableCodec(BanditCodec):
         obs = self._read(obs, "obs", int(self.action_space.n), is_logged=True)
         return obs | {CELLS: obs[CELLS][:]}
 
+    def read_recorded(self, table: Table) -> Nest:
+        """The observations of decisions that have been made. Their masks may be from before some arms were added."""
+        obs = {CELLS: Cells(self.schema.columns, table)[:]}
+        return obs | self._mask_in(table, len(obs[CELLS]), int(self.action_space.n), is_logged=True)
+
     def _read(self, source: Nest, name: str, arms: int, is_logged: bool) -> Columns:
         """A table's cells, and its mask for `arms` arms if it has one. A logged mask may predate some arms."""
         if isinstance(source, dict) and CELLS in source:
@@ -109,13 +115,16 @@ class TableCodec(BanditCodec):
         obs: Columns = {CELLS: Cells(self.schema.columns, table)}
         if is_logged:
             obs[CELLS].check_for_learning()
-        if MASK_KEY in table and all(each.name != MASK_KEY for each in self.schema.columns):
-            given, title = {MASK_KEY: table.arrays(MASK_KEY)}, f"The column {MASK_KEY!r}"
-            mask = as_array((with_full_mask(given, arms) if is_logged else given)[MASK_KEY], title) > 0
-            if mask.shape != (wanted := (len(obs[CELLS]), arms)):
-                raise DataError(f"{title} has shape {mask.shape}, but needs {wanted}: an entry for each of arm_ids().")
-            obs[MASK_KEY] = mask
-        return obs
+        return obs | self._mask_in(table, len(obs[CELLS]), arms, is_logged)
+
+    def _mask_in(self, table: Table, rows: int, arms: int, is_logged: bool) -> Columns:
+        if MASK_KEY not in table or any(each.name == MASK_KEY for each in self.schema.columns):
+            return {}
+        given, title = {MASK_KEY: table.arrays(MASK_KEY)}, f"The column {MASK_KEY!r}"
+        mask = as_array((with_full_mask(given, arms) if is_logged else given)[MASK_KEY], title) > 0
+        if mask.shape != (rows, arms):
+            raise DataError(f"{title} has shape {mask.shape}, but needs {rows, arms}: an entry for each of arm_ids().")
+        return {MASK_KEY: mask}
 
     def _check_has_arm(self, obs: Nest, name: str, final: np.ndarray | np.bool_ | None) -> Nest:
         if MASK_KEY in obs and final is None:
@@ -127,7 +136,7 @@ class TableCodec(BanditCodec):
         schema = self.schema
         if isinstance(batch, Mapping) and "obs" in batch and all(each.name != "obs" for each in schema.columns):
             return super().as_batch(batch)
-        table = Table.of(batch, "The log")
+        table = settled(Table.of(batch, "The log"))
         batch = {"obs": table, "actions": table[schema.action]}
         batch["rewards"] = table[schema.reward].numbers(may_be_missing=False)
         if (name := "action_prob" if schema.propensity is None else schema.propensity) in table:

@@ -84,6 +84,15 @@ class LoggedSteps:
         kept = nests.map_leaves(lambda leaf: leaf[:count], [self.next_index, self.episodes, self.columns])
         return type(self)(self.observations, *kept)
 
+    def without(self, is_dropped: np.ndarray) -> Self:
+        """Leaves out some rows [N]. Their observations still are the outcomes of the rows before them."""
+        kept, others = np.flatnonzero(~is_dropped), np.arange(len(self), len(nests.flatten(self.observations)[0]))
+        order = np.concatenate([kept, np.flatnonzero(is_dropped), others])
+        next_index = np.where(self.next_index == UNKNOWN, UNKNOWN, np.argsort(order)[self.next_index])[kept]
+        episodes, columns = np.unique(self.episodes[kept], return_inverse=True)[1], take(self.columns, kept)
+        columns["truncateds"] |= (np.diff(episodes, append=-1) != 0) & ~columns["terminateds"]
+        return type(self)(take(self.observations, order), next_index, episodes, columns)
+
     def with_columns(self, columns: Columns) -> Self:
         """The same rows, with `columns` added or replaced."""
         return dataclasses.replace(self, columns=self.columns | columns)

@@ -13,6 +13,7 @@ from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Nest
 from tfrl.spaces.named import ColumnName, id_space, table_space
 from tfrl.tables.column import Column
+from tfrl.tables.decisions import pending_rows
 from tfrl.tables.features import MAX_FEATURES, Cells, check_is_no_quantity, feature_names, infer_columns
 from tfrl.tables.observations import from_cells, holds_indices
 from tfrl.tables.table import Table, column_name
@@ -55,11 +56,15 @@ def read_table(
     for spec, each in zip(columns, cells, strict=True):
         as_column(np.nan_to_num(each), f"The column {spec.name!r}", ())
     actions, action_space = _actions(table, named["action"], action_space)
-    rewards = table[reward := named["reward"][0]].numbers(may_be_missing=False)
+    is_pending = pending_rows(table)
+    rewards = (column := table[reward := named["reward"][0]]).numbers(may_be_missing=is_pending is not None)
+    if is_pending is not None:
+        column.refuse(np.isnan(rewards := np.where(is_pending, 0, rewards)), "it cannot be missing")
     scalars = {"actions": actions, "rewards": as_column(rewards, f"The column {reward!r}", (), np.float32)}
     flags = {"terminateds": terminateds, "truncateds": is_last & ~terminateds}
     obs = from_cells(observation_space, cells, order)
     steps = LoggedSteps.of(obs, None, is_last.cumsum() - is_last, take(scalars, order) | flags)
+    steps = steps if is_pending is None else steps.without(is_pending[order])
     return steps, Spaces(observation_space, action_space)
 
 

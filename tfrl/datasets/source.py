@@ -29,6 +29,17 @@ _HELD_OUT_BATCHES = 8
 _LONGEST_SPAN = 512  # A longer episode is cut, and its state starts anew, so that one draw's cost has a bound.
 
 
+def _longest_run(policy: Policy) -> int:
+    batch_bytes = 2 * spaces.nbytes(policy.observation_space) * policy.config["train_batch_size"]
+    return int(np.clip(_MOST_BYTES_IN_A_RUN // batch_bytes, 1, _LONGEST_RUN))
+
+
+def run_length(policy: Policy, most: int) -> int:
+    """How many of at `most` updates share the next call. Each length is compiled anew, so it is the full one, or 1."""
+    length = min(_longest_run(policy), max(policy.config["min_sample_timesteps_per_reporting"], 1))
+    return length if most >= length else 1
+
+
 class DataSource:
     """Gives a policy its batches, and measures its losses on held-out episodes.
 
@@ -53,8 +64,7 @@ class DataSource:
             warn_idle(
                 "held_out_fraction", "it takes ten episodes or more, each once and in the same order on each pass"
             )
-        row_bytes = 2 * spaces.nbytes(policy.observation_space)
-        self._run_length = int(np.clip(_MOST_BYTES_IN_A_RUN // (row_bytes * self._batch_size), 1, _LONGEST_RUN))
+        self._run_length = _longest_run(policy)
         self.draws: TransitionSampler | SequenceSampler = TransitionSampler(
             self.buffer, self._gather, self._batch_size, seed
         )
@@ -99,9 +109,7 @@ class DataSource:
             if len((rows := self.draws.draw(done, count))["rewards"]) <= self._batch_size:  # They would be one batch.
                 rows = self.draws.draw(done, count := 1)
         else:
-            # Each length of run is compiled anew, so only two are used: the full one, and 1 for what is left over.
-            length = min(self._run_length, max(self._config["min_sample_timesteps_per_reporting"], 1))
-            rows = self.draws.draw(done, count := length if most >= length else 1)
+            rows = self.draws.draw(done, count := run_length(self._policy, most))
         self.buffer.advance(count * self._batch_size)
         return rows, count
 

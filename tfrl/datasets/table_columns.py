@@ -56,6 +56,13 @@ def gathered_columns(table: Table, observation_space: Space | None, action_space
     return columns
 
 
+def gathered_nest(table: Table, name: str, space: Space | None) -> Nest:
+    """The one nest that lies in the column `name` of `table`, or in those that begin with it."""
+    labels = {_plain(label): label for label in table.names if _plain(label).startswith(name)}
+    left = {plain: _read(table, label, plain) for plain, label in labels.items() if plain != "action_prob"}
+    return left[name] if name in left else _gathered(left, name, space)
+
+
 def _gathered(left: dict[str, np.ndarray], name: str, space: Space | None) -> Nest:
     """Takes the columns that make up `name` out of `left`, and returns them as one nest."""
     if space is not None:
@@ -98,7 +105,7 @@ def _read(table: Table, label: ColumnName, name: str) -> Nest:
     first = next(iter(table.given(label)))
     if isinstance(first := getattr(first, "as_py", lambda: first)(), str) and first.strip().startswith("["):
         return [_array(cell, name, row) for row, cell in enumerate(table[label].values.to_pylist())]
-    if hasattr(first, "__len__") and not isinstance(first, str):
+    if table.holds_arrays(label):
         return table.arrays(label)
     return table[label].typed().numbers(may_be_missing=False)
 

@@ -140,9 +140,13 @@ class ColumnValidator:
         """Checks and casts `steps` that were validated under other spaces."""
         obs = self._obs(take(steps.observations, np.arange(len(steps))), "obs")
         others = self._obs(nests.map_leaves(lambda leaf: leaf[len(steps) :], steps.observations), "new_obs")
-        actions = self._actions(steps.columns["actions"], "actions")
-        self._check_masks({"obs": obs}, actions, None)
+        actions = self.allowed_actions(obs, steps.columns["actions"])
         return dataclasses.replace(steps, observations=joined([obs, others])).with_columns({"actions": actions})
+
+    def allowed_actions(self, obs: Nest, actions: Nest) -> Nest:
+        """Checked `actions` [N, ...], which must lie in their space and be allowed by the checked `obs`."""
+        self._check_masks({"obs": obs}, actions := self._actions(actions, "actions"), None)
+        return actions
 
     def _check_masks(self, seen: Columns, actions: Nest, ends: np.ndarray | None) -> None:
         """Refuses a mask that allows nothing, except after an episode's end, and an action that its mask forbids."""

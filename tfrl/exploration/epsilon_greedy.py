@@ -42,6 +42,7 @@ class EpsilonGreedy(Exploration):
         if epsilon is not None and epsilon_schedule is not None:
             raise ConfigError("exploration_config has both epsilon and epsilon_schedule. Keep one.")
         schedule = epsilon_schedule if epsilon is None else epsilon
+        self.starts_at_random_unasked = schedule is None and initial_epsilon is None
         if schedule is None:
             first = setting("initial_epsilon", initial_epsilon, float | None, low=0, high=1)
             last = setting("final_epsilon", final_epsilon, float | None, low=0, high=1)

@@ -15,6 +15,7 @@ from tfrl.nests import Nest
 from tfrl.ope import estimators, fitted
 from tfrl.ope.choices import Rule
 from tfrl.ope.estimators import Estimate
+from tfrl.ope.live_logs import as_batch
 from tfrl.ope.logs import read_log
 from tfrl.ope.targets import view_of_target
 from tfrl.policy.policy import Policy
@@ -140,7 +141,8 @@ def _of_decisions(
     logs = {}
     for name, target in targets.items():
         if target is not None:
-            judged, batch = (target, log) if isinstance(target, Policy) else _chances(target, log, bandit)
+            batch = as_batch(log, target if isinstance(target, Policy) else bandit)
+            judged, batch = (target, batch) if isinstance(target, Policy) else _chances(target, batch, bandit)
             explore = settings.explore or not isinstance(target, Policy)
             logs[name] = read_log(judged, batch, explore, None, None, _FOLDS, settings.seed)
     results = {name: estimators.from_log(each, settings.confidence) for name, each in logs.items()}

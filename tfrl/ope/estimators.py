@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from tfrl.config import Option
 from tfrl.nests import Nest
+from tfrl.ope.live_logs import as_batch
 from tfrl.ope.logs import WeightedLog, read_log
 from tfrl.ope.regressors import predict_rewards
 from tfrl.policy.policy import Policy
@@ -130,7 +131,9 @@ def estimate(
     folds = Option(None, kind=int, low=2).check(folds, "folds")
     if first_position is not None:
         Option(None, kind=int, low=0, high=1).check(first_position, "first_position")
-    return from_log(read_log(target, batch, explore, position, first_position, folds, seed), confidence)[0]
+    return from_log(
+        read_log(target, as_batch(batch, target), explore, position, first_position, folds, seed), confidence
+    )[0]
 
 
 def from_log(logs: WeightedLog, confidence: float) -> tuple[Estimates, DecisionTerms]:

@@ -44,6 +44,13 @@ class Clock:
         if not isinstance(schedule, float):
             self.schedules.append((follower, schedule))
 
+    def finish(self, variable: tf.Variable) -> None:
+        """Gives a variable the last value of its schedule, for good."""
+        for follower, schedule in self.schedules:
+            if follower is variable:
+                variable.assign(tf.cast(schedules.value_at(schedule, tf.constant(2**62, tf.int64)), variable.dtype))
+        self.schedules = [pair for pair in self.schedules if pair[0] is not variable]
+
     def advance(self, steps: tf.Tensor | int) -> None:
         """Counts steps, and moves every schedule on. A tensor function."""
         timestep = self.timestep.assign_add(tf.cast(steps, tf.int64))

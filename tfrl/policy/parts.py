@@ -60,7 +60,7 @@ class Parts:
             _check_distributable(name, config, hooks)
         self.compiler = compiler = Compiler(config.compile)
         self._name, self.config, self._loss_fn = name, config, hooks.loss_fn
-        self._settings, self._has_postprocess_fn = config.model, hooks.postprocess_fn is not None
+        self._settings, self.has_postprocess_fn = config.model, hooks.postprocess_fn is not None
         self.keras_settings, self.layer_state = KerasSettings.current(), LayerState()
         self._copy_key = np.zeros(2, np.int64)
         seed, holder = config.drawn_seed, 0 if runner_index is None else runner_index + 1

@@ -150,7 +150,7 @@ class RunAdder:
     """
 
     def __init__(self, length: int, first_serial: int = 0) -> None:
-        self._length, self.next_serial = length, first_serial
+        self.length, self.next_serial = length, first_serial
         self._held: list[Columns] = []
         self._serials = self._steps = np.zeros(0, np.int64)  # [N]: of each environment's next step.
 
@@ -166,19 +166,24 @@ class RunAdder:
         serials, places = np.empty((2, *live.shape), np.int64)
         for time, ended in enumerate(ends):
             if has_past is not None:
-                self._steps[(self._steps == 0) & has_past[time] & live[time]] = self._length
+                self._steps[(self._steps == 0) & has_past[time] & live[time]] = self.length
             serials[time], places[time] = self._serials, self._steps
             self._steps += live[time]
             if count := int(np.count_nonzero(ended)):
                 self._serials[ended], self._steps[ended] = self._new_serials(count), 0
         self._held.append(_pick(steps | {EPISODE: serials, STEP: places}, live))
-        if not (ends | (live & ((places + 1) % self._length == 0))).any():
+        if not (ends | (live & ((places + 1) % self.length == 0))).any():
             return None
         rows = self._in_order()
         last = np.arange(len(rows[STEP])) + rows[STEPS_LEFT]
-        is_whole = (rows["terminateds"] | rows["truncateds"] | ((rows[STEP] + 1) % self._length == 0))[last]
+        is_whole = (rows["terminateds"] | rows["truncateds"] | ((rows[STEP] + 1) % self.length == 0))[last]
         self._held = [_pick({name: rows[name] for name in rows if name != STEPS_LEFT}, ~is_whole)]
         return self._finished(_pick(rows, is_whole))
+
+    def whole_run(self, fragment: Mapping[str, Nest], serial: int, first_step: int) -> Columns | None:
+        """`push` for a fragment [T, 1, ...] that is exactly one run, from `first_step` of the episode `serial`."""
+        self._serials, self._steps = np.array([serial]), np.array([first_step])
+        return self.push(fragment)
 
     def waiting(self) -> Columns | None:
         """The steps that are held, as shorter runs. They go on waiting."""
@@ -204,10 +209,10 @@ class RunAdder:
     def _in_order(self) -> Columns:
         rows = dict(SampleBatch.concat(self._held))
         rows = _pick(rows, np.argsort(rows[EPISODE], kind="stable"))
-        starts = np.flatnonzero((np.diff(rows[EPISODE], prepend=-1) != 0) | (rows[STEP] % self._length == 0))
+        starts = np.flatnonzero((np.diff(rows[EPISODE], prepend=-1) != 0) | (rows[STEP] % self.length == 0))
         lengths = np.diff(starts, append=len(rows[STEP]))
         left = np.repeat(starts + lengths - 1, lengths) - np.arange(len(rows[STEP]))
-        return rows | {STEPS_LEFT: left.astype(np.min_scalar_type(self._length))}
+        return rows | {STEPS_LEFT: left.astype(np.min_scalar_type(self.length))}
 
 
 def need_runs(rows: Mapping[str, Nest], setting: str) -> None:

@@ -66,7 +66,7 @@ class SequenceAdder(RunAdder):
         return np.any([(part != first).reshape(*part.shape[:2], -1).any(-1) for part, first in pairs], 0)
 
     def _finished(self, rows: Columns) -> Columns:
-        length, size = self._length, self._sequencing.share_size
+        length, size = self.length, self._sequencing.share_size
         full = np.flatnonzero(rows[STEPS_LEFT] == length - 1)
         before_burn_in = full + length - 1 - self._sequencing.burn_in % length
         parts = [part[before_burn_in].reshape(len(full), part[0].size) for part in rows.pop("state_out")]

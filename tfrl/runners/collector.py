@@ -42,15 +42,23 @@ class Rollout(NamedTuple):
 class Collector:
     """Gives experience as it happened. Its `EnvRunnerGroup` then counts and postprocesses that, on the learner.
 
-    A subclass need only define `collect`. This class itself collects nothing, which suits learning from data.
+    A subclass need only define `collect`. This class itself collects nothing, which suits a run with no runners.
     """
 
     policy: Policy  # Of one that acts with a single policy.
     num_workers = 1  # Processes that each collect as much as is asked of this one.
 
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether it has nothing more to give for now. `train` and `learn` then return early."""
+        return False
+
     def collect(self, num_steps: int) -> Rollout:
         """Takes `num_steps` steps in each of the config's `num_envs` environments."""
-        raise ConfigError("This algorithm learns from data, and has no runners. To sample, use tfrl.Dataset.record.")
+        raise ConfigError(
+            "This algorithm has no runners, since it learns from data or was given no environment. To sample, use "
+            "tfrl.Dataset.record; to learn from a system that calls you, tfrl.Live."
+        )
 
     def collect_episodes(self, count: int) -> Rollout:
         """Plays exactly `count` whole episodes, over all environments."""

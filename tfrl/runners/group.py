@@ -129,7 +129,7 @@ class EnvRunnerGroup:
         fragment = SampleBatch(rollout.fragment, **added)
         if "infos" in fragment:
             self._look_for_mask(fragment["infos"][0, 0])
-        if "intrinsic_rewards" in fragment:
+        if "intrinsic_rewards" in fragment and valid.any():
             bonus = fragment["intrinsic_rewards"][valid].mean()
             self._metrics.aggregate([{"intrinsic_reward_mean": bonus}], key="env_runners")
         self._log(int(np.count_nonzero(valid)) if rollout.steps is None else rollout.steps, rollout)

@@ -15,8 +15,8 @@ from tfrl.policy.policy import Policy
 _SUSPECT = 1e3
 _RUINOUS = 1e9  # A squared error's gradient is squared again by Adam, and float32 ends at 3e38.
 _RUINOUS_TO_STATISTICS = 1e15
-_LARGEST = 1e18  # Where nothing bounds a number. Its square just fits float32.
-_LARGEST_IN_ANY_UNIT = 1e24  # Beyond lies a marker for "none", which would flatten a normaliser for good.
+LARGEST = 1e18  # Where nothing bounds a number. Its square just fits float32.
+LARGEST_IN_ANY_UNIT = 1e24  # Beyond lies a marker for "none", which would flatten a normaliser for good.
 
 
 def _may_exceed(values: np.ndarray, limit: float) -> bool:
@@ -48,7 +48,7 @@ class ValueChecks:
                 if _may_exceed(values, _SUSPECT):
                     self._judge(values, leaf, path)
         rewards = fragment["rewards"]
-        if not self._is_clipped and _may_exceed(rewards, _LARGEST) and (largest := np.abs(rewards).max()) > _LARGEST:
+        if not self._is_clipped and _may_exceed(rewards, LARGEST) and (largest := np.abs(rewards).max()) > LARGEST:
             raise DataError(
                 f"The environment's reward has a size of {largest:g}, which is too large to learn from. Nothing of "
                 "this sample was kept. Scale it, or set clip_rewards."
@@ -61,7 +61,7 @@ class ValueChecks:
         bounds = np.maximum(np.maximum(np.abs(leaf.low, dtype=np.float64), np.abs(leaf.high, dtype=np.float64)), 1)
         excess = sizes / bounds
         is_ruinous = excess > (_RUINOUS_TO_STATISTICS if self._is_normalized else _RUINOUS)
-        is_ruinous |= (sizes > _LARGEST_IN_ANY_UNIT) & np.isinf(bounds) if self._is_normalized else sizes > _LARGEST
+        is_ruinous |= (sizes > LARGEST_IN_ANY_UNIT) & np.isinf(bounds) if self._is_normalized else sizes > LARGEST
         if (excess > _SUSPECT).any():
             # If all values lie there, only the bounds are wrong. One among small ones is a fault: it would swamp the
             # gradients, or widen a normaliser's statistics until the small ones all look alike.

@@ -111,7 +111,7 @@ class Column:
         places, values = self.distinct()
         if values.type == pa.float32():
             values = values.cast(pa.string()).cast(pa.float64())  # So that 9.99 is 9.99 in either precision.
-        return places, [_python_value(each) for each in values.to_pylist()]
+        return places, [python_value(each) for each in values.to_pylist()]
 
     def distinct(self) -> tuple[np.ndarray, pa.Array]:
         """`categories` as Arrow's own values, of any type."""
@@ -193,7 +193,7 @@ def _as_arrow(values: Nest) -> pa.ChunkedArray:
         except (pa.ArrowException, TypeError, OverflowError):
             values = None
         if values is None or isinstance(values.type, pa.BaseExtensionType):  # Mixed values, or ones that Arrow lacks.
-            values = _of_cells([_python_value(each) for each in given])
+            values = _of_cells([python_value(each) for each in given])
     values = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
     if values.type in (pa.string_view(), pa.binary(), pa.large_binary()):
         with contextlib.suppress(pa.ArrowInvalid):  # Bytes that are no text, such as a picture's.
@@ -208,7 +208,8 @@ def _of_cells(cells: list[RawValue]) -> pa.Array:
     return pa.array([key_of(each) or None for each in cells], pa.string())
 
 
-def _python_value(value: object) -> RawValue:
+def python_value(value: object) -> RawValue:
+    """One cell of any library's table as a plain value."""
     if type(value) is str:
         return value or None
     if value is None or type(value).__name__ in ("NAType", "NaTType"):

@@ -20,6 +20,7 @@ _BLANK = _SEPARATORS + ' "\r'
 _HEAD_BYTES = 2**20
 # As a field's metadata: its text comes from a file that has no types, and may stand for numbers.
 UNTYPED = {b"untyped": b""}
+PENDING = "reward_pending"  # A column that says which rows count, and so is read whichever others are.
 
 
 def holds_tables(place: AnyPath) -> bool:
@@ -89,7 +90,9 @@ def _read(file: AnyPath, only: set[object] | None) -> pa.Table:
 
 def _chosen(names: list[str], only: set[object] | None) -> list[str] | None:
     chosen = [name for name in names if only is not None and name in only]
-    return chosen if only and len(chosen) == len(set(chosen)) == len(only) else None
+    if not (only and len(chosen) == len(set(chosen)) == len(only)):
+        return None
+    return chosen + [name for name in names if name == PENDING and name not in only]
 
 
 def _text_field(name: str) -> pa.Field:

@@ -74,7 +74,7 @@ class NamedChecker(SpaceChecker):
     """Also takes a table for a `table_space`, and ids for an `IdSpace`."""
 
     def __call__(self, value: Nest, name: str, lead: int = 1) -> Nest:
-        if (columns := columns_of(self.space)) and _is_table(value):
+        if (columns := columns_of(self.space)) and is_table(value):
             row = {key: [each] for key, each in value.items()} if not lead and hasattr(value, "items") else value
             value = from_cells(self.space, Cells(columns, Table.of(row, name)).arrays)
             value = value if lead else nests.map_leaves(lambda leaf: leaf[0], value)
@@ -90,7 +90,7 @@ class NamedChecker(SpaceChecker):
         return super().check_leaf(value, path, leaf, name, lead)
 
 
-def _is_table(value: Nest) -> bool:
+def is_table(value: Nest) -> bool:
     """Whether `value` has columns by name, and is not already in the layout of its space."""
     if isinstance(value, Mapping):
         return CATEGORIES not in value

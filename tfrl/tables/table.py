@@ -74,6 +74,13 @@ class Table:
             return self[name].arrays()
         return values.to_numpy() if hasattr(values, "to_numpy") else values
 
+    def holds_arrays(self, name: ColumnName) -> bool:
+        """Whether a column has an array, a list or a dict in each row."""
+        first = next(iter(self.given(name)))
+        return hasattr(first := getattr(first, "as_py", lambda: first)(), "__len__") and not isinstance(
+            first, str | bytes
+        )
+
     def given(self, name: ColumnName) -> Nest:
         """A column as its table holds it."""
         if self._labels.count(name) > 1:
@@ -110,6 +117,11 @@ class Table:
                 return
         if blank.ndim:
             self.keep_rows(~blank)
+
+    def add_alias(self, alias: ColumnName, name: ColumnName) -> None:
+        """Lets the column `name` be asked for as `alias` too."""
+        self._columns[alias] = self._columns[name]
+        self._untyped |= {alias} if name in self._untyped else set()
 
     def keep_rows(self, mask: np.ndarray) -> None:
         """Leaves out the rows in which `mask` [N] is false."""

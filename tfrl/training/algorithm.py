@@ -9,9 +9,12 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import ClassVar, Self, TypeVar
 
+from gymnasium import Space
+
 from tfrl import registry
 from tfrl.config import Config, Option, merge, sizes
 from tfrl.config.resolution import with_seed
+from tfrl.datasets.validation import Spaces
 from tfrl.envs.ids import is_atari
 from tfrl.errors import ConfigError, TfrlError, reopening
 from tfrl.export.writing import write_each
@@ -20,6 +23,7 @@ from tfrl.policy import saving
 from tfrl.policy.policy import Policy
 from tfrl.runners.group import EnvRunnerGroup
 from tfrl.runners.multi_worker import agreed_seed, workers_in_scope
+from tfrl.spaces.structure import HasSpaces
 from tfrl.storage import checkpoint
 from tfrl.storage.atomic import WriteError
 from tfrl.storage.paths import PathLike, locate
@@ -32,7 +36,7 @@ from tfrl.training.multi_agent import make_trainers
 from tfrl.training.presets import preset_config
 from tfrl.training.reporting import LogFolder, ProgressReport
 from tfrl.training.trainer import Run, Trainer
-from tfrl.training.trainers import MappingFn
+from tfrl.training.trainers import MappingFn, make_policy
 
 T = TypeVar("T")
 
@@ -52,6 +56,8 @@ class Algorithm:
         env: A Gymnasium id, a callable that returns an `Env`, an `Env`, a `VectorEnv` or a `TensorEnv`; or for several
             agents, PettingZoo's.
         config: A config, or a dict of its fields.
+        observation_space: With `action_space`, takes the place of an environment, for a run that `tfrl.Live` feeds.
+        action_space: Likewise.
         **fields: Config fields, which overrule those of `config`, as in `PPO("CartPole-v1", lr=3e-4)`.
     """
 
@@ -62,7 +68,13 @@ class Algorithm:
     config: Config
 
     def __init__(
-        self, env: object = None, *, config: Config | Mapping[str, object] | None = None, **fields: object
+        self,
+        env: object = None,
+        *,
+        config: Config | Mapping[str, object] | None = None,
+        observation_space: object = None,
+        action_space: object = None,
+        **fields: object,
     ) -> None:
         if isinstance(env, Config) and config is None:
             env, config = None, env
@@ -78,6 +90,7 @@ class Algorithm:
                 self._tell_of_failures,
                 workers_in_scope(),
                 registry.names_used(type(self)),
+                _given_spaces(observation_space, action_space),
             )
             draft = self._draft(config or {}, fields if env is None else {"env": env, **fields})
             self._trainers = make_trainers(self, self.trainer_class.open(draft, self._run), self._run)
@@ -114,6 +127,10 @@ class Algorithm:
     def from_preset(cls, name: str, env: object = None, **overrides: object) -> Self:
         """An algorithm with the settings tuned for the task `name`, `total_steps` too, on that task or on `env`."""
         return cls(env, config=preset_config(cls, cls.get_default_config(), name, env, overrides), **overrides)
+
+    def build_policy(self, config: Config, spaces: HasSpaces) -> Policy:
+        """Gives the policy of a run with one agent."""
+        return make_policy(config, spaces)
 
     # What it holds.
 
@@ -190,7 +207,7 @@ class Algorithm:
         start, before = time.perf_counter(), self.env_steps
         self.steps_before_iteration = before
         self._step()
-        while self.env_steps < self._stop_at and self._is_too_short(self.env_steps - before, start):
+        while self._may_go_on() and self._is_too_short(self.env_steps - before, start):
             self._step()
         for trainer in self.trainers.values():
             trainer.end_iteration()
@@ -210,6 +227,9 @@ class Algorithm:
                 self._trainers.step()
         finally:
             self._run.steps_left = math.inf
+
+    def _may_go_on(self) -> bool:
+        return self.env_steps < self._stop_at and not self.env_runner_group.collector.is_exhausted
 
     def _is_too_short(self, steps: int, start: float) -> bool:
         """Whether an iteration that began at `start` and has sampled `steps` must go on."""
@@ -247,8 +267,8 @@ class Algorithm:
         report = ProgressReport(type(self).__name__, self.env_steps, target) if progress else None
         try:
             idle = 0
-            while (before := self.env_steps) < self._stop_at:
-                result = self.train()
+            while self._may_go_on():
+                before, result = self.env_steps, self.train()
                 idle = idle + 1 if self.env_steps == before else 0
                 if idle == _MOST_IDLE_ITERATIONS:
                     raise ConfigError("training_step samples nothing, so learn() would never end. Call train().")
@@ -373,6 +393,17 @@ class Algorithm:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _given_spaces(observation_space: object, action_space: object) -> Spaces | None:
+    if isinstance(observation_space, Space) and isinstance(action_space, Space):
+        return Spaces(observation_space, action_space)
+    if observation_space is not None or action_space is not None:
+        raise ConfigError(
+            f"observation_space and action_space must both be Gymnasium spaces, not {observation_space!r} and "
+            f"{action_space!r}."
+        )
+    return None
 
 
 def _only(by_id: Mapping[str, T], name: str) -> T:

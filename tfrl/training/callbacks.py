@@ -14,6 +14,7 @@ from tfrl import registry
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError, suggest
+from tfrl.export import saved_model
 from tfrl.metrics import Metrics, Results
 from tfrl.runners.episodes import Episode
 from tfrl.storage import checkpoint
@@ -239,7 +240,41 @@ class InfoMetrics(Callback):
                     algorithm.metrics.log_value(("info", key), info[key], window=self.window)
 
 
-_BUILT_IN = {each.__name__: each for each in (Evaluate, EarlyStopping, InfoMetrics)}
+class Export(Callback):
+    """Exports the policy now and then, each time as the next version in a folder that TF Serving watches.
+
+    Args:
+        path: The model's folder. Its versions are `path/1`, `path/2` and so on, after any that are there.
+        every: The steps between exports. Under `tfrl.Live`, a step is a decision that has been learned.
+        keep: Deletes the versions that this run has made, but for the latest so many. None: it deletes none.
+        slate_size: For a bandit, as in `export_model`.
+    """
+
+    def __init__(self, path: PathLike, every: int, *, keep: int | None = None, slate_size: int | None = None) -> None:
+        self.path, self.every = str(locate(path)), Option(None, kind=int, low=1).check(every, "every")
+        self.keep, self.slate_size = _COUNT.check(keep, "keep"), _COUNT.check(slate_size, "slate_size")
+        self._made: list[int] = []  # The versions that it may yet delete.
+
+    def on_train_result(self, algorithm: "tfrl.Algorithm", result: Results) -> None:
+        if algorithm.env_steps // self.every == algorithm.steps_before_iteration // self.every:
+            return
+        folder, options = locate(self.path), {} if self.slate_size is None else {"slate_size": self.slate_size}
+        names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
+        version = max((int(name) for name in names if name.isascii() and name.isdigit()), default=0) + 1
+        algorithm.policy.export_model(folder / str(version), **options)
+        algorithm.metrics.log_value(("export", "version"), version, reduce="max", window=1)
+        self._made += [version] if self.keep else []
+        while len(self._made) > (self.keep or 0):
+            saved_model.remove(folder / str(self._made.pop(0)))
+
+    def get_state(self) -> State:
+        return {"path": self.path, "made": list(self._made)} if self._made else {}
+
+    def set_state(self, state: State) -> None:
+        self._made = list(state["made"]) if state["path"] == self.path and self.keep else []
+
+
+_BUILT_IN = {each.__name__: each for each in (Evaluate, EarlyStopping, Export, InfoMetrics)}
 
 
 def described(attached: Mapping[str, list[object]]) -> Json:

@@ -1,5 +1,6 @@
 """The loop that DQN, DDPG, TD3 and SAC share: collect, add, draw, learn, sync."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from tfrl import spaces
 from tfrl.config import Config, merge
 from tfrl.datasets.dataset import as_dataset
 from tfrl.datasets.preload import Preload, as_fragment, capacity_for
+from tfrl.datasets.validation import Spaces
 from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.errors import CheckpointError, ConfigError
 from tfrl.graph import seeds
@@ -21,13 +23,15 @@ from tfrl.policy.policy import Policy
 from tfrl.replay import Adder, Replay
 from tfrl.replay.adders import RunAdder
 from tfrl.replay.buffer import ReplayBuffer, check_fits
+from tfrl.replay.late import LateAdder, late_adder
+from tfrl.runners.live_group import LiveCollector
 from tfrl.runners.multi_agent.sharing import PolicyShare
 from tfrl.runners.replay_kinds import replay_kind, stored_columns
 from tfrl.storage.state import Json, Large, State
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.diagnostics import ValueWatch, in_user_rewards
 from tfrl.training.off_policy_config import OffPolicyConfig
-from tfrl.training.trainer import Run, Trainer
+from tfrl.training.trainer import Run, Trainer, saved_spaces
 
 # A run of updates is cut short rather than hold more than this at once, which matters for images.
 _MAX_BYTES_IN_A_RUN = 256 * 2**20
@@ -38,12 +42,12 @@ class Pacer:
     """Each step after the first `free_steps` earns `rate` updates. A fraction of one is carried over, exactly."""
 
     def __init__(self, rate: Fraction, free_steps: int) -> None:
-        self._rate, self._free_steps = rate, free_steps
+        self._rate, self.free_steps = rate, free_steps
         self.owed = Fraction(0)
 
     def earn(self, before: int, now: int) -> None:
         """Counts the steps between two readings of a counter."""
-        self.owed += self._rate * max(now - max(before, self._free_steps), 0)
+        self.owed += self._rate * max(now - max(before, self.free_steps), 0)
 
     def pay(self, updates: int) -> None:
         self.owed = max(self.owed - updates, Fraction(0))
@@ -82,10 +86,15 @@ class ReplayTrainer(Trainer):
     @classmethod
     def open(cls, config: Config, run: Run) -> Config:
         # Replay takes the place of a data set in memory, in checkpoints and on Ray too.
-        given, config = config["data"], super().open(merge(config, found={"data": None}), run)
+        given, config = config["data"], merge(config, found={"data": None})
         if given is None:
-            return config
+            return super().open(config, run)
         run.data = data = as_dataset(given)
+        if config.env is None:
+            run.given_spaces = (
+                run.given_spaces or saved_spaces.get() or Spaces(data.observation_space, data.action_space)
+            )
+        config = super().open(config, run)
         path = given if isinstance(given, str) else None
         return merge(config, found={"data": path, "replay_capacity": capacity_for(data, config)})
 
@@ -146,6 +155,27 @@ class OffPolicyTrainer(ReplayTrainer):
         """Gives what turns fragments into rows. By default it sums n-step returns, or gathers episodes."""
         return self._kind.adder()
 
+    @contextlib.contextmanager
+    def fed_by(self, source: LiveCollector) -> Iterator[None]:
+        usual, late = self.adder, late_adder(self.build_adder(), source.patience)
+        self._add(usual.flush())
+        with super().fed_by(source):
+            self.adder = late
+            try:
+                yield
+            finally:
+                self.adder = usual
+
+    @property
+    def has_data(self) -> bool:
+        """Whether replay has had a data set, in this run or before it was resumed."""
+        return bool(self._preload.get_state())
+
+    def learn_from_the_start(self) -> None:
+        """Lets the first steps earn updates too, unless somebody chose `learning_starts`."""
+        if self.config.learning_starts == self.config.options["learning_starts"].default:
+            self._pacer.free_steps = 0
+
     def step(self) -> None:
         """Collects a fragment, adds it to replay, makes the updates that its steps have earned, and syncs."""
         config, group, before = self.config, self.env_runner_group, self.env_steps
@@ -182,6 +212,8 @@ class OffPolicyTrainer(ReplayTrainer):
             state["replay_class"] = type(self.replay).__name__  # Nothing else can read its arrays.
         if isinstance(self.adder, RunAdder):
             state["next_serial"] = self.adder.next_serial  # So that no later episode is taken for an earlier one.
+        if isinstance(self.adder, LateAdder):
+            state["held"] = self.adder.get_state()
         # Rows that still wait for later steps are saved as they stand: a resumed run starts new episodes.
         if (waiting := self.adder.waiting()) is not None:
             tail = ReplayBuffer(len(waiting["rewards"]), seed=0)
@@ -197,6 +229,8 @@ class OffPolicyTrainer(ReplayTrainer):
         self.adder.flush()
         if isinstance(self.adder, RunAdder):
             self.adder.next_serial = state.get("next_serial", 0)
+        if isinstance(self.adder, LateAdder):
+            self.adder.set_state(state["held"])
         if "replay" not in state:  # The caller wants an empty one.
             return
         self.replay.set_state(state["replay"])

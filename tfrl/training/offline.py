@@ -1,7 +1,6 @@
 """The loop that BC, IQL, TD3+BC and CQL share: draw from a data set, and learn. A step is an update."""
 
 import contextlib
-import contextvars
 import functools
 import os
 import warnings
@@ -12,6 +11,7 @@ from tfrl import spaces
 from tfrl.codec.features import features_of, seen_space
 from tfrl.config import Config, merge, option
 from tfrl.datasets.dataset import Dataset, as_dataset, parse_data, saved_form
+from tfrl.datasets.growing import GrowingSource
 from tfrl.datasets.source import DataSource
 from tfrl.datasets.validation import Spaces
 from tfrl.envs.making import make_envs, refuse_running_statistics
@@ -19,27 +19,18 @@ from tfrl.errors import CheckpointError, ConfigError
 from tfrl.metrics import Metrics
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector
+from tfrl.runners.live_group import LiveCollector
+from tfrl.spaces.structure import HasSpaces
 from tfrl.storage.state import State
 from tfrl.training.algorithm import Algorithm
-from tfrl.training.callbacks import Callback, Evaluate, listens
+from tfrl.training.callbacks import Callback, listens
 from tfrl.training.diagnostics import ValueWatch, in_user_rewards
-from tfrl.training.trainer import Run, Trainer
+from tfrl.training.trainer import Run, Trainer, check_given_spaces, saved_spaces
 
 _OF_SAMPLING = (
     *("num_envs", "rollout_fragment_length", "gym_env_vectorize_mode", "num_env_runners", "ray_address"),
     *("sample_timeout_s", "max_num_env_runner_restarts", "metrics_num_episodes_for_smoothing"),
 )
-_saved_spaces: contextvars.ContextVar[Spaces | None] = contextvars.ContextVar("saved_spaces", default=None)
-
-
-@contextlib.contextmanager
-def keeping_spaces(saved: Spaces) -> Iterator[None]:
-    """An algorithm that is made inside has these spaces, whichever of data and environment first gave them."""
-    token = _saved_spaces.set(saved)
-    try:
-        yield
-    finally:
-        _saved_spaces.reset(token)
 
 
 class OfflineConfig(Config, soft_defaults=True):
@@ -86,21 +77,29 @@ class OfflineTrainer(Trainer):
         if policy.is_recurrent and "n_step" in self.config:
             raise ConfigError(f"{run.name} learns from single transitions, so it takes no recurrent model.")
         policy.parts.clock.release()  # It then counts each update, also inside a run of them.
-        self.source = DataSource(policy, cast(Dataset, run.data), self.config)
+        self._logged = None if run.data is None else DataSource(policy, cast(Dataset, run.data), self.config)
+        self._live: GrowingSource | None = None
         self._value_watch = ValueWatch(self.config.gamma, policy.codec.reward_normalizer)
         self._iteration_began = 0
 
     @classmethod
     def open(cls, config: Config, run: Run) -> Config:
         """Reads the data, and settles the spaces from it, from the environment or from a checkpoint."""
-        if (given := config["data"]) is None:
+        stated, whose = saved_spaces.get(), "the saved policy"
+        if run.given_spaces is not None:
+            stated, whose = run.given_spaces, "the algorithm"
+        if (given := config["data"]) is None and (stated is None or config.env is not None):
             is_data = isinstance(config.env, Dataset | os.PathLike | Mapping)
             hint = " Its first argument is an environment." if is_data else ""
             raise ConfigError(f"{run.name} needs data, as in {run.name}(data=path_or_dataset).{hint}")
-        data, stated, whose = as_dataset(given), _saved_spaces.get(), "the saved policy"
+        if given is None:  # It can only learn live.
+            run.spaces = cast(Spaces, stated)
+            return cls._with_found(config, run, None)
+        data = as_dataset(given)
         if config.env is not None:
             with contextlib.closing(make_envs(config, 1, False)) as envs:
                 refuse_running_statistics(envs)
+            check_given_spaces(run, cast(HasSpaces, envs))
             if stated is None:
                 stated, whose = Spaces(envs.observation_space, envs.action_space), "the environment"
             elif name := spaces.misfit(stated, envs):
@@ -110,8 +109,12 @@ class OfflineTrainer(Trainer):
         run.data = run.spaces = data = data if stated is None else data.fitted_to(*stated, whose)
         for doubt in data.doubts_about_spaces():
             warnings.warn(doubt, stacklevel=3)
-        found = {"data": saved_form(given)}
-        features = features_of(seen_space(data.observation_space, config.model), config.model)
+        return cls._with_found(config, run, saved_form(given))
+
+    @classmethod
+    def _with_found(cls, config: Config, run: Run, data: object) -> Config:
+        found = {"data": data}
+        features = features_of(seen_space(run.spaces.observation_space, config.model), config.model)
         if "normalize_observations" not in config.given_fields and not any(each.is_normalizable for each in features):
             found["normalize_observations"] = False
         return merge(config, found=found)
@@ -119,12 +122,30 @@ class OfflineTrainer(Trainer):
     def build_collector(self) -> Collector:
         return Collector()
 
+    @property
+    def source(self) -> DataSource | GrowingSource:
+        """What it draws from."""
+        if (source := self._logged if self._live is None else self._live) is None:
+            raise ConfigError(f"{self.run.name} has no data to learn from. Give it data=, or give it to tfrl.Live.")
+        return source
+
+    @contextlib.contextmanager
+    def fed_by(self, source: LiveCollector) -> Iterator[None]:
+        with super().fed_by(source):
+            self._live = GrowingSource(self.policy, self._logged, self.env_runner_group, source)
+            try:
+                yield
+            finally:
+                self._live = None
+
     def step(self) -> None:
         """Makes one run of updates, in one compiled call."""
         config, done = self.config, self.env_steps
         left = min(self._iteration_began + config.min_sample_timesteps_per_reporting - done, self.run.steps_left)
         with self.metrics.log_time(("timers", "sample")):
             rows, count = self.source.next_run(done, max(int(left), 1))
+        if not count:
+            return
         clock = int(self.policy.timestep)
         try:
             with self.metrics.log_time(("timers", "learn")):
@@ -145,9 +166,8 @@ class OfflineTrainer(Trainer):
         self._value_watch.check(self.metrics.peek("learners"), len(self.source))
 
     def check_callbacks(self, callbacks: list[Callback]) -> None:
-        for each in callbacks:
-            if isinstance(each, Evaluate) and self.config.env is None:
-                raise ConfigError(f"Evaluate needs an environment, as in {self.run.name}(env, data=...).")
+        super().check_callbacks(callbacks)
+        for each in callbacks if self._live is None else ():
             for event in filter(functools.partial(listens, each), ("on_sample", "on_episode_end")):
                 raise ConfigError(
                     f"{type(each).__name__}.{event} would never be called, since nothing is sampled. To change "
@@ -155,16 +175,24 @@ class OfflineTrainer(Trainer):
                 )
 
     def get_state(self) -> State:
-        source = self.source
-        own = {"data_digest": source.digest, "draws": source.draws.get_state(), "stream": source.buffer.get_state()}
-        return super().get_state() | own
+        state, logged = super().get_state(), self._logged
+        if logged is not None:
+            state |= {"data_digest": logged.digest, "draws": logged.draws.get_state()}
+            state["stream"] = logged.buffer.get_state()
+        return state if self._live is None else state | self._live.get_state()
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
         self._iteration_began = self.env_steps
-        self.source.draws.set_state(state["draws"])
-        self.source.buffer.set_state(state.get("stream"))
-        if state["data_digest"] != self.source.digest:
+        if self._live is not None:
+            self._live.set_state(state)
+        if self._logged is None:
+            if "data_digest" in state:
+                raise CheckpointError("The saved run has learned from data, which it does not hold. Pass data= again.")
+            return
+        self._logged.draws.set_state(state.get("draws", {}))
+        self._logged.buffer.set_state(state.get("stream"))
+        if state.get("data_digest") != self._logged.digest:
             message = "This run goes on with other data than it was saved with. Its normalisers stay as they were."
             warnings.warn(message, stacklevel=2)
 

@@ -1,15 +1,17 @@
 """`Trainer`: one policy's share of a run. It collects experience for that policy, and has it learn."""
 
 import contextlib
+import contextvars
 import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import ClassVar, cast
 
-from tfrl import registry
+from tfrl import registry, spaces
 from tfrl.config import Config, merge
 from tfrl.config.sections import DEFAULT_ID
 from tfrl.datasets.dataset import parse_data
+from tfrl.datasets.validation import Spaces
 from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs_with_any_mask, refuse_running_statistics
 from tfrl.envs.multi_agent import MultiAgentEnvs
 from tfrl.envs.stepping import Envs
@@ -21,12 +23,25 @@ from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector, env_seed
 from tfrl.runners.episodes import SamplingLog
 from tfrl.runners.group import EnvRunnerGroup, local_collector
+from tfrl.runners.live_group import LiveCollector
 from tfrl.runners.multi_agent.sharing import PolicyShare
 from tfrl.runners.multi_worker import MultiWorkerCollector
 from tfrl.spaces.structure import HasSpaces
 from tfrl.storage.state import State
-from tfrl.training.callbacks import Callback
+from tfrl.training.callbacks import Callback, Evaluate
 from tfrl.training.diagnostics import StuckWatch, warn_of_unbounded_actions
+
+saved_spaces = contextvars.ContextVar[Spaces | None]("saved_spaces", default=None)
+
+
+@contextlib.contextmanager
+def keeping_spaces(saved: Spaces) -> Iterator[None]:
+    """An algorithm that is made inside has these spaces, unless it samples from an environment."""
+    token = saved_spaces.set(saved)
+    try:
+        yield
+    finally:
+        saved_spaces.reset(token)
 
 
 @dataclasses.dataclass
@@ -38,6 +53,7 @@ class Run:
     on_worker_failures: Callable[[list[object], list[object]], None]
     workers: Replicas | None  # Those of a `MultiWorkerMirroredStrategy`.
     calls: Collection[str] = ()  # The names that a user's algorithm uses, of which some may be a policy's methods.
+    given_spaces: Spaces | None = None  # The algorithm's `observation_space` and `action_space`.
     steps_left: float = math.inf  # Until `learn` returns, when the present training step began.
     # `Trainer.open` sets these:
     spaces: HasSpaces = dataclasses.field(init=False)
@@ -77,9 +93,9 @@ class Trainer:
     @classmethod
     def open(cls, config: Config, run: Run) -> Config:
         """Makes the run's environments, before there is a policy. Gives the draft `config` with what they showed."""
-        if config.env is None:
-            raise ConfigError(f'{run.name} needs an environment, as in {run.name}("CartPole-v1").')
         cls._check_data(config, run)
+        if config.env is None:
+            return cls._open_without_env(config, run)
         if (fixed := fixed_num_envs(config.env)) is not None:
             if config.num_env_runners:
                 raise ConfigError("Remote runners make their own environments: pass an id or a callable.")
@@ -91,7 +107,22 @@ class Trainer:
         run.resources.callback(envs.close)
         run.envs, run.spaces = envs, cast(HasSpaces, envs)
         refuse_running_statistics(envs)
+        check_given_spaces(run, run.spaces)
         return config if envs.num_envs == count else _with_num_envs(config, envs.num_envs)  # It gave a VectorEnv.
+
+    @classmethod
+    def _open_without_env(cls, config: Config, run: Run) -> Config:
+        if (stated := run.given_spaces or saved_spaces.get()) is None:
+            raise ConfigError(
+                f'{run.name} needs an environment, as in {run.name}("CartPole-v1"), or else observation_space and '
+                "action_space."
+            )
+        if config.num_env_runners or run.workers is not None:
+            raise ConfigError(f"{run.name} needs an environment for its runners or workers to sample from.")
+        for name in filter(config.get, ("env_config", "action_mask_from_info")):
+            raise ConfigError(f"{name} needs an environment, and none is given.")
+        run.spaces = stated
+        return config
 
     @classmethod
     def _check_data(cls, config: Config, run: Run) -> None:
@@ -104,6 +135,8 @@ class Trainer:
         `__init__` calls it, once `policy` and `config` are set. An override takes the place of runners on Ray too.
         """
         config, envs = self.config, cast(Envs | TensorEnvs, self.run.envs)
+        if config.env is None:
+            return Collector()
         if self.run.workers is not None:
             return MultiWorkerCollector(self.policy, envs, self.run.workers)
         if not config.num_env_runners:
@@ -116,6 +149,18 @@ class Trainer:
         kind = StreamingCollector if config.get("max_policy_lag") else RayCollector
         make_each = EnvRecipe(config).collector
         return kind({DEFAULT_ID: self.policy}, make_each, config, self.metrics, self.run.on_worker_failures)
+
+    @contextlib.contextmanager
+    def fed_by(self, source: LiveCollector) -> Iterator[None]:
+        """Inside, `step` learns from a live system's decisions. Subclasses that can do so extend this."""
+        usual, window = self.env_runner_group, self.config.get("metrics_num_episodes_for_smoothing", 100)
+        self.env_runner_group = live = source.group(self.policy, self.metrics, SamplingLog(self.metrics, window))
+        live.log.set_state(usual.log.get_state())
+        try:
+            yield
+        finally:
+            usual.log.set_state(live.log.get_state())
+            self.env_runner_group = usual
 
     @property
     def env_steps(self) -> int:
@@ -141,6 +186,8 @@ class Trainer:
 
     def check_callbacks(self, callbacks: list[Callback]) -> None:
         """Says before training which of them could never work."""
+        if self.config.env is None and any(isinstance(each, Evaluate) for each in callbacks):
+            raise ConfigError(f"Evaluate needs an environment, as the first argument of {self.run.name}.")
 
     def get_state(self) -> State:
         """Gives all that a checkpoint must hold of the trainer, beside its policy. Extend it through `super()`."""
@@ -150,6 +197,13 @@ class Trainer:
         """Takes that back, once the policy has its own state."""
         self.env_runner_group.log.set_state(state)
         self.env_runner_group.collector.set_state(state["collector"])
+
+
+def check_given_spaces(run: Run, of_env: HasSpaces) -> None:
+    """Raises if an algorithm was given an environment, and also other spaces than it has."""
+    for name, given in run.given_spaces._asdict().items() if run.given_spaces else ():
+        if not spaces.same(given, getattr(of_env, name)):
+            raise ConfigError(f"{name} is {given}, but the environment's is {getattr(of_env, name)}. Leave it out.")
 
 
 def _with_num_envs(config: Config, count: int) -> Config:

@@ -45,7 +45,7 @@ class Trainers:
         for name in filter(draft.get, ("policies", "policy_mapping_fn", "policies_to_train", "centralized_critic")):
             raise ConfigError(_FOR_SEVERAL.format(name))
         algorithm, config = self._algorithm, resolve(draft)
-        self.policies[DEFAULT_ID] = policy = make_policy(config, self._run.spaces)
+        self.policies[DEFAULT_ID] = policy = algorithm.build_policy(config, self._run.spaces)
         self.by_id[DEFAULT_ID] = algorithm.trainer_class(policy, algorithm.metrics, self._run)
         self._evaluator = Evaluator(
             policy,

@@ -1,0 +1,168 @@
+"""A bandit behind a `Live`: tables, catalogues, slates, new arms, and decisions that an export made."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+from live_support import CHOICE, OBS, Clock, plain_bandit, shop, shop_log
+
+import tfrl
+from tfrl import Live
+from tfrl.callbacks import Export
+
+pytestmark = pytest.mark.filterwarnings("error:The batch's infos")
+ITEMS = pd.DataFrame({"item": ["bag", "hat", "scarf"], "kind": ["hand", "head", "neck"], "price": [60, 20, 15]})
+USER = {"country": "de", "age": 30}
+
+
+def test_it_learns_what_one_batch_of_the_final_rewards_would_teach(tmp_path):
+    rng = np.random.default_rng(0)
+    contexts, rewards = rng.normal(size=(200, 2)).astype(np.float32), rng.normal(size=200)
+    with Live(bandit := plain_bandit(), tmp_path) as live:
+        decisions = [live.act(each) for each in contexts]
+        for count, row in enumerate(rng.permutation(200)):
+            live.reward(decisions[row].id, 99.0)
+            live.reward(decisions[row].id, rewards[row])
+            if count % 37 == 0:
+                live.learn()
+        assert live.learn()["num_learned_lifetime"] == 200 and live.policy is bandit
+    batch = {"obs": contexts, "actions": [each.action for each in decisions], "rewards": rewards}
+    (reference := plain_bandit()).learn_on_batch(batch | {"infos": {"regret": np.zeros(200)}})
+    np.testing.assert_allclose(bandit.scores(contexts), reference.scores(contexts), atol=1e-9)
+
+
+def test_propensities_are_those_of_the_policy_as_it_was(tmp_path):
+    with Live(bandit := shop(), tmp_path) as live:
+        for _ in range(2):
+            probs = dict(zip(bandit.arm_ids(), bandit.action_probabilities([USER])[0], strict=True))
+            decisions = [live.act(USER) for _ in range(400)]
+            assert all(each.action_prob == pytest.approx(probs[each.action], rel=1e-5) for each in decisions)
+            assert np.mean([each.action == "hat" for each in decisions]) == pytest.approx(probs["hat"], abs=0.08)
+            live.reward([each.id for each in decisions], [each.action == "bag" for each in decisions])
+            live.learn()
+
+
+def test_an_algorithm_from_spaces_alone(tmp_path):
+    with Live(tfrl.LinTS(observation_space=OBS, action_space=CHOICE), tmp_path) as live:
+        live.reward(live.act([1, 2]).id, 1)
+        assert live.learn()["num_learned_lifetime"] == 1
+    with Live(tfrl.load(tmp_path / "checkpoint"), tmp_path) as live:
+        assert live.learn()["num_learned_lifetime"] == 1
+
+
+@pytest.mark.parametrize("catalogue", [None, ITEMS], ids=["arms", "catalogue"])
+def test_changed_arms_take_effect_at_once_and_survive_a_kill(tmp_path, catalogue):
+    live = Live(bandit := shop(catalogue, probability_floor=0.2), tmp_path)
+    if catalogue is None:
+        bandit.add_arm("cap")
+    else:
+        bandit.add_items({"item": ["cap"], "kind": ["head"], "price": [18]})
+    bandit.remove_arm("hat")
+    decisions = [live.act(USER) for _ in range(60)]
+    assert {each.action for each in decisions} == {"bag", "cap", "scarf"}
+    live.reward([each.id for each in decisions], np.ones(60))
+    live._resources.close()  # As a kill would, with no last checkpoint.
+    with Live(shop(catalogue, probability_floor=0.2), tmp_path) as live:
+        assert live.learn()["num_learned_lifetime"] == 60
+        assert {live.act(USER).action for _ in range(60)} == {"bag", "cap", "scarf"}
+
+
+def test_a_bandit_with_other_arms_or_features_is_refused_and_left_as_it_was(tmp_path):
+    Live(shop(), tmp_path).close()
+    (grown := shop()).add_arm("cap")
+    with pytest.raises(tfrl.CheckpointError, match="has the arm 'cap'"):
+        Live(grown, tmp_path)
+    assert "cap" in grown.arm_ids()
+    with pytest.raises(tfrl.CheckpointError, match="takes .'age'"):
+        Live(tfrl.BanditTFPolicy.from_logs(shop_log(), ["age"], "item", "click"), tmp_path)
+
+
+def test_slates_are_learned_slot_by_slot(tmp_path):
+    fixed = {"model": {"lambda_": 1.0}}
+    with Live(bandit := shop(**fixed), tmp_path, 5, 0.25, clock := Clock()) as live:
+        pair, short, single = live.act(USER, slate_size=2), live.act(USER, slate_size=4), live.act(USER)
+        assert short.action[3] == "" and short.action_prob[3] == 0
+        with pytest.raises(tfrl.DataError, match="each of its 2 slots"):
+            live.reward(pair.id, 1.0)
+        with pytest.raises(tfrl.DataError, match="one number"):
+            live.reward(single.id, [1.0, 0.0])
+        live.reward(pair.id, [1, 0])
+        clock.now += 5
+        assert live.learn()["num_learned_lifetime"] == 3
+        log = live.log()
+    assert log["slot"].tolist() == [0, 1, 0, 1, 2, 0] and log["click"].tolist() == [1, 0, 0.25, 0.25, 0.25, 0.25]
+    assert log["item"].tolist() == [*pair.action, *short.action[:3], single.action]
+    (reference := shop(**fixed)).learn_on_batch(log)
+    np.testing.assert_allclose(bandit.scores([USER]), reference.scores([USER]), atol=1e-9)
+
+
+def test_candidates_that_vary(tmp_path):
+    def make():
+        space = spaces.Dict({"item": spaces.Box(-1, 1, (3, 2)), "user": spaces.Box(-1, 1, (1,))})
+        return tfrl.BanditTFPolicy(space, spaces.Discrete(3), {"model": {"lambda_": 1.0}, "seed": 0})
+
+    rng = np.random.default_rng(0)
+    requests = [{"user": rng.random(1), "item": rng.random((rng.integers(1, 6), 2))} for _ in range(40)]
+    with Live(bandit := make(), tmp_path) as live:
+        decisions = [live.act(each) for each in requests]
+        live.reward([each.id for each in decisions], rewards := rng.random(40))
+        live.learn()
+        assert tfrl.ope.estimate(make(), live.log()).effective_sample_size > 1
+    batch = {"obs": requests, "actions": [each.action for each in decisions], "rewards": rewards}
+    (reference := make()).learn_on_batch(batch | {"infos": {"regret": np.zeros(40)}})
+    np.testing.assert_allclose(bandit.scores(requests[:1]), reference.scores(requests[:1]), atol=1e-9)
+
+
+def test_a_column_that_goes_missing_does_not_block_learning(tmp_path):
+    with Live(shop(), tmp_path) as live:
+        ids = live.record([{"country": None, "age": None}] * 150, ["hat"] * 150)
+        live.reward(ids, np.zeros(150))
+        assert live.learn()["num_learned_lifetime"] == 150
+
+
+@pytest.mark.medium
+def test_the_way_round_through_an_export(tmp_path):
+    export = Export(tmp_path / "model", every=50, keep=2)
+    with Live(bandit := shop(), tmp_path / "live", callbacks=export) as live:
+        bandit.export_model(tmp_path / "model" / "1")
+        for day in range(3):
+            latest = max((tmp_path / "model").iterdir(), key=lambda each: int(each.name))
+            asked = {"obs_country": ["de", "xx"] * 25, "obs_age": np.full(50, 30.0)}
+            served = tf.saved_model.load(str(latest)).signatures["explore"](
+                **{k: tf.constant(v) for k, v in asked.items()}
+            )
+            table = pd.DataFrame(asked | {name: served[name].numpy() for name in ("actions", "action_prob")})
+            table["request"] = ids = [f"{day}/{row}" for row in range(50)]
+            assert live.record(table, id="request") == live.record(table, id="request") == ids
+            live.reward(table["request"], table["actions"] == b"bag")
+            assert live.learn()["export"]["version"] == day + 2
+        log = live.log()
+    assert sorted(each.name for each in (tmp_path / "model").iterdir()) == ["1", "3", "4"]
+    assert len(log) == 150 and log["country"][:2].tolist() == ["de", "xx"]
+    np.testing.assert_allclose(log["prob"][100:], table["action_prob"])
+    scores = tf.saved_model.load(str(tmp_path / "model/4")).signatures["scores"](obs_country=["de"], obs_age=[30.0])
+    np.testing.assert_allclose(scores["scores"], bandit.scores([USER]), rtol=1e-5)
+
+
+def test_a_table_is_recorded_whole_or_not_at_all(tmp_path):
+    table = shop_log(5).assign(id=[7, 8, 9, 10, 11])
+    with Live(shop(ITEMS), tmp_path) as live:
+        with pytest.raises(tfrl.DataError, match="Row 3 .*'cap' is not in the catalogue"):
+            live.record(table.assign(item=["hat", "hat", "hat", "cap", "hat"]))
+        assert live.log().empty
+        table.to_csv(tmp_path / "made.csv")
+        assert live.record(tmp_path / "made.csv") == [7, 8, 9, 10, 11]
+        with pytest.raises(tfrl.DataError, match="id 7 is already that of another"):
+            live.record(USER | {"age": 1}, "hat", id=7)
+        log = live.log()
+    pd.testing.assert_frame_equal(
+        log[["id", "item", "age", "prob"]], table[["id", "item", "age", "prob"]], check_dtype=False
+    )
+
+
+def test_a_recorded_id_may_be_a_new_arm(tmp_path):
+    with Live(bandit := shop(), tmp_path) as live:
+        live.reward(live.record(USER, "cap", action_prob=0.5), 1)
+        live.learn()
+        assert "cap" in bandit.arm_ids() and "cap" in live.act(USER, slate_size=4).action

@@ -1,0 +1,1 @@
+"""Learning from a system that calls you."""

@@ -1,0 +1,416 @@
+"""`Live`: acts for a system that calls it, keeps each decision, and learns from them as their rewards come."""
+
+import contextlib
+import math
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Self, cast
+
+import numpy as np
+
+from tfrl import nests
+from tfrl.bandits.bandit import Bandit
+from tfrl.bandits.locking import Turns
+from tfrl.config import Option
+from tfrl.errors import CheckpointError, ConfigError, DataError, TfrlError, import_extra
+from tfrl.live import learners
+from tfrl.live.arguments import checked_id, checked_reward, is_several
+from tfrl.live.collectors import BanditCollector, JournalCollector
+from tfrl.live.journal import FILE, Ending, Entry, Id, Journal
+from tfrl.live.log_table import log_columns
+from tfrl.live.recorded import Made, RecordedTable, is_batch
+from tfrl.live.serving import BanditServer, Choice, PolicyServer, Server
+from tfrl.metrics import Results
+from tfrl.nests import Columns, Nest
+from tfrl.policy.policy import Policy
+from tfrl.runners.live_group import LiveCollector
+from tfrl.storage import checkpoint
+from tfrl.storage.atomic import WriteError
+from tfrl.storage.paths import PathLike, locate
+from tfrl.training.algorithm import Algorithm
+from tfrl.training.callbacks import Callback
+
+if TYPE_CHECKING:
+    import pandas
+
+_DAY = 86_400.0
+_SECONDS = Option(None, kind=float | None, low=0)
+# A checkpoint is saved once relearning what it lacks would take this many times as long as saving it does.
+_WORK_FOR_A_SAVE, _LEAST_WORK_S = 20, 2.0
+
+
+class Decision(NamedTuple):
+    """What `Live.act` gives."""
+
+    id: str  # For `Live.reward`.
+    action: Nest  # In the environment's terms. For a slate, a list of arms.
+    action_prob: float | list[float] | None  # With which it was drawn. None for a continuous action.
+
+
+class Live:
+    """Learns from a system that calls it, whose rewards come late and in any order. Any thread may call any method.
+
+    A decision is in the folder's journal before `act` returns, and a reward before `reward` does. Opening the folder
+    again, with a learner that is made the same way, resumes. After any kill, each decision is learned exactly once.
+
+    Args:
+        learner: An off-policy or offline algorithm, or a bandit.
+        folder: A local folder, for the journal and a checkpoint.
+        wait: None: a decision is due once it has its reward. Otherwise all are due only so many seconds after they
+            were made, which suits rewards that may never come, such as clicks.
+        default_reward: What a decision has earned if `wait` passes and no reward has come.
+        clock: Gives the time in seconds.
+        episode_timeout: Seconds without a decision after which an episode is cut off. By default 35 days.
+        callbacks: They run in each `learn`, after those of the learner's config.
+    """
+
+    def __init__(
+        self,
+        learner: Algorithm | Policy,
+        folder: PathLike,
+        wait: float | None = None,
+        default_reward: float = 0.0,
+        clock: Callable[[], float] = time.time,
+        *,
+        episode_timeout: float = 35 * _DAY,
+        callbacks: Callback | Iterable[Callback] = (),
+    ) -> None:
+        learners.check_learner(learner)
+        self._wait, self._clock, self._callbacks = _SECONDS.check(wait, "wait"), clock, _listed(callbacks)
+        self._timeout = Option(None, kind=float, above=0).check(episode_timeout, "episode_timeout")
+        self._default_reward = Option(None, kind=float, low=-1e18, high=1e18).check(default_reward, "default_reward")
+        if self._wait is None and self._default_reward:
+            raise ConfigError("default_reward needs wait, the seconds after which a decision has earned it.")
+        self._folder, self._learning, self._pid = _made(folder), Turns(), os.getpid()
+        self._unsaved_s = self._save_s = self._began = 0.0
+        self._now()
+        with contextlib.ExitStack() as resources:
+            self._open(learner, resources)
+            self._resources: contextlib.ExitStack | None = resources.pop_all()
+
+    def _open(self, learner: Algorithm | Policy, resources: contextlib.ExitStack) -> None:
+        is_resuming = (self._checkpoint / checkpoint.MANIFEST).is_file()
+        if is_resuming and not (self._folder / FILE).is_file():
+            raise CheckpointError(f"{self._folder} has a checkpoint and no {FILE}, so it is left alone.")
+        if isinstance(learner, Algorithm) and isinstance(learner.env_runner_group.collector, LiveCollector):
+            raise ConfigError(f"Another Live has this {type(learner).__name__} open. Close that one first.")
+        self._journal = journal = resources.enter_context(contextlib.closing(Journal(self._folder, self._wait)))
+        if journal.num_decisions and not is_resuming:
+            raise CheckpointError(f"{self._folder} has a journal, but the checkpoint that goes with it is missing.")
+        if isinstance(learner, Bandit):
+            learner = resources.enter_context(learners.LiveBandit(learner))
+        assert isinstance(learner, Algorithm)
+        self._algorithm, policy = learner, learner.policy
+        kind = BanditCollector if isinstance(policy, Bandit) else JournalCollector
+        self._collector = kind(journal, learner.metrics, self._default_reward, self._timeout)
+        resources.enter_context(learner.trainer.fed_by(self._collector))
+        learner.trainer.check_callbacks(self._callbacks)
+        if is_resuming:
+            learners.resume(learner, self._checkpoint, is_opening=True)
+        learners.start_from_data(learner)
+        if isinstance(policy, Bandit):
+            policy.expect_no_regret()
+            self._server: Server = BanditServer(policy, journal.num_decisions)
+        else:
+            self._server = PolicyServer(policy, journal.num_decisions)
+        self._publisher = _AfterIteration(self._after_iteration)
+        if not is_resuming:
+            self._save()
+
+    @property
+    def policy(self) -> Policy:
+        """The policy that learns. Decisions are made by a copy, which gets its weights after each iteration."""
+        return self._algorithm.policy
+
+    @property
+    def _checkpoint(self) -> Path:
+        return self._folder / "checkpoint"
+
+    # Decisions.
+
+    def act(
+        self, obs: Nest, *, episode: Id | None = None, explore: bool = True, slate_size: int | None = None
+    ) -> Decision:
+        """Chooses an action, and writes it to the journal.
+
+        Args:
+            obs: One observation. For a policy that learned from a table, one row as a dict.
+            episode: Text or a whole number that names the episode, such as a store. A bandit has none.
+            explore: Whether to explore. A log of greedy decisions says nothing about other actions.
+            slate_size: For a bandit, chooses a slate of so many arms.
+        """
+        server = self._ready_server()
+        name, request = self._episode_name(episode), server.request(obs)
+        id = f"{time.time_ns():x}-{secrets.token_hex(4)}"  # Rising, so that the index grows at its end.
+        with self._journal.transaction():
+            choice = self._add(id, name, lambda before: server.decide(request, before, bool(explore), slate_size))
+        return Decision(id, choice.action, choice.action_prob)
+
+    def record(
+        self,
+        obs: Nest,
+        action: Nest = None,
+        *,
+        episode: Nest = None,
+        action_prob: Nest = None,
+        id: Nest = None,
+        time: Nest = None,
+    ) -> Id | list[Id]:
+        """Writes a decision that was made elsewhere to the journal, or a table of them: all, or after an error none.
+
+        For a table, each other argument names a column or has a value for each row. By default it is the column of
+        its own name, or the one that an export or `from_logs` has for it.
+
+        Args:
+            obs: One observation, a batch of them, or a table.
+            action: What was chosen.
+            episode: As for `act`.
+            action_prob: The probability with which it was chosen, if that is known.
+            id: Your own id for it, text or a whole number. A decision that comes again under its id counts once.
+            time: For a table, what puts each episode's rows in order. Without it they must be in order.
+
+        Returns:
+            The id, or a list with each row's.
+        """
+        server = self._ready_server()
+        if has_rows := is_batch(server, obs, action):
+            made, order = RecordedTable(server, obs, action).read(action_prob, episode, id, time)
+        elif time is not None:
+            raise ConfigError("time puts the rows of a table in order. One decision follows those that came before it.")
+        else:
+            own_id = None if id is None else checked_id(id, "id")
+            made, order = [Made(server.request(obs), action, action_prob, episode, own_id)], np.arange(1)
+        ids = [secrets.token_urlsafe(16) if each.id is None else each.id for each in made]
+        with self._journal.transaction():
+            for row in order.tolist():
+                try:
+                    self._record(ids[row], made[row])
+                except DataError as error:
+                    raise DataError(f"Row {row} is refused. {error}") if has_rows else error from None
+        return ids if has_rows else ids[0]
+
+    def _record(self, id: Id, made: Made) -> None:
+        def choice(before: Columns | None) -> Choice:
+            return self._server.recorded(made.request, before, made.action, made.action_prob)
+
+        name = self._episode_name(made.episode)
+        if (earlier := self._journal.find(id)) is None:
+            self._add(id, name, choice)
+        elif earlier.episode_name != name or not self._server.is_same(
+            choice(None), earlier.given, self._arrays(earlier)
+        ):
+            raise DataError(f"The id {id!r:.80} is already that of another decision.")
+
+    def _add(self, id: Id, name: Id | None, choose: Callable[[Columns | None], Choice]) -> Choice:
+        now, last = self._now(), None if name is None else self._journal.last_of(name)
+        if last is not None and (last.ending or now - last.time > self._timeout):
+            last = None
+        choice = choose(last and self._arrays(last))
+        self._journal.add(id, now, name, last, choice.arrays, choice.given)
+        return choice
+
+    def reward(self, id: Nest, reward: Nest) -> None:
+        """Writes a decision's reward to the journal. It replaces an earlier one, until the decision is learned.
+
+        Args:
+            id: The decision's id, or a list or a column of them. Of those, all are written or none.
+            reward: What it earned, or what each did. A slate's is a list, with a number for each slot.
+        """
+        self._check_open()
+        if not is_several(id):
+            id, reward = [id], [reward]
+        elif not is_several(reward) or len(reward) != len(id):
+            raise DataError(f"There are {len(id)} ids, so reward needs as many values, not {reward!r:.60}.")
+        pairs = [(checked_id(one, "id"), checked_reward(its)) for one, its in zip(id, reward, strict=True)]
+        with self._journal.transaction():
+            for one, its in pairs:
+                if (entry := self._journal.find(one)) is None:
+                    other = str(one) if isinstance(one, int) else int(one) if one.isdecimal() and len(one) < 19 else one
+                    hint = f" One has the id {other!r}." if self._journal.find(other) else " It may have been pruned."
+                    raise DataError(f"No decision has the id {one!r:.80}.{hint}")
+                if np.shape(its) != (shape := self._server.reward_shape(entry.given)):
+                    wanted = f"a list with a number for each of its {shape[0]} slots" if shape else "one number"
+                    raise DataError(f"The reward of {one!r:.80} must be {wanted}, not {its!r:.60}.")
+                self._journal.reward(entry, self._now(), its)
+
+    def end(self, episode: Id, last_obs: Nest = None, *, terminated: bool = False) -> None:
+        """Ends an episode. The next decision under its name starts a new one. To end it again does nothing.
+
+        Args:
+            episode: Its name.
+            last_obs: The observation after its last decision. It is needed unless the episode `terminated`.
+            terminated: Whether nothing more could be earned. Otherwise it was only stopped, as by a time limit.
+        """
+        server = self._ready_server()
+        if not isinstance(server, PolicyServer):
+            raise ConfigError("A bandit's decisions each stand alone, so it has no episode to end.")
+        if last_obs is None and not terminated:
+            raise DataError("An episode that has not terminated is worth what would have followed. Give last_obs.")
+        name = checked_id(episode, "episode")
+        request = None if last_obs is None else server.request(last_obs, "last_obs", is_final=bool(terminated))
+        with self._journal.transaction():
+            if (last := self._journal.last_of(name)) is None:
+                raise DataError(f"No decision is of the episode {name!r:.80}.")
+            if not last.ending:
+                final = nests.map_leaves(lambda leaf: leaf[0, ...], self._arrays(last))
+                final |= {} if request is None else {"obs": request.obs}
+                self._journal.end(last, self._now(), Ending.TERMINATED if terminated else Ending.TRUNCATED, final)
+
+    def _episode_name(self, episode: object) -> Id | None:
+        if self._server.has_episodes and episode is None:
+            raise DataError(f"{type(self._algorithm).__name__} learns from episodes. Name this one, as episode=.")
+        return None if episode is None or not self._server.has_episodes else checked_id(episode, "episode")
+
+    def _arrays(self, entry: Entry) -> Columns:
+        return self._journal.unpacked([entry.arrays])
+
+    def _now(self) -> float:
+        now = self._clock() if callable(self._clock) else None
+        if not isinstance(now, int | float | np.number) or not math.isfinite(now):
+            raise ConfigError(f"clock must be a function that gives seconds, such as time.time. It gave {now!r:.60}.")
+        return float(now)
+
+    def _ready_server(self) -> Server:
+        self._check_open()
+        if self._server.has_other_arms:
+            with self._learning.wait():
+                if (
+                    self._collector.until is None
+                ):  # Otherwise a callback is calling, and the iteration's end will do it.
+                    self._recover()
+                    self._publish()
+        return self._server
+
+    def _check_open(self) -> None:
+        if self._resources is None:
+            raise TfrlError(f"The Live on {self._folder} is closed. Open the folder again.")
+        if os.getpid() != self._pid:
+            raise TfrlError("A Live belongs to the process that opened it. Open it after the fork, in one process.")
+
+    # Learning.
+
+    def learn(self, *, callbacks: Callback | Iterable[Callback] = ()) -> Results:
+        """Learns from the decisions that are due, and gives the metrics. Decisions go on being made meanwhile.
+
+        If a training step raises, the learner goes back to its last checkpoint, and the next call learns on from there.
+
+        Args:
+            callbacks: Those that run during this call, after the others.
+        """
+        with self._learners_turn():
+            self._publish()
+            now, collector = self._now(), self._collector
+            if self._server.has_episodes:
+                self._journal.cut_off(now - self._timeout, self._timeout)
+            # Those that come due meanwhile wait for the next call, or under steady traffic this one might never end.
+            latest = self._journal.latest_due() if self._wait is None else now
+            collector.until, self._began = -math.inf if latest is None else latest, time.perf_counter()
+            try:
+                running = [self._publisher, *self._callbacks, *_listed(callbacks)]
+                self._algorithm.learn(2**62, callbacks=running, progress=False)
+            finally:
+                collector.until = None
+                self._recover()
+            collector.log_counts()
+            return cast(Results, self._algorithm.metrics.peek())
+
+    @contextlib.contextmanager
+    def _learners_turn(self) -> Iterator[None]:
+        with self._learning.wait():
+            self._check_open()
+            if self._collector.until is not None:
+                raise ConfigError("A callback cannot call learn, prune or close on the Live that is running it.")
+            self._recover()
+            yield
+
+    def _recover(self) -> None:
+        """A step that failed halfway may have taken decisions that it never stored, as a killed one may."""
+        if self._collector.is_in_iteration:
+            learners.resume(self._algorithm, self._checkpoint, is_opening=False)
+            self._collector.is_in_iteration, self._unsaved_s = False, 0.0
+
+    def _after_iteration(self) -> None:
+        self._unsaved_s += time.perf_counter() - self._began
+        self._publish()
+        if self._unsaved_s > max(_WORK_FOR_A_SAVE * self._save_s, _LEAST_WORK_S):
+            self._save()
+        self._began = time.perf_counter()
+
+    def _publish(self) -> None:
+        """Gives the copy the learner's weights. Other arms are saved first, so that a resumed learner has them."""
+        if self._server.is_behind:
+            weights = self._server.weights()
+            if self._server.has_other_arms:
+                self._save()
+            with self._journal.transaction():
+                self._server.take(weights)
+
+    def _save(self) -> None:
+        start = time.perf_counter()
+        self._algorithm.save(self._checkpoint)
+        self._unsaved_s, self._save_s = 0.0, time.perf_counter() - start
+        self._journal.forget_turns(self._collector.turn)
+
+    # The log.
+
+    def log(self, since: float | None = None) -> "pandas.DataFrame":
+        """Gives a table of the decisions in the journal, in their order. A `reward` is NaN until it has come.
+
+        Args:
+            since: Leaves out those that were made before this time of the `clock`.
+        """
+        self._check_open()
+        first = -math.inf if since is None else Option(None, kind=float).check(since, "since")
+        columns = log_columns(self._journal, self._server, first, self._now(), self._default_reward)
+        return import_extra("pandas", "data", "Live.log").DataFrame(columns)
+
+    def prune(self, older_than: float, *, unrewarded: bool = False) -> int:
+        """Deletes old decisions that have been learned, and gives how many. New ones then take their room in the file.
+
+        Args:
+            older_than: Their least age, in seconds.
+            unrewarded: Whether old ones that still wait for a reward go too. They are then never learned.
+        """
+        age = Option(None, kind=float, low=0).check(older_than, "older_than")
+        with self._learners_turn():
+            self._save()
+            return self._journal.prune(self._now() - age, bool(unrewarded))
+
+    def close(self) -> None:
+        """Saves the checkpoint, and frees the folder. An algorithm stays open."""
+        with self._learning.wait():
+            if self._resources is not None and os.getpid() == self._pid:
+                with self._learners_turn(), self._resources:
+                    self._resources = None
+                    self._save()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _AfterIteration(Callback):
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+
+    def on_train_result(self, algorithm: Algorithm, result: Results) -> None:
+        self._function()
+
+
+def _listed(callbacks: Callback | Iterable[Callback]) -> list[Callback]:
+    return list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+
+
+def _made(folder: PathLike) -> Path:
+    if not isinstance(place := locate(folder), Path):
+        raise ConfigError(f"A journal needs a local disk, not {place}. A log_dir and an Export may be remote.")
+    try:
+        place.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise WriteError(f"Could not make the folder {place}: {error}.") from error
+    return place.resolve()

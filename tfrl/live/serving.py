@@ -1,0 +1,308 @@
+"""The copy of a policy that makes a live system's decisions, so that they never wait for an update.
+
+A server turns what a caller gives into the arrays that the journal holds. It checks them here, since a decision that
+could not be learned would hold up all later ones.
+"""
+
+import json
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from tfrl import nests, spaces
+from tfrl.bandits.bandit import Bandit
+from tfrl.bandits.encoding import check_propensities, refuse_unknown_items
+from tfrl.bandits.table_encoding import CELLS, TableCodec
+from tfrl.datasets.validation import ColumnValidator, Spaces
+from tfrl.errors import ConfigError, DataError
+from tfrl.graph import seeds
+from tfrl.graph.numpy_function import SplitFunction
+from tfrl.nests import Columns, Nest
+from tfrl.policy import probes
+from tfrl.policy.policy import Policy
+from tfrl.runners.replay_kinds import stored_columns
+from tfrl.runners.value_checks import LARGEST_IN_ANY_UNIT, ValueChecks
+from tfrl.spaces import MASK_KEY
+from tfrl.spaces.checks import as_array, refuse
+from tfrl.spaces.named import ColumnSpec, RawValue, columns_of, key_of
+from tfrl.storage.state import Json
+from tfrl.tables.column import python_value
+from tfrl.tables.observations import is_table
+from tfrl.tables.table import Table
+
+_STREAM = "acting_seeds"
+_NO_MASK, _NO_START = np.zeros(0, bool), np.zeros(1, bool)
+
+
+class Request(NamedTuple):
+    """One checked observation."""
+
+    obs: Nest  # Arrays with no leading axis.
+    given: Json  # For a row of a table, the names of its "categories", known to the policy or not.
+
+
+class Choice(NamedTuple):
+    """One decision, as the caller gets it and as the journal does."""
+
+    action: Nest
+    action_prob: Nest
+    arrays: Columns
+    given: Json
+
+
+class Weights(NamedTuple):
+    """What a policy acts with."""
+
+    version: tuple[int, int, int]  # Its counts of edits to arms, of steps and of updates.
+    shared: Columns
+    of_exploration: Columns  # The variables that each runner has of its own, but for its seeds.
+
+
+class Server:
+    """Holds a copy of `policy`. Its caller lets one thread at a time use it.
+
+    Args:
+        policy: The policy that learns.
+        num_decisions: How many the journal has had, so that no two openings explore alike.
+    """
+
+    has_episodes: bool
+    columns: list[ColumnSpec]  # Those of the table that the policy takes, if it takes one.
+
+    def __init__(self, policy: Policy, num_decisions: int) -> None:
+        self._learner = policy
+        with policy.parts.keras_settings.applied():
+            self.copy = type(policy)(policy.observation_space, policy.action_space, policy.config, runner_index=0)
+        self.copy.parts.actor.stream.assign(seeds.new_stream(policy.config.drawn_seed, 6, num_decisions))
+        self.copy.exploration.random_timesteps = policy.exploration.random_timesteps
+        self.take(self.weights())
+        difference = probes.mismatch(self.copy.parts, probes.record(policy.parts))
+        if difference or type(self.copy.exploration) is not type(policy.exploration):
+            raise ConfigError(
+                f"Decisions are made by a copy of the policy, which differs. {difference or 'It explores otherwise'}. "
+                "Let its hooks make it the same way each time, and keep what changes in a weight (add_weight)."
+            )
+
+    def weights(self) -> Weights:
+        """What the copy needs of the learner."""
+        own, version = self._learner.parts.variables, self._version_of_learner()
+        return Weights(version, self._learner.get_weights(), own.read(set(own.names("runner")) - {_STREAM}))
+
+    def take(self, weights: Weights) -> None:
+        """Gives the copy what `weights` gave."""
+        self.copy.set_weights(weights.shared)
+        self.copy.parts.variables.write(weights.of_exploration, weights.of_exploration)
+        self._version = weights.version
+
+    def _version_of_learner(self) -> tuple[int, int, int]:
+        return self._arm_edits(), int(self._learner.timestep), int(self._learner.parts.learner.num_updates)
+
+    def _arm_edits(self) -> int:
+        return self._learner.num_arm_edits if isinstance(self._learner, Bandit) else 0
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the learner has changed since the copy last heard."""
+        return self._version != self._version_of_learner()
+
+    @property
+    def has_other_arms(self) -> bool:
+        """Whether somebody has added, changed or removed an arm since then."""
+        return self._version[0] != self._arm_edits()
+
+    def request(self, obs: Nest, name: str = "obs", is_final: bool = False) -> Request:
+        """One observation. If it `is_final`, its mask may allow nothing."""
+        checked = self.copy.codec.check_obs(obs, name, 0, np.True_ if is_final else None)
+        self._check_sizes(checked)
+        names = [each for each in self.columns if each.vocabulary is not None and is_table(obs)]
+        return Request(checked, {"categories": [_category(each, obs[each.name]) for each in names]} if names else {})
+
+    def requests(self, obs: Nest) -> list[Request]:
+        """Those of a batch of observations, or of a table."""
+        obs = Table.of(obs, "The table") if self.columns and is_table(obs) else obs
+        checked = self._checked_batch(obs)
+        self._check_sizes(checked)
+        specs = [each for each in self.columns if each.vocabulary is not None and isinstance(obs, Table)]
+        columns = [[_category(each, value) for value in _values(each, obs)] for each in specs]
+        return [
+            Request(_row(checked, row), {"categories": [each[row] for each in columns]} if specs else {})
+            for row in range(len(nests.flatten(checked)[0]))
+        ]
+
+    def _checked_batch(self, obs: Nest) -> Nest:
+        return self.copy.codec.check_obs(obs)
+
+    def _check_sizes(self, obs: Nest) -> None:
+        raise NotImplementedError
+
+    def decide(self, request: Request, before: Columns | None, explore: bool, slate_size: int | None) -> Choice:
+        """Chooses an action. `before` are the arrays [1, ...] of the episode's last decision, if it has one."""
+        raise NotImplementedError
+
+    def recorded(self, request: Request, before: Columns | None, action: Nest, action_prob: Nest) -> Choice:
+        """The same for an `action` that was chosen elsewhere."""
+        raise NotImplementedError
+
+    def reward_shape(self, given: str | None) -> tuple[int, ...]:
+        """That of the reward of a decision with the JSON `given`."""
+        return np.shape(json.loads(given).get("action")) if given and not self.has_episodes else ()
+
+    def is_same(self, choice: Choice, given: str | None, arrays: Columns) -> bool:
+        """Whether a choice has the observation and the action of an earlier decision, with these `arrays` [1, ...]."""
+        pairs = (
+            nests.flatten([each[name] for name in ("obs", "actions") if name in each])
+            for each in (choice.arrays, arrays)
+        )
+        is_equal = all(np.array_equal(own, other[0], own.dtype.kind == "f") for own, other in zip(*pairs, strict=True))
+        return is_equal and choice.given == json.loads(given or "{}")
+
+
+class PolicyServer(Server):
+    """Acts as a runner does. The journal carries each episode's recurrent state and noise from step to step."""
+
+    has_episodes = True
+
+    def __init__(self, policy: Policy, num_decisions: int) -> None:
+        self.columns = columns_of(policy.observation_space)
+        self._steppers: dict[bool, SplitFunction] = {}
+        super().__init__(policy, num_decisions)
+        self._sizes = ValueChecks(policy.observation_space, self.copy)
+        self._validator = ColumnValidator(Spaces(policy.observation_space, policy.action_space))
+        self._first_carry = nests.map_leaves(np.asarray, self.copy.parts.actor.initial_carry(1))
+        # Replay needs the same columns of every step, and a greedy one may have fewer.
+        self._blank = nests.map_leaves(np.zeros_like, self._step(_example(self.copy), None, True)[1])
+
+    def take(self, weights: Weights) -> None:
+        super().take(weights)
+        self._steppers.clear()
+
+    def _check_sizes(self, obs: Nest) -> None:
+        self._sizes.check({"obs": obs, "new_obs": obs, "rewards": np.zeros(1)})
+
+    def _step(self, obs: Nest, before: Columns | None, explore: bool) -> tuple[Columns, Columns]:
+        """(the observation, the action and the next carry; the further columns), with no leading axis."""
+        batch, carry = nests.map_leaves(lambda leaf: leaf[None], obs), before["carry"] if before else self._first_carry
+        if (stepper := self._steppers.get(explore)) is None:
+            stepper = self._steppers[explore] = self.copy.parts.actor.stepper(explore, batch, carry, 1024)
+        (actions, carry), note = stepper.call(batch, carry, _NO_START)
+        extra = nests.map_leaves(lambda leaf: leaf[0, 0, ...], stored_columns(stepper.finish([note])))
+        return {"obs": obs} | _row({"actions": actions, "carry": carry}, 0), extra
+
+    def decide(self, request: Request, before: Columns | None, explore: bool, slate_size: int | None) -> Choice:
+        if slate_size is not None:
+            raise ConfigError("slate_size is for a bandit.")
+        step, extra = self._step(request.obs, before, explore)
+        return self._choice(request, step, extra, float(extra["action_prob"]) if "action_prob" in extra else None)
+
+    def recorded(self, request: Request, before: Columns | None, action: Nest, action_prob: Nest) -> Choice:
+        codec = self.copy.codec
+        if codec.action_space.shape == (1,) and not np.ndim(action):
+            action = [action]
+        actions = nests.map_leaves(lambda leaf: np.asarray(leaf)[None], codec.check_actions(action, "action", 0))
+        actions = self._validator.allowed_actions(nests.map_leaves(lambda leaf: leaf[None], request.obs), actions)
+        prob = None if action_prob is None else float(_probabilities(action_prob, ()))
+        step, extra = self._step(request.obs, before, False)
+        certain = {"action_prob": np.float32(prob or 1), "action_logp": np.log(np.float32(prob or 1))}
+        return self._choice(request, step | {"actions": _row(actions, 0)}, extra | certain, prob)
+
+    def _choice(self, request: Request, step: Columns, extra: Columns, prob: float | None) -> Choice:
+        arrays = step | {"extra": {name: extra.get(name, blank) for name, blank in self._blank.items()}}
+        arrays["action_prob"] = np.array(np.nan if prob is None else prob)
+        action = nests.map_leaves(lambda leaf: np.array(leaf)[()], self.copy.codec.ids_of(step["actions"]))
+        return Choice(action, prob, nests.map_leaves(np.asarray, arrays), request.given)
+
+
+class BanditServer(Server):
+    """A decision's ids are in its `given`, since a recorded one may be new. Its arrays have a probability for each."""
+
+    has_episodes = False
+    copy: Bandit
+
+    def __init__(self, policy: Bandit, num_decisions: int) -> None:
+        self._is_table = isinstance(policy.codec, TableCodec)
+        self.columns = cast(TableCodec, policy.codec).schema.columns if self._is_table else []
+        super().__init__(policy, num_decisions)
+
+    def _checked_batch(self, obs: Nest) -> Nest:
+        codec = self.copy.codec
+        return codec.read_recorded(obs) if isinstance(codec, TableCodec) else codec.check_logged_obs(obs)
+
+    def _check_sizes(self, obs: Nest) -> None:
+        for leaf in nests.flatten(obs):
+            if leaf.dtype.kind == "f":
+                refuse(abs(leaf) > LARGEST_IN_ANY_UNIT, leaf, "obs", "that is too large to learn from")
+
+    def decide(self, request: Request, before: Columns | None, explore: bool, slate_size: int | None) -> Choice:
+        batch = nests.map_leaves(lambda leaf: leaf[None], request.obs)
+        if slate_size is not None:
+            slates, probs = self.copy.compute_slates(batch, slate_size, explore=explore)
+            return self._choice(request, slates[0].tolist(), probs[0])
+        actions, _, extra = self.copy.compute_actions(batch, explore=explore)
+        return self._choice(request, actions.tolist()[0], extra["action_prob"][0])
+
+    def recorded(self, request: Request, before: Columns | None, action: Nest, action_prob: Nest) -> Choice:
+        codec, names = self.copy.codec, np.array(action.numpy() if hasattr(action, "numpy") else action, object)
+        if names.ndim > 1 or not names.size:
+            raise DataError(f"action must be one id, or a slate of them, not {action!r:.80}.")
+        is_filled = codec.is_filled(names.ravel()) if names.ndim else np.ones(1, bool)
+        probs = (
+            np.full(names.shape, np.nan) if action_prob is None else _probabilities(action_prob, names.shape, is_filled)
+        )
+        ids = np.full(len(is_filled), codec.empty_slot, object)
+        ids[is_filled] = self._known(request.obs, names.ravel()[is_filled])
+        return self._choice(
+            request, ids.reshape(names.shape).tolist(), np.where(is_filled, probs.ravel(), 0).reshape(names.shape)
+        )
+
+    def _known(self, obs: Nest, names: np.ndarray) -> list[RawValue]:
+        """Recorded ids in the bandit's own spelling. It must be able to learn each."""
+        codec, count = self.copy.codec, int(self.copy.action_space.n)
+        if isinstance(codec, TableCodec):
+            arms, new = codec.schema.arms_of(names, "action")
+            known = codec.schema.with_ids(new).ids if new else codec.schema.ids
+            ids, count = [known[arm] for arm in arms], len(known)
+        else:
+            ids = (arms := codec.actions_of(names.tolist(), "action")).tolist()
+        mask = np.ravel(obs[MASK_KEY]) > 0 if isinstance(obs, dict) and MASK_KEY in obs else np.ones(count, bool)
+        refuse_unknown_items(arms, np.tile(mask, (len(arms), 1)), codec.start)
+        if len(set(ids)) < len(ids):
+            raise DataError(f"A slate holds different arms, not {ids!r:.80}.")
+        return ids
+
+    def _choice(self, request: Request, action: Nest, probs: np.ndarray) -> Choice:
+        obs = (
+            {CELLS: request.obs[CELLS], MASK_KEY: request.obs.get(MASK_KEY, _NO_MASK)}
+            if self._is_table
+            else request.obs
+        )
+        arrays = {"obs": obs, "action_prob": np.asarray(probs, np.float64).reshape(-1)}
+        return Choice(action, probs.tolist(), arrays, request.given | {"action": action})
+
+
+def _row(batch: Nest, row: int) -> Nest:
+    return nests.map_leaves(lambda leaf: leaf[row, ...], batch)
+
+
+def _example(policy: Policy) -> Nest:
+    """An observation to trace with."""
+    obs = spaces.zeros(policy.observation_space)
+    return obs | {MASK_KEY: nests.map_leaves(np.ones_like, obs[MASK_KEY])} if policy.codec.mask else obs
+
+
+def _values(spec: ColumnSpec, table: Table) -> list[RawValue]:
+    column = table[spec.name]
+    places, values = (column if spec.dtype == "string" else column.typed()).categories()
+    return [values[place] for place in places]
+
+
+def _category(spec: ColumnSpec, given: object) -> RawValue:
+    value = python_value(given)
+    return key_of(value) if spec.dtype == "string" and value is not None else value
+
+
+def _probabilities(given: Nest, shape: tuple[int, ...], counted: np.ndarray | slice = slice(None)) -> np.ndarray:
+    probs = as_array(given, "action_prob", np.float64)
+    if probs.shape != shape:
+        raise DataError(f"action_prob must have one number for each action, shape {shape}, not {probs.shape}.")
+    check_propensities(probs.ravel()[counted])
+    return probs
