@@ -116,9 +116,9 @@ DECISIONS = {
         "model.legacy_images": True,
         "model.embeddings": {"user": 2},
         "model.max_lengths": {"items": 2},
+        "env_config": {"lengths": [2]},  # Replay holds rows of the other task.
     },
     WARNED: {
-        "env_config": {"lengths": [2]},
         "hindsight_share": 0.5,  # These two have no use in these runs. See test_goals.py and test_recurrent_replay.py.
         "burn_in": 2,
         "model.log_std_init": -1.0,

@@ -175,6 +175,8 @@ def restore(algorithm: Algorithm, path: PathLike) -> None:
             for name in now.keys() & manifest["config"].keys()
             if not resuming.same_setting(now[name], manifest["config"][name])
         }
+        if (kind := manifest["config"]["exploration_config"]["type"]) != now["exploration_config"]["type"]:
+            raise CheckpointError(f"The episodes in progress beside {path} explore by {kind}, so that cannot change.")
         # Nobody asked for these to change: an argument was forgotten, or this release has another default.
         for name in sorted(name for name in changed - _OF_ONE_SITTING if not config.is_set(name)):
             raise CheckpointError(

@@ -38,9 +38,9 @@ def test_a_floor_that_the_candidates_cannot_have_is_refused_where_it_would_apply
 
 
 @slow
-def test_replicas_draw_alike_unless_they_have_seeds(tmp_path):
+def test_replicas_draw_apart_unless_they_have_one_seed(tmp_path):
     bandit(box(1), 9, TS).save(tmp_path)
     draws = [
         tfrl.load_policy(tmp_path, seed=seed).compute_actions(np.ones((40, 1)))[0] for seed in (None, None, 1, 1, 2)
     ]
-    assert [np.array_equal(*pair) for pair in zip(draws, draws[1:], strict=False)] == [True, False, True, False]
+    assert [np.array_equal(*pair) for pair in zip(draws, draws[1:], strict=False)] == [False, False, True, False]

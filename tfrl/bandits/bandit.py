@@ -129,11 +129,13 @@ class Bandit(Scores[ConfigT]):
     # Choosing.
 
     def _acting_columns(self, obs: Nest, state: Sequence[Nest] | None, explore: bool) -> Columns:
-        actor = self.parts.actor
         with self.__turns.wait():
-            obs, _ = actor.checked(obs, state)
-            columns = self.__answer(("act", explore), lambda obs: actor.act(obs, [], explore)[0], obs, explore)
-            return columns | {"actions": self.codec.ids_of(columns["actions"])}
+            return self.choose(self.parts.actor.checked(obs, state)[0], explore)
+
+    def choose(self, obs: Nest, explore: bool) -> Columns:
+        """For `tfrl.Live`, whose copy has a lock already: the columns of `compute_actions`, for checked `obs`."""
+        columns = self.__answer(("act", explore), lambda obs: self.parts.actor.act(obs, [], explore)[0], obs, explore)
+        return columns | {"actions": self.codec.ids_of(columns["actions"])}
 
     def scores(self, obs: Nest) -> np.ndarray:  # type: ignore[override]  # It has no recurrent state to take.
         """Each arm's expected reward, [B, K], for the requests `obs`. Masks do not change it."""

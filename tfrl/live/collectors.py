@@ -23,7 +23,7 @@ from tfrl.runners.live_group import LiveCollector
 from tfrl.storage.state import Json
 
 _FIRST_SERIAL = 2**61  # Of episodes: clear of those that were sampled before, and of a data set's.
-_DECISIONS_AT_ONCE = 1024  # A bandit's.
+_DECISIONS_AT_ONCE = 256  # A bandit's. Its decisions share TensorFlow's threads with the update, and may wait for it.
 
 
 class JournalCollector(LiveCollector):

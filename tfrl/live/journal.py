@@ -49,7 +49,7 @@ CREATE TABLE decisions (
     step INTEGER NOT NULL,
     previous INTEGER,
     successor INTEGER,
-    ending INTEGER NOT NULL,     -- An Ending.
+    ending INTEGER NOT NULL DEFAULT 0,  -- An Ending.
     followed REAL,               -- When it became known what came next.
     deadline REAL,               -- time + wait
     rewarded REAL,
@@ -77,11 +77,8 @@ _LAST_NUMBER = (
 )
 _ADD = f"""
 INSERT INTO decisions (
-    number, episode, id, time, episode_name, step, previous, ending, followed, deadline, layout, given, arrays
-)
-SELECT next, CASE WHEN :name IS NOT NULL THEN coalesce(:episode, next) END, :id, :time, :name, :step, :previous, 0,
-    CASE WHEN :name IS NULL THEN :time END, :time + :wait, :layout, :given, :arrays
-FROM (SELECT {_LAST_NUMBER} + 1 AS next)
+    number, id, time, deadline, layout, arrays, given, followed, episode_name, episode, step, previous
+) VALUES ({_LAST_NUMBER} + 1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
 """
 _ENQUEUE = (
     """INSERT INTO queue SELECT :last + row_number() OVER (), number FROM (
@@ -193,7 +190,9 @@ class Journal:
                 )
         else:
             raise CheckpointError(f"{self.path} is not a journal of tfrl's, so it is left alone.")
-        self._writer.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+        # A transaction writes each page that it touches whole, and a decision's row is short.
+        self._writer.executescript("PRAGMA page_size = 1024; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+        self._writer.execute("PRAGMA wal_autocheckpoint = 4000")
         if is_new:
             token = f"INSERT INTO notes VALUES ('token', 'j{secrets.token_hex(8)}')"
             self._writer.executescript(f"BEGIN; {_SCHEMA} {token}; COMMIT")
@@ -202,27 +201,32 @@ class Journal:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.OperationalError as error:
-            is_of_space = error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR"))
-            raise WriteError(
-                f"Could not write to {self.path}: {error}. {'The disk may be full. ' * is_of_space}This call has had "
-                "no effect, and all earlier ones are kept."
-            ) from error
-        except sqlite3.ProgrammingError as error:
-            raise TfrlError(f"The Live on {self.path.parent} is closed. Open the folder again.") from error
         except sqlite3.DatabaseError as error:
-            raise CheckpointError(f"The journal {self.path} is damaged: {error}.") from error
+            raise self._explanation(error) from error
+
+    def _explanation(self, error: sqlite3.DatabaseError) -> TfrlError:
+        if isinstance(error, sqlite3.ProgrammingError):
+            return TfrlError(f"The Live on {self.path.parent} is closed. Open the folder again.")
+        if not isinstance(error, sqlite3.OperationalError):
+            return CheckpointError(f"The journal {self.path} is damaged: {error}.")
+        is_of_space = error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR"))
+        return WriteError(
+            f"Could not write to {self.path}: {error}. {'The disk may be full. ' * is_of_space}This call has had no "
+            "effect, and all earlier ones are kept."
+        )
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """A block that has the journal to itself, and whose writes take effect together or not at all."""
-        with self._turns.wait(), self._explained():
+        with self._turns.wait():
             try:
                 with self._writer:
                     yield
-            except BaseException:
+            except BaseException as error:
                 self._numbers.clear()  # A layout may have gone with the rest.
                 self._readers.clear()
+                if isinstance(error, sqlite3.DatabaseError):
+                    raise self._explanation(error) from error
                 raise
 
     def sync(self) -> None:
@@ -283,15 +287,17 @@ class Journal:
 
     def add(self, id: Id, now: float, name: Id | None, previous: Entry | None, arrays: Nest, given: Json) -> None:
         """Adds a decision to the episode `name`, after `previous` or as its first. One with no `name` stands alone."""
-        layout, content = self._packed(arrays)
-        row: Json = {"id": id, "time": now, "name": name, "wait": self._wait, "layout": layout, "arrays": content}
-        row["given"] = json.dumps(given) if given else None
-        if previous is None:
-            self._writer.execute(_ADD, row | {"episode": None, "step": 0, "previous": None})
-            return
-        row |= {"episode": previous.episode, "step": previous.step + 1, "previous": previous.number}
-        link = self._writer.execute(_ADD, row).lastrowid, now, previous.number
-        self._writer.execute("UPDATE decisions SET successor = ?, followed = ? WHERE number = ?", link)
+        deadline = None if self._wait is None else now + self._wait
+        row = id, now, deadline, *self._packed(arrays), json.dumps(given) if given else None
+        if name is None:
+            self._writer.execute(_ADD, (*row, now, None, None, 0, None))
+        elif previous is None:
+            number = self._writer.execute(_ADD, (*row, None, name, None, 0, None)).lastrowid
+            self._writer.execute("UPDATE decisions SET episode = number WHERE number = ?", [number])
+        else:
+            place = name, previous.episode, previous.step + 1, previous.number
+            link = self._writer.execute(_ADD, (*row, None, *place)).lastrowid, now, previous.number
+            self._writer.execute("UPDATE decisions SET successor = ?, followed = ? WHERE number = ?", link)
 
     def end(self, last: Entry, now: float, ending: Ending, final: Nest) -> None:
         """Ends an episode after its `last` decision, with the arrays of its `final` observation."""

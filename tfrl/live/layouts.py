@@ -12,9 +12,9 @@ from tfrl.nests import Nest
 
 
 def packed(nest: Nest) -> tuple[Hashable, bytes]:
-    """(a key that nests of one layout share, the bytes of the leaves in order)."""
-    leaves = nests.with_paths(nest)
-    return tuple([(path, leaf.dtype, leaf.shape) for path, leaf in leaves]), b"".join([x.tobytes() for _, x in leaves])
+    """(a key that tells apart the layouts of nests with one structure, the bytes of the leaves in order)."""
+    leaves = nests.flatten(nest)
+    return tuple([(leaf.dtype, leaf.shape) for leaf in leaves]), b"".join([leaf.tobytes() for leaf in leaves])
 
 
 def layout_of(nest: Nest) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -36,7 +37,7 @@ from tfrl.training.callbacks import Callback
 if TYPE_CHECKING:
     import pandas
 
-_DAY = 86_400.0
+_DAY, _SWITCH_S = 86_400.0, 1e-4
 _SECONDS = Option(None, kind=float | None, low=0)
 # A checkpoint is saved once relearning what it lacks would take this many times as long as saving it does.
 _WORK_FOR_A_SAVE, _LEAST_WORK_S = 20, 2.0
@@ -208,7 +209,7 @@ class Live:
         now, last = self._now(), None if name is None else self._journal.last_of(name)
         if last is not None and (last.ending or now - last.time > self._timeout):
             last = None
-        choice = choose(last and self._arrays(last))
+        choice = choose(self._arrays(last) if last and self._server.has_carry else None)
         self._journal.add(id, now, name, last, choice.arrays, choice.given)
         return choice
 
@@ -310,7 +311,8 @@ class Live:
             collector.until, self._began = -math.inf if latest is None else latest, time.perf_counter()
             try:
                 running = [self._publisher, *self._callbacks, *_listed(callbacks)]
-                self._algorithm.learn(2**62, callbacks=running, progress=False)
+                with _yielding_often():
+                    self._algorithm.learn(2**62, callbacks=running, progress=False)
             finally:
                 collector.until = None
                 self._recover()
@@ -345,8 +347,9 @@ class Live:
             weights = self._server.weights()
             if self._server.has_other_arms:
                 self._save()
+            swap = self._server.prepare(weights)
             with self._journal.transaction():
-                self._server.take(weights)
+                swap()
 
     def _save(self) -> None:
         start = time.perf_counter()
@@ -400,6 +403,18 @@ class _AfterIteration(Callback):
 
     def on_train_result(self, algorithm: Algorithm, result: Results) -> None:
         self._function()
+
+
+@contextlib.contextmanager
+def _yielding_often() -> Iterator[None]:
+    """A decision gives up Python's lock at each call into SQLite, and by default may wait 5 ms to get it back."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SWITCH_S / 2))
+    try:
+        yield
+    finally:
+        if usual > _SWITCH_S:  # Otherwise another Live has shortened it, and will put it back.
+            sys.setswitchinterval(usual)
 
 
 def _listed(callbacks: Callback | Iterable[Callback]) -> list[Callback]:

@@ -4,7 +4,10 @@ A server turns what a caller gives into the arrays that the journal holds. It ch
 could not be learned would hold up all later ones.
 """
 
+import itertools
 import json
+import operator
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -30,7 +33,7 @@ from tfrl.tables.column import python_value
 from tfrl.tables.observations import is_table
 from tfrl.tables.table import Table
 
-_STREAM = "acting_seeds"
+_STREAM, _SEEDS_AT_ONCE = "acting_seeds", 2**30
 _NO_MASK, _NO_START = np.zeros(0, bool), np.zeros(1, bool)
 
 
@@ -59,23 +62,23 @@ class Weights(NamedTuple):
 
 
 class Server:
-    """Holds a copy of `policy`. Its caller lets one thread at a time use it.
+    """Holds a `copy` of `policy` for one thread at a time to act with, and a spare that takes new weights.
 
     Args:
         policy: The policy that learns.
         num_decisions: How many the journal has had, so that no two openings explore alike.
     """
 
+    copy: Policy
     has_episodes: bool
+    has_carry = False  # Whether a decision depends on the one before it in its episode.
     columns: list[ColumnSpec]  # Those of the table that the policy takes, if it takes one.
 
     def __init__(self, policy: Policy, num_decisions: int) -> None:
         self._learner = policy
-        with policy.parts.keras_settings.applied():
-            self.copy = type(policy)(policy.observation_space, policy.action_space, policy.config, runner_index=0)
-        self.copy.parts.actor.stream.assign(seeds.new_stream(policy.config.drawn_seed, 6, num_decisions))
-        self.copy.exploration.random_timesteps = policy.exploration.random_timesteps
-        self.take(self.weights())
+        self._streams = (seeds.new_stream(policy.config.drawn_seed, 6, num_decisions, n) for n in itertools.count())
+        self.copy, self._spare = self._new_copy(), self._new_copy()
+        self.prepare(self.weights())()
         difference = probes.mismatch(self.copy.parts, probes.record(policy.parts))
         if difference or type(self.copy.exploration) is not type(policy.exploration):
             raise ConfigError(
@@ -83,16 +86,34 @@ class Server:
                 "Let its hooks make it the same way each time, and keep what changes in a weight (add_weight)."
             )
 
+    def _new_copy(self) -> Policy:
+        policy = self._learner
+        with policy.parts.keras_settings.applied():
+            copy = type(policy)(policy.observation_space, policy.action_space, policy.config, runner_index=0)
+        copy.exploration.random_timesteps = policy.exploration.random_timesteps
+        copy.codec.column_order = policy.codec.column_order  # The first request with names settles it for all.
+        return copy
+
     def weights(self) -> Weights:
         """What the copy needs of the learner."""
         own, version = self._learner.parts.variables, self._version_of_learner()
         return Weights(version, self._learner.get_weights(), own.read(set(own.names("runner")) - {_STREAM}))
 
-    def take(self, weights: Weights) -> None:
-        """Gives the copy what `weights` gave."""
-        self.copy.set_weights(weights.shared)
-        self.copy.parts.variables.write(weights.of_exploration, weights.of_exploration)
-        self._version = weights.version
+    def prepare(self, weights: Weights) -> Callable[[], None]:
+        """Gives the spare these `weights`. Returns a quick function that makes it the copy, between two decisions."""
+        spare = self._spare
+        spare.set_weights(weights.shared)
+        spare.parts.variables.write(weights.of_exploration, weights.of_exploration)
+        spare.parts.actor.stream.assign(next(self._streams))
+        steppers = self._ready_steppers(spare)
+
+        def swap() -> None:
+            self.copy, self._spare, self._steppers, self._version = spare, self.copy, steppers, weights.version
+
+        return swap
+
+    def _ready_steppers(self, policy: Policy) -> dict[bool, SplitFunction]:
+        return {}
 
     def _version_of_learner(self) -> tuple[int, int, int]:
         return self._arm_edits(), int(self._learner.timestep), int(self._learner.parts.learner.num_updates)
@@ -164,17 +185,21 @@ class PolicyServer(Server):
 
     def __init__(self, policy: Policy, num_decisions: int) -> None:
         self.columns = columns_of(policy.observation_space)
-        self._steppers: dict[bool, SplitFunction] = {}
+        self._first_carry = nests.map_leaves(np.asarray, policy.parts.actor.initial_carry(1))
+        self._example, self.has_carry = _example(policy), bool(nests.flatten(self._first_carry))
         super().__init__(policy, num_decisions)
         self._sizes = ValueChecks(policy.observation_space, self.copy)
         self._validator = ColumnValidator(Spaces(policy.observation_space, policy.action_space))
-        self._first_carry = nests.map_leaves(np.asarray, self.copy.parts.actor.initial_carry(1))
         # Replay needs the same columns of every step, and a greedy one may have fewer.
-        self._blank = nests.map_leaves(np.zeros_like, self._step(_example(self.copy), None, True)[1])
+        self._blank = nests.map_leaves(np.zeros_like, self._step(_row(self._example, 0), None, True)[1])
 
-    def take(self, weights: Weights) -> None:
-        super().take(weights)
-        self._steppers.clear()
+    def _ready_steppers(self, policy: Policy) -> dict[bool, SplitFunction]:
+        stepper = self._stepper(policy, True)
+        stepper.call(self._example, self._first_carry, _NO_START)  # The first call is slow.
+        return {True: stepper}
+
+    def _stepper(self, policy: Policy, explore: bool) -> SplitFunction:
+        return policy.parts.actor.stepper(explore, self._example, self._first_carry, _SEEDS_AT_ONCE)
 
     def _check_sizes(self, obs: Nest) -> None:
         self._sizes.check({"obs": obs, "new_obs": obs, "rewards": np.zeros(1)})
@@ -183,10 +208,11 @@ class PolicyServer(Server):
         """(the observation, the action and the next carry; the further columns), with no leading axis."""
         batch, carry = nests.map_leaves(lambda leaf: leaf[None], obs), before["carry"] if before else self._first_carry
         if (stepper := self._steppers.get(explore)) is None:
-            stepper = self._steppers[explore] = self.copy.parts.actor.stepper(explore, batch, carry, 1024)
+            stepper = self._steppers[explore] = self._stepper(self.copy, explore)
         (actions, carry), note = stepper.call(batch, carry, _NO_START)
-        extra = nests.map_leaves(lambda leaf: leaf[0, 0, ...], stored_columns(stepper.finish([note])))
-        return {"obs": obs} | _row({"actions": actions, "carry": carry}, 0), extra
+        return {"obs": obs, "actions": _row(actions, 0), "carry": _row(carry, 0)}, _row(
+            stored_columns(stepper.finish([note])), (0, 0)
+        )
 
     def decide(self, request: Request, before: Columns | None, explore: bool, slate_size: int | None) -> Choice:
         if slate_size is not None:
@@ -209,7 +235,7 @@ class PolicyServer(Server):
         arrays = step | {"extra": {name: extra.get(name, blank) for name, blank in self._blank.items()}}
         arrays["action_prob"] = np.array(np.nan if prob is None else prob)
         action = nests.map_leaves(lambda leaf: np.array(leaf)[()], self.copy.codec.ids_of(step["actions"]))
-        return Choice(action, prob, nests.map_leaves(np.asarray, arrays), request.given)
+        return Choice(action, prob, arrays, request.given)
 
 
 class BanditServer(Server):
@@ -229,7 +255,7 @@ class BanditServer(Server):
 
     def _check_sizes(self, obs: Nest) -> None:
         for leaf in nests.flatten(obs):
-            if leaf.dtype.kind == "f":
+            if leaf.dtype.kind == "f" and not float(np.vdot(leaf, leaf)) < LARGEST_IN_ANY_UNIT:  # One quick call first.
                 refuse(abs(leaf) > LARGEST_IN_ANY_UNIT, leaf, "obs", "that is too large to learn from")
 
     def decide(self, request: Request, before: Columns | None, explore: bool, slate_size: int | None) -> Choice:
@@ -237,8 +263,8 @@ class BanditServer(Server):
         if slate_size is not None:
             slates, probs = self.copy.compute_slates(batch, slate_size, explore=explore)
             return self._choice(request, slates[0].tolist(), probs[0])
-        actions, _, extra = self.copy.compute_actions(batch, explore=explore)
-        return self._choice(request, actions.tolist()[0], extra["action_prob"][0])
+        chosen = self.copy.choose(batch, explore)
+        return self._choice(request, chosen["actions"].tolist()[0], chosen["action_prob"][0])
 
     def recorded(self, request: Request, before: Columns | None, action: Nest, action_prob: Nest) -> Choice:
         codec, names = self.copy.codec, np.array(action.numpy() if hasattr(action, "numpy") else action, object)
@@ -279,13 +305,13 @@ class BanditServer(Server):
         return Choice(action, probs.tolist(), arrays, request.given | {"action": action})
 
 
-def _row(batch: Nest, row: int) -> Nest:
-    return nests.map_leaves(lambda leaf: leaf[row, ...], batch)
+def _row(batch: Nest, row: int | tuple[int, int]) -> Nest:
+    return nests.map_leaves(operator.itemgetter(row), batch)
 
 
 def _example(policy: Policy) -> Nest:
-    """An observation to trace with."""
-    obs = spaces.zeros(policy.observation_space)
+    """An observation [1, ...] to trace with."""
+    obs = spaces.zeros(policy.observation_space, 1)
     return obs | {MASK_KEY: nests.map_leaves(np.ones_like, obs[MASK_KEY])} if policy.codec.mask else obs
 
 

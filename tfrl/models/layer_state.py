@@ -133,7 +133,8 @@ class LayerState:
     def misfit(self, state: Mapping[str, np.ndarray]) -> str:
         """A sentence on the first vocabulary or the like whose size has changed, which changes shapes after it."""
         for name, entry in self._entries.items():
-            if name in state and (size := np.size(entry.read())) != state[name].size:
+            size = np.size(entry.read())
+            if name in state and size != state[name].size:
                 what = name.rpartition("/")[2].replace("_", " ")
                 return f" A layer's {what} had {state[name].size:,} entries, and make_model now gives it {size:,}."
         return ""
