@@ -34,7 +34,7 @@ from tfrl.training.trainer import keeping_spaces
 
 _VERSIONED, _GAME_MAKERS = re.compile(r"[\w.]+_v\d+"), ("env", "parallel_env", "raw_env")
 _FEATURES = f"model.{FEATURES}"
-_OF_ONE_SITTING = {"seed", "env", "env_config", "data", "log_dir", "checkpoint_every", "compile", "total_steps"}
+_OF_ONE_SITTING = {"env", "env_config", "data", "log_dir", "checkpoint_every", "compile", "total_steps"}
 
 
 def load_policy(
@@ -159,34 +159,35 @@ def load(
             manifest = _with_features(manifest, overrides.pop(FEATURES, overrides.get("model", {}).get(FEATURES)), path)
         given = None if callbacks is None else [*callbacks] if isinstance(callbacks, Iterable) else [callbacks]
         with _as_it_was_made(manifest), contextlib.ExitStack() as on_failure:
-            algorithm = on_failure.enter_context(_rebuilt(manifest, policy_class, given, overrides, path))
+            algorithm = on_failure.enter_context(_rebuilt(manifest, archive, policy_class, given, overrides, path))
             _restore(algorithm, manifest, archive, overrides, path, keep_replay, verify)
             on_failure.pop_all()
     return algorithm
 
 
 def restore(algorithm: Algorithm, path: PathLike) -> None:
-    """Resumes an algorithm that was made as the one in `path` was. The fields that it was given may differ."""
+    """Resumes an algorithm that was made as the one in `path` was, but for the fields that it was given."""
+    policy, config = algorithm.policy, algorithm.policy.config
     with checkpoint.opened(path) as (manifest, archive):
-        manifest, config = _checked_for(algorithm.policy, manifest, path), algorithm.policy.config
-        now = saving.described(type(algorithm.policy), config, algorithm.policy.parts)["config"]
+        manifest = _checked_for(policy, manifest, path)
+        saved, now = manifest["config"], saving.described(type(policy), config, policy.parts)["config"]
         changed = {
-            name
-            for name in now.keys() & manifest["config"].keys()
-            if not resuming.same_setting(now[name], manifest["config"][name])
+            name for name in now.keys() & saved.keys() - {"seed"} if not resuming.same_setting(now[name], saved[name])
         }
-        if (kind := manifest["config"]["exploration_config"]["type"]) != now["exploration_config"]["type"]:
-            raise CheckpointError(f"The episodes in progress beside {path} explore by {kind}, so that cannot change.")
+        if (kind := saved["exploration_config"]["type"]) != now["exploration_config"]["type"]:
+            raise CheckpointError(f"The decisions beside {path} have explored by {kind}, so that cannot change.")
         # Nobody asked for these to change: an argument was forgotten, or this release has another default.
         for name in sorted(name for name in changed - _OF_ONE_SITTING if not config.is_set(name)):
             raise CheckpointError(
-                f"{path} was saved with {name}={manifest['config'][name]!r}, and this {type(algorithm).__name__} has "
-                f"{now[name]!r} by default. Give it {name}=, or make it with tfrl.load."
+                f"{path} was saved with {name}={saved[name]!r}, and this {type(policy).__name__} has {now[name]!r} by "
+                f"default. Give it {name}=, or make it with tfrl.load."
             )
-        if changed := {name for name in changed if config.is_set(name)}:
-            changed |= {name for name in manifest["unsaved_fields"] if name != "data"}
+        features = config.model.get(FEATURES) if _FEATURES in manifest["unsaved_fields"] else None
+        manifest = _with_features(manifest, features, path)
+        if changed := set(filter(config.is_set, changed)):
+            changed |= set(manifest["unsaved_fields"]) - {"data"}
         with reopening(changed):
-            _restore(algorithm, manifest, archive, {name: config[name] for name in changed}, path, True, True)
+            _restore(algorithm, manifest, archive, {name: config[name] for name in changed}, path, True, True, False)
 
 
 def restore_policy(policy: Policy, path: PathLike) -> None:
@@ -199,18 +200,19 @@ def restore_policy(policy: Policy, path: PathLike) -> None:
 def _checked_for(policy: Policy, manifest: Json, path: PathLike) -> Json:
     """The manifest of a run whose one policy is of this one's class, brought up to date."""
     _check_form(manifest, path)
-    manifest, name = migrations.migrated(manifest), type(policy).__name__
-    if "algorithm" not in manifest or "policies" in manifest or manifest["policy"]["name"] != name:
-        raise CheckpointError(
-            f"{path} is not the checkpoint of a run with one {name}: it has a {manifest['policy']['name']}."
-        )
-    return _with_features(
-        manifest, policy.config.model.get(FEATURES) if _FEATURES in manifest["unsaved_fields"] else None, path
-    )
+    name, saved = type(policy).__name__, manifest["policy"]["name"]
+    if "algorithm" not in manifest or "policies" in manifest or saved != name:
+        raise CheckpointError(f"{path} is not the checkpoint of a run with one {name}: it has a {saved}.")
+    return migrations.migrated(manifest)
 
 
 def _rebuilt(
-    manifest: Json, policy_class: type[Policy] | None, callbacks: list[Callback] | None, overrides: Json, path: PathLike
+    manifest: Json,
+    archive: Archive,
+    policy_class: type[Policy] | None,
+    callbacks: list[Callback] | None,
+    overrides: Json,
+    path: PathLike,
 ) -> Algorithm:
     """A new algorithm under the saved config."""
     if "algorithm" not in manifest:
@@ -223,7 +225,10 @@ def _rebuilt(
         fields.pop("data", None)  # Its rows are in the saved replay.
     config.with_saved_fields(fields).with_callbacks(restored(manifest.get("callbacks", {}), callbacks, path))
     more = {"policies": _first_policies(config, manifest, overrides, path)} if "policies" in manifest else {}
-    with keeping_spaces(Spaces(*(spaces.from_json(manifest[name]) for name in Spaces._fields))):
+    saved = Spaces(*(spaces.from_json(manifest[name]) for name in Spaces._fields))
+    if overrides.get("env", fields.get("env")) is None:  # Nothing else will give it spaces.
+        saved = Spaces(*policy_class.saved_spaces(*saved, _arrays(archive, "policy")))
+    with keeping_spaces(saved):
         return algorithm_class(config=config, **overrides | more)
 
 
@@ -235,8 +240,9 @@ def _restore(
     path: PathLike,
     keep_replay: bool | None,
     verify: bool,
+    is_new: bool = True,
 ) -> None:
-    """Gives an algorithm the saved state, made fit for its config."""
+    """Gives an algorithm the saved state, made fit for its config. Unless it `is_new`, it may have learned already."""
     if algorithm.config.policies and "policies" not in manifest:
         raise CheckpointError(f"{path} was saved with one agent, but the environment has several.")
     _add_later_policies(algorithm, manifest, overrides, path)
@@ -253,7 +259,8 @@ def _restore(
             resuming.drop_replay(own_state)
         if overrides.keys() - {"env", "policy_mapping_fn"} or own["config"].get("env") not in (None, policy.config.env):
             before = _saved_policy(own, type(policy), saved, overrides)
-            resuming.fit_state(own_state, before, policy, runner, bool(keep_replay))
+            after = policy if is_new else type(policy)(before.observation_space, before.action_space, policy.config)
+            resuming.fit_state(own_state, before, after, runner, bool(keep_replay))
             if verify and before.config.seed == policy.config.seed:  # Any other may be meant to change the outputs.
                 before.set_state(saved)
                 candidates[-1].append(before)

@@ -174,6 +174,7 @@ def test_pruning_keeps_what_has_yet_to_be_learned(tmp_path):
         clock.now += 2
         assert live.prune(older_than=1) == 297
         assert live.log()["step"].tolist() == [100, 101, 299]  # The second is the outcome of the first.
+        assert live.log()["episode"].tolist() == ["a", "a", "a #2"]
         live.reward(ids[100], 5.0)
         live.end("a", [0, 300])
         result = live.learn()
@@ -187,6 +188,27 @@ def test_pruning_keeps_what_has_yet_to_be_learned(tmp_path):
     with Live(dqn(n_step=1), tmp_path) as live:
         counts = live.learn()["live"]
     assert (counts["num_decisions_lifetime"], counts["num_pending"]) == (301, 0)
+
+
+def test_pruning_unrewarded_decisions_leaves_none_without_its_outcome(tmp_path):
+    with Live(learner := dqn(n_step=1), tmp_path, clock=(clock := Clock())) as live:
+        ids = [live.act([0, step], episode="a").id for step in range(5)]
+        live.reward(ids[1], 1.0)
+        clock.now += 20
+        assert live.prune(10, unrewarded=True) == 1
+        live.reward(ids[2:4], [1.0, 1.0])
+        live.learn()
+    assert {step: row[3] for (_, step), row in stored_rows(learner.replay).items()} == {1: 2, 2: 3, 3: 4}
+
+
+def test_pruning_after_a_kill_keeps_what_must_be_learned_again(tmp_path):
+    live = Live(plain_bandit(), tmp_path, clock=(clock := Clock()))
+    live.reward(live.act([0, 0]).id, 1.0)
+    live._journal.enqueue(1, clock.now)
+    live._resources.close()
+    clock.now += 1
+    with Live(plain_bandit(), tmp_path, clock=clock) as live:
+        assert (live.prune(0), live.learn()["num_learned_lifetime"], live.prune(0)) == (0, 1, 1)
 
 
 def test_ids_stay_data(tmp_path):
@@ -221,6 +243,8 @@ def test_ids_stay_data(tmp_path):
         (lambda live, id: live.reward(id, 1e30), "too large"),
         (lambda live, id: live.end("b", [0, 0]), "No decision is of the episode 'b'"),
         (lambda live, id: live.end("a"), "Give last_obs"),
+        (lambda live, id: live.end("a", terminated="False"), "true or false"),
+        (lambda live, id: live.reward([id], {0: 5}), "as many"),
         (lambda live, id: live.record([0, 0], 3, episode="a"), "outside"),
         (lambda live, id: live.record([0, 0], 1, episode="a", action_prob=0), r"in \(0, 1]"),
         (lambda live, id: live.record([[0, 0]] * 2, [1], episode=["a", "a"]), "each of 2 rows"),
@@ -282,6 +306,18 @@ def test_a_learner_that_was_made_otherwise(tmp_path):
             Live(make(), tmp_path)
     with Live(dqn(lr=0.5, seed=None), tmp_path) as live:
         assert float(live.policy.optimizers["loss"].learning_rate) == 0.5
+
+
+@pytest.mark.medium
+def test_a_learner_that_has_learned_again_gives_way_to_the_folders(tmp_path):
+    def make(**fields):
+        data = tfrl.Dataset.record(None, "CartPole-v1", 100, seed=0)
+        return tfrl.CQL(data=data, model={"fcnet_hiddens": [4]}, **fields).learn(3, progress=False)
+
+    Live(first := make(lr=0.5), tmp_path).close()
+    with Live(make(lr=0.25), tmp_path) as live:
+        np.testing.assert_equal(live.policy.model.get_weights(), first.policy.model.get_weights())
+        assert (int(live.policy.timestep), float(live.policy.optimizers["loss"].learning_rate)) == (3, 0.25)
 
 
 def test_a_journal_and_a_checkpoint_that_do_not_belong_together(tmp_path):

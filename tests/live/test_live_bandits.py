@@ -1,5 +1,8 @@
 """A bandit behind a `Live`: tables, catalogues, slates, new arms, and decisions that an export made."""
 
+import threading
+
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +12,7 @@ from live_support import CHOICE, OBS, Clock, plain_bandit, shop, shop_log
 
 import tfrl
 from tfrl import Live
-from tfrl.callbacks import Export
+from tfrl.callbacks import Callback, Export
 
 pytestmark = pytest.mark.filterwarnings("error:The batch's infos")
 ITEMS = pd.DataFrame({"item": ["bag", "hat", "scarf"], "kind": ["hand", "head", "neck"], "price": [60, 20, 15]})
@@ -87,7 +90,8 @@ def test_slates_are_learned_slot_by_slot(tmp_path):
             live.reward(pair.id, 1.0)
         with pytest.raises(tfrl.DataError, match="one number"):
             live.reward(single.id, [1.0, 0.0])
-        live.reward(pair.id, [1, 0])
+        live.reward(pair, [1, 0])
+        live.reward(short.id, [0.25] * 3)
         clock.now += 5
         assert live.learn()["num_learned_lifetime"] == 3
         log = live.log()
@@ -166,3 +170,66 @@ def test_a_recorded_id_may_be_a_new_arm(tmp_path):
         live.reward(live.record(USER, "cap", action_prob=0.5), 1)
         live.learn()
         assert "cap" in bandit.arm_ids() and "cap" in live.act(USER, slate_size=4).action
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("has_network", [False, True])
+def test_a_bandit_with_no_seed_reopens_also_with_another_setting_or_through_load(tmp_path, has_network):
+    def features():
+        return {"features": keras.Sequential([keras.layers.Dense(3)])} if has_network else {}
+
+    def make(**config):
+        return shop(seed=None, model=features(), **config)
+
+    makers = [make, make, lambda: make(probability_floor=0.1), lambda: tfrl.load(tmp_path / "checkpoint", **features())]
+    scores = None
+    for count, each in enumerate(makers, 1):
+        with Live(each(), tmp_path) as live:
+            assert scores is None or np.array_equal(live.policy.scores([USER]), scores)
+            live.policy.add_arm(f"new {count}")
+            live.reward(live.act(USER).id, count)
+            assert live.learn()["num_learned_lifetime"] == count
+            scores = live.policy.scores([USER])
+    assert live.policy.action_probabilities([USER]).min() >= 0.1 - 1e-9
+
+
+def test_a_step_that_fails_keeps_edits_to_arms_and_counts_nothing(tmp_path):
+    class Failing(Callback):
+        def on_sample(self, algorithm, fragment):
+            bandit.remove_arm("hat")
+            raise KeyboardInterrupt
+
+    with Live(bandit := shop(), tmp_path) as live:
+        live.reward(live.act(USER).id, 1)
+        before = int(bandit.timestep)
+        with pytest.raises(KeyboardInterrupt):
+            live.learn(callbacks=Failing())
+        assert "hat" not in live.act(USER, slate_size=3).action
+        assert live.learn()["num_learned_lifetime"] == int(bandit.timestep) - before == 1
+    assert bandit.model.ridge.tallies.numpy()[:, 0].sum() == 301
+
+
+def test_after_an_edit_to_arms_a_decision_waits_only_for_the_iteration(tmp_path):
+    slates = []
+    thread = threading.Thread(target=lambda: slates.append(live.act(USER, slate_size=4).action))
+
+    class Editing(Callback):
+        def on_sample(self, algorithm, fragment):
+            if thread.ident is None:
+                bandit.add_arm("cap")
+                thread.start()
+            else:
+                thread.join(60)
+                assert "cap" in slates[0]
+
+    with Live(bandit := shop(), tmp_path) as live:
+        live.reward(live.record([USER] * 300, ["hat"] * 300), np.ones(300))
+        assert live.learn(callbacks=Editing())["training_iteration"] == 2
+
+
+def test_a_row_and_an_id_may_hold_tensors(tmp_path):
+    with Live(shop(), tmp_path) as live:
+        decision = live.act({"country": tf.constant("de"), "age": tf.constant(30.0)})
+        live.reward(tf.constant(decision.id), tf.constant(1.0))
+        assert live.record(shop_log()[:0]) == []
+        assert live.log()[["country", "age", "reward"]].to_numpy().tolist() == [["de", 30, 1]]

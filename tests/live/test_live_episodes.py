@@ -142,6 +142,25 @@ def test_another_wait_applies_to_the_decisions_that_are_pending(tmp_path):
         assert live.learn()["num_learned_lifetime"] == 2
 
 
+def test_a_folder_keeps_its_wait(tmp_path):
+    with Live(dqn(), tmp_path, 5, -1.0, clock := Clock()) as live:
+        walk(live, "a", 3, lambda step: step == 0)
+    with Live(dqn(), tmp_path, clock=clock) as live:
+        assert live.learn()["num_learned_lifetime"] == 0
+        clock.now += 5
+        assert live.learn()["live"]["reward_mean"] == 0 and live.log()["reward"].tolist() == [1, -1, -1]
+
+
+def test_a_clock_that_jumps_once_keeps_no_episode_open(tmp_path):
+    with Live(dqn(), tmp_path, clock=(clock := Clock()), episode_timeout=10) as live:
+        for name, clock.now in enumerate([1e12, 0, 1, 2]):
+            live.act([0, 0], episode=name)
+        clock.now = 100
+        assert live.learn()["live"]["num_cut_off_lifetime"] == 3
+        with pytest.raises(tfrl.DataError, match="has been cut off"):
+            live.end(1, terminated=True)
+
+
 @pytest.mark.medium
 def test_a_recurrent_model_keeps_each_episodes_state_and_gets_whole_sequences(tmp_path):
     def make():

@@ -1,6 +1,6 @@
 """Contextual bandits: LinUCB (Li et al. 2010, arXiv:1003.0146) and LinTS (Agrawal and Goyal 2013, arXiv:1209.3352)."""
 
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from gymnasium import spaces
 
@@ -10,10 +10,12 @@ from tfrl.bandits.bandit import Bandit
 from tfrl.bandits.encoding import ITEM_KEY, has_items
 from tfrl.bandits.exploration import ThompsonSampling, UpperConfidenceBound, with_probabilities
 from tfrl.bandits.linear_features import CatalogueSpace
-from tfrl.config import Config, Option, option
+from tfrl.config import Config, Option, merge, option
 from tfrl.errors import ConfigError, UnsupportedSpaceError
 from tfrl.exploration.base import exploration_class
+from tfrl.policy.policy import Policy
 from tfrl.policy.template import build_tf_policy
+from tfrl.spaces.structure import HasSpaces
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.trainer import Trainer
 
@@ -146,6 +148,22 @@ class BanditAlgorithm(Algorithm):
     config: BanditConfig
     policy: BanditLike
     trainer_class = BanditTrainer
+    _given: Bandit | None = None
+
+    @classmethod
+    def around(cls, policy: Bandit) -> Self:
+        """For `tfrl.Live`: a run with no environment, which gives a lone bandit metrics, callbacks and a `log_dir`."""
+        run = cls.__new__(cls)
+        run._given = policy  # noqa: SLF001
+        config = merge(policy.config, found={"env": None, "env_config": {}, "action_mask_from_info": None})
+        cls.__init__(run, config=config, observation_space=policy.observation_space, action_space=policy.action_space)
+        return run
+
+    def build_policy(self, config: Config, spaces: HasSpaces) -> Policy:
+        if self._given is None:
+            return super().build_policy(config, spaces)
+        self._given.parts.clock.is_owned = True
+        return self._given
 
     def training_step(self) -> None:
         stats = self.env_runner_group.sample_and_learn()["learner_stats"]

@@ -17,7 +17,6 @@ from tfrl.runners.live_group import LiveCollector
 from tfrl.storage.state import Large, State
 
 _MOST_ROWS, _MOST_BYTES = 1_000_000, 2**30
-_LONGEST_RUN = 1000
 _COLUMNS = ("obs", "actions", "rewards", "terminateds", "truncateds")
 _TO_BOOTSTRAP = ("new_obs", "discounts", "new_actions", "has_new_action")
 
@@ -60,7 +59,7 @@ class GrowingSource:
             done: The number of updates so far.
             most: The most updates to draw for.
         """
-        count = 1 if self._policy.is_recurrent else run_length(self._policy, self._collector.num_due(_LONGEST_RUN))
+        count = 1 if self._policy.is_recurrent else run_length(self._policy, self._collector.num_due(most))
         fragment = self._group.sample_fragment(num_steps=count)
         if rows := self._adder.push(fragment):
             self.replay.add(rows if self._policy.is_recurrent else self._as_logged(rows))

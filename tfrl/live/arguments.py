@@ -1,6 +1,7 @@
 """Checks on what a live system passes: ids and rewards."""
 
 import uuid
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,8 +13,15 @@ from tfrl.spaces.checks import as_array, refuse
 from tfrl.tables.column import python_value
 
 
+def unwrapped(value: object) -> object:
+    """A tensor or an array with no axis as the scalar that it holds."""
+    value = value.numpy() if hasattr(value, "numpy") else value
+    return value[()] if isinstance(value, np.ndarray) else value
+
+
 def checked_id(given: object, name: str) -> Id:
     """The id of a decision or of an episode, as the text or the whole number that SQLite keeps exactly."""
+    given = unwrapped(given)
     is_plain = isinstance(given, str | bytes | int | float | np.generic | uuid.UUID)
     value = python_value(given) if is_plain and not isinstance(given, bool | np.bool_) else None
     if isinstance(value, str) and (value.isascii() or value == value.encode(errors="replace").decode()):
@@ -34,4 +42,8 @@ def checked_reward(given: Nest, name: str = "reward") -> Reward:
 
 def is_several(given: object) -> bool:
     """Whether an argument has a value for each of several decisions."""
-    return hasattr(given, "__len__") and not isinstance(given, str | bytes) and getattr(given, "ndim", 1) > 0
+    return (
+        hasattr(given, "__len__")
+        and not isinstance(given, str | bytes | Mapping)
+        and len(getattr(given, "shape", [0])) > 0
+    )

@@ -14,6 +14,7 @@ from tfrl.live.journal import Ending, Entry, Journal, Packed
 from tfrl.metrics import Metrics
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
+from tfrl.policy.reports import LearnResult
 from tfrl.replay.adders import EPISODE, STEP
 from tfrl.replay.late import DUE, IS_CUT
 from tfrl.runners.collector import Rollout
@@ -32,12 +33,11 @@ class JournalCollector(LiveCollector):
     Args:
         journal: The journal.
         metrics: The run's.
-        default_reward: For a decision that has waited for one in vain.
         patience: As in `LiveCollector`.
     """
 
-    def __init__(self, journal: Journal, metrics: Metrics, default_reward: float, patience: float) -> None:
-        self._journal, self._metrics, self._default_reward, self.patience = journal, metrics, default_reward, patience
+    def __init__(self, journal: Journal, metrics: Metrics, patience: float) -> None:
+        self._journal, self._metrics, self.patience = journal, metrics, patience
         self.turn = self._num_cut_off = 0
         self.until: float | None = None  # While `Live.learn` runs, decisions that are due by then are given.
         self.is_in_iteration = False  # Whether it has given decisions that may not have been stored yet.
@@ -50,7 +50,7 @@ class JournalCollector(LiveCollector):
     def _next(self, count: int) -> list[tuple[Entry, Packed]]:
         if not self.num_due(1):
             raise ConfigError("No decision is due. Under a Live, a training step may sample only once.")
-        self._journal.enqueue(self.turn + count, self.until or 0.0, self._default_reward)
+        self._journal.enqueue(self.turn + count, self.until or 0.0)
         found = self._journal.queued(self.turn, count)
         self.is_in_iteration, self.turn = True, self.turn + len(found)
         return found
@@ -148,6 +148,20 @@ class _BanditGroup(EnvRunnerGroup):
     """A bandit's rows may name arms that it has yet to add, so they are counted and are not postprocessed."""
 
     collector: BanditCollector
+
+    def sample_and_learn(self, *, num_epochs: int = 1, minibatch_size: int | None = None) -> LearnResult:
+        """A bandit learns all of a batch or none, so a failure needs no checkpoint, which might lack edits to arms."""
+        collector, updates = self.collector, self.policy.parts.learner.num_updates
+        turn, steps, before = collector.turn, self.log.env_steps, int(updates)
+        try:
+            return super().sample_and_learn(num_epochs=num_epochs, minibatch_size=minibatch_size)
+        except BaseException:
+            if int(updates) == before:
+                self.policy.parts.clock.advance(steps - self.log.env_steps)
+                collector.turn, self.log.env_steps = turn, steps
+            raise
+        finally:
+            collector.is_in_iteration = False
 
     def sample(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> SampleBatch:
         rows, count = self.collector.rows()

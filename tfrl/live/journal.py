@@ -38,7 +38,7 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 CREATE TABLE notes (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
 INSERT INTO notes VALUES
-    ('wait', NULL), ('pruned_to', 0), ('swept_to', 0), ('last_turn', 0), ('late_rewards', 0), ('dropped', 0);
+    ('wait', NULL), ('default_reward', 0.0), ('pruned_to', 0), ('last_turn', 0), ('late_rewards', 0), ('dropped', 0);
 CREATE TABLE layouts (number INTEGER PRIMARY KEY, layout TEXT NOT NULL UNIQUE);
 CREATE TABLE decisions (
     number INTEGER PRIMARY KEY,  -- Counts from 1, and is never used again.
@@ -64,6 +64,7 @@ CREATE TABLE decisions (
     due REAL AS (max(followed, coalesce(deadline, CASE ending WHEN 3 THEN followed ELSE rewarded END)))
 );
 CREATE INDEX last_steps ON decisions (episode_name, number) WHERE episode_name IS NOT NULL AND successor IS NULL;
+CREATE INDEX open_steps ON decisions (time) WHERE followed IS NULL;
 CREATE INDEX due_first ON decisions (due) WHERE is_queued = 0 AND due IS NOT NULL;
 CREATE TABLE queue (turn INTEGER PRIMARY KEY, decision INTEGER NOT NULL);
 -- Sums over an episode's queued decisions. It gets a turn once they are all there.
@@ -96,19 +97,12 @@ _ENQUEUE = (
         turn = CASE count + excluded.count WHEN max(length, excluded.length) THEN (SELECT max(turn) FROM queue) END""",
     "UPDATE notes SET value = coalesce((SELECT max(turn) FROM queue), :last) WHERE name = 'last_turn'",
 )
-_IS_DONE = """CASE WHEN {0}.is_queued THEN {0}.number NOT IN (SELECT decision FROM queue)
-    ELSE :unrewarded AND {0}.due IS NULL AND {0}.followed IS NOT NULL END"""
-# A decision's observation is also the outcome of the one before it, so that must be done too.
-_TO_PRUNE = f"""FROM decisions AS own
-    WHERE number BETWEEN :first AND :last AND time < :before AND {_IS_DONE.format("own")} AND NOT EXISTS (
-        SELECT 1 FROM decisions AS last WHERE last.number = own.previous AND NOT {_IS_DONE.format("last")}
-    )"""
-_PRUNE = (
-    "UPDATE notes SET value = max(value, :last) WHERE name = 'pruned_to'",
-    f"UPDATE notes SET value = value + (SELECT count(*) {_TO_PRUNE} AND NOT is_queued) WHERE name = 'dropped'",
-    f"DELETE FROM episodes WHERE episode IN (SELECT episode {_TO_PRUNE} AND (ending OR NOT is_queued)) AND :unrewarded",
-    f"DELETE {_TO_PRUNE}",
-)
+_CUT_OFF = """UPDATE decisions SET ending = :ending, followed = time + :timeout
+WHERE number IN (SELECT number FROM decisions WHERE followed IS NULL AND time < :before LIMIT :count)"""
+# A decision's observation is also the outcome of the one before it, which must not be waiting to be learned.
+_PRUNE = """DELETE FROM decisions AS own WHERE number = :number AND is_queued = :is_queued
+AND (is_queued OR (due IS NULL AND followed IS NOT NULL))
+AND NOT EXISTS (SELECT 1 FROM decisions AS last WHERE last.number = own.previous AND NOT last.is_queued)"""
 
 
 class Ending(enum.IntEnum):
@@ -159,11 +153,12 @@ class Journal:
 
     Args:
         folder: A local folder that exists.
-        wait: The seconds after which a decision is due, or None. It also applies to those that are pending now.
+        wait: The seconds after which a decision is due, those that are pending now too. None: as it was.
+        default_reward: Goes with `wait`.
     """
 
-    def __init__(self, folder: Path, wait: float | None) -> None:
-        self.path, self._wait, self._turns = folder / FILE, wait, Turns()
+    def __init__(self, folder: Path, wait: float | None, default_reward: float) -> None:
+        self.path, self._turns = folder / FILE, Turns()
         self._numbers: dict[Hashable, int] = {}  # Of layouts.
         self._readers: dict[int, Callable[[Sequence[bytes]], Nest]] = {}
         with contextlib.ExitStack() as resources, self._explained():
@@ -172,10 +167,13 @@ class Journal:
             self._prepare()
             self._reader = resources.enter_context(contextlib.closing(_connect(self.path)))  # The learner's.
             self.token = str(self.note("token"))  # Tells this journal's checkpoints from any other's.
-            if self.note("wait") != wait:
+            if wait is not None and (wait, default_reward) != (self.note("wait"), self.note("default_reward")):
                 with self.transaction():
                     self._writer.execute("UPDATE decisions SET deadline = time + ? WHERE is_queued = 0", [wait])
                     self._set_note("wait", wait)
+                    self._set_note("default_reward", default_reward)
+            self.wait: float | None = self.note("wait")
+            self.default_reward: float = self.note("default_reward")
             self._resources = resources.pop_all()
 
     def _prepare(self) -> None:
@@ -211,7 +209,7 @@ class Journal:
             return CheckpointError(f"The journal {self.path} is damaged: {error}.")
         is_of_space = error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR"))
         return WriteError(
-            f"Could not write to {self.path}: {error}. {'The disk may be full. ' * is_of_space}This call has had no "
+            f"Could not write to {self.path}: {error}. {'The disk may be full. ' * is_of_space}This write has had no "
             "effect, and all earlier ones are kept."
         )
 
@@ -287,7 +285,7 @@ class Journal:
 
     def add(self, id: Id, now: float, name: Id | None, previous: Entry | None, arrays: Nest, given: Json) -> None:
         """Adds a decision to the episode `name`, after `previous` or as its first. One with no `name` stands alone."""
-        deadline = None if self._wait is None else now + self._wait
+        deadline = None if self.wait is None else now + self.wait
         row = id, now, deadline, *self._packed(arrays), json.dumps(given) if given else None
         if name is None:
             self._writer.execute(_ADD, (*row, now, None, None, 0, None))
@@ -340,31 +338,21 @@ class Journal:
 
     def cut_off(self, before: float, timeout: float) -> None:
         """Ends the episodes whose last decision was made `before`, as of `timeout` after it."""
-        query = "SELECT number, time FROM decisions WHERE number > ? ORDER BY number LIMIT ?"
-        while True:
-            swept = self.note("swept_to")
-            rows = self._reader.execute(query, [swept, 8 * _ROWS_AT_ONCE])
-            with contextlib.closing(rows):
-                old = list(itertools.takewhile(lambda row: row[1] < before, rows))
-            if not old:
-                return
+        asked = {"ending": int(Ending.CUT_OFF), "timeout": timeout, "before": before, "count": _ROWS_AT_ONCE}
+        count = _ROWS_AT_ONCE
+        while count == _ROWS_AT_ONCE:
             with self.transaction():
-                self._writer.execute(
-                    "UPDATE decisions SET ending = ?, followed = time + ? "
-                    "WHERE number > ? AND number <= ? AND followed IS NULL",
-                    [int(Ending.CUT_OFF), timeout, swept, old[-1][0]],
-                )
-                self._set_note("swept_to", old[-1][0])
+                count = self._writer.execute(_CUT_OFF, asked).rowcount
 
-    def enqueue(self, to_turn: int, until: float, default_reward: float) -> None:
+    def enqueue(self, to_turn: int, until: float) -> None:
         """Gives the turns up to `to_turn` to decisions that are due by `until`, as far as there are any."""
-        done, last = -1, self.note("last_turn")
-        while done < last < to_turn:
-            asked = {"last": last, "until": until, "count": min(to_turn - last, _ROWS_AT_ONCE)}
+        while (last := self.note("last_turn")) < to_turn:
+            count = min(to_turn - last, _ROWS_AT_ONCE)
+            asked = {"last": last, "until": until, "count": count, "default": self.default_reward}
             with self.transaction():
-                for statement in _ENQUEUE:
-                    self._writer.execute(statement, asked | {"default": default_reward})
-            done, last = last + asked["count"] - 1, self.note("last_turn")
+                added, *_ = [self._writer.execute(statement, asked).rowcount for statement in _ENQUEUE]
+            if added < count:
+                return
 
     def queued(self, after: int, count: int) -> list[tuple[Entry, Packed]]:
         """The decisions of the next `count` turns, each with the arrays of what followed it, or else its own."""
@@ -400,13 +388,20 @@ class Journal:
 
     def prune(self, before: float, unrewarded: bool) -> int:
         """Deletes the decisions from `before` that nothing needs, and gives how many."""
+        query = """SELECT number, is_queued, episode FROM decisions WHERE number > ? AND number < ? AND time < ?
+            AND (is_queued OR ?) ORDER BY number LIMIT ?"""
+        # What is in the queue is in no checkpoint yet. Only after a kill does a save leave any there.
+        ((stop,),) = self._reader.execute("SELECT coalesce(min(decision), 9e18) FROM queue").fetchall()
         count = last = 0
-        query = "SELECT number FROM decisions WHERE number > ? AND time < ? ORDER BY number LIMIT ?"
-        while numbers := self._reader.execute(query, [last, before, _ROWS_AT_ONCE]).fetchall():
-            last = numbers[-1][0]
-            span = {"first": numbers[0][0], "last": last, "before": before, "unrewarded": unrewarded}
+        while rows := self._reader.execute(query, [last, stop, before, unrewarded, _ROWS_AT_ONCE]).fetchall():
             with self.transaction():
-                count += [self._writer.execute(statement, span).rowcount for statement in _PRUNE][-1]
+                for last, is_queued, episode in rows:  # In order, since one may free the next.
+                    is_gone = self._writer.execute(_PRUNE, {"number": last, "is_queued": is_queued}).rowcount
+                    count += is_gone
+                    if is_gone and not is_queued:
+                        self._writer.execute("UPDATE notes SET value = value + 1 WHERE name = 'dropped'")
+                        self._writer.execute("DELETE FROM episodes WHERE episode = ?", [episode])
+                self._writer.execute("UPDATE notes SET value = max(value, ?) WHERE name = 'pruned_to'", [last])
         return count
 
     # For any thread.

@@ -1,33 +1,25 @@
 """Makes what `Live` is given into an algorithm that can go live, and resumes that from the folder's checkpoint."""
 
+import contextlib
 from pathlib import Path
 
 from tfrl import loading
-from tfrl.bandits.algorithms import BanditAlgorithm
+from tfrl.bandits.algorithms import LinTS, LinUCB
 from tfrl.bandits.bandit import Bandit
+from tfrl.bandits.exploration import ThompsonSampling
 from tfrl.bandits.table_encoding import TableCodec
-from tfrl.config import Config, merge
 from tfrl.errors import CheckpointError, ConfigError
 from tfrl.exploration.epsilon_greedy import EpsilonGreedy
 from tfrl.policy.policy import Policy
-from tfrl.spaces.structure import HasSpaces
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.apex import ApexAlgorithm
 from tfrl.training.off_policy import OffPolicyTrainer
 from tfrl.training.offline import OfflineTrainer
 
 
-class LiveBandit(BanditAlgorithm):
-    """The run around a bandit that came alone, which gives it metrics, callbacks and a `log_dir`."""
-
-    def __init__(self, policy: Bandit) -> None:
-        self._given = policy
-        config = merge(policy.config, found={"env": None, "env_config": {}, "action_mask_from_info": None})
-        super().__init__(config=config, observation_space=policy.observation_space, action_space=policy.action_space)
-
-    def build_policy(self, config: Config, spaces: HasSpaces) -> Policy:
-        self._given.parts.clock.is_owned = True
-        return self._given
+def run_around(bandit: Bandit) -> Algorithm:
+    """The algorithm that explores as `bandit` does, which is what `tfrl.load` then makes of its checkpoint."""
+    return (LinTS if isinstance(bandit.exploration, ThompsonSampling) else LinUCB).around(bandit)
 
 
 def check_learner(learner: object) -> None:
@@ -67,19 +59,24 @@ def start_from_data(algorithm: Algorithm) -> None:
     policy.parts.compiler.clear()
 
 
-def resume(algorithm: Algorithm, path: Path, is_opening: bool) -> None:
-    """Gives `algorithm` the state in `path`. A bandit gets its arms too, and if it `is_opening`, may have no others."""
-    if isinstance(policy := algorithm.policy, Bandit):
-        own, columns, before = set(policy.arm_ids().tolist()), _feature_names(policy), policy.get_state()
-        loading.restore_policy(policy, path)
-        if is_opening and (columns != _feature_names(policy) or (own := own - set(policy.arm_ids().tolist()))):
-            problem = f"has the arm {min(own)!r}" if columns == _feature_names(policy) else f"takes {columns!r:.200}"
-            policy.set_state(before)
+def resume(algorithm: Algorithm, path: Path) -> None:
+    """Gives `algorithm` the state in `path`. A bandit gets its arms too, and may have no others."""
+    if not isinstance(bandit := algorithm.policy, Bandit):
+        loading.restore(algorithm, path)
+        return
+    arms, features = set(bandit.arm_ids().tolist()), _feature_names(bandit)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(bandit.set_state, bandit.get_state())
+        loading.restore_policy(bandit, path)  # First, since that brings the saved spaces.
+        arms -= set(bandit.arm_ids().tolist())
+        if arms or features != _feature_names(bandit):
+            problem = f"has the arm {min(arms)!r}" if features == _feature_names(bandit) else f"takes {features!r:.200}"
             raise CheckpointError(
                 f"This bandit {problem}, unlike the one in {path}. Make it as that one was first made, and add arms "
                 "once the Live is open."
             )
-    loading.restore(algorithm, path)
+        loading.restore(algorithm, path)
+        on_failure.pop_all()
 
 
 def _feature_names(policy: Bandit) -> list[str | int]:

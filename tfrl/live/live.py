@@ -5,6 +5,7 @@ import math
 import os
 import secrets
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,7 +15,6 @@ import numpy as np
 
 from tfrl import nests
 from tfrl.bandits.bandit import Bandit
-from tfrl.bandits.locking import Turns
 from tfrl.config import Option
 from tfrl.errors import CheckpointError, ConfigError, DataError, TfrlError, import_extra
 from tfrl.live import learners
@@ -28,6 +28,7 @@ from tfrl.metrics import Results
 from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
 from tfrl.runners.live_group import LiveCollector
+from tfrl.runners.value_checks import LARGEST
 from tfrl.storage import checkpoint
 from tfrl.storage.atomic import WriteError
 from tfrl.storage.paths import PathLike, locate
@@ -61,7 +62,7 @@ class Live:
         learner: An off-policy or offline algorithm, or a bandit.
         folder: A local folder, for the journal and a checkpoint.
         wait: None: a decision is due once it has its reward. Otherwise all are due only so many seconds after they
-            were made, which suits rewards that may never come, such as clicks.
+            were made, which suits rewards that may never come, such as clicks. A folder keeps the last one given.
         default_reward: What a decision has earned if `wait` passes and no reward has come.
         clock: Gives the time in seconds.
         episode_timeout: Seconds without a decision after which an episode is cut off. By default 35 days.
@@ -80,37 +81,40 @@ class Live:
         callbacks: Callback | Iterable[Callback] = (),
     ) -> None:
         learners.check_learner(learner)
-        self._wait, self._clock, self._callbacks = _SECONDS.check(wait, "wait"), clock, _listed(callbacks)
+        self._clock, self._callbacks, wait = clock, _listed(callbacks), _SECONDS.check(wait, "wait")
         self._timeout = Option(None, kind=float, above=0).check(episode_timeout, "episode_timeout")
-        self._default_reward = Option(None, kind=float, low=-1e18, high=1e18).check(default_reward, "default_reward")
-        if self._wait is None and self._default_reward:
+        default_reward = Option(None, kind=float, low=-LARGEST, high=LARGEST).check(default_reward, "default_reward")
+        if wait is None and default_reward:
             raise ConfigError("default_reward needs wait, the seconds after which a decision has earned it.")
-        self._folder, self._learning, self._pid = _made(folder), Turns(), os.getpid()
+        self._folder, self._learning, self._pid = _made(folder), threading.RLock(), os.getpid()
         self._unsaved_s = self._save_s = self._began = 0.0
         self._now()
         with contextlib.ExitStack() as resources:
-            self._open(learner, resources)
+            self._open(learner, wait, default_reward, resources)
             self._resources: contextlib.ExitStack | None = resources.pop_all()
 
-    def _open(self, learner: Algorithm | Policy, resources: contextlib.ExitStack) -> None:
+    def _open(
+        self, learner: Algorithm | Policy, wait: float | None, default_reward: float, resources: contextlib.ExitStack
+    ) -> None:
         is_resuming = (self._checkpoint / checkpoint.MANIFEST).is_file()
         if is_resuming and not (self._folder / FILE).is_file():
             raise CheckpointError(f"{self._folder} has a checkpoint and no {FILE}, so it is left alone.")
         if isinstance(learner, Algorithm) and isinstance(learner.env_runner_group.collector, LiveCollector):
             raise ConfigError(f"Another Live has this {type(learner).__name__} open. Close that one first.")
-        self._journal = journal = resources.enter_context(contextlib.closing(Journal(self._folder, self._wait)))
+        self._journal = journal = Journal(self._folder, wait, default_reward)
+        resources.callback(journal.close)
         if journal.num_decisions and not is_resuming:
             raise CheckpointError(f"{self._folder} has a journal, but the checkpoint that goes with it is missing.")
         if isinstance(learner, Bandit):
-            learner = resources.enter_context(learners.LiveBandit(learner))
+            learner = resources.enter_context(learners.run_around(learner))
         assert isinstance(learner, Algorithm)
         self._algorithm, policy = learner, learner.policy
         kind = BanditCollector if isinstance(policy, Bandit) else JournalCollector
-        self._collector = kind(journal, learner.metrics, self._default_reward, self._timeout)
+        self._collector = kind(journal, learner.metrics, self._timeout)
         resources.enter_context(learner.trainer.fed_by(self._collector))
         learner.trainer.check_callbacks(self._callbacks)
         if is_resuming:
-            learners.resume(learner, self._checkpoint, is_opening=True)
+            learners.resume(learner, self._checkpoint)
         learners.start_from_data(learner)
         if isinstance(policy, Bandit):
             policy.expect_no_regret()
@@ -145,7 +149,7 @@ class Live:
         """
         server = self._ready_server()
         name, request = self._episode_name(episode), server.request(obs)
-        id = f"{time.time_ns():x}-{secrets.token_hex(4)}"  # Rising, so that the index grows at its end.
+        id = _new_id()
         with self._journal.transaction():
             choice = self._add(id, name, lambda before: server.decide(request, before, bool(explore), slate_size))
         return Decision(id, choice.action, choice.action_prob)
@@ -177,6 +181,8 @@ class Live:
             The id, or a list with each row's.
         """
         server = self._ready_server()
+        if hasattr(obs, "columns") and not len(obs):
+            return []
         if has_rows := is_batch(server, obs, action):
             made, order = RecordedTable(server, obs, action).read(action_prob, episode, id, time)
         elif time is not None:
@@ -184,7 +190,7 @@ class Live:
         else:
             own_id = None if id is None else checked_id(id, "id")
             made, order = [Made(server.request(obs), action, action_prob, episode, own_id)], np.arange(1)
-        ids = [secrets.token_urlsafe(16) if each.id is None else each.id for each in made]
+        ids = [_new_id() if each.id is None else each.id for each in made]
         with self._journal.transaction():
             for row in order.tolist():
                 try:
@@ -221,8 +227,8 @@ class Live:
             reward: What it earned, or what each did. A slate's is a list, with a number for each slot.
         """
         self._check_open()
-        if not is_several(id):
-            id, reward = [id], [reward]
+        if isinstance(id, Decision) or not is_several(id):
+            id, reward = [id.id if isinstance(id, Decision) else id], [reward]
         elif not is_several(reward) or len(reward) != len(id):
             raise DataError(f"There are {len(id)} ids, so reward needs as many values, not {reward!r:.60}.")
         pairs = [(checked_id(one, "id"), checked_reward(its)) for one, its in zip(id, reward, strict=True)]
@@ -232,10 +238,7 @@ class Live:
                     other = str(one) if isinstance(one, int) else int(one) if one.isdecimal() and len(one) < 19 else one
                     hint = f" One has the id {other!r}." if self._journal.find(other) else " It may have been pruned."
                     raise DataError(f"No decision has the id {one!r:.80}.{hint}")
-                if np.shape(its) != (shape := self._server.reward_shape(entry.given)):
-                    wanted = f"a list with a number for each of its {shape[0]} slots" if shape else "one number"
-                    raise DataError(f"The reward of {one!r:.80} must be {wanted}, not {its!r:.60}.")
-                self._journal.reward(entry, self._now(), its)
+                self._journal.reward(entry, self._now(), self._server.fitted_reward(its, entry.given))
 
     def end(self, episode: Id, last_obs: Nest = None, *, terminated: bool = False) -> None:
         """Ends an episode. The next decision under its name starts a new one. To end it again does nothing.
@@ -248,6 +251,8 @@ class Live:
         server = self._ready_server()
         if not isinstance(server, PolicyServer):
             raise ConfigError("A bandit's decisions each stand alone, so it has no episode to end.")
+        if not isinstance(terminated, bool | np.bool_ | int):
+            raise DataError(f"terminated must be true or false, not {terminated!r:.60}.")
         if last_obs is None and not terminated:
             raise DataError("An episode that has not terminated is worth what would have followed. Give last_obs.")
         name = checked_id(episode, "episode")
@@ -255,6 +260,8 @@ class Live:
         with self._journal.transaction():
             if (last := self._journal.last_of(name)) is None:
                 raise DataError(f"No decision is of the episode {name!r:.80}.")
+            if last.ending == Ending.CUT_OFF:
+                raise DataError(f"The episode {name!r:.80} has been cut off. Raise episode_timeout to wait longer.")
             if not last.ending:
                 final = nests.map_leaves(lambda leaf: leaf[0, ...], self._arrays(last))
                 final |= {} if request is None else {"obs": request.obs}
@@ -275,14 +282,16 @@ class Live:
         return float(now)
 
     def _ready_server(self) -> Server:
+        """Edits to arms take effect at once. If `learn` is running, that is at the end of its iteration."""
         self._check_open()
-        if self._server.has_other_arms:
-            with self._learning.wait():
-                if (
-                    self._collector.until is None
-                ):  # Otherwise a callback is calling, and the iteration's end will do it.
-                    self._recover()
-                    self._publish()
+        while self._server.has_other_arms:
+            if self._learning.acquire(timeout=0.005):
+                try:
+                    if self._collector.until is None:  # Otherwise a callback is calling.
+                        self._publish()
+                    break
+                finally:
+                    self._learning.release()
         return self._server
 
     def _check_open(self) -> None:
@@ -296,7 +305,7 @@ class Live:
     def learn(self, *, callbacks: Callback | Iterable[Callback] = ()) -> Results:
         """Learns from the decisions that are due, and gives the metrics. Decisions go on being made meanwhile.
 
-        If a training step raises, the learner goes back to its last checkpoint, and the next call learns on from there.
+        If a training step raises, it is undone, and the next call learns its decisions anew.
 
         Args:
             callbacks: Those that run during this call, after the others.
@@ -307,7 +316,7 @@ class Live:
             if self._server.has_episodes:
                 self._journal.cut_off(now - self._timeout, self._timeout)
             # Those that come due meanwhile wait for the next call, or under steady traffic this one might never end.
-            latest = self._journal.latest_due() if self._wait is None else now
+            latest = self._journal.latest_due() if self._journal.wait is None else now
             collector.until, self._began = -math.inf if latest is None else latest, time.perf_counter()
             try:
                 running = [self._publisher, *self._callbacks, *_listed(callbacks)]
@@ -321,17 +330,20 @@ class Live:
 
     @contextlib.contextmanager
     def _learners_turn(self) -> Iterator[None]:
-        with self._learning.wait():
+        with self._learning:
             self._check_open()
-            if self._collector.until is not None:
-                raise ConfigError("A callback cannot call learn, prune or close on the Live that is running it.")
+            self._refuse_callback()
             self._recover()
             yield
+
+    def _refuse_callback(self) -> None:
+        if self._collector.until is not None:
+            raise ConfigError("A callback cannot call learn, prune or close on the Live that is running it.")
 
     def _recover(self) -> None:
         """A step that failed halfway may have taken decisions that it never stored, as a killed one may."""
         if self._collector.is_in_iteration:
-            learners.resume(self._algorithm, self._checkpoint, is_opening=False)
+            learners.resume(self._algorithm, self._checkpoint)
             self._collector.is_in_iteration, self._unsaved_s = False, 0.0
 
     def _after_iteration(self) -> None:
@@ -367,7 +379,7 @@ class Live:
         """
         self._check_open()
         first = -math.inf if since is None else Option(None, kind=float).check(since, "since")
-        columns = log_columns(self._journal, self._server, first, self._now(), self._default_reward)
+        columns = log_columns(self._journal, self._server, first, self._now())
         return import_extra("pandas", "data", "Live.log").DataFrame(columns)
 
     def prune(self, older_than: float, *, unrewarded: bool = False) -> int:
@@ -384,10 +396,12 @@ class Live:
 
     def close(self) -> None:
         """Saves the checkpoint, and frees the folder. An algorithm stays open."""
-        with self._learning.wait():
+        with self._learning:
             if self._resources is not None and os.getpid() == self._pid:
-                with self._learners_turn(), self._resources:
+                self._refuse_callback()
+                with self._resources:
                     self._resources = None
+                    self._recover()
                     self._save()
 
     def __enter__(self) -> Self:
@@ -415,6 +429,11 @@ def _yielding_often() -> Iterator[None]:
     finally:
         if usual > _SWITCH_S:  # Otherwise another Live has shortened it, and will put it back.
             sys.setswitchinterval(usual)
+
+
+def _new_id() -> str:
+    """Ids rise, so that their index grows at its end. None comes twice, even if a power cut has lost the first."""
+    return f"{time.time_ns():x}-{secrets.token_hex(4)}"
 
 
 def _listed(callbacks: Callback | Iterable[Callback]) -> list[Callback]:

@@ -23,19 +23,19 @@ _ENTRIES_AT_ONCE = 4096
 _MOST_COLUMNS = 512  # A larger array lies whole in each cell.
 
 
-def log_columns(
-    journal: Journal, server: Server, since: float, now: float, default_reward: float
-) -> dict[ColumnName, Nest]:
+def log_columns(journal: Journal, server: Server, since: float, now: float) -> dict[ColumnName, Nest]:
     """The columns of `Live.log`, for the decisions from `since` on, as they stand at `now`."""
     fields, parts = collections.defaultdict[str, list[Nest]](list), list[Columns]()
     for entries in journal.entries(since, _ENTRIES_AT_ONCE):
         arrays = journal.unpacked([entry.arrays for entry in entries])
         parts.append({name: arrays[name] for name in arrays.keys() & {"obs", "actions", "action_prob"}})
         for entry in entries:
-            for name, value in _fields_of(entry, now, default_reward).items():
+            for name, value in _fields_of(entry, now, journal.default_reward).items():
                 fields[name].append(value)
     if not parts:
-        return {name: [] for name in (ID, "time", ACTION, ACTION_PROB, REWARD, PENDING)}
+        of_episodes = ("episode", "step", "terminated") if server.has_episodes else ()
+        names = ID, "time", ACTION, ACTION_PROB, REWARD, "late_reward", PENDING, *of_episodes
+        return {name: [] for name in (*names, *(each.name for each in server.columns))}
     arrays = layouts.concatenated(parts)
     own, theirs = (_of_steps if server.has_episodes else _of_choices)(server, fields, arrays)
     return {own_name(name, theirs): column for name, column in own.items()} | theirs
@@ -113,13 +113,19 @@ def _ids(values: Iterable[object]) -> np.ndarray:
 
 
 def _episodes(fields: Columns) -> np.ndarray:
-    """Each row's episode by its name. A name that comes again gets a number, so that no two episodes are joined."""
-    counts, labels = collections.Counter[str](), dict[int, object]()
-    for episode, name in zip(fields["episode"], fields["name"], strict=True):
-        if episode not in labels:
+    """Each row's episode by its name. So that no two are joined, a name gets a number when it comes again.
+
+    So it does after a gap, where steps have been pruned.
+    """
+    counts, latest, labels = collections.Counter[str](), dict[int, tuple[int, object]](), []
+    for episode, step, name in zip(fields["episode"], fields["step"], fields["name"], strict=True):
+        before, label = latest.get(episode, (step, None))
+        if before != step - 1:
             label = name
             while counts[str(label)]:
                 counts[str(name)] += 1
                 label = f"{name} #{counts[str(name)]}"
-            counts[str(label)], labels[episode] = 1, label
-    return _ids(map(labels.__getitem__, fields["episode"]))
+            counts[str(label)] = 1
+        latest[episode] = step, label
+        labels.append(label)
+    return _ids(labels if all(type(each) is int for each in labels) else map(str, labels))

@@ -20,6 +20,8 @@ from tfrl.datasets.validation import ColumnValidator, Spaces
 from tfrl.errors import ConfigError, DataError
 from tfrl.graph import seeds
 from tfrl.graph.numpy_function import SplitFunction
+from tfrl.live.arguments import unwrapped
+from tfrl.live.journal import Reward
 from tfrl.nests import Columns, Nest
 from tfrl.policy import probes
 from tfrl.policy.policy import Policy
@@ -133,6 +135,10 @@ class Server:
 
     def request(self, obs: Nest, name: str = "obs", is_final: bool = False) -> Request:
         """One observation. If it `is_final`, its mask may allow nothing."""
+        if hasattr(obs, "columns"):
+            raise DataError(f"{name} must be one observation, not a table. Give a row of it, such as table.iloc[0].")
+        if self.columns and hasattr(obs, "items") and is_table(obs):
+            obs = {key: unwrapped(value) for key, value in obs.items()}
         checked = self.copy.codec.check_obs(obs, name, 0, np.True_ if is_final else None)
         self._check_sizes(checked)
         names = [each for each in self.columns if each.vocabulary is not None and is_table(obs)]
@@ -164,9 +170,17 @@ class Server:
         """The same for an `action` that was chosen elsewhere."""
         raise NotImplementedError
 
-    def reward_shape(self, given: str | None) -> tuple[int, ...]:
-        """That of the reward of a decision with the JSON `given`."""
-        return np.shape(json.loads(given).get("action")) if given and not self.has_episodes else ()
+    def fitted_reward(self, reward: Reward, given: str | None) -> Reward:
+        """`reward`, if it suits the decision with the JSON `given`. A slate's may leave out its empty slots."""
+        action = None if self.has_episodes else json.loads(given or "")["action"]
+        if not isinstance(action, list):
+            if isinstance(reward, list):
+                raise DataError(f"That decision's reward must be one number, not {reward!r:.60}.")
+            return reward
+        empty = action.count(cast(Bandit, self.copy).codec.empty_slot)
+        if not isinstance(reward, list) or len(reward) not in (len(action), len(action) - empty):
+            raise DataError(f"That slate needs a reward for each of its {len(action)} slots, not {reward!r:.60}.")
+        return reward + [0.0] * (len(action) - len(reward))
 
     def is_same(self, choice: Choice, given: str | None, arrays: Columns) -> bool:
         """Whether a choice has the observation and the action of an earlier decision, with these `arrays` [1, ...]."""
@@ -271,6 +285,8 @@ class BanditServer(Server):
         if names.ndim > 1 or not names.size:
             raise DataError(f"action must be one id, or a slate of them, not {action!r:.80}.")
         is_filled = codec.is_filled(names.ravel()) if names.ndim else np.ones(1, bool)
+        if (is_filled[1:] > is_filled[:-1]).any() or not is_filled[0]:
+            raise DataError(f"A slate starts with an arm, and its empty slots come last, unlike {action!r:.80}.")
         probs = (
             np.full(names.shape, np.nan) if action_prob is None else _probabilities(action_prob, names.shape, is_filled)
         )
