@@ -22,10 +22,10 @@ from tfrl.callbacks import Callback, Evaluate
 SERVICE = """
 import sys, threading
 import numpy as np
-import tfrl, tfrl.live.live
+import tfrl, tfrl.live.learning
 from live_support import dqn, plain_bandit
 
-tfrl.live.live._LEAST_WORK_S, tfrl.live.live._WORK_FOR_A_SAVE = 0.02, 0.1  # So that kills land in saves too.
+tfrl.live.learning._LEAST_WORK_S, tfrl.live.learning._WORK_FOR_A_SAVE = 0.02, 0.1  # So that kills land in saves too.
 kind, folder, life = sys.argv[1], sys.argv[2], int(sys.argv[3])
 live = tfrl.Live(dqn(replay_capacity=10**6) if kind == "dqn" else plain_bandit(), folder)
 
@@ -204,8 +204,8 @@ def test_pruning_unrewarded_decisions_leaves_none_without_its_outcome(tmp_path):
 def test_pruning_after_a_kill_keeps_what_must_be_learned_again(tmp_path):
     live = Live(plain_bandit(), tmp_path, clock=(clock := Clock()))
     live.reward(live.act([0, 0]).id, 1.0)
-    live._journal.enqueue(1, clock.now)
-    live._resources.close()
+    live._learning._queue.enqueue(1, clock.now)
+    live._learning._resources.close()
     clock.now += 1
     with Live(plain_bandit(), tmp_path, clock=clock) as live:
         assert (live.prune(0), live.learn()["num_learned_lifetime"], live.prune(0)) == (0, 1, 1)

@@ -65,7 +65,7 @@ def test_changed_arms_take_effect_at_once_and_survive_a_kill(tmp_path, catalogue
     decisions = [live.act(USER) for _ in range(60)]
     assert {each.action for each in decisions} == {"bag", "cap", "scarf"}
     live.reward([each.id for each in decisions], np.ones(60))
-    live._resources.close()  # As a kill would, with no last checkpoint.
+    live._learning._resources.close()  # As a kill would, with no last checkpoint.
     with Live(shop(catalogue, probability_floor=0.2), tmp_path) as live:
         assert live.learn()["num_learned_lifetime"] == 60
         assert {live.act(USER).action for _ in range(60)} == {"bag", "cap", "scarf"}

@@ -25,8 +25,8 @@ def write_episodes(folder):
         if step in (3, 8):
             live.learn()
         if step == 3:
-            live._save()
-    live._resources.close()
+            live._learning._save()
+    live._learning._resources.close()
 
 
 def write_slates(folder):

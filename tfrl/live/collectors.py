@@ -11,6 +11,7 @@ from tfrl.bandits.table_encoding import CELLS
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError
 from tfrl.live.journal import Ending, Entry, Journal, Packed
+from tfrl.live.queue import Queue
 from tfrl.metrics import Metrics
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
@@ -32,12 +33,13 @@ class JournalCollector(LiveCollector):
 
     Args:
         journal: The journal.
+        queue: Its queue.
         metrics: The run's.
         patience: As in `LiveCollector`.
     """
 
-    def __init__(self, journal: Journal, metrics: Metrics, patience: float) -> None:
-        self._journal, self._metrics, self.patience = journal, metrics, patience
+    def __init__(self, journal: Journal, queue: Queue, metrics: Metrics, patience: float) -> None:
+        self._journal, self._queue, self._metrics, self.patience = journal, queue, metrics, patience
         self.turn = self._num_cut_off = 0
         self.until: float | None = None  # While `Live.learn` runs, decisions that are due by then are given.
         self.is_in_iteration = False  # Whether it has given decisions that may not have been stored yet.
@@ -45,13 +47,13 @@ class JournalCollector(LiveCollector):
     def num_due(self, most: int) -> int:
         if self.until is None:
             raise ConfigError("A Live feeds this algorithm. Call live.learn(), or close the Live first.")
-        return self._journal.num_due(self.turn, self.until, most)
+        return self._queue.num_due(self.turn, self.until, most)
 
     def _next(self, count: int) -> list[tuple[Entry, Packed]]:
         if not self.num_due(1):
             raise ConfigError("No decision is due. Under a Live, a training step may sample only once.")
-        self._journal.enqueue(self.turn + count, self.until or 0.0)
-        found = self._journal.queued(self.turn, count)
+        self._queue.enqueue(self.turn + count, self.until or 0.0)
+        found = self._queue.queued(self.turn, count)
         self.is_in_iteration, self.turn = True, self.turn + len(found)
         return found
 
@@ -71,7 +73,7 @@ class JournalCollector(LiveCollector):
         ]
         self._num_cut_off += int(is_cut.sum())
         self._log_rewards(steps["rewards"][~is_cut])
-        ended = list(itertools.starmap(Episode, self._journal.episodes(before, self.turn)))
+        ended = list(itertools.starmap(Episode, self._queue.episodes(before, self.turn)))
         return [*rollouts[:-1], rollouts[-1]._replace(episodes=ended)]
 
     def _steps(self, entries: list[Entry], outcomes: list[Packed]) -> Columns:
@@ -95,12 +97,12 @@ class JournalCollector(LiveCollector):
 
     def log_counts(self) -> None:
         """Puts the journal's totals in the metrics."""
-        journal, count = self._journal, self._journal.num_decisions
+        queue, count = self._queue, self._queue.num_decisions
         totals = {"num_decisions_lifetime": count, "num_cut_off_lifetime": self._num_cut_off}
-        totals["num_late_rewards_lifetime"] = journal.note("late_rewards")
+        totals["num_late_rewards_lifetime"] = queue.note("late_rewards")
         self._metrics.aggregate([{"num_learned_lifetime": self.turn - self._num_cut_off, "live": totals}])
         self._metrics.log_value(
-            ("live", "num_pending"), count - self.turn - journal.note("dropped"), window=1, reduce="max"
+            ("live", "num_pending"), count - self.turn - queue.note("dropped"), window=1, reduce="max"
         )
 
     def end_iteration(self, policy: Policy) -> None:
@@ -112,7 +114,7 @@ class JournalCollector(LiveCollector):
         return {"journal": self._journal.token, "turn": self.turn, "num_cut_off": self._num_cut_off}
 
     def set_state(self, state: Json) -> None:
-        if state.get("journal") != self._journal.token or not self._journal.can_resume_at(state["turn"]):
+        if state.get("journal") != self._journal.token or not self._queue.can_resume_at(state["turn"]):
             raise CheckpointError(
                 f"The checkpoint beside {self._journal.path} is not that journal's latest, so decisions would be "
                 "learned twice or never. Restore the two together, or start a Live in a new folder."

@@ -2,9 +2,6 @@
 
 The file is in WAL mode, and each call is one transaction, which the operating system has before the call returns. So
 a killed process loses nothing. All writes share one connection, and each reader has its own, so none holds up a write.
-
-A decision is learned in two moves. `enqueue` gives it the next turn, which settles its reward. A checkpoint then holds
-the last turn that its learner has had, and whoever resumes from it reads the queue on from there.
 """
 
 import contextlib
@@ -31,7 +28,6 @@ Reward: TypeAlias = float | list[float]  # A slate has one for each slot.
 
 FILE, FORMAT_VERSION = "journal.sqlite", 1
 _APPLICATION_ID = int.from_bytes(b"tfrl")
-_ROWS_AT_ONCE = 128  # In one transaction of learning or pruning, which a decision may have to wait for.
 
 _SCHEMA = f"""
 PRAGMA application_id = {_APPLICATION_ID};
@@ -73,36 +69,14 @@ CREATE TABLE episodes (
 );
 CREATE INDEX episodes_by_turn ON episodes (turn) WHERE turn IS NOT NULL;
 """
-_LAST_NUMBER = (
+LAST_NUMBER = (
     "max(coalesce((SELECT max(number) FROM decisions), 0), (SELECT value FROM notes WHERE name = 'pruned_to'))"
 )
 _ADD = f"""
 INSERT INTO decisions (
     number, id, time, deadline, layout, arrays, given, followed, episode_name, episode, step, previous
-) VALUES ({_LAST_NUMBER} + 1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+) VALUES ({LAST_NUMBER} + 1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
 """
-_ENQUEUE = (
-    """INSERT INTO queue SELECT :last + row_number() OVER (), number FROM (
-        SELECT number FROM decisions WHERE is_queued = 0 AND due <= :until ORDER BY due LIMIT :count
-    )""",
-    """UPDATE decisions SET is_queued = 1, reward = coalesce(reward, CASE WHEN deadline IS NOT NULL THEN :default END)
-    WHERE number IN (SELECT decision FROM queue WHERE turn > :last)""",
-    """INSERT INTO episodes
-    SELECT episode, total(reward), count(*), max((ending > 0) * (step + 1)), max(ending),
-        CASE count(*) WHEN max((ending > 0) * (step + 1)) THEN max(turn) END
-    FROM queue JOIN decisions ON number = decision WHERE turn > :last AND episode IS NOT NULL GROUP BY episode
-    ON CONFLICT (episode) DO UPDATE SET
-        total = total + excluded.total, count = count + excluded.count, length = max(length, excluded.length),
-        ending = max(ending, excluded.ending),
-        turn = CASE count + excluded.count WHEN max(length, excluded.length) THEN (SELECT max(turn) FROM queue) END""",
-    "UPDATE notes SET value = coalesce((SELECT max(turn) FROM queue), :last) WHERE name = 'last_turn'",
-)
-_CUT_OFF = """UPDATE decisions SET ending = :ending, followed = time + :timeout
-WHERE number IN (SELECT number FROM decisions WHERE followed IS NULL AND time < :before LIMIT :count)"""
-# A decision's observation is also the outcome of the one before it, which must not be waiting to be learned.
-_PRUNE = """DELETE FROM decisions AS own WHERE number = :number AND is_queued = :is_queued
-AND (is_queued OR (due IS NULL AND followed IS NOT NULL))
-AND NOT EXISTS (SELECT 1 FROM decisions AS last WHERE last.number = own.previous AND NOT last.is_queued)"""
 
 
 class Ending(enum.IntEnum):
@@ -145,7 +119,7 @@ class Entry(NamedTuple):
         return Packed(self.layout, self.content)
 
 
-_ENTRY = ", ".join(f"own.{name}" for name in (*Entry._fields[:-1], "arrays"))
+ENTRY = ", ".join(f"own.{name}" for name in (*Entry._fields[:-1], "arrays"))
 
 
 class Journal:
@@ -162,18 +136,18 @@ class Journal:
         self._numbers: dict[Hashable, int] = {}  # Of layouts.
         self._readers: dict[int, Callable[[Sequence[bytes]], Nest]] = {}
         with contextlib.ExitStack() as resources, self._explained():
-            _lock(resources.enter_context(contextlib.closing(_connect(folder / "lock", timeout=0))), folder)
-            self._writer = resources.enter_context(contextlib.closing(_connect(self.path)))
+            _lock(resources.enter_context(contextlib.closing(connect(folder / "lock", timeout=0))), folder)
+            self._writer = resources.enter_context(contextlib.closing(connect(self.path)))
             self._prepare()
-            self._reader = resources.enter_context(contextlib.closing(_connect(self.path)))  # The learner's.
-            self.token = str(self.note("token"))  # Tells this journal's checkpoints from any other's.
-            if wait is not None and (wait, default_reward) != (self.note("wait"), self.note("default_reward")):
+            notes = dict(self._writer.execute("SELECT name, value FROM notes"))
+            if wait is not None and (wait, default_reward) != (notes["wait"], notes["default_reward"]):
+                notes |= (changed := {"wait": wait, "default_reward": default_reward})
                 with self.transaction():
                     self._writer.execute("UPDATE decisions SET deadline = time + ? WHERE is_queued = 0", [wait])
-                    self._set_note("wait", wait)
-                    self._set_note("default_reward", default_reward)
-            self.wait: float | None = self.note("wait")
-            self.default_reward: float = self.note("default_reward")
+                    self._writer.executemany("INSERT OR REPLACE INTO notes VALUES (?, ?)", changed.items())
+            self.token: str = notes["token"]  # Tells this journal's checkpoints from any other's.
+            self.wait: float | None = notes["wait"]
+            self.default_reward: float = notes["default_reward"]
             self._resources = resources.pop_all()
 
     def _prepare(self) -> None:
@@ -214,12 +188,12 @@ class Journal:
         )
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self) -> Iterator[sqlite3.Connection]:
         """A block that has the journal to itself, and whose writes take effect together or not at all."""
         with self._turns.wait():
             try:
                 with self._writer:
-                    yield
+                    yield self._writer
             except BaseException as error:
                 self._numbers.clear()  # A layout may have gone with the rest.
                 self._readers.clear()
@@ -235,13 +209,6 @@ class Journal:
     def close(self) -> None:
         with self._turns.wait():
             self._resources.close()
-
-    def note(self, name: str) -> Nest:
-        """One of the journal's own values."""
-        return self._reader.execute("SELECT value FROM notes WHERE name = ?", [name]).fetchall()[0][0]
-
-    def _set_note(self, name: str, value: float | None) -> None:
-        self._writer.execute("UPDATE notes SET value = ? WHERE name = ?", [value, name])
 
     # Arrays.
 
@@ -271,13 +238,13 @@ class Journal:
 
     def find(self, id: Id) -> Entry | None:
         """The decision with this id."""
-        row = self._writer.execute(f"SELECT {_ENTRY} FROM decisions AS own WHERE id = ?", [id]).fetchone()
+        row = self._writer.execute(f"SELECT {ENTRY} FROM decisions AS own WHERE id = ?", [id]).fetchone()
         return row and Entry(*row)
 
     def last_of(self, episode_name: Id) -> Entry | None:
         """The latest decision under an episode's name, whether or not that episode has ended."""
         row = self._writer.execute(
-            f"SELECT {_ENTRY} FROM decisions AS own WHERE episode_name = ? AND successor IS NULL "
+            f"SELECT {ENTRY} FROM decisions AS own WHERE episode_name = ? AND successor IS NULL "
             "ORDER BY number DESC LIMIT 1",
             [episode_name],
         ).fetchone()
@@ -315,106 +282,18 @@ class Journal:
         )
         self._writer.execute("UPDATE notes SET value = value + 1 WHERE name = 'late_rewards'")
 
-    # For one thread at a time, the one that learns.
-
-    @property
-    def num_decisions(self) -> int:
-        """How many there have ever been."""
-        return int(self._reader.execute(f"SELECT {_LAST_NUMBER}").fetchall()[0][0])
-
-    def latest_due(self) -> float | None:
-        """When the last of the decisions that could be queued becomes due."""
-        query = "SELECT max(due) FROM decisions WHERE is_queued = 0 AND due IS NOT NULL"
-        return self._reader.execute(query).fetchall()[0][0]
-
-    def num_due(self, turn: int, until: float, most: int) -> int:
-        """How many are queued after `turn`, or are due by `until`. It counts no further than `most`."""
-        ((count,),) = self._reader.execute(
-            "SELECT count(*) FROM (SELECT 1 FROM queue WHERE turn > ? "
-            "UNION ALL SELECT 1 FROM decisions WHERE is_queued = 0 AND due <= ? LIMIT ?)",
-            [turn, until, most],
-        ).fetchall()
-        return int(count)
-
-    def cut_off(self, before: float, timeout: float) -> None:
-        """Ends the episodes whose last decision was made `before`, as of `timeout` after it."""
-        asked = {"ending": int(Ending.CUT_OFF), "timeout": timeout, "before": before, "count": _ROWS_AT_ONCE}
-        count = _ROWS_AT_ONCE
-        while count == _ROWS_AT_ONCE:
-            with self.transaction():
-                count = self._writer.execute(_CUT_OFF, asked).rowcount
-
-    def enqueue(self, to_turn: int, until: float) -> None:
-        """Gives the turns up to `to_turn` to decisions that are due by `until`, as far as there are any."""
-        while (last := self.note("last_turn")) < to_turn:
-            count = min(to_turn - last, _ROWS_AT_ONCE)
-            asked = {"last": last, "until": until, "count": count, "default": self.default_reward}
-            with self.transaction():
-                added, *_ = [self._writer.execute(statement, asked).rowcount for statement in _ENQUEUE]
-            if added < count:
-                return
-
-    def queued(self, after: int, count: int) -> list[tuple[Entry, Packed]]:
-        """The decisions of the next `count` turns, each with the arrays of what followed it, or else its own."""
-        rows = self._reader.execute(
-            f"""SELECT {_ENTRY}, coalesce(next.layout, own.final_layout, own.layout),
-                coalesce(next.arrays, own.final, own.arrays)
-            FROM queue JOIN decisions AS own ON own.number = decision
-            LEFT JOIN decisions AS next ON next.number = own.successor
-            WHERE turn > ? ORDER BY turn LIMIT ?""",
-            [after, count],
-        )
-        return [(Entry(*row[:-2]), Packed(*row[-2:])) for row in rows]
-
-    def episodes(self, after: int, to_turn: int) -> list[tuple[float, int, bool]]:
-        """The return and the length of each episode that those turns complete, and whether it terminated."""
-        query = "SELECT total, length, ending FROM episodes WHERE turn > ? AND turn <= ? ORDER BY turn, episode"
-        rows = self._reader.execute(query, [after, to_turn])
-        return [(total, length, ending == Ending.TERMINATED) for total, length, ending in rows]
-
-    def can_resume_at(self, turn: int) -> bool:
-        """Whether the queue holds every turn after this one."""
-        ((count,),) = self._reader.execute("SELECT count(*) FROM queue WHERE turn > ?", [turn]).fetchall()
-        return bool(turn + count == self.note("last_turn"))
-
-    def forget_turns(self, to_turn: int) -> None:
-        """Drops the part of the queue that a checkpoint has made needless."""
-        ((first,),) = self._reader.execute("SELECT min(turn) FROM queue").fetchall()
-        for start in range(first or to_turn + 1, to_turn + 1, 8 * _ROWS_AT_ONCE):
-            with self.transaction():
-                for table in ("queue", "episodes"):
-                    last = min(start + 8 * _ROWS_AT_ONCE - 1, to_turn)
-                    self._writer.execute(f"DELETE FROM {table} WHERE turn <= ?", [last])
-
-    def prune(self, before: float, unrewarded: bool) -> int:
-        """Deletes the decisions from `before` that nothing needs, and gives how many."""
-        query = """SELECT number, is_queued, episode FROM decisions WHERE number > ? AND number < ? AND time < ?
-            AND (is_queued OR ?) ORDER BY number LIMIT ?"""
-        # What is in the queue is in no checkpoint yet. Only after a kill does a save leave any there.
-        ((stop,),) = self._reader.execute("SELECT coalesce(min(decision), 9e18) FROM queue").fetchall()
-        count = last = 0
-        while rows := self._reader.execute(query, [last, stop, before, unrewarded, _ROWS_AT_ONCE]).fetchall():
-            with self.transaction():
-                for last, is_queued, episode in rows:  # In order, since one may free the next.
-                    is_gone = self._writer.execute(_PRUNE, {"number": last, "is_queued": is_queued}).rowcount
-                    count += is_gone
-                    if is_gone and not is_queued:
-                        self._writer.execute("UPDATE notes SET value = value + 1 WHERE name = 'dropped'")
-                        self._writer.execute("DELETE FROM episodes WHERE episode = ?", [episode])
-                self._writer.execute("UPDATE notes SET value = max(value, ?) WHERE name = 'pruned_to'", [last])
-        return count
-
     # For any thread.
 
     def entries(self, since: float, size: int) -> Iterator[list[Entry]]:
         """All decisions from the time `since` on, as they stand now, in order and `size` at a time."""
-        with self._explained(), contextlib.closing(_connect(self.path)) as reader:
-            rows = reader.execute(f"SELECT {_ENTRY} FROM decisions AS own WHERE time >= ? ORDER BY number", [since])
+        with self._explained(), contextlib.closing(connect(self.path)) as reader:
+            rows = reader.execute(f"SELECT {ENTRY} FROM decisions AS own WHERE time >= ? ORDER BY number", [since])
             while some := rows.fetchmany(size):
                 yield list(itertools.starmap(Entry, some))
 
 
-def _connect(path: Path, timeout: float = 30.0) -> sqlite3.Connection:
+def connect(path: Path, timeout: float = 30.0) -> sqlite3.Connection:
+    """A connection that any thread may use, one at a time."""
     return sqlite3.connect(path, timeout=timeout, isolation_level="IMMEDIATE", check_same_thread=False)
 
 

@@ -1,35 +1,29 @@
 """`Live`: acts for a system that calls it, keeps each decision, and learns from them as their rewards come."""
 
-import contextlib
 import math
 import os
 import secrets
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from tfrl import nests
-from tfrl.bandits.bandit import Bandit
 from tfrl.config import Option
-from tfrl.errors import CheckpointError, ConfigError, DataError, TfrlError, import_extra
+from tfrl.errors import ConfigError, DataError, TfrlError, import_extra
 from tfrl.live import learners
 from tfrl.live.arguments import checked_id, checked_reward, is_several
-from tfrl.live.collectors import BanditCollector, JournalCollector
-from tfrl.live.journal import FILE, Ending, Entry, Id, Journal
+from tfrl.live.journal import Ending, Entry, Id
+from tfrl.live.learning import Learning
 from tfrl.live.log_table import log_columns
 from tfrl.live.recorded import Made, RecordedTable, is_batch
-from tfrl.live.serving import BanditServer, Choice, PolicyServer, Server
+from tfrl.live.serving import Choice, PolicyServer, Server
 from tfrl.metrics import Results
 from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
-from tfrl.runners.live_group import LiveCollector
 from tfrl.runners.value_checks import LARGEST
-from tfrl.storage import checkpoint
 from tfrl.storage.atomic import WriteError
 from tfrl.storage.paths import PathLike, locate
 from tfrl.training.algorithm import Algorithm
@@ -38,10 +32,8 @@ from tfrl.training.callbacks import Callback
 if TYPE_CHECKING:
     import pandas
 
-_DAY, _SWITCH_S = 86_400.0, 1e-4
+_DAY = 86_400.0
 _SECONDS = Option(None, kind=float | None, low=0)
-# A checkpoint is saved once relearning what it lacks would take this many times as long as saving it does.
-_WORK_FOR_A_SAVE, _LEAST_WORK_S = 20, 2.0
 
 
 class Decision(NamedTuple):
@@ -81,58 +73,19 @@ class Live:
         callbacks: Callback | Iterable[Callback] = (),
     ) -> None:
         learners.check_learner(learner)
-        self._clock, self._callbacks, wait = clock, _listed(callbacks), _SECONDS.check(wait, "wait")
+        self._clock, wait = clock, _SECONDS.check(wait, "wait")
         self._timeout = Option(None, kind=float, above=0).check(episode_timeout, "episode_timeout")
         default_reward = Option(None, kind=float, low=-LARGEST, high=LARGEST).check(default_reward, "default_reward")
         if wait is None and default_reward:
             raise ConfigError("default_reward needs wait, the seconds after which a decision has earned it.")
-        self._folder, self._learning, self._pid = _made(folder), threading.RLock(), os.getpid()
-        self._unsaved_s = self._save_s = self._began = 0.0
         self._now()
-        with contextlib.ExitStack() as resources:
-            self._open(learner, wait, default_reward, resources)
-            self._resources: contextlib.ExitStack | None = resources.pop_all()
-
-    def _open(
-        self, learner: Algorithm | Policy, wait: float | None, default_reward: float, resources: contextlib.ExitStack
-    ) -> None:
-        is_resuming = (self._checkpoint / checkpoint.MANIFEST).is_file()
-        if is_resuming and not (self._folder / FILE).is_file():
-            raise CheckpointError(f"{self._folder} has a checkpoint and no {FILE}, so it is left alone.")
-        if isinstance(learner, Algorithm) and isinstance(learner.env_runner_group.collector, LiveCollector):
-            raise ConfigError(f"Another Live has this {type(learner).__name__} open. Close that one first.")
-        self._journal = journal = Journal(self._folder, wait, default_reward)
-        resources.callback(journal.close)
-        if journal.num_decisions and not is_resuming:
-            raise CheckpointError(f"{self._folder} has a journal, but the checkpoint that goes with it is missing.")
-        if isinstance(learner, Bandit):
-            learner = resources.enter_context(learners.run_around(learner))
-        assert isinstance(learner, Algorithm)
-        self._algorithm, policy = learner, learner.policy
-        kind = BanditCollector if isinstance(policy, Bandit) else JournalCollector
-        self._collector = kind(journal, learner.metrics, self._timeout)
-        resources.enter_context(learner.trainer.fed_by(self._collector))
-        learner.trainer.check_callbacks(self._callbacks)
-        if is_resuming:
-            learners.resume(learner, self._checkpoint)
-        learners.start_from_data(learner)
-        if isinstance(policy, Bandit):
-            policy.expect_no_regret()
-            self._server: Server = BanditServer(policy, journal.num_decisions)
-        else:
-            self._server = PolicyServer(policy, journal.num_decisions)
-        self._publisher = _AfterIteration(self._after_iteration)
-        if not is_resuming:
-            self._save()
+        self._learning = Learning(learner, _made(folder), wait, default_reward, self._timeout, _listed(callbacks))
+        self._journal, self._server, self._pid = self._learning.journal, self._learning.server, os.getpid()
 
     @property
     def policy(self) -> Policy:
         """The policy that learns. Decisions are made by a copy, which gets its weights after each iteration."""
-        return self._algorithm.policy
-
-    @property
-    def _checkpoint(self) -> Path:
-        return self._folder / "checkpoint"
+        return self._learning.algorithm.policy
 
     # Decisions.
 
@@ -269,7 +222,9 @@ class Live:
 
     def _episode_name(self, episode: object) -> Id | None:
         if self._server.has_episodes and episode is None:
-            raise DataError(f"{type(self._algorithm).__name__} learns from episodes. Name this one, as episode=.")
+            raise DataError(
+                f"{type(self._learning.algorithm).__name__} learns from episodes. Name this one, as episode=."
+            )
         return None if episode is None or not self._server.has_episodes else checked_id(episode, "episode")
 
     def _arrays(self, entry: Entry) -> Columns:
@@ -282,21 +237,12 @@ class Live:
         return float(now)
 
     def _ready_server(self) -> Server:
-        """Edits to arms take effect at once. If `learn` is running, that is at the end of its iteration."""
         self._check_open()
-        while self._server.has_other_arms:
-            if self._learning.acquire(timeout=0.005):
-                try:
-                    if self._collector.until is None:  # Otherwise a callback is calling.
-                        self._publish()
-                    break
-                finally:
-                    self._learning.release()
+        self._learning.publish_arms()
         return self._server
 
     def _check_open(self) -> None:
-        if self._resources is None:
-            raise TfrlError(f"The Live on {self._folder} is closed. Open the folder again.")
+        self._learning.check_open()
         if os.getpid() != self._pid:
             raise TfrlError("A Live belongs to the process that opened it. Open it after the fork, in one process.")
 
@@ -310,64 +256,8 @@ class Live:
         Args:
             callbacks: Those that run during this call, after the others.
         """
-        with self._learners_turn():
-            self._publish()
-            now, collector = self._now(), self._collector
-            if self._server.has_episodes:
-                self._journal.cut_off(now - self._timeout, self._timeout)
-            # Those that come due meanwhile wait for the next call, or under steady traffic this one might never end.
-            latest = self._journal.latest_due() if self._journal.wait is None else now
-            collector.until, self._began = -math.inf if latest is None else latest, time.perf_counter()
-            try:
-                running = [self._publisher, *self._callbacks, *_listed(callbacks)]
-                with _yielding_often():
-                    self._algorithm.learn(2**62, callbacks=running, progress=False)
-            finally:
-                collector.until = None
-                self._recover()
-            collector.log_counts()
-            return cast(Results, self._algorithm.metrics.peek())
-
-    @contextlib.contextmanager
-    def _learners_turn(self) -> Iterator[None]:
-        with self._learning:
-            self._check_open()
-            self._refuse_callback()
-            self._recover()
-            yield
-
-    def _refuse_callback(self) -> None:
-        if self._collector.until is not None:
-            raise ConfigError("A callback cannot call learn, prune or close on the Live that is running it.")
-
-    def _recover(self) -> None:
-        """A step that failed halfway may have taken decisions that it never stored, as a killed one may."""
-        if self._collector.is_in_iteration:
-            learners.resume(self._algorithm, self._checkpoint)
-            self._collector.is_in_iteration, self._unsaved_s = False, 0.0
-
-    def _after_iteration(self) -> None:
-        self._unsaved_s += time.perf_counter() - self._began
-        self._publish()
-        if self._unsaved_s > max(_WORK_FOR_A_SAVE * self._save_s, _LEAST_WORK_S):
-            self._save()
-        self._began = time.perf_counter()
-
-    def _publish(self) -> None:
-        """Gives the copy the learner's weights. Other arms are saved first, so that a resumed learner has them."""
-        if self._server.is_behind:
-            weights = self._server.weights()
-            if self._server.has_other_arms:
-                self._save()
-            swap = self._server.prepare(weights)
-            with self._journal.transaction():
-                swap()
-
-    def _save(self) -> None:
-        start = time.perf_counter()
-        self._algorithm.save(self._checkpoint)
-        self._unsaved_s, self._save_s = 0.0, time.perf_counter() - start
-        self._journal.forget_turns(self._collector.turn)
+        self._check_open()
+        return self._learning.learn(self._now, _listed(callbacks))
 
     # The log.
 
@@ -390,45 +280,19 @@ class Live:
             unrewarded: Whether old ones that still wait for a reward go too. They are then never learned.
         """
         age = Option(None, kind=float, low=0).check(older_than, "older_than")
-        with self._learners_turn():
-            self._save()
-            return self._journal.prune(self._now() - age, bool(unrewarded))
+        self._check_open()
+        return self._learning.prune(self._now() - age, bool(unrewarded))
 
     def close(self) -> None:
         """Saves the checkpoint, and frees the folder. An algorithm stays open."""
-        with self._learning:
-            if self._resources is not None and os.getpid() == self._pid:
-                self._refuse_callback()
-                with self._resources:
-                    self._resources = None
-                    self._recover()
-                    self._save()
+        if os.getpid() == self._pid:
+            self._learning.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-class _AfterIteration(Callback):
-    def __init__(self, function: Callable[[], None]) -> None:
-        self._function = function
-
-    def on_train_result(self, algorithm: Algorithm, result: Results) -> None:
-        self._function()
-
-
-@contextlib.contextmanager
-def _yielding_often() -> Iterator[None]:
-    """A decision gives up Python's lock at each call into SQLite, and by default may wait 5 ms to get it back."""
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(min(usual, _SWITCH_S / 2))
-    try:
-        yield
-    finally:
-        if usual > _SWITCH_S:  # Otherwise another Live has shortened it, and will put it back.
-            sys.setswitchinterval(usual)
 
 
 def _new_id() -> str:
