@@ -384,3 +384,27 @@ def test_an_algorithm_goes_from_its_simulator_to_live_and_back(tmp_path):
             learner.learn(10, progress=False)
     assert learner.learn(32, progress=False).env_steps == 97
     assert tfrl.load(tmp_path / "checkpoint").env_steps == 65
+
+
+def test_lists_of_any_length_in_an_observation(tmp_path):
+    space = spaces.Dict({"items": spaces.Sequence(OBS)})
+    learner = dqn(observation_space=space, n_step=1, model={"fcnet_hiddens": [8], "max_lengths": {"items": 3}})
+    with Live(learner, tmp_path) as live:
+        for count in (1, 3, 0):
+            live.reward(live.act({"items": [[count, 1]] * count}, episode="a").id, 1)
+        live.record({"items": [[2, 2]]}, 0, episode="a")
+        assert live.learn()["num_learned_lifetime"] == len(live.log()) - 1 == 3
+    assert sorted(leaf.sum() for leaf in learner.replay.rows()["obs"]["items"].values()) == [4, 14]
+
+
+def test_spaces_alone_make_an_algorithm_that_saves_and_cannot_sample(tmp_path):
+    (learner := tfrl.PPO(observation_space=OBS, action_space=CHOICE)).save(tmp_path)
+    assert tfrl.load(tmp_path).policy.observation_space == OBS
+    for call, message in [
+        (lambda: learner.learn(1, progress=False), "given no environment"),
+        (lambda: tfrl.IQL(observation_space=OBS, action_space=AMOUNT).train(), "has no data"),
+        (lambda: tfrl.DQN(observation_space=OBS), "must both be"),
+        (lambda: tfrl.DQN("CartPole-v1", observation_space=OBS, action_space=CHOICE), "but the environment's is"),
+    ]:
+        with pytest.raises(tfrl.ConfigError, match=message):
+            call()

@@ -23,6 +23,7 @@ from tfrl.policy import saving
 from tfrl.policy.policy import Policy
 from tfrl.runners.group import EnvRunnerGroup
 from tfrl.runners.multi_worker import agreed_seed, workers_in_scope
+from tfrl.spaces.lists import with_padding
 from tfrl.spaces.structure import HasSpaces
 from tfrl.storage import checkpoint
 from tfrl.storage.atomic import WriteError
@@ -90,9 +91,9 @@ class Algorithm:
                 self._tell_of_failures,
                 workers_in_scope(),
                 registry.names_used(type(self)),
-                _given_spaces(observation_space, action_space),
             )
             draft = self._draft(config or {}, fields if env is None else {"env": env, **fields})
+            self._run.given_spaces = _given_spaces(observation_space, action_space, draft)
             self._trainers = make_trainers(self, self.trainer_class.open(draft, self._run), self._run)
             self.config = self._trainers.config
             self._callbacks = Callbacks(self.config.all_callbacks)
@@ -395,9 +396,9 @@ class Algorithm:
         self.close()
 
 
-def _given_spaces(observation_space: object, action_space: object) -> Spaces | None:
+def _given_spaces(observation_space: object, action_space: object, config: Config) -> Spaces | None:
     if isinstance(observation_space, Space) and isinstance(action_space, Space):
-        return Spaces(observation_space, action_space)
+        return Spaces(with_padding(observation_space, config.model.get("max_lengths", {})), action_space)
     if observation_space is not None or action_space is not None:
         raise ConfigError(
             f"observation_space and action_space must both be Gymnasium spaces, not {observation_space!r} and "

@@ -154,7 +154,7 @@ class OfflineTrainer(Trainer):
             count = int(self.policy.timestep) - clock
             raise
         finally:
-            self.env_runner_group.log.env_steps += count
+            self.env_runner_group.log.add(count, ())
         self._value_watch.note(rows)
         self.metrics.aggregate([in_user_rewards(self.policy.codec, result["learner_stats"])], key="learners")
 

@@ -53,7 +53,7 @@ class Run:
     on_worker_failures: Callable[[list[object], list[object]], None]
     workers: Replicas | None  # Those of a `MultiWorkerMirroredStrategy`.
     calls: Collection[str] = ()  # The names that a user's algorithm uses, of which some may be a policy's methods.
-    given_spaces: Spaces | None = None  # The algorithm's `observation_space` and `action_space`.
+    given_spaces: Spaces | None = None  # The algorithm's `observation_space` and `action_space`, if it has them.
     steps_left: float = math.inf  # Until `learn` returns, when the present training step began.
     # `Trainer.open` sets these:
     spaces: HasSpaces = dataclasses.field(init=False)
