@@ -180,7 +180,7 @@ def long(args: argparse.Namespace) -> Rows:
                 if thousand in (100, (args.steps or 10**6) // 1000):
                     found = {key: round(statistics.median(each)) for key, each in times.items()}
                     found["memory_mb"] = psutil.Process().memory_info().rss // 10**6
-                    figures[f"{thousand},000"] = found | {
+                    figures[f"{1000 * thousand:,}"] = found | {
                         "file_mb": Path(folder, "journal.sqlite").stat().st_size // 10**6
                     }
         yield name, figures

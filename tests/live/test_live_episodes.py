@@ -239,7 +239,7 @@ def logged(action_space, steps=60):
     return tfrl.Dataset(rows, OBS, action_space)
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "action_space", "fields"),
     [
