@@ -166,9 +166,12 @@ def test_a_table_is_recorded_whole_or_not_at_all(tmp_path):
 
 
 def test_a_recorded_id_may_be_a_new_arm(tmp_path):
-    with Live(bandit := shop(), tmp_path) as live:
+    with Live(bandit := shop(probability_floor=0.25), tmp_path) as live:
         live.reward(live.record(USER, "cap", action_prob=0.5), 1)
-        live.learn()
+        for id, message in [("Cap", "seem to be one"), ("boots", "5 arms can have at most")]:
+            with pytest.raises(tfrl.TfrlError, match=message):
+                live.record(USER, id)
+        assert live.learn()["live"]["num_decisions_lifetime"] == 1
         assert "cap" in bandit.arm_ids() and "cap" in live.act(USER, slate_size=4).action
 
 

@@ -130,11 +130,9 @@ class BanditCollector(JournalCollector):
         entries = [entry for entry, _ in self._next(_DECISIONS_AT_ONCE)]
         arrays = self._journal.unpacked([entry.arrays for entry in entries])
         decisions, slots = np.nonzero(arrays["action_prob"] != 0)
-        obs = (
-            {CELLS: arrays["obs"][CELLS]}
-            if isinstance(arrays["obs"], dict) and CELLS in arrays["obs"]
-            else arrays["obs"]
-        )
+        obs = arrays["obs"]
+        if isinstance(obs, dict) and CELLS in obs:  # A table's masks have been checked, and not every row has one.
+            obs = {CELLS: obs[CELLS]}
         rows = {"obs": nests.map_leaves(lambda leaf: leaf[decisions], obs)}
         actions = by_slot([json.loads(entry.given or "")["action"] for entry in entries], decisions, slots)
         rewards = by_slot([reward_of(entry.reward) for entry in entries], decisions, slots)
@@ -147,7 +145,7 @@ class BanditCollector(JournalCollector):
 
 
 class _BanditGroup(EnvRunnerGroup):
-    """A bandit's rows may name arms that it has yet to add, so they are counted and are not postprocessed."""
+    """A bandit's rows hold ids and lists of any length, so they are counted and are not postprocessed."""
 
     collector: BanditCollector
 

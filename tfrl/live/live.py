@@ -145,24 +145,27 @@ class Live:
             made, order = [Made(server.request(obs), action, action_prob, episode, own_id)], np.arange(1)
         ids = [_new_id() if each.id is None else each.id for each in made]
         with self._journal.transaction():
+            choices = []
             for row in order.tolist():
                 try:
-                    self._record(ids[row], made[row])
+                    choices.append(self._record(ids[row], made[row]))
                 except DataError as error:
                     raise DataError(f"Row {row} is refused. {error}") if has_rows else error from None
+            server.add_new_arms(choices)
+        self._learning.publish_arms()
         return ids if has_rows else ids[0]
 
-    def _record(self, id: Id, made: Made) -> None:
-        def choice(before: Columns | None) -> Choice:
+    def _record(self, id: Id, made: Made) -> Choice:
+        def choose(before: Columns | None) -> Choice:
             return self._server.recorded(made.request, before, made.action, made.action_prob)
 
         name = self._episode_name(made.episode)
         if (earlier := self._journal.find(id)) is None:
-            self._add(id, name, choice)
-        elif earlier.episode_name != name or not self._server.is_same(
-            choice(None), earlier.given, self._arrays(earlier)
-        ):
+            return self._add(id, name, choose)
+        is_same = self._server.is_same(choice := choose(None), earlier.given, self._arrays(earlier))
+        if not is_same or earlier.episode_name != name:
             raise DataError(f"The id {id!r:.80} is already that of another decision.")
+        return choice
 
     def _add(self, id: Id, name: Id | None, choose: Callable[[Columns | None], Choice]) -> Choice:
         now, last = self._now(), None if name is None else self._journal.last_of(name)

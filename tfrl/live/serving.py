@@ -170,6 +170,9 @@ class Server:
         """The same for an `action` that was chosen elsewhere."""
         raise NotImplementedError
 
+    def add_new_arms(self, choices: list[Choice]) -> None:
+        """Gives a bandit the new ids among recorded `choices`. If it refuses one, it must do so before it is kept."""
+
     def fitted_reward(self, reward: Reward, given: str | None) -> Reward:
         """`reward`, if it suits the decision with the JSON `given`. A slate's may leave out its empty slots."""
         action = None if self.has_episodes else json.loads(given or "")["action"]
@@ -224,9 +227,8 @@ class PolicyServer(Server):
         if (stepper := self._steppers.get(explore)) is None:
             stepper = self._steppers[explore] = self._stepper(self.copy, explore)
         (actions, carry), note = stepper.call(batch, carry, _NO_START)
-        return {"obs": obs, "actions": _row(actions, 0), "carry": _row(carry, 0)}, _row(
-            stored_columns(stepper.finish([note])), (0, 0)
-        )
+        extra = _row(stored_columns(stepper.finish([note])), (0, 0))
+        return {"obs": obs, "actions": _row(actions, 0), "carry": _row(carry, 0)}, extra
 
     def decide(self, request: Request, before: Columns | None, explore: bool, slate_size: int | None) -> Choice:
         if slate_size is not None:
@@ -253,7 +255,7 @@ class PolicyServer(Server):
 
 
 class BanditServer(Server):
-    """A decision's ids are in its `given`, since a recorded one may be new. Its arrays have a probability for each."""
+    """A decision's ids are in its `given`, as the log shows them. Its arrays have a probability for each."""
 
     has_episodes = False
     copy: Bandit
@@ -287,14 +289,19 @@ class BanditServer(Server):
         is_filled = codec.is_filled(names.ravel()) if names.ndim else np.ones(1, bool)
         if (is_filled[1:] > is_filled[:-1]).any() or not is_filled[0]:
             raise DataError(f"A slate starts with an arm, and its empty slots come last, unlike {action!r:.80}.")
-        probs = (
-            np.full(names.shape, np.nan) if action_prob is None else _probabilities(action_prob, names.shape, is_filled)
-        )
-        ids = np.full(len(is_filled), codec.empty_slot, object)
+        probs, ids = np.full(names.shape, np.nan), np.full(len(is_filled), codec.empty_slot, object)
+        if action_prob is not None:
+            probs = _probabilities(action_prob, names.shape, is_filled)
         ids[is_filled] = self._known(request.obs, names.ravel()[is_filled])
-        return self._choice(
-            request, ids.reshape(names.shape).tolist(), np.where(is_filled, probs.ravel(), 0).reshape(names.shape)
-        )
+        probs = np.where(is_filled.reshape(names.shape), probs, 0)
+        return self._choice(request, ids.reshape(names.shape).tolist(), probs)
+
+    def add_new_arms(self, choices: list[Choice]) -> None:
+        bandit = cast(Bandit, self._learner)
+        if isinstance(codec := bandit.codec, TableCodec):
+            ids = {id for each in choices for id in (each.action if isinstance(each.action, list) else [each.action])}
+            for id in codec.schema.arms_of([*ids - {codec.empty_slot}], "action")[1]:
+                bandit.add_arm(id)
 
     def _known(self, obs: Nest, names: np.ndarray) -> list[RawValue]:
         """Recorded ids in the bandit's own spelling. It must be able to learn each."""
@@ -312,11 +319,9 @@ class BanditServer(Server):
         return ids
 
     def _choice(self, request: Request, action: Nest, probs: np.ndarray) -> Choice:
-        obs = (
-            {CELLS: request.obs[CELLS], MASK_KEY: request.obs.get(MASK_KEY, _NO_MASK)}
-            if self._is_table
-            else request.obs
-        )
+        obs = request.obs
+        if self._is_table:
+            obs = {CELLS: obs[CELLS], MASK_KEY: obs.get(MASK_KEY, _NO_MASK)}
         arrays = {"obs": obs, "action_prob": np.asarray(probs, np.float64).reshape(-1)}
         return Choice(action, probs.tolist(), arrays, request.given | {"action": action})
 
