@@ -136,3 +136,18 @@ def test_a_log_of_nested_observations_can_be_recorded_elsewhere_in_any_order(tmp
         live.record(log.sample(frac=1, random_state=0))
         again = live.log().set_index("id").loc[log["id"]].reset_index()
     pd.testing.assert_frame_equal(again.drop(columns="time"), log.drop(columns="time"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [dqn, lambda: tfrl.TD3(observation_space=OBS, action_space=AMOUNT, **SMALL)])
+def test_a_log_of_episodes_is_judged_by_its_episodes(tmp_path, make):
+    with Live(learner := make(), tmp_path) as live:
+        for episode in range(30):
+            for step in range(3):
+                live.reward(live.act([0, step], episode=episode).id, 1.0)
+            live.end(episode, terminated=True)
+        live.act([0, 0], episode="still open")
+        log = live.log()
+    found = ope.compare({"live": learner.policy}, log, gamma=0.5, steps=200, explore=True)
+    assert [each.value for each in found.estimates.values()] == pytest.approx([1.75, 1.75], abs=0.05)
+    assert ope.fitted_q(learner.policy, log, gamma=0.5, steps=200).episodes == 30

@@ -15,7 +15,7 @@ from tfrl.nests import Nest
 from tfrl.ope import estimators, fitted
 from tfrl.ope.choices import Rule
 from tfrl.ope.estimators import Estimate
-from tfrl.ope.live_logs import as_batch
+from tfrl.ope.live_logs import as_batch, as_episodes
 from tfrl.ope.logs import read_log
 from tfrl.ope.targets import view_of_target
 from tfrl.policy.policy import Policy
@@ -83,7 +83,7 @@ def compare(
 
     Args:
         policies: By name: policies, bandits, or functions from a batch of observations to actions.
-        data: A `Dataset` of episodes or its path; or for bandits, a log as `estimate` takes it.
+        data: A `Dataset` of episodes or its path; for bandits, a log as `estimate` takes it; or that of a `Live`.
         gamma: The discount, for episodes.
         baseline: The name of the policy to beat. None: whatever made the log, which is then listed as "logged".
         horizon: The number of steps that count, for episodes. None: all.
@@ -102,6 +102,7 @@ def compare(
     targets |= {LOGGED: None} if baseline is None else {}
     baseline = LOGGED if baseline is None else baseline
     bandit = next((each for each in targets.values() if isinstance(each, Bandit)), None)
+    data = data if bandit else as_episodes(data, targets.values())
     has_episodes = isinstance(data, Dataset) or (bandit is None and isinstance(data, str | os.PathLike))
     settings = fitted.FitSettings(
         gamma, horizon, not has_episodes if explore is None else explore, steps, confidence, seed

@@ -20,6 +20,7 @@ from tfrl.models.distributions import tfd
 from tfrl.ope import choices
 from tfrl.ope.choices import Choices, Rule
 from tfrl.ope.fixed_point import Equations, FixedPoint, Transitions
+from tfrl.ope.live_logs import as_episodes
 from tfrl.ope.q_function import MEMBERS, QEnsemble
 from tfrl.policy.policy import Policy
 from tfrl.storage.paths import PathLike
@@ -86,7 +87,7 @@ def fitted_q(
         seed: Seeds the networks, the policy's draws and the resampling.
     """
     settings = FitSettings(gamma, horizon, explore, steps, confidence, seed)
-    found = fit(checked_target(policy), as_dataset(data), settings).estimate(confidence)
+    found = fit(checked_target(policy), as_dataset(as_episodes(data, [policy])), settings).estimate(confidence)
     for caveat in found.warnings:
         warnings.warn(caveat, stacklevel=2)
     return found

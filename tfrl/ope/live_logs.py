@@ -1,33 +1,64 @@
-"""Turns the table that `Live.log` gives into the batch that an estimate of single decisions takes."""
+"""Turns the table that `Live.log` gives into what estimates take: a batch of single decisions, or episodes."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from tfrl import nests
 from tfrl.bandits.bandit import Bandit
 from tfrl.bandits.table_encoding import TableCodec
+from tfrl.datasets.dataset import Dataset
 from tfrl.datasets.table_columns import gathered_nest
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
 from tfrl.spaces.named import columns_of
+from tfrl.storage.paths import locate
 from tfrl.tables.decisions import ACTION, ACTION_PROB, ID, PENDING, REWARD, SLOT, name_in, settled
+from tfrl.tables.files import holds_tables
 from tfrl.tables.table import Table
+
+_OF_STEPS = ID, "time", "episode", "step", ACTION_PROB, REWARD, "late_reward", PENDING, "terminated"
+
+
+def _is_live(log: Nest) -> bool:
+    if isinstance(log, str | os.PathLike):
+        is_file = bool(os.fspath(log)) and (place := locate(log)).is_file()  # A folder may be a data set's.
+        return is_file and holds_tables(place) and PENDING in Table(log, "The log", [PENDING])
+    return PENDING in (log if isinstance(log, Mapping) else getattr(log, "column_names", getattr(log, "columns", ())))
+
+
+def _policy_of(target: object) -> Policy | None:
+    policy = getattr(target, "policy", target)
+    return policy if isinstance(policy, Policy) else None
+
+
+def as_episodes(log: Nest, targets: Iterable[object]) -> Nest:
+    """A live log of episodes as a `Dataset`, for the first policy among `targets`. Any other log stays as it is."""
+    if not _is_live(log) or name_in(table := Table(log, "The log"), "terminated") not in table:
+        return log
+    policy = next(filter(None, map(_policy_of, targets)), None)
+    own = {name: name_in(table, name) for name in (*_OF_STEPS, ACTION)}
+    rest = [name for name in table.names if name not in own.values()]
+    actions = [own[ACTION]] if own[ACTION] in table else [name for name in rest if str(name).startswith("action_")]
+    named = [each.name for each in columns_of(policy.observation_space)] if policy else []
+    features = (
+        named
+        or [name for name in rest if str(name).startswith("obs")]
+        or [name for name in rest if name not in actions]
+    )
+    roles = {"episode": own["episode"], "time": own["step"], "terminated": own["terminated"]}
+    return Dataset.from_table(
+        log, features, actions, own[REWARD], action_space=policy.action_space if policy else None, **roles
+    )
 
 
 def as_batch(log: Nest, target: object) -> Nest:
     """The settled decisions of a live log, in the terms of `target`. Any other log is returned as it is."""
-    is_table = (
-        PENDING in log if isinstance(log, Mapping) else hasattr(log, "columns") or isinstance(log, str | os.PathLike)
-    )
-    if not is_table:
+    if not _is_live(log):
         return log
-    if PENDING not in (table := Table(log, "The log")):
-        return table if isinstance(log, str | os.PathLike) else log
-    policy = getattr(target, "policy", target)
-    policy = policy if isinstance(policy, Policy) else None
+    table, policy = Table(log, "The log"), _policy_of(target)
     batch = _rows(settled(table), policy)
     features = policy.codec.schema.columns if policy and isinstance(policy.codec, TableCodec) else []
     if (slot := name_in(table, SLOT)) not in table or any(each.name == slot for each in features):

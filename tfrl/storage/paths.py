@@ -70,8 +70,9 @@ class _RemoteFile(io.RawIOBase):
 
     def close(self) -> None:
         super().close()
-        with _gfile():
-            self._file.close()
+        if hasattr(self, "_file"):  # Python also closes one that could not be opened.
+            with _gfile():
+                self._file.close()
 
 
 class RemoteStat(NamedTuple):
