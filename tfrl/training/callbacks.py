@@ -14,7 +14,6 @@ from tfrl import registry
 from tfrl.config import Option
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError, suggest
-from tfrl.export import saved_model
 from tfrl.metrics import Metrics, Results
 from tfrl.runners.episodes import Episode
 from tfrl.storage import checkpoint
@@ -258,6 +257,8 @@ class Export(Callback):
     def on_train_result(self, algorithm: "tfrl.Algorithm", result: Results) -> None:
         if algorithm.env_steps // self.every == algorithm.steps_before_iteration // self.every:
             return
+        from tfrl.export import saved_model  # It loads TensorFlow, which `tfrl --help` must not.
+
         folder, options = locate(self.path), {} if self.slate_size is None else {"slate_size": self.slate_size}
         names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
         version = max((int(name) for name in names if name.isascii() and name.isdigit()), default=0) + 1
