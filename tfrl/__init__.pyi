@@ -25,6 +25,11 @@ from .algorithms.ddpg import (
     TD3Policy as TD3Policy,
 )
 from .algorithms.dqn import DQN as DQN, DQNConfig as DQNConfig, DQNPolicy as DQNPolicy
+from .algorithms.flashsac import (
+    FlashSAC as FlashSAC,
+    FlashSACConfig as FlashSACConfig,
+    FlashSACPolicy as FlashSACPolicy,
+)
 from .algorithms.iql import IQL as IQL, IQLConfig as IQLConfig, IQLPolicy as IQLPolicy
 from .algorithms.ppo import PPO as PPO, PPOConfig as PPOConfig, PPOPolicy as PPOPolicy
 from .algorithms.sac import SAC as SAC, SACConfig as SACConfig, SACPolicy as SACPolicy

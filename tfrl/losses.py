@@ -14,6 +14,7 @@ from tfrl.spaces import masks
 
 __all__ = [
     "advantages",
+    "categorical_loss",
     "critic_errors",
     "huber",
     "informative",
@@ -25,6 +26,7 @@ __all__ = [
     "standardized",
     "td_targets",
     "value_of",
+    "value_range",
     "vtrace",
 ]
 
@@ -55,16 +57,18 @@ def value_of(q_values: tf.Tensor, actions: Nest, action_space: gymnasium.Space |
 
 
 class _Scaler(Protocol):
-    def scale(self) -> tf.Tensor: ...
-
-    def offset(self) -> tf.Tensor: ...
-
     def is_flat(self) -> tf.Tensor: ...
 
 
 class _Codec(Protocol):
     @property
     def reward_normalizer(self) -> _Scaler | None: ...
+
+    def reward_scale(self) -> tf.Tensor: ...
+
+    def reward_offset(self) -> tf.Tensor: ...
+
+    def value_range(self) -> tf.Tensor: ...
 
 
 class _Policy(Protocol):
@@ -74,8 +78,7 @@ class _Policy(Protocol):
 
 def reward_scale(policy: _Policy) -> tf.Tensor:
     """What `normalize_rewards` divides a policy's rewards by, and so its values: 1 if that is off."""
-    normalizer = policy.codec.reward_normalizer
-    return tf.constant(1.0) if normalizer is None else normalizer.scale()
+    return policy.codec.reward_scale()
 
 
 def reward_offset(policy: _Policy) -> tf.Tensor:
@@ -83,8 +86,18 @@ def reward_offset(policy: _Policy) -> tf.Tensor:
 
     A loss's value `v` is worth `v * reward_scale(policy) + reward_offset(policy)` in the environment's rewards.
     """
-    normalizer = policy.codec.reward_normalizer
-    return tf.constant(0.0) if normalizer is None else normalizer.offset()
+    return policy.codec.reward_offset()
+
+
+def value_range(policy: _Policy) -> tf.Tensor:
+    """How far from 0 a policy's values may lie, in its loss's units, judging by the rewards that it has seen.
+
+    A critic whose outputs are bounded, as a categorical one's are, needs this. It follows the rewards as they change.
+
+    Args:
+        policy: One that normalises its rewards.
+    """
+    return policy.codec.value_range()
 
 
 def informative(advantages: tf.Tensor, fragment: Mapping[str, tf.Tensor], policy: _Policy) -> tf.Tensor:
@@ -116,6 +129,29 @@ def critic_errors(
     else:
         loss = tf.reduce_sum(tf.reduce_mean(squares, 1))
     return loss, {"q_mean": masked_mean(q_values, batch), "td_error_mean": masked_mean(sizes, batch)}, sizes
+
+
+def categorical_loss(logits: tf.Tensor, returns: tf.Tensor, odds: tf.Tensor, low: float, high: float) -> tf.Tensor:
+    """The cross-entropy [..., B] of a categorical critic (Bellemare et al. 2017, arXiv:1707.06887).
+
+    Each of the target's returns is clipped to the atoms' range, and its probability is split between the two atoms
+    beside it, so that their mean is that return. No gradient reaches the target.
+
+    Args:
+        logits: [..., B, atoms], of atoms that are evenly spaced. Several critics may share one target.
+        returns: [B, K], the values that the target can take, such as `td_targets` of the atoms.
+        odds: [B, K], the probability of each.
+        low: The first atom.
+        high: The last atom.
+    """
+    last = logits.shape[-1] - 1
+    places = tf.stop_gradient((tf.clip_by_value(returns, low, high) - low) * (last / (high - low)))
+    below = tf.minimum(tf.floor(places), last - 1)
+    rows, share = tf.shape(odds)[0], places - below
+    slots = tf.cast(below, tf.int32) + tf.range(rows)[:, None] * (last + 1)
+    parts, slots = tf.stack([odds * (1 - share), odds * share]), tf.stack([slots, slots + 1])
+    target = tf.reshape(tf.math.unsorted_segment_sum(parts, slots, rows * (last + 1)), [rows, last + 1])
+    return -tf.reduce_sum(tf.stop_gradient(target) * tf.nn.log_softmax(tf.cast(logits, tf.float32)), -1)
 
 
 def shrinkage(

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-ALGORITHMS = ("VPG", "PPO", "APPO", "DQN", "DDPG", "TD3", "SAC", "ApexDQN", "ApexDDPG", "LinUCB", "LinTS")
+ALGORITHMS = ("VPG", "PPO", "APPO", "DQN", "DDPG", "TD3", "SAC", "FlashSAC", "ApexDQN", "ApexDDPG", "LinUCB", "LinTS")
 OFFLINE_ALGORITHMS = ("BC", "IQL", "TD3BC", "CQL")
 
 

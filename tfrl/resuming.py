@@ -10,6 +10,7 @@ import numpy as np
 from tfrl import nests
 from tfrl.config import Config
 from tfrl.config.settings import noting_reads
+from tfrl.data.costs import COSTS
 from tfrl.envs.ids import is_id
 from tfrl.errors import CheckpointError, warn_idle
 from tfrl.models import layer_state
@@ -28,7 +29,14 @@ _PLAIN_MODEL_KEYS = {
     *("fcnet_hiddens", "post_fcnet_hiddens", "use_lstm", "lstm_cell_size", "vf_share_layers", "intercept"),
     *("max_seq_len", "log_std_init", "custom_model_config", "refit_every", "refit_rows"),
 }
-_RESHAPING_FIELDS = {"normalize_observations", "normalize_rewards", "legacy_normalizers", "twin_q", "dueling"}
+_RESHAPING_FIELDS = {
+    "normalize_observations",
+    "normalize_rewards",
+    "legacy_normalizers",
+    "twin_q",
+    "dueling",
+    "num_atoms",
+}
 _RE3_ENCODER = ("embeds_dim", "encoder_net_config")
 _DROP_ROWS = "To go on with an empty replay, pass keep_replay=False (--no-keep-replay)."
 
@@ -49,6 +57,7 @@ class Changes:
             self.names.discard("clip_rewards")
         encoders = ([config.exploration_config.get(key) for key in _RE3_ENCODER] for config in (old, new))
         self.has_new_encoder = not same_setting(*encoders)
+        self.has_other_costs = set(old.get("constraints") or ()) != set(new.get("constraints") or ())
 
     def describe(self, names: set[str]) -> str:
         return ", ".join("{} from {!r} to {!r}".format(name, *self._values[name]) for name in sorted(names))
@@ -110,6 +119,7 @@ def _policy_state(
     # Rewards are scaled by the spread of their discounted sum, which the next fragment measures anew.
     stale += ("return_",) if changes.names & {"gamma", "clip_rewards"} else ()
     stale += ("reward_",) if "clip_rewards" in changes.names else ()
+    stale += ("constraints/",) if changes.has_other_costs else ()
     merged = dict(saved)
     for name in old.keys() | new.keys():
         if name not in new:
@@ -147,7 +157,9 @@ def _check_network(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray],
 def _fit_replay(
     state: State, before: Policy, after: Policy, runner: int | None, changes: Changes, keeps_rows: bool
 ) -> None:
-    if "replay_class" in state and (names_in_rows := changes.names & {"gamma", "clip_rewards"}):
+    if "replay_class" in state and (
+        names_in_rows := changes.names & {"gamma", "clip_rewards", *["constraints"] * changes.has_other_costs}
+    ):
         raise CheckpointError(
             f"The rows in a {state['replay_class']} cannot be brought up to date, so a resumed run cannot change "
             f"{changes.describe(names_in_rows)}. {_DROP_ROWS}"
@@ -188,6 +200,8 @@ def _check_rows(
     }
     if bool(changes.old.get("hindsight")) != bool(changes.new.get("hindsight")):
         obstacles["hindsight"] = "whole episodes" if STEPS_LEFT in row else "no whole episodes"
+    if changes.has_other_costs:
+        obstacles["constraints"] = "the costs that were limited then"
     if STEPS_LEFT in row:
         obstacles["num_replay_buffer_shards"] = "runs of steps that must stay together"
     if before.is_recurrent:
@@ -228,5 +242,7 @@ def _recorded(policy: Policy, row: Columns, read: set[str]) -> set[str]:
     """The columns that a policy would store for a step like `row` [1, ...]. Adds the fields that it read to `read`."""
     actions, _, extra = policy.compute_actions(row["obs"])
     step = {name: row[name] for name in ("obs", "new_obs", "rewards", "terminateds", "truncateds")}
+    if limits := policy.config["constraints"]:
+        step[COSTS] = dict.fromkeys(limits, row["rewards"])
     with noting_reads(read):
         return set(stored_columns(policy.postprocess_trajectory(step | extra | {"actions": actions})))

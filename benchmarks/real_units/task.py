@@ -81,7 +81,9 @@ def bounded(action: ArrayLike, low: float, high: float) -> float:
     return min(max(float(np.asarray(action).item()), low), high)
 
 
-def returns(task: Task, controller: Controller, episodes: int = 200) -> np.ndarray:
+def returns(
+    task: Task, controller: Controller, episodes: int = 200, on_info: Callable[[dict], object] = id
+) -> np.ndarray:
     """Returns the undiscounted return of each of a fixed set of episodes.
 
     No task's random draws depend on its actions, so all controllers meet the same luck.
@@ -91,6 +93,7 @@ def returns(task: Task, controller: Controller, episodes: int = 200) -> np.ndarr
         controller: What to act with. It is called once for each step, and row i is always episode i. An episode that
             has ended keeps its last observation, so the batch never changes shape.
         episodes: How many episodes to run side by side.
+        on_info: Gets the `info` of each step.
     """
     envs = [task.make() for _ in range(episodes)]
     observations = np.stack([env.reset(seed=FIRST_SEED + index)[0] for index, env in enumerate(envs)])
@@ -98,7 +101,8 @@ def returns(task: Task, controller: Controller, episodes: int = 200) -> np.ndarr
     while running.any():
         actions = np.reshape(controller(observations.copy()), (episodes, 1))
         for index in np.flatnonzero(running):
-            observations[index], reward, terminated, truncated, _ = envs[index].step(actions[index])
+            observations[index], reward, terminated, truncated, info = envs[index].step(actions[index])
+            on_info(info)
             totals[index] += reward
             running[index] = not (terminated or truncated)
     return totals

@@ -72,7 +72,7 @@ def built_in(name):
         obs, actions = rng.uniform(-1, 1, (60, 3)), rng.integers(-1, 2, 60)
         policy.learn_on_batch(tfrl.SampleBatch(obs=obs, actions=actions, rewards=obs[np.arange(60), actions]))
         return policy
-    action_space = TORQUE if name in ("DDPG", "TD3", "SAC", "ApexDDPG") else THREE
+    action_space = TORQUE if name in ("DDPG", "TD3", "SAC", "FlashSAC", "ApexDDPG") else THREE
     return shaken(algorithm.policy_class(VECTOR, action_space, config.training(model={"fcnet_hiddens": [8]})))
 
 

@@ -248,6 +248,7 @@ def logged(action_space, steps=60):
         ("SAC", AMOUNT, LSTM),
         ("DDPG", AMOUNT, {"data": True, "n_step": 2}),
         ("TD3", AMOUNT, {"clip_rewards": True}),
+        ("FlashSAC", AMOUNT, {"data": True}),
         ("IQL", AMOUNT, {"data": True}),
         ("IQL", AMOUNT, {}),
         ("TD3BC", AMOUNT, {"data": True, "critic_bc_coeff": 0.1}),

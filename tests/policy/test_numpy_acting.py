@@ -67,6 +67,7 @@ def masked(space, count, seed):
         ("PPO", spaces.Discrete(5), {"type": "RE3"}),
         ("SAC", box(2, low=10, high=20), {"type": "StochasticSampling", "random_timesteps": 0}),
         ("SAC", box(2), {"type": "StochasticSampling", "random_timesteps": 5}),
+        ("FlashSAC", box(2), {"type": "HeldNoise", "random_timesteps": 0}),
         ("TD3", box(2), {"type": "GaussianNoise", "random_timesteps": 0}),
         ("DDPG", box(2), {"type": "OrnsteinUhlenbeckNoise", "random_timesteps": 0}),
     ],

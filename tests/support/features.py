@@ -32,6 +32,7 @@ ALGORITHMS = {
     "SAC": ("SAC", AMOUNT, REPLAY),
     "discrete SAC": ("SAC", CHOICE, REPLAY),
     "TD3": ("TD3", AMOUNT, REPLAY),
+    "FlashSAC": ("FlashSAC", AMOUNT, REPLAY),
     "APPO on Ray": ("APPO", CHOICE, ON_POLICY | {"num_env_runners": 1}),
     "DQN on Ray": ("DQN", CHOICE, REPLAY | {"num_env_runners": 1}),
     "ApexDQN": ("ApexDQN", CHOICE, REPLAY | APEX),
@@ -53,6 +54,7 @@ SETTINGS = {
     "n steps": {"n_step": 2},
     "hindsight": {"hindsight": True},
     "data": {},
+    "constraints": {"constraints": {"wear": 0.25}},
     "agents": {},
     "central critic": {"centralized_critic": True},
     "strategy": {},
@@ -70,6 +72,7 @@ class Walk(gymnasium.Env):
             "ids": {"user": spaces.Discrete(7)},
             "lists": {"seen": spaces.Sequence(box(2))},
         }
+        self.has_costs = "constraints" in features
         for name in extras.keys() & features:
             parts |= extras[name]
         self.observation_space, self.action_space = spaces.Dict(sorted(parts.items())), action_space
@@ -98,7 +101,7 @@ class Walk(gymnasium.Env):
             float(self.compute_reward(obs["achieved_goal"], obs["desired_goal"], {})),
             False,
             self.steps == 5,
-            {},
+            {"wear": float(np.sum(action)) + self.steps} if self.has_costs else {},
         )
 
     def compute_reward(self, achieved_goal, desired_goal, info):
@@ -147,7 +150,11 @@ def data_for(title, features):
     env = Walk(features, ALGORITHMS[title][1])
     config = {"seed": 0, "compile": "graph", "model": {"max_lengths": {"seen": 3}} if "lists" in features else {}}
     player = tfrl.RandomPolicy(env.observation_space, env.action_space, config)
-    return tfrl.Dataset.record(player, env, 60, seed=0)
+    data = tfrl.Dataset.record(player, env, 60, seed=0)
+    if "constraints" not in features:
+        return data
+    rows = dict(data.transitions()) | {"costs": {"wear": np.arange(60.0) % 7}}
+    return tfrl.Dataset(rows, data.observation_space, data.action_space)
 
 
 @functools.cache

@@ -175,6 +175,25 @@ def batch_statistics_and_eager_mode(strategy, folder):
         assert np.mean(strategy.experimental_local_results(mean)) == 2  # Halfway from 0 to the mean of all rows.
 
 
+def a_residual_trunk_normalises_over_all_replicas(strategy, folder):
+    def loss_fn(policy, model, dist_class, batch):
+        return tfrl.masked_mean(tf.exp(model(batch["obs"], training=True)[:, 0]), batch)
+
+    def layers():
+        return keras.Sequential([tfrl.models.ResidualTrunk(4), keras.layers.Dense(2)])
+
+    found = []
+    for scope in (contextlib.nullcontext(), strategy.scope()):
+        with scope:
+            policy = lone_policy(loss_fn, layers, optimizer_fn=lambda *_: keras.optimizers.SGD(0.1))
+        for rows in ([1.0, -2.0, 0.5, 7.0, 3.0], [2.0, 0.0, 1.0]):  # The shares are uneven.
+            stats = policy.learn_on_batch({"obs": np.float32(rows)[:, None]})["learner_stats"]
+        found.append(policy.get_weights() | stats)
+    assert_close(*found)
+    for variable in policy.model.weights:
+        assert_identical(*strategy.experimental_local_results(variable.value))
+
+
 def dropout_differs_by_replica(strategy, folder):
     masks = []
 
@@ -247,6 +266,7 @@ CHECKS = {title: functools.partial(same_as_one_device, title=title) for title in
         losses_that_divide_by_the_replicas_themselves,
         penalties_and_the_optimizers_clipping,
         batch_statistics_and_eager_mode,
+        a_residual_trunk_normalises_over_all_replicas,
         dropout_differs_by_replica,
         what_is_made_later_follows_the_strategy,
         a_device_that_is_not_the_default,

@@ -22,6 +22,7 @@ COLUMNS = {
     "n-step": ["n steps"],
     "Priorities, hindsight": ["priorities", "hindsight"],
     "`data=`": ["data"],
+    "`constraints`": ["constraints"],
     "Several agents": ["agents"],
     "`tf.distribute`": ["strategy"],
 }
@@ -80,6 +81,7 @@ def assert_each_took_effect(algorithm, features, result):
         "reward scaling": lambda: counts["return_moments/count"] > 0,
         "re3": lambda: stats["intrinsic_reward_mean"] > 0 and stats["re3_beta"] != pytest.approx(0.005),
         "agents": lambda: algorithm.evaluate(1).agent_returns.keys() == {"one", "two"},
+        "constraints": lambda: result["constraints"]["wear"]["mean"] > 1,
         "central critic": lambda: policy.codec.state_codec is not None,
         "strategy": lambda: isinstance(policy.model.weights[0].value, tf.distribute.DistributedValues),
         "mixed precision": lambda: any(name.startswith("loss_scale/") for name in state),

@@ -48,7 +48,7 @@ def test_a_run_without_a_seed_draws_one_and_keeps_it():
     assert_identical(again.policy.get_state(), first.policy.get_state())
 
 
-@pytest.mark.parametrize("name", ["DQN", "DDPG", "TD3", "SAC"])
+@pytest.mark.parametrize("name", ["DQN", "DDPG", "TD3", "SAC", "FlashSAC"])
 def test_the_next_update_from_replay_is_the_same_after_a_resume(name, tmp_path):
     env = "CartPole-v1" if name == "DQN" else "Pendulum-v1"
     settings = REPLAY | {"lr": [[0, 0.01], [1000, 0.001]], "prioritized_replay": name in ("DQN", "TD3")}

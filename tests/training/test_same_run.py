@@ -29,6 +29,8 @@ RUNS = [
     ("DQN", {"lstm"}),
     ("SAC", {"data", "re3", "mixed precision"}),
     ("TD3", {"hindsight", "priorities"}),
+    ("FlashSAC", {"constraints", "n steps"}),
+    ("PPO", {"constraints"}),
     ("BC", {"lstm"}),
     ("IQL", set()),
     ("TD3BC", set()),

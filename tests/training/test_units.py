@@ -52,6 +52,7 @@ CASES = {
     "DDPG": ("DDPG", Drift, REPLAY, LARGE),
     "TD3, priorities": ("TD3", Drift, REPLAY | {"prioritized_replay": True}, SMALL),
     "SAC": ("SAC", Drift, REPLAY, LARGE),
+    "FlashSAC": ("FlashSAC", Drift, REPLAY, SMALL),
 }
 
 

@@ -14,7 +14,10 @@ from tfrl.models import ActorCritic
 class VPGConfig(tfrl.Config, soft_defaults=True):
     """The fields of VPG."""
 
-    unused = {"rollout_fragment_length": "VPG samples whole episodes: set num_episodes_per_train_batch."}
+    unused = {
+        "rollout_fragment_length": "VPG samples whole episodes: set num_episodes_per_train_batch.",
+        "constraints": "VPG learns too slowly to follow a multiplier: use PPO.",
+    }
 
     total_steps: int = 500_000
     lr: tfrl.Schedule = 5e-3

@@ -50,6 +50,7 @@ class BanditConfig(Config, soft_defaults=True):
         "gamma": "A bandit's choice affects only its own reward.",
         "normalize_observations": "Rows that are fitted cannot be rescaled later. Standardise the features first.",
         "normalize_rewards": _ANY_SCALE,
+        "constraints": "Take each cost from the reward, at a price of your own.",
         "clip_rewards": "Give reward_range=(low, high).",
     }
 

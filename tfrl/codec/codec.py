@@ -9,11 +9,13 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.codec import leaf_codecs
+from tfrl.codec.constraints import Constraints
 from tfrl.codec.features import Feature, features_of, state_settings, without_mask
 from tfrl.codec.normalizers import ObservationNormalizer, RewardCentering, RewardNormalizer
 from tfrl.codec.table_inputs import TableInputs
+from tfrl.data.costs import COSTS, cost_columns
 from tfrl.data.sample_batch import GLOBAL_STATES, STATE_COLUMNS, SampleBatch
-from tfrl.errors import DataError
+from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import SpaceChecker, as_array, refuse
@@ -48,6 +50,7 @@ class Codec:
         self.gives_channels_first = False  # For a model whose convolutions want that.
         self.obs_normalizer: ObservationNormalizer | None = None
         self.reward_normalizer: RewardNormalizer | RewardCentering | None = None
+        self.constraints: Constraints | None = None
         self.is_legacy = False  # Whether they work as in release 0.2.0, which reported values in the loss's units.
         self.statistics: list[tf.Variable] = []  # All that the normalisers hold.
         self.has_experience: tf.Variable | None = None  # Whether they have counted a sample or a data set.
@@ -125,6 +128,8 @@ class Codec:
             return self.check_actions(column, name, lead)
         if name == "sampled_actions":
             return self.check_draws(column, name, lead)
+        if name == COSTS and self.constraints is not None:
+            return nests.map_leaves(lambda leaf: as_array(leaf, name, np.float32), column)
         if name in STATE_COLUMNS:
             return [as_array(part, name, np.float32) for part in column]
         if name in _FLAGS or name in _SCALARS:
@@ -211,14 +216,46 @@ class Codec:
 
     def decode_values(self, values: tf.Tensor) -> tf.Tensor:
         """Converts values from the loss's units to those of the environment's rewards."""
-        normalizer = self.reward_normalizer
-        return values if normalizer is None else values * normalizer.scale() + normalizer.offset()
+        return values if self.reward_normalizer is None else values * self.reward_scale() + self.reward_offset()
+
+    def reward_scale(self) -> tf.Tensor:
+        """What one unit of a loss's rewards is worth in the environment's."""
+        scale = tf.constant(1.0) if self.reward_normalizer is None else self.reward_normalizer.scale()
+        return scale if self.constraints is None else scale * self.constraints.dilution()
+
+    def reward_offset(self) -> tf.Tensor:
+        """What a loss's value of 0 is worth in the environment's rewards."""
+        offset = tf.constant(0.0) if self.reward_normalizer is None else self.reward_normalizer.offset()
+        return offset if self.constraints is None else offset + self.constraints.offset()
+
+    def value_range(self) -> tf.Tensor:
+        """How far from 0 a loss's values may lie."""
+        if self.reward_normalizer is None:
+            raise ConfigError("value_range needs the statistics of normalize_rewards, which is off for this policy.")
+        furthest = self.reward_normalizer.value_range()
+        return furthest if self.constraints is None else self.constraints.value_range(furthest)
+
+    def encode_rewards(self, raw: Mapping[str, Nest]) -> tf.Tensor:
+        """The rewards of a raw batch as a loss sees them: normalised, and less the price of its costs."""
+        rewards = raw["rewards"] if self.reward_normalizer is None else self.reward_normalizer(raw["rewards"], raw)
+        return rewards if self.constraints is None else self.constraints.penalized(rewards, raw)
+
+    def decode_rewards(self, rewards: tf.Tensor, raw: Mapping[str, Nest]) -> tf.Tensor:
+        """Undoes `encode_rewards`, for `rewards` that a hook has changed since."""
+        rewards = rewards if self.constraints is None else self.constraints.restored(rewards, raw)
+        return rewards if self.reward_normalizer is None else self.reward_normalizer.restored(rewards, raw)
+
+    def cost_columns(self, batch: Columns) -> Columns:
+        """With constraints, the columns that they need, which come from the `infos` of a batch that lacks them."""
+        return (
+            {} if self.constraints is None or "rewards" not in batch else cost_columns(batch, self.constraints.limits)
+        )
 
     def decode_stats(self, stats: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         """A loss's statistics, with values and TD errors in the units of the environment's rewards."""
         decoded = {name: self.decode_values(each) if name in _VALUES else each for name, each in stats.items()}
         if self.reward_normalizer is not None and "td_error_mean" in stats:
-            decoded["td_error_mean"] *= self.reward_normalizer.scale()
+            decoded["td_error_mean"] *= self.reward_scale()
         return decoded
 
     def note_experience(self) -> None:
@@ -245,6 +282,6 @@ class Codec:
             batch["actions"] = batch["sampled_actions"] = self.encode_actions(raw["sampled_actions"])
         elif "actions" in raw:
             batch["actions"] = self.encode_actions(raw["actions"])
-        if "rewards" in raw and self.reward_normalizer is not None:
-            batch["rewards"] = self.reward_normalizer(raw["rewards"], raw)
+        if "rewards" in raw:
+            batch["rewards"] = self.encode_rewards(raw)
         return batch

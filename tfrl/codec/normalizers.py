@@ -18,6 +18,7 @@ _LEGACY_FLOOR = 1e-8  # On a variance. It flattens whatever comes in small units
 _LONGEST_HORIZON = 1000.0  # Steps. Without discounting, a sum of rewards has no spread to measure.
 _REWARD_RESOLUTION = 1e-6  # Of a float32 reward, with a margin. A spread below this share of its size is rounding.
 _LARGEST_REWARD = 10.0  # A rare reward adds little to the spread, and would otherwise swamp a network.
+_DEVIATIONS = 2.5  # Rewards can stay further than this from their mean for no more than a seventh of all steps.
 
 
 class RunningMoments:
@@ -168,6 +169,10 @@ class RewardNormalizer:
     def is_flat(self) -> tf.Tensor:
         return tf.constant(False)
 
+    def value_range(self) -> tf.Tensor:
+        """How far from 0 a scaled return may lie."""
+        return tf.cast(tf.abs(self.moments.mean), tf.float32) / self.scale() + 2 * _DEVIATIONS
+
     def __call__(self, rewards: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
         return tf.clip_by_value(rewards / self.scale(), -CLIP, CLIP)
 
@@ -222,6 +227,23 @@ class RewardCentering:
         """Whether all rewards so far were alike, so that centring leaves nothing of them."""
         return self._is_flat.read_value()
 
+    def value_range(self) -> tf.Tensor:
+        """How far from 0 a centred and scaled return may lie: that of unusual rewards which last a whole episode.
+
+        It needs no order among the steps, which relabelled or shuffled rows do not have.
+        """
+        ongoing, final = self._moments
+        goes_on = tf.math.divide_no_nan(ongoing.count, ongoing.count + final.count)
+        horizon = 1 / tf.maximum(1 - self._gamma * goes_on, 1 / _LONGEST_HORIZON)
+        usual = tf.abs(ongoing.mean - self._offset * (1 - self._gamma)) + tf.sqrt(ongoing.variance)
+        furthest = _DEVIATIONS * usual * goes_on * horizon + self._reach(self._offset)
+        return tf.cast(tf.maximum(furthest / self._scale, 1), tf.float32)
+
+    def _reach(self, offset: tf.Tensor) -> tf.Tensor:
+        """The size of the largest centred reward."""
+        centres, counts = offset * np.array([1 - self._gamma, 1]), tf.stack([each.count for each in self._moments])
+        return tf.reduce_max(tf.sign(counts) * tf.maximum(self._highest - centres, centres - self._lowest))
+
     def __call__(self, rewards: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
         return tf.cast((tf.cast(rewards, tf.float64) - self._offset * self._share(batch)) / self._scale, tf.float32)
 
@@ -258,13 +280,12 @@ class RewardCentering:
         offset = tf.math.divide_no_nan(tf.reduce_sum(odds * means), tf.reduce_sum(odds * (1 - discounts)))
         centres = offset * (1 - discounts)
         spread = tf.sqrt(tf.reduce_sum(odds * (variances + tf.square(means - centres))))
-        reach = tf.reduce_max(tf.sign(counts) * tf.maximum(self._highest - centres, centres - self._lowest))
         horizon = 1 / tf.maximum(1 - tf.reduce_sum(odds * discounts**2), 1 / _LONGEST_HORIZON)
         # While all rewards are alike, their size is the only unit there is.
         size = tf.reduce_sum(odds * tf.abs(means))
         has_spread = spread > _REWARD_RESOLUTION * size
         self._is_flat.assign(~has_spread & (tf.reduce_sum(counts) > 0))
         spread = tf.where(has_spread, spread, size)
-        scale = tf.maximum(spread * tf.sqrt(horizon), reach / _LARGEST_REWARD)
+        scale = tf.maximum(spread * tf.sqrt(horizon), self._reach(offset) / _LARGEST_REWARD)
         self._offset.assign(offset)
         self._scale.assign(tf.where(scale > 0, scale, np.float64(1)))

@@ -1,6 +1,8 @@
 """`Config`: the settings that every algorithm and policy has."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping
+from fractions import Fraction
 from typing import Any, ClassVar, Literal, Self
 
 import tfrl
@@ -82,6 +84,10 @@ class Config(Settings, soft_defaults=True):
         None, "For training: true takes a reward's sign, a number bounds it. None: true for Atari.", above=0
     )
 
+    constraints: dict[str, float] | None = option(
+        None, "The largest mean for each step of some numbers in `info`, by their keys.", parse=sections.parse_limits
+    )
+
     compile: Literal["auto", "xla", "graph", "eager"] = option(
         "auto", "How tensor functions run. `auto` picks XLA or a graph for each; `eager` suits a debugger."
     )
@@ -124,6 +130,11 @@ class Config(Settings, soft_defaults=True):
     def fragment_shape(self) -> tuple[int, int]:
         """[T, N] of one sample from all runners."""
         return self.rollout_fragment_length, self.num_envs * max(self.num_env_runners, 1)
+
+    @property
+    def updates_per_step(self) -> Fraction:
+        """The optimizer steps that each sampled step earns."""
+        return Fraction(self.get("num_epochs", 1), self.get("minibatch_size") or math.prod(self.fragment_shape))
 
     def is_usual_batch(self, rows: int) -> bool:
         """Whether batches of this size recur, so that compiling for it with XLA pays.

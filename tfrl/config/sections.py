@@ -132,3 +132,14 @@ def parse_mapping(
     except TypeError as error:
         raise ConfigError(f"{name} must take (agent_id, episode), where episode is a number: {error}.") from None
     return given
+
+
+def parse_limits(given: object, current: object, name: str) -> dict[str, float] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise ConfigError(
+            f'{name} must be a dict from keys of info to limits, such as {{"lost": 16.0}}, not {given!r}.'
+        )
+    limit = Option(None, kind=float, low=-1e18, high=1e18)
+    return {key: limit.check(each, f"{name}[{key!r}]") for key, each in given.items()} or None

@@ -96,6 +96,16 @@ def masked_mean(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
     return total / tf.maximum(tf.reduce_sum(tf.cast(batch["loss_mask"], total.dtype)), 1.0)
 
 
+def column_means(features: tf.Tensor) -> tf.Tensor:
+    """The mean [F] of `features` [..., F] over all rows, on all replicas."""
+    rows = tf.reshape(features, [-1, features.shape[-1]])
+    sum_over_replicas = _replica_sum.get()
+    if sum_over_replicas is None:
+        return tf.reduce_mean(rows, 0)
+    totals = sum_over_replicas(tf.concat([tf.reduce_sum(rows, 0), tf.cast(tf.shape(rows)[:1], rows.dtype)], 0))
+    return totals[:-1] / totals[-1]
+
+
 def masked_variance(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
     """The variance of `values` [B] or [B, T] over the steps of `batch` that are not padding, on all replicas."""
     return masked_mean(tf.square(values - masked_mean(values, batch)), batch)

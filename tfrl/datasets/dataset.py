@@ -4,7 +4,7 @@ import functools
 import heapq
 import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, MultiDiscrete
 
 from tfrl import nests, spaces
+from tfrl.data.costs import COSTS
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.datasets import file_formats, minari, recording
 from tfrl.datasets.guessing import doubts_about_guess
@@ -38,7 +39,8 @@ class Dataset:
     Args:
         rows: The columns `obs`, `actions`, `rewards`, `terminateds` and `truncateds`, and optionally `new_obs` and
             `episode_id`, in time order. A dict of arrays, a table, or a `tf.data.Dataset`, which is streamed.
-            Or episodes of RLDS, or trajectories of TF-Agents.
+            Or episodes of RLDS, or trajectories of TF-Agents. For `constraints`, a dict may also have `costs`, a dict
+            with a column for each.
         observation_space: The space of `obs`. If None it is guessed, and an environment's space replaces the guess.
         action_space: The space of `actions`, likewise.
     """
@@ -65,6 +67,7 @@ class Dataset:
         terminated: ColumnName | None = None,
         action_space: Space | None = None,
         time_format: str | None = None,
+        costs: Mapping[str, ColumnName] | None = None,
     ) -> Self:
         """Reads a table with a row for each step. A policy that learns from it takes such tables, as does its export.
 
@@ -78,9 +81,10 @@ class Dataset:
             terminated: A column that is true where nothing more could be earned. Otherwise each episode was cut off.
             action_space: The actions that a policy may take. By default, the logged ids or the logged range.
             time_format: The format of a `time` that is text, as for `strptime`, if it could be read in two ways.
+            costs: For a learner with `constraints`, the column of each, as in `{"lost": "lost_kg"}`.
         """
         roles = {"action": action, "reward": reward, "episode": episode, "time": time, "terminated": terminated}
-        steps, stated = read_table(table, features, roles, time_format, action_space)
+        steps, stated = read_table(table, features, roles, time_format, action_space, costs or {})
         return cls(ValidatedData(steps, stated, ["action_space"] if action_space is None else []))
 
     @classmethod
@@ -130,7 +134,7 @@ class Dataset:
     def save(self, path: PathLike) -> None:
         """Writes a folder of JSON and arrays at `path`, replacing an earlier one. A stream is written in pieces."""
         self._refuse_endless("be saved")
-        file_formats.write_saved(path, self.pieces(), self._spaces, self._guessed)
+        file_formats.write_saved(path, self.pieces(costs=self.cost_names), self._spaces, self._guessed, self.cost_names)
 
     @property
     def is_streamed(self) -> bool:
@@ -145,7 +149,7 @@ class Dataset:
     def transitions(self) -> SampleBatch:
         """A copy of all usable rows in order, with `new_obs`. Those of a table have its columns and ids."""
         self._refuse_endless("be held whole")
-        steps = LoggedSteps.concat(list(self.pieces()))
+        steps = LoggedSteps.concat(list(self.pieces(costs=self.cost_names)))
         index = np.flatnonzero(steps.is_usable)
         rows = steps.rows(index) | {"new_obs": steps.new_obs(index)}
         named = {name: by_name(self.observation_space, rows[name]) for name in ("obs", "new_obs")}
@@ -184,10 +188,22 @@ class Dataset:
 
     # The members below are for tfrl's trainers and estimators.
 
-    def pieces(self, endless: bool = False) -> Iterator[LoggedSteps]:
-        """One pass over the rows, in pieces that fit in memory. A stream that repeats is cut, unless `endless`."""
+    @property
+    def cost_names(self) -> list[str]:
+        return list(self._rows.columns.get(COSTS, ())) if isinstance(self._rows, LoggedSteps) else []
+
+    def pieces(self, endless: bool = False, costs: Collection[str] = ()) -> Iterator[LoggedSteps]:
+        """One pass over the rows, in pieces that fit in memory, with these of their `costs`.
+
+        A stream that repeats is cut, unless `endless`.
+        """
+        if missing := [name for name in costs if name not in self.cost_names]:
+            raise DataError(
+                f"constraints needs the cost {missing[0]!r} of each step in the data too. Name its column, as in "
+                f"Dataset.from_table(..., costs={{{missing[0]!r}: ...}}), or give a dict of columns its own costs."
+            )
         if isinstance(self._rows, LoggedSteps):
-            yield self._rows
+            yield self._rows.with_costs(costs)
             return
         rows = 0
         for steps in self._rows:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tfrl import nests, spaces
+from tfrl.data.costs import COSTS
 from tfrl.datasets.guessing import choices_as_integers
 from tfrl.datasets.logged_steps import LoggedSteps, equal_rows, joined, take
 from tfrl.datasets.validation import EPISODE_ID, Spaces
@@ -29,7 +30,9 @@ class DamagedError(DataError, CheckpointError):
     """A saved data set that cannot be read."""
 
 
-def write_saved(path: PathLike, pieces: Iterable[LoggedSteps], given: Spaces, guessed: list[str]) -> None:
+def write_saved(
+    path: PathLike, pieces: Iterable[LoggedSteps], given: Spaces, guessed: list[str], costs: list[str]
+) -> None:
     """Writes tfrl's format: a folder like a checkpoint's, in numbered pieces so that a stream need not fit in memory.
 
     Args:
@@ -37,18 +40,20 @@ def write_saved(path: PathLike, pieces: Iterable[LoggedSteps], given: Spaces, gu
         pieces: The rows.
         given: Their spaces.
         guessed: The names of the spaces that were guessed.
+        costs: The names of the costs that the rows have.
     """
 
     def arrays() -> Iterator[tuple[str, np.ndarray]]:
         for number, steps in enumerate(pieces):
             named = {"following": steps.next_index, "episodes": steps.episodes}
             named |= {name: steps.columns[name] for name in _SCALAR_COLUMNS}
+            named |= {f"{COSTS}/{index}": steps.columns[COSTS][name] for index, name in enumerate(costs)}
             for name, nest in (("observations", steps.observations), ("actions", steps.columns["actions"])):
                 named |= {f"{name}/{index}": leaf for index, leaf in enumerate(nests.flatten(nest))}
             yield from ((f"{number}/{name}", array) for name, array in named.items())
 
     manifest = {name: spaces.to_json(space) for name, space in given._asdict().items()}
-    checkpoint.write(path, manifest | {"guessed": guessed}, arrays(), checkpoint.DATA_SET)
+    checkpoint.write(path, manifest | {"guessed": guessed, COSTS: costs}, arrays(), checkpoint.DATA_SET)
 
 
 def read_saved(path: PathLike) -> tuple[LoggedSteps, Spaces, list[str]]:
@@ -62,9 +67,11 @@ def read_saved(path: PathLike) -> tuple[LoggedSteps, Spaces, list[str]]:
                     spaces.pack(space, map(archive.whole, map(f"{number}/{name}/{{}}".format, itertools.count())))
                     for name, space in zip(("observations", "actions"), given, strict=True)
                 )
-                plain = {
+                plain: Columns = {
                     name: archive.whole(f"{number}/{name}") for name in ("following", "episodes", *_SCALAR_COLUMNS)
                 }
+                if names := manifest.get(COSTS):
+                    plain[COSTS] = {name: archive.whole(f"{number}/{COSTS}/{i}") for i, name in enumerate(names)}
                 return LoggedSteps(
                     observations, plain.pop("following"), plain.pop("episodes"), plain | {"actions": actions}
                 )

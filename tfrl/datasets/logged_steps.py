@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from tfrl import nests
+from tfrl.data.costs import COSTS, SUMMED
 from tfrl.nests import Columns, Nest
 
 UNKNOWN = -1
@@ -97,6 +98,14 @@ class LoggedSteps:
         """The same rows, with `columns` added or replaced."""
         return dataclasses.replace(self, columns=self.columns | columns)
 
+    def with_costs(self, names: Collection[str]) -> Self:
+        """The same rows, with only these of their costs."""
+        if COSTS not in self.columns:
+            return self
+        columns = {name: column for name, column in self.columns.items() if name != COSTS}
+        kept = {COSTS: {name: self.columns[COSTS][name] for name in names}} if names else {}
+        return dataclasses.replace(self, columns=columns | kept)
+
     @property
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in nests.flatten([self.observations, self.columns])) + 16 * len(self)
@@ -153,14 +162,17 @@ class LoggedSteps:
             The columns [B, ...], and the index [B] of the last row in each sum.
         """
         rows, last, discounts = self.rows(index), index, np.full(len(index), gamma)
-        sums = rows["rewards"].astype(np.float64)
+        summed = {name: self.columns[name] for name in SUMMED if name in self.columns}
+        sums = [leaf[index].astype(np.float64) for leaf in nests.flatten(summed)]
         for _ in range(n_step - 1):
             continues = self.is_contiguous[last] & self.is_usable.take(last + 1, mode="clip")
             last = last + continues
-            sums += continues * discounts * self.columns["rewards"][last]
+            for total, leaf in zip(sums, nests.flatten(summed), strict=True):
+                total += continues * discounts * leaf[last]
             discounts = np.where(continues, discounts * gamma, discounts)
         rows |= {name: self.columns[name].take(last) for name in ("terminateds", "truncateds")}
-        rows |= {"rewards": sums.astype(np.float32), "discounts": discounts.astype(np.float32)}
+        rows |= nests.unflatten_as(summed, [total.astype(np.float32) for total in sums])
+        rows["discounts"] = discounts.astype(np.float32)
         return rows | {"new_obs": self.new_obs(last)}, last
 
 

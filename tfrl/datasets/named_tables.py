@@ -1,10 +1,11 @@
 """Makes a data set's rows of a table with names of its own, in any order: the work of `Dataset.from_table`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from gymnasium import Space, spaces as gym_spaces
 
+from tfrl.data.costs import COSTS
 from tfrl.datasets import episodes
 from tfrl.datasets.guessing import MOST_IDS, are_whole
 from tfrl.datasets.logged_steps import LoggedSteps, take
@@ -28,6 +29,7 @@ def read_table(
     roles: dict[str, Names],
     time_format: str | None,
     action_space: Space | None,
+    costs: Mapping[str, ColumnName],
 ) -> tuple[LoggedSteps, Spaces]:
     """The rows in time order, and their spaces.
 
@@ -37,11 +39,15 @@ def read_table(
         roles: The columns for `action`, `reward`, `episode`, `time` and `terminated`, as `from_table` takes them.
         time_format: The format of a `time` that is text.
         action_space: None to guess it.
+        costs: The column of each cost, by its name.
     """
     named = {role: _listed(given, role) for role, given in roles.items()}
     if time_format is not None and not named["time"]:
         raise ConfigError("time_format needs time, the column that it describes.")
-    used = [*_listed(features, "features"), *(name for names in named.values() for name in names)]
+    if not isinstance(costs, Mapping):
+        raise ConfigError(f'costs must give each cost its column, as in {{"lost": "lost_kg"}}, not {costs!r}.')
+    costs = {str(name): column_name(column) for name, column in costs.items()}
+    used = [*_listed(features, "features"), *(name for names in named.values() for name in names), *costs.values()]
     table = Table(source, "The table", used if named["time"] else None)
     # An episode's id or its time may be a feature too.
     names = feature_names(
@@ -57,15 +63,22 @@ def read_table(
         as_column(np.nan_to_num(each), f"The column {spec.name!r}", ())
     actions, action_space = _actions(table, named["action"], action_space)
     is_pending = pending_rows(table)
-    rewards = (column := table[reward := named["reward"][0]]).numbers(may_be_missing=is_pending is not None)
-    if is_pending is not None:
-        column.refuse(np.isnan(rewards := np.where(is_pending, 0, rewards)), "it cannot be missing")
-    scalars = {"actions": actions, "rewards": as_column(rewards, f"The column {reward!r}", (), np.float32)}
+    scalars = {"actions": actions, "rewards": _outcomes(table, named["reward"][0], is_pending)}
+    if costs:
+        scalars[COSTS] = {name: _outcomes(table, column, is_pending) for name, column in costs.items()}
     flags = {"terminateds": terminateds, "truncateds": is_last & ~terminateds}
     obs = from_cells(observation_space, cells, order)
     steps = LoggedSteps.of(obs, None, is_last.cumsum() - is_last, take(scalars, order) | flags)
     steps = steps if is_pending is None else steps.without(is_pending[order])
     return steps, Spaces(observation_space, action_space)
+
+
+def _outcomes(table: Table, name: ColumnName, is_pending: np.ndarray | None) -> np.ndarray:
+    """A column of rewards or costs, which may be missing only where a row is pending."""
+    numbers = table[name].numbers(may_be_missing=is_pending is not None)
+    if is_pending is not None:
+        table[name].refuse(np.isnan(numbers := np.where(is_pending, 0, numbers)), "it cannot be missing")
+    return as_column(numbers, f"The column {name!r}", (), np.float32)
 
 
 def _listed(given: Names, role: str) -> list[ColumnName]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tfrl import nests
 from tfrl.config import Config
+from tfrl.data.costs import COST_STEPS, COSTS, IS_GREEDY
 from tfrl.datasets import preprocessing
 from tfrl.datasets.dataset import Dataset, as_dataset
 from tfrl.datasets.logged_steps import LoggedSteps, joined, take
@@ -54,8 +55,9 @@ class Preload:
         if self._data is None or (digest := next(self._data.pieces()).digest()) in self._added:
             return
         policy, config, count = self._policy, self._policy.config, 0
-        preprocessing.fit_normalizers(policy.codec, self._data.pieces(), config.clip_rewards)
-        for steps in self._data.pieces():
+        costs = config.constraints or ()
+        preprocessing.fit_normalizers(policy.codec, self._data.pieces(costs=costs), config.clip_rewards)
+        for steps in self._data.pieces(costs=costs):
             if self._in_order and not count:
                 preprocessing.refuse_breaks(steps, "An LSTM" if policy.is_recurrent else "hindsight")
             steps = preprocessing.postprocessed(policy, self._with_acting_columns(steps))
@@ -86,6 +88,8 @@ class Preload:
         extra = joined(extras)
         extra |= {name: np.full_like(extra[name], value) for name, value in _CERTAIN.items() if name in extra}
         extra.pop("sampled_actions", None)
+        if COSTS in steps.columns:
+            extra |= {COST_STEPS: np.ones(len(steps), np.float32), IS_GREEDY: np.zeros(len(steps), bool)}
         return steps.with_columns(extra)
 
     def get_state(self) -> Json:

@@ -8,12 +8,14 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.codec.normalizers import CLIP, RewardNormalizer
+from tfrl.data.costs import COSTS
 from tfrl.datasets.logged_steps import LoggedSteps, joined, take
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
 
 _BYTES_AT_ONCE, _ROWS_AT_ONCE = 2**22, 2**14
+_OUTCOME = ("rewards", COSTS, "terminateds", "loss_mask")
 
 
 def rows_at_once(steps: LoggedSteps) -> int:
@@ -53,8 +55,10 @@ def fit_normalizers(codec: Codec, pieces: Iterable[LoggedSteps], clip_rewards: b
         clip_rewards: The config's setting, which applies before the rewards are counted.
     """
     observations, rewards, largest = codec.obs_normalizer, codec.reward_normalizer, 0.0
-    for steps in pieces if observations or rewards else ():
+    for steps in pieces if observations or rewards or codec.constraints else ():
         for fragment in _fragments(steps):
+            if codec.constraints is not None:  # Another policy acted, so the multipliers stay where they are.
+                codec.constraints.count(nests.map_leaves(tf.constant, {name: fragment[name] for name in _OUTCOME}))
             if observations is not None:
                 observations.observe({name: fragment[name] for name in ("obs", "loss_mask")})
             if rewards is not None:

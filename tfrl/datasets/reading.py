@@ -10,6 +10,7 @@ import tensorflow as tf
 from gymnasium import Space, spaces as gym_spaces
 
 from tfrl import nests, spaces
+from tfrl.data.costs import COSTS
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.datasets import episodes, trajectories
 from tfrl.datasets.guessing import infer_spaces
@@ -53,11 +54,12 @@ def read(rows: Nest, observation_space: Space | None, action_space: Space | None
         "obs" in rows or not any(re.match(r"obs[\W_\d]", str(key)) for key in rows)
     )
     named = rows if is_nest else gathered_columns(Table(rows, "The data"), *given)
-    check_names(list(named))
-    columns = SampleBatch({name: named[name] for name in KNOWN_COLUMNS if name in named})
+    known = (*KNOWN_COLUMNS, COSTS) if isinstance(named.get(COSTS), Mapping) else KNOWN_COLUMNS
+    check_names([name for name in named if name not in known[len(KNOWN_COLUMNS) :]])
+    columns = SampleBatch({name: named[name] for name in known if name in named})
     stated = infer_spaces(columns, *given)
     steps = ColumnValidator(stated).steps(columns)
-    if "new_obs" not in columns and (spare := [name for name in named if name not in KNOWN_COLUMNS]):
+    if "new_obs" not in columns and (spare := [name for name in named if name not in known]):
         _check_time(Table({name: named[name] for name in ("rewards", *spare)}, "The data"), spare, columns)
     if len(steps) < len(columns["rewards"]):  # The actions in padding were never taken.
         stated = infer_spaces(steps.columns, stated.observation_space, action_space)

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import Space, spaces as gym_spaces
 
 from tfrl import nests, spaces
+from tfrl.data.costs import COSTS
 from tfrl.datasets import episodes
 from tfrl.datasets.logged_steps import LoggedSteps, joined, take
 from tfrl.errors import DataError
@@ -120,6 +121,10 @@ class ColumnValidator:
         if not (count := len(columns["rewards"])):
             raise DataError("The data is empty: rewards has no rows.")
         columns["actions"] = self._actions(given["actions"], "actions")
+        for name, column in given.get(COSTS, {}).items():
+            costs = columns.setdefault(COSTS, {})[str(name)] = as_column(column, f"The cost {name!r}", (), np.float32)
+            if costs.shape != (count,):
+                raise DataError(f"The cost {name!r} has shape {costs.shape}, but rewards has {count:,} rows.")
         seen = {name: self._obs(given[name], name) for name in ("obs", "new_obs") if name in given}
         ids = {EPISODE_ID: id_column(given[EPISODE_ID])} if EPISODE_ID in given else {}
         for name, column in (columns | seen | ids).items():

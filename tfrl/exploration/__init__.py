@@ -9,7 +9,12 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "exploration.base": ["Draw", "Exploration", "Greedy", "StochasticSampling"],
         "exploration.epsilon_greedy": ["EpsilonGreedy", "PerWorkerEpsilonGreedy"],
         "exploration.neighbours": ["compute_states_entropy"],
-        "exploration.noise": ["GaussianNoise", "OrnsteinUhlenbeckNoise", "PerWorkerOrnsteinUhlenbeckNoise"],
+        "exploration.noise": [
+            "GaussianNoise",
+            "HeldNoise",
+            "OrnsteinUhlenbeckNoise",
+            "PerWorkerOrnsteinUhlenbeckNoise",
+        ],
         "exploration.re3": ["RE3", "update_beta"],
         "bandits.exploration": ["ThompsonSampling", "UpperConfidenceBound"],
     },

@@ -5,6 +5,7 @@ from .epsilon_greedy import EpsilonGreedy as EpsilonGreedy, PerWorkerEpsilonGree
 from .neighbours import compute_states_entropy as compute_states_entropy
 from .noise import (
     GaussianNoise as GaussianNoise,
+    HeldNoise as HeldNoise,
     OrnsteinUhlenbeckNoise as OrnsteinUhlenbeckNoise,
     PerWorkerOrnsteinUhlenbeckNoise as PerWorkerOrnsteinUhlenbeckNoise,
 )

@@ -8,9 +8,9 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
 from tfrl.errors import ConfigError, UnsupportedSpaceError
-from tfrl.exploration.base import Draw, Exploration, Explorer, per_worker_level, setting
+from tfrl.exploration.base import Draw, Exploration, Explorer, choose, per_worker_level, setting
 from tfrl.graph import seeds
-from tfrl.models.distributions import ActionDistribution
+from tfrl.models.distributions import ActionDistribution, Gaussian
 from tfrl.schedules import Schedule
 from tfrl.spaces import is_bounded
 
@@ -144,3 +144,43 @@ class PerWorkerOrnsteinUhlenbeckNoise(OrnsteinUhlenbeckNoise):
 
     def stats(self) -> dict[str, tf.Tensor]:
         return {}  # The learner's scale says nothing about the runners'.
+
+
+class HeldNoise(Exploration):
+    """Samples from a Gaussian policy, but holds each draw of its noise for k steps (Kim et al. 2026).
+
+    k is drawn with odds of 1 / k ** exponent (Dabney et al. 2021, arXiv:2006.01782), so the policy mostly samples as
+    usual, and now and then leans one way for long enough to get somewhere. Where nothing carries the noise, as in
+    `compute_actions` or a SavedModel, each action has a draw of its own.
+
+    Args:
+        policy: The policy that explores.
+        max_steps: The largest k.
+        exponent: The higher it is, the rarer a large k.
+        random_timesteps: For this many steps at the start, actions are uniform.
+    """
+
+    def __init__(
+        self, policy: Explorer, *, max_steps: int = 16, exponent: float = 2.0, random_timesteps: int = 0
+    ) -> None:
+        super().__init__(policy, random_timesteps=random_timesteps)
+        if not isinstance(policy.action_space, gym_spaces.Box):
+            raise UnsupportedSpaceError(f"HeldNoise needs Box actions, not {policy.action_space}.")
+        lengths = np.arange(1, setting("max_steps", max_steps, int, low=1, high=10_000) + 1)
+        odds = lengths ** -float(setting("exponent", exponent, float, low=0))
+        self._thresholds = (odds.cumsum() / odds.sum())[:-1].astype(np.float32)
+
+    def initial_state(self) -> list[np.ndarray]:
+        """The noise, and for how many more steps it is held."""
+        return [np.zeros(math.prod(self.policy.action_space.shape or ()), np.float32), np.zeros((), np.float32)]
+
+    def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
+        if not isinstance(dist, Gaussian):
+            raise ConfigError("HeldNoise needs a Gaussian policy, such as SAC's. Use OrnsteinUhlenbeckNoise.")
+        noise = seeds.normal(tf.shape(dist.mean), seed)
+        if state:
+            chance = seeds.uniform(tf.shape(state[1]), seeds.fold(seed, 0))
+            further = tf.reduce_sum(tf.cast(chance[:, None] >= self._thresholds, tf.float32), -1)
+            state = choose(state[1] > 0, [state[0], state[1] - 1], [noise, further])
+            noise = state[0]
+        return Draw(*dist.at_noise(noise), state)

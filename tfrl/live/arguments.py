@@ -1,16 +1,18 @@
-"""Checks on what a live system passes: ids and rewards."""
+"""Checks on what a live system passes: ids, rewards and costs."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from tfrl.errors import DataError
+from tfrl.data.costs import read_costs
+from tfrl.errors import ConfigError, DataError
 from tfrl.live.journal import Id, Reward
 from tfrl.nests import Nest
 from tfrl.runners.value_checks import LARGEST
 from tfrl.spaces.checks import as_array, refuse
 from tfrl.tables.column import python_value
+from tfrl.tables.table import Table
 
 
 def unwrapped(value: object) -> object:
@@ -38,6 +40,23 @@ def checked_reward(given: Nest, name: str = "reward") -> Reward:
     if reward.ndim > 1:
         raise DataError(f"{name} must be a number, or one for each slot of a slate, not shape {reward.shape}.")
     return reward.tolist()
+
+
+def checked_costs(given: Nest, names: Collection[str], count: int | None) -> list[dict[str, float]]:
+    """The costs of these `names` for each of `count` decisions. With no `count`, those of one decision."""
+    if not names:
+        if given is not None:
+            raise ConfigError("costs are for a learner with constraints, and this one has none.")
+        return [{}] * (1 if count is None else count)
+    if given is None:
+        raise DataError(f"The learner has constraints, so a reward must come with costs, a dict of {list(names)}.")
+    if count is None:
+        return [read_costs(dict(given.items()) if hasattr(given, "items") else given, names, "costs")]
+    table = Table.of(given, "costs")
+    columns = {name: table[name].numbers(may_be_missing=False) for name in names}
+    if any(len(column) != count for column in columns.values()):
+        raise DataError(f"There are {count} ids, so each of the costs needs as many values.")
+    return [read_costs({name: columns[name][row] for name in names}, names, "costs") for row in range(count)]
 
 
 def is_several(given: object) -> bool:

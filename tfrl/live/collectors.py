@@ -3,11 +3,13 @@
 import itertools
 import json
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from tfrl import nests
 from tfrl.bandits.table_encoding import CELLS
+from tfrl.data.costs import COSTS
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError
 from tfrl.live.journal import Ending, Entry, Journal, Packed
@@ -36,9 +38,13 @@ class JournalCollector(LiveCollector):
         queue: Its queue.
         metrics: The run's.
         patience: As in `LiveCollector`.
+        cost_names: Those of the learner's `constraints`.
     """
 
-    def __init__(self, journal: Journal, queue: Queue, metrics: Metrics, patience: float) -> None:
+    def __init__(
+        self, journal: Journal, queue: Queue, metrics: Metrics, patience: float, cost_names: Sequence[str]
+    ) -> None:
+        self._cost_names = cost_names
         self._journal, self._queue, self._metrics, self.patience = journal, queue, metrics, patience
         self.turn = self._num_cut_off = 0
         self.until: float | None = None  # While `Live.learn` runs, decisions that are due by then are given.
@@ -87,6 +93,8 @@ class JournalCollector(LiveCollector):
         steps |= {"loss_mask": ~is_cut, IS_CUT: is_cut, DUE: np.array([entry.due for entry in entries])}
         steps[EPISODE] = np.array([entry.episode for entry in entries]) + _FIRST_SERIAL
         steps[STEP] = np.array([entry.step for entry in entries])
+        if names := self._cost_names:
+            steps[COSTS] = {name: np.array([entry.cost(name, 0.0) for entry in entries], np.float32) for name in names}
         if self.is_offline:
             steps |= {"new_actions": after["actions"], "has_new_action": endings == Ending.NONE}
         return steps

@@ -26,7 +26,7 @@ from tfrl.storage.state import Json
 Id: TypeAlias = str | int
 Reward: TypeAlias = float | list[float]  # A slate has one for each slot.
 
-FILE, FORMAT_VERSION = "journal.sqlite", 1
+FILE, FORMAT_VERSION = "journal.sqlite", 2
 _APPLICATION_ID = int.from_bytes(b"tfrl")
 
 _SCHEMA = f"""
@@ -57,7 +57,8 @@ CREATE TABLE decisions (
     given TEXT,                  -- JSON: what arrays cannot hold, such as the names of categories.
     arrays BLOB NOT NULL,
     final BLOB,                  -- The last observation of an episode.
-    due REAL AS (max(followed, coalesce(deadline, CASE ending WHEN 3 THEN followed ELSE rewarded END)))
+    due REAL AS (max(followed, coalesce(deadline, CASE ending WHEN 3 THEN followed ELSE rewarded END))),
+    costs TEXT                   -- JSON: those that came with the reward, by name.
 );
 CREATE INDEX last_steps ON decisions (episode_name, number) WHERE episode_name IS NOT NULL AND successor IS NULL;
 CREATE INDEX open_steps ON decisions (time) WHERE followed IS NULL;
@@ -69,6 +70,8 @@ CREATE TABLE episodes (
 );
 CREATE INDEX episodes_by_turn ON episodes (turn) WHERE turn IS NOT NULL;
 """
+# What brings a journal of each earlier format to the next.
+_MIGRATIONS = {1: "ALTER TABLE decisions ADD COLUMN costs TEXT"}
 LAST_NUMBER = (
     "max(coalesce((SELECT max(number) FROM decisions), 0), (SELECT value FROM notes WHERE name = 'pruned_to'))"
 )
@@ -109,6 +112,7 @@ class Entry(NamedTuple):
     due: float | None
     reward: float | str | None
     late_reward: float | str | None
+    costs: str | None
     is_queued: int
     given: str | None
     layout: int
@@ -117,6 +121,9 @@ class Entry(NamedTuple):
     @property
     def arrays(self) -> Packed:
         return Packed(self.layout, self.content)
+
+    def cost(self, name: str, if_missing: float) -> float:
+        return json.loads(self.costs or "{}").get(name, if_missing)
 
 
 ENTRY = ", ".join(f"own.{name}" for name in (*Entry._fields[:-1], "arrays"))
@@ -168,6 +175,8 @@ class Journal:
         if is_new:
             token = f"INSERT INTO notes VALUES ('token', 'j{secrets.token_hex(8)}')"
             self._writer.executescript(f"BEGIN; {_SCHEMA} {token}; COMMIT")
+        for old in range(version or FORMAT_VERSION, FORMAT_VERSION):
+            self._writer.executescript(f"BEGIN; {_MIGRATIONS[old]}; PRAGMA user_version = {old + 1}; COMMIT")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -271,11 +280,12 @@ class Journal:
             [int(ending), now, *self._packed(final), last.number],
         )
 
-    def reward(self, entry: Entry, now: float, reward: Reward) -> None:
-        """Gives a decision its reward. One that has been queued keeps what was learned, and this beside it."""
+    def reward(self, entry: Entry, now: float, reward: Reward, costs: dict[str, float]) -> None:
+        """Gives a decision its reward and costs. One that has been queued keeps those, and this reward too."""
         row = {"number": entry.number, "now": now, "reward": json.dumps(reward) if isinstance(reward, list) else reward}
         if not entry.is_queued:
-            self._writer.execute("UPDATE decisions SET reward = :reward, rewarded = :now WHERE number = :number", row)
+            update = "UPDATE decisions SET reward = :reward, costs = :costs, rewarded = :now WHERE number = :number"
+            self._writer.execute(update, row | {"costs": json.dumps(costs) if costs else None})
             return
         self._writer.execute(
             "UPDATE decisions SET late_reward = :reward, reward = coalesce(reward, :reward) WHERE number = :number", row

@@ -71,7 +71,8 @@ class Learning(Callback):
                 learner = resources.enter_context(learners.run_around(learner))
             self.algorithm = algorithm = cast(Algorithm, learner)
             kind = BanditCollector if isinstance(algorithm.policy, Bandit) else JournalCollector
-            self._collector = kind(self.journal, self._queue, algorithm.metrics, timeout)
+            cost_names = list(algorithm.config.get("constraints") or ())
+            self._collector = kind(self.journal, self._queue, algorithm.metrics, timeout, cost_names)
             resources.enter_context(algorithm.trainer.fed_by(self._collector))
             algorithm.trainer.check_callbacks(callbacks)
             if is_resuming:

@@ -14,7 +14,7 @@ from tfrl import nests
 from tfrl.config import Option
 from tfrl.errors import ConfigError, DataError, TfrlError, import_extra
 from tfrl.live import learners
-from tfrl.live.arguments import checked_id, checked_reward, is_several
+from tfrl.live.arguments import checked_costs, checked_id, checked_reward, is_several
 from tfrl.live.journal import Ending, Entry, Id
 from tfrl.live.learning import Learning
 from tfrl.live.log_table import log_columns
@@ -55,7 +55,7 @@ class Live:
         folder: A local folder, for the journal and a checkpoint.
         wait: None: a decision is due once it has its reward. Otherwise all are due only so many seconds after they
             were made, which suits rewards that may never come, such as clicks. A folder keeps the last one given.
-        default_reward: What a decision has earned if `wait` passes and no reward has come.
+        default_reward: What a decision has earned if `wait` passes and no reward has come. Its costs are then 0.
         clock: Gives the time in seconds.
         episode_timeout: Seconds without a decision after which an episode is cut off. By default 35 days.
         callbacks: They run in each `learn`, after those of the learner's config.
@@ -175,26 +175,30 @@ class Live:
         self._journal.add(id, now, name, last, choice.arrays, choice.given)
         return choice
 
-    def reward(self, id: Nest, reward: Nest) -> None:
+    def reward(self, id: Nest, reward: Nest, costs: Nest = None) -> None:
         """Writes a decision's reward to the journal. It replaces an earlier one, until the decision is learned.
 
         Args:
             id: The decision's id, or a list or a column of them. Of those, all are written or none.
             reward: What it earned, or what each did. A slate's is a list, with a number for each slot.
+            costs: With `constraints`, a dict with a number for each of them. For several ids, it has a column for each;
+                or it is a table. Other keys are left out, so an environment's `info` will do.
         """
         self._check_open()
-        if isinstance(id, Decision) or not is_several(id):
+        is_one = isinstance(id, Decision) or not is_several(id)
+        spent = checked_costs(costs, self.policy.config.get("constraints") or {}, None if is_one else len(id))
+        if is_one:
             id, reward = [id.id if isinstance(id, Decision) else id], [reward]
         elif not is_several(reward) or len(reward) != len(id):
             raise DataError(f"There are {len(id)} ids, so reward needs as many values, not {reward!r:.60}.")
         pairs = [(checked_id(one, "id"), checked_reward(its)) for one, its in zip(id, reward, strict=True)]
         with self._journal.transaction():
-            for one, its in pairs:
+            for (one, its), its_costs in zip(pairs, spent, strict=True):
                 if (entry := self._journal.find(one)) is None:
                     other = str(one) if isinstance(one, int) else int(one) if one.isdecimal() and len(one) < 19 else one
                     hint = f" One has the id {other!r}." if self._journal.find(other) else " It may have been pruned."
                     raise DataError(f"No decision has the id {one!r:.80}.{hint}")
-                self._journal.reward(entry, self._now(), self._server.fitted_reward(its, entry.given))
+                self._journal.reward(entry, self._now(), self._server.fitted_reward(its, entry.given), its_costs)
 
     def end(self, episode: Id, last_obs: Nest = None, *, terminated: bool = False) -> None:
         """Ends an episode. The next decision under its name starts a new one. To end it again does nothing.

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 from collections.abc import Iterable
 from typing import cast
 
@@ -26,18 +27,22 @@ _MOST_COLUMNS = 512  # A larger array lies whole in each cell.
 def log_columns(journal: Journal, server: Server, since: float, now: float) -> dict[ColumnName, Nest]:
     """The columns of `Live.log`, for the decisions from `since` on, as they stand at `now`."""
     fields, parts = collections.defaultdict[str, list[Nest]](list), list[Columns]()
+    costs = {f"cost_{name}": name for name in server.copy.config.get("constraints") or ()}
     for entries in journal.entries(since, _ENTRIES_AT_ONCE):
         arrays = journal.unpacked([entry.arrays for entry in entries])
         parts.append({name: arrays[name] for name in arrays.keys() & {"obs", "actions", "action_prob"}})
         for entry in entries:
             for name, value in _fields_of(entry, now, journal.default_reward).items():
                 fields[name].append(value)
+            for column, name in costs.items():
+                fields[column].append(entry.cost(name, math.nan if fields[PENDING][-1] else 0.0))
     if not parts:
         of_episodes = ("episode", "step", "terminated") if server.has_episodes else ()
-        names = ID, "time", ACTION, ACTION_PROB, REWARD, "late_reward", PENDING, *of_episodes
+        names = ID, "time", ACTION, ACTION_PROB, REWARD, "late_reward", PENDING, *of_episodes, *costs
         return {name: [] for name in (*names, *(each.name for each in server.columns))}
     arrays = layouts.concatenated(parts)
     own, theirs = (_of_steps if server.has_episodes else _of_choices)(server, fields, arrays)
+    own |= {column: fields[column] for column in costs}
     return {own_name(name, theirs): column for name, column in own.items()} | theirs
 
 

@@ -10,6 +10,8 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "models.passes": ["training_pass"],
         "models.q_networks": ["ActorQCritics", "QNetwork", "need_bounded_box", "need_discrete"],
         "models.recurrent": ["history"],
+        "models.residual": ["FixedNorm", "ResidualTrunk"],
+        "models.residual_critics": ["ResidualActorCritics"],
         "models.rl_module": ["fragment_outputs", "fragment_values"],
         "bandits.linear": [
             "DiscreteLinearModel",

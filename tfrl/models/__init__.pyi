@@ -15,6 +15,8 @@ from .q_networks import (
     need_discrete as need_discrete,
 )
 from .recurrent import history as history
+from .residual import FixedNorm as FixedNorm, ResidualTrunk as ResidualTrunk
+from .residual_critics import ResidualActorCritics as ResidualActorCritics
 from .rl_module import fragment_outputs as fragment_outputs, fragment_values as fragment_values
 
 __all__: list[str]

@@ -204,6 +204,11 @@ class Gaussian(ActionDistribution):
     def sample(self, seed: Seed = None) -> tf.Tensor:
         return self.mean + self.std * seeds.normal(tf.shape(self.mean), self._seed(seed), self.mean.dtype)
 
+    def at_noise(self, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The actions that standard normal `noise` [..., d] stands for, and their log-density."""
+        actions = self.mean + self.std * tf.cast(noise, self.mean.dtype)
+        return actions, self.logp(actions)
+
     def mode(self) -> tf.Tensor:
         return self.mean
 
@@ -235,6 +240,10 @@ class SquashedGaussian(Gaussian):
     def sample_and_logp(self, seed: Seed = None) -> tuple[tf.Tensor, tf.Tensor]:
         # The density comes from the value before tanh, which cannot be recovered from a saturated action.
         unsquashed = super().sample(seed)
+        return tf.tanh(unsquashed), self._logp_of_unsquashed(unsquashed)
+
+    def at_noise(self, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        unsquashed = self.mean + self.std * tf.cast(noise, self.mean.dtype)
         return tf.tanh(unsquashed), self._logp_of_unsquashed(unsquashed)
 
     def logp(self, actions: tf.Tensor) -> tf.Tensor:

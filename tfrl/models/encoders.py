@@ -31,15 +31,19 @@ def fan_in_uniform() -> keras.Initializer:
     return keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
 
 
+def activation_named(name: str) -> Callable[[tf.Tensor], tf.Tensor]:
+    try:
+        return keras.activations.get(name)
+    except ValueError:
+        raise ConfigError(
+            f"fcnet_activation {name!r} is no Keras activation. Try tanh, relu, silu or linear."
+        ) from None
+
+
 def dense_layers(
     widths: Sequence[int], activation: str, initializer: Initializer, dtype: str | None = None
 ) -> list[keras.Layer]:
-    try:
-        function = keras.activations.get(activation)
-    except ValueError:
-        raise ConfigError(
-            f"fcnet_activation {activation!r} is no Keras activation. Try tanh, relu, silu or linear."
-        ) from None
+    function = activation_named(activation)
     return [keras.layers.Dense(width, function, kernel_initializer=initializer(), dtype=dtype) for width in widths]
 
 

@@ -29,13 +29,13 @@ def _trainable(layers: list[keras.Layer]) -> list[keras.Variable]:
     return [variable for layer in layers for variable in layer.trainable_variables]
 
 
-def _concatenating_encoder(space: gym_spaces.Space, config: Mapping[str, Nest]) -> Encoder:
+def concatenating_encoder(space: gym_spaces.Space, config: Mapping[str, Nest]) -> Encoder:
     """An encoder that only concatenates the leaves, images after their convolutions."""
     return Encoder(features_in(space, config), {**config, "fcnet_hiddens": []}, fan_in_uniform)
 
 
 def _memory(space: gym_spaces.Space, config: Mapping[str, Nest]) -> Memory:
-    return Memory(_concatenating_encoder(space, config), config, blank_obs(space, config))
+    return Memory(concatenating_encoder(space, config), config, blank_obs(space, config))
 
 
 def _hidden(config: Mapping[str, Nest]) -> list[keras.Layer]:
@@ -45,7 +45,7 @@ def _hidden(config: Mapping[str, Nest]) -> list[keras.Layer]:
     return dense_layers(widths, config["fcnet_activation"], fan_in_uniform)
 
 
-def _idle_settings(encoder: Encoder) -> dict[str, str]:
+def idle_settings_of(encoder: Encoder) -> dict[str, str]:
     """The encoder's unused settings, except the `fcnet_` ones, which the layers after it use."""
     return {name: reason for name, reason in encoder.idle_settings().items() if not name.startswith("fcnet")}
 
@@ -79,10 +79,10 @@ class QNetwork(TrainPassModule):
         self.recurrent_memory = _memory(observation_space, config) if config["use_lstm"] else None
         self.hidden_stack = Stack(_hidden(config)) if joins_leaves or config["use_lstm"] else None
         if self.recurrent_memory is not None:
-            idle = _idle_settings(self.recurrent_memory.encoder)
+            idle = idle_settings_of(self.recurrent_memory.encoder)
         elif joins_leaves:
-            self.encoder = _concatenating_encoder(observation_space, config)
-            idle = _idle_settings(self.encoder)
+            self.encoder = concatenating_encoder(observation_space, config)
+            idle = idle_settings_of(self.encoder)
         else:
             self.encoder = Encoder(features_in(observation_space, config), config, fan_in_uniform)
             idle = self.encoder.idle_settings()
@@ -124,7 +124,7 @@ class Network(keras.Layer):
         self, space: gym_spaces.Space, config: Mapping[str, Any], outputs: int, layer_norm: bool = False
     ) -> None:
         super().__init__()
-        self.encoder = None if config["use_lstm"] else _concatenating_encoder(space, config)
+        self.encoder = None if config["use_lstm"] else concatenating_encoder(space, config)
         if config["use_lstm"]:
             self.first = Stack(dense_layers(config["fcnet_hiddens"][:1], config["fcnet_activation"], fan_in_uniform))
         hidden = _hidden(config)
@@ -179,7 +179,7 @@ class ActorQCritics(TrainPassModule):
         self.critics = [Network(observation_space, config, self._choices or 1, layer_norm) for _ in range(num_critics)]
         self.value_network = Network(observation_space, config, 1, layer_norm) if state_values else None
         self.recurrent_memories = [_memory(observation_space, config) for _ in range(2 * config["use_lstm"])]
-        warn_of_idle(model_config, _idle_settings(self.actor.encoder or self.recurrent_memories[0].encoder))
+        warn_of_idle(model_config, idle_settings_of(self.actor.encoder or self.recurrent_memories[0].encoder))
         obs = blank_obs(observation_space, config)
         ActorQCritics.forward_train(self, {"obs": obs})
         obs = History(SampleBatch(obs=obs, state_in=[])) if self.recurrent_memories else obs
@@ -268,10 +268,11 @@ def need_bounded_box(policy: object, obs_space: object, action_space: gym_spaces
         if isinstance(action_space, gym_spaces.Discrete):
             advice = "Use DQN, SAC or PPO. From data, use CQL or BC."
         raise UnsupportedSpaceError(
-            f"DDPG, TD3, IQL and TD3BC need Box actions, and SAC Box or Discrete ones, not {action_space}. {advice}"
+            f"DDPG, TD3, FlashSAC, IQL and TD3BC need Box actions, and SAC Box or Discrete ones, "
+            f"not {action_space}. {advice}"
         )
     if not spaces.is_bounded(action_space).all():
         raise UnsupportedSpaceError(
-            f"DDPG, TD3, SAC, IQL and TD3BC need finite action bounds, and {action_space} is unbounded. "
+            f"DDPG, TD3, SAC, FlashSAC, IQL and TD3BC need finite action bounds, and {action_space} is unbounded. "
             "Give the space the bounds that a real action has."
         )

@@ -48,7 +48,7 @@ def as_episodes(log: Nest, targets: Iterable[object]) -> Nest:
         or [name for name in rest if str(name).startswith("obs")]
         or [name for name in rest if name not in actions]
     )
-    roles = {"episode": own["episode"], "time": own["step"], "terminated": own["terminated"]}
+    roles: Columns = {"episode": own["episode"], "time": own["step"], "terminated": own["terminated"]}
     return Dataset.from_table(
         log, features, actions, own[REWARD], action_space=policy.action_space if policy else None, **roles
     )

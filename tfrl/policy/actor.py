@@ -13,9 +13,11 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.codec.codec import Codec
+from tfrl.data.costs import IS_GREEDY
 from tfrl.data.sample_batch import STATE_COLUMNS
 from tfrl.errors import ConfigError
 from tfrl.exploration.base import Draw, Exploration, choose, num_rows
+from tfrl.exploration.greedy_spells import GreedySpells
 from tfrl.graph import packing, seeds
 from tfrl.graph.compilation import Compiler
 from tfrl.graph.kernels import Unsupported
@@ -38,6 +40,7 @@ class Actor:
     """Chooses a policy's actions. `stream` seeds the exploration, and `extra_columns` is `extra_action_out_fn`."""
 
     exploration: Exploration
+    spells: GreedySpells | None = None  # With constraints. Their state is carried after the exploration's.
 
     def __init__(
         self,
@@ -65,11 +68,12 @@ class Actor:
         noise: Sequence[tf.Tensor] = (),
         lean: bool = False,
         seed: tf.Tensor | None = None,
+        is_greedy: tf.Tensor | None = None,
     ) -> tuple[Columns, list[tf.Tensor]]:
         """One step for raw `obs` [B, ...]: (columns in the environment's terms, the exploration's next state).
 
         `state` is the model's and `noise` the exploration's. A `lean` step leaves out values that can be deferred.
-        By default the `seed` is the stream's next.
+        By default the `seed` is the stream's next. `is_greedy` [B] marks the rows that are in a greedy spell.
         """
         codec, has_extra = self.codec, self._extra_columns is not None
         defers = lean and self._network.defers_values
@@ -82,6 +86,8 @@ class Actor:
         if explore:
             seed = seeds.advance(self.stream) if seed is None else seed
             draw = self.exploration.explore_or_warm_up(dist, list(noise), seed)
+            if self.spells is not None and is_greedy is not None:
+                draw = self.spells.overruled(draw, dist, is_greedy)
         else:
             best = dist.mode()
             draw = Draw(best, tf.zeros([num_rows(best)]) if codec.is_discrete else None, noise)
@@ -111,7 +117,8 @@ class Actor:
         return columns, list(draw.state)
 
     def initial_carry(self, num_envs: int) -> Carry:
-        parts = (self._initial_state(), self.exploration.initial_state())
+        of_spells = [] if self.spells is None else [self.spells.initial_state()]
+        parts = (self._initial_state(), [*self.exploration.initial_state(), *of_spells])
         return [[tf.repeat(tf.constant(each)[None], num_envs, 0) for each in part] for part in parts]
 
     def step(
@@ -119,7 +126,15 @@ class Actor:
     ) -> tuple[Columns, Carry]:
         """`act` as a runner needs it: `carry` restarts where `starts` [N] is true. Gives (columns, the next carry)."""
         state, noise = choose(starts, self.initial_carry(starts.shape[0]), carry)
-        columns, noise = self.act(obs, state, explore, noise, True, seed)
+        if self.spells is None:
+            columns, noise = self.act(obs, state, explore, noise, True, seed)
+        else:
+            is_greedy, left = tf.ones_like(starts), noise.pop()
+            if explore:
+                seed = seeds.advance(self.stream) if seed is None else seed
+                is_greedy, left = self.spells.advance(left, seed)
+            columns, noise = self.act(obs, state, explore, noise, True, seed, is_greedy)
+            columns[IS_GREEDY], noise = is_greedy, [*noise, left]
         if self._extra_columns is not None:
             columns = _recordable(columns, starts.shape[0])
         if state:

@@ -9,10 +9,12 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.codec.codec import Codec
+from tfrl.data.costs import COSTS, IS_GREEDY
 from tfrl.data.sample_batch import GLOBAL_STATES, SampleBatch, has_unflagged_episodes
 from tfrl.errors import ConfigError, DataError
 from tfrl.graph.compilation import Compiler
 from tfrl.nests import Columns, Nest
+from tfrl.policy.clock import Clock
 from tfrl.policy.hooks import Function
 from tfrl.policy.layouts import leading_axes
 
@@ -33,12 +35,12 @@ class Ingestor:
         self,
         codec: Codec,
         compiler: Compiler,
-        advance_clock: Callable[[tf.Tensor], None],
+        clock: Clock,
         clip_rewards: bool | float | None,
         annotate: Callable[[SampleBatch], Columns],
         postprocess_fn: Function | None,
     ) -> None:
-        self._codec, self._compiler, self._advance_clock = codec, compiler, advance_clock
+        self._codec, self._compiler, self._clock = codec, compiler, clock
         self._clip_rewards, self._annotate, self._postprocess_fn = clip_rewards, annotate, postprocess_fn
 
     # Tensor functions.
@@ -46,12 +48,15 @@ class Ingestor:
     def count(self, raw: Columns, returns: tf.Tensor, steps: tf.Tensor | None = None) -> tf.Tensor:
         """Gives the next `returns`. The clock moves by `steps`, by default the fragment's real rows."""
         codec = self._codec
+        steps = tf.reduce_sum(tf.cast(raw["loss_mask"], tf.int64)) if steps is None else steps
+        if raw and codec.constraints is not None:  # First, since it may refuse the fragment.
+            codec.constraints.observe(SampleBatch(raw, **self._clipped(raw)), self._clock.timestep + steps)
         codec.note_experience()
         if raw and codec.obs_normalizer is not None:
             codec.obs_normalizer.observe(SampleBatch(raw))
         if raw and codec.reward_normalizer is not None:
             returns = codec.reward_normalizer.observe(SampleBatch(raw, **self._clipped(raw)), returns)
-        self._advance_clock(tf.reduce_sum(tf.cast(raw["loss_mask"], tf.int64)) if steps is None else steps)
+        self._clock.advance(steps)
         return returns
 
     def added_columns(self, raw: Columns) -> Columns:
@@ -72,8 +77,8 @@ class Ingestor:
                 shape = tf.convert_to_tensor(leaf).shape
                 if not shape[:2].is_compatible_with(raw["loss_mask"].shape):
                     raise ConfigError(f"postprocess_fn gave {name!r} the shape {shape}; it must start with [T, N].")
-        if "rewards" in added and (normalizer := self._codec.reward_normalizer) is not None:
-            added["rewards"] = normalizer.restored(added["rewards"], raw)
+        if "rewards" in added:
+            added["rewards"] = self._codec.decode_rewards(added["rewards"], raw)
         return rewards | added
 
     def count_and_add(self, raw: Columns, returns: tf.Tensor) -> tuple[Columns, tf.Tensor]:
@@ -112,9 +117,12 @@ class Ingestor:
         return self._compiler.run(("count", *counted), run, counted, returns, np.array([steps]), free_axes=1)
 
     def counted_columns(self, raw: Columns) -> Columns:
-        """Those that the normalisers read."""
-        names = [*self._codec.obs_normalizer.columns, "loss_mask"] if self._codec.obs_normalizer else []
-        names += ["rewards", "terminateds", "truncateds", "loss_mask"] if self._codec.reward_normalizer else []
+        """Those that the normalisers and the constraints read."""
+        codec = self._codec
+        names = [*codec.obs_normalizer.columns, "loss_mask"] if codec.obs_normalizer else []
+        if codec.reward_normalizer or codec.constraints:
+            names += ["rewards", "terminateds", "truncateds", "loss_mask"]
+        names += [name for name in (COSTS, IS_GREEDY) if name in raw and codec.constraints]
         return dict(zip(names, map(SampleBatch(raw).__getitem__, names), strict=True))
 
     def postprocess(self, raw: Columns) -> Columns:
@@ -130,6 +138,7 @@ class Ingestor:
 
         Rows with an `episode_id` may interleave. `add` then gets each episode's apart, and that id, else None.
         """
+        batch = SampleBatch(batch, **self._codec.cost_columns(SampleBatch(batch)))
         is_single = leading_axes(batch) == 1 and not ("rewards" in batch and np.ndim(batch["rewards"]) == 2)
         columns = self._codec.check_batch(SampleBatch(batch), 1 if is_single else 2)
         if is_single:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.codec.codec import Codec
+from tfrl.codec.constraints import Constraints, Pace
 from tfrl.codec.features import Feature
 from tfrl.codec.normalizers import ObservationNormalizer, RewardCentering, RewardNormalizer
 from tfrl.config.base import Config
@@ -21,7 +22,7 @@ from tfrl.replay.goals import ACHIEVED, DESIRED
 
 
 def add_normalizers(codec: Codec, config: Config, model: object, hooks: Hooks, variables: Variables) -> None:
-    """Gives `codec` its normalisers, and registers their statistics in `variables`."""
+    """Gives `codec` its normalisers and constraints, and registers their statistics in `variables`."""
     codec.is_legacy = bool(config.get("legacy_normalizers"))
 
     def add(name: str, value: object, scope: str) -> tf.Variable:
@@ -55,6 +56,10 @@ def add_normalizers(codec: Codec, config: Config, model: object, hooks: Hooks, v
         codec.reward_normalizer = RewardNormalizer(config.gamma, add, codec.is_legacy)
     if codec.statistics and not codec.is_legacy:
         codec.has_experience = variables.add("has_experience", False, "learner")
+    if limits := config.get("constraints"):
+        # An on-policy loss learns nothing from a greedy step, so it can spare fewer.
+        pace = Pace(float(config.updates_per_step), config.get("learning_starts", 0), 0.5 if config.replays else 0.25)
+        codec.constraints = Constraints(limits, codec.reward_normalizer, config.gamma, pace, variables.add)
 
 
 class BatchStatistics:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.config import Config
+from tfrl.data.costs import IS_GREEDY
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError, is_saved
 from tfrl.graph import seeds
@@ -74,7 +75,7 @@ class Parts:
         self.ingestor = Ingestor(
             codec,
             compiler,
-            clock.advance,
+            clock,
             config.get("clip_rewards"),
             self._annotate,
             hooks.postprocess_fn,
@@ -204,6 +205,8 @@ class Parts:
 
     def _prepare(self, raw: Columns, is_update: bool) -> SampleBatch:
         batch, exploration = self.codec.encode(raw), self.actor.exploration
+        if IS_GREEDY in raw and not self.config.replays:  # A policy gradient holds only for actions that were drawn.
+            batch["loss_mask"] = batch.get("loss_mask", True) & ~raw[IS_GREEDY]
         if STEPS_SUMMED in raw:
             models = {"state_in": self.network.model, TARGET_STATE: self.network.target_model}
             batch.update(prepared_columns(raw, self.codec, {k: v for k, v in models.items() if v is not None}))

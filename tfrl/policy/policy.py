@@ -19,6 +19,7 @@ from tfrl.config.settings import noting_reads
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError
 from tfrl.exploration.base import Exploration, make_exploration
+from tfrl.exploration.greedy_spells import GreedySpells
 from tfrl.export import writing
 from tfrl.export.guard import Guard
 from tfrl.export.signatures import Endpoint, Servable, action_endpoints
@@ -104,6 +105,8 @@ class Policy(Generic[ConfigT]):
             parts.add_model(lambda: run_hook(self, hooks.make_model or _default_model))
             add_normalizers(self.codec, config, parts.network.model, hooks, self.__variables)
             self.exploration = make_exploration(self, config.exploration_config)
+            if (constraints := self.codec.constraints) is not None:
+                parts.actor.spells = GreedySpells(constraints.rule.greedy_share, self.codec.is_discrete)
             for mixin in hooks.mixins:
                 if hasattr(mixin, "setup"):
                     mixin.setup(self)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tfrl import nests
+from tfrl.data.costs import SUMMED
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Columns, Nest
@@ -18,8 +19,8 @@ EPISODE, STEP = "episode_serial", "episode_step"
 class NStepAdder:
     """Sums rewards over up to `n` steps of one episode (Sutton and Barto 2018, section 7.1).
 
-    In each row, `rewards` is the discounted sum, `new_obs`, `terminateds` and `truncateds` are those of
-    the last step summed, and every other column is the first step's; `infos` is dropped. `discounts` is
+    In each row, `rewards` and any costs are discounted sums, `new_obs`, `terminateds` and `truncateds` are those
+    of the last step summed, and every other column is the first step's; `infos` is dropped. `discounts` is
     `gamma ** steps`, also at a termination, so a target is
     `rewards + discounts * (1 - terminateds) * value(new_obs)`.
 
@@ -31,8 +32,6 @@ class NStepAdder:
             raise ConfigError(f"n_step must be at least 1, not {n}.")
         self.n = n
         self.gamma, self._pauses = gamma, pauses
-        self._powers = float(gamma) ** np.arange(n + 1)
-        self._discounts = self._powers.astype(np.float32)
         # The last steps [< n, N, ...], and which of them have yet to start a row.
         self._tail: tuple[Columns, np.ndarray] | None = None
 
@@ -48,42 +47,38 @@ class NStepAdder:
         if self._pauses:  # With all padding at the start, each lane's steps are adjacent, and its last ones wait.
             order = np.argsort(live, 0, kind="stable"), np.arange(live.shape[1])
             steps, live = nests.map_leaves(lambda leaf: leaf[order], (steps, live))
-        returns, lengths, unfinished = self._sum(steps, live)
+        lengths, unfinished = self._lengths(steps, live)
         self._tail = None
         if np.count_nonzero(unfinished):
             last = slice(1 - self.n, None)
             tail = {name: nests.map_leaves(lambda leaf: leaf[last].copy(), column) for name, column in steps.items()}
             self._tail = tail, unfinished[last]
-        return self._rows(steps, returns, lengths, live ^ unfinished)
+        return self._rows(steps, lengths, live ^ unfinished)
 
     def waiting(self) -> Columns | None:
         """The waiting steps as rows with shorter horizons. They go on waiting."""
         if self._tail is None:
             return None
         steps, live = self._tail
-        returns, lengths, _ = self._sum(steps, live)
-        return self._rows(steps, returns, lengths, live)
+        return self._rows(steps, self._lengths(steps, live)[0], live)
 
     def flush(self) -> Columns | None:
         """Gives `waiting()` and forgets it, for when the environments are reset."""
         rows, self._tail = self.waiting(), None
         return rows
 
-    def _sum(self, steps: Columns, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """From each step [T, N]: the return, the steps summed, and whether the data ran out first."""
-        rewards = np.where(live, steps["rewards"], 0).astype(np.float64)
+    def _lengths(self, steps: Columns, live: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From each step [T, N]: the steps to sum, and whether the data ran out first."""
         continues = live & ~np.logical_or(steps["terminateds"], steps["truncateds"])
         continues[:-1] &= live[1:]
-        returns, lengths, growing = rewards.copy(), np.ones(live.shape, np.intp), continues.copy()
+        lengths, growing = np.ones(live.shape, np.intp), continues.copy()
         for ahead in range(1, min(self.n, len(live))):
             extends = growing[:-ahead]
-            # `where`, not a product with the mask: one episode's NaN must not reach another's return.
-            returns[:-ahead] += np.where(extends, self._powers[ahead] * rewards[ahead:], 0.0)
             lengths[:-ahead] += extends
             extends &= continues[ahead:]
-        return returns, lengths, growing & (lengths < self.n)
+        return lengths, growing & (lengths < self.n)
 
-    def _rows(self, steps: Columns, returns: np.ndarray, lengths: np.ndarray, chosen: np.ndarray) -> Columns | None:
+    def _rows(self, steps: Columns, lengths: np.ndarray, chosen: np.ndarray) -> Columns | None:
         first = chosen.ravel().nonzero()[0]  # [B], indices into T * N
         if not len(first):
             return None
@@ -94,16 +89,21 @@ class NStepAdder:
             return nests.map_leaves(lambda leaf: leaf.reshape(chosen.size, *leaf.shape[2:]).take(indices, 0), column)
 
         rows = {name: pick(nest, last if name in _FROM_LAST_STEP else first) for name, nest in steps.items()}
-        rows["rewards"] = returns.take(first).astype(steps["rewards"].dtype)
-        rows["discounts"] = self._discounts.take(lengths)
-        return rows
+        ahead = np.arange(lengths.max())
+        window = np.minimum(first[:, None] + ahead * chosen.shape[1], last[:, None])  # [B, n]
+        windows = {name: pick(steps[name], window) for name in SUMMED if name in steps}
+        return rows | window_sums(windows, ahead < lengths[:, None], self.gamma)
 
 
-def window_sums(rewards: np.ndarray, is_summed: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(returns, discounts, steps summed) [...], from rewards [..., n] of which the first few are summed."""
-    powers, counts = float(gamma) ** np.arange(rewards.shape[-1] + 1), is_summed.sum(-1)
-    returns = (np.where(is_summed, rewards, 0) * powers[:-1]).sum(-1)
-    return returns.astype(rewards.dtype), powers.astype(np.float32)[counts], counts
+def window_sums(windows: Columns, is_summed: np.ndarray, gamma: float) -> Columns:
+    """The discounted sums [...] of columns [..., n] of which the first few are summed, and their `discounts`."""
+    powers = float(gamma) ** np.arange(is_summed.shape[-1] + 1)
+
+    def total(leaf: np.ndarray) -> np.ndarray:
+        # `where`, not a product with the mask: one episode's NaN must not reach another's return.
+        return (np.where(is_summed, leaf, 0) * powers[:-1]).sum(-1).astype(np.result_type(leaf, np.float32))
+
+    return nests.map_leaves(total, windows) | {"discounts": powers.astype(np.float32)[is_summed.sum(-1)]}
 
 
 def read_steps(fragment: Mapping[str, Nest]) -> tuple[Columns, np.ndarray]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrl import nests
+from tfrl.data.costs import SUMMED
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.nests import Columns, Nest
 from tfrl.replay.adders import EPISODE, STEP, STEPS_LEFT, RunAdder, need_runs, read_steps, window_sums
@@ -19,7 +20,7 @@ from tfrl.replay.goals import ACHIEVED, DESIRED, Goals, Infos, as_columns, from_
 LONGEST_EPISODE = 2000  # A longer one is stored in pieces, so that a task with no end learns too.
 _STEPS_CHECKED = 1000
 _INFO, _PENDING = "goal_infos", "hindsight"
-_OUTCOME = ("new_obs", "rewards", "terminateds", "truncateds", _INFO)
+_OUTCOME = ("new_obs", *SUMMED, "terminateds", "truncateds", _INFO)
 
 
 class EpisodeAdder(RunAdder):
@@ -132,8 +133,10 @@ def relabelled(goals: Goals, gamma: float, drawn: Columns) -> SampleBatch:
                 was_reached = goals.terminateds(*arguments(ended, _at(steps["new_obs"][DESIRED], ended)))
                 terminateds[ended] |= ~np.asarray(was_reached)
     is_summed = steps["is_real"] & (terminateds.cumsum(1) == terminateds)  # Up to the first termination, with it.
-    rows["rewards"], rows["discounts"], counts = window_sums(rewards, is_summed, gamma)
-    last = np.arange(len(counts)), counts - 1
+    rows.update(
+        window_sums({name: steps[name] for name in SUMMED if name in steps} | {"rewards": rewards}, is_summed, gamma)
+    )
+    last = np.arange(len(is_summed)), is_summed.sum(-1) - 1
     rows["new_obs"] = with_goals(_at(steps["new_obs"], last))
     rows["terminateds"], rows["truncateds"] = terminateds[last], steps["truncateds"][last]
     return rows

@@ -12,10 +12,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from tfrl import nests
+from tfrl.data.costs import SUMMED
 from tfrl.errors import ConfigError
 from tfrl.nests import Columns, Nest
 from tfrl.replay import Adder
-from tfrl.replay.adders import EPISODE, STEP, NStepAdder, RunAdder
+from tfrl.replay.adders import EPISODE, STEP, NStepAdder, RunAdder, window_sums
 from tfrl.replay.buffer import ReplayBuffer
 from tfrl.storage.state import State
 
@@ -85,7 +86,7 @@ class LateNStepAdder(LateAdder):
 
     def __init__(self, n: int, gamma: float, patience: float) -> None:
         super().__init__(patience)
-        self._n, self._powers = n, float(gamma) ** np.arange(n + 1)
+        self._n, self._gamma = n, gamma
         self._held = collections.OrderedDict[tuple[int, int], _Held]()  # By (episode, place), the oldest first.
 
     def _take(self, step: Columns) -> Iterator[Columns]:
@@ -117,8 +118,8 @@ class LateNStepAdder(LateAdder):
     def _row(self, window: list[_Held]) -> Columns:
         steps = [each.step for each in window if not each.step[IS_CUT]]
         row = {name: steps[-1 if name in _FROM_LAST_STEP else 0][name] for name in steps[0] if name not in _PLACE}
-        total = self._powers[: len(steps)] @ np.array([step["rewards"] for step in steps], np.float64)
-        row |= {"rewards": total.astype(row["rewards"].dtype), "discounts": np.float32(self._powers[len(steps)])}
+        windows = nests.stack([{name: step[name] for name in SUMMED if name in step} for step in steps])
+        row |= window_sums(windows, np.ones(len(steps), bool), self._gamma)
         window[0].is_out = True
         for each in window:
             each.uses -= 1

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tfrl import nests
+from tfrl.data.costs import SUMMED
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Columns
@@ -207,15 +209,19 @@ class SequenceReplay(ReplayBuffer):
         ids = np.stack(blocks, 1)[each, places // length] + places % length  # [S, length + n_step - 1]
         first = np.minimum(np.arange(length), own - 1)  # [S, length]
         window = first[..., None] + np.arange(n_step)
-        rewards = self._read(ids, "rewards")[each[..., None], window]
-        sums, discounts, counts = window_sums(rewards, window < known[..., None], self._sequencing.gamma)
+        assert self._table is not None
+        summed = {name: self._read(ids, name) for name in SUMMED if name in self._table.names}
+        windows, is_summed = (
+            nests.map_leaves(lambda leaf: leaf[each[..., None], window], summed),
+            window < known[..., None],
+        )
+        sums, counts = window_sums(windows, is_summed, self._sequencing.gamma), is_summed.sum(-1)
         ends = {
             name: self._read(ids[each, first + counts - 1], name) for name in ("new_obs", "terminateds", "truncateds")
         }
-        assert self._table is not None
-        others = [name for name in self._table.names if name not in (*ends, "rewards", _SHARE, _BEHIND, STEPS_LEFT)]
+        others = [name for name in self._table.names if name not in (*ends, *sums, _SHARE, _BEHIND, STEPS_LEFT)]
         columns = ends | {name: self._read(ids[each, first], name) for name in others}
-        columns |= {"rewards": sums, "discounts": discounts, STEPS_SUMMED: counts.astype(np.int32)}
+        columns |= sums | {STEPS_SUMMED: counts.astype(np.int32)}
         columns |= {BRIDGE_OBS: self._read(ids[:, : n_step - 1], "new_obs")} if n_step > 1 else {}
         return columns | {"row_ids": ids[each, first], "loss_mask": np.arange(length) < own}
 

@@ -123,10 +123,11 @@ class EnvRunnerGroup:
             )
         config, valid = self.policy.config, rollout.fragment["loss_mask"]
         returns = self._running_returns(rollout.source, rollout.restarted, valid.shape[1])
-        raw = {name: column for name, column in rollout.fragment.items() if name != "infos"}
+        costs = self.policy.codec.cost_columns(rollout.fragment)
+        raw = {name: column for name, column in rollout.fragment.items() if name != "infos"} | costs
         is_usual = may_recur and valid.shape in (config.fragment_shape, (config.fragment_shape[0], config.num_envs))
         added, self._returns[rollout.source] = self.policy.parts.ingestor.ingest(raw, returns, is_usual, rollout.steps)
-        fragment = SampleBatch(rollout.fragment, **added)
+        fragment = SampleBatch(rollout.fragment, **costs | added)
         if "infos" in fragment:
             self._look_for_mask(fragment["infos"][0, 0])
         if "intrinsic_rewards" in fragment and valid.any():

@@ -1,13 +1,15 @@
 """Sampling from Gymnasium environments: a Python loop around one acting step."""
 
+import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from tfrl import nests
 from tfrl.envs.stepping import EnvError, Envs, EnvStep, EpisodeReport
 from tfrl.graph.numpy_function import SplitFunction
-from tfrl.nests import Nest
+from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector, Rollout, env_seed
 from tfrl.runners.episodes import EpisodeTracker, shares
@@ -57,8 +59,17 @@ class GymnasiumCollector(Collector):
         self._obs = obs
         return rollout
 
-    def collect_episodes(self, count: int, keep_steps: bool = True, longest: float = math.inf) -> Rollout:
-        """Exactly `count` episodes, cut at `longest` steps. Without `keep_steps`, only their returns and lengths."""
+    def collect_episodes(
+        self,
+        count: int,
+        keep_steps: bool = True,
+        longest: float = math.inf,
+        on_info: Callable[[Columns], None] | None = None,
+    ) -> Rollout:
+        """Exactly `count` episodes, cut at `longest` steps. Without `keep_steps`, only their returns and lengths.
+
+        `on_info` gets the `info` of each of their steps.
+        """
         if self._obs is not None and not self._starts.all():
             self.restart()
         restarted = self._begin()
@@ -74,6 +85,9 @@ class GymnasiumCollector(Collector):
                 continue
             step = self._step(record, active)
             ended = np.logical_or(step.terminateds, step.truncateds) & step.valid
+            if on_info is not None:
+                for info in itertools.compress(step.infos, np.asarray(step.valid)):
+                    on_info(info)
             if not keep_steps:  # A score is that of a whole game, with all its lives.
                 ended[[env for env, report in step.reports.items() if report is None]] = False
             ages = (ages + step.valid) * ~ended

@@ -8,6 +8,7 @@ import numpy as np
 
 from tfrl import spaces
 from tfrl.config import Config
+from tfrl.data.costs import COST_STEPS, COSTS
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.envs.goal_functions import goals_of
 from tfrl.envs.making import TensorEnvs
@@ -60,8 +61,10 @@ class Transitions:
     def example_rows(self) -> Columns:
         """One blank row, to size replay by."""
         obs, actions = spaces.zeros(self._policy.observation_space, 1), spaces.zeros(self._policy.action_space, 1)
-        numbers = {name: np.zeros(1, np.float32) for name in ("rewards", "discounts")}
+        numbers: Columns = {name: np.zeros(1, np.float32) for name in ("rewards", "discounts")}
         flags = {name: np.zeros(1, bool) for name in ("terminateds", "truncateds")}
+        if limits := self._config["constraints"]:
+            numbers |= {COST_STEPS: numbers["rewards"], COSTS: dict.fromkeys(limits, numbers["rewards"])}
         return {"obs": obs, "new_obs": obs, "actions": actions, **numbers, **flags}
 
 

@@ -5,7 +5,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -114,6 +114,7 @@ class Evaluate(Callback):
         every: The steps or iterations between evaluations.
         episodes: How many each one plays.
         best_path: Keeps the run's best checkpoint. That holds its own score, so no resume replaces it by a worse one.
+            With `constraints`, one that keeps its limits is better than any that does not.
         seed: Picks the episodes, which are the same each time.
         unit: What `every` counts.
         max_episode_steps: Cuts the episodes, as in `Algorithm.evaluate`.
@@ -148,21 +149,33 @@ class Evaluate(Callback):
         if self.best_path is not None:
             scores.refuse_zero_sum(algorithm, "Keeping the best checkpoint", "save from there")
         played = algorithm.evaluate(self.episodes, self.seed, max_episode_steps=self.max_episode_steps)
-        mean = scores.evaluated_return(algorithm, played)
-        best = metrics.peek(("evaluation", "best_return_mean"), -math.inf)
+        score = _Score(-scores.evaluated_violation(algorithm, played), scores.evaluated_return(algorithm, played))
+        best = _Score.logged(metrics, "best_violation", "best_return_mean")
         kept = best if self.best_path is None else _kept_score(self.best_path, algorithm.run_id, best)
-        for name, value in (
-            ("env_steps", now),
-            ("episode_return_mean", mean),
-            ("best_return_mean", max(best, kept, mean)),
-        ):
+        best = max(best, kept, score)
+        figures = {"env_steps": now, "episode_return_mean": score.mean_return, "best_return_mean": best.mean_return}
+        if played.limits:
+            figures |= {"violation": -score.compliance, "best_violation": -best.compliance}
+        for name, value in figures.items():
             metrics.log_value(("evaluation", name), value, reduce="max", window=1)
-        if mean > kept and self.best_path is not None:
+        if score > kept and self.best_path is not None:
             algorithm.save(self.best_path)
 
 
-def _kept_score(path: str, run_id: str | None, if_unreadable: float) -> float:
-    """The evaluated return of the checkpoint in `path`. Another run's need not be comparable, and does not count."""
+class _Score(NamedTuple):
+    """Of two evaluations, the better is nearer to keeping its limits, and only then has the higher return."""
+
+    compliance: float  # Minus the violation.
+    mean_return: float
+
+    @classmethod
+    def logged(cls, metrics: Metrics, violation: str, mean_return: str) -> Self:
+        mean = metrics.peek(("evaluation", mean_return), -math.inf)
+        return cls(-metrics.peek(("evaluation", violation), 0.0) if math.isfinite(mean) else -math.inf, mean)
+
+
+def _kept_score(path: str, run_id: str | None, if_unreadable: _Score) -> _Score:
+    """The score of the checkpoint in `path`. Another run's need not be comparable, and does not count."""
     try:
         is_there = (locate(path) / checkpoint.MANIFEST).is_file()
         saved = checkpoint.read_manifest(path).get("counters", {}) if is_there else {}
@@ -170,7 +183,7 @@ def _kept_score(path: str, run_id: str | None, if_unreadable: float) -> float:
         return if_unreadable
     metrics = Metrics()
     metrics.set_state(saved.get("metrics", []) if saved.get("run_id") == run_id else [])
-    return metrics.peek(("evaluation", "episode_return_mean"), -math.inf)
+    return _Score.logged(metrics, "violation", "episode_return_mean")
 
 
 class EarlyStopping(Callback):
@@ -178,6 +191,7 @@ class EarlyStopping(Callback):
 
     By default the metric is the mean return: that of an `Evaluate` if one is among the callbacks (put it
     first), and otherwise that of training. With `minimize`, as for a loss, it must fall instead.
+    A return that was earned by breaking one of the `constraints` does not count.
     """
 
     def __init__(
@@ -207,6 +221,12 @@ class EarlyStopping(Callback):
         if self.key is None:
             scores.refuse_zero_sum(algorithm, "EarlyStopping", "give the key under which you log that")
             value = value if evaluates else scores.training_return(algorithm)
+            if (
+                algorithm.metrics.peek(("evaluation", "violation"), 0)
+                if evaluates
+                else scores.training_violation(algorithm)
+            ):
+                return
         if math.isnan(value := self._sign * value):
             return
         watched, self._watched = self._watched, [algorithm.run_id, self._sign, *key]

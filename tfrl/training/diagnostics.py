@@ -10,8 +10,8 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.codec.codec import Codec
-from tfrl.codec.normalizers import RewardCentering, RewardNormalizer
-from tfrl.metrics import readable
+from tfrl.codec.constraints import Constraints
+from tfrl.metrics import Metrics, readable
 from tfrl.models.layers import layers_in
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
@@ -27,6 +27,7 @@ _LARGEST_INPUT, _SMALLEST_INPUT = 100.0, 2e-3
 _SCALING_LAYERS = (keras.layers.Normalization, keras.layers.BatchNormalization, keras.layers.Rescaling)
 # Sound runs overshoot too, and a new network's values owe nothing to the rewards.
 _MARGIN, _SLACK = 2.0, 5.0
+_LAGS_TO_MEET_A_LIMIT = 5.0  # In the time of the rule that moves the multipliers.
 
 
 class _Streak:
@@ -165,6 +166,30 @@ def warn_of_unbounded_actions(policy: Policy) -> None:
             )
 
 
+class LimitWatch:
+    """Reports a policy's `constraints` after each iteration, and warns of a limit that stays broken."""
+
+    def __init__(self, constraints: Constraints, metrics: Metrics) -> None:
+        self._constraints, self._metrics, self._warned = constraints, metrics, set[str]()
+
+    def check(self, step: int) -> None:
+        constraints, rule = self._constraints, self._constraints.rule
+        means = rule.means.numpy()[1] if rule.counts.numpy().all() else np.full(len(constraints.limits), math.nan)
+        found = means.tolist(), constraints.multipliers().numpy().tolist(), rule.lags_over.numpy().tolist()
+        for (name, limit), mean, multiplier, lags in zip(constraints.limits.items(), *found, strict=True):
+            for key, value in (("mean", mean), ("limit", limit), ("multiplier", multiplier)):
+                self._metrics.log_value(("constraints", name, key), value, reduce="max", window=1)
+            if lags >= _LAGS_TO_MEET_A_LIMIT and name not in self._warned:
+                self._warned.add(name)
+                warnings.warn(
+                    f"The constraint on {name!r} is not met at step {step:,}: the greedy policy's mean is "
+                    f"{readable(mean)}, and has long been above the limit of {readable(limit)}. It may be "
+                    "that no policy can meet it. While that lasts, the run seeks the least cost, whatever the reward.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+
+
 def in_user_rewards(codec: Codec, stats: Mapping[str, float]) -> dict[str, float]:
     """A learner's statistics. Only under `legacy_normalizers` has it left them in the loss's units."""
     decoded = codec.decode_stats(stats) if codec.is_legacy else stats
@@ -174,12 +199,12 @@ def in_user_rewards(codec: Codec, stats: Mapping[str, float]) -> dict[str, float
 class ValueWatch:
     """A value is a discounted sum, so it lies between those of the least and the greatest reward earned for ever."""
 
-    def __init__(self, gamma: float, normalizer: RewardNormalizer | RewardCentering | None) -> None:
-        self._gamma, self._normalizer = gamma, normalizer
+    def __init__(self, gamma: float, codec: Codec) -> None:
+        self._gamma, self._normalizer = gamma, codec.reward_normalizer
         self._low = self._high = 0.0  # In the environment's terms.
         self._bonus, self._least_scale = 0.0, math.inf
         self._rows_seen = 0
-        self._is_watching = gamma < 1
+        self._is_watching = gamma < 1 and codec.constraints is None  # A multiplier has no such bounds.
 
     def note(self, rows: Columns) -> None:
         """Takes in rows [B], or sequences [B, T], that are learned from."""

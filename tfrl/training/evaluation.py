@@ -1,5 +1,6 @@
 """Measuring a policy: whole episodes, the environment's own rewards, no exploration."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -10,6 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from tfrl.config import Config, Option
+from tfrl.data.costs import InfoMeans
 from tfrl.envs.ids import is_atari, is_id
 from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs, make_multi_agent_envs
 from tfrl.envs.multi_agent import MultiAgentEnvs
@@ -17,6 +19,7 @@ from tfrl.envs.stepping import Envs
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.metrics import Metrics, readable
+from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
 from tfrl.policy.random_policy import RandomPolicy
 from tfrl.runners.episodes import Episode
@@ -25,6 +28,7 @@ from tfrl.runners.gymnasium_collector import GymnasiumCollector
 from tfrl.runners.multi_agent.collector import MultiAgentCollector
 from tfrl.runners.multi_agent.mapping import PolicyMapping
 from tfrl.runners.tensor_collector import TensorCollector
+from tfrl.training.limits import Limit, violation
 
 T = TypeVar("T")
 
@@ -35,12 +39,26 @@ _SIGNS_OF_A_LIMIT = ("_max_episode_steps", "max_episode_steps", "ale")  # `TimeL
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """The return and length of each episode. With several agents, a return is their mean."""
+    """What `evaluate` gives.
+
+    Attributes:
+        returns: Each episode's. With several agents, it is their mean.
+        lengths: Each episode's steps.
+        episodes: With several agents, each episode, which has every agent's return and policy.
+        info_means: The mean of each number in the environment's `info`, over the steps that have it.
+        limits: For each of the `constraints`, its name, its mean and its limit. With several agents, each policy's.
+    """
 
     returns: list[float]
     lengths: list[int]
-    # With several agents: each episode, which has every agent's return and policy.
     episodes: list[Episode] = dataclasses.field(default_factory=list, compare=False, repr=False)
+    info_means: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
+    limits: list[Limit] = dataclasses.field(default_factory=list, compare=False, repr=False)
+
+    @property
+    def keeps_limits(self) -> bool:
+        """Whether each of the `constraints` held on average in these episodes."""
+        return not violation(self.limits)
 
     @property
     def agent_returns(self) -> dict[Hashable, float]:
@@ -58,10 +76,16 @@ class Evaluation:
     def __str__(self) -> str:
         names = {agent: str(agent) if str(agent).isprintable() else repr(str(agent)) for agent in self.agent_returns}
         by_agent = "".join(f"; {names[agent]} {readable(mean)}" for agent, mean in self.agent_returns.items())
+        limits = "".join(f"; {each}" for each in self.limits)
         return (
             f"mean return {readable(self.mean_return)} +- {readable(statistics.pstdev(self.returns))} over "
-            f"{len(self.returns)} episodes (mean length {statistics.fmean(self.lengths):.0f}){by_agent}"
+            f"{len(self.returns)} episodes (mean length {statistics.fmean(self.lengths):.0f}){by_agent}{limits}"
         )
+
+
+def _limits(policy: Policy, infos: InfoMeans, policy_id: str | None = None) -> list[Limit]:
+    means, limits = infos.means(), policy.config.get("constraints") or {}
+    return [Limit(name, means.get(name, math.nan), limit, policy_id) for name, limit in limits.items()]
 
 
 def _play(
@@ -123,22 +147,26 @@ class Evaluator:
 
     def __call__(self, episodes: int, seed: int, max_episode_steps: int | None = None) -> Evaluation:
         self._envs = envs = self._envs or self._make_envs()
+        infos = InfoMeans()
         played = _play(
-            functools.partial(self._collect, envs),
+            functools.partial(self._collect, envs, infos),
             episodes,
             seed,
             max_episode_steps,
             self._has_time_limit(envs),
             self._metrics,
         )
-        return Evaluation([float(each.total_reward) for each in played], [int(each.length) for each in played])
+        returns, lengths = [float(each.total_reward) for each in played], [int(each.length) for each in played]
+        return Evaluation(returns, lengths, [], infos.means(), _limits(self._policy, infos))
 
     def _has_time_limit(self, envs: Envs | TensorEnvs) -> bool:
         if isinstance(envs, TensorEnvs):
             return envs.time_limit is not None
         return is_atari(self._config.env) or any(map(envs.has, _SIGNS_OF_A_LIMIT))
 
-    def _collect(self, envs: Envs | TensorEnvs, episodes: int, seed: int, longest: int | None) -> Sequence[Episode]:
+    def _collect(
+        self, envs: Envs | TensorEnvs, infos: InfoMeans, episodes: int, seed: int, longest: int | None
+    ) -> Sequence[Episode]:
         if isinstance(envs, TensorEnvs):  # Its limit is part of its trace.
             envs = dataclasses.replace(envs, time_limit=min(filter(None, (longest, envs.time_limit)), default=None))
         if self._collector is None or self._collector.envs != envs:
@@ -147,7 +175,7 @@ class Evaluator:
         if self._shared is not None:
             self._restart_training()
         if isinstance(self._collector, GymnasiumCollector):
-            return self._collector.collect_episodes(episodes, keep_steps=False, longest=longest or math.inf).episodes
+            return self._collector.collect_episodes(episodes, False, longest or math.inf, infos.add).episodes
         return self._collector.collect_episodes(episodes, keep_steps=False).episodes
 
     def _make_envs(self) -> Envs | TensorEnvs:
@@ -181,12 +209,26 @@ class MultiAgentEvaluator:
         self._collector: MultiAgentCollector | None = None
 
     def __call__(self, episodes: int, seed: int, max_episode_steps: int | None, mapping: PolicyMapping) -> Evaluation:
-        played = _play(
-            functools.partial(self._collect, mapping), episodes, seed, max_episode_steps, False, self._metrics
-        )
-        return Evaluation([each.total_reward for each in played], [each.length for each in played], played)
+        infos, by_policy = InfoMeans(), collections.defaultdict[str, InfoMeans](InfoMeans)
 
-    def _collect(self, mapping: PolicyMapping, count: int, seed: int, longest: int | None) -> list[Episode]:
+        def on_info(policy_id: str, info: Columns) -> None:
+            infos.add(info)
+            by_policy[policy_id].add(info)
+
+        collect = functools.partial(self._collect, mapping, on_info)
+        played = _play(collect, episodes, seed, max_episode_steps, False, self._metrics)
+        returns, lengths = [each.total_reward for each in played], [each.length for each in played]
+        limits = [each for name, own in by_policy.items() for each in _limits(self._policies[name], own, name)]
+        return Evaluation(returns, lengths, played, infos.means(), limits)
+
+    def _collect(
+        self,
+        mapping: PolicyMapping,
+        on_info: Callable[[str, Columns], None],
+        count: int,
+        seed: int,
+        longest: int | None,
+    ) -> list[Episode]:
         if self._collector is None:
             envs = self._shared or make_multi_agent_envs(self._config, _num_envs_for(self._config), False)
             self._collector = MultiAgentCollector(self._policies, envs, None, explore=False)
@@ -199,7 +241,7 @@ class MultiAgentEvaluator:
                     stream = policy.parts.actor.stream
                     stack.callback(stream.assign, stream.numpy())
                     stream.assign(seeds.new_stream(seed, index))
-            return self._collector.play_episodes(count, mapping.lazily(), (), longest or math.inf).episodes
+            return self._collector.play_episodes(count, mapping.lazily(), (), longest or math.inf, on_info).episodes
 
     def close(self) -> None:
         if self._collector is not None:

@@ -79,7 +79,7 @@ class ReplayTrainer(Trainer):
         if config.get("replay_buffer_shards_colocated_with_driver", True):  # Elsewhere, each checks its own node.
             check_fits(config.replay_capacity, self._kind.example_rows())
         self._pacer = Pacer(config.updates_per_step, config.learning_starts)
-        self._value_watch = ValueWatch(config.gamma, policy.codec.reward_normalizer)
+        self._value_watch = ValueWatch(config.gamma, policy.codec)
         self._longest_sum = 1 if self._kind.keeps_order else config.n_step  # Of the rows in replay, over all resumes.
         super().__init__(policy, metrics, run, share)
 

@@ -29,7 +29,7 @@ from tfrl.training.trainer import Run, Trainer, check_given_spaces, saved_spaces
 
 _OF_SAMPLING = (
     *("num_envs", "rollout_fragment_length", "gym_env_vectorize_mode", "num_env_runners", "ray_address"),
-    *("sample_timeout_s", "max_num_env_runner_restarts", "metrics_num_episodes_for_smoothing"),
+    *("sample_timeout_s", "max_num_env_runner_restarts", "metrics_num_episodes_for_smoothing", "constraints"),
 )
 
 
@@ -79,7 +79,7 @@ class OfflineTrainer(Trainer):
         policy.parts.clock.release()  # It then counts each update, also inside a run of them.
         self._logged = None if run.data is None else DataSource(policy, cast(Dataset, run.data), self.config)
         self._live: GrowingSource | None = None
-        self._value_watch = ValueWatch(self.config.gamma, policy.codec.reward_normalizer)
+        self._value_watch = ValueWatch(self.config.gamma, policy.codec)
         self._iteration_began = 0
 
     @classmethod

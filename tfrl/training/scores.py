@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import tfrl
 from tfrl.errors import ConfigError
+from tfrl.training.limits import Limit, violation
 
 if TYPE_CHECKING:  # Callbacks load without TensorFlow.
     from tfrl.training.evaluation import Evaluation
@@ -21,6 +22,17 @@ def evaluated_return(algorithm: "tfrl.Algorithm", played: "Evaluation") -> float
         for each in played.episodes
     )
     return statistics.fmean([statistics.fmean(own) for own in by_episode if own] or played.returns)
+
+
+def evaluated_violation(algorithm: "tfrl.Algorithm", played: "Evaluation") -> float:
+    """By how much the policies that are trained broke their limits in `played`."""
+    return violation(each for each in played.limits if each.policy_id in (None, *algorithm.trainers))
+
+
+def training_violation(algorithm: "tfrl.Algorithm") -> float:
+    """The same over the latest greedy steps of training."""
+    found = (trainer.metrics.peek("constraints", {}) for trainer in algorithm.trainers.values())
+    return violation(Limit(name, own["mean"], own["limit"]) for each in found for name, own in each.items())
 
 
 def training_return(algorithm: "tfrl.Algorithm") -> float:

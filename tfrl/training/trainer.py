@@ -29,7 +29,7 @@ from tfrl.runners.multi_worker import MultiWorkerCollector
 from tfrl.spaces.structure import HasSpaces
 from tfrl.storage.state import State
 from tfrl.training.callbacks import Callback, Evaluate
-from tfrl.training.diagnostics import StuckWatch, warn_of_unbounded_actions
+from tfrl.training.diagnostics import LimitWatch, StuckWatch, warn_of_unbounded_actions
 
 saved_spaces = contextvars.ContextVar[Spaces | None]("saved_spaces", default=None)
 
@@ -86,6 +86,8 @@ class Trainer:
         if "num_envs" in self.config:  # It samples.
             warn_of_unbounded_actions(policy)
             self._stuck_watch, reported = StuckWatch(policy), metrics
+        constraints = policy.codec.constraints
+        self._limit_watch = None if constraints is None else LimitWatch(constraints, metrics)
         log = share.log if share else SamplingLog(reported, self.config.metrics_num_episodes_for_smoothing)
         self.env_runner_group = EnvRunnerGroup(policy, share or self.build_collector(), metrics, log)
         run.resources.callback(self.env_runner_group.collector.close)
@@ -179,6 +181,8 @@ class Trainer:
         if self._stuck_watch is not None:
             learners, episodes = (self.metrics.peek(key, default={}) for key in ("learners", "env_runners"))
             self._stuck_watch.check(learners, episodes, self.env_steps)
+        if self._limit_watch is not None:
+            self._limit_watch.check(self.env_steps)
 
     def sync_weights(self) -> None:
         """Lets what was sampled and learned take effect in acting."""

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -113,6 +113,7 @@ class _MultiAgentRecord:
     rows: dict[str, RowRecorder]
     num_steps: int  # Expected of each environment.
     longest: float = math.inf
+    on_info: Callable[[str, Columns], None] | None = None  # Gets a policy's id, and the outcome of a move of its.
     actings: dict[str, Acting] = dataclasses.field(default_factory=dict)
     episodes: list[Episode] = dataclasses.field(default_factory=list)
     steps: int = 0
@@ -146,12 +147,17 @@ class MultiAgentCollector(Collector):
         return self._sample(record, itertools.repeat(range(self.envs.num_envs), num_steps))
 
     def play_episodes(
-        self, count: int, schedule: MappingSchedule, recorded: Iterable[str] = (), longest: float = math.inf
+        self,
+        count: int,
+        schedule: MappingSchedule,
+        recorded: Iterable[str] = (),
+        longest: float = math.inf,
+        on_info: Callable[[str, Columns], None] | None = None,
     ) -> MultiAgentRollout:
         """Plays exactly `count` whole episodes, cut at `longest` steps."""
         if any(self._plays or ()):
             self.restart()
-        record = _MultiAgentRecord(schedule.episodes(), {each: RowRecorder() for each in recorded}, 1, longest)
+        record = _MultiAgentRecord(schedule.episodes(), {each: RowRecorder() for each in recorded}, 1, longest, on_info)
         left = shares(count, self.envs.num_envs)
 
         def active() -> Iterator[list[int]]:
@@ -209,6 +215,8 @@ class MultiAgentCollector(Collector):
             play.infos[agent] = event.info
             if (trajectory := play.trajectories.get(agent)) is not None:
                 trajectory.reward += event.reward
+                if event.obs is not None and record.on_info is not None:
+                    record.on_info(trajectory.policy_id, event.info)
                 if event.obs is not None and (rows := record.rows.get(trajectory.policy_id)) is not None:
                     assert trajectory.move is not None
                     rows.add(env, trajectory.slot, trajectory.move, trajectory.reward, event, step.state)

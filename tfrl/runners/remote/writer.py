@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
+from tfrl.data.costs import COSTS
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.nests import Columns, Nest
 from tfrl.policy.parts import Parts
@@ -58,6 +59,7 @@ class ReplayWriter(Collector):
         set_timestep(policy.parts, timestep)
         self._shards = shards or self._shards
         raw, episodes, restarted, *_ = self.collect(config.rollout_fragment_length)
+        raw |= policy.codec.cost_columns(raw)
         fragment = policy.postprocess_trajectory(raw)
         cut_short = self._adder.flush() if restarted or has_gap else None
         pieces = [each for each in (cut_short, self._adder.push(stored_columns(fragment))) if each]
@@ -105,6 +107,8 @@ def write_once(parts: Parts, obs: Nest) -> Nest:
     step, carry = act_once(parts, obs)
     step |= {"obs": obs, "new_obs": obs, "rewards": tf.zeros([1])}
     step |= {name: tf.constant([True]) for name in ("terminateds", "truncateds", "loss_mask")}
+    if (constraints := parts.codec.constraints) is not None:
+        step[COSTS] = dict.fromkeys(constraints.limits, step["rewards"])
     fragment = nests.map_leaves(lambda leaf: leaf[None], step)  # [1, 1, ...]
     fragment |= parts.ingestor.added_columns(fragment)
     if not _prioritizes(parts):
