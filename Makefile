@@ -18,7 +18,7 @@ COMPILE = .venv-lock/bin/uv pip compile setup.cfg --python .venv-lock --quiet --
 # $(call install,INSTALLER,LOCK,PROJECT). An isolated build would take the newest setuptools, whatever the lock says.
 install = $(if $2,$1 --constraint $2 setuptools && $1 --constraint $2 --no-build-isolation,$1) --editable '$3'
 
-.PHONY: demo test test-quick test-slow test-all test-oldest lint lock
+.PHONY: demo test test-quick test-slow test-all test-gpu test-oldest lint lock
 
 demo: $(VENV)/installed-base
 	$(BIN)/tfrl train ppo CartPole-v1 --seed 0 --out $(DEMO) --overwrite
@@ -36,6 +36,10 @@ test-all: $(VENV)/installed-test
 
 test-quick: $(VENV)/installed-test
 	$(BIN)/python $(PYTEST) -m "not slow and not medium" $(ARGS)
+
+# It fails where TensorFlow sees no GPU. One process, since each takes all of a GPU's memory.
+test-gpu: $(VENV)/installed-test
+	$(BIN)/python -m pytest tests/test_on_a_gpu.py --device gpu $(ARGS)
 
 # That TensorFlow convolves channels_first only with oneDNN, which it leaves off on some CPUs.
 test-oldest: .venv-oldest/installed

@@ -17,6 +17,28 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["gpu", "virtual"], help="Run tests/test_on_a_gpu.py, on a GPU or a stand-in.")
+
+
+def pytest_configure(config):
+    """Devices and the level of the log are fixed when TensorFlow starts."""
+    if (kind := config.getoption("--device")) is None:
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "0"  # The log says where each op ran.
+    import tensorflow as tf
+
+    if kind == "virtual":
+        tf.config.set_visible_devices([], "GPU")
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    elif not tf.config.get_visible_devices("GPU"):
+        raise pytest.UsageError(
+            "TensorFlow sees no GPU, so nothing was tested. It needs an NVIDIA driver and CUDA's libraries: "
+            "see 'Checking a GPU' in docs/devices.md."
+        )
+
+
 @pytest.fixture(params=["gcs", "s3"])
 def store(request, monkeypatch):
     """A mock of each object store."""

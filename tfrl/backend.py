@@ -44,6 +44,19 @@ def load_tensorflow() -> None:
         gc.freeze()
 
 
+def device_scope(name: str | None) -> contextlib.AbstractContextManager[object]:
+    """The scope for the command line's `--device`. `tf.device` itself would take the CPU for a GPU that is missing."""
+    if name is None:
+        return contextlib.nullcontext()
+    load_tensorflow()
+    import tensorflow as tf
+
+    known = [each.name.removeprefix("/device:") for each in tf.config.list_logical_devices()]
+    if (wanted := name.upper() if ":" in name else f"{name.upper()}:0") not in known:
+        raise ConfigError(f"--device is {name}, but TensorFlow sees only {', '.join(known)}.")
+    return tf.device(wanted)
+
+
 @contextlib.contextmanager
 def _showing_only_errors() -> Iterator[None]:
     """Redirects file descriptor 2, to which native code writes before it reads TF_CPP_MIN_LOG_LEVEL."""

@@ -38,7 +38,7 @@ from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError, DataError, NonFiniteError
 from tfrl.export.guard import SLATE
 from tfrl.export.signatures import Endpoint
-from tfrl.models.layers import portable_convolutions
+from tfrl.models.layers import portable_layers
 from tfrl.nests import Columns, Nest
 from tfrl.policy.mixins import Scores
 from tfrl.policy.policy import ConfigT, run_hook
@@ -235,7 +235,7 @@ class Bandit(Scores[ConfigT]):
         start, regression = time.perf_counter(), self.__regression
         if num_epochs != 1 or minibatch_size is not None:
             raise ConfigError("A bandit fits each row once, exactly, so it takes no num_epochs or minibatch_size.")
-        with self.__turns.wait():
+        with self.__turns.wait(), self.parts.device.scope():
             rows, grown, regret = self.__check_log(batch)
 
             def learn() -> LearnResult:
@@ -332,7 +332,8 @@ class Bandit(Scores[ConfigT]):
             self.__edit_arms(self.codec.arm_set.set_removed, arm, True)
 
     def __edit_arms(self, change: Callable[..., None], *args: object) -> None:
-        self.__changes.all_or_nothing(change, *args)
+        with self.parts.device.scope():
+            self.__changes.all_or_nothing(change, *args)
         self.num_arm_edits += 1
 
     def __use_spaces(self, observation_space: gym_spaces.Space, action_space: DiscreteSpace) -> None:
@@ -367,7 +368,7 @@ class Bandit(Scores[ConfigT]):
     def __restore(self, saved: Mapping[str, np.ndarray], is_state: bool) -> None:
         if not isinstance(saved, Mapping):
             raise CheckpointError(f"Expected a dict from get_weights or get_state, not {type(saved).__name__}.")
-        with self.__turns.wait():
+        with self.__turns.wait(), self.parts.device.scope():
             self.__regression.check_penalty(saved)
             if (SCHEMA_KEY in saved) != isinstance(self.codec, TableCodec):
                 raise CheckpointError("The weights of a bandit from from_logs fit only another from from_logs.")
@@ -391,7 +392,8 @@ class Bandit(Scores[ConfigT]):
     def grow_to(self, action_space: gym_spaces.Space, state: Mapping[str, np.ndarray]) -> None:
         has_more = isinstance(action_space, gym_spaces.Discrete) and action_space.n > self.action_space.n
         if has_more and not isinstance(self.codec, CandidateCodec):
-            self.__changes.resize(count := int(cast(DiscreteSpace, action_space).n), count_removed(state), count)
+            with self.parts.device.scope():
+                self.__changes.resize(count := int(cast(DiscreteSpace, action_space).n), count_removed(state), count)
 
     def save(self, path: PathLike) -> None:
         with self.__turns.wait():
@@ -407,7 +409,7 @@ class Bandit(Scores[ConfigT]):
         """
         features = self.model.features
         network = features.network() if isinstance(features, NetworkFeatures) else self.model
-        with self.__turns.wait(), portable_convolutions(network):
+        with self.__turns.wait(), portable_layers(network):
             self.__slate_size = None if slate_size is None else _POSITIVE.check(slate_size, "slate_size")
             super().export_model(path, format=format)
 

@@ -44,7 +44,7 @@ class ArmExploration(Exploration):
         probs = self.probabilities(cast(ArmDistribution, dist))
         cumulative = tf.cumsum(probs, 1)
         uniform = tf.random.stateless_uniform(tf.shape(probs[:, :1]), seed, dtype=tf.float64, alg="philox")
-        arms = tf.argmax(tf.cast((cumulative > uniform * cumulative[:, -1:]) & (probs > 0), tf.int32), 1, tf.int32)
+        arms = tf.argmax(tf.cast((cumulative > uniform * cumulative[:, -1:]) & (probs > 0), tf.float32), 1, tf.int32)
         return Draw(arms, tf.math.log(tf.minimum(tf.gather(probs, arms, batch_dims=1), 1.0)))
 
     def explore_or_warm_up(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:

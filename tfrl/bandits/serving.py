@@ -32,7 +32,7 @@ class CompiledCalls:
 
     def __init__(self, parts: Parts, codec: BanditCodec) -> None:
         self._parts, self._codec = parts, codec
-        self._graph = Compiler("graph")  # For what XLA does badly.
+        self._graph = Compiler("graph", parts.device)  # For what XLA does badly.
         self._functions: dict[Hashable, Compiled] = {}  # The traces with dynamic shapes.
 
     def clear(self) -> None:

@@ -16,6 +16,7 @@ from tfrl.errors import ConfigError, printable, suggest
 from tfrl.storage.paths import AnyPath, SchemeError, locate
 
 EPISODE_LIMIT_HELP = "Cut evaluation episodes here. (default: 10,000 steps or more, if there is no time limit)"
+DEVICE_HELP = "cpu, gpu, or one of several, as in gpu:1. (default: a GPU if there is one, unless the model is small)"
 NO_VERIFY_HELP = "Load the policy even if its code now gives other outputs than were saved."
 POLICY_CLASS_HELP = "A policy class of your own, from build_tf_policy. Its module is imported."
 

@@ -30,7 +30,8 @@ class MultiSeedRun:
         self._not_begun = set(seeds) - begun if begun else set()
         self._width = min(len(seeds), num_cores())
         threads = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"), str(num_cores() // self._width))
-        self._environment = threads | dict(os.environ) | {"PYTHONUNBUFFERED": "1"}
+        shared_gpu = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}  # Or the first process would take all of its memory.
+        self._environment = threads | shared_gpu | dict(os.environ) | {"PYTHONUNBUFFERED": "1"}
         self._running: set[subprocess.Popen[str]] = set()
         self._signal: int | None = None
 

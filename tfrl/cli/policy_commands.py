@@ -32,10 +32,8 @@ def evaluate(words: list[str]) -> int:
     if args.video is not None:
         video.check_writable(args.video)
     backend.load_tensorflow()
-    if "policies" in manifest:
-        _evaluate_multi_agent(args, manifest)
-    else:
-        _evaluate_single_agent(args, manifest)
+    with backend.device_scope(args.device):
+        (_evaluate_multi_agent if "policies" in manifest else _evaluate_single_agent)(args, manifest)
     return 0
 
 
@@ -180,11 +178,9 @@ def record(words: list[str]) -> int:
         raise CheckpointError(f"{args.out} already holds a data set. Replace it with --overwrite, or save elsewhere.")
     saved_env = None if args.random else checkpoint.read_manifest(args.path)["config"].get("env")
     backend.load_tensorflow()
-    policy = (
-        None
-        if args.random
-        else tfrl.load_policy(args.path, policy_class=console.policy_class(args.policy_class), verify=args.verify)
-    )
+    policy_class = console.policy_class(args.policy_class)
+    with backend.device_scope(args.device):
+        policy = None if args.random else tfrl.load_policy(args.path, policy_class=policy_class, verify=args.verify)
     data = tfrl.Dataset.record(
         policy, _env_to_play(args, saved_env), args.steps, explore=not args.greedy, seed=args.seed
     )
@@ -200,6 +196,7 @@ def _parser(command: str, description: str | None, examples: list[str], needs_pa
     parser.add_argument("path", type=_checkpoint, nargs=nargs, metavar="PATH", help="A run's folder, or a checkpoint.")
     parser.flag("--policy-class", metavar="MODULE:NAME", help=console.POLICY_CLASS_HELP)
     parser.flag("--no-verify", dest="verify", action="store_false", help=console.NO_VERIFY_HELP)
+    parser.flag("--device", metavar="NAME", help=console.DEVICE_HELP)
     return parser
 
 
@@ -214,9 +211,10 @@ def _load_policy(args: argparse.Namespace, manifest: Json, policy_id: str | None
     """Loads one policy. Among several, `--policy-class` applies only to those that are not built in."""
     members, policy_class = manifest.get("policies", ()), console.policy_class(args.policy_class)
     is_built_in = len(members) > 1 and any(own["id"] == policy_id and own["policy"]["built_in"] for own in members)
-    return tfrl.load_policy(
-        args.path, policy_class=None if is_built_in else policy_class, policy_id=policy_id, verify=args.verify
-    )
+    with backend.device_scope(args.device):
+        return tfrl.load_policy(
+            args.path, policy_class=None if is_built_in else policy_class, policy_id=policy_id, verify=args.verify
+        )
 
 
 def _env_to_play(args: argparse.Namespace, saved: str | None) -> str:

@@ -60,6 +60,7 @@ def _parser() -> Parser:
     flag("--no-preset", action="store_true", help="Start from the algorithm's defaults.")
     flag("--policy-class", metavar="MODULE:NAME", help=console.POLICY_CLASS_HELP)
     flag("--no-verify", dest="verify", action="store_false", help=console.NO_VERIFY_HELP)
+    flag("--device", metavar="NAME", help=console.DEVICE_HELP)
     flag("--seeds", type=number(int, 0), nargs="+", metavar="N", help="Train these side by side, each in DIR/seed-N.")
     flag("--resume", action="store_true", help="Go on from DIR/checkpoint, with its settings, up to total_steps.")
     flag(
@@ -105,8 +106,11 @@ def train(words: list[str]) -> int:
     """Train an algorithm; leave a checkpoint, a SavedModel and logs."""
     args, config = _parse(words)
     folder = _run_folder(args)
-    if args.seeds:
-        return MultiSeedRun(words, args.seeds, folder).run()
+    with backend.device_scope(args.device):
+        return MultiSeedRun(words, args.seeds, folder).run() if args.seeds else _run(words, args, config, folder)
+
+
+def _run(words: list[str], args: argparse.Namespace, config: Config, folder: RunFolder) -> int:
     if args.bandit_log is not None:
         return _fit_bandit(args, config, folder)
     if args.resume:
@@ -353,7 +357,7 @@ def _resume_command(args: argparse.Namespace, algorithm: "tfrl.Algorithm") -> li
     # A checkpoint must not choose what is imported, or where this process connects.
     for flag, value in (("--policy-class", args.policy_class), ("--ray-address", algorithm.config.ray_address)):
         words += [] if value is None else [flag, value]
-    return words
+    return words + ([] if args.device is None else ["--device", args.device])
 
 
 def _check_can_evaluate(args: argparse.Namespace, env: str | None) -> None:

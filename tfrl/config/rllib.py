@@ -43,7 +43,7 @@ ALIASES = {
     },
 }
 
-_DEVICES = "TensorFlow places variables itself; choose devices with CUDA_VISIBLE_DEVICES."
+_DEVICES = "Choose a device with tf.device or --device, and hide GPUs with CUDA_VISIBLE_DEVICES."
 REFUSED = {
     "batch_mode": "VPG samples whole episodes; the other algorithms sample rollout_fragment_length steps.",
     "callbacks": "Pass callbacks to learn(callbacks=[...]), or to the config's callbacks().",
@@ -166,7 +166,7 @@ class RLlibCalls:
         return self.set_fields({} if eager_tracing else {"compile": "eager"})
 
     def resources(self, **fields: object) -> Self:
-        """Accepts what is the case already. TensorFlow learns on the first GPU that it sees, or else on the CPU."""
+        """Accepts what is the case already. A policy that is not small learns on the first GPU, if there is one."""
         for name in {"num_gpus", "num_gpus_per_learner", "num_gpus_per_learner_worker"} & fields.keys():
             import tensorflow as tf
 

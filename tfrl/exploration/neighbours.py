@@ -165,12 +165,13 @@ def _refine(
             return (
                 start + block,
                 tf.tensor_scatter_nd_update(squares, rows[:, None], found),
-                tf.tensor_scatter_nd_update(pending, rows[:, None], ~is_proved),
+                tf.tensor_scatter_nd_update(pending, rows[:, None], tf.cast(~is_proved, tf.float32)),
             )
 
         # Two blocks at a time keep two cores busy; the default of ten would hold ten in memory.
-        loop = tf.while_loop(lambda start, *_: start < count, step, (0, squares, pending), parallel_iterations=2)
-        return loop[1], loop[2]
+        first = 0, squares, tf.cast(pending, tf.float32)  # A GPU cannot scatter flags.
+        loop = tf.while_loop(lambda start, *_: start < count, step, first, parallel_iterations=2)
+        return loop[1], loop[2] > 0
 
     return tf.cond(count > 0, run, lambda: (squares, pending))
 

@@ -1,6 +1,7 @@
 """The signatures of an export: the whole way from a raw observation to an action, in plain TensorFlow ops."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 from tfrl import nests
 from tfrl.codec.codec import Codec
 from tfrl.errors import ConfigError
-from tfrl.graph import seeds
+from tfrl.graph import devices, seeds
 from tfrl.graph.compilation import Compiler, Concrete, nodes_of
 from tfrl.nests import Columns, Nest
 from tfrl.spaces.named import plain_names
@@ -90,8 +91,14 @@ def _specs(servable: Servable) -> list[tf.TensorSpec]:
 
 def _trace(servable: Servable, function: Callable[..., Nest]) -> Concrete:
     """Traces a function of a signature's inputs, for any batch size."""
+
+    @functools.wraps(function)
+    def for_any_device(*tensors: tf.Tensor) -> Nest:
+        with devices.unplaced():
+            return function(*tensors)
+
     with seeds.without_streams():
-        traced = servable.compiler.trace(function, *_specs(servable))
+        traced = servable.compiler.trace(for_any_device, *_specs(servable))
     _check_portable(traced)
     return traced
 

@@ -29,10 +29,11 @@ def write(servable: Servable, path: PathLike, format: str | None) -> None:
     if edge_format is not None and servable.codec.tables:
         raise ConfigError("A table's categories need lookup tables, which only a SavedModel holds. Export that.")
     try:
-        if edge_format is None:
-            saved_model.write(servable, target)
-        else:
-            edge.write(servable, target, edge_format)
+        with servable.compiler.device.scope():
+            if edge_format is None:
+                saved_model.write(servable, target)
+            else:
+                edge.write(servable, target, edge_format)
     except OSError as error:
         if isinstance(error, TfrlError):
             raise

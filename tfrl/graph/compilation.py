@@ -1,5 +1,6 @@
 """Runs tensor functions eagerly, as a graph or under XLA, and chooses among those."""
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -12,28 +13,31 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
+from tfrl.errors import ConfigError
 from tfrl.graph import reuse
+from tfrl.graph.devices import Device, movable, short_names, tracing_for_gpu
 from tfrl.nests import Nest
 
 T = TypeVar("T")
 Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
 
-# True while a trace is bound for XLA whatever its ops, as under compile="xla".
+# True while a trace is meant for XLA, loops and all: under compile="xla", and for fixed shapes on a GPU.
 tracing_for_xla = contextvars.ContextVar("tracing_for_xla", default=False)
 # AutoGraph slows tracing and rewords errors, so it is on only for a second try at a trace that needs it.
 _use_autograph = contextvars.ContextVar("converting", default=False)
 
 _CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative"}
-# Ops that XLA cannot compile or whose seeds it ignores, and ops that it makes much slower on a CPU.
+# Ops that XLA cannot compile or whose seeds it ignores, and ops for which it has only slow, general expansions.
 _NOT_FOR_XLA = {
     *("EagerPyFunc", "PyFunc", "PyFuncStateless", "PrintV2", "StringFormat", "WriteSummary", "CheckNumerics"),
     *("Where", "Unique", "UniqueV2", "DynamicPartition", "Timestamp", "LookupTableFindV2"),
     *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "RandomShuffle", "Multinomial"),
-    *(*_CONVOLUTIONS, "Conv2DBackpropInput"),
     *("Cholesky", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve", "Qr", "Svd", "SelfAdjointEigV2"),
-    *("TopKV2", "BlockLSTM"),
-    *("TensorListPushBack", "OptionalFromValue"),  # Gradients through a loop or a branch, as in a Keras RNN.
+    *("TopKV2", "BlockLSTM", "CudnnRNN", "CudnnRNNV3"),
+    "OptionalFromValue",  # Gradients through a branch.
 }
+# Ops that XLA makes much slower on a CPU. The last is in gradients through a loop, as in a Keras RNN.
+_SLOW_ON_A_CPU = {*_CONVOLUTIONS, "Conv2DBackpropInput", "TensorListPushBack"}
 _MIN_IMAGE_SIZE = 1024  # A row of two axes or more counts as an image from this many numbers.
 _CUDA_TOOLS = ("libdevice", "ptxas", "nvlink", "ptx compilation")
 _SORT_SCOPE = "shuffle"  # Sorting one vector for a shuffle is cheap enough.
@@ -47,9 +51,11 @@ def nodes_of(function: Concrete) -> list[tf.compat.v1.NodeDef]:
     return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
 
 
-def suits_xla(function: Concrete, is_one_image: bool = False) -> bool:
+def suits_xla(function: Concrete, on_cpu: bool, is_one_image: bool) -> bool:
     """Whether a concrete function, with all that it calls, is free of ops that are better off outside XLA."""
-    unsuited = _NOT_FOR_XLA - _CONVOLUTIONS if is_one_image else _NOT_FOR_XLA
+    unsuited = _NOT_FOR_XLA
+    if on_cpu:
+        unsuited = unsuited | (_SLOW_ON_A_CPU - _CONVOLUTIONS if is_one_image else _SLOW_ON_A_CPU)
     return not any(node.op in unsuited and f"{_SORT_SCOPE}/" not in node.name for node in nodes_of(function))
 
 
@@ -59,10 +65,8 @@ def _is_one_image(leaves: Sequence[Nest]) -> bool:
     return has_image and all(leaf.shape[:1] == (1,) for leaf in leaves)
 
 
-def _spans_devices(function: Concrete) -> bool:
-    """Whether a function uses several devices. XLA compiles for one only."""
-    has_several = len({each.device for each in function.variables}) > 1
-    return has_several or any(node.op.startswith("Collective") for node in nodes_of(function))
+def _is_fixed(nest: Nest) -> bool:
+    return all(leaf.shape.is_fully_defined() for leaf in nests.flatten(nest))
 
 
 def shuffled_order(keys: tf.Tensor) -> tf.Tensor:
@@ -95,10 +99,11 @@ class Compiler:
     Args:
         mode: The config's `compile`. Under "auto", a function goes to XLA if its shapes are fixed and its ops suit XLA.
             If not, each stage inside it is judged in the same way.
+        device: Where the functions run, whatever the caller's scope. By default, where TensorFlow would put them now.
     """
 
-    def __init__(self, mode: str) -> None:
-        self.mode = mode
+    def __init__(self, mode: str, device: Device | None = None) -> None:
+        self.mode, self.device = mode, device or Device.by_default()
         self.is_distributed = tf.distribute.has_strategy()
         self._autograph = False
         self._xla_failed = False
@@ -124,15 +129,16 @@ class Compiler:
             is_rare: Whether it runs too seldom for XLA to earn back the time that it takes to compile.
         """
         if self.is_eager:
-            return _arrays(function(*nests.map_leaves(tf.convert_to_tensor, args)))
+            with self.device.scope():
+                return _arrays(function(*nests.map_leaves(tf.convert_to_tensor, args)))
         flat = nests.flatten(args)
-        if self.mode == "xla" or (self.mode == "auto" and free_axes == 1 and _is_one_image(flat)):
+        if self.mode == "xla" or (self.mode == "auto" and free_axes == 1 and self.device.is_cpu and _is_one_image(flat)):
             free_axes = 0
         key = (key, free_axes, *[(leaf.shape[free_axes:], leaf.dtype) for leaf in flat])
         compiled = self._functions.get(key)
         if compiled is not None:
             return compiled.call(flat)
-        with self._lock:
+        with self._lock, self.device.scope():
             specs = [tf.TensorSpec([None] * free_axes + [*leaf.shape[free_axes:]], leaf.dtype) for leaf in flat]
 
             def of_flat(*leaves: tf.Tensor) -> Nest:
@@ -178,9 +184,22 @@ class Compiler:
 
         # `call` below bypasses `jit_compile` on the outermost function, so XLA must be one level down.
         concrete = self.trace(outer, *specs)
-        if self.is_distributed:
-            # A call by name runs on one device, and would pull the replicas' unplaced ops onto it.
-            return Compiled(lambda flat: _arrays(concrete(*flat)), concrete.variables, concrete)
+        scope = self.device.scope
+
+        def call_itself(flat: list[np.ndarray]) -> Nest:
+            with scope():
+                return _arrays(concrete(*flat))
+
+        if self.is_distributed or self._spans_devices(concrete):
+            if self.mode == "xla":
+                names = " and ".join(short_names([self.device.name, *(each.device for each in concrete.variables)]))
+                raise ConfigError(
+                    f'compile="xla" compiles for one device, but this policy has variables on {names}. Use "auto", or '
+                    "make them all on one. A GPU holds no int32 variable, so use int64 there."
+                )
+            # A call by name would pull the replicas' unplaced ops onto one device. And a function that is shared by
+            # name keeps the places of the variables that it was first given.
+            return Compiled(call_itself, concrete.variables, concrete)
         shared = reuse.registered(concrete)
         name = shared.name  # If the op looked the name up itself, it could swallow a Ctrl-C.
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
@@ -188,7 +207,8 @@ class Compiler:
 
         def call(flat: list[np.ndarray]) -> Nest:
             # Calling the concrete function itself spends some 60 us on matching arguments to its signature.
-            outputs = tf.raw_ops.StatefulPartitionedCall(args=[*flat, *captured], Tout=dtypes, f=name)
+            with scope():
+                outputs = tf.raw_ops.StatefulPartitionedCall(args=[*flat, *captured], Tout=dtypes, f=name)
             return as_nest([each.numpy() for each in outputs] if dtypes else [])
 
         return Compiled(call, concrete.variables, shared)
@@ -196,9 +216,13 @@ class Compiler:
     def trace(self, function: Callable[..., Nest], *args: Nest, jit: bool = False) -> Concrete:
         """The concrete function for nests of tensors or specs. If Python control flow fails, it tries AutoGraph."""
         specs = nests.map_leaves(_spec, args)
-        xla_token, flow_token = tracing_for_xla.set(jit), _use_autograph.set(self._autograph)
+        is_for_xla = jit or (not (self.device.is_cpu or self.is_distributed) and self._may_choose_xla(specs))
+        xla_token, flow_token = tracing_for_xla.set(is_for_xla), _use_autograph.set(self._autograph)
+        gpu_token = tracing_for_gpu.set(not self.device.is_cpu)
         try:
-            return tf.function(function, autograph=False, jit_compile=jit or None).get_concrete_function(*specs)
+            # A trace evaluates some constants eagerly. Inside another trace, a scope would be written into the graph.
+            with self.device.scope() if tf.executing_eagerly() else contextlib.nullcontext():
+                return tf.function(function, autograph=False, jit_compile=jit or None).get_concrete_function(*specs)
         except tf.errors.OperatorNotAllowedInGraphError:
             if self._autograph:
                 raise
@@ -207,6 +231,7 @@ class Compiler:
         finally:
             tracing_for_xla.reset(xla_token)
             _use_autograph.reset(flow_token)
+            tracing_for_gpu.reset(gpu_token)
 
     def stage(self, function: Callable[..., Nest], *examples: Nest) -> Stage:
         """A part of a larger trace, for arguments like `examples`, under XLA if that suits it."""
@@ -216,15 +241,24 @@ class Compiler:
 
     def _as_stage(self, concrete: Concrete, examples: Nest) -> Stage:
         leaves = nests.flatten(examples)
-        fixed = all(leaf.shape.is_fully_defined() for leaf in leaves)
-        if self.mode == "auto" and fixed and not self._xla_failed and suits_xla(concrete, _is_one_image(leaves)):
-            if self.is_distributed and _spans_devices(concrete):
+        if self._may_choose_xla(leaves) and suits_xla(concrete, self.device.is_cpu, _is_one_image(leaves)):
+            if self._spans_devices(concrete):
                 return Stage(concrete, concrete.structured_outputs, missed_xla=True)
             jitted = tf.function(lambda *args: concrete(*args), jit_compile=True, autograph=False)
             if self.is_distributed and concrete.variables:  # A strategy's first device need not be the default one.
                 jitted = functools.partial(_call_on, concrete.variables[0].device, jitted)
             return Stage(jitted, concrete.structured_outputs)
         return Stage(concrete, concrete.structured_outputs)
+
+    def _may_choose_xla(self, examples: Nest) -> bool:
+        return self.mode == "auto" and not self._xla_failed and _is_fixed(examples)
+
+    def _spans_devices(self, function: Concrete) -> bool:
+        """Whether a function uses several devices. XLA compiles for one only."""
+        used = {each.device for each in function.variables}
+        if self.is_distributed:
+            return len(used) > 1 or any(node.op.startswith("Collective") for node in nodes_of(function))
+        return bool(used - {self.device.name})
 
     def clear(self) -> None:
         """Forgets all traces, after the shape of a variable or a space has changed."""
@@ -299,13 +333,14 @@ def scan(step: Stage, carry: Nest, count: tf.Tensor | int, max_count: int) -> tu
 
     def body(index: tf.Tensor, arrays: Nest, carry: Nest) -> tuple[tf.Tensor, Nest, Nest]:
         outputs, carry = step.call(carry)
-        return index + 1, nests.map_leaves(lambda array, leaf: array.write(index, leaf), arrays, outputs), carry
+        arrays = nests.map_leaves(lambda array, leaf: array.write(index, tf.cast(leaf, array.dtype)), arrays, outputs)
+        return index + 1, arrays, carry
 
     arrays = nests.map_leaves(
-        lambda leaf: tf.TensorArray(leaf.dtype, max_count, element_shape=leaf.shape), step.outputs[0]
+        lambda leaf: tf.TensorArray(movable(leaf.dtype), max_count, element_shape=leaf.shape), step.outputs[0]
     )
     _, arrays, carry = tf.while_loop(lambda index, *_: index < count, body, (0, arrays, carry), parallel_iterations=1)
-    return nests.map_leaves(lambda array: array.stack(), arrays), carry
+    return nests.map_leaves(lambda array, leaf: tf.cast(array.stack(), leaf.dtype), arrays, step.outputs[0]), carry
 
 
 def size_of(tensor: tf.Tensor, axis: int) -> tf.Tensor | int:

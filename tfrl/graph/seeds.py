@@ -58,7 +58,8 @@ def current(default: tf.Variable) -> tf.Variable:
 def taken(stream: tf.Variable, count: int) -> Iterator[tuple[int, int]]:
     """Yields the seeds that `advance` would give, outside any trace. The first `count` are reserved in one step."""
     while True:
-        key, last = stream.assign_add(np.array([0, count], np.int64)).numpy().tolist()
+        with tf.device(stream.device):
+            key, last = stream.assign_add(np.array([0, count], np.int64)).numpy().tolist()
         yield from zip(itertools.repeat(key), range(last - count + 1, last + 1))
         count = 1
 

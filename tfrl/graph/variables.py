@@ -1,6 +1,7 @@
 """The registry of a policy's variables, which is what checkpoints save and runners sync."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import keras
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.errors import CheckpointError, ConfigError, suggest
+from tfrl.graph.devices import Device, short_names
 
 # `Variables.add`: (name, value, scope) -> variable.
 AddVariable: TypeAlias = Callable[[str, object, str], tf.Variable]
@@ -23,7 +25,11 @@ def as_tf(variable: object) -> tf.Variable:
 
 def first_copy(variable: tf.Variable) -> tf.Variable:
     """A mirrored variable's component on the first device; any other variable itself."""
-    return variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable
+    return _copies(variable)[0]
+
+
+def _copies(variable: tf.Variable) -> Sequence[tf.Variable]:
+    return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
 
 
 class VariableSlice:
@@ -49,7 +55,8 @@ class VariableSlice:
 class Variables:
     """Named variables. The scope of each is "shared" (synced to runners), "runner" (each has its own) or "learner"."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device | None = None) -> None:
+        self.device = device or Device.by_default()
         self.by_name: dict[str, tf.Variable | VariableSlice] = {}
         self._scopes: dict[str, str] = {}
 
@@ -64,13 +71,19 @@ class Variables:
             raise ConfigError(f"The policy already has a variable named {name!r}.")
         variable = as_tf(value)
         if not isinstance(variable, tf.Variable | VariableSlice):
-            # int64, because TensorFlow keeps int32 variables off accelerators.
-            with tf.init_scope():
-                variable = tf.Variable(value, dtype=tf.int64 if type(value) is int else None)
+            variable = self._new(value)
             if not (may_be_trained and variable.dtype.is_floating):
                 variable = first_copy(variable)
         self.by_name[name], self._scopes[name] = variable, scope
         return variable
+
+    def _new(self, value: object) -> tf.Variable:
+        with tf.init_scope(), self.device.scope():
+            # A GPU holds no int32 variable. So a Python int becomes int64, and one that is asked for stays on the host.
+            first = value() if callable(value) else value
+            first = tf.convert_to_tensor(first, tf.int64 if type(first) is int else None)
+            with tf.device("CPU:0") if first.dtype == tf.int32 and not self.device.is_cpu else contextlib.nullcontext():
+                return tf.Variable(first)
 
     def add_all(self, prefix: str, variables: Iterable[keras.Variable | VariableSlice], scope: str) -> None:
         """Registers a model's or an optimizer's variables by position, since Keras's names vary between runs."""
@@ -80,11 +93,17 @@ class Variables:
     def identities(self) -> set[int]:
         return {id(each.vector if isinstance(each, VariableSlice) else each) for each in self.by_name.values()}
 
+    def devices(self) -> list[str]:
+        """The short names of all devices that hold any, the policy's own first."""
+        whole = [each.vector if isinstance(each, VariableSlice) else each for each in self.by_name.values()]
+        return short_names([self.device.name, *(copy.device for each in whole for copy in _copies(each))])
+
     def names(self, *scopes: str) -> list[str]:
         return [name for name, scope in self._scopes.items() if scope in scopes]
 
     def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
-        return {name: np.array(self.by_name[name].numpy()) for name in names}
+        with self.device.scope():
+            return {name: np.array(self.by_name[name].numpy()) for name in names}
 
     def write(self, values: Mapping[str, np.ndarray], names: Iterable[str]) -> None:
         """Assigns `values`, which must be exactly `names`, or assigns nothing."""
@@ -104,5 +123,6 @@ class Variables:
                 f"The saved variables do not fit this policy: {'; '.join(problems[:3])}. It needs the spaces, "
                 "policy class, model and kinds of normalisation and exploration that they were saved with."
             )
-        for name, value in values.items():
-            self.by_name[name].assign(value)
+        with self.device.scope():
+            for name, value in values.items():
+                self.by_name[name].assign(value)

@@ -90,7 +90,7 @@ class Server:
 
     def _new_copy(self) -> Policy:
         policy = self._learner
-        with policy.parts.keras_settings.applied():
+        with policy.parts.as_when_made():
             copy = type(policy)(policy.observation_space, policy.action_space, policy.config, runner_index=0)
         copy.exploration.random_timesteps = policy.exploration.random_timesteps
         copy.codec.column_order = policy.codec.column_order  # The first request with names settles it for all.
@@ -106,7 +106,7 @@ class Server:
         spare = self._spare
         spare.set_weights(weights.shared)
         spare.parts.variables.write(weights.of_exploration, weights.of_exploration)
-        spare.parts.actor.stream.assign(next(self._streams))
+        spare.parts.variables.write({_STREAM: next(self._streams)}, [_STREAM])
         steppers = self._ready_steppers(spare)
 
         def swap() -> None:
@@ -118,7 +118,7 @@ class Server:
         return {}
 
     def _version_of_learner(self) -> tuple[int, int, int]:
-        return self._arm_edits(), int(self._learner.timestep), int(self._learner.parts.learner.num_updates)
+        return self._arm_edits(), self._learner.parts.clock.now(), self._learner.parts.learner.count_updates()
 
     def _arm_edits(self) -> int:
         return self._learner.num_arm_edits if isinstance(self._learner, Bandit) else 0
@@ -202,7 +202,7 @@ class PolicyServer(Server):
 
     def __init__(self, policy: Policy, num_decisions: int) -> None:
         self.columns = columns_of(policy.observation_space)
-        self._first_carry = nests.map_leaves(np.asarray, policy.parts.actor.initial_carry(1))
+        self._first_carry = policy.parts.actor.first_carry(1)
         self._example, self.has_carry = _example(policy), bool(nests.flatten(self._first_carry))
         super().__init__(policy, num_decisions)
         self._sizes = ValueChecks(policy.observation_space, self.copy)

@@ -1,4 +1,4 @@
-"""Finds layers, statistics and lookup tables inside a user's Keras model, and adapts its convolutions for export."""
+"""Finds layers, statistics and lookup tables inside a user's Keras model, and adapts its layers for export."""
 
 import contextlib
 import functools
@@ -35,20 +35,30 @@ def statistics_of(model: keras.Layer) -> list[keras.Variable]:
     return [each for each in model.non_trainable_weights if len(each.shape) < 2 or each.shape[0] == 1]
 
 
-@contextlib.contextmanager
-def portable_convolutions(model: keras.Layer) -> Iterator[None]:
-    """Inside, the model's grouped and `channels_first` convolutions use plain ops.
+def cudnn_layers(model: keras.Layer) -> list[keras.Layer]:
+    """The recurrent layers for which Keras takes an op of cuDNN's wherever it sees a GPU."""
+    return [each for each in layers_in(model) if getattr(each, "use_cudnn", False)]
 
-    Keras runs those under XLA, which an export must not need.
+
+@contextlib.contextmanager
+def portable_layers(model: keras.Layer) -> Iterator[None]:
+    """Inside, the model's grouped and `channels_first` convolutions and its recurrent layers use plain ops.
+
+    Keras runs the former under XLA and the latter on a GPU, and an export must need neither.
     """
     kinds = keras.layers.Conv1D | keras.layers.Conv2D | keras.layers.Conv3D
     own = [each for each in layers_in(model) if isinstance(each, kinds) and type(each).convolution_op is _USUAL_OP]
     changed = [each for each in own if each.data_format == "channels_first" or each.groups > 1]
+    recurrent = [(each, each.use_cudnn) for each in cudnn_layers(model)]
     try:
+        for layer, _ in recurrent:
+            layer.use_cudnn = False
         for layer in changed:
             layer.convolution_op = functools.partial(_plain_convolution, layer)
         yield
     finally:
+        for layer, setting in recurrent:
+            layer.use_cudnn = setting
         for layer in changed:
             del layer.convolution_op
 

@@ -40,7 +40,8 @@ class CrossFit:
     def without(self, is_held: np.ndarray) -> Bandit:
         """A bandit like the policy that has not learned the rows `is_held` [N]."""
         policy = self._policy
-        with warnings.catch_warnings(action="ignore"):  # The policy has given them all before.
+        # The policy has given all its warnings before.
+        with warnings.catch_warnings(action="ignore"), policy.parts.device.scope():
             config = policy.config.copy().set_fields({"compile": "eager"})  # Tracing would cost more than it saves.
             other = type(policy)(policy.observation_space, policy.action_space, config)
             if self._subtracts:

@@ -143,6 +143,11 @@ class Actor:
 
     # From NumPy to NumPy.
 
+    def first_carry(self, num_envs: int) -> Carry:
+        """`initial_carry`, as arrays."""
+        with self._compiler.device.scope():
+            return nests.map_leaves(np.asarray, self.initial_carry(num_envs))
+
     def stepper(self, explore: bool, obs: Nest, carry: Carry, num_steps: int = 1, waits: bool = True) -> SplitFunction:
         """`step` for one sample of at least `num_steps`, with arguments like these. It may keep the present variables.
 
@@ -161,7 +166,8 @@ class Actor:
         def lighten() -> NumpyFunction | None:
             function = step if waits else lambda *args: (at_once(*args), {})
             try:
-                return NumpyFunction(compiler, key, function, obs, carry, np.ones(num_envs, bool))
+                with compiler.device.scope():
+                    return NumpyFunction(compiler, key, function, obs, carry, np.ones(num_envs, bool))
             except Unsupported as reason:
                 logging.getLogger("tfrl").debug("Acting calls TensorFlow at each step, since %s.", reason)
                 return None
@@ -171,7 +177,8 @@ class Actor:
         if compiler.mode != "auto" or compiler.is_eager or not (light := compiler.derived(key, lighten)):
             call = compiler.repeated(("step", explore), functools.partial(at_once, None), self._has_unchecked_ids)
             return SplitFunction(call, _unpacked)
-        split = light.bound(seeds.taken(self.stream, num_steps) if explore else itertools.repeat((0, 0)))
+        with compiler.device.scope():
+            split = light.bound(seeds.taken(self.stream, num_steps) if explore else itertools.repeat((0, 0)))
         return split if waits else SplitFunction(lambda *args: split.call(*args)[0], _unpacked)
 
     @functools.cached_property

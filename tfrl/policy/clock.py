@@ -4,19 +4,24 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl import schedules
-from tfrl.graph.variables import AddVariable, as_tf
+from tfrl.graph.variables import Variables, as_tf
 from tfrl.schedules import Schedule
 
 
 class Clock:
     """A policy's count of steps. An algorithm or `observe` advances it; failing those, each update does."""
 
-    def __init__(self, add_variable: AddVariable) -> None:
-        self.timestep = add_variable("timestep", np.int64(0), "shared")
+    def __init__(self, variables: Variables) -> None:
+        self.timestep, self._device = variables.add("timestep", np.int64(0), "shared"), variables.device
         self.is_owned = False  # By an algorithm or a runner.
         self.has_observed = False
         self._noted: int | None = 0
         self.schedules: list[tuple[tf.Variable, Schedule]] = []
+
+    def now(self) -> int:
+        """The count, outside any trace."""
+        with self._device.scope():
+            return int(self.timestep)
 
     def release(self) -> None:
         """Frees the clock from its algorithm, so that updates count as steps again."""
@@ -29,18 +34,19 @@ class Clock:
 
     def note_time(self) -> None:
         """Remembers the count, so that `look_for_driver` can tell whether a user has changed it since."""
-        self._noted = int(self.timestep) if self.counts_updates else None
+        self._noted = self.now() if self.counts_updates else None
 
     def look_for_driver(self) -> None:
         """Stops counting updates if a user's loop has assigned to `timestep`, and so counts the steps itself."""
-        if self.counts_updates and self._noted not in (None, int(self.timestep)):
+        if self.counts_updates and self._noted not in (None, self.now()):
             self.has_observed = True
         self._noted = None  # A call that raises may have counted some of its updates.
 
     def follow(self, variable: object, schedule: Schedule) -> None:
         """Makes a variable follow a parsed schedule. A constant is set once, and may then be assigned."""
         follower = as_tf(variable)
-        follower.assign(tf.cast(schedules.value_at(schedule, self.timestep), follower.dtype))
+        with self._device.scope():
+            follower.assign(tf.cast(schedules.value_at(schedule, self.timestep), follower.dtype))
         if not isinstance(schedule, float):
             self.schedules.append((follower, schedule))
 
@@ -48,7 +54,8 @@ class Clock:
         """Gives a variable the last value of its schedule, for good."""
         for follower, schedule in self.schedules:
             if follower is variable:
-                variable.assign(tf.cast(schedules.value_at(schedule, tf.constant(2**62, tf.int64)), variable.dtype))
+                with self._device.scope():
+                    variable.assign(tf.cast(schedules.value_at(schedule, tf.constant(2**62, tf.int64)), variable.dtype))
         self.schedules = [pair for pair in self.schedules if pair[0] is not variable]
 
     def advance(self, steps: tf.Tensor | int) -> None:

@@ -1,5 +1,6 @@
 """What a user gave a policy, and it has no use for: refused if the run would be wrong, and otherwise warned of."""
 
+import warnings
 from collections.abc import Container
 
 import keras
@@ -11,6 +12,8 @@ from tfrl.codec.normalizers import RewardNormalizer
 from tfrl.config import Config
 from tfrl.config.sections import MODEL_OPTIONS
 from tfrl.errors import refuse_new, warn_idle
+from tfrl.graph import devices
+from tfrl.graph.variables import as_tf
 from tfrl.models.layers import layers_in
 from tfrl.policy.network import PolicyNetwork
 
@@ -90,6 +93,18 @@ def check_model(config: Config, network: PolicyNetwork, codec: Codec, has_defaul
             "The model's greedy pass draws random numbers or moves a variable, and so would its export. The likely "
             "cause is a layer that is called with training=True. Leave that out: a loss's pass is in training mode. "
             "Noise that is meant to explore belongs in an RLModule's forward_exploration."
+        )
+
+
+def warn_of_model_left_behind(model: keras.Model, device: devices.Device) -> None:
+    """For a policy that has moved to `device`, because its model is large."""
+    held = [as_tf(each).device for each in model.weights]
+    if held and all(map(devices.is_cpu, held)):
+        (name,) = devices.short_names([device.name])
+        warnings.warn(
+            f"The policy runs on {name}, but all of its model's weights are on the CPU, which is slow. Make the layers "
+            "inside make_model, or build them beforehand, or choose the policy's device with tf.device.",
+            stacklevel=3,
         )
 
 

@@ -158,6 +158,10 @@ class Learner:
 
     # From NumPy to NumPy.
 
+    def count_updates(self) -> int:
+        with self._compiler.device.scope():
+            return int(self.num_updates)
+
     def show(self, rows: Columns) -> None:
         if self.listener is not None:
             self.listener(rows)
@@ -209,7 +213,8 @@ class Learner:
 
     def use_averages(self) -> bool:
         """Gives the variables their optimizers' moving averages, as `Model.fit` does at its end; says if any had."""
-        return any([descent.use_averages() for descent in self.descents])  # noqa: C419  All of them must.
+        with self._compiler.device.scope():
+            return any([descent.use_averages() for descent in self.descents])  # noqa: C419  All of them must.
 
     def _run_on_rows(self, name: str, function: Callable[[Columns], Nest], rows: Columns) -> Nest:
         if not self.descents:

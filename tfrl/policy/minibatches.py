@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.data.sample_batch import STATE_COLUMNS
-from tfrl.graph import seeds
+from tfrl.graph import devices, seeds
 from tfrl.graph.compilation import Stage, shuffled_order, size_of
 from tfrl.nests import Columns, Nest
 from tfrl.policy.reports import UPDATES, Stats
@@ -73,7 +73,7 @@ class RowMinibatches:
 
     def gather(self, rows: Mapping[str, Nest], picked: tf.Tensor) -> Columns:
         columns = {name: column for name, column in rows.items() if name != "sequence_starts"}
-        return columns if self.is_whole else nests.map_leaves(lambda leaf: tf.gather(leaf, picked), columns)
+        return columns if self.is_whole else nests.map_leaves(lambda leaf: devices.gather(leaf, picked), columns)
 
 
 class SequenceMinibatches:
@@ -126,7 +126,7 @@ class SequenceMinibatches:
         steps = tf.range(self._length)[None]
         index = starts[:, None] + tf.minimum(steps, tf.maximum(lengths[:, None] - 1, 0))  # [S, length]
         columns = {name: each for name, each in rows.items() if name not in (*STATE_COLUMNS, "sequence_starts")}
-        batch = nests.map_leaves(lambda leaf: tf.gather(leaf, index), columns)
+        batch = nests.map_leaves(lambda leaf: devices.gather(leaf, index), columns)
         batch["state_in"] = [tf.gather(part, starts) for part in rows["state_in"]]
         batch["loss_mask"] = steps < lengths[:, None]
         return batch

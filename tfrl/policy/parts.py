@@ -1,8 +1,10 @@
 """`Parts`: makes the parts of a policy, and hands each what it uses. None of them knows the policy."""
 
+import contextlib
 import functools
+import math
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import keras
 import numpy as np
@@ -14,12 +16,13 @@ from tfrl.config import Config
 from tfrl.data.costs import IS_GREEDY
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError, is_saved
-from tfrl.graph import seeds
+from tfrl.graph import devices, seeds
 from tfrl.graph.compilation import Compiler, call_traced
 from tfrl.graph.replicas import Replicas
 from tfrl.graph.variables import LOSS_SCALE, Variables, as_tf
 from tfrl.models import layer_state
 from tfrl.models.layer_state import KerasSettings, LayerState
+from tfrl.models.layers import cudnn_layers
 from tfrl.models.recurrent import TARGET_STATE
 from tfrl.models.rl_module import values_of
 from tfrl.nests import Columns
@@ -59,7 +62,8 @@ class Parts:
         self.replicas = Replicas.in_scope()
         if self.replicas is not None:
             _check_distributable(name, config, hooks)
-        self.compiler = compiler = Compiler(config.compile)
+        self.device = variables.device
+        self.compiler = compiler = Compiler(config.compile, self.device)
         self._name, self.config, self._loss_fn = name, config, hooks.loss_fn
         self._settings, self.has_postprocess_fn = config.model, hooks.postprocess_fn is not None
         self.keras_settings, self.layer_state = KerasSettings.current(), LayerState()
@@ -102,10 +106,25 @@ class Parts:
         elif self._settings.get("use_lstm"):
             raise ConfigError(f"model.use_lstm is set, but the model of {self._name} is not recurrent.")
 
+    def suits_cpu(self) -> bool:
+        """Whether the policy stays on the CPU if no scope says otherwise."""
+        model, config = self.network.model, self.config
+        if cudnn_layers(model) or not all(devices.is_cpu(as_tf(each).device) for each in model.weights):
+            return False  # These use a GPU in any case.
+        rows = config.get("minibatch_size") or config.get("train_batch_size") or math.prod(config.fragment_shape)
+        # With nothing to train by gradients, as in a bandit, an update reads only a little of the model.
+        return devices.is_small([each.shape for each in model.weights], rows if model.trainable_weights else 0)
+
     def make_model(self) -> object:
         """Another model like the first: a target network, or one that must grow."""
-        with self.keras_settings.applied():
+        with self.as_when_made():
             return self._make_model()
+
+    @contextlib.contextmanager
+    def as_when_made(self) -> Iterator[None]:
+        """Inside, a model or a policy is made with this one's Keras settings, and on its device."""
+        with self.keras_settings.applied(), self.device.scope():
+            yield
 
     def add_objectives(self, objectives: object) -> None:
         """Pairs each loss with what `optimizer_fn` gave for it."""
@@ -165,7 +184,8 @@ class Parts:
     def draw_apart(self) -> None:
         """Makes this copy of a policy explore unlike any other. Which copy it is, is no part of its state."""
         key = np.array([secrets.randbits(31), 0])
-        self.actor.stream.assign(self.actor.stream.numpy() ^ key)
+        with self.device.scope():
+            self.actor.stream.assign(self.actor.stream.numpy() ^ key)
         self._copy_key ^= key
 
     def _keyed(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -24,11 +24,12 @@ from tfrl.export import writing
 from tfrl.export.guard import Guard
 from tfrl.export.signatures import Endpoint, Servable, action_endpoints
 from tfrl.graph import seeds
+from tfrl.graph.devices import Device
 from tfrl.graph.packing import JoinedAdam
 from tfrl.graph.variables import SCOPES, Variables
 from tfrl.models.actor_critic import ActorCritic
 from tfrl.models.distributions import ActionDistribution
-from tfrl.models.layers import portable_convolutions, tables_in
+from tfrl.models.layers import portable_layers, tables_in
 from tfrl.nests import Columns, Nest
 from tfrl.policy import config_warnings, saving
 from tfrl.policy.clock import Clock
@@ -82,19 +83,34 @@ class Policy(Generic[ConfigT]):
         self.action_space = action_space
         sizes.check_network(self.config, self.observation_space)
         self.runner_index = runner_index
-        self.__variables = Variables()
-        self.__clock = Clock(self.__variables.add)
-        self.__clock.is_owned = runner_index is not None
-        self.timestep = self.__clock.timestep  # Steps counted; schedules follow it.
         # By `episode_id`, or under None: running returns [N], from one `observe` to the next.
         self.__returns: dict[Hashable, np.ndarray] = {}
         self.__has_learned = self.__has_news = False
-        with seeds.seeded_layers(seeds.derive(self.config.drawn_seed, 2)):
-            self.__build()
+        if (better := self.__build(Device.in_scope())) is not None:
+            self.__build(better)
+            config_warnings.warn_of_model_left_behind(self.model, better)
 
-    def __build(self) -> None:
-        """Runs the hooks in their order. No loss runs, and no state moves."""
-        hooks, config, read = self._hooks, self.config, set[str]()
+    def __build(self, device: Device) -> Device | None:
+        """Runs the hooks in their order. No loss runs, and no state moves.
+
+        Only the model shows which device suits it. If that is another, this stops there, and gives that device.
+        """
+        read = set[str]()
+        with seeds.seeded_layers(seeds.derive(self.config.drawn_seed, 2)):
+            with device.scope():
+                self.__build_model(device, read)
+            if not self.parts.suits_cpu() and (usual := Device.by_default()) != device:
+                return usual
+            with device.scope():
+                self.__build_rest(read)
+        return None
+
+    def __build_model(self, device: Device, read: set[str]) -> None:
+        hooks, config = self._hooks, self.config
+        self.__variables = Variables(device)
+        self.__clock = Clock(self.__variables)
+        self.__clock.is_owned = self.runner_index is not None
+        self.timestep = self.__clock.timestep  # Steps counted; schedules follow it.
         run_hook(self, hooks.validate_spaces)
         self.codec = self._make_codec()
         shared = config, self.codec, self.__variables, self.__clock
@@ -103,6 +119,10 @@ class Policy(Generic[ConfigT]):
         with noting_reads(read):
             run_hook(self, hooks.before_init)
             parts.add_model(lambda: run_hook(self, hooks.make_model or _default_model))
+
+    def __build_rest(self, read: set[str]) -> None:
+        hooks, config, parts = self._hooks, self.config, self.parts
+        with noting_reads(read):
             add_normalizers(self.codec, config, parts.network.model, hooks, self.__variables)
             self.exploration = make_exploration(self, config.exploration_config)
             if (constraints := self.codec.constraints) is not None:
@@ -287,7 +307,8 @@ class Policy(Generic[ConfigT]):
         if self.__has_news:
             self.parts.ingestor.commit()
         elif self.__clock.counts_updates and not self.__has_learned:
-            config_warnings.warn_of_blank_statistics(self.codec)
+            with self.parts.device.scope():
+                config_warnings.warn_of_blank_statistics(self.codec)
         self.__has_learned, self.__has_news = True, False
         self.__clock.note_time()
 
@@ -342,7 +363,8 @@ class Policy(Generic[ConfigT]):
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         self.parts.write(weights, "shared")
-        self.__clock.advance(0)
+        with self.parts.device.scope():
+            self.__clock.advance(0)
 
     def get_state(self) -> dict[str, np.ndarray]:
         """Every variable: weights, targets, optimizers, normalisers, schedules and random state."""
@@ -379,7 +401,7 @@ class Policy(Generic[ConfigT]):
         greedy = functools.partial(self.compute_actions, explore=False)
         layout = self.codec, self.get_initial_state(), self._served_endpoints()
         checks = greedy, self.compute_log_likelihoods
-        with portable_convolutions(self.model):
+        with portable_layers(self.model):
             writing.write(Servable(*layout, self.parts.compiler, *checks, tables_in(self.model)), path, format)
 
     def _endpoints(self) -> dict[str, Endpoint]:

@@ -41,7 +41,8 @@ _Passes: TypeAlias = dict[str, Callable[[Nest], Columns]]
 def record(parts: Parts) -> dict[str, np.ndarray]:
     """Probes a policy, and changes nothing in it. The rows that rounding could tip become NaN."""
     rng, probes = np.random.default_rng(0), dict[str, np.ndarray]()
-    with contextlib.suppress(Exception):  # Whatever a user's spaces and model are, a probe never costs a checkpoint.
+    # Whatever a user's spaces and model are, a probe never costs a checkpoint.
+    with contextlib.suppress(Exception), parts.device.scope():
         inputs = {size: _inputs(parts, rng, largest) for size, largest in _LARGEST.items()}
         passes, found = (
             _passes(parts, inputs["small"]),
@@ -61,8 +62,11 @@ def record(parts: Parts) -> dict[str, np.ndarray]:
 
 def mismatch(parts: Parts, probes: Mapping[str, np.ndarray]) -> str | None:
     """How a policy differs from the one that gave `probes`, as the start of a sentence. None if it does not."""
-    if not probes:
-        return None
+    with parts.device.scope():
+        return _mismatch(parts, probes) if probes else None
+
+
+def _mismatch(parts: Parts, probes: Mapping[str, np.ndarray]) -> str | None:
     if not np.array_equal(probes["tables"], _digest(parts)):
         return "A lookup table in its model has other entries"
     is_coarse = probes["is_coarse"] or _is_coarse(parts)

@@ -36,7 +36,7 @@ class GymnasiumCollector(Collector):
             return False
         self._obs, self._seed = self.envs.reset(self._seed), None
         self._starts = np.ones(self.envs.num_envs, bool)
-        self._carry = nests.map_leaves(lambda leaf: leaf.numpy(), self._actor.initial_carry(self.envs.num_envs))
+        self._carry = self._actor.first_carry(self.envs.num_envs)
         self._tracker = EpisodeTracker(self.envs.num_envs)
         self._check_mask(None)
         return True
@@ -126,7 +126,7 @@ class GymnasiumCollector(Collector):
             raise
 
     def set_state(self, state: Json) -> None:
-        self.restart(env_seed(self.policy.config.drawn_seed, 0, int(self.policy.timestep)))
+        self.restart(env_seed(self.policy.config.drawn_seed, 0, self.policy.parts.clock.now()))
 
     def close(self) -> None:
         self.envs.close()

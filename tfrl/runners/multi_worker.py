@@ -72,6 +72,6 @@ class MultiWorkerCollector(Collector):
 
     def set_state(self, state: Json) -> None:
         policy = self._own.policy
-        seed = env_seed(policy.config.drawn_seed, self._workers.worker, int(policy.timestep))
+        seed = env_seed(policy.config.drawn_seed, self._workers.worker, policy.parts.clock.now())
         policy.parts.actor.stream.assign(seeds.new_stream(seed, 0))
         self.restart(seed)

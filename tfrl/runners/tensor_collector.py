@@ -51,8 +51,9 @@ class TensorCollector(Collector):
         if self.carry is not None:
             return False
         count, seed = self.envs.num_envs, np.array([self._rng.integers(2**31), 0], np.int32)
-        state, obs = self.envs.env.reset(count, tf.constant(seed))
-        carry = {"env": state, "policy": self._actor.initial_carry(count), "seed": seed}
+        with self._compiler.device.scope():
+            state, obs = self.envs.env.reset(count, tf.constant(seed))
+        carry = {"env": state, "policy": self._actor.first_carry(count), "seed": seed}
         self.carry = nests.map_leaves(np.asarray, carry) | {
             "obs": self._actor.codec.check_obs(nests.map_leaves(np.asarray, obs), "The environment's observation"),
             "age": np.zeros(count, np.int32),
@@ -134,7 +135,7 @@ class TensorCollector(Collector):
         return Rollout(dict(SampleBatch.concat(parts)) if keep_steps else {}, episodes, True)
 
     def set_state(self, state: Json) -> None:
-        self.restart(env_seed(self.policy.config.drawn_seed, 0, int(self.policy.timestep)))
+        self.restart(env_seed(self.policy.config.drawn_seed, 0, self.policy.parts.clock.now()))
 
     def call_envs(self, name: str, *args: object, **kwargs: object) -> list[object]:
         """One object stands for all the copies. Traces hold its attributes as constants, so a change needs new ones."""

@@ -34,7 +34,7 @@ class ValueChecks:
             if isinstance(leaf, gym_spaces.Box) and leaf.dtype is not None and leaf.dtype.kind == "f"
         ]
         # Bandits have neither field, and compute in float64.
-        config = policy.config
+        config, self._device = policy.config, policy.parts.device
         self._is_normalized = policy.codec.obs_normalizer is not None or "normalize_observations" not in config
         normalizer = policy.codec.obs_normalizer
         self._moments = {} if normalizer is None else normalizer.moments
@@ -78,6 +78,7 @@ class ValueChecks:
 
     def _usual_sizes(self, path: spaces.Path, sizes: np.ndarray, leaf: gym_spaces.Box) -> np.ndarray:
         """The size of each element of a leaf so far. Without statistics, its median among `sizes` [..., *shape]."""
-        if (moments := self._moments.get(path)) is not None and moments.count.numpy():
-            return np.abs(moments.mean.numpy()) + np.sqrt(moments.variance.numpy())
+        with self._device.scope():
+            if (moments := self._moments.get(path)) is not None and moments.count.numpy():
+                return np.abs(moments.mean.numpy()) + np.sqrt(moments.variance.numpy())
         return np.median(sizes.reshape(-1, *leaf.shape), 0)

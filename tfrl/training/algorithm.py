@@ -191,7 +191,7 @@ class Algorithm:
         self._check_open()
         # A copy's settings were judged with the original's.
         judged = contextlib.nullcontext() if copy_of is None else reopening(settings)
-        with judged, next(iter(self.policies.values())).parts.keras_settings.applied():
+        with judged, next(iter(self.policies.values())).parts.as_when_made():
             return self._trainers.add(policy_id, copy_of, bool(train), policy_mapping_fn, settings)
 
     # Training.
@@ -265,7 +265,8 @@ class Algorithm:
         target = self.config.total_steps if steps is None else self.env_steps + steps
         self._use_callbacks([callbacks] if isinstance(callbacks, Callback) else list(callbacks))
         self._stop_at = target
-        report = ProgressReport(type(self).__name__, self.env_steps, target) if progress else None
+        devices = [name for each in self.policies.values() for name in each.parts.variables.devices()]
+        report = ProgressReport(type(self).__name__, self.env_steps, target, devices) if progress else None
         try:
             idle = 0
             while self._may_go_on():
@@ -363,7 +364,7 @@ class Algorithm:
         checkpoint.write(path, self._trainers.manifest() | own, arrays)
 
     def _updates(self) -> list[tuple[int, int]]:
-        return [(int(each.parts.learner.num_updates), int(each.timestep)) for each in self.policies.values()]
+        return [(each.parts.learner.count_updates(), each.parts.clock.now()) for each in self.policies.values()]
 
     def export(self, path: PathLike, **options: object) -> None:
         """The same as `policy.export_model`, with its `options`.

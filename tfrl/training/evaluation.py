@@ -238,9 +238,9 @@ class MultiAgentEvaluator:
         with contextlib.ExitStack() as stack:
             for index, policy in enumerate(self._policies.values()):
                 if isinstance(policy, RandomPolicy):  # It draws from this seed, and afterwards as it would have.
-                    stream = policy.parts.actor.stream
-                    stack.callback(stream.assign, stream.numpy())
-                    stream.assign(seeds.new_stream(seed, index))
+                    variables, names = policy.parts.variables, ["acting_seeds"]
+                    stack.callback(variables.write, variables.read(names), names)
+                    variables.write({names[0]: seeds.new_stream(seed, index)}, names)
             return self._collector.play_episodes(count, mapping.lazily(), (), longest or math.inf, on_info).episodes
 
     def close(self) -> None:

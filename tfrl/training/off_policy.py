@@ -118,7 +118,7 @@ class ReplayTrainer(Trainer):
         return result["td_error"] if self.config.prioritized_replay else None
 
     def _log_totals(self, replay_size: int) -> None:
-        updates = int(self.policy.parts.learner.num_updates)
+        updates = self.policy.parts.learner.count_updates()
         self.metrics.aggregate([{"replay": {"size": replay_size}, "learners": {"num_updates_lifetime": updates}}])
         self._value_watch.check(in_user_rewards(self.policy.codec, self.metrics.peek("learners")), replay_size)
 

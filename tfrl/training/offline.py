@@ -146,12 +146,12 @@ class OfflineTrainer(Trainer):
             rows, count = self.source.next_run(done, max(int(left), 1))
         if not count:
             return
-        clock = int(self.policy.timestep)
+        clock = self.policy.parts.clock.now()
         try:
             with self.metrics.log_time(("timers", "learn")):
                 result = self.policy.learn_on_batch(rows, minibatch_size=config.train_batch_size, shuffle=False)
         except BaseException:  # An interrupt lands before the compiled call, or after all of it.
-            count = int(self.policy.timestep) - clock
+            count = self.policy.parts.clock.now() - clock
             raise
         finally:
             self.env_runner_group.log.add(count, ())

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import cast
 
@@ -175,13 +175,14 @@ def _losses(result: Results) -> str:
 class ProgressReport:
     """A line every few seconds: to the logger "tfrl" once that is set up, and until then on standard error.
 
-    There, a terminal gets a live bar instead.
+    There, a terminal gets a live bar instead. The first line names the `devices` that the run is on.
     """
 
     _SECONDS_BETWEEN_LINES = 5.0
 
-    def __init__(self, name: str, start: int, target: int) -> None:
+    def __init__(self, name: str, start: int, target: int, devices: Iterable[str] = ()) -> None:
         self._name, self._target = name, target
+        self._where = f"  on {names}" if (names := ", ".join(dict.fromkeys(devices))) else ""
         self._last_line = -math.inf
         self._waiting = ""
         self._bar: Progress | None = None
@@ -195,6 +196,7 @@ class ProgressReport:
             )
             self._bar = Progress(TextColumn(name), *columns, console=Console(stderr=True), refresh_per_second=2)
             self._task = self._bar.add_task("compiling", total=target, completed=start)
+            self._bar.console.print(name + self._where, markup=False, highlight=False)
             self._bar.start()
 
     def write(self, result: Results, step: int) -> None:
@@ -207,7 +209,7 @@ class ProgressReport:
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=status)
             return
-        self._waiting = f"{self._name}  {step:,}/{self._target:,} steps  {status}"
+        self._waiting = f"{self._name}  {step:,}/{self._target:,} steps  {status}{self._where}"
         if time.monotonic() - self._last_line >= self._SECONDS_BETWEEN_LINES:
             self._print()
 
@@ -217,7 +219,7 @@ class ProgressReport:
         else:
             with contextlib.suppress(OSError):  # A full disk, a closed pipe or a lost terminal must not end training.
                 print(self._waiting, file=sys.stderr, flush=True)
-        self._last_line, self._waiting = time.monotonic(), ""
+        self._last_line, self._waiting, self._where = time.monotonic(), "", ""
 
     def close(self) -> None:
         if self._bar is not None:

@@ -142,7 +142,7 @@ class Trainer:
         if self.run.workers is not None:
             return MultiWorkerCollector(self.policy, envs, self.run.workers)
         if not config.num_env_runners:
-            return local_collector(self.policy, envs, env_seed(config.drawn_seed, 0, int(self.policy.timestep)))
+            return local_collector(self.policy, envs, env_seed(config.drawn_seed, 0, self.policy.parts.clock.now()))
         from tfrl.runners.remote.collector import RayCollector  # Only now is Ray needed.
         from tfrl.runners.remote.streaming import StreamingCollector
         from tfrl.runners.remote.worker import EnvRecipe

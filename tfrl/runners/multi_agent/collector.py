@@ -258,7 +258,7 @@ class MultiAgentCollector(Collector):
         policy = self.policies[policy_id]
         actor, explore = policy.parts.actor, self._explore or isinstance(policy, RandomPolicy)
         if policy_id not in self._first_carries:
-            self._first_carries[policy_id] = nests.map_leaves(lambda leaf: leaf.numpy()[0], actor.initial_carry(1))
+            self._first_carries[policy_id] = nests.map_leaves(lambda leaf: leaf[0], actor.first_carry(1))
         acting = Acting(actor, explore, self.envs.num_envs, record.num_steps, self._first_carries[policy_id])
         return record.actings.setdefault(policy_id, acting)
 
