@@ -12,6 +12,7 @@ import json
 import os
 import platform
 import statistics
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -77,6 +78,21 @@ def versus_checkout(name: str, launcher: Launcher, args: argparse.Namespace) -> 
     yield name, row | _costs(runs["here"]) | _costs(runs["there"], "their_"), runs
 
 
+def versus_cpu(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
+    launcher.use_own_python("tfrl")  # It has CUDA's libraries, which a new environment would lack.
+    devices = {"device": args.device, "cpu": "cpu"}
+    runs: dict[str, Runs] = {label: [] for label in devices}
+    for _ in range(args.rounds):
+        for label, device in devices.items():
+            runs[label].append(launcher.run("tfrl", _job(name, args) | {"device": device}))
+    row = {
+        "ran_on": " ".join(runs["device"][0]["devices"]),
+        "by_default": "CPU" if runs["cpu"][0]["suits_cpu"] else "GPU",
+    }
+    ratio = {"ratio": statistics.median(_ratios(runs["device"], runs["cpu"]))}
+    yield name, row | ratio | _costs(runs["device"]) | _costs(runs["cpu"], "cpu_"), runs
+
+
 def scaling(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
     settings = WORKLOADS[name].settings
     fields = ["replay_capacity"] if "replay_capacity" in settings else ["num_envs", "rollout_fragment_length"]
@@ -116,6 +132,7 @@ EXPERIMENTS: dict[str, tuple[Experiment, list[str]]] = {
     "peers": (versus_peers, list(WORKLOADS)),
     "modes": (compile_modes, list(WORKLOADS)),
     "against": (versus_checkout, list(DEFAULTS)),
+    "device": (versus_cpu, ["ppo-4-epochs", "ppo-lstm", "ppo-tensor-wide", "sac-small", "sac", "ppo-breakout"]),
     "scale": (scaling, ["ppo-tensor", "ppo-4-epochs", "dqn"]),
     "solve": (time_to_solve, ["CartPole-v1"]),
 }
@@ -180,16 +197,19 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS | DEFAULTS)}")
-    add("--rounds", type=int, default=3, help="runs of each contestant (default: %(default)s)")
+    add("--rounds", type=int, help="runs of each contestant (default: 3, and with --device 1)")
     add("--seconds", type=float, default=3, help="length of each timing (default: %(default)s)")
     add("--timeout", type=float, default=180, help="seconds allowed for one process (default: %(default)s)")
     add("--peers", type=Path, default=HERE.parent / ".peers", help="folder of the libraries' environments")
     add("--results", type=Path, default=HERE / "results" / "speed.json", help="file to merge results into")
     add("--modes", action="store_true", help=f"instead, time tfrl alone with compile={'/'.join(MODES)}")
     add("--against", type=Path, metavar="DIR", help="instead, time tfrl beside another checkout; nothing is saved")
+    add("--device", metavar="NAME", help="instead, time tfrl on this device, such as gpu, beside itself on the CPU")
     add("--scale", action="store_true", help="instead, time tfrl alone at 1x and 10x the sizes")
     add("--solve", action="store_true", help="instead, time from process start to a solved CartPole")
     args = parser.parse_args()
+    if args.rounds is None:
+        args.rounds = 1 if args.device else 3
     if unknown := [
         name for name in args.workloads if name not in (WORKLOADS | DEFAULTS if args.against else WORKLOADS)
     ]:
@@ -198,13 +218,26 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--rounds, --seconds and --timeout must be positive")
     if args.solve and args.workloads:
         parser.error("--solve runs the CartPole preset, and takes no workload")
+    if args.device and (fault := _fault_of(args.device)):
+        parser.error(fault)
     return args
+
+
+def _fault_of(device: str) -> str | None:
+    """Why tfrl cannot run there. Another process asks, so that this one holds none of a GPU's memory."""
+    code = "import sys; from tfrl import backend; backend.device_scope(sys.argv[1])"
+    done = subprocess.run([sys.executable, "-c", code, device], capture_output=True, text=True)
+    return (
+        done.stderr.strip().rpartition("\n")[2].removeprefix("tfrl.errors.ConfigError: ") if done.returncode else None
+    )
 
 
 def main() -> int:
     args = _parse_arguments()
     launcher, failed = Launcher(args.peers, args.timeout), False
-    for title in [flag for flag in ("modes", "against", "scale", "solve") if getattr(args, flag)] or ["peers"]:
+    for title in [flag for flag in ("modes", "against", "device", "scale", "solve") if getattr(args, flag)] or [
+        "peers"
+    ]:
         experiment, defaults = EXPERIMENTS[title]
         rows = {}
         for name in args.workloads or defaults:

@@ -22,10 +22,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Devices and the level of the log are fixed when TensorFlow starts."""
+    """Devices are fixed when TensorFlow starts."""
     if (kind := config.getoption("--device")) is None:
         return
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "0"  # The log says where each op ran.
     import tensorflow as tf
 
     if kind == "virtual":

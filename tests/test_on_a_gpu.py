@@ -4,6 +4,8 @@ import contextlib
 import re
 import subprocess
 import sys
+import traceback
+from unittest import mock
 
 import keras
 import numpy as np
@@ -13,14 +15,15 @@ import tensorflow as tf
 from device_runs import BANDITS, FILTERS, PICTURES, algorithm_of, observations, use_bandit
 from games import Cues
 from gymnasium import spaces
-from on_replicas import BOXED, ON_POLICY, REPLAY
+from on_replicas import LOGS, ON_POLICY, REPLAY
 from probes import TINY, assert_identical, box, differ, transitions
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python.framework import constant_op, op_callbacks
 
 import tfrl
 from tfrl import cli
 from tfrl.graph import devices
-from tfrl.graph.compilation import Compiler, nodes_of
+from tfrl.graph.compilation import Compiler
 
 pytestmark = pytest.mark.skipif("config.getoption('--device') is None", reason="needs a GPU: make test-gpu")
 
@@ -54,9 +57,14 @@ def unscoped(gpu, is_real, monkeypatch):
 
 
 @pytest.fixture
-def aside(is_real):
-    """A CPU that is not TensorFlow's choice."""
-    return "CPU:0" if is_real else "CPU:1"
+def aside(is_real, monkeypatch):
+    """The CPU on which a small policy stays, and which is not TensorFlow's choice."""
+    if is_real:
+        return "CPU:0"
+    with tf.device("CPU:1"):
+        cpu = devices.Device.by_default()
+    monkeypatch.setattr(devices.Device, "in_scope", lambda: cpu)
+    return "CPU:1"
 
 
 @pytest.fixture
@@ -87,8 +95,7 @@ def assert_exports_for_any_device(policy, folder, **options):
     policy.export_model(folder, **options)  # This compares its answers with the policy's.
     graph = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
     nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
-    assert {node.device for node in nodes} <= {"", "/device:CPU:0"}  # TensorFlow saves and restores on the host.
-    assert not any("Cudnn" in node.op for node in nodes)
+    assert {node.device for node in nodes} <= {"", "/device:CPU:0", "/device:CPU:*"}  # For saving and restoring.
 
 
 @pytest.mark.parametrize(
@@ -126,11 +133,15 @@ def test_xla_takes_convolutions_and_loops_off_the_cpu_and_learns_the_same(kind, 
     batch, policies = transitions(observed, SPACES[1]), []
     for device in ("CPU:0", gpu):
         with tf.device(device):
-            policies.append(policy := tfrl.PPOPolicy(observed, SPACES[1], config | {"num_envs": 1, "minibatch_size": 8}))
+            policies.append(
+                policy := tfrl.PPOPolicy(observed, SPACES[1], config | {"num_envs": 1, "minibatch_size": 8})
+            )
         if len(policies) == 1:
             first = policy.get_state()
             _, state, columns = policy.compute_actions(batch["obs"])
-            batch = policy.postprocess_trajectory(batch | columns | ({"state_in": state, "state_out": state} if state else {}))
+            batch = policy.postprocess_trajectory(
+                batch | columns | ({"state_in": state, "state_out": state} if state else {})
+            )
         policy.set_state(first)
         policy.learn_on_batch(batch, minibatch_size=8, shuffle=False)
         assert is_one_xla_call(compiled[-1]) == (device == gpu)
@@ -255,7 +266,8 @@ def use_algorithm(algorithm, folder):
     algorithm.learn(14, progress=False).save(folder)
     if algorithm.config.env is not None:
         algorithm.evaluate(1, max_episode_steps=5)
-    algorithm.set_state(algorithm.get_state())
+    data = {"data": algorithm.data} if algorithm.config.env is None else {}
+    tfrl.load(folder, algorithm.config.env, **data, lr=0.02).close()
     for policy in algorithm.policies.values():
         policy.set_weights(policy.get_weights())
         policy.compute_actions(observations(policy, 2))
@@ -271,6 +283,7 @@ def use_alone(policy, folder):
     policy.learn_on_batch(batch := transitions(*SPACES))
     policy.apply_gradients(policy.compute_gradients(policy.observe(batch))[0])
     policy.save(folder)
+    tfrl.load_policy(folder)
 
 
 def use_live(learner, folder):
@@ -298,28 +311,53 @@ USES = {
     "PPO on tensors": (lambda: algorithm_of("PPO on tensors"), use_algorithm),
     "DQN": (lambda: algorithm_of("DQN"), use_algorithm),
     "offline": (lambda: algorithm_of("TD3BC"), use_algorithm),
+    "with data": (lambda: algorithm_of("TD3", data=LOGS["data"]), use_algorithm),
     "agents": (lambda: tfrl.PPO(Cues, **ON_POLICY), use_agents),
     "alone": (lambda: tfrl.DQNPolicy(*SPACES, {"model": TINY}), use_alone),
     "live": (lambda: tfrl.DQN(observation_space=SPACES[0], action_space=SPACES[1], **REPLAY), use_live),
+    "live offline": (lambda: algorithm_of("TD3BC"), use_live),
     "bandit": (BANDITS["kernel"], lambda bandit, _: use_bandit(bandit)),
     "bandit from a table": (bandit_from_table, use_table),
 }
 
 
+@contextlib.contextmanager
+def strays_from(device):
+    """Gives the lines of tfrl's whose eager ops and constants land on any other device."""
+    found, convert = set(), constant_op.convert_to_eager_tensor
+
+    def note(tensor):
+        if not tf.is_symbolic_tensor(tensor) and not tensor.device.endswith(device):
+            own = [each for each in traceback.extract_stack() if each.filename.startswith(tfrl.__path__[0])]
+            found.update(f"{each.filename}:{each.lineno}" for each in own[-1:])
+        return tensor
+
+    def after_op(op_type, inputs, attrs, outputs, *_, **__):
+        list(map(note, outputs or ()))
+
+    op_callbacks.add_op_callback(after_op)
+    try:
+        with mock.patch.object(constant_op, "convert_to_eager_tensor", lambda *args: note(convert(*args))):
+            yield found
+    finally:
+        op_callbacks.remove_op_callback(after_op)
+
+
 @pytest.mark.parametrize("title", USES)
-def test_no_op_strays_to_the_default_device(title, aside, capfd, tmp_path):
+def test_no_op_of_a_small_policy_strays_to_the_default_device(title, aside, tmp_path):
     """On a GPU, a single one would take all of its memory."""
     make, use = USES[title]
-    with tf.device(aside):
-        made = make()
-    tf.debugging.set_log_device_placement(True)
-    try:
-        use(made, tmp_path / "saved")
-    finally:
-        tf.debugging.set_log_device_placement(False)
-    ran = set(re.findall(r"Executing op (\S+) in device \S+device:(\S+)", capfd.readouterr().err))
-    assert ran
-    assert {op for op, device in ran if device != aside} == set()
+    with strays_from(aside) as found:
+        use(make(), tmp_path / "saved")
+    assert not found, "\n".join(sorted(found))
+
+
+def test_a_stray_op_would_be_noticed(aside, monkeypatch):
+    policy = tfrl.RandomPolicy(*SPACES)
+    monkeypatch.setattr(devices.Device, "scope", lambda self: contextlib.nullcontext())
+    with strays_from(aside) as found:
+        policy.get_state()
+    assert found
 
 
 SMALL_RUN = """

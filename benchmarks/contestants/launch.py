@@ -60,17 +60,22 @@ class Launcher:
     timeout: float
     _pythons: dict[str, Path] = field(default_factory=dict)
 
+    def use_own_python(self, contestant: str) -> None:
+        """Installs nothing for it, and runs it in this process's environment."""
+        self._pythons[contestant] = Path(sys.executable)
+
     def run(self, contestant: str, job: dict[str, Any]) -> dict[str, Any]:
         """One job in one process. The result is what the contestant passed to `stopwatch.report`."""
         if contestant not in self._pythons:
             self._pythons[contestant] = self._install(contestant)
         command = [str(self._pythons[contestant]), "-m", f"contestants.run_{contestant}"]
+        # A GPU that only some of the libraries can use would decide the comparison.
+        hidden = {} if "device" in job else {"CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu"}
         try:
             process = subprocess.run(
                 [*command, json.dumps({**job, "launched": time.time()})],
                 cwd=Path(__file__).parents[1],
-                # A GPU that only some of the libraries can use would decide the comparison.
-                env={**os.environ, "CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu", **job.get("switches", {})},
+                env={**os.environ, **hidden, **job.get("switches", {})},
                 capture_output=True,
                 text=True,
                 timeout=self.timeout,

@@ -1,9 +1,11 @@
 """tfrl, through its public interface."""
 
+import contextlib
 import math
 from typing import Any
 
 import tfrl
+from tfrl import backend
 
 from . import stopwatch
 
@@ -28,12 +30,23 @@ def _settings(config: Any) -> dict[str, Any]:
     return {name: config[name] for name in _PPO_FIELDS.split()} | {"model": model}
 
 
+def _placement(policy: Any) -> dict[str, Any]:
+    """Where it ran, and what the rule for small policies makes of it."""
+    import tensorflow as tf
+
+    gpus = [tf.config.experimental.get_device_details(each) for each in tf.config.get_visible_devices("GPU")]
+    return {
+        "devices": policy.parts.variables.devices(),
+        "gpus": [each.get("device_name") for each in gpus],
+        "suits_cpu": policy.parts.suits_cpu(),
+    }
+
+
 def main() -> None:
     job = stopwatch.read_job()
     if job.get("as_command"):
-        from tfrl import backend
-
         backend.load_tensorflow()
+    scope = backend.device_scope(job["device"]) if "device" in job else contextlib.nullcontext()
     kind = getattr(tfrl, job["algorithm"])
     if job["task"] == "solve":
         algorithm = kind.from_preset("CartPole-v1", env=job["env"], seed=job["seed"])
@@ -41,7 +54,8 @@ def main() -> None:
         fields = kind.get_default_config().options  # An older checkout lacks some.
         equal = _AS_THE_PEERS | _AS_THEIR[job["algorithm"]] if job["peers"] else {}
         settings = {name: each for name, each in equal.items() if name in fields} | job["settings"]
-        algorithm = kind(job["env"], seed=job["seed"], **settings)
+        with scope:
+            algorithm = kind(job["env"], seed=job["seed"], **settings)
 
     def learn(steps: int) -> int:
         algorithm.learn(steps, progress=False)
@@ -57,6 +71,8 @@ def main() -> None:
         else:
             result = stopwatch.time_learning(job, learn)
         result["parameters"] = sum(math.prod(v.shape) for v in algorithm.policy.model.trainable_variables)
+        if "device" in job:
+            result |= _placement(algorithm.policy)
     stopwatch.report(result, ["tfrl", "tensorflow", "keras", "gymnasium"])
 
 

@@ -42,6 +42,7 @@ def test_help_needs_no_tensorflow():
         ("train ppo CartPole-v1 --use-lstm", "Did you mean --model.use-lstm"),
         ("train ppo CartPole-v1 --model.use-lstn", "Did you mean 'use_lstm'"),
         ("train ppo CartPole-v1 --num-gpus 1", "CUDA_VISIBLE_DEVICES"),
+        ("train ppo CartPole-v1 --device gpu:99", "--device is gpu:99, but TensorFlow sees only CPU:0"),
         ("train ppo CartPole-v1 --gamma 2", "at most 1"),
         ("train ppo CartPole-v1 --lr fast", "lr must be a finite number"),
         ("train ppo CartPole-v1 --lr", "--lr needs a value"),

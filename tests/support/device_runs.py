@@ -6,8 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
-from on_replicas import BOXED, DISCRETE, LOGS, ON_POLICY, REPLAY
-from on_replicas import RUNS as REPLICATED
+from on_replicas import BOXED, DISCRETE, LOGS, ON_POLICY, REPLAY, RUNS as REPLICATED
 from probes import TINY, TINY_LSTM, AnySpaces, box, samples, transitions
 
 import tfrl

@@ -69,7 +69,8 @@ class GrowingSource:
         return self._mixed(done, count), count
 
     def _as_logged(self, rows: Columns) -> Columns:
-        encoded = self._policy.codec.encode_actions(nests.map_leaves(tf.constant, rows["new_actions"]))
+        with self._policy.parts.device.scope():
+            encoded = self._policy.codec.encode_actions(nests.map_leaves(tf.constant, rows["new_actions"]))
         rows["new_actions"] = nests.map_leaves(np.asarray, encoded)
         return {name: rows[name] for name in self._columns}
 

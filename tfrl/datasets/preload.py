@@ -56,7 +56,8 @@ class Preload:
             return
         policy, config, count = self._policy, self._policy.config, 0
         costs = config.constraints or ()
-        preprocessing.fit_normalizers(policy.codec, self._data.pieces(costs=costs), config.clip_rewards)
+        with policy.parts.device.scope():
+            preprocessing.fit_normalizers(policy.codec, self._data.pieces(costs=costs), config.clip_rewards)
         for steps in self._data.pieces(costs=costs):
             if self._in_order and not count:
                 preprocessing.refuse_breaks(steps, "An LSTM" if policy.is_recurrent else "hindsight")

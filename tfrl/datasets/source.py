@@ -52,7 +52,8 @@ class DataSource:
     def __init__(self, policy: Policy, data: Dataset, config: Config) -> None:
         self._policy, self._config, self._batch_size = policy, config, config["train_batch_size"]
         self._bootstraps = "n_step" in config
-        preprocessing.fit_normalizers(policy.codec, data.pieces(), config.get("clip_rewards"))
+        with policy.parts.device.scope():
+            preprocessing.fit_normalizers(policy.codec, data.pieces(), config.get("clip_rewards"))
         seed, capacity = seeds.derive(config.drawn_seed, 4), config["replay_capacity"]
         if capacity is not None and not data.is_streamed:
             warn_idle("replay_capacity", "the data is in memory, and all of it is drawn from")
@@ -81,7 +82,8 @@ class DataSource:
         steps = preprocessing.postprocessed(self._policy, steps)
         if not self._bootstraps:
             return steps
-        encoded = self._policy.codec.encode_actions(nests.map_leaves(tf.constant, steps.columns["actions"]))
+        with self._policy.parts.device.scope():
+            encoded = self._policy.codec.encode_actions(nests.map_leaves(tf.constant, steps.columns["actions"]))
         return steps.with_columns({"new_actions": nests.map_leaves(np.asarray, encoded)})  # `_gather` shifts them.
 
     def _gather(self, steps: LoggedSteps, index: np.ndarray) -> Columns:

@@ -1,6 +1,5 @@
 """Runs tensor functions eagerly, as a graph or under XLA, and chooses among those."""
 
-import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -132,7 +131,9 @@ class Compiler:
             with self.device.scope():
                 return _arrays(function(*nests.map_leaves(tf.convert_to_tensor, args)))
         flat = nests.flatten(args)
-        if self.mode == "xla" or (self.mode == "auto" and free_axes == 1 and self.device.is_cpu and _is_one_image(flat)):
+        if self.mode == "xla" or (
+            self.mode == "auto" and free_axes == 1 and self.device.is_cpu and _is_one_image(flat)
+        ):
             free_axes = 0
         key = (key, free_axes, *[(leaf.shape[free_axes:], leaf.dtype) for leaf in flat])
         compiled = self._functions.get(key)
@@ -220,8 +221,7 @@ class Compiler:
         xla_token, flow_token = tracing_for_xla.set(is_for_xla), _use_autograph.set(self._autograph)
         gpu_token = tracing_for_gpu.set(not self.device.is_cpu)
         try:
-            # A trace evaluates some constants eagerly. Inside another trace, a scope would be written into the graph.
-            with self.device.scope() if tf.executing_eagerly() else contextlib.nullcontext():
+            with self.device.scope():  # A trace evaluates some constants eagerly.
                 return tf.function(function, autograph=False, jit_compile=jit or None).get_concrete_function(*specs)
         except tf.errors.OperatorNotAllowedInGraphError:
             if self._autograph:

@@ -59,7 +59,8 @@ class Device:
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
         """Inside, ops run here. Outside, even reading a variable would run on a GPU, and take all of its memory."""
-        return tf.device(self.name) if self.needs_scope else contextlib.nullcontext()
+        # A trace runs where it is called, so no device is written into it.
+        return tf.device(self.name) if self.needs_scope and tf.executing_eagerly() else contextlib.nullcontext()
 
 
 def is_cpu(name: str) -> bool:

@@ -60,6 +60,7 @@ class Clock:
 
     def advance(self, steps: tf.Tensor | int) -> None:
         """Counts steps, and moves every schedule on. A tensor function."""
-        timestep = self.timestep.assign_add(tf.cast(steps, tf.int64))
-        for variable, schedule in self.schedules:
-            variable.assign(tf.cast(schedules.value_at(schedule, timestep), variable.dtype))
+        with self._device.scope():
+            timestep = self.timestep.assign_add(tf.cast(steps, tf.int64))
+            for variable, schedule in self.schedules:
+                variable.assign(tf.cast(schedules.value_at(schedule, timestep), variable.dtype))

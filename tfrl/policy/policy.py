@@ -363,8 +363,7 @@ class Policy(Generic[ConfigT]):
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         self.parts.write(weights, "shared")
-        with self.parts.device.scope():
-            self.__clock.advance(0)
+        self.__clock.advance(0)
 
     def get_state(self) -> dict[str, np.ndarray]:
         """Every variable: weights, targets, optimizers, normalisers, schedules and random state."""

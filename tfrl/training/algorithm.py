@@ -211,7 +211,8 @@ class Algorithm:
         while self._may_go_on() and self._is_too_short(self.env_steps - before, start):
             self._step()
         for trainer in self.trainers.values():
-            trainer.end_iteration()
+            with trainer.policy.parts.device.scope():
+                trainer.end_iteration()
         result = self._report(time.perf_counter() - start, self.env_steps - before)
         every = self.config.checkpoint_every
         if every and self._log_folder is not None and self.env_steps // every > before // every:
