@@ -28,13 +28,13 @@ _RANDOM_CONFIG = {"exploration_config": {"random_timesteps": 2**40}, "model": {"
 @contextlib.contextmanager
 def acting_seeded(policy: Policy, seed: int) -> Iterator[None]:
     """Makes the exploration of `policy` draw from `seed`. Afterwards its own random stream goes on where it was."""
-    stream = policy.parts.actor.stream
-    before = stream.read_value()
-    stream.assign(seeds.new_stream(seed, 5))
+    variables, names = policy.parts.variables, ["acting_seeds"]
+    before = variables.read(names)
+    variables.write({names[0]: seeds.new_stream(seed, 5)}, names)
     try:
         yield
     finally:
-        stream.assign(before)
+        variables.write(before, names)
 
 
 def check_policy(policy: object) -> None:
