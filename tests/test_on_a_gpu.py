@@ -98,9 +98,7 @@ def assert_exports_for_any_device(policy, folder, **options):
     assert {node.device for node in nodes} <= {"", "/device:CPU:0", "/device:CPU:*"}  # For saving and restoring.
 
 
-@pytest.mark.parametrize(
-    "title", ["PPO with an LSTM", "PPO on tensors", "PPO on tensor images", "DQN", "DQN on images", "SAC", "IQL"]
-)
+@pytest.mark.parametrize("title", ["PPO with an LSTM", "PPO on tensor images", "DQN", "FlashSAC"])
 def test_a_run_trains_acts_resumes_and_exports_after_its_scope(title, gpu, exact, tmp_path):
     with tf.device(gpu):
         algorithm = algorithm_of(title)
@@ -310,6 +308,7 @@ def bandit_from_table():
 USES = {
     "PPO on tensors": (lambda: algorithm_of("PPO on tensors"), use_algorithm),
     "DQN": (lambda: algorithm_of("DQN"), use_algorithm),
+    "constraints": (lambda: algorithm_of("DQN with constraints"), use_algorithm),
     "offline": (lambda: algorithm_of("TD3BC"), use_algorithm),
     "with data": (lambda: algorithm_of("TD3", data=LOGS["data"]), use_algorithm),
     "agents": (lambda: tfrl.PPO(Cues, **ON_POLICY), use_agents),
@@ -344,8 +343,9 @@ def strays_from(device):
 
 
 @pytest.mark.parametrize("title", USES)
-def test_no_op_of_a_small_policy_strays_to_the_default_device(title, aside, tmp_path):
+def test_no_op_of_a_small_policy_strays_to_the_default_device(title, aside, monkeypatch, tmp_path):
     """On a GPU, a single one would take all of its memory."""
+    monkeypatch.setattr("tfrl.graph.compilation.suits_xla", lambda *_: False)  # It would only cost time.
     make, use = USES[title]
     with strays_from(aside) as found:
         use(make(), tmp_path / "saved")

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 from on_replicas import BOXED, DISCRETE, LOGS, ON_POLICY, REPLAY, RUNS as REPLICATED
-from probes import TINY, TINY_LSTM, AnySpaces, box, samples, transitions
+from probes import TINY, TINY_LSTM, AnySpaces, Counter, box, samples, transitions
 
 import tfrl
 from tfrl.codec.samples import sample_observations
@@ -50,6 +50,9 @@ RUNS = REPLICATED | {
     "DDPG": ("DDPG", BOXED, REPLAY),
     "SAC": ("SAC", BOXED, REPLAY),
     "SAC on discrete actions": ("SAC", DISCRETE, REPLAY),
+    "FlashSAC": ("FlashSAC", BOXED, REPLAY),
+    "PPO with constraints": ("PPO", Counter, ON_POLICY | {"constraints": {"step": 1.5}}),
+    "DQN with constraints": ("DQN", Counter, REPLAY | {"constraints": {"step": 1.5}}),
     "BC": ("BC", None, {name: each for name, each in LOGS.items() if name != "n_step"}),
     "CQL": ("CQL", None, LOGS | {"data": tfrl.Dataset(transitions(*CHOICES, 40), *CHOICES)}),
     "IQL": ("IQL", None, LOGS),
