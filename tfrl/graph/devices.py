@@ -80,7 +80,8 @@ def movable(dtype: tf.DType) -> tf.DType:
 
 def gather(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     """`tf.gather` for a column of any dtype, such as images, which then need not go back to the host for it."""
-    if (dtype := movable(values.dtype)) == values.dtype:
+    dtype = movable(values.dtype)
+    if dtype == values.dtype:
         return tf.gather(values, indices)
     return tf.cast(tf.gather(tf.cast(values, dtype), indices), values.dtype)
 
