@@ -17,7 +17,7 @@ import tfrl
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results" / "constraints.json"
-STEPS = {"SAC": 40_000, "PPO": 200_000, "TD3": 40_000, "DQN": 100_000, "FlashSAC": 15_000}
+STEPS = {"SAC": 40_000, "PPO": 200_000, "TD3": 40_000, "DQN": 100_000}
 BINDING, SLACK, IMPOSSIBLE = {"lost": 16.0}, {"lost": 500.0}, {"lost": -1.0}
 RUNS = [(name, BINDING) for name in STEPS] + [("PPO", limits) for limits in (None, SLACK, IMPOSSIBLE)]
 

@@ -65,7 +65,7 @@ def test_hindsight_changes_goals_and_sums_the_real_costs():
 
 def control(cost_at, limits, lags=20, unit=1.0, shift=0.0):
     """The weights [lags x 8, K] that the rule gives a policy whose mean costs follow them with a delay."""
-    rule, rng = PidRule(np.array(limits) * unit + shift, Pace(1.0, 0, 0.5), Variables().add), np.random.default_rng(0)
+    rule, rng = PidRule(np.array(limits) * unit + shift, Pace(1.0, 0, True), Variables().add), np.random.default_rng(0)
     observe, followed, found = tf.function(rule.observe), np.zeros(len(limits)), []
     for _ in range(lags * 8):
         followed += 0.2 * (rule.weights.numpy() - followed)
@@ -301,9 +301,9 @@ def throttled(name, steps, **limits):
 @pytest.mark.filterwarnings("error:The constraint")
 @pytest.mark.parametrize(("name", "steps"), [("PPO", 300_000), ("TD3", 50_000)])
 def test_two_limits_in_odd_units_bind_the_greedy_policy_beside_a_slack_one(name, steps):
-    algorithm = throttled(name, steps, wear=0.5e-4, fuel=0.7e4, noise=9.0)
+    algorithm = throttled(name, steps, wear=0.8e-4, fuel=0.4e4, noise=9.0)
     means = algorithm.evaluate(1).info_means
-    assert 0.85 < means["wear"] / 0.5e-4 < 1.02 and 0.85 < means["fuel"] / 0.7e4 < 1.02
+    assert 0.85 < means["wear"] / 0.8e-4 < 1.02 and 0.85 < means["fuel"] / 0.4e4 < 1.02
     assert algorithm.metrics.peek(("constraints", "noise", "multiplier")) == 0
 
 

@@ -16,15 +16,30 @@ from tfrl.nests import Nest
 
 # The rule's unit of time is about as long as a policy takes to follow a new multiplier.
 _UPDATES_IN_A_LAG, _MOST_STEPS_IN_A_LAG = 2000, 20_000
-_PROPORTIONAL, _INTEGRAL, _DERIVATIVE = 2.5, 0.5, 0.3
 _QUICK, _SLOW, _SLOWEST = 0.25, 1.0, 4.0  # Lags, over which the means of the cost and of its swings are taken.
-_LARGEST_ERROR = 2.0
-_MARGIN, _LARGEST_MARGIN = 1.5, 0.3
+_LARGEST_ERROR, _LARGEST_HASTE = 2.0, 5.0
+_MARGIN = 1.5  # Swings.
 # A weight is a multiplier in units of the rewards' spread over the cost's. The right one may be 0.02 or 2, so the rule
 # moves its logarithm: a weight is _SMALL_WEIGHT x (exp(output) - 1).
 _SMALL_WEIGHT, _LARGEST_WEIGHT = 0.02, 20.0
+_LAGS_TO_MEET_A_LIMIT = 4.0
 _IDLE_SHARE = 1 / 16  # Of the steps, which stay greedy while every limit is slack.
 _LARGEST_OUTPUT = math.log1p(_LARGEST_WEIGHT / _SMALL_WEIGHT)
+
+
+class Gains(NamedTuple):
+    """Those of the rule, how far below a limit it may aim, and the share of the steps that are greedy if one binds."""
+
+    proportional: float
+    integral: float  # For each lag.
+    derivative: float
+    largest_margin: float
+    greedy_share: float
+
+
+# With replay a policy follows its multiplier at once, noise and all. Without it a policy only drifts that way, which
+# calls for a rule that is mostly proportional; it wavers more; and it learns nothing from a greedy step.
+_WITH_REPLAY, _ON_POLICY = Gains(0.3, 0.6, 0.3, 0.15, 0.5), Gains(2.0, 0.35, 0.3, 0.25, 0.25)
 
 
 class Pace(NamedTuple):
@@ -32,7 +47,7 @@ class Pace(NamedTuple):
 
     updates_per_step: float
     first_step: int  # Before it nothing is learned, so the greedy policy is not worth measuring.
-    greedy_share: float  # Of the steps, while a limit binds.
+    replays: bool
 
 
 class PidRule:
@@ -45,22 +60,29 @@ class PidRule:
     def __init__(self, limits: np.ndarray, pace: Pace, add_variable: AddVariable) -> None:
         self._limits, self._pace, zeros = limits, pace, np.zeros(len(limits))
         self._lags_per_step = max(pace.updates_per_step / _UPDATES_IN_A_LAG, 1 / _MOST_STEPS_IN_A_LAG)
+        self._gains = _WITH_REPLAY if pace.replays else _ON_POLICY
         self.weights = add_variable("weights", zeros, "shared")
         self.greedy_share = add_variable(
-            "greedy_share", np.float32(pace.greedy_share * (not pace.first_step)), "shared"
+            "greedy_share", np.float32(self._gains.greedy_share * (not pace.first_step)), "shared"
         )
         self.means = add_variable("means", np.stack([zeros, zeros]), "learner")  # Of the greedy costs: quick, and slow.
         self.counts = add_variable(
             "counts", np.zeros((2, 1)), "learner"
         )  # The greedy steps behind those, as they fade.
-        self.lags_over = add_variable("lags_over", zeros, "learner")  # For how long each limit has been broken.
+        self._lags_over = add_variable("lags_over", zeros, "learner")  # For how long each limit has been broken.
+        self._lags_astray = add_variable("lags_astray", zeros, "learner")  # Signed: on one side of the aim.
         self._integral = add_variable("integral", zeros, "learner")
         self._swing = add_variable("swing", zeros, "learner")  # A mean square.
         self._lowest = add_variable("lowest", zeros + LARGEST_COST, "learner")
         self._moments = RunningMoments(add_variable, "moments", (len(limits),), "learner")
 
+    def are_out_of_reach(self) -> tf.Tensor:
+        """[K]: whether a limit has long been broken, and still is though its cost far outweighs the reward."""
+        return (self._lags_over >= _LAGS_TO_MEET_A_LIMIT) & (self.weights > _LARGEST_WEIGHT / 2)
+
     def observe(self, costs: tf.Tensor, is_real: tf.Tensor, is_greedy: tf.Tensor, timestep: tf.Tensor) -> None:
         """Takes steps [B] and their costs [B, K], in float64."""
+        gains = self._gains
         self._moments.update(costs, is_real)
         self._lowest.assign(tf.minimum(self._lowest, tf.reduce_min(tf.where(is_real[:, None], costs, self._lowest), 0)))
         # A large sample is still only one look at one policy.
@@ -76,19 +98,25 @@ class PidRule:
         unit = tf.maximum(tf.clip_by_value(self._limits - self._lowest, spread / 20, spread), np.finfo(np.float32).tiny)
         quick, slow = (tf.clip_by_value(each / unit, -_LARGEST_ERROR, _LARGEST_ERROR) for each in (quick, slow))
         swing = self._swing.assign_add((tf.square(quick - slow) - self._swing) * (lags / _SLOWEST))
-        margin = tf.minimum(_MARGIN * tf.sqrt(swing), _LARGEST_MARGIN)
-        integral = self._integral + _INTEGRAL * lags * (quick + margin)
-        integral = self._integral.assign(tf.clip_by_value(integral, 0, _LARGEST_OUTPUT))
-        output = (
-            integral
-            + _PROPORTIONAL * (tf.minimum(quick, 1) + margin)
-            + _DERIVATIVE * tf.nn.relu(quick - slow) * tf.sign(integral)
+        margin = tf.minimum(_MARGIN * tf.sqrt(swing), gains.largest_margin)
+        # The longer an error keeps its sign, the faster it is integrated, as in Rprop: a weight may have far to go.
+        side = tf.sign(slow + margin)
+        astray = (
+            side
+            * (tf.nn.relu(side * self._lags_astray) + lags)
+            * tf.cast((side > 0) | (self._integral > 0), tf.float64)
         )
+        haste = tf.minimum(1 + tf.abs(self._lags_astray.assign(astray)), _LARGEST_HASTE)
+        error = tf.minimum(quick, 1) + margin  # It cannot be below -1, so it would take long to undo a larger one.
+        integral = self._integral + gains.integral * haste * lags * error
+        integral = self._integral.assign(tf.clip_by_value(integral, 0, _LARGEST_OUTPUT))
+        output = integral + gains.proportional * error
+        output += gains.derivative * tf.nn.relu(quick - slow) * tf.sign(integral)
         weights = self.weights.assign(_SMALL_WEIGHT * tf.math.expm1(tf.clip_by_value(output, 0, _LARGEST_OUTPUT)))
 
-        self.lags_over.assign(tf.where(slow > 0, self.lags_over + lags, np.float64(0)))
+        self._lags_over.assign(tf.where(slow > 0, self._lags_over + lags, np.float64(0)))
         is_slack = tf.reduce_all(tf.equal(weights, 0)) & (counts[1, 0] > 0)
-        share = tf.where(is_slack, _IDLE_SHARE, self._pace.greedy_share)
+        share = tf.where(is_slack, _IDLE_SHARE, gains.greedy_share)
         self.greedy_share.assign(tf.where(timestep < self._pace.first_step, 0.0, share))
 
 

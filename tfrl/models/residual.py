@@ -101,7 +101,8 @@ class ResidualBlock(keras.Layer):
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         for linear, norm in zip(self.linears, self.norms, strict=True):
             linear.build(input_shape)
-            norm.build(input_shape := (*input_shape[:-1], linear.units))
+            input_shape = linear.compute_output_shape(input_shape)
+            norm.build(input_shape)
 
     def call(self, features: tf.Tensor, training: bool = False) -> tf.Tensor:
         change = features

@@ -57,8 +57,7 @@ def add_normalizers(codec: Codec, config: Config, model: object, hooks: Hooks, v
     if codec.statistics and not codec.is_legacy:
         codec.has_experience = variables.add("has_experience", False, "learner")
     if limits := config.get("constraints"):
-        # An on-policy loss learns nothing from a greedy step, so it can spare fewer.
-        pace = Pace(float(config.updates_per_step), config.get("learning_starts", 0), 0.5 if config.replays else 0.25)
+        pace = Pace(float(config.updates_per_step), config.get("learning_starts", 0), config.replays)
         codec.constraints = Constraints(limits, codec.reward_normalizer, config.gamma, pace, variables.add)
 
 

@@ -27,7 +27,6 @@ _LARGEST_INPUT, _SMALLEST_INPUT = 100.0, 2e-3
 _SCALING_LAYERS = (keras.layers.Normalization, keras.layers.BatchNormalization, keras.layers.Rescaling)
 # Sound runs overshoot too, and a new network's values owe nothing to the rewards.
 _MARGIN, _SLACK = 2.0, 5.0
-_LAGS_TO_MEET_A_LIMIT = 5.0  # In the time of the rule that moves the multipliers.
 
 
 class _Streak:
@@ -175,11 +174,11 @@ class LimitWatch:
     def check(self, step: int) -> None:
         constraints, rule = self._constraints, self._constraints.rule
         means = rule.means.numpy()[1] if rule.counts.numpy().all() else np.full(len(constraints.limits), math.nan)
-        found = means.tolist(), constraints.multipliers().numpy().tolist(), rule.lags_over.numpy().tolist()
-        for (name, limit), mean, multiplier, lags in zip(constraints.limits.items(), *found, strict=True):
+        found = means.tolist(), constraints.multipliers().numpy().tolist(), rule.are_out_of_reach().numpy()
+        for (name, limit), mean, multiplier, is_out_of_reach in zip(constraints.limits.items(), *found, strict=True):
             for key, value in (("mean", mean), ("limit", limit), ("multiplier", multiplier)):
                 self._metrics.log_value(("constraints", name, key), value, reduce="max", window=1)
-            if lags >= _LAGS_TO_MEET_A_LIMIT and name not in self._warned:
+            if is_out_of_reach and name not in self._warned:
                 self._warned.add(name)
                 warnings.warn(
                     f"The constraint on {name!r} is not met at step {step:,}: the greedy policy's mean is "
