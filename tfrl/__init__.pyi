@@ -76,7 +76,8 @@ from .runners.collector import Collector as Collector, Rollout as Rollout
 from .schedules import Schedule as Schedule
 from .training.algorithm import Algorithm as Algorithm
 from .training.apex import ApexAlgorithm as ApexAlgorithm, ApexConfig as ApexConfig
-from .training.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm, OffPolicyTrainer as OffPolicyTrainer
+from .training.off_policy import OffPolicyTrainer as OffPolicyTrainer
+from .training.off_policy_algorithm import OffPolicyAlgorithm as OffPolicyAlgorithm
 from .training.off_policy_config import OffPolicyConfig as OffPolicyConfig
 from .training.offline import OfflineAlgorithm as OfflineAlgorithm, OfflineConfig as OfflineConfig
 from .training.trainer import Trainer as Trainer

@@ -48,6 +48,7 @@ RUNS = REPLICATED | {
     "DQN on images": ("DQN", SEEING, REPLAY | {"model": FILTERS}),
     "DQN with an LSTM": ("DQN", DISCRETE, REPLAY | {"model": TINY_LSTM, "train_batch_size": 8, "burn_in": 2}),
     "DDPG": ("DDPG", BOXED, REPLAY),
+    "DQN on tensors": ("DQN", "tfrl/CartPole-v1", REPLAY | {"rollout_fragment_length": 7}),
     "SAC": ("SAC", BOXED, REPLAY),
     "SAC on discrete actions": ("SAC", DISCRETE, REPLAY),
     "FlashSAC": ("FlashSAC", BOXED, REPLAY),

@@ -18,7 +18,7 @@ ENTROPY = 0.5 * math.log(2 * math.pi * math.e * 0.15**2)  # Of a Gaussian whose 
 class FlashSACConfig(tfrl.OffPolicyConfig, soft_defaults=True):
     """The fields of FlashSAC."""
 
-    lr: tfrl.Schedule = [[0, 1e-3], [100_000, 3e-4]]
+    lr: tfrl.Schedule = [[10_000, 1e-3], [25_000, 4e-4]]
     tau: float = 0.02  # The targets move with the actor, so this is 1% for each update.
     model: dict[str, object] = {"fcnet_hiddens": [128]}
     exploration_config: dict[str, object] = {"type": "HeldNoise", "random_timesteps": 4000}

@@ -4,7 +4,11 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Mapping
 
+import numpy as np
 import tensorflow as tf
+
+from tfrl import nests
+from tfrl.nests import Columns
 
 # Set while a loss sees only one replica's share of a batch.
 _replica_sum = contextvars.ContextVar[Callable[[tf.Tensor], tf.Tensor] | None]("replica_sum", default=None)
@@ -41,6 +45,26 @@ def returns_to_go(fragment: Mapping[str, tf.Tensor], gamma: float) -> tf.Tensor:
     """Each step's discounted rewards up to the end of its episode, or of the fragment. [T, N]."""
     rewards = tf.where(fragment["loss_mask"], fragment["rewards"], 0.0)
     return discounted_sums(rewards, gamma * tf.cast(continues(fragment), rewards.dtype))
+
+
+def n_step_rows(steps: Columns, live: tf.Tensor, n: int, gamma: float) -> tuple[Columns, tf.Tensor]:
+    """The rows of `NStepAdder` for the `live` ones of `steps` [T, N, ...], and which have all their steps already."""
+    rows, goes_on = dict(steps), ~(steps["terminateds"] | steps["truncateds"])
+    total, discounts = tf.cast(steps["rewards"], tf.float64), tf.fill(live.shape, np.float32(gamma))
+    is_growing, is_whole = live & goes_on, live
+    for ahead in range(1, n):
+        has_next = _shifted(live, ahead)
+        is_whole, is_growing = is_whole & (has_next | ~is_growing), is_growing & has_next
+
+        def extended(now: tf.Tensor, leaf: tf.Tensor, ahead: int = ahead, mask: tf.Tensor = is_growing) -> tf.Tensor:
+            return tf.where(mask[(..., *[None] * (now.shape.rank - 2))], _shifted(leaf, ahead), now)
+
+        for name in ("new_obs", "terminateds", "truncateds"):
+            rows[name] = nests.map_leaves(extended, rows[name], steps[name])
+        total += gamma**ahead * tf.cast(extended(tf.zeros_like(discounts), steps["rewards"]), tf.float64)
+        discounts = tf.where(is_growing, np.float32(gamma ** (ahead + 1)), discounts)
+        is_growing &= _shifted(goes_on, ahead)
+    return rows | {"rewards": tf.cast(total, tf.float32), "discounts": discounts}, is_whole
 
 
 def _td_errors(fragment: Mapping[str, tf.Tensor], values: tf.Tensor, next_values: tf.Tensor, gamma: float) -> tf.Tensor:

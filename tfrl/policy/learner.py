@@ -19,7 +19,7 @@ from tfrl.nests import Columns, Nest
 from tfrl.policy.clock import Clock
 from tfrl.policy.descent import Descent
 from tfrl.policy.layouts import RowLayout
-from tfrl.policy.minibatches import run_epochs
+from tfrl.policy.minibatches import Minibatches, run_epochs
 from tfrl.policy.normalizing import BatchStatistics
 from tfrl.policy.reports import SKIPPED, SKIPPED_BY, TAKEN_BY, UPDATES, LearnResult, Stats, as_stats, report
 
@@ -102,7 +102,13 @@ class Learner:
 
     def run_updates(self, rows: Columns, num_epochs: int, minibatch_size: int | None, shuffle: bool) -> Columns:
         """An update on each minibatch of raw `rows`, in each epoch. `reports.report` reads the result."""
-        hooks, minibatches = self._hooks, self.layout.minibatches(rows, minibatch_size)
+        return self.run_minibatches(rows, self.layout.minibatches(rows, minibatch_size), num_epochs, shuffle)
+
+    def run_minibatches(
+        self, rows: Columns, minibatches: Minibatches, num_epochs: int = 1, shuffle: bool = False
+    ) -> Columns:
+        """`run_updates`, with the minibatches' source given."""
+        hooks = self._hooks
 
         def update(rows: Columns, picked: Nest) -> Columns:
             batch = hooks.prepare(minibatches.gather(rows, picked), True)

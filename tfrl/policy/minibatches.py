@@ -135,10 +135,35 @@ class SequenceMinibatches:
         raise NotImplementedError("Sequences are dealt out evenly, so none remain.")
 
 
+class DrawnMinibatches:
+    """`count` minibatches, each of which `draw` takes from a replay in variables when its turn comes."""
+
+    has_remainder = is_whole = False
+
+    def __init__(self, draw: Callable[..., Columns], count: tf.Tensor) -> None:
+        self._draw, self.count = draw, count
+
+    def order(self, seed: tf.Tensor | None) -> tf.Tensor:
+        return tf.zeros([], tf.int32)
+
+    def pick(self, order: tf.Tensor, index: Size) -> tf.Tensor:
+        return order
+
+    def gather(self, rows: Mapping[str, Nest], picked: Picked) -> Columns:
+        """Here `rows` are the arguments of `draw`."""
+        return self._draw(**rows)
+
+    def remainder(self, order: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError("Each minibatch is drawn whole, so none remain.")
+
+
+Minibatches: TypeAlias = RowMinibatches | SequenceMinibatches | DrawnMinibatches
+
+
 def run_epochs(
     staged: Callable[[Picked], Stage],
     rows: Columns,
-    minibatches: RowMinibatches | SequenceMinibatches,
+    minibatches: Minibatches,
     num_epochs: int,
     next_seed: Callable[[], tf.Tensor] | None,
 ) -> Stats:
@@ -152,13 +177,14 @@ def run_epochs(
     found = {} if stage.outputs is None else stage.outputs["stats"]
     # One vector holds them all, since a compiled loop pays for each value that it carries.
     names = [name for name in found if name != "td_error"]
-    has_rows = isinstance(minibatches, RowMinibatches)
+    num_rows = minibatches.num_rows if isinstance(minibatches, RowMinibatches) else None
+    has_rows = num_rows is not None
 
     def tally(totals: Columns, stage: Stage, picked: Picked) -> Columns:
         out = stage.call(rows, picked)
         stats, totals = dict(out["stats"]), totals | {"stop": out["stop"]}
         if (errors := stats.pop("td_error", None)) is not None and has_rows:
-            so_far = totals.get("td_error", tf.zeros([minibatches.num_rows]))
+            so_far = totals.get("td_error", tf.zeros([num_rows]))
             totals["td_error"] = tf.tensor_scatter_nd_update(so_far, picked[:, None], errors)
         if stage.outputs is None:  # Run eagerly, each update may bring new names.
             names.extend(name for name in stats if name not in names)
@@ -185,7 +211,7 @@ def run_epochs(
     # [2, 1 + names]: the sums of the values, and how many there were. The first column counts the updates.
     totals = {"stop": tf.constant(False), "sums": tf.zeros([2, 1 + len(names)])}
     if "td_error" in found and has_rows:
-        totals["td_error"] = tf.zeros([minibatches.num_rows])
+        totals["td_error"] = tf.zeros([num_rows])
     totals = _repeat(num_epochs, lambda _, so_far: epoch(so_far), totals)
     (sums, counts), labels = tf.unstack(totals["sums"]), [UPDATES, *names]
     means = sums / tf.where([name.startswith("num_") for name in labels], 1.0, counts)

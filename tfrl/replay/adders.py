@@ -67,6 +67,24 @@ class NStepAdder:
         rows, self._tail = self.waiting(), None
         return rows
 
+    @property
+    def num_waiting(self) -> int:
+        """The most steps that wait in one environment."""
+        return 0 if self._tail is None else int(self._tail[1].sum(0).max())
+
+    def padded_tail(self, blank: Columns) -> tuple[Columns, np.ndarray]:
+        """The last steps [n - 1, N, ...] and which of them wait, for a compiled loop. `blank` is one step of zeros."""
+        steps, waits = self._tail or (blank, np.zeros(blank["rewards"].shape, bool))
+
+        def padded(leaf: np.ndarray) -> np.ndarray:
+            return np.concatenate([np.zeros((self.n - 1, *leaf.shape[1:]), leaf.dtype), leaf])[len(leaf) :]
+
+        return nests.map_leaves(padded, (steps, waits))
+
+    def go_on_from(self, steps: Columns, waits: np.ndarray) -> None:
+        """Takes back a `padded_tail`, once that loop has moved it on."""
+        self._tail = (steps, waits) if waits.any() else None
+
     def _lengths(self, steps: Columns, live: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From each step [T, N]: the steps to sum, and whether the data ran out first."""
         continues = live & ~np.logical_or(steps["terminateds"], steps["truncateds"])

@@ -215,7 +215,10 @@ class ReplayBuffer:
     def _allocate(self, skeleton: Nest, leaves: Leaves) -> tuple[Table, SumTree | None]:
         _check_size(self.capacity, _row_bytes(leaves) + (SumTree.BYTES_PER_SLOT if self.alpha else 0))
         tree = SumTree(self.capacity, self.alpha) if self.alpha else None
-        return Table(self.capacity, skeleton, leaves), tree
+        return self._new_table(skeleton, leaves), tree
+
+    def _new_table(self, skeleton: Nest, leaves: Leaves) -> Table:
+        return Table(self.capacity, skeleton, leaves)
 
 
 def check_fits(capacity: int, example_rows: Rows) -> None:

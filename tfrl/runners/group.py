@@ -1,7 +1,7 @@
 """`EnvRunnerGroup`: what a `training_step` samples from, whichever collector is behind it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
 from tfrl.policy.reports import LearnResult
 from tfrl.runners.collector import Collector, Rollout, join
-from tfrl.runners.episodes import SamplingLog
+from tfrl.runners.episodes import Episode, SamplingLog
 from tfrl.runners.gymnasium_collector import GymnasiumCollector
 from tfrl.runners.tensor_collector import TensorCollector, fused_iteration
 from tfrl.spaces import MASK_KEY
@@ -87,13 +87,17 @@ class EnvRunnerGroup:
             return self.policy.learn_on_batch(batch, num_epochs=num_epochs, minibatch_size=minibatch_size)
 
     def _sample_and_learn_fused(self, collector: TensorCollector, epochs: int, size: int | None) -> LearnResult:
-        returns = self._running_returns(0, collector.begin(), collector.envs.num_envs)
+        returns = self.running_returns(0, collector.begin(), collector.envs.num_envs)
         with self._metrics.log_time(("timers", "sample_and_learn")):
             done = fused_iteration(collector, returns, epochs, size)
-        self._returns[0] = done.returns
         self._metrics.aggregate([done.sampling_stats], key="env_runners")
-        self.log.add(done.steps, done.episodes)
+        self.count_fused(done.steps, done.episodes, done.returns)
         return done.report()
+
+    def count_fused(self, steps: int, episodes: Sequence[Episode], returns: np.ndarray) -> None:
+        """Logs what a compiled call has sampled and counted. It began from the `running_returns`, and left these."""
+        self._returns[0] = returns
+        self.log.add(steps, episodes)
 
     def sync_weights(self) -> None:
         """Ends a round of learning: the normaliser takes in what was sampled, and runners get the weights."""
@@ -122,7 +126,7 @@ class EnvRunnerGroup:
                 f"{type(self.collector).__name__} must give a tfrl.Rollout whose fragment has a loss_mask."
             )
         config, valid = self.policy.config, rollout.fragment["loss_mask"]
-        returns = self._running_returns(rollout.source, rollout.restarted, valid.shape[1])
+        returns = self.running_returns(rollout.source, rollout.restarted, valid.shape[1])
         costs = self.policy.codec.cost_columns(rollout.fragment)
         raw = {name: column for name, column in rollout.fragment.items() if name != "infos"} | costs
         is_usual = may_recur and valid.shape in (config.fragment_shape, (config.fragment_shape[0], config.num_envs))
@@ -138,7 +142,8 @@ class EnvRunnerGroup:
             listener(fragment)
         return fragment
 
-    def _running_returns(self, source: int, restarted: bool, num_envs: int) -> np.ndarray | None:
+    def running_returns(self, source: int, restarted: bool, num_envs: int) -> np.ndarray | None:
+        """Those that a source's next fragment goes on from, if any. It sets `restarted`."""
         is_new = restarted or len(self._returns.get(source, ())) != num_envs
         self.restarted, self._last_source = is_new or source != self._last_source, source
         return None if is_new else self._returns[source]

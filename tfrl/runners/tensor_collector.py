@@ -104,11 +104,16 @@ class TensorCollector(Collector):
     def _sample(self, steps: int) -> Columns:
         key, carry, self.carry = ("unroll", steps, self.trace_key), self.carry, None
         fragment, carry = self._compiler.run(key, lambda carry: self.unroll(carry, steps), carry)
-        self._actor.codec.check_obs(fragment["obs"], "The environment's observation", lead=2)
-        nests.map_leaves(lambda leaf: as_array(leaf, "The environment's observation"), fragment["new_obs"])
-        self._checks.check(fragment)
+        self.check(fragment)
         self.carry = carry
         return fragment
+
+    def check(self, fragment: Columns) -> None:
+        """Refuses the arrays of `unroll` if they are not fit to learn from."""
+        self._actor.codec.check_obs(fragment["obs"], "The environment's observation", lead=2)
+        nests.map_leaves(lambda leaf: as_array(leaf, "The environment's observation"), fragment["new_obs"])
+        as_array(fragment["rewards"].T, "The environment's reward")
+        self._checks.check(fragment)
 
     def _track(self, fragment: Columns) -> list[Episode]:
         return self.tracker.update(*(fragment[name] for name in ("rewards", "terminateds", "truncateds", "loss_mask")))
@@ -200,10 +205,10 @@ def _iterate(
     shown = {name: raw[name] for name in ("obs", "actions")}
     out["shown"] = nests.map_leaves(lambda leaf: leaf[:: steps // _SHOWN + 1, 0], shown)
     ends = tf.stack([raw["terminateds"], raw["truncateds"]])
-    return out | {"rewards": raw["rewards"], "ends": ends, "obs_ok": _obs_ok(parts.codec, raw)}
+    return out | {"rewards": raw["rewards"], "ends": ends, "obs_ok": has_sound_obs(parts.codec, raw)}
 
 
-def _obs_ok(codec: Codec, raw: Columns) -> tf.Tensor:
+def has_sound_obs(codec: Codec, raw: Columns) -> tf.Tensor:
     leaves = [leaf for leaf in nests.flatten([raw["obs"], raw["new_obs"]]) if leaf.dtype.is_floating]
     checks = [tf.reduce_all(tf.math.is_finite(leaf)) for leaf in leaves]
     allowed = codec.encode_mask(raw["obs"])

@@ -224,11 +224,14 @@ class Algorithm:
 
     def _step(self) -> None:
         self._run.steps_left = max(self._stop_at - self.env_steps, 1)
+        if getattr(self.training_step, "__func__", None) is Algorithm.training_step:
+            least = self.config.get("min_sample_timesteps_per_reporting", 0)
+            self._run.steps_to_report = least - (self.env_steps - self.steps_before_iteration)
         try:
             with interrupts.held_back():
                 self._trainers.step()
         finally:
-            self._run.steps_left = math.inf
+            self._run.steps_left, self._run.steps_to_report = math.inf, 0
 
     def _may_go_on(self) -> bool:
         return self.env_steps < self._stop_at and not self.env_runner_group.collector.is_exhausted

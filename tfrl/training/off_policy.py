@@ -1,11 +1,10 @@
 """The loop that DQN, DDPG, TD3 and SAC share: collect, add, draw, learn, sync."""
 
 import contextlib
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import ClassVar, cast
+from typing import cast
 
 import numpy as np
 
@@ -28,7 +27,6 @@ from tfrl.runners.live_group import LiveCollector
 from tfrl.runners.multi_agent.sharing import PolicyShare
 from tfrl.runners.replay_kinds import replay_kind, stored_columns
 from tfrl.storage.state import Json, Large, State
-from tfrl.training.algorithm import Algorithm
 from tfrl.training.diagnostics import ValueWatch, in_user_rewards
 from tfrl.training.off_policy_config import OffPolicyConfig
 from tfrl.training.trainer import Run, Trainer, saved_spaces
@@ -239,21 +237,3 @@ class OffPolicyTrainer(ReplayTrainer):
             tail.set_state(state["waiting"])
             self._add(tail.rows())
         self._preload.set_state(state)
-
-
-class OffPolicyAlgorithm(Algorithm):
-    """Learns from `self.replay`. Its policy's loss must give a `td_error` if replay is prioritised."""
-
-    config_class: ClassVar[type[Config]] = OffPolicyConfig
-    trainer_class: ClassVar[type[Trainer]] = OffPolicyTrainer
-    config: OffPolicyConfig
-
-    @property
-    def replay(self) -> ReplayBuffer:
-        """The trainer's replay. To set it gives each trainer a copy of its own, and the first one the object."""
-        return cast(ReplayBuffer, cast(OffPolicyTrainer, self.trainer).replay)
-
-    @replay.setter
-    def replay(self, replay: Replay) -> None:
-        for index, trainer in enumerate([self.trainer] if hasattr(self, "trainer") else self.trainers.values()):
-            cast(OffPolicyTrainer, trainer).replay = copy.deepcopy(replay) if index else replay

@@ -55,6 +55,7 @@ class Run:
     calls: Collection[str] = ()  # The names that a user's algorithm uses, of which some may be a policy's methods.
     given_spaces: Spaces | None = None  # The algorithm's `observation_space` and `action_space`, if it has them.
     steps_left: float = math.inf  # Until `learn` returns, when the present training step began.
+    steps_to_report: int = 0  # Until the iteration may end. 0 under a `training_step` of a user's, which is one sample.
     # `Trainer.open` sets these:
     spaces: HasSpaces = dataclasses.field(init=False)
     envs: Envs | TensorEnvs | MultiAgentEnvs | None = None
