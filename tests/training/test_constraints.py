@@ -13,8 +13,8 @@ from live_support import Clock
 from probes import RAW, TINY, TINY_LSTM, Counter, assert_identical, box
 
 import tfrl
-from tfrl.callbacks import Callback, EarlyStopping, Evaluate
-from tfrl.codec.constraints import Pace, PidRule
+from tfrl.callbacks import EarlyStopping, Evaluate
+from tfrl.codec.pid_rule import Pace, PidRule
 from tfrl.graph.variables import Variables
 
 QUIET = {"model": TINY, "seed": 0, "compile": "graph", "learning_starts": 10**6, "replay_capacity": 500}
@@ -96,16 +96,15 @@ def test_the_rule_is_indifferent_to_units():
 
 
 def test_a_limit_out_of_reach_has_a_bounded_weight_and_an_idle_one_few_greedy_steps():
-    assert control(lambda weights: 4.0, [0.0])[0][-1] == pytest.approx(20)
+    weights, rule = control(lambda weights: 4.0, [0.0])
+    assert weights[-1] == pytest.approx(20) and rule.are_out_of_reach()
     assert control(lambda weights: 4.0, [9.0], 2)[1].greedy_share == 1 / 16
 
 
-class Fragments(Callback):
-    def __init__(self):
-        self.all = []
-
-    def on_sample(self, algorithm, fragment):
-        self.all.append(fragment)
+def test_a_limit_of_zero_is_kept_without_a_weight_that_rises_for_ever():
+    weights, rule = control(lambda weights: 1.0 * (weights < 0.1), [0.0], 40)
+    assert 0.1 < weights[-1] < 5 and weights[-1] == pytest.approx(weights[-80], rel=0.01)
+    assert not rule.are_out_of_reach()
 
 
 @pytest.mark.medium

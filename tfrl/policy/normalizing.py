@@ -7,9 +7,10 @@ import tensorflow as tf
 
 from tfrl import nests
 from tfrl.codec.codec import Codec
-from tfrl.codec.constraints import Constraints, Pace
+from tfrl.codec.constraints import Constraints
 from tfrl.codec.features import Feature
 from tfrl.codec.normalizers import ObservationNormalizer, RewardCentering, RewardNormalizer
+from tfrl.codec.pid_rule import Pace
 from tfrl.config.base import Config
 from tfrl.data.sample_batch import GLOBAL_STATES
 from tfrl.errors import warn_idle
