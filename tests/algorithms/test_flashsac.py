@@ -224,6 +224,11 @@ def test_what_it_cannot_take(config, message):
         policy_with(**config)
 
 
+def test_the_random_start_grows_with_the_size_of_an_action():
+    policies = (tfrl.FlashSACPolicy(OBS, box(size), {"model": TINY}) for size in (1, 3, 17))
+    assert [each.exploration.random_timesteps for each in policies] == [1000, 3000, 4000]
+
+
 def test_held_noise_needs_a_gaussian():
     with pytest.raises(tfrl.ConfigError, match="Gaussian"):
         tfrl.TD3Policy(OBS, ACTIONS, {"exploration_config": {"type": "HeldNoise"}}).compute_actions(np.zeros((1, 3)))

@@ -240,7 +240,7 @@ Declaring = tfrl.VPGPolicy.with_updates("Declaring", get_default_config=lambda: 
 def test_a_config_with_a_policys_fields_keeps_its_class_and_survives_every_kind_of_copy(make):
     config = make()
     assert type(config) is tfrl.VPGConfig
-    assert dataclasses.asdict(config) == config.to_dict() | {"rollout_fragment_length": 128}
+    assert dataclasses.asdict(config) == config.to_dict() | {"rollout_fragment_length": 128, "constraints": None}
     for twin in (pickle.loads(pickle.dumps(config)), copy.deepcopy(config), dataclasses.replace(config)):
         assert (twin, twin.bonus) == (config, 2)
         with pytest.raises(tfrl.ConfigError, match="bonus must be"):

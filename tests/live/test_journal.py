@@ -340,7 +340,7 @@ def test_a_file_that_is_newer_foreign_or_damaged_is_left_alone(tmp_path):
     Live(plain_bandit(), tmp_path).close()
     file = tmp_path / "journal.sqlite"
     for change, message in [
-        ("user_version = 2", "Upgrade tfrl"),
+        ("user_version = 3", "Upgrade tfrl"),
         ("application_id = 1", "not a journal"),
         (None, "damaged"),
     ]:

@@ -302,9 +302,13 @@ def test_offline_batches_mix_logged_rows_with_live_ones_that_name_the_next_actio
     np.testing.assert_allclose(known["new_actions"][:, 0], (known["new_obs"][:, 1] + 1) / 5 - 1, atol=1e-6)
 
 
-@pytest.mark.parametrize(("name", "action_space"), [("TD3", AMOUNT), ("DQN", CHOICE)])
-def test_after_data_there_is_no_stretch_of_random_actions(tmp_path, name, action_space):
+@pytest.mark.parametrize(
+    ("name", "action_space", "own"),
+    [("TD3", AMOUNT, {}), ("FlashSAC", AMOUNT, {"exploration_config": {"type": "RE3"}}), ("DQN", CHOICE, {})],
+)
+def test_after_data_there_is_no_stretch_of_random_actions(tmp_path, name, action_space, own):
     def distance(folder, **fields):
+        fields |= own
         learner = getattr(tfrl, name)(observation_space=OBS, action_space=action_space, **SMALL | fields)
         with Live(learner, tmp_path / folder) as live:
             best = live.act([0, 0], episode="greedy", explore=False).action

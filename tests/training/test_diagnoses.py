@@ -16,6 +16,7 @@ from probes import TINY, Counter, box
 
 import tfrl
 from tfrl import memory
+from tfrl.codec.codec import Codec
 from tfrl.training import evaluation
 from tfrl.training.diagnostics import ValueWatch
 from tfrl.training.reporting import LogFolder
@@ -116,7 +117,7 @@ def test_values_that_all_lie_beyond_their_bounds_are_standardised_as_they_are():
     ],
 )
 def test_values_are_held_to_what_the_rewards_allow(reward, terminated, stats, diverges):
-    watch = ValueWatch(0.99, None)
+    watch = ValueWatch(0.99, Codec(box(1), box(1)))
     watch.note(
         {"rewards": np.float32([reward]), "discounts": np.float32([0.99]), "terminateds": np.array([terminated])}
     )

@@ -21,7 +21,7 @@ class FlashSACConfig(tfrl.OffPolicyConfig, soft_defaults=True):
     lr: tfrl.Schedule = [[10_000, 1e-3], [25_000, 4e-4]]
     tau: float = 0.02  # The targets move with the actor, so this is 1% for each update.
     model: dict[str, object] = {"fcnet_hiddens": [128]}
-    exploration_config: dict[str, object] = {"type": "HeldNoise", "random_timesteps": 4000}
+    exploration_config: dict[str, object] = {"type": "HeldNoise", "random_timesteps": "auto"}
     policy_delay: int = tfrl.option(2, "Critic updates for each update of the actor and the targets.", low=1)
     num_atoms: int = tfrl.option(101, "Values that a critic's distribution of the return can take.", low=2)
     value_range: float | None = tfrl.option(

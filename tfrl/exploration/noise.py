@@ -1,7 +1,7 @@
 """Noise on continuous actions. Its size is in encoded units, where a bounded action spans [-1, 1]."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -157,22 +157,31 @@ class HeldNoise(Exploration):
         policy: The policy that explores.
         max_steps: The largest k.
         exponent: The higher it is, the rarer a large k.
-        random_timesteps: For this many steps at the start, actions are uniform.
+        random_timesteps: For this many steps at the start, actions are uniform. "auto": 1,000 for each number of an
+            action, up to 4,000. A quick learner with many joints may otherwise settle on the first gait that it meets.
     """
 
     def __init__(
-        self, policy: Explorer, *, max_steps: int = 16, exponent: float = 2.0, random_timesteps: int = 0
+        self,
+        policy: Explorer,
+        *,
+        max_steps: int = 16,
+        exponent: float = 2.0,
+        random_timesteps: int | Literal["auto"] = 0,
     ) -> None:
-        super().__init__(policy, random_timesteps=random_timesteps)
         if not isinstance(policy.action_space, gym_spaces.Box):
             raise UnsupportedSpaceError(f"HeldNoise needs Box actions, not {policy.action_space}.")
+        self._size = policy.action_space.low.size
+        super().__init__(
+            policy, random_timesteps=1000 * min(self._size, 4) if random_timesteps == "auto" else random_timesteps
+        )
         lengths = np.arange(1, setting("max_steps", max_steps, int, low=1, high=10_000) + 1)
         odds = lengths ** -float(setting("exponent", exponent, float, low=0))
         self._thresholds = (odds.cumsum() / odds.sum())[:-1].astype(np.float32)
 
     def initial_state(self) -> list[np.ndarray]:
         """The noise, and for how many more steps it is held."""
-        return [np.zeros(math.prod(self.policy.action_space.shape or ()), np.float32), np.zeros((), np.float32)]
+        return [np.zeros(self._size, np.float32), np.zeros((), np.float32)]
 
     def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         if not isinstance(dist, Gaussian):

@@ -99,7 +99,6 @@ class RE3(Exploration):
         self.sub_exploration = _make_sub_exploration(policy, sub_exploration)
         warm_up = self.sub_exploration.random_timesteps if random_timesteps is None else random_timesteps
         super().__init__(policy, random_timesteps=warm_up)
-        self.sub_exploration.random_timesteps = self.random_timesteps
         self._width = setting("embeds_dim", embeds_dim, int, low=1)
         self._k = setting("k_nn", k_nn, int, low=1)
         memory_size = setting("memory_size", memory_size, int, low=0)
@@ -138,6 +137,14 @@ class RE3(Exploration):
         self._iterations = policy.add_variable("re3/iterations", 0)
         self._next_id = policy.add_variable("re3/next_id", 0)
         self._last_bonus = policy.add_variable("re3/last_bonus", 0.0)
+
+    @property
+    def random_timesteps(self) -> int:
+        return self.sub_exploration.random_timesteps
+
+    @random_timesteps.setter
+    def random_timesteps(self, steps: int) -> None:
+        self.sub_exploration.random_timesteps = steps
 
     def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         return self.sub_exploration.explore(dist, state, seed)

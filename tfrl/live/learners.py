@@ -50,10 +50,10 @@ def start_from_data(algorithm: Algorithm) -> None:
     if not (isinstance(trainer, OffPolicyTrainer) and trainer.has_data):
         return
     trainer.learn_from_the_start()
-    usual = policy.config.options["exploration_config"].default
-    if policy.exploration.random_timesteps == usual.get("random_timesteps"):
-        policy.exploration.random_timesteps = 0
+    usual, given = policy.config.options["exploration_config"].default, policy.config.exploration_config
     inner = getattr(policy.exploration, "sub_exploration", policy.exploration)
+    if ((given.get("sub_exploration") or {}) | given).get("random_timesteps") == usual.get("random_timesteps"):
+        policy.exploration.random_timesteps = 0
     if isinstance(inner, EpsilonGreedy) and inner.starts_at_random_unasked:
         policy.parts.clock.finish(inner.epsilon)
     policy.parts.compiler.clear()
