@@ -13,6 +13,7 @@ from tfrl.data.returns import n_step_rows
 from tfrl.graph import seeds
 from tfrl.replay.adders import NStepAdder
 from tfrl.runners.device_replay import DeviceReplay
+from tfrl.training.compiled_loop import CompiledTrainer
 
 SMALL = {"model": TINY, "seed": 0, "compile": "graph", "num_envs": 2, "rollout_fragment_length": 3, "n_step": 3}
 SMALL |= {"train_batch_size": 4, "training_intensity": 1.5, "learning_starts": 10, "replay_capacity": 50}
@@ -45,7 +46,7 @@ class Corridor(tfrl.envs.TensorEnv):
 
 
 class Drawn(tfrl.OffPolicyTrainer):
-    """The ordinary loop, on the rows that the compiled one would draw."""
+    """Whose ordinary steps learn from the rows that compiled ones would draw."""
 
     def build_replay(self):
         updates = self.policy.parts.learner.num_updates
@@ -59,8 +60,12 @@ class Drawn(tfrl.OffPolicyTrainer):
         return Same(self.config.replay_capacity, seed, self.policy.parts.device.scope)
 
 
-def ordinary(name, trainer_class=tfrl.OffPolicyTrainer):
-    return type(f"Ordinary{name}", (getattr(tfrl, name),), {"trainer_class": trainer_class})
+class DrawnAndCompiled(Drawn, CompiledTrainer):
+    pass
+
+
+def with_trainer(name, trainer_class):
+    return type(f"Other{name}", (getattr(tfrl, name),), {"trainer_class": trainer_class})
 
 
 def assert_close(first, second):
@@ -119,7 +124,8 @@ def test_a_device_replay_holds_and_saves_what_a_buffer_does():
     ],
 )
 def test_given_the_same_rows_it_makes_the_same_updates(name, settings):
-    runs = [kind(Corridor(name == "DQN"), **SMALL | settings) for kind in (getattr(tfrl, name), ordinary(name, Drawn))]
+    kinds = with_trainer(name, DrawnAndCompiled), with_trainer(name, Drawn)
+    runs = [kind(Corridor(name == "DQN"), **SMALL | settings) for kind in kinds]
     first = runs[0].policy.get_weights()
     for run in runs:
         run.learn(50, progress=False)
@@ -154,7 +160,7 @@ def test_an_iteration_is_one_call_under_xla_and_checkpoints_pass_both_ways(tmp_p
     assert "sample_and_learn" in again.train()["timers"]
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factors", "message"),
     [((np.nan, 1.0), "observation"), ((1e30, 1.0), "too large"), ((1.0, np.inf), "reward"), ((1.0, 1e20), "too large")],

@@ -34,6 +34,8 @@ class CompiledTrainer(OffPolicyTrainer):
     For what it cannot take, and for a sample that is cut short, that class's own `step` runs, on the same replay.
     """
 
+    _checked: Nest = None  # The least and the greatest of each leaf that `collector.check` has passed.
+
     def build_replay(self) -> Replay:
         config, parts, leaves = self.config, self.policy.parts, nests.with_paths(self._kind.example_rows())
         if (
@@ -42,7 +44,6 @@ class CompiledTrainer(OffPolicyTrainer):
             and not any(frame_layout(*each) for each in leaves)
             and config.replay_capacity * sum(4 * leaf.size for _, leaf in leaves) <= _MOST_BYTES
         ):
-            self._checked: Nest = None  # The least and the greatest of each leaf that `collector.check` has passed.
             return DeviceReplay(config.replay_capacity, seeds.derive(config.drawn_seed, 4), parts.device.scope)
         return super().build_replay()
 
@@ -181,7 +182,7 @@ class CompiledTrainer(OffPolicyTrainer):
             counts = {"done": index + tf.cast(is_sound, tf.int32), "is_sound": is_sound, "updates": totals[1]}
             return (counts | {"state": state, "last": raw, "outcomes": outcomes, "stats": totals[2]},)
 
-        raw = nests.map_leaves(lambda leaf: tf.zeros(leaf.shape, leaf.dtype), collect.outputs[1])
+        raw = _zeros(collect.outputs[1])
         out = {"done": 0, "is_sound": True, "updates": 0, "state": state, "last": raw}
         out["stats"] = nests.map_leaves(lambda leaf: tf.zeros([3, *leaf.shape]), run.outputs)
         out["outcomes"] = [
@@ -204,8 +205,8 @@ class CompiledTrainer(OffPolicyTrainer):
         pairs = zip(nests.flatten(list(seen.values())), nests.flatten(checked), strict=True)
         is_sound = tf.reduce_all([has_sound_obs(parts.codec, raw), *(_is_within(*pair) for pair in pairs)])
         parts.actor.stream.assign(tf.where(is_sound, parts.actor.stream, seed))
-        raw["loss_mask"] &= is_sound
-        added, returns = parts.ingestor.count_and_add(raw, state["returns"])
+        ingest = parts.compiler.stage(parts.ingestor.count_and_add, raw, state["returns"])
+        added, returns = tf.cond(is_sound, lambda: ingest.call(raw, state["returns"]), lambda: _zeros(ingest.outputs))
         steps, live = nests.map_leaves(
             lambda *leaves: tf.concat(leaves, 0), tuple(state["tail"]), (_stored(raw | added), raw["loss_mask"])
         )
@@ -223,6 +224,10 @@ class CompiledTrainer(OffPolicyTrainer):
 
 def _stored(fragment: Columns) -> Columns:
     return {name: column for name, column in stored_columns(fragment).items() if name != "loss_mask"}
+
+
+def _zeros(outputs: Nest) -> Nest:
+    return nests.map_leaves(lambda leaf: tf.zeros(leaf.shape, leaf.dtype), outputs)
 
 
 def _no_range(leaf: np.ndarray) -> np.ndarray:
