@@ -244,7 +244,7 @@ def test_the_model_is_saved_as_a_keras_file(tmp_path):
 
 
 QUICK = {"model": {"fcnet_hiddens": [16]}, "train_batch_size": 32, "learning_starts": 64, "seed": 0, "tau": 0.2}
-QUICK |= {"lr": 0.01, "exploration_config": {"random_timesteps": 256}, "compile": "graph"}
+QUICK |= {"lr": [[0, 0.01], [1024, 2e-4]], "exploration_config": {"random_timesteps": 256}, "compile": "graph"}
 
 
 @pytest.mark.slow
