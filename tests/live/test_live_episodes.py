@@ -304,7 +304,7 @@ def test_offline_batches_mix_logged_rows_with_live_ones_that_name_the_next_actio
 
 @pytest.mark.parametrize(
     ("name", "action_space", "own"),
-    [("TD3", AMOUNT, {}), ("FlashSAC", AMOUNT, {"exploration_config": {"type": "RE3"}}), ("DQN", CHOICE, {})],
+    [("TD3", AMOUNT, {}), ("TD3", AMOUNT, {"exploration_config": {"type": "RE3"}}), ("DQN", CHOICE, {})],
 )
 def test_after_data_there_is_no_stretch_of_random_actions(tmp_path, name, action_space, own):
     def distance(folder, **fields):
@@ -315,6 +315,12 @@ def test_after_data_there_is_no_stretch_of_random_actions(tmp_path, name, action
             return np.mean([abs(live.act([0, 0], episode=each).action - best) for each in range(300)])
 
     assert distance("with", data=logged(action_space)) < 0.6 * distance("without")
+
+
+@pytest.mark.parametrize(("own", "steps"), [({}, 0), ({"random_timesteps": 7}, 7)])
+def test_after_data_an_automatic_random_start_goes_and_a_chosen_one_stays(tmp_path, own, steps):
+    with Live(tfrl.FlashSAC(data=logged(AMOUNT), exploration_config=own, **SMALL), tmp_path) as live:
+        assert live.policy.exploration.random_timesteps == steps
 
 
 def test_noise_that_is_correlated_in_time_follows_each_episode(tmp_path):
