@@ -98,7 +98,7 @@ def assert_exports_for_any_device(policy, folder, **options):
     assert {node.device for node in nodes} <= {"", "/device:CPU:0", "/device:CPU:*"}  # For saving and restoring.
 
 
-@pytest.mark.parametrize("title", ["PPO with an LSTM", "PPO on tensor images", "DQN", "FlashSAC"])
+@pytest.mark.parametrize("title", ["PPO with an LSTM", "PPO on tensor images", "DQN", "DQN on tensors", "FlashSAC"])
 def test_a_run_trains_acts_resumes_and_exports_after_its_scope(title, gpu, exact, tmp_path):
     with tf.device(gpu):
         algorithm = algorithm_of(title)
@@ -308,6 +308,7 @@ def bandit_from_table():
 USES = {
     "PPO on tensors": (lambda: algorithm_of("PPO on tensors"), use_algorithm),
     "DQN": (lambda: algorithm_of("DQN"), use_algorithm),
+    "DQN on tensors": (lambda: algorithm_of("DQN on tensors"), use_algorithm),
     "constraints": (lambda: algorithm_of("DQN with constraints"), use_algorithm),
     "offline": (lambda: algorithm_of("TD3BC"), use_algorithm),
     "with data": (lambda: algorithm_of("TD3", data=LOGS["data"]), use_algorithm),
