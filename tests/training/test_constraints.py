@@ -55,6 +55,22 @@ def test_normalised_values_read_back_as_the_users_rewards_less_the_price_of_the_
     assert np.abs(codec.encode_rewards(rows)).max() < 2
 
 
+def test_without_constraints_columns_of_these_names_are_a_users_own():
+    def postprocess_fn(policy, fragment):
+        return {"costs": fragment["rewards"], "is_greedy": fragment["loss_mask"]}
+
+    dqn = tfrl.DQN(
+        Counter, policy_class=tfrl.DQNPolicy.with_updates(postprocess_fn=postprocess_fn), n_step=2, **QUIET, **RAW
+    )
+    rows = dqn.learn(3, progress=False).replay.rows()
+    assert rows["costs"].tolist() == [1, 1, 1] and rows["rewards"][0] > 1
+    ppo = tfrl.PPO(Counter, model=TINY, compile="eager", num_envs=1, rollout_fragment_length=6)
+    batch = ppo.env_runner_group.sample()
+    assert_identical(
+        *(ppo.policy.compute_gradients({**batch, **more})[0] for more in ({}, {"is_greedy": np.ones(6, bool)}))
+    )
+
+
 def test_hindsight_changes_goals_and_sums_the_real_costs():
     with make("DQN", {"hindsight", "constraints", "n steps"}, learning_starts=10**6, gamma=0.5) as dqn:
         rows, stored = dqn.learn(40, progress=False).replay.sample(64), dqn.replay.rows()

@@ -2,7 +2,7 @@
 
 import collections
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 
@@ -12,9 +12,13 @@ from tfrl.nests import Columns
 COSTS = "costs"  # A dict with a column for each limit, in the environment's terms.
 COST_STEPS = "cost_steps"  # How many steps those are of: 1, or in an n-step row the sum of the steps' discounts.
 IS_GREEDY = "is_greedy"  # Whether the action was the one that an export would have taken.
-SUMMED = ("rewards", COSTS, COST_STEPS)  # The columns of which an n-step row has a discounted sum.
 
 LARGEST_COST = 1e18  # Its square just fits float32.
+
+
+def summed_in(names: Container[str]) -> tuple[str, ...]:
+    """The columns of which an n-step row has a discounted sum. Without `COST_STEPS`, any `COSTS` are a user's own."""
+    return ("rewards", COSTS, COST_STEPS) if COST_STEPS in names else ("rewards",)
 
 
 def as_number(value: object) -> float | None:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tfrl import nests
-from tfrl.data.costs import COSTS, SUMMED
+from tfrl.data.costs import COSTS, summed_in
 from tfrl.nests import Columns, Nest
 
 UNKNOWN = -1
@@ -162,7 +162,7 @@ class LoggedSteps:
             The columns [B, ...], and the index [B] of the last row in each sum.
         """
         rows, last, discounts = self.rows(index), index, np.full(len(index), gamma)
-        summed = {name: self.columns[name] for name in SUMMED if name in self.columns}
+        summed = {name: self.columns[name] for name in summed_in(self.columns)}
         sums = [leaf[index].astype(np.float64) for leaf in nests.flatten(summed)]
         for _ in range(n_step - 1):
             continues = self.is_contiguous[last] & self.is_usable.take(last + 1, mode="clip")

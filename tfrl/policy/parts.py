@@ -225,7 +225,8 @@ class Parts:
 
     def _prepare(self, raw: Columns, is_update: bool) -> SampleBatch:
         batch, exploration = self.codec.encode(raw), self.actor.exploration
-        if IS_GREEDY in raw and not self.config.replays:  # A policy gradient holds only for actions that were drawn.
+        if self.codec.constraints and IS_GREEDY in raw and not self.config.replays:
+            # A policy gradient holds only for actions that were drawn.
             batch["loss_mask"] = batch.get("loss_mask", True) & ~raw[IS_GREEDY]
         if STEPS_SUMMED in raw:
             models = {"state_in": self.network.model, TARGET_STATE: self.network.target_model}

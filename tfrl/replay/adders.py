@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tfrl import nests
-from tfrl.data.costs import SUMMED
+from tfrl.data.costs import summed_in
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Columns, Nest
@@ -109,7 +109,7 @@ class NStepAdder:
         rows = {name: pick(nest, last if name in _FROM_LAST_STEP else first) for name, nest in steps.items()}
         ahead = np.arange(lengths.max())
         window = np.minimum(first[:, None] + ahead * chosen.shape[1], last[:, None])  # [B, n]
-        windows = {name: pick(steps[name], window) for name in SUMMED if name in steps}
+        windows = {name: pick(steps[name], window) for name in summed_in(steps)}
         return rows | window_sums(windows, ahead < lengths[:, None], self.gamma)
 
 

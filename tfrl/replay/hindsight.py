@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrl import nests
-from tfrl.data.costs import SUMMED
+from tfrl.data.costs import summed_in
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.nests import Columns, Nest
 from tfrl.replay.adders import EPISODE, STEP, STEPS_LEFT, RunAdder, need_runs, read_steps, window_sums
@@ -20,7 +20,7 @@ from tfrl.replay.goals import ACHIEVED, DESIRED, Goals, Infos, as_columns, from_
 LONGEST_EPISODE = 2000  # A longer one is stored in pieces, so that a task with no end learns too.
 _STEPS_CHECKED = 1000
 _INFO, _PENDING = "goal_infos", "hindsight"
-_OUTCOME = ("new_obs", *SUMMED, "terminateds", "truncateds", _INFO)
+_OUTCOME = ("new_obs", "terminateds", "truncateds", _INFO)
 
 
 class EpisodeAdder(RunAdder):
@@ -93,7 +93,7 @@ class HindsightReplay(ReplayBuffer):
         ids, left = rows["row_ids"], rows.pop(STEPS_LEFT).astype(np.int64)
         choice, place = self._rng.random((2, num_rows))
         later = ids + (left if rule == "final" else (place * (left + 1)).astype(np.int64))
-        outcomes = {name: rows.pop(name) for name in _OUTCOME if name in rows}
+        outcomes = {name: rows.pop(name) for name in (*_OUTCOME, *summed_in(rows)) if name in rows}
         if n_step == 1:
             outcomes = nests.map_leaves(lambda leaf: leaf[:, None], outcomes)
         else:
@@ -133,9 +133,7 @@ def relabelled(goals: Goals, gamma: float, drawn: Columns) -> SampleBatch:
                 was_reached = goals.terminateds(*arguments(ended, _at(steps["new_obs"][DESIRED], ended)))
                 terminateds[ended] |= ~np.asarray(was_reached)
     is_summed = steps["is_real"] & (terminateds.cumsum(1) == terminateds)  # Up to the first termination, with it.
-    rows.update(
-        window_sums({name: steps[name] for name in SUMMED if name in steps} | {"rewards": rewards}, is_summed, gamma)
-    )
+    rows.update(window_sums({name: steps[name] for name in summed_in(steps)} | {"rewards": rewards}, is_summed, gamma))
     last = np.arange(len(is_summed)), is_summed.sum(-1) - 1
     rows["new_obs"] = with_goals(_at(steps["new_obs"], last))
     rows["terminateds"], rows["truncateds"] = terminateds[last], steps["truncateds"][last]

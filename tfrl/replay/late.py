@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from tfrl import nests
-from tfrl.data.costs import SUMMED
+from tfrl.data.costs import summed_in
 from tfrl.errors import ConfigError
 from tfrl.nests import Columns, Nest
 from tfrl.replay import Adder
@@ -118,7 +118,7 @@ class LateNStepAdder(LateAdder):
     def _row(self, window: list[_Held]) -> Columns:
         steps = [each.step for each in window if not each.step[IS_CUT]]
         row = {name: steps[-1 if name in _FROM_LAST_STEP else 0][name] for name in steps[0] if name not in _PLACE}
-        windows = nests.stack([{name: step[name] for name in SUMMED if name in step} for step in steps])
+        windows = nests.stack([{name: step[name] for name in summed_in(step)} for step in steps])
         row |= window_sums(windows, np.ones(len(steps), bool), self._gamma)
         window[0].is_out = True
         for each in window:

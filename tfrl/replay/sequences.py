@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tfrl import nests
-from tfrl.data.costs import SUMMED
+from tfrl.data.costs import summed_in
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Columns
@@ -210,7 +210,7 @@ class SequenceReplay(ReplayBuffer):
         first = np.minimum(np.arange(length), own - 1)  # [S, length]
         window = first[..., None] + np.arange(n_step)
         assert self._table is not None
-        summed = {name: self._read(ids, name) for name in SUMMED if name in self._table.names}
+        summed = {name: self._read(ids, name) for name in summed_in(self._table.names)}
         windows, is_summed = (
             nests.map_leaves(lambda leaf: leaf[each[..., None], window], summed),
             window < known[..., None],
