@@ -53,7 +53,7 @@ def test_a_stub_shows_type_checkers_the_names_that_load(package):
 
 @pytest.mark.parametrize("module", PUBLIC)
 def test_every_public_name_is_in_the_manual(module):
-    manual = "".join(page.read_text() for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")))
+    manual = "".join(page.read_text() for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")))
     words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]*`", manual, re.DOTALL))))
     assert sorted(set(importlib.import_module(module).__all__) - words) == []
 
