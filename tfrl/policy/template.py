@@ -44,25 +44,59 @@ def build_tf_policy(
     after_init: SetUp[P, C] | None = None,
     mixins: Sequence[type] | None = None,
 ) -> type[P]:
-    """Makes a `Policy` class. Hooks hand results on by returning them.
+    """Makes a `Policy` class from functions, the hooks. Every built-in policy is made this way.
+
+    Making a policy runs `validate_spaces`, `before_init` and `make_model`, sets up exploration, and then runs each
+    mixin's `setup()`, `before_loss_init`, `optimizer_fn` and `after_init`. It runs no loss and moves no state.
+
+    The hooks that act, postprocess and learn are traced, as by `tf.function`, so they must return their results, and
+    their Python code runs only while tracing. A Python `if` or `for` on a tensor works through AutoGraph, which cannot
+    read a function that has `:=` in a comparison or a call. The setting `compile="eager"` turns tracing off.
+
+    Hooks and mixins may set any attribute on the policy except `parts`. For type checkers, annotate a hook's `policy`
+    as `tfrl.Policy[MyConfig]`, or with a mixin as `tfrl.TargetNetwork[MyConfig]`. The class then counts as that type.
 
     Args:
         name: The class's name.
-        loss_fn: `(policy, model, dist_class, train_batch)` -> a scalar or a `Loss`. For several objectives, a
-            dict of such functions, which run in order. None where a mixin overrides `update`.
-        get_default_config: `()` -> a `Config`, or a dict of further fields and their defaults.
-        validate_spaces: `(policy, obs_space, action_space, config)`. Runs first.
-        before_init: The same arguments. Runs before `make_model`.
-        make_model: The same arguments -> a `keras.Model`. By default an `ActorCritic`.
-        action_distribution_fn: `(policy, model, batch)` -> the distribution to act from.
-        extra_action_out_fn: `(policy, batch, model_out)` -> further columns to record while acting.
-        postprocess_fn: `(policy, fragment)` -> the time-major fragment with further columns.
-        stats_fn: `(policy, train_batch)` -> a dict of scalars.
-        before_loss_init: As `before_init`. Runs after exploration is made and each mixin's `setup()`.
-        optimizer_fn: `(policy, config)` -> a Keras optimizer, or a dict of `Objective`s under the names of
-            `loss_fn`. By default Adam at `config.lr`.
-        after_init: As `before_init`. Runs last.
-        mixins: Classes that come before `Policy` in the MRO. Their `__init__` is never called for them.
+        loss_fn: Takes `(policy, model, dist_class, batch)`, and returns a scalar or a `Loss`. For several objectives,
+            give a dict of such functions, which run in order. Leave it out if a mixin overrides `update`.
+        get_default_config: Takes nothing, and returns a `Config`, or a dict of further settings and their defaults. An
+            algorithm's config gains these settings, and keeps its own class.
+        validate_spaces: Takes `(policy, obs_space, action_space, config)`, and raises if the spaces do not suit.
+        before_init: Takes the same four arguments, before there is a model.
+        make_model: Takes the same four, and returns a `keras.Model`, which becomes `policy.model`. The default is
+            `tfrl.models.ActorCritic`. Call any layer here that only a loss would call, so that it is built. A `model`
+            setting gives a warning if this hook does not read `config.model`.
+        action_distribution_fn: Takes `(policy, model, batch)`, and returns the `ActionDistribution` or TensorFlow
+            Probability distribution to act from. By default it is made from the model's outputs.
+        extra_action_out_fn: Takes `(policy, batch, model_out)`, and returns a dict of further columns `[B, ...]` to
+            record while acting.
+        postprocess_fn: Takes `(policy, fragment)`, and returns the fragment `[T, N, ...]` with further columns. Only
+            those columns and changed rewards are kept, on-policy and through replay.
+        stats_fn: Takes `(policy, batch)`, and returns a dict of scalars to report with each update.
+        before_loss_init: Takes the same four as `make_model`, once the model, exploration and mixins are ready.
+        optimizer_fn: Takes `(policy, config)`, and returns a Keras optimizer or an `Objective`, or a dict of those
+            under the names of `loss_fn`. The default is `policy.adam()`, which follows `lr` and its schedule. An `lr`
+            that is set, and that this hook does not read, is refused.
+        after_init: Takes the same four as `make_model`, and runs last.
+        mixins: Classes that come before `Policy` in the method resolution order. Their `setup()` is called, and their
+            `__init__` is not.
+
+    Returns:
+        The new class. Give it to an algorithm as `policy_class`, or vary it with `with_updates`.
+
+    Example:
+        ```python
+        def add_returns(policy, fragment):
+            return {**fragment, "returns": tfrl.returns_to_go(fragment, policy.config.gamma)}
+
+        def loss_fn(policy, model, dist_class, batch):
+            dist = dist_class.from_logits(model(batch["obs"], training=True))
+            return -tf.reduce_mean(dist.logp(batch["actions"]) * batch["returns"])
+
+        MyPolicy = tfrl.build_tf_policy("MyPolicy", postprocess_fn=add_returns, loss_fn=loss_fn)
+        tfrl.VPG("CartPole-v1", policy_class=MyPolicy).train()
+        ```
     """
     hooks = dict(locals())
     return _make_class(hooks.pop("name"), Hooks(), hooks)
@@ -102,7 +136,12 @@ def _make_class(name: str, base: Hooks, changes: dict[str, Nest], parent: type[P
 
 
 def _with_updates(cls: type[Policy], name: str | None = None, **hooks: object) -> type[Policy]:
-    """A variant of this class, with some arguments of `build_tf_policy` replaced."""
+    """Makes a variant of this policy class.
+
+    Args:
+        name: The new class's name. By default it keeps this one's.
+        **hooks: Arguments of `build_tf_policy`, each of which replaces this class's own.
+    """
     if callable(declare := hooks.get("get_default_config")):
 
         def get_default_config() -> object:
