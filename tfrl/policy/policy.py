@@ -51,11 +51,31 @@ _PARTS_IS_RESERVED = "A policy keeps its own parts under the name `parts`, so yo
 
 
 class Policy(Generic[ConfigT]):
-    """The base of the classes that `build_tf_policy` makes. It knows nothing of environments or loops.
+    """A model, with the ways to act with it and to train it. It knows nothing of environments, loops or Ray.
 
-    Its public methods take and give NumPy data in the environment's terms. `update`, `should_stop`,
-    `after_updates`, `distribution` and `next_seed` are tensor methods, for hooks and mixins.
-    `runner_index` says which of the remote runners holds this copy, from 0; on the learner it is None.
+    Use a built-in class, such as `tfrl.PPOPolicy`, or make one with `build_tf_policy`. Methods take and give NumPy
+    data as the environment has it. The exceptions are `update`, `should_stop`, `after_updates`, `distribution` and
+    `next_seed`, which work on tensors, for hooks and mixins.
+
+    Training bypasses `compute_actions`, `postprocess_trajectory`, `compute_gradients` and `apply_gradients`. So an
+    algorithm refuses a policy that overrides one of them, and names the hook to use.
+
+    Args:
+        observation_space: The environment's observations, as a Gymnasium space.
+        action_space: The environment's actions.
+        config: A config, or a dict of the settings that differ from the defaults.
+        runner_index: Which remote runner holds this copy, from 0. None on the learner.
+
+    Attributes:
+        config: The settings, which are frozen.
+        timestep: A variable that counts steps. Schedules follow it.
+
+    Example:
+        ```python
+        env = gymnasium.make("CartPole-v1")
+        policy = tfrl.PPOPolicy(env.observation_space, env.action_space, {"lr": 1e-3})
+        action, state, extra = policy.compute_single_action(env.reset()[0], explore=False)
+        ```
     """
 
     _hooks: ClassVar[Hooks] = Hooks()
@@ -148,7 +168,7 @@ class Policy(Generic[ConfigT]):
 
     @classmethod
     def get_default_config(cls) -> Config:
-        """The fields that this class reads, with their defaults."""
+        """Gives a new config with the settings that this class reads, at their defaults."""
         declared = {} if cls._hooks.get_default_config is None else cls._hooks.get_default_config()
         if not isinstance(declared, Config | Mapping):
             raise ConfigError(f"get_default_config must give a Config or a dict, not {declared!r}.")
@@ -165,7 +185,12 @@ class Policy(Generic[ConfigT]):
 
     @classmethod
     def with_updates(cls, name: str | None = None, **hooks: object) -> type[Self]:
-        """A variant of this class, with some arguments of `build_tf_policy` replaced."""
+        """Makes a variant of this policy class.
+
+        Args:
+            name: The new class's name. By default it keeps this one's.
+            **hooks: Arguments of `build_tf_policy`, each of which replaces this class's own.
+        """
         raise NotImplementedError("Make policy classes with tfrl.build_tf_policy.")
 
     # Hooks and mixins may set any other attribute. They may also replace the model or the exploration.
@@ -206,16 +231,28 @@ class Policy(Generic[ConfigT]):
 
     @property
     def is_recurrent(self) -> bool:
+        """Whether the model carries a state from each step to the next."""
         return bool(self.parts.network.initial_state)
 
     def get_initial_state(self) -> list[np.ndarray]:
-        """The recurrent state at the start of an episode, without a batch axis."""
+        """Gives the recurrent state at the start of an episode, as a list of arrays without a batch axis."""
         return [part.copy() for part in self.parts.network.initial_state]
 
     def compute_actions(
         self, obs_batch: Nest, state_batches: Sequence[Nest] | None = None, *, explore: bool = True
     ) -> tuple[Nest, list[np.ndarray], Columns]:
-        """(actions, the next state, further columns) for a batch of raw observations."""
+        """Chooses an action for each of a batch of observations.
+
+        Args:
+            obs_batch: Observations `[B, ...]`, as the environment gives them.
+            state_batches: For a recurrent model, the state that the last call gave. None starts new episodes.
+            explore: Whether to explore, as in training. False gives the best action.
+
+        Returns:
+            The actions, ready for `env.step`.
+            The next state, which is empty unless the model is recurrent.
+            Further columns, such as `action_logp`.
+        """
         extra = self._acting_columns(obs_batch, state_batches, bool(explore))
         return extra.pop("actions"), extra.pop("state_out", []), extra
 
@@ -226,7 +263,13 @@ class Policy(Generic[ConfigT]):
     def compute_single_action(
         self, obs: Nest, state: Sequence[Nest] | None = None, *, explore: bool = True
     ) -> tuple[Nest, list[np.ndarray], Columns]:
-        """`compute_actions` without the batch axis."""
+        """Chooses one action. It is `compute_actions` without the batch axis, and gives the same three results.
+
+        Args:
+            obs: One observation, as the environment gives it.
+            state: For a recurrent model, the state that the last call gave. None starts a new episode.
+            explore: Whether to explore, as in training. False gives the best action.
+        """
         obs = nests.map_leaves(lambda leaf: leaf[None], self.codec.check_obs(obs, lead=0))
         if state is not None and len(state):
             state = [part[None] for part in check_state(state, self.parts.network.initial_state, "state")]
@@ -235,20 +278,37 @@ class Policy(Generic[ConfigT]):
     def compute_log_likelihoods(
         self, actions: Nest, obs_batch: Nest, state_batches: Sequence[Nest] | None = None
     ) -> np.ndarray:
-        """The log-probability [B] of `actions` under the policy's distribution, before any exploration."""
+        """Gives the log-probability `[B]` of each action under the model's distribution, before any exploration.
+
+        Args:
+            actions: Actions `[B, ...]`, as the environment takes them.
+            obs_batch: The observations that they answer.
+            state_batches: A recurrent model's state before each. None is the start of an episode.
+        """
         return self.parts.actor.log_likelihoods(actions, obs_batch, state_batches)
 
     def distribution(self, inputs: tf.Tensor, action_mask: tf.Tensor | None = None) -> ActionDistribution:
-        """The action distribution that a model's outputs describe, under a mask."""
+        """Gives the action distribution that a model's outputs describe.
+
+        Args:
+            inputs: The model's outputs.
+            action_mask: Which choices are allowed, such as `batch.get("new_action_mask")`. None allows all.
+        """
         return self.parts.network.dist_class.bind(action_mask).from_logits(inputs)
 
     # Experience.
 
     def observe(self, trajectory: Mapping[str, Nest]) -> SampleBatch:
-        """Counts new experience, [T, ...] or [T, N, ...], in the clock and the normalisers, and postprocesses it.
+        """Counts new experience in the clock and the normalisers, and returns it postprocessed.
 
-        From now on updates no longer count as steps. On-policy, new observations change the normaliser after the next
-        update.
+        From now on, updates no longer count as steps. On-policy, observations change the normaliser after the next
+        update, so that a batch is learned under the statistics that it was sampled with. Rewards, and the observations
+        of a policy that replays, count at once.
+
+        Args:
+            trajectory: Consecutive steps `[T, ...]`, or `[T, N, ...]` from N environments, with a `loss_mask` if some
+                are padding. Give each step once. Rows `[T, ...]` of several episodes may interleave, if they have an
+                `episode_id` and each episode's are in order. A recurrent model learns from those sorted by episode.
         """
         ingestor = self.parts.ingestor
 
@@ -264,7 +324,11 @@ class Policy(Generic[ConfigT]):
         return self.postprocess_trajectory(ingestor.on_trajectory(trajectory, count))
 
     def postprocess_trajectory(self, batch: Mapping[str, Nest]) -> SampleBatch:
-        """`batch` with the columns that postprocessing adds: one trajectory [T, ...] or a fragment [T, N, ...]."""
+        """Adds the columns of postprocessing, such as advantages. Unlike `observe`, it counts no steps.
+
+        Args:
+            batch: One trajectory `[T, ...]`, or a fragment `[T, N, ...]`.
+        """
         return self.parts.ingestor.on_trajectory(batch, lambda raw, _: self.parts.ingestor.postprocess(raw))
 
     # Learning.
@@ -272,9 +336,19 @@ class Policy(Generic[ConfigT]):
     def learn_on_batch(
         self, batch: Mapping[str, Nest], *, num_epochs: int = 1, minibatch_size: int | None = None, shuffle: bool = True
     ) -> LearnResult:
-        """Runs `update` on each minibatch for `num_epochs`, in one compiled call; by default once, on all rows.
+        """Checks a batch and learns from it, in one compiled call. By default that is one update on all of its rows.
 
-        Returns {"learner_stats": means over the updates}, and "td_error" [B] if the loss gives one.
+        Args:
+            batch: Postprocessed rows `[B, ...]`, as from `observe` or a `ReplayBuffer`.
+            num_epochs: How many passes to make over them.
+            minibatch_size: The rows in each update. None: all.
+            shuffle: Whether each pass takes them in a new random order.
+
+        Returns:
+            A dict with "learner_stats", the means over the updates, and "td_error" `[B]` if the loss gives one.
+
+        Raises:
+            NonFiniteError: If every update was skipped, because its gradient was not finite.
         """
         learner = self.parts.learner
         self.parts.check_driven()
@@ -286,21 +360,35 @@ class Policy(Generic[ConfigT]):
         return result
 
     def compute_gradients(self, batch: Mapping[str, Nest]) -> tuple[Nest, LearnResult]:
-        """(unclipped gradients, {"learner_stats": ...}) for a whole batch. No weight changes.
+        """Gives the unclipped gradients for a batch, and a dict with its "learner_stats". No weight changes.
 
-        The gradients are a list in the order of the objective's variables, with zeros where the loss does not
-        reach one; for several objectives, a dict of such lists.
+        The gradients are a list in the order of the objective's variables, with zeros where the loss does not reach
+        one. With several objectives they are a dict of such lists, all taken before any is applied.
+
+        Args:
+            batch: Postprocessed rows `[B, ...]`.
         """
         return self.parts.learner.compute_gradients(batch)
 
     def apply_gradients(self, gradients: Gradients) -> None:
-        """Clips and applies what `compute_gradients` gave, as one update: the clock and target networks move too."""
+        """Clips and applies gradients, as one update: the clock, target networks and each objective's `period` move.
+
+        There is no batch, so a mixin's `update` and `after_updates` do not run, and `AdaptiveKL` stands still.
+
+        Args:
+            gradients: What `compute_gradients` gave. To apply another policy's, this one must be given the same
+                experience through `observe`, or both must have `normalize_observations=False`.
+        """
         self.__clock.look_for_driver()
         self.parts.learner.apply_gradients(gradients, self._after_given_gradients)
         self.__after_learning()
 
     def compute_td_error(self, batch: Mapping[str, Nest]) -> np.ndarray:
-        """Each row's error [B], from the first loss that gives a `td_error`. Nothing is learned."""
+        """Gives each row's error `[B]`, from the first loss that has a `td_error`. Nothing is learned.
+
+        Args:
+            batch: Postprocessed rows `[B, ...]`.
+        """
         return self.parts.learner.compute_td_error(batch)
 
     def __after_learning(self) -> None:
@@ -313,15 +401,27 @@ class Policy(Generic[ConfigT]):
         self.__clock.note_time()
 
     def update(self, batch: SampleBatch) -> Stats:
-        """One update on a network-ready minibatch; returns scalars to report. Mixins override it."""
+        """Makes one update, and returns a dict of scalars to report. Every loop runs it, so mixins override it.
+
+        Args:
+            batch: One encoded minibatch. With `loss_fn=None`, an override is all that learns from it.
+        """
         return self.parts.learner.descend(batch)
 
     def should_stop(self, stats: Stats) -> tf.Tensor | bool:
-        """Whether to skip the rest of the epochs, given the last update's stats. Mixins override it."""
+        """Says after each update whether to skip the remaining epochs. Mixins override it.
+
+        Args:
+            stats: The statistics of that update.
+        """
         return False
 
     def after_updates(self, stats: Stats) -> Stats:
-        """Runs after all epochs, given their mean stats; returns more to report. Mixins extend it."""
+        """Runs after all epochs, and returns further scalars to report. Mixins extend it.
+
+        Args:
+            stats: The means of the updates' statistics.
+        """
         return {}
 
     def _after_given_gradients(self) -> None:
@@ -330,26 +430,40 @@ class Policy(Generic[ConfigT]):
     # Variables.
 
     def add_variable(self, name: str, value: object, scope: str = "learner") -> tf.Variable:
-        """Registers a value that may change after tracing. All such values are checkpointed.
+        """Registers a variable, which checkpoints then hold. Anything that changes after tracing must be one.
 
-        The scope is "shared" (synced to runners), "runner" (each has its own) or "learner".
+        Args:
+            name: A name that no other variable of this policy has.
+            value: Its first value, or a variable that exists already.
+            scope: "learner", "shared" (it is synced to runners) or "runner" (each has its own).
         """
         return self.__variables.add(name, value, scope, may_be_trained=True)
 
     def add_schedule(self, name: str, schedule: Schedule, scope: str = "learner") -> tf.Variable:
-        """Registers a variable that follows a schedule, or holds a number, as steps are counted."""
+        """Registers a variable that follows a schedule as `timestep` moves.
+
+        Args:
+            name: A name that no other variable of this policy has.
+            schedule: A number, or `[[step, value], ...]`.
+            scope: As in `add_variable`.
+        """
         variable = self.__variables.add(name, 0.0, scope)
         self.__clock.follow(variable, schedules.parse(schedule, name))
         return variable
 
     def adam(self, lr: Schedule | None = None, **settings: object) -> keras.Optimizer:
-        """An Adam optimizer whose learning rate follows `lr`, by default the config's."""
+        """Makes an Adam optimizer whose learning rate follows a schedule, for `optimizer_fn`.
+
+        Args:
+            lr: A number or a schedule. By default the config's `lr`.
+            **settings: Further arguments of `keras.optimizers.Adam`, such as `weight_decay`.
+        """
         optimizer = JoinedAdam(1.0, **settings)
         self.__clock.follow(optimizer.learning_rate, schedules.parse(self.config.lr if lr is None else lr, "lr"))
         return optimizer
 
     def next_seed(self) -> tf.Tensor:
-        """A fresh int32[2] seed for a stateless random op in a loss or update."""
+        """Gives a fresh int32[2] seed for a `tf.random.stateless_*` op. XLA ignores the seeds of the stateful ops."""
         return self.parts.learner.next_seed()
 
     @property
@@ -358,24 +472,38 @@ class Policy(Generic[ConfigT]):
         return {descent.name or "loss": descent.optimizer for descent in self.parts.learner.descents}
 
     def get_weights(self) -> dict[str, np.ndarray]:
-        """All that a runner needs: the model and the other shared variables."""
+        """Gives all that a runner needs, as named arrays: the model and the other shared variables."""
         return self.parts.read("shared")
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Replaces the model's weights and the other shared variables.
+
+        Args:
+            weights: What `get_weights` gave, on a policy that was made in the same way.
+        """
         self.parts.write(weights, "shared")
         self.__clock.advance(0)
 
     def get_state(self) -> dict[str, np.ndarray]:
-        """Every variable: weights, targets, optimizers, normalisers, schedules and random state."""
+        """Gives every variable, as named arrays: weights, targets, optimizers, normalisers, schedules and seeds."""
         return self.parts.read(*SCOPES)
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Replaces every variable.
+
+        Args:
+            state: What `get_state` gave, on a policy that was made in the same way.
+        """
         self.parts.write(state, *SCOPES)
 
     # Saving.
 
     def save(self, path: PathLike) -> None:
-        """Writes a checkpoint that `tfrl.load_policy` reads."""
+        """Writes a checkpoint that `tfrl.load_policy` reads.
+
+        Args:
+            path: The checkpoint's folder.
+        """
         arrays: Arrays = dict(prefixed("policy", self.get_state()))
         saving.check_finite(arrays)
         checkpoint.write(
@@ -386,16 +514,33 @@ class Policy(Generic[ConfigT]):
     def saved_spaces(
         cls, observation_space: gym_spaces.Space, action_space: gym_spaces.Space, state: Mapping[str, np.ndarray]
     ) -> tuple[gym_spaces.Space, gym_spaces.Space]:
-        """The spaces to load a checkpoint with. Override it to add what the saved `state` knows about them."""
+        """Gives the two spaces to load a checkpoint with. Override it to add what the saved variables tell of them.
+
+        Args:
+            observation_space: The one that was saved.
+            action_space: The one that was saved.
+            state: The saved variables.
+        """
         return observation_space, action_space
 
     def grow_to(self, action_space: gym_spaces.Space, state: Mapping[str, np.ndarray]) -> None:
-        """Runs before a run resumes from `state`. Override it if the saved `action_space` may have gained actions."""
+        """Runs before a run resumes. Override it if the saved policy may have gained actions.
+
+        Args:
+            action_space: The one that was saved.
+            state: The saved variables.
+        """
 
     def export_model(self, path: PathLike, *, format: str | None = None) -> None:
-        """Writes a "saved_model" that needs TensorFlow alone, or its deterministic signature as "onnx" or "litert".
+        """Writes a model that serves without tfrl, from raw observations to actions.
 
-        By default a path in .onnx or .tflite gets that format, and any other a SavedModel.
+        Args:
+            path: Where to write it. An earlier export of the same format is replaced.
+            format: "saved_model", "onnx" or "litert". The last two hold only the signature that does not explore. By
+                default a path that ends in .onnx or .tflite gets that format, and any other a SavedModel.
+
+        Raises:
+            CheckpointError: If the export does not answer as the policy does, or the format lacks an op.
         """
         greedy = functools.partial(self.compute_actions, explore=False)
         layout = self.codec, self.get_initial_state(), self._served_endpoints()
