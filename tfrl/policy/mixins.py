@@ -30,12 +30,16 @@ else:
 
 
 class ScheduledValues(Mixin[ConfigT]):
-    """`policy.scheduled[name]` is the present value, as a variable, of each config field that takes a schedule.
+    """A mixin that keeps the present value of each `tfrl.Schedule` setting in a variable, for a loss to read.
 
-    Learning rates are not among them: `policy.adam` follows those.
+    Learning rates are not among them, since `policy.adam` follows those.
+
+    Attributes:
+        scheduled: The variables by the settings' names, as in `policy.scheduled["entropy_coeff"]`.
     """
 
     def setup(self) -> None:
+        """Makes the variables. The policy calls it as it is built."""
         self.scheduled = {
             name: self.add_schedule(f"scheduled/{name}", self.config[name])
             for name, option in self.config.options.items()
@@ -44,10 +48,14 @@ class ScheduledValues(Mixin[ConfigT]):
 
 
 class AdaptiveKL(Mixin[ConfigT]):
-    """`policy.kl_coeff`, which adapts so that the loss's statistic "kl" stays near `kl_target`.
+    """A mixin that adapts the weight of a KL penalty, so that the policy changes at a steady rate.
 
-    After each run of updates it doubles or halves if the mean KL is off by more than a factor of 1.5 (Schulman
-    et al. 2017, arXiv:1707.06347, section 4). A coefficient of 0 stays 0.
+    The loss must report the statistic "kl", and add `policy.kl_coeff` times that. After each run of updates the weight
+    doubles or halves if the mean KL is off `kl_target` by more than a factor of 1.5 (Schulman et al. 2017,
+    arXiv:1707.06347, section 4). The mixin adds the settings `kl_coeff` and `kl_target`. A weight of 0 stays 0.
+
+    Attributes:
+        kl_coeff: The present weight, as a variable.
     """
 
     config_defaults = {
@@ -56,6 +64,7 @@ class AdaptiveKL(Mixin[ConfigT]):
     }
 
     def setup(self) -> None:
+        """Makes `kl_coeff`. The policy calls it as it is built."""
         self.kl_coeff = self.add_variable("kl_coeff", float(self.config["kl_coeff"]), "learner")
 
     def after_updates(self, stats: Stats) -> Stats:
@@ -71,10 +80,27 @@ class AdaptiveKL(Mixin[ConfigT]):
 
 
 class TargetNetwork(Mixin[ConfigT]):
-    """`policy.target_model`, a second model from `make_model` that trails the first.
+    """A mixin that adds a target network: a copy of the model that trails it, and so gives a loss steady targets.
 
-    It moves a share `tau` of the way whenever `target_network_update_freq` more steps have been counted. If
-    that is 0, it moves after each update in which every objective took a step.
+    The copy moves a share `tau` of the way whenever `target_network_update_freq` more steps have been counted. If that
+    is 0, it moves after each update in which every objective took a step. The mixin adds both settings.
+
+    `make_model` runs a second time to make the copy. A layer that was made outside that hook is shared if it is frozen,
+    and otherwise the target keeps a copy of its weights.
+
+    Attributes:
+        target_model: The copy.
+
+    Example:
+        ```python
+        def loss_fn(policy, model, dist_class, batch):
+            best = tf.reduce_max(policy.target_model(batch["new_obs"]), -1)
+            targets = tfrl.losses.td_targets(batch, best, policy.config.gamma)
+            values = tfrl.losses.value_of(model(batch["obs"], training=True), batch["actions"])
+            return tf.reduce_mean(tf.square(values - targets))
+
+        QPolicy = tfrl.build_tf_policy("QPolicy", loss_fn=loss_fn, mixins=[tfrl.TargetNetwork])
+        ```
     """
 
     config_defaults = {
@@ -83,6 +109,7 @@ class TargetNetwork(Mixin[ConfigT]):
     }
 
     def setup(self) -> None:
+        """Makes `target_model`. The policy calls it as it is built."""
         second = self.parts.network.built(self.parts.make_model())
         if second is self.model:
             raise ConfigError("make_model must make a new model on each call: the second is the target network.")
@@ -93,7 +120,11 @@ class TargetNetwork(Mixin[ConfigT]):
         self.update_target(1.0)
 
     def update_target(self, tau: float | None = None) -> None:
-        """Moves the target now. A tensor method, which also works eagerly."""
+        """Moves the target network now. It works in a trace and outside one.
+
+        Args:
+            tau: The share of the way to move, where 1 copies the model. By default the config's.
+        """
         tau = self.config["tau"] if tau is None else tau
         for target, source in zip(self.target_model.weights, self.model.weights, strict=True):
             target, source = as_tf(target), as_tf(source)
@@ -133,10 +164,15 @@ class TargetNetwork(Mixin[ConfigT]):
 
 
 class Scores(Mixin[ConfigT]):
-    """`policy.scores` and the SavedModel's `scores`, for a policy whose distribution inputs are values."""
+    """A mixin that adds `policy.scores` and the export's `scores`, for a model that gives each action's value."""
 
     def scores(self, obs: Nest, state_batches: Sequence[Nest] | None = None) -> np.ndarray:
-        """Each action's value [B, K], in the environment's rewards, for raw observations. Masks do not change it."""
+        """Gives each action's value `[B, K]`, in the environment's rewards. Masks do not change it.
+
+        Args:
+            obs: Observations `[B, ...]`, as the environment gives them.
+            state_batches: A recurrent model's state before each. None is the start of an episode.
+        """
         parts = self.parts
         return parts.compiler.run("scores", self._scores, *parts.actor.checked(obs, state_batches), free_axes=1)
 
