@@ -26,7 +26,20 @@ _SPARSE_FROM_ROWS = 1_000
 
 
 class Loss(NamedTuple):
-    """What a `loss_fn` may return in place of a bare scalar."""
+    """What a `loss_fn` may return in place of a bare scalar, to report more than its value.
+
+    Attributes:
+        value: The scalar to minimise.
+        stats: Scalars to report, by name. They are averaged over updates, or summed if the name starts with `num_`.
+        td_error: Each row's error `[B]`, which prioritised replay and `compute_td_error` need.
+
+    Example:
+        ```python
+        def loss_fn(policy, model, dist_class, batch):
+            errors = model(batch["obs"], training=True)[:, 0] - batch["rewards"]
+            return tfrl.Loss(tf.reduce_mean(errors**2), {"bias": tf.reduce_mean(errors)}, td_error=errors)
+        ```
+    """
 
     value: tf.Tensor
     stats: Mapping[str, tf.Tensor | float] | None = None  # Scalars to report.
@@ -35,7 +48,28 @@ class Loss(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """An optimizer, the variables that it moves (None: the model's), and how many updates lie between steps."""
+    """An optimizer and the variables that it moves. For several losses, `optimizer_fn` gives one under each name.
+
+    A loss that reaches none of its variables is an error. A step whose gradient is not finite is skipped with a
+    warning, and leaves BatchNorm's statistics as they were. If every step of a call is skipped, it raises
+    `NonFiniteError`, which says whether another objective did move.
+
+    Args:
+        optimizer: Any Keras 3 optimizer, such as `policy.adam()`.
+        variables: The variables that it moves. None: the model's trainable ones.
+        period: It takes one update in so many. On the others, its weights and its optimizer do not move.
+
+    Example:
+        ```python
+        def optimizer_fn(policy, config):
+            return {
+                "critic": tfrl.Objective(policy.adam(), policy.model.critic_variables),
+                "actor": tfrl.Objective(policy.adam(), policy.model.actor_variables, period=3),
+            }
+
+        SlowActor = tfrl.DDPGPolicy.with_updates(optimizer_fn=optimizer_fn)
+        ```
+    """
 
     optimizer: keras.Optimizer
     variables: Sequence[keras.Variable | tf.Variable] | None = None
