@@ -10,14 +10,22 @@ _MARK = "takes_normalized_inputs"
 def normalized(marked: T) -> T:
     """Marks a model as taking standardised observations, or a loss as taking centred and scaled rewards.
 
-    Under the default `"auto"`, that turns on `normalize_observations` or `normalize_rewards`. A marked loss must
-    discount by `config.gamma`, or by the batch's `discounts`, and count nothing after a termination.
+    Under the default `"auto"`, the mark turns on `normalize_observations` or `normalize_rewards`. Rewards are centred
+    only if every loss carries it, and `postprocess_fn` too, which the policy class's `has_marked_losses()` tells. A
+    marked loss must discount by `config.gamma`, or by the batch's `discounts`, and count nothing after a termination.
 
     Args:
         marked: A model, its class, a loss function or a `postprocess_fn`. A subclass does not inherit the mark.
 
     Returns:
         The same object, so that this serves as a decorator.
+
+    Example:
+        ```python
+        def make_model(policy, obs_space, action_space, config):
+            layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(int(action_space.n))]
+            return tfrl.normalized(keras.Sequential(layers))
+        ```
     """
     setattr(marked, _MARK, True)
     return marked
