@@ -29,9 +29,24 @@ class MissingColumnError(DataError, KeyError):
 
 
 class SampleBatch(dict[str, Nest]):
-    """A dict of columns, each a nest (dicts and tuples) of arrays or tensors with the same leading axes.
+    """A dict of named columns of experience, such as `obs`, `actions` and `rewards`.
 
-    Lists and pandas columns become arrays. `infos` holds one dict per row and is never traced.
+    Each column is an array or a tensor, or dicts and tuples of those, and all have the same leading axes. Lists and
+    pandas columns become arrays. `infos` holds one dict for each row, and is never traced.
+
+    Args:
+        *args: A mapping of columns, as for `dict`.
+        **columns: Further columns, by name.
+
+    Attributes:
+        raw: In a hook, the columns as the environment has them, from which this batch was encoded.
+
+    Example:
+        ```python
+        batch = tfrl.SampleBatch(obs=[[0.1], [0.2], [0.3]], actions=[0, 1, 1], rewards=[0.0, 1.0, 2.0])
+        paid = batch.rows(batch["rewards"] > 0)
+        assert tfrl.SampleBatch.concat([batch, paid]).count == 5
+        ```
     """
 
     # RLlib's names for columns.
@@ -67,17 +82,27 @@ class SampleBatch(dict[str, Nest]):
         return 0
 
     def copy(self) -> "SampleBatch":
+        """Gives a shallow copy, which shares its arrays and `raw` with this batch."""
         copied = SampleBatch(self)
         copied.raw = self.raw
         return copied
 
     def rows(self, index: slice | ArrayLike) -> "SampleBatch":
-        """The rows that a slice, mask or array of indices picks."""
+        """Gives some of the rows, as a new batch.
+
+        Args:
+            index: A slice, a boolean mask or an array of indices.
+        """
         return SampleBatch({name: nests.map_leaves(lambda leaf: leaf[index], each) for name, each in self.items()})
 
     @staticmethod
     def concat(batches: Iterable[Mapping[str, Nest]], axis: int = 0) -> "SampleBatch":
-        """Joins `batches`, which must have the same columns, along `axis`."""
+        """Joins batches into one.
+
+        Args:
+            batches: Batches or dicts, which must have the same columns.
+            axis: The axis to join along.
+        """
         parts = [SampleBatch(batch) for batch in batches]
         if not parts or any(part.keys() != parts[0].keys() for part in parts):
             raise DataError(f"concat needs batches with the same columns, not {[sorted(p) for p in parts]}.")
