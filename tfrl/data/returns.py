@@ -42,7 +42,18 @@ def continues(fragment: Mapping[str, tf.Tensor]) -> tf.Tensor:
 
 
 def returns_to_go(fragment: Mapping[str, tf.Tensor], gamma: float) -> tf.Tensor:
-    """Each step's discounted rewards up to the end of its episode, or of the fragment. [T, N]."""
+    """Gives each step's return `[T, N]`: its discounted rewards up to the end of its episode, or of the fragment.
+
+    Args:
+        fragment: The time-major batch that `postprocess_fn` gets.
+        gamma: The discount for each step.
+
+    Example:
+        ```python
+        def add_returns(policy, fragment):
+            return {**fragment, "returns": tfrl.returns_to_go(fragment, policy.config.gamma)}
+        ```
+    """
     rewards = tf.where(fragment["loss_mask"], fragment["rewards"], 0.0)
     return discounted_sums(rewards, gamma * tf.cast(continues(fragment), rewards.dtype))
 
@@ -76,9 +87,24 @@ def _td_errors(fragment: Mapping[str, tf.Tensor], values: tf.Tensor, next_values
 def advantages(
     fragment: Mapping[str, tf.Tensor], values: tf.Tensor, next_values: tf.Tensor, gamma: float, lambda_: float
 ) -> tf.Tensor:
-    """Generalised advantage estimates (Schulman et al. 2016, arXiv:1506.02438). All are [T, N].
+    """Estimates how much better each action did than the critic expected, `[T, N]`.
 
-    `next_values` are those of `new_obs`, so at a truncation the true final observation's.
+    These are generalised advantage estimates, or GAE (Schulman et al. 2016, arXiv:1506.02438).
+
+    Args:
+        fragment: The time-major batch that `postprocess_fn` gets.
+        values: The critic's values of `obs`, `[T, N]`.
+        next_values: Its values of `new_obs`, so at a truncation those of the true final observation.
+        gamma: The discount for each step.
+        lambda_: From 0, which trusts the critic after one step, to 1, which uses all the rewards that followed.
+
+    Example:
+        ```python
+        def add_advantages(policy, fragment):
+            values, next_values = tfrl.models.fragment_values(policy.model, fragment)
+            found = tfrl.losses.advantages(fragment, values, next_values, policy.config.gamma, 0.95)
+            return {**fragment, "advantages": found, "value_targets": values + found}
+        ```
     """
     errors = _td_errors(fragment, values, next_values, gamma)
     return discounted_sums(errors, gamma * lambda_ * tf.cast(continues(fragment), errors.dtype))
@@ -93,10 +119,19 @@ def vtrace(
     lambda_: float = 1.0,
     rho_clip: float = 1.0,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """(value targets, advantages) by V-trace (Espeholt et al. 2018, arXiv:1802.01561). All are [T, N].
+    """Gives value targets and advantages, `[T, N]` each, for steps that an older policy took.
 
-    `log_ratios` are log p(action) under the learner's policy, less that under the one which acted. Where they are 0,
-    the advantages are those of `advantages`, and with `lambda_` 1 the targets are n-step returns.
+    This is V-trace (Espeholt et al. 2018, arXiv:1802.01561). Where `log_ratios` are 0, the advantages are those of
+    `advantages`, and with `lambda_` 1 the targets are n-step returns.
+
+    Args:
+        fragment: The time-major batch that `postprocess_fn` gets.
+        log_ratios: Each action's log-probability under the learner's policy, less that under the one which acted.
+        values: The critic's values of `obs`, `[T, N]`.
+        next_values: Its values of `new_obs`.
+        gamma: The discount for each step.
+        lambda_: As in `advantages`.
+        rho_clip: The largest importance weight of a step's own error.
     """
     ratios = tf.exp(tf.where(fragment["loss_mask"], log_ratios, 0.0))
     weights, traces = tf.minimum(ratios, rho_clip), tf.minimum(ratios, min(rho_clip, 1.0))
@@ -107,7 +142,12 @@ def vtrace(
 
 
 def masked_mean(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
-    """The mean of `values` [B] or [B, T] over the steps that are not padding, on all replicas."""
+    """Gives the mean over the steps that are not padding, on all replicas. It serves for rows and sequences alike.
+
+    Args:
+        values: One number for each step, `[B]` or `[B, T]`.
+        batch: The batch that they belong to. If it has no `loss_mask`, every step counts.
+    """
     sum_over_replicas = _replica_sum.get()
     if sum_over_replicas is not None:
         is_real = tf.broadcast_to(batch.get("loss_mask", True), tf.shape(values))
@@ -131,19 +171,34 @@ def column_means(features: tf.Tensor) -> tf.Tensor:
 
 
 def masked_variance(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
-    """The variance of `values` [B] or [B, T] over the steps of `batch` that are not padding, on all replicas."""
+    """Gives the variance over the steps that are not padding, on all replicas.
+
+    Args:
+        values: One number for each step, `[B]` or `[B, T]`.
+        batch: The batch that they belong to.
+    """
     return masked_mean(tf.square(values - masked_mean(values, batch)), batch)
 
 
 def standardized(values: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
-    """`values` with mean 0 and standard deviation 1 over the steps that are not padding."""
+    """Shifts and scales values to a mean of 0 and a standard deviation of 1, over the steps that are not padding.
+
+    Args:
+        values: One number for each step, `[B]` or `[B, T]`.
+        batch: The batch that they belong to.
+    """
     return (values - masked_mean(values, batch)) / (tf.sqrt(masked_variance(values, batch)) + 1e-8)
 
 
 def td_targets(batch: Mapping[str, tf.Tensor], next_values: tf.Tensor, gamma: float) -> tf.Tensor:
-    """rewards + discount x the value of `new_obs`, which passes no gradient.
+    """Gives the targets of Q-learning: each row's reward, plus the discounted value of `new_obs` unless it terminated.
 
-    `next_values` are [B], or [B, ...] for several in each row, such as quantiles. An n-step row has its own discount.
+    They have the shape of `next_values`, and pass no gradient.
+
+    Args:
+        batch: The batch that a loss gets. If it has `discounts`, as rows from replay do, they replace `gamma`.
+        next_values: The values of `new_obs`: `[B]`, or `[B, ...]` for several in each row, such as quantiles.
+        gamma: The discount for each step.
     """
     rank = batch["rewards"].shape.rank
     next_values.shape[:rank].assert_is_compatible_with(batch["rewards"].shape)
