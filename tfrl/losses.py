@@ -34,17 +34,27 @@ _SILENT = 1e-5  # A centred reward below this is rounding.
 
 
 def huber(errors: tf.Tensor, threshold: float | None) -> tf.Tensor:
-    """Half the square of each error, which goes on as a straight line beyond `threshold` (Huber 1964)."""
+    """Gives each error's Huber loss: half its square, which goes on as a straight line when it is large (Huber 1964).
+
+    Args:
+        errors: Errors of any shape.
+        threshold: The size at which the loss turns straight. None: it never does.
+    """
     size = tf.abs(errors)
     inner = size if threshold is None else tf.minimum(size, threshold)
     return inner * (size - 0.5 * inner)
 
 
 def value_of(q_values: tf.Tensor, actions: Nest, action_space: gymnasium.Space | None = None) -> tf.Tensor:
-    """The value [...] of discrete `actions`, from that of each choice [..., K]. By default they are one `Discrete`.
+    """Picks the values `[...]` of discrete actions from those of all choices.
 
     An action of several parts has a head for each, side by side, and is worth their mean. So the best action is the
     best choice of each head (Seyde et al. 2023, arXiv:2210.12566).
+
+    Args:
+        q_values: The value of each choice, `[..., K]`.
+        actions: Encoded actions, as in `batch["actions"]`.
+        action_space: The policy's. By default the actions are one `Discrete`.
     """
     marks: list[tf.Tensor] = []
     space = gymnasium.spaces.Discrete(q_values.shape[-1]) if action_space is None else action_space
@@ -77,14 +87,21 @@ class _Policy(Protocol):
 
 
 def reward_scale(policy: _Policy) -> tf.Tensor:
-    """What `normalize_rewards` divides a policy's rewards by, and so its values: 1 if that is off."""
+    """Gives what `normalize_rewards` divides a policy's rewards by, and so its values. It is 1 if that is off.
+
+    Args:
+        policy: The policy that a hook gets.
+    """
     return policy.codec.reward_scale()
 
 
 def reward_offset(policy: _Policy) -> tf.Tensor:
-    """What centring takes from a policy's values: 0 if that is off.
+    """Gives what centring takes from a policy's values. It is 0 if that is off.
 
     A loss's value `v` is worth `v * reward_scale(policy) + reward_offset(policy)` in the environment's rewards.
+
+    Args:
+        policy: The policy that a hook gets.
     """
     return policy.codec.reward_offset()
 
@@ -101,10 +118,15 @@ def value_range(policy: _Policy) -> tf.Tensor:
 
 
 def informative(advantages: tf.Tensor, fragment: Mapping[str, tf.Tensor], policy: _Policy) -> tf.Tensor:
-    """A fragment's `advantages`, or zeros for as long as centring has met no reward that stands out.
+    """Gives a fragment's advantages, or zeros for as long as all rewards have been alike.
 
-    Until then they are only the errors of a new critic. A policy that followed those would stop exploring before it had
-    found a rare reward. An exploration bonus in the `fragment` counts as a reward of `policy`.
+    Until centring meets a reward that stands out, advantages are only the errors of a new critic. A policy that
+    followed those would stop exploring before it had found a rare reward.
+
+    Args:
+        advantages: The fragment's advantages, `[T, N]`.
+        fragment: The batch that `postprocess_fn` gets. An exploration bonus in it counts as a reward.
+        policy: The policy that the hook gets.
     """
     normalizer = policy.codec.reward_normalizer
     if normalizer is None:
@@ -116,10 +138,19 @@ def informative(advantages: tf.Tensor, fragment: Mapping[str, tf.Tensor], policy
 def critic_errors(
     q_values: tf.Tensor, targets: tf.Tensor, batch: Mapping[str, tf.Tensor]
 ) -> tuple[tf.Tensor, dict[str, tf.Tensor], tf.Tensor]:
-    """Fits critics' `q_values` [critics, B] to `targets` [B] (Fujimoto et al. 2018, arXiv:1802.09477).
+    """Gives the arguments of a `tfrl.Loss` that fits critics to one target (Fujimoto et al. 2018, arXiv:1802.09477).
 
-    Gives the arguments of a `tfrl.Loss`: the sum of each critic's mean squared error under the batch's `weights`,
-    statistics, and each row's mean absolute error [B]. Sequences have a further axis, and padding does not count.
+    Sequences have a further axis, and their padding does not count.
+
+    Args:
+        q_values: Each critic's values, `[critics, B]`.
+        targets: What they should be, `[B]`.
+        batch: The rows that these are of. Its `weights` apply, if it has any.
+
+    Returns:
+        The sum of each critic's mean squared error.
+        The statistics `q_mean` and `td_error_mean`.
+        Each row's mean absolute error, `[B]`.
     """
     q_values = tf.cast(tf.convert_to_tensor(q_values), tf.float32)
     errors = q_values - targets
