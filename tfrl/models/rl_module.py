@@ -47,18 +47,44 @@ def _as_pass(method: Callable[..., Nest], is_training: bool) -> Callable[..., Ne
 
 
 class RLModule(keras.Model):
-    """A Keras model that maps a dict of columns to a dict of columns, and keeps no state between calls.
+    """A Keras model that can also give values and a recurrent state. It maps a dict of columns to a dict of columns.
 
-    In: `obs`, encoded, and for a recurrent model `state_in`, a list of [B, ...] tensors. Out:
-    `action_dist_inputs`, and where they apply `vf_preds` and `state_out`. While acting, `obs` is [B, ...]. A
-    recurrent model trains on [B, T, ...], with the state before each sequence, and no sequence crosses the end
-    of an episode. Write any one of the three `forward_` methods, and the others follow it.
+    Write any one of the three `forward_` methods, and the others follow it. Each gets the encoded `obs`, and returns
+    `action_dist_inputs`, with `vf_preds` if the model has a critic.
+
+    The model keeps no state between calls. A recurrent one defines `get_initial_state`, gets `state_in` as a list of
+    `[B, ...]` tensors, and returns `state_out`. While acting, `obs` is `[B, ...]`. In training it is `[B, T, ...]`,
+    with the state before each sequence. No sequence crosses the end of an episode, so a layer needs no resets.
 
     Args:
         observation_space: The environment's observations.
         action_space: The environment's actions. If it is None, the policy fills in both spaces.
         model_config: Any settings, which are kept as `self.model_config`.
         **kwargs: Those of `keras.Model`.
+
+    Example:
+        ```python
+        class Recurrent(tfrl.RLModule):
+            def __init__(self, obs_space, action_space):
+                super().__init__(obs_space, action_space)
+                self.gru = keras.layers.GRU(16, return_sequences=True, return_state=True)
+                self.logits = keras.layers.Dense(int(action_space.n))
+                self.value = keras.layers.Dense(1)
+
+            def get_initial_state(self):
+                return [np.zeros(16, np.float32)]
+
+            def forward_train(self, batch):
+                is_step = batch["obs"].shape.rank == 2  # Acting gives [B, 4], and training [B, T, 4].
+                obs = batch["obs"][:, None] if is_step else batch["obs"]
+                features, state = self.gru(obs, initial_state=batch["state_in"])
+                features = features[:, 0] if is_step else features
+                values = self.value(features)[..., 0]
+                return {"action_dist_inputs": self.logits(features), "vf_preds": values, "state_out": [state]}
+
+        Remembering = tfrl.PPOPolicy.with_updates(make_model=lambda policy, obs, act, config: Recurrent(obs, act))
+        tfrl.PPO("CartPole-v1", policy_class=Remembering, rollout_fragment_length=16, compile="graph").train()
+        ```
     """
 
     def __init__(
@@ -89,15 +115,27 @@ class RLModule(keras.Model):
         return passes.in_float32(out)
 
     def forward_inference(self, batch: Mapping[str, Nest]) -> Columns:
-        """The pass for acting without exploration, and for serving."""
+        """The pass for acting without exploration, and for serving.
+
+        Args:
+            batch: The encoded `obs`, and for a recurrent model `state_in`.
+        """
         return self._forward(batch)
 
     def forward_exploration(self, batch: Mapping[str, Nest]) -> Columns:
-        """The pass for sampling."""
+        """The pass for sampling.
+
+        Args:
+            batch: The encoded `obs`, and for a recurrent model `state_in`.
+        """
         return self._forward(batch)
 
     def forward_train(self, batch: Mapping[str, Nest]) -> Columns:
-        """The pass for losses."""
+        """The pass for losses. It runs in training mode when a loss that moves this model calls it.
+
+        Args:
+            batch: The batch that the loss gets, with `obs`, and for a recurrent model `state_in`.
+        """
         return self._forward(batch)
 
     def _forward(self, batch: Mapping[str, Nest]) -> Columns:
@@ -113,7 +151,11 @@ class RLModule(keras.Model):
         return None
 
     def compute_values(self, batch: Mapping[str, Nest]) -> tf.Tensor:
-        """The value of each observation: [B], or [B, T] for sequences. By default the `vf_preds` of a pass."""
+        """Gives the value of each observation: `[B]`, or `[B, T]` for sequences. By default it is a pass's `vf_preds`.
+
+        Args:
+            batch: As for the `forward_` methods. With `centralized_critic` it also has `global_state`.
+        """
         for name in _FORWARDS:
             if "vf_preds" in (out := call_traced(getattr(self, name), batch)):
                 return out["vf_preds"]
@@ -124,9 +166,11 @@ class RLModule(keras.Model):
         return []
 
     def get_inference_action_dist_cls(self) -> type[ActionDistribution]:
+        """The class that reads the outputs of `forward_inference`. By default it is the one for training."""
         return self.get_train_action_dist_cls()
 
     def get_exploration_action_dist_cls(self) -> type[ActionDistribution]:
+        """The class that reads the outputs of `forward_exploration`. By default it is the one for training."""
         return self.get_train_action_dist_cls()
 
     def get_train_action_dist_cls(self) -> type[ActionDistribution]:
@@ -136,10 +180,19 @@ class RLModule(keras.Model):
         return distribution_class(self.action_space)
 
     def build(self, input_shape: Nest) -> None:
-        """Each layer builds itself when it is first called."""
+        """Does nothing, since each layer builds itself when it is first called.
+
+        Args:
+            input_shape: Not used.
+        """
 
     def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
-        """The distribution inputs for encoded observations, as a plain Keras model gives them."""
+        """Gives the distribution inputs, as a plain Keras model does.
+
+        Args:
+            obs: Encoded observations.
+            training: Whether to run `forward_train` in place of `forward_inference`.
+        """
         if len(self.get_initial_state()):
             raise ConfigError(
                 "A recurrent model needs its state as well as observations. "
