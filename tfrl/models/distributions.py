@@ -44,8 +44,18 @@ def masked_logits(logits: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
 class ActionDistribution:
     """A distribution over actions for each row of a batch. `logp`, `entropy` and `kl` give one number for each row.
 
+    A loss gets the class that suits the action space as `dist_class`, already bound to the batch's action mask. Actions
+    are encoded here: discrete ones are int32 from 0, and a `Box` is flat.
+
     Args:
-        distribution: A TFP distribution whose batch shape is that of the rows.
+        distribution: A TensorFlow Probability distribution whose batch shape is that of the rows.
+
+    Example:
+        ```python
+        def loss_fn(policy, model, dist_class, batch):
+            dist = dist_class.from_logits(model(batch["obs"], training=True))
+            return -tf.reduce_mean(dist.logp(batch["actions"]) + 0.01 * dist.entropy())
+        ```
     """
 
     # Set by `for_space` and `bind`.
@@ -59,7 +69,12 @@ class ActionDistribution:
 
     @classmethod
     def from_logits(cls, inputs: tf.Tensor | np.ndarray) -> Self:
-        """The distribution that a model's outputs [..., input_size()] describe."""
+        """Makes the distribution that a model's outputs describe.
+
+        Args:
+            inputs: `[..., input_size()]`. That is a logit for each discrete choice, and for a `Box` all the means and
+                then all the log standard deviations.
+        """
         tensor = tf.convert_to_tensor(inputs)
         if tensor.shape.rank == 0 or tensor.shape[-1] not in (None, cls.input_size()):
             raise ConfigError(
@@ -76,7 +91,12 @@ class ActionDistribution:
     def bind(
         cls, mask: tf.Tensor | np.ndarray | None = None, next_seed: Callable[[], tf.Tensor] | None = None
     ) -> type[Self]:
-        """This class with an action `mask` [..., choices], and with `next_seed` as the source of `sample`'s seeds."""
+        """Gives this class with an action mask and a source of seeds.
+
+        Args:
+            mask: Which choices are allowed, `[..., choices]`. None allows all.
+            next_seed: Gives a seed whenever `sample` has none. By default the class keeps its source.
+        """
         if mask is not None:
             mask = tf.convert_to_tensor(mask)
             mask = mask if mask.dtype == tf.bool else tf.cast(mask, tf.float32) > 0
@@ -84,7 +104,11 @@ class ActionDistribution:
 
     @classmethod
     def for_space(cls, space: gym_spaces.Space) -> type[Self]:
-        """This class for the actions of `space`."""
+        """Gives this class for another action space.
+
+        Args:
+            space: The actions that the distribution is over.
+        """
         return type(cls.__name__, (cls,), {"space": space})
 
     @classmethod
@@ -97,7 +121,7 @@ class ActionDistribution:
         raise NotImplementedError(f"{cls.__name__} is not made from a model's outputs.")
 
     def as_tfp(self) -> TfpDistribution:
-        """The equivalent in TFP, which serves each method that a subclass has no formula for."""
+        """Gives the equivalent in TensorFlow Probability, which serves each method that a subclass does not define."""
         return self._tfp
 
     def _seed(self, seed: Seed) -> tf.Tensor:
@@ -105,7 +129,11 @@ class ActionDistribution:
         return tf.constant([seed, 0]) if isinstance(seed, int) else tf.cast(seed, tf.int32)
 
     def sample(self, seed: Seed = None) -> Nest:
-        """One action for each row. `seed` is a number or int32[2]; by default the policy's next."""
+        """Draws one action for each row.
+
+        Args:
+            seed: A number or int32[2]. By default the policy's next.
+        """
         return self.as_tfp().sample(seed=self._seed(seed))
 
     def mode(self) -> Nest:
@@ -113,19 +141,32 @@ class ActionDistribution:
         return self.as_tfp().mode()
 
     def logp(self, actions: Nest) -> tf.Tensor:
-        """The log-probability, or log-density, of each row's action."""
+        """Gives the log-probability, or the log-density, of each row's action.
+
+        Args:
+            actions: Encoded actions, as in `batch["actions"]`.
+        """
         distribution = self.as_tfp()
         return distribution.log_prob(tf.cast(actions, distribution.dtype))
 
     def entropy(self) -> tf.Tensor:
+        """Gives each row's entropy, which is higher the more random its action is."""
         return self.as_tfp().entropy()
 
     def kl(self, other: "ActionDistribution") -> tf.Tensor:
-        """KL(self || other)."""
+        """Gives each row's Kullback-Leibler divergence, KL(self || other).
+
+        Args:
+            other: A distribution of the same kind, for the same rows.
+        """
         return self.as_tfp().kl_divergence(other.as_tfp())
 
     def sample_and_logp(self, seed: Seed = None) -> tuple[Nest, tf.Tensor | None]:
-        """A sample and its log-probability, or None for that where there is no density."""
+        """Draws actions and gives their log-probability, which is None where there is no density.
+
+        Args:
+            seed: As in `sample`.
+        """
         actions = self.sample(seed)
         return actions, self.logp(actions)
 
