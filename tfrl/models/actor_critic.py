@@ -88,15 +88,24 @@ class CentralCritic(keras.Layer):
 @normalized
 @keras.saving.register_keras_serializable("tfrl")
 class ActorCritic(TrainPassModule):
-    """A policy head and a value head, on one tower or two, for any supported spaces.
+    """The default model of VPG, PPO, APPO and BC: an actor that chooses actions, and a critic that predicts returns.
 
-    With an LSTM, every pass takes steps [B, ...] or sequences [B, T, ...], and the state is [h, c] for each tower.
+    It takes any supported spaces. The two heads stand on one tower or two, as `vf_share_layers` says. With an LSTM,
+    every pass takes steps `[B, ...]` or sequences `[B, T, ...]`, and the state is `[h, c]` for each tower.
 
     Args:
         observation_space: The environment's observations.
         action_space: The environment's actions.
         model_config: A config's `model` dict, or a part of it.
         critic: Whether it has a value head.
+
+    Example:
+        ```python
+        env = gymnasium.make("CartPole-v1")
+        model = tfrl.models.ActorCritic(env.observation_space, env.action_space, {"fcnet_hiddens": [32]})
+        out = model.forward_inference({"obs": tf.zeros([5, 4])})
+        assert out["action_dist_inputs"].shape == (5, 2) and out["vf_preds"].shape == (5,)
+        ```
     """
 
     def __init__(
