@@ -53,7 +53,9 @@ def idle_settings_of(encoder: Encoder) -> dict[str, str]:
 @normalized
 @keras.saving.register_keras_serializable("tfrl")
 class QNetwork(TrainPassModule):
-    """Gives each discrete action's Q-value as its distribution input, with a head for each part of an action.
+    """The default model of DQN and CQL. It gives each discrete action's Q-value, the return expected after taking it.
+
+    The values are its distribution inputs, with a head for each part of an action.
 
     Args:
         observation_space: The environment's observations.
@@ -61,6 +63,13 @@ class QNetwork(TrainPassModule):
         model_config: A config's `model` dict, or a part of it.
         dueling: Whether Q is a state value plus centred advantages (Wang et al. 2016, arXiv:1511.06581).
         joins_leaves: Whether the first layer sees all leaves of an observation, as it must to compare two goals.
+
+    Example:
+        ```python
+        env = gymnasium.make("CartPole-v1")
+        model = tfrl.models.QNetwork(env.observation_space, env.action_space, dueling=True)
+        assert model(tf.zeros([5, 4])).shape == (5, 2)
+        ```
     """
 
     def __init__(
@@ -143,7 +152,7 @@ class Network(keras.Layer):
 @normalized
 @keras.saving.register_keras_serializable("tfrl")
 class ActorQCritics(TrainPassModule):
-    """An actor for actions in [-1, 1] and Q-value critics, as DDPG, TD3 and SAC use.
+    """The default model of DDPG, TD3, SAC, IQL and TD3BC: an actor for actions in [-1, 1], and critics of its Q-values.
 
     For `Discrete` actions the actor gives logits, and a critic every action's value. With an LSTM the actor has one and
     the critics share another (Ni et al. 2022, arXiv:2110.05038), and each has half of the state.
@@ -224,19 +233,26 @@ class ActorQCritics(TrainPassModule):
         return [part for memory in self.recurrent_memories for part in memory.initial_state()]
 
     def state_values(self, obs: Nest) -> tf.Tensor:
-        """V(s) [B] for encoded observations. The model must have been made with `state_values=True`."""
+        """Gives each observation's value V(s), `[B]`. The model must have been made with `state_values=True`.
+
+        Args:
+            obs: Encoded observations; with an LSTM, from `tfrl.models.history`.
+        """
         return tf.squeeze(cast(Network, self.value_network).outputs(self._for_critics(obs)), -1)
 
     @property
     def value_variables(self) -> list[keras.Variable]:
+        """The trainable variables of the network for V(s)."""
         return cast(Network, self.value_network).trainable_variables
 
     @property
     def actor_variables(self) -> list[keras.Variable]:
+        """The actor's trainable variables, for an `Objective`."""
         return _trainable([self.actor, *self.recurrent_memories[:1]])
 
     @property
     def critic_variables(self) -> list[keras.Variable]:
+        """The trainable variables of all the critics, for an `Objective`."""
         return _trainable([*self.critics, *self.recurrent_memories[1:]])
 
     def get_train_action_dist_cls(self) -> type[ActionDistribution]:
@@ -251,7 +267,17 @@ def _are_choices(space: gym_spaces.Space) -> bool:
 
 
 def need_discrete(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
-    """A `validate_spaces` that accepts `Discrete` and `MultiDiscrete` actions, and nests of them."""
+    """A `validate_spaces` hook that accepts `Discrete` and `MultiDiscrete` actions, and nests of them.
+
+    Args:
+        policy: Not used.
+        obs_space: Not used.
+        action_space: The space to check.
+        config: Not used.
+
+    Raises:
+        UnsupportedSpaceError: For any other space.
+    """
     if not _are_choices(action_space):
         advice = "Use PPO, or SAC or TD3 if it has bounds." if isinstance(action_space, gym_spaces.Box) else "Use PPO."
         if isinstance(action_space, gym_spaces.MultiBinary):
@@ -262,7 +288,17 @@ def need_discrete(policy: object, obs_space: object, action_space: gym_spaces.Sp
 
 
 def need_bounded_box(policy: object, obs_space: object, action_space: gym_spaces.Space, config: object) -> None:
-    """A `validate_spaces` that accepts a `Box` with finite bounds, for an actor that gives actions in [-1, 1]."""
+    """A `validate_spaces` hook that accepts a `Box` with finite bounds, for an actor that gives actions in [-1, 1].
+
+    Args:
+        policy: Not used.
+        obs_space: Not used.
+        action_space: The space to check.
+        config: Not used.
+
+    Raises:
+        UnsupportedSpaceError: For any other space.
+    """
     if not isinstance(action_space, gym_spaces.Box):
         advice = f"Use {'DQN or ' if _are_choices(action_space) else ''}PPO. From data, use BC."
         if isinstance(action_space, gym_spaces.Discrete):
