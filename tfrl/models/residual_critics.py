@@ -36,7 +36,7 @@ class ResidualNetwork(keras.Layer):
 @normalized
 @keras.saving.register_keras_serializable("tfrl")
 class ResidualActorCritics(TrainPassModule):
-    """A squashed Gaussian actor and categorical critics, each on a `ResidualTrunk` (Kim et al. 2026).
+    """FlashSAC's model: a squashed Gaussian actor and categorical critics, each on a `ResidualTrunk` (Kim et al. 2026).
 
     `fcnet_hiddens` has the critics' width once for each block: [256, 256] is two blocks. The actor has half the width.
 
@@ -92,10 +92,12 @@ class ResidualActorCritics(TrainPassModule):
 
     @property
     def actor_variables(self) -> list[keras.Variable]:
+        """The actor's trainable variables, for an `Objective`."""
         return self.actor.trainable_variables
 
     @property
     def critic_variables(self) -> list[keras.Variable]:
+        """The trainable variables of all the critics, for an `Objective`."""
         return [variable for critic in self.critics for variable in critic.trainable_variables]
 
     def get_train_action_dist_cls(self) -> type[ActionDistribution]:
