@@ -113,15 +113,23 @@ class ResidualBlock(keras.Layer):
 
 @keras.saving.register_keras_serializable("tfrl")
 class ResidualTrunk(keras.Layer):
-    """Batch normalisation, a linear map, residual blocks and RMS normalisation: [..., inputs] -> [..., width].
+    """FlashSAC's normalised residual network, as one Keras layer from `[..., inputs]` to `[..., width]`.
 
-    Every weight carries a `FixedNorm`, so any Keras optimizer keeps it at its length. The output is float32.
+    It is batch normalisation, a linear map, residual blocks and RMS normalisation (Kim et al. 2026), so a loss must
+    call it with `training=True`. Every weight carries a `FixedNorm`, and any Keras optimizer keeps it at its length.
+    The output is float32.
 
     Args:
         width: The size of its output, and of the features that its blocks add to.
         num_blocks: How many residual blocks it has.
         activation: The Keras name of the blocks' activation.
         **kwargs: Those of `keras.Layer`.
+
+    Example:
+        ```python
+        model = keras.Sequential([tfrl.models.ResidualTrunk(64), keras.layers.Dense(2)])
+        assert model(tf.ones([8, 4]), training=True).shape == (8, 2)
+        ```
     """
 
     def __init__(self, width: int = 128, num_blocks: int = 1, activation: str = "relu", **kwargs: object) -> None:
