@@ -125,14 +125,29 @@ class History:
 
 
 def history(batch: SampleBatch, column: str, *, target: bool = False) -> Nest:
-    """What to call a model on, for its outputs at each row's "obs" or "new_obs": [B, ...], or [B, T, ...].
+    """Gives what to call a model on, for its outputs at each row's "obs" or "new_obs", whether it is recurrent or not.
 
-    For rows it is that column. For sequences it also holds the state, and the steps that an n-step `new_obs` skips.
+    For rows that is the column itself, and the outputs are `[B, ...]`. For sequences it also holds the state, and the
+    steps that an n-step `new_obs` skips, and the outputs are `[B, T, ...]`.
+
+    For DDPG, TD3 and SAC, a recurrent model's `q_values(seen, actions)` gets what this gives. `seen.batch` has the
+    `obs` and `state_in` to run on, and `seen.pick(outputs)` keeps the steps that `actions` belong to.
 
     Args:
         batch: The batch that a loss gets.
         column: "obs" or "new_obs".
         target: Whether the model is `policy.target_model`, which has a burnt-in state of its own.
+
+    Example:
+        ```python
+        from tfrl.models import history
+
+        def loss_fn(policy, model, dist_class, batch):
+            best = tf.reduce_max(policy.target_model(history(batch, "new_obs", target=True)), -1)
+            targets = tfrl.losses.td_targets(batch, best, policy.config.gamma)
+            values = tfrl.losses.value_of(model(history(batch, "obs"), training=True), batch["actions"])
+            return tfrl.masked_mean(tf.square(values - targets), batch)
+        ```
     """
     if column not in ("obs", "new_obs"):
         raise DataError(f'history takes the column "obs" or "new_obs", not {column!r}.')
