@@ -128,14 +128,23 @@ class LinearModel(SaveableModule):
 
     @property
     def has_fixed_alpha(self) -> bool:
+        """Whether `alpha` was given as a number. Otherwise it follows the scale of the rewards."""
         return self._fixed_alpha is not None
 
     def expected_rewards(self, obs: Nest) -> tf.Tensor:
-        """theta . x for each arm."""
+        """Gives each arm's expected reward, theta . x, as `[B, K]`.
+
+        Args:
+            obs: Encoded observations.
+        """
         raise NotImplementedError
 
     def uncertainty(self, obs: Nest) -> tf.Tensor:
-        """alpha sqrt(x^T A^-1 x) for each arm."""
+        """Gives how unsure each arm's expected reward is, alpha sqrt(x^T A^-1 x), as `[B, K]`.
+
+        Args:
+            obs: Encoded observations.
+        """
         return self.alpha() * tf.sqrt(self._variances(obs))
 
     def alpha(self) -> tf.Tensor:
@@ -217,7 +226,14 @@ class LinearModel(SaveableModule):
 
 @keras.saving.register_keras_serializable("tfrl")
 class DiscreteLinearModel(LinearModel):
-    """A regression for each arm, on all of the observation's features."""
+    """A bandit's model with a regression for each arm, on all of the observation's features. It scores by their means.
+
+    Args:
+        observation_space: The space of the contexts.
+        action_space: A `Discrete` space of the arms.
+        model_config: A bandit's `model` settings, such as `lambda_` and `features`.
+        alpha: Scales the uncertainty. None follows the scale of the rewards.
+    """
 
     _featurizer_class = ArmFeaturizer
     featurizer: ArmFeaturizer
@@ -315,17 +331,38 @@ class _ThompsonScores(LinearModel):
 
 @keras.saving.register_keras_serializable("tfrl")
 class DiscreteLinearModelUCB(_UCBScores, DiscreteLinearModel):
-    """A regression for each arm, scored by theta . x + alpha sqrt(x^T A^-1 x)."""
+    """A regression for each arm, scored by theta . x + alpha sqrt(x^T A^-1 x) (Li et al. 2010, arXiv:1003.0146).
+
+    Args:
+        observation_space: The space of the contexts.
+        action_space: A `Discrete` space of the arms.
+        model_config: A bandit's `model` settings, such as `lambda_` and `features`.
+        alpha: Scales the uncertainty. None follows the scale of the rewards.
+    """
 
 
 @keras.saving.register_keras_serializable("tfrl")
 class ParametricLinearModelUCB(_UCBScores, ParametricLinearModel):
-    """One regression over item features, scored by theta . x + alpha sqrt(x^T A^-1 x)."""
+    """One regression over the features of all candidates, scored by theta . x + alpha sqrt(x^T A^-1 x).
+
+    Args:
+        observation_space: A `Dict` whose "item" holds the candidates' features `[K, d]`. Other keys are the context.
+        action_space: A `Discrete` space of the candidates.
+        model_config: A bandit's `model` settings, such as `lambda_` and `features`.
+        alpha: Scales the uncertainty. None follows the scale of the rewards.
+    """
 
 
 @keras.saving.register_keras_serializable("tfrl")
 class DiscreteLinearModelThompsonSampling(_ThompsonScores, DiscreteLinearModel):
-    """A regression for each arm, scored by a draw from N(theta, alpha^2 A^-1) for each row."""
+    """A regression for each arm, scored by a draw from N(theta, alpha^2 A^-1) for each row.
+
+    Args:
+        observation_space: The space of the contexts.
+        action_space: A `Discrete` space of the arms.
+        model_config: A bandit's `model` settings, such as `lambda_` and `features`.
+        alpha: Scales the uncertainty. None follows the scale of the rewards.
+    """
 
     def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
         mean = self.expected_rewards(obs)
@@ -338,7 +375,14 @@ class DiscreteLinearModelThompsonSampling(_ThompsonScores, DiscreteLinearModel):
 
 @keras.saving.register_keras_serializable("tfrl")
 class ParametricLinearModelThompsonSampling(_ThompsonScores, ParametricLinearModel):
-    """One regression over item features, scored by a draw from N(theta, alpha^2 A^-1) for each row."""
+    """One regression over the features of all candidates, scored by a draw from N(theta, alpha^2 A^-1) for each row.
+
+    Args:
+        observation_space: A `Dict` whose "item" holds the candidates' features `[K, d]`. Other keys are the context.
+        action_space: A `Discrete` space of the candidates.
+        model_config: A bandit's `model` settings, such as `lambda_` and `features`.
+        alpha: Scales the uncertainty. None follows the scale of the rewards.
+    """
 
     def call(self, obs: Nest, training: bool = False) -> tf.Tensor:
         def of_rows(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
