@@ -23,7 +23,11 @@ class ArmExploration(Exploration):
         self._floor = policy.config.get("probability_floor", 0.0)
 
     def probabilities(self, dist: ArmDistribution) -> tf.Tensor:
-        """The propensities [B, K]: `preferences`, adjusted for arms on trial, the warm-up and the floor."""
+        """Gives the propensities `[B, K]`: `preferences`, adjusted for arms on trial, the warm-up and the floor.
+
+        Args:
+            dist: The model's scores of the arms, under the mask.
+        """
         probs, allowed = self.preferences(dist), dist.allowed()
         count = tf.reduce_sum(allowed, 1, keepdims=True)
         on_trial = self.policy.model.on_trial() if self.tries_new_arms else None
@@ -51,7 +55,11 @@ class ArmExploration(Exploration):
         return self.explore(dist, state, seed)  # `random_timesteps` are part of the probabilities.
 
     def preferences(self, dist: ArmDistribution) -> tf.Tensor:
-        """The strategy's own probabilities, [B, K]."""
+        """Gives the strategy's own probabilities, `[B, K]`.
+
+        Args:
+            dist: The model's scores of the arms, under the mask.
+        """
         return dist.greedy()
 
 
