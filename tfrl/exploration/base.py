@@ -46,7 +46,13 @@ class Explorer(Protocol):
 
 
 class Draw(NamedTuple):
-    """The actions that an exploration chose for a batch of B rows."""
+    """The actions that an exploration chose for a batch of B rows.
+
+    Attributes:
+        actions: The actions, encoded as the distribution gives them.
+        logp: The log-probability `[B]` with which they were drawn, if there is one.
+        state: The next value of the exploration's `initial_state`.
+    """
 
     actions: Nest  # Encoded, as the distribution gives them.
     logp: tf.Tensor | None = None  # [B]: the log-probability with which they were drawn, if there is one.
@@ -54,14 +60,25 @@ class Draw(NamedTuple):
 
 
 class Exploration:
-    """The base class of explorations. Write `explore`, and pass the subclass as `exploration_config["type"]`.
+    """The base class of explorations, which make a policy try other actions than its best while it trains.
 
-    The other keys of that dict arrive as keyword arguments. Anything that changes belongs in
-    `policy.add_variable` or `policy.add_schedule`, which puts it in checkpoints.
+    Write `explore`, and pass the subclass as `exploration_config["type"]`. The other keys of that dict arrive as
+    keyword arguments. Anything that changes belongs in `policy.add_variable` or `policy.add_schedule`, which puts it in
+    checkpoints.
 
     Args:
         policy: The policy that explores.
         random_timesteps: For this many steps at the start, actions are uniform.
+
+    Example:
+        ```python
+        class Softer(tfrl.exploration.Exploration):
+            def explore(self, dist, state, seed):
+                softer = type(dist).from_logits(dist.inputs / 2)
+                return tfrl.exploration.Draw(*softer.sample_and_logp(seed))
+
+        dqn = tfrl.DQN("CartPole-v1", exploration_config={"type": Softer}).learn(100)
+        ```
     """
 
     def __init__(self, policy: Explorer, *, random_timesteps: int = 0) -> None:
@@ -83,11 +100,19 @@ class Exploration:
         return []
 
     def postprocess(self, fragment: SampleBatch) -> Mapping[str, Nest]:
-        """Columns to add to a network-ready fragment [T, N, ...], or rewards to change, before `postprocess_fn`."""
+        """Gives columns to add to new experience, or rewards to change. It runs before `postprocess_fn`.
+
+        Args:
+            fragment: The encoded steps, `[T, N, ...]`.
+        """
         return {}
 
     def before_loss(self, batch: SampleBatch) -> Mapping[str, Nest]:
-        """Columns to add to a network-ready batch [B, ...], or to change in it, before each update."""
+        """Gives columns to add to a batch, or to change in it, before a loss sees it. It must move no state.
+
+        Args:
+            batch: The encoded rows, `[B, ...]`.
+        """
         return {}
 
     def end_iteration(self) -> None:
@@ -98,11 +123,21 @@ class Exploration:
         return {}
 
     def prepare_for_update(self, batch: SampleBatch) -> Mapping[str, Nest]:
-        """`before_loss` for a batch that is about to be learned from. Unlike that, it may move state."""
+        """Takes the place of `before_loss` for a batch that is about to be learned from, and may move state.
+
+        Args:
+            batch: The encoded rows, `[B, ...]`.
+        """
         return call_traced(self.before_loss, batch)
 
     def explore_or_warm_up(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
-        """`explore`, or a uniform draw while `random_timesteps` last."""
+        """Runs `explore`, or draws uniformly while `random_timesteps` last.
+
+        Args:
+            dist: The model's distribution for B rows.
+            state: As in `explore`.
+            seed: int32[2], for stateless random ops.
+        """
         draw = call_traced(self.explore, dist, state, seed)
         if not self.random_timesteps:
             return draw
@@ -114,14 +149,24 @@ class Exploration:
 
 
 class StochasticSampling(Exploration):
-    """Samples from the policy's own distribution."""
+    """Explores by drawing from the policy's own distribution. It is the default of PPO and SAC.
+
+    Args:
+        policy: The policy that explores.
+        random_timesteps: For this many steps at the start, actions are uniform.
+    """
 
     def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         return Draw(*dist.sample_and_logp(seed))
 
 
 class Greedy(Exploration):
-    """Always takes the best action."""
+    """Always takes the best action, and so does not explore.
+
+    Args:
+        policy: The policy that acts.
+        random_timesteps: For this many steps at the start, actions are uniform.
+    """
 
     def explore(self, dist: ActionDistribution, state: list[tf.Tensor], seed: tf.Tensor) -> Draw:
         actions = dist.mode()
