@@ -11,7 +11,7 @@ from tfrl.schedules import Schedule
 
 
 class EpsilonGreedy(Exploration):
-    """With probability epsilon, a uniform draw from the allowed actions; otherwise the best one.
+    """Takes a random allowed action with probability epsilon, and otherwise the best one. It is DQN's default.
 
     Args:
         policy: The policy that explores.
@@ -21,6 +21,11 @@ class EpsilonGreedy(Exploration):
         epsilon_timesteps: How many steps it takes. By default 10,000.
         epsilon_schedule: RLlib's name for `epsilon`.
         random_timesteps: For this many steps at the start, actions are uniform.
+
+    Example:
+        ```python
+        dqn = tfrl.DQN("CartPole-v1", exploration_config={"final_epsilon": 0.01, "epsilon_timesteps": 50_000})
+        ```
     """
 
     def __init__(
@@ -75,7 +80,14 @@ class EpsilonGreedy(Exploration):
 
 
 class PerWorkerEpsilonGreedy(EpsilonGreedy):
-    """A constant epsilon, from 0.4 on the first runner to 0.4 ** 8 on the last (Horgan et al. 2018)."""
+    """Epsilon-greedy with a constant epsilon for each runner, as in Ape-X (Horgan et al. 2018, arXiv:1803.00933).
+
+    Runner i of N has 0.4 ** (1 + 7 i / max(N - 1, 1)), from 0.4 on the first down to 0.00066 on the last.
+
+    Args:
+        policy: The policy that explores.
+        random_timesteps: For this many steps at the start, actions are uniform.
+    """
 
     def __init__(self, policy: Explorer, *, random_timesteps: int = 0) -> None:
         super().__init__(policy, epsilon=per_worker_level(policy), random_timesteps=random_timesteps)
