@@ -62,12 +62,21 @@ class ActionNoise(Exploration):
 
 
 class GaussianNoise(ActionNoise):
-    """Independent normal noise (Fujimoto et al. 2018, arXiv:1802.09477).
+    """Adds independent normal noise to the best `Box` action (Fujimoto et al. 2018, arXiv:1802.09477).
+
+    The noise is in encoded units, where a bounded action spans [-1, 1], and is multiplied by a scale.
 
     Args:
         policy: The policy that explores.
-        stddev: Its standard deviation before scaling, a number or a schedule.
-        **settings: Those of `ActionNoise`.
+        stddev: The standard deviation before scaling, a number or a schedule.
+        **settings: The scale is `initial_scale` (1). Given a `final_scale`, it moves there over `scale_timesteps`
+            (10,000). `scale_schedule` is a number or a schedule in place of those three. For the first
+            `random_timesteps`, actions are uniform.
+
+    Example:
+        ```python
+        td3 = tfrl.TD3("Pendulum-v1", exploration_config={"stddev": 0.2, "final_scale": 0.1})
+        ```
     """
 
     def __init__(self, policy: Explorer, *, stddev: Schedule = 0.1, **settings: Any) -> None:
@@ -80,7 +89,7 @@ class GaussianNoise(ActionNoise):
 
 
 class OrnsteinUhlenbeckNoise(ActionNoise):
-    """Noise that is correlated in time (Lillicrap et al. 2016, arXiv:1509.02971).
+    """Adds noise that is correlated in time to the best `Box` action (Lillicrap et al. 2016, arXiv:1509.02971).
 
     x <- (1 - ou_theta) x + ou_sigma N(0, 1), from 0 in each episode. Where nothing carries x, as in `compute_actions`
     or a SavedModel, it is drawn from its stationary distribution.
@@ -90,7 +99,7 @@ class OrnsteinUhlenbeckNoise(ActionNoise):
         ou_theta: The rate at which x returns to 0.
         ou_sigma: The standard deviation of each step.
         ou_base_scale: A further constant factor on the noise.
-        **settings: Those of `ActionNoise`.
+        **settings: The scale's settings and `random_timesteps`, as in `GaussianNoise`.
     """
 
     def __init__(
@@ -118,10 +127,17 @@ class OrnsteinUhlenbeckNoise(ActionNoise):
 
 
 class PerWorkerOrnsteinUhlenbeckNoise(OrnsteinUhlenbeckNoise):
-    """A constant scale, from 0.4 on the first runner to 0.4 ** 8 on the last (Horgan et al. 2018).
+    """Correlated noise with a constant scale for each runner, as in Ape-X (Horgan et al. 2018, arXiv:1803.00933).
 
-    `ou_base_scale` is 1 / 0.4 unless given, so the first runner explores as much as DDPG does alone. With
-    one or two runners it is the only one that explores.
+    Runner i of N has the scale 0.4 ** (1 + 7 i / max(N - 1, 1)), from 0.4 on the first down to 0.00066 on the last.
+    With one or two runners, the first is the only one that explores.
+
+    Args:
+        policy: The policy that explores.
+        ou_theta: The rate at which the noise returns to 0.
+        ou_sigma: The standard deviation of each step.
+        ou_base_scale: A further constant factor. The default, 1 / 0.4, gives the first runner as much noise as DDPG.
+        random_timesteps: For this many steps at the start, actions are uniform.
     """
 
     def __init__(
