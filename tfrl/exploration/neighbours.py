@@ -35,15 +35,21 @@ _Search: TypeAlias = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
 
 def compute_states_entropy(obs_embeds: tf.Tensor | npt.ArrayLike, embed_dim: int, k_nn: int) -> tf.Tensor | np.ndarray:
-    """Each row's Euclidean distance to its `k_nn`-th nearest other row, [rows].
+    """Gives each row's Euclidean distance to its `k_nn`-th nearest other row, `[rows]`.
 
-    State entropy is estimated from these distances (Seo et al. 2021, arXiv:2102.09430). A tensor gives a tensor, and
-    anything else an array.
+    State entropy is estimated from these distances (Seo et al. 2021, arXiv:2102.09430). They are exact to rounding,
+    also for duplicates and far from the origin. A tensor gives a tensor, and anything else an array.
 
     Args:
-        obs_embeds: [..., embed_dim]. The leading axes are flattened into rows.
+        obs_embeds: `[..., embed_dim]`. The leading axes are flattened into rows.
         embed_dim: The size of an embedding.
         k_nn: Which neighbour counts, from 1. With too few rows the farthest stands in, and a lone row gets 0.
+
+    Example:
+        ```python
+        distances = tfrl.exploration.compute_states_entropy([[0.0], [1.0], [3.0]], embed_dim=1, k_nn=2)
+        assert distances.tolist() == [3, 2, 3]
+        ```
     """
     width, k = _POSITIVE.check(embed_dim, "embed_dim"), _POSITIVE.check(k_nn, "k_nn")
     if tf.is_symbolic_tensor(obs_embeds):
