@@ -31,7 +31,7 @@ _ROUNDING = 1e-6  # What centring leaves of rewards that are all alike, as a sha
 
 
 def update_beta(beta_schedule: str | Schedule, beta: float, rho: float, step: int) -> float:
-    """The weight of RE3's bonus.
+    """Gives the weight of RE3's bonus at some point of a run.
 
     Args:
         beta_schedule: "constant" gives `beta`. "linear_decay", as RLlib names it, gives beta (1 - rho)^step. A schedule
@@ -39,6 +39,11 @@ def update_beta(beta_schedule: str | Schedule, beta: float, rho: float, step: in
         beta: The initial weight.
         rho: The rate of "linear_decay".
         step: Calls of `train()` so far; for a schedule, environment steps.
+
+    Example:
+        ```python
+        assert tfrl.exploration.update_beta("linear_decay", beta=0.4, rho=0.5, step=2) == 0.1
+        ```
     """
     beta = Option(None, kind=float, low=0).check(beta, "beta")
     step = Option(None, kind=float, low=0).check(step, "step")
@@ -61,23 +66,52 @@ def _parse_weight(beta_schedule: str | Schedule, beta: object, rho: float, prefi
 
 
 class RE3(Exploration):
-    """Adds beta log(1 + d / running std of d) to each reward (Seo et al. 2021, arXiv:2102.09430).
+    """Adds a bonus for novel observations to each reward (Seo et al. 2021, arXiv:2102.09430).
 
-    d is the distance from the observation's embedding to a near neighbour, among the other rows of its batch and a
-    memory. On-policy, the bonus joins a fragment before `postprocess_fn`. Off-policy, replay keeps the plain reward,
-    and the bonus is computed anew whenever a row is drawn.
+    The bonus is `beta * log(1 + d / std)`. `d` is the distance from the embedding of a row's `obs` to the `k_nn`-th
+    nearest among the other rows of its batch and a memory. `std` is the standard deviation of every `d` so far, this
+    batch's included, and at least a thousandth of their mean. With too few rows the farthest stands in, and a lone row
+    gets 0. A row is never its own neighbour, even if replay draws it twice or it is still in the memory. Another visit
+    to the same state is a neighbour, at distance 0.
+
+    On-policy, the batch is the sampled fragment, and the bonus joins its rewards before `postprocess_fn`. Off-policy,
+    the batch is the rows of one update. Replay keeps the plain reward and the embedding, which takes
+    `4 * embeds_dim + 8` more bytes a row, and the bonus is computed anew at each draw. An n-step row gets one bonus,
+    its first step's. `compute_td_error` and `compute_gradients` see the bonus, and move neither memory nor statistics.
+
+    The column `intrinsic_rewards` holds the bonus, which `rewards` includes. `obs_embeds` holds a row's embedding, and
+    `embed_ids` the number that tells it from its copies. Keep those two in a replay buffer of your own.
+
+    The encoder scales a bounded `Box` into [-1, 1] by its bounds, so stored embeddings stay valid. A `Box` without
+    bounds is standardised if the policy's observations are, by statistics of the encoder's own, and rows are then
+    embedded anew at each draw. The learner holds the only encoder, memory and statistics. They are in checkpoints, and
+    not in exports.
+
+    Ape-X's runners write straight to replay, so there the learner embeds rows as they are drawn, and fills the memory
+    with them. A row's first priority has no bonus, and a row of `data=` counts as two visits while it is in the memory.
 
     Args:
         policy: The policy that explores.
         embeds_dim: The size of an embedding.
-        encoder_net_config: Settings of `model` to change for the encoder alone.
+        encoder_net_config: Any of `fcnet_hiddens`, `fcnet_activation`, `conv_filters` and `post_fcnet_hiddens`, where
+            the encoder should differ from the policy's model. It is never recurrent.
         k_nn: Which neighbour counts, from 1.
-        memory_size: How many of the latest embeddings the memory keeps.
-        beta: The weight of the bonus: a number, a schedule, or "auto" to follow the scale of the rewards.
-        beta_schedule: See `update_beta`.
-        rho: See `update_beta`.
+        memory_size: How many of the latest embeddings the memory keeps. 0: the batch alone.
+        beta: The weight of the bonus, 0 or more: a number, a schedule or "auto". A number is in the loss's units, after
+            `clip_rewards` and `normalize_rewards`. "auto" is the larger of two amounts, over all rewards so far: their
+            steady part, |mean| - standard deviation, and 0.005 of the largest in size. Centred rewards have no steady
+            part. Until a reward is not 0, it is 0.005.
+        beta_schedule: "constant"; or "linear_decay", RLlib's name for beta (1 - rho)^n after n calls of `train()`; or
+            `[[step, value], ...]`, which gives the weight itself by environment step, in place of `beta`.
+        rho: The rate of "linear_decay".
         random_timesteps: Uniform actions at the start. By default as many as `sub_exploration` takes.
-        sub_exploration: The `exploration_config` that chooses the actions. By default the algorithm's own.
+        sub_exploration: The `exploration_config` that chooses the actions. By default it is the algorithm's own, with
+            which a partial dict such as `{"final_epsilon": 0.1}` merges.
+
+    Example:
+        ```python
+        ppo = tfrl.PPO("MountainCar-v0", exploration_config={"type": "RE3", "beta": "auto"})
+        ```
     """
 
     wraps_another = True
@@ -140,6 +174,7 @@ class RE3(Exploration):
 
     @property
     def random_timesteps(self) -> int:
+        """For this many steps at the start, the sub-exploration's actions are uniform."""
         return self.sub_exploration.random_timesteps
 
     @random_timesteps.setter
