@@ -10,10 +10,17 @@ from tfrl.storage.state import Array
 
 
 class Adder(Protocol):
-    """Turns fragments [T, N, ...] into the rows [B, ...] that a replay stores, such as n-step sums or episodes."""
+    """The interface that turns fragments `[T, N, ...]` into the rows `[B, ...]` that a replay stores.
+
+    The built-in ones sum n-step returns or gather episodes. Give your own from `OffPolicyTrainer.build_adder`.
+    """
 
     def push(self, fragment: Columns) -> Columns | None:
-        """Gives the rows that a fragment completes, if any. It goes on from the last fragment, or follows a `flush`."""
+        """Gives the rows that a fragment completes, or None.
+
+        Args:
+            fragment: New steps `[T, N, ...]`. They go on from the last fragment, unless `flush` came in between.
+        """
 
     def waiting(self) -> Columns | None:
         """Gives the incomplete rows as they stand, for a checkpoint. They go on waiting."""
@@ -23,7 +30,11 @@ class Adder(Protocol):
 
 
 class Replay(Protocol):
-    """Stores rows and draws from them. `ReplayBuffer` is the usual one, whose `sample` a subclass may override."""
+    """The interface of what stores rows and draws from them. Give your own from `OffPolicyTrainer.build_replay`.
+
+    It is often enough to subclass `ReplayBuffer` and override `sample`. A run with any other replay resumes under
+    another `gamma` or `clip_rewards` only with `keep_replay=False`.
+    """
 
     def __len__(self) -> int:
         """How many rows it holds."""
@@ -33,16 +44,34 @@ class Replay(Protocol):
         """Whether there is anything to draw."""
 
     def add(self, rows: Columns) -> None:
-        """Stores what an `Adder` gave: by default a fragment's columns as rows [B, ...], and their `discounts`."""
+        """Stores rows.
+
+        Args:
+            rows: What an `Adder` gave. By default that is a fragment's columns as `[B, ...]`, and their `discounts`.
+        """
 
     def sample(self, num_rows: int, beta: float = 0.0) -> Columns:
-        """Draws rows for one or more updates. With priorities it adds `row_ids`, and `weights` under `beta`."""
+        """Draws rows for one or more updates. With priorities it adds the columns `row_ids` and `weights`.
+
+        Args:
+            num_rows: How many.
+            beta: The exponent on the importance weights.
+        """
 
     def update_priorities(self, row_ids: np.ndarray, td_errors: np.ndarray) -> None:
-        """Takes the errors of the rows that were drawn. It is called only with `prioritized_replay`."""
+        """Takes the errors of rows that were drawn. It is called only with `prioritized_replay`.
+
+        Args:
+            row_ids: That column of the draw.
+            td_errors: Each row's error.
+        """
 
     def get_state(self) -> Mapping[str, np.ndarray]:
-        """Gives all that a checkpoint must hold, as named arrays."""
+        """Gives all that a checkpoint must hold, as named arrays. That includes any random stream."""
 
     def set_state(self, state: Mapping[str, Array]) -> None:
-        """Takes that back. A large array may still lie in its file: `array[:]` reads all of one that has an axis."""
+        """Replaces the contents with those of a checkpoint.
+
+        Args:
+            state: What `get_state` gave. A large array may still lie in its file, and `array[:]` reads it.
+        """
