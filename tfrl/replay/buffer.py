@@ -19,10 +19,24 @@ Rows = Mapping[str, Nest]
 
 
 class ReplayBuffer:
-    """The newest `capacity` rows, drawn with replacement.
+    """A store of the newest rows of experience, from which it draws random batches, with replacement.
 
-    With `alpha > 0` a row is drawn in proportion to `priority ** alpha` (Schaul et al. 2016, "Prioritized
-    Experience Replay"). Rows are a dict of columns, each a nest of arrays [B, ...].
+    Rows are a dict of columns, each an array `[B, ...]` or dicts and tuples of those. `len(replay)` counts them.
+
+    Args:
+        capacity: How many rows it holds. New ones then replace the oldest.
+        alpha: 0 draws evenly. Above 0, a row is drawn in proportion to `priority ** alpha` (Schaul et al. 2016,
+            "Prioritized Experience Replay").
+        epsilon: The least priority, so that every row can be drawn.
+        seed: Seeds the draws.
+
+    Example:
+        ```python
+        replay = tfrl.ReplayBuffer(10_000, alpha=0.6, seed=0)
+        replay.add({"obs": np.zeros((100, 4), np.float32), "rewards": np.ones(100, np.float32)})
+        batch = replay.sample(32, beta=0.4)
+        replay.update_priorities(batch["row_ids"], td_errors=np.ones(32))
+        ```
     """
 
     def __init__(self, capacity: int, *, alpha: float = 0.0, epsilon: float = 1e-6, seed: int | None = None) -> None:
@@ -61,16 +75,26 @@ class ReplayBuffer:
         return sum(part.nbytes for part in (self._table, self._tree) if part is not None)
 
     def reserve(self, example_rows: Rows) -> None:
-        """Allocates for rows like these, or raises ConfigError. The first `add` settles the columns."""
+        """Allocates the memory now, which the first `add` would otherwise do. That `add` still settles the columns.
+
+        Args:
+            example_rows: Rows `[B, ...]` like those to come.
+
+        Raises:
+            ConfigError: If a full buffer would not fit in this machine's memory.
+        """
         if not len(self):
             leaves, _ = leaves_of(columns := stored_part(example_rows))
             self._table, self._tree = self._allocate(nests.unflatten_as(columns, list(range(len(leaves)))), leaves)
 
     def add(self, rows: Rows, priorities: np.ndarray | None = None) -> None:
-        """Stores rows, or the real steps of a fragment with a `loss_mask` [T, N], over the oldest.
+        """Stores rows, over the oldest once it is full. An error leaves the buffer unchanged.
 
-        `priorities`, [B] or [T, N], count by their magnitude, and as at least epsilon. A row with none, or with one
-        that is not finite, gets the largest so far. An error leaves the buffer unchanged.
+        Args:
+            rows: Rows `[B, ...]` with the same columns each time. Or a fragment with a `loss_mask` `[T, N]`, whose
+                real steps are stored.
+            priorities: `[B]` or `[T, N]`. They count by their magnitude, and as at least `epsilon`. A row with none, or
+                with one that is not finite, gets the largest so far.
         """
         if "loss_mask" in rows and np.ndim(rows["loss_mask"]) == 2:
             if priorities is not None and np.shape(priorities) == np.shape(rows["loss_mask"]):
@@ -104,7 +128,12 @@ class ReplayBuffer:
     def sample(self, num_rows: int, beta: float = 0.0) -> SampleBatch:
         """Draws rows independently, so any slice of them is itself a fair sample.
 
-        Sets the column `row_ids` and, if prioritised, `weights`, whose largest possible value is 1.
+        Args:
+            num_rows: How many.
+            beta: How far `weights` correct for drawing by priority, from 0 (not at all) to 1 (fully).
+
+        Returns:
+            The rows, with the column `row_ids`, and with priorities also `weights`, which are at most 1.
         """
         slots = self._draw_slots(num_rows)
         assert self._table is not None
@@ -137,7 +166,12 @@ class ReplayBuffer:
         return self._table.read_part(self._slots(ids), keys)
 
     def update_priorities(self, row_ids: np.ndarray, td_errors: np.ndarray) -> None:
-        """Sets priorities to `|td_errors| + epsilon`, skipping overwritten rows and non-finite errors."""
+        """Sets priorities to `|td_errors| + epsilon`. It skips overwritten rows and errors that are not finite.
+
+        Args:
+            row_ids: That column of a `sample`.
+            td_errors: Each row's error, such as the "td_error" of `learn_on_batch`.
+        """
         if self._tree is None:
             return
         ids = np.asarray(row_ids, np.int64).ravel()
@@ -157,7 +191,11 @@ class ReplayBuffer:
         return self._tree.probabilities(self._slots(ids))
 
     def rows(self, index: slice | np.ndarray = slice(None)) -> SampleBatch:
-        """A copy of the stored rows, oldest first, or of those at `index` in that order."""
+        """Gives a copy of the stored rows, oldest first.
+
+        Args:
+            index: A slice or an array of places in that order. By default all.
+        """
         ids = np.arange(self._num_added - len(self), self._num_added)[index]
         return SampleBatch({} if self._table is None else self._table.read(self._slots(ids)))
 
@@ -178,7 +216,11 @@ class ReplayBuffer:
         return {"header": encoded(header), **state}
 
     def set_state(self, state: Mapping[str, Array]) -> None:
-        """Replaces the contents with a copy of `state`, or of its newest rows if it does not fit."""
+        """Replaces the contents with a copy of saved ones, or of their newest rows if they do not fit.
+
+        Args:
+            state: What `get_state` gave.
+        """
         try:
             self._restore(SavedReplay(state))
         except (CheckpointError, ConfigError):
@@ -201,7 +243,11 @@ class ReplayBuffer:
         self._table, self._tree = table, tree
 
     def count_on_from(self, header: Json) -> None:
-        """Makes a buffer that was given a `SavedReplay`'s `batches` the same as one that loaded its state."""
+        """Makes a buffer that was given saved rows through `add` the same as one that loaded their state.
+
+        Args:
+            header: The saved buffer's counters and random state.
+        """
         self._take_counters(header, len(self))
 
     def _take_counters(self, header: Json, size: int) -> None:
