@@ -63,15 +63,23 @@ class Run:
 
 
 class Trainer:
-    """Holds a policy and the group that samples for it. An algorithm makes one of its `trainer_class` for each policy.
+    """One policy's share of a run: it collects experience for that policy, and has it learn.
 
-    This class leaves the step to the algorithm's own `training_step`, as PPO has it. A subclass defines `step`.
+    An algorithm makes one of its `trainer_class` for each policy that learns, and holds them as `algorithm.trainers`,
+    or as `algorithm.trainer` if there is one. Its default `training_step` calls `step`, which a subclass defines. This
+    class itself leaves the step to an algorithm's own `training_step`, as PPO has it.
 
     Args:
         policy: The policy that it trains.
         metrics: Where that policy's figures go.
         run: What the algorithm shares with all its trainers.
-        share: With several agents, the policy's share of their samples. With one, `build_collector` is asked.
+        share: With several agents, the policy's share of the one built-in collector. With one agent it is None, and
+            `build_collector` is asked.
+
+    Attributes:
+        policy: The policy that it trains.
+        config: That policy's settings.
+        env_runner_group: What it samples from.
     """
 
     takes_several_agents: ClassVar[bool] = True
@@ -95,7 +103,12 @@ class Trainer:
 
     @classmethod
     def open(cls, config: Config, run: Run) -> Config:
-        """Makes the run's environments, before there is a policy. Gives the draft `config` with what they showed."""
+        """Makes the run's environments, before there is a policy, and gives the config with what they showed.
+
+        Args:
+            config: The settings as far as they are known.
+            run: Gets the environments and their spaces.
+        """
         cls._check_data(config, run)
         if config.env is None:
             return cls._open_without_env(config, run)
@@ -155,7 +168,11 @@ class Trainer:
 
     @contextlib.contextmanager
     def fed_by(self, source: LiveCollector) -> Iterator[None]:
-        """Inside, `step` learns from a live system's decisions. Subclasses that can do so extend this."""
+        """A context in which `step` learns from a live system's decisions. Subclasses that can do so extend it.
+
+        Args:
+            source: The collector that reads the journal of a `Live`.
+        """
         usual, window = self.env_runner_group, self.config.get("metrics_num_episodes_for_smoothing", 100)
         self.env_runner_group = live = source.group(self.policy, self.metrics, SamplingLog(self.metrics, window))
         live.log.set_state(usual.log.get_state())
@@ -190,7 +207,11 @@ class Trainer:
         self.env_runner_group.sync_weights()
 
     def check_callbacks(self, callbacks: list[Callback]) -> None:
-        """Says before training which of them could never work."""
+        """Raises before training if a callback could never work.
+
+        Args:
+            callbacks: Those that are about to run.
+        """
         if self.config.env is None and any(isinstance(each, Evaluate) for each in callbacks):
             raise ConfigError(f"Evaluate needs an environment, as the first argument of {self.run.name}.")
 
@@ -199,7 +220,11 @@ class Trainer:
         return self.env_runner_group.log.get_state() | {"collector": self.env_runner_group.collector.get_state()}
 
     def set_state(self, state: State) -> None:
-        """Takes that back, once the policy has its own state."""
+        """Restores the trainer from a checkpoint, once the policy has its own state.
+
+        Args:
+            state: What `get_state` gave.
+        """
         self.env_runner_group.log.set_state(state)
         self.env_runner_group.collector.set_state(state["collector"])
 
