@@ -130,7 +130,39 @@ class ReplayTrainer(Trainer):
 
 
 class OffPolicyTrainer(ReplayTrainer):
-    """Learns from a replay in this process. Override `build_replay` or `build_adder` for another kind."""
+    """The trainer of off-policy algorithms. It collects steps, adds them to a replay, and learns from draws of that.
+
+    To change one part of this loop, override `build_collector`, `build_adder` or `build_replay`, which may read
+    `policy` and `config`. Then name the subclass as an algorithm's `trainer_class`.
+
+    Args:
+        policy: The policy that it trains.
+        metrics: Where that policy's figures go.
+        run: What the algorithm shares with all its trainers.
+        share: With several agents, the policy's share of their samples.
+
+    Attributes:
+        replay: What `build_replay` gave.
+        adder: What `build_adder` gave.
+
+    Example:
+        ```python
+        class Recent(tfrl.ReplayBuffer):  # Draws evenly from the newest 500 rows.
+            rng = np.random.default_rng(0)
+
+            def sample(self, num_rows, beta=0.0):
+                return self.rows(-1 - self.rng.integers(min(len(self), 500), size=num_rows))
+
+        class RecentTrainer(tfrl.OffPolicyTrainer):
+            def build_replay(self):
+                return Recent(self.config.replay_capacity)
+
+        class RecentDQN(tfrl.DQN):
+            trainer_class = RecentTrainer
+
+        RecentDQN("CartPole-v1", learning_starts=64).learn(256)
+        ```
+    """
 
     def __init__(self, policy: Policy, metrics: Metrics, run: Run, share: PolicyShare | None = None) -> None:
         super().__init__(policy, metrics, run, share)
