@@ -31,7 +31,12 @@ def _parse_limit(given: object, current: object, name: str) -> int | None:
 
 
 class ApexConfig(OffPolicyConfig, soft_defaults=True):
-    """The fields of the asynchronous loop. The defaults suit one machine; see the preset "cluster"."""
+    """The settings of Ape-X's asynchronous loop. Their defaults suit one machine.
+
+    The preset "cluster" of `ApexDQN` and `ApexDDPG` names no task, so pass `env`. It has 32 runners, 2,000,000 rows
+    of replay in 4 shards, `learning_starts` 50,000, batches of 512 and a `training_intensity` of 1. It copies the
+    target network every 500,000 steps, and an iteration takes at least 25,000 steps and 30 seconds.
+    """
 
     num_env_runners: int = option(
         min(max(num_cores() // 2, 2), 8), "Ray actors that sample. By default half the cores, from 2 to 8.", low=1
@@ -187,7 +192,22 @@ class ApexTrainer(ReplayTrainer):
 
 
 class ApexAlgorithm(Algorithm):
-    """Samples on Ray into sharded replay, and learns from that at the same time."""
+    """The loop of Ape-X, which samples on Ray and learns at the same time (Horgan et al. 2018, arXiv:1803.00933).
+
+    Runners postprocess their own fragments, sum n-step returns, compute each row's first priority, and write to the
+    replay shards in turn. The learner draws batches ahead of need, from each shard in proportion to its size, and
+    returns priorities with its next draw. A priority for a row that has since been overwritten is dropped.
+
+    Runs are not reproducible bit for bit. A checkpoint holds all shards, which pass through the learner a piece at a
+    time, and leaves out only each environment's last `n_step - 1` steps.
+
+    Subclass it with an off-policy `policy_class`, and a `config_class` that extends `ApexConfig`.
+
+    Args:
+        env: A Gymnasium id, a callable that makes an environment, or a tensor environment. Each runner makes its own.
+        config: A config, or a dict of its settings.
+        **fields: Settings, which overrule those of `config`.
+    """
 
     config_class: ClassVar[type[Config]] = ApexConfig
     trainer_class: ClassVar[type[Trainer]] = ApexTrainer
