@@ -17,7 +17,15 @@ _IMPALA = {"num_epochs": 1, "lr": 3e-4, "entropy_coeff": 0.01}
 
 
 class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
-    """The fields of PPO, of V-trace and of asynchronous sampling."""
+    """The settings of `APPO`: those of PPO, of V-trace and of asynchronous sampling.
+
+    `standardize_advantages` is off, since centring undoes part of V-trace's correction and makes learning unsteady.
+
+    `clip_param=None` gives IMPALA, with one pass over each batch, `lr` 0.0003 and `entropy_coeff` 0.01 by default.
+    Nothing then bounds a step. Once the critic overrates a policy, V-trace pushes it away from the runners' older one,
+    and at an `lr` of 0.001 that often leaves it with one action. Lower `lr` if `approx_kl` jumps, and keep the best
+    checkpoint with `Evaluate(best_path=...)`.
+    """
 
     num_env_runners: int = 2
     rollout_fragment_length: int = 64
@@ -73,7 +81,30 @@ APPOPolicy = tfrl.PPOPolicy.with_updates("APPOPolicy", get_default_config=APPOCo
 
 
 class APPO(tfrl.PPO):
-    """Learns from whichever runners' fragments come first, while the runners go on sampling."""
+    """Asynchronous PPO, whose runners on Ray wait neither for the learner nor for each other.
+
+    A batch is the first `num_env_runners` fragments to arrive, whoever sampled them. V-trace corrects for their older
+    weights (Espeholt et al. 2018, arXiv:1802.01561), and PPO's loss keeps the updates near the learner's policy as it
+    was before that batch. The learner waits for a fragment that would exceed `max_policy_lag`, and drops none. A sample
+    of another size than the usual one waits for every runner.
+
+    `on_sample` gets each runner's fragment apart. In it, `behaviour_logp` is the runner's and `action_logp` the
+    learner's. Runs are not reproducible bit for bit, and a checkpoint leaves out the fragments that are under way.
+
+    It takes all of PPO's settings, spaces, masks and models. With `num_env_runners=0` it samples in this process, with
+    no lag, and only then does it take several agents.
+
+    Args:
+        env: A Gymnasium id, a callable that makes an environment, or a tensor environment. Each runner makes its own.
+        config: An `APPOConfig`, or a dict of its settings.
+        **fields: Settings, which overrule those of `config`.
+
+    Example:
+        ```python
+        with tfrl.APPO("CartPole-v1", num_env_runners=2) as appo:
+            appo.learn(5_000)
+        ```
+    """
 
     config_class = APPOConfig
     policy_class = APPOPolicy
