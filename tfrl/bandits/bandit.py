@@ -101,14 +101,30 @@ class Bandit(Scores[ConfigT]):
     ) -> Self:
         """Fits a new bandit on a table of logged decisions. From then on it takes such tables, and gives item ids.
 
+        It finds each column's kind, vocabulary and scale, and keeps them in checkpoints and exports. Numbers are
+        standardised as in this log. To tell apart categories that it lacks, call `from_logs` again. With over 128
+        items, categories may make fewer than the usual 512 features. In a later table, a column `action_mask`, with an
+        entry for each of `arm_ids()`, rules arms out; an export does not take it.
+
         Args:
             frame: A table, or the path of CSV or Parquet files, with one decision in each row.
             features: The columns of the context: numbers, flags, text or categories, any of them missing.
-            action: The column of the ids that were chosen.
+            action: The column of the ids that were chosen, which are all text or all numbers. In a later table, an id
+                that has not been seen before is a new arm.
             reward: The column of what they earned.
             propensity: The column of the probabilities with which they were chosen, for `tfrl.ope.estimate`.
             config: As for the constructor. Unless it says otherwise, exploration is by Thompson sampling.
-            catalogue: A table with a row for each item: its id, under the name `action`, and its features.
+            catalogue: A table with a row for each item: its id, under the name `action`, and its features. Each logged
+                id must be in it. Each of the context's features is multiplied with each of the item's, so each side
+                may have at most 48.
+
+        Example:
+            ```python
+            log = {"country": ["de", "fr"] * 10, "item": ["hat"] * 10 + ["bag"] * 10, "click": [1, 0, 0, 0] * 5}
+            bandit = tfrl.BanditTFPolicy.from_logs(log, ["country"], "item", "click")
+            items, _, extra = bandit.compute_actions({"country": ["de"]})
+            print(items, extra["action_prob"])
+            ```
         """
         items = None if catalogue is None else Table(catalogue, "The catalogue")
         schema = infer_schema(frame := settled(Table(frame, "The log")), features, action, reward, propensity, items)
@@ -138,13 +154,21 @@ class Bandit(Scores[ConfigT]):
         return columns | {"actions": self.codec.ids_of(columns["actions"])}
 
     def scores(self, obs: Nest) -> np.ndarray:  # type: ignore[override]  # It has no recurrent state to take.
-        """Each arm's expected reward, [B, K], for the requests `obs`. Masks do not change it."""
+        """Gives each arm's expected reward, `[B, K]`, in the order of `arm_ids()`. Masks do not change it.
+
+        Args:
+            obs: A batch or a table of B requests.
+        """
         with self.__turns.wait():
             obs = self.codec.check_obs(obs)
             return self.__answer("scores", lambda obs: {SCORES: self._scores(obs, [])}, obs)[SCORES]
 
     def action_probabilities(self, obs: Nest) -> np.ndarray:
-        """The probabilities [B, K] from which `compute_actions` draws for the requests `obs`."""
+        """Gives the probabilities `[B, K]` from which `compute_actions` draws, in the order of `arm_ids()`.
+
+        Args:
+            obs: A batch or a table of B requests.
+        """
 
         def probabilities(obs: Nest) -> Columns:
             dist = cast(ArmDistribution, self.parts.actor.distribution(obs, [], explore=True))
@@ -156,7 +180,13 @@ class Bandit(Scores[ConfigT]):
     def compute_log_likelihoods(
         self, actions: Nest, obs_batch: Nest, state_batches: Sequence[Nest] | None = None
     ) -> np.ndarray:
-        """The log-probability [B] that `compute_actions` gives `actions` for `obs_batch`. There is no state to pass."""
+        """Gives the log-probability `[B]` with which `compute_actions` would choose each of some actions.
+
+        Args:
+            actions: An arm or id for each request.
+            obs_batch: A batch or a table of B requests.
+            state_batches: Unused, since a bandit has no recurrent state.
+        """
         probs, actions = self.action_probabilities(obs_batch), self.codec.actions_of(actions)
         if actions.shape != probs.shape[:1]:
             raise DataError(f"actions has shape {actions.shape}, but obs has {len(probs)} rows.")
@@ -165,7 +195,15 @@ class Bandit(Scores[ConfigT]):
             return np.log(probs[np.arange(len(probs)), actions - self.action_space.start])
 
     def top_k(self, obs: Nest, k: int) -> np.ndarray:
-        """The `k` allowed arms with the highest expected rewards for the requests `obs`, best first: [B, k]."""
+        """Gives the allowed arms with the highest expected rewards, best first: `[B, k]`. It never explores.
+
+        Args:
+            obs: A batch or a table of B requests.
+            k: The number of arms for each. Of arms that tie, the first comes first.
+
+        Raises:
+            DataError: If a request has fewer than `k` candidates.
+        """
         k = _POSITIVE.check(k, "k")
 
         def masked_scores(obs: Nest) -> Columns:
@@ -184,12 +222,12 @@ class Bandit(Scores[ConfigT]):
         """Draws a slate, an ordered list of different arms, for each request.
 
         Args:
-            obs: The requests.
+            obs: A batch or a table of B requests.
             k: The number of slots. One for which no arm is left has probability 0, and holds -1 or an empty id.
             explore: Whether to draw each slot as `compute_actions` would, or to take the best arm that is left.
 
         Returns:
-            The arms, and the probability of each given those before it. Both are [B, k].
+            The arms, and the probability of each given those before it. Both are `[B, k]`.
         """
         k, explore = _POSITIVE.check(k, "k"), bool(explore)
         with self.__turns.wait():
@@ -223,14 +261,26 @@ class Bandit(Scores[ConfigT]):
     ) -> LearnResult:
         """Adds logged decisions to the regression: all of them, or after an error none.
 
-        The fit is exact. How rows are split into batches only decides when the penalties are chosen anew.
+        The fit is exact, so rows may come late and in any order, also those of a removed arm, and those whose mask is
+        from before an arm was added. How rows are split into batches only decides when the penalties are chosen anew.
 
         Args:
-            batch: `obs`, `actions`, `rewards` and optional `weights`. For slates, `actions` and `rewards` are [B, k].
-                After `from_logs`, it may be a table like the first.
+            batch: `obs`, `actions`, `rewards` and optional `weights`. After `from_logs`, it may be a table like the
+                first. For slates, `actions` and `rewards` are `[B, k]`, or there is a row for each filled slot. A
+                reward is learned as the item's, whatever its position.
             num_epochs: Must be 1.
             minibatch_size: Must be None.
             shuffle: Has no effect on an exact fit.
+
+        Returns:
+            A dict whose `learner_stats` has `update_latency` in seconds, and the exploration's `alpha` or `epsilon`. It
+            has `cumulative_regret` if the batch's `infos` carry `regret`, which is what the best arm would have earned
+            beyond the chosen one. If they do not, a bandit that is not from `from_logs` warns once.
+
+        Raises:
+            DataError: For infinity; NaN anywhere but in a table's features; a logged arm that is unknown, or that its
+                own mask forbids; a probability outside (0, 1]; a row with no candidates; or ragged columns. The message
+                names the column and the row.
         """
         start, regression = time.perf_counter(), self.__regression
         if num_epochs != 1 or minibatch_size is not None:
@@ -287,15 +337,26 @@ class Bandit(Scores[ConfigT]):
     # Arms.
 
     def arm_ids(self) -> np.ndarray:
-        """Every arm's action or id, [K], in the order of the columns of `scores`. Removed arms keep their places."""
+        """Gives every arm's action or id, `[K]`, in the order of `scores`. Removed arms keep their places."""
         with self.__turns.wait():
             return self.codec.ids_of(self.action_space.start + np.arange(self.action_space.n))
 
     def add_arm(self, item: str | float | None = None) -> RawValue:
-        """Adds an arm, and returns its action or id. The action space, and any `action_mask`, grow by one.
+        """Adds an arm. The action space, and any `action_mask`, grow by one.
+
+        A new arm starts from the coefficients that arms share. With a given `lambda_` it starts from the mean
+        coefficients of the others, and with a fixed `alpha` from 0, as in the textbook. Under UCB or Thompson sampling
+        it is sure of an even share of the traffic until its own rows outweigh that start, or it clearly earns less than
+        usual.
+
+        A bandit that grows makes room for further arms, a quarter more or about 32, so most new arms and items cost no
+        new trace. An environment must accept a new arm before an algorithm can go on training.
 
         Args:
             item: The new arm's id, which a bandit from `from_logs` needs. Or a removed arm, to offer it again.
+
+        Returns:
+            The arm's action or id.
         """
         codec = self.codec
         if isinstance(codec, CandidateCodec):
@@ -315,7 +376,14 @@ class Bandit(Scores[ConfigT]):
             return self.arm_ids()[-1:].tolist()[0]
 
     def add_items(self, catalogue: Nest) -> None:
-        """Adds the rows of the table `catalogue` to the one that `from_logs` was given. Known ids get new features."""
+        """Adds items to the catalogue that `from_logs` was given, or gives known ones new features.
+
+        A row is learned with its item's features as they are then, so learn the old rows before you change a price. A
+        removed item stays removed until `add_arm`.
+
+        Args:
+            catalogue: A table with the first catalogue's columns, and a row for each item.
+        """
         with self.__turns.wait():
             if not (isinstance(self.codec, TableCodec) and self.codec.schema.item_columns):
                 raise ConfigError("add_items is for a bandit that from_logs gave a catalogue. Use add_arm.")
@@ -323,7 +391,11 @@ class Bandit(Scores[ConfigT]):
             self.__edit_arms(self.__changes.add_arms, schema)
 
     def remove_arm(self, item: str | float) -> None:
-        """Stops choosing the arm whose action or id is `item`. Nothing is renumbered, and its late rows are learned."""
+        """Stops choosing an arm, until `add_arm(item)`. Nothing is renumbered, and its late rows are still learned.
+
+        Args:
+            item: The arm's action or id. The last arm cannot be removed.
+        """
         if isinstance(self.codec, CandidateCodec):
             raise ConfigError('This bandit scores whatever is in obs["item"]. Leave the item out of that.')
         with self.__turns.wait():
@@ -357,7 +429,11 @@ class Bandit(Scores[ConfigT]):
         return weights
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        """Takes the `weights` of another bandit, and with them the arms that it has gained and lost."""
+        """Takes the weights of another bandit, and with them the arms that it has gained and lost.
+
+        Args:
+            weights: What its `get_weights` gave.
+        """
         self.__restore(weights, is_state=False)
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
@@ -402,10 +478,14 @@ class Bandit(Scores[ConfigT]):
     def export_model(self, path: PathLike, *, format: str | None = None, slate_size: int | None = None) -> None:
         """Writes a model for serving, as `Policy.export_model` does.
 
+        A SavedModel also has the signatures `scores` and `slate`, and holds any catalogue. ONNX and LiteRT take no
+        categories from a table, and give only the greedy arm, without a probability.
+
         Args:
             path: Where to write it.
             format: "saved_model", "onnx" or "litert". By default the path's suffix decides.
-            slate_size: The number of slots of the signature `slate`: by default 10, or all arms if they are fewer.
+            slate_size: The number of slots of the signature `slate`: by default 10, or all arms if they are fewer. The
+                first slots of a slate are a shorter slate, with the same probabilities.
         """
         features = self.model.features
         network = features.network() if isinstance(features, NetworkFeatures) else self.model
