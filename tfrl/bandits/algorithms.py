@@ -59,13 +59,23 @@ class BanditConfig(Config, soft_defaults=True):
     model: dict[str, Any] = option({}, "The linear model's settings.", keys=linear.LINEAR_OPTIONS)
     exploration_config: dict[str, Any] = {"type": "UpperConfidenceBound"}
     probability_floor: float = option(
-        0.0, "The least probability of each allowed arm, which keeps logs fit for evaluation.", low=0, high=0.5
+        0.0,
+        "The least probability of each allowed arm, which keeps logs fit for evaluation. More arms or candidates than "
+        "it allows are an error.",
+        low=0,
+        high=0.5,
     )
     half_life: float | None = option(
-        None, "A row's weight halves with each so many rows that are learned after it. None: it never does.", low=1
+        None,
+        "A row's weight halves with each so many rows, of any arm, that are learned after it. A late row counts as "
+        "new. Each update then costs K D^3 steps, for K arms on D features. None: no weight changes.",
+        low=1,
     )
     reward_range: tuple[float, float] | None = option(
-        None, "(low, high): rewards are clipped to it, which bounds what one row can do.", parse=_parse_range
+        None,
+        "(low, high): rewards are clipped to it, which bounds what one row can do. None: a reward that is beyond "
+        "nearly all others by 20 times their range gets a warning, and is learned as it is.",
+        parse=_parse_range,
     )
     min_sample_timesteps_per_reporting: int = option(100, "The least number of steps in an iteration.", low=0)
 
@@ -134,6 +144,69 @@ BanditTFPolicy = build_tf_policy(
     mixins=[Bandit],
     after_init=use_arm_exploration,
 )
+BanditTFPolicy.__doc__ = """A contextual bandit, which chooses one arm for each request by Bayesian ridge regressions.
+
+Make one from a table with `from_logs`, or from spaces. It reports the probability of each choice, as `action_prob`.
+Arms that tie are drawn at random, so one large batch of requests tries them all, while `explore=False` takes the first
+of equals. Replicas from `tfrl.load_policy`, and each load of a SavedModel, explore apart. In the shapes of its methods,
+B counts requests and K arms.
+
+Any number of threads may call its methods. They take turns, so none sees part of an update, and a long update delays
+the others. After Ctrl-C, the call that was interrupted has had all of its effect or none, and the next call works. On a
+policy of its own, a schedule such as `epsilon` counts calls of `learn_on_batch`, or the rows that `observe` is given.
+
+**The model.** Over rows with features x, reward r and weight w, and with the penalty P, let A = P + sum of w x x^T. The
+coefficients theta are the posterior mean. UCB plays the largest theta.x + alpha sqrt(x^T A^-1 x). Thompson sampling
+plays the best arm under a draw from N(theta, alpha^2 A^-1) for each row. A given `lambda_` makes it the textbook model,
+with P = lambda I and nothing shared between arms. So does a given `alpha`, with theta = A^-1 sum of w r x, and lambda 1
+unless that is given.
+
+**The default alpha** is the root mean square of the model's standardised prediction errors, with the range of the
+rewards counted as a first error. Each arm takes its own or that of all arms, whichever is larger, and an untried arm
+takes twice the range. Thompson sampling uses 0.55 of it. The penalty then pulls each intercept towards the mean of all
+rewards, so neither adding a constant to all rewards nor multiplying them by a positive one changes a choice. With
+candidates that vary, that holds from the first choice of the penalties. With a given `lambda_` on those, or without an
+intercept, the penalty pulls towards 0 and the largest reward stands in for the range. There, subtract a typical reward
+if all are far from 0.
+
+**The default penalty.** An arm's coefficients are the sum of a part that all arms share and a part of its own, and each
+part has one penalty for its slopes and one for its intercept. Where items have features there is one regression, with
+four penalties: for the products, the context's own effects, the item's, and the intercept. Each item of a catalogue
+also has an offset, which is its rows' mean error under that regression, with a penalty of its own. For D features, the
+offsets take 8 K D bytes.
+
+- The penalties maximise the evidence, which is the likelihood of the rewards with the coefficients integrated out. Each
+  is at least 1, and a weak prior keeps it finite, so a bandit never concludes that arms are equal and stops exploring.
+- Features are centred for the penalty, and those of a `Box` may have any units down to 1e-6. A feature whose range is
+  over 10 times the typical one, or under a tenth of it, is penalised as if it were at that limit.
+- `learn_on_batch` chooses the penalties and the shared part at 10 rows, then whenever the rows have grown by a quarter,
+  and at least every 256 K D rows, or when a new arm has proved unlike the others. That call takes some 50 K D^3 steps.
+  In between, each arm is an exact ridge regression around the shared part. No rows are kept.
+
+**`features="kernel"`** adds 256 Nystroem features of exp(-|x - z|^2 / v), where v is the sum of the features'
+variances. A feature on another scale than the rest is brought near theirs. The landmarks z, which are rows' own
+features, and the scale are fitted each time the rows double, and stay fixed from 256 rows on. Of a large first batch a
+random sample is used. With items, x is the context beside the item.
+
+**A Keras model as `features`** gets the observation without a mask and with categories one-hot; after `from_logs`, one
+vector of the table's features. With items it gets a dict that has "item", as lists `[B, K, d]` or, if it takes them, as
+one row for each candidate. It gives features for each candidate, or two towers, `{"user": ..., "item": ...}`, whose
+outputs are multiplied with each other. A catalogue's context is "user". Trainable weights are refitted with Adam, or
+the optimizer that the model was compiled with, and the regressions are then rebuilt on the kept rows.
+
+Args:
+    observation_space: The space of a request's context. In a `Dict`, "action_mask" rules arms out, and "item", a `Box`
+        of shape `[K, d]`, holds candidates that are scored by their features.
+    action_space: A `Discrete` space of the arms.
+    config: A dict or a config, with the settings of `LinUCBConfig`. By default it explores by UCB.
+
+Example:
+    ```python
+    bandit = tfrl.BanditTFPolicy(gymnasium.spaces.Box(-1, 1, (2,)), gymnasium.spaces.Discrete(3))
+    arms, _, extra = bandit.compute_actions([[0.5, -0.2]])
+    bandit.learn_on_batch({"obs": [[0.5, -0.2]], "actions": arms, "rewards": [1.0]})
+    ```
+"""
 
 
 class BanditTrainer(Trainer):
@@ -175,12 +248,34 @@ class BanditAlgorithm(Algorithm):
 
 
 class LinUCB(BanditAlgorithm):
-    """A linear bandit that plays the arm with the highest upper confidence bound (Li et al. 2010, arXiv:1003.0146)."""
+    """A linear bandit that plays the arm with the highest upper confidence bound (Li et al. 2010, arXiv:1003.0146).
+
+    It runs a `BanditTFPolicy` on an environment with a `Discrete` action space, and takes the arguments of `Algorithm`.
+    An iteration is 100 rounds, each followed by an update. Raise `num_envs` or `rollout_fragment_length` to update in
+    batches.
+
+    Example:
+        ```python
+        with tfrl.LinUCB("tfrl/LinearBandit-v0", seed=0) as bandit:
+            print(bandit.train()["learners"]["cumulative_regret"])
+        ```
+    """
 
     config_class = LinUCBConfig
 
 
 class LinTS(BanditAlgorithm):
-    """Linear Thompson sampling (Agrawal and Goyal 2013, arXiv:1209.3352): plays each arm as often as it may be best."""
+    """Linear Thompson sampling (Agrawal and Goyal 2013, arXiv:1209.3352): plays each arm as often as it may be best.
+
+    It runs a `BanditTFPolicy` on an environment with a `Discrete` action space, and takes the arguments of `Algorithm`.
+    An iteration is 100 rounds, each followed by an update. Raise `num_envs` or `rollout_fragment_length` to update in
+    batches.
+
+    Example:
+        ```python
+        with tfrl.LinTS("tfrl/LinearBandit-v0", seed=0) as bandit:
+            print(bandit.train()["learners"]["cumulative_regret"])
+        ```
+    """
 
     config_class = LinTSConfig
