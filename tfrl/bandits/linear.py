@@ -45,14 +45,19 @@ LINEAR_OPTIONS = {
     "lambda_": Option(
         None, "The ridge penalty. None: chosen by the evidence, or 1 with a fixed alpha.", float | None, above=0
     ),
-    "intercept": Option(True, "Add a constant feature.", bool),
+    "intercept": Option(True, "Add a constant feature, to the context and to an item alike.", bool),
     "features": Option(
         None, 'What the regression is on: None for the observation, "kernel", or a Keras model.', parse=parse_features
     ),
     "refit_every": Option(
-        None, "Rows between refits of a Keras model's trainable weights. None: as the rows grow.", int | None, low=1
+        None,
+        "Rows between refits of a Keras model's trainable weights. None: 100, or a quarter of the kept rows if more.",
+        int | None,
+        low=1,
     ),
-    "refit_rows": Option(50_000, "The latest rows that are kept to refit it on.", int, low=1),
+    "refit_rows": Option(
+        50_000, "The latest rows that are kept to refit it on, in checkpoints and `get_weights` too.", int, low=1
+    ),
 }
 ALPHA = Option(None, kind=float | None, low=0)
 _MANY_ROWS = 256  # From here on, float32 is worth the check of its accuracy.
@@ -132,18 +137,18 @@ class LinearModel(SaveableModule):
         return self._fixed_alpha is not None
 
     def expected_rewards(self, obs: Nest) -> tf.Tensor:
-        """Gives each arm's expected reward, theta . x, as `[B, K]`.
+        """Gives theta . x for each arm, `[B, K]`.
 
         Args:
-            obs: Encoded observations.
+            obs: B encoded observations.
         """
         raise NotImplementedError
 
     def uncertainty(self, obs: Nest) -> tf.Tensor:
-        """Gives how unsure each arm's expected reward is, alpha sqrt(x^T A^-1 x), as `[B, K]`.
+        """Gives alpha sqrt(x^T A^-1 x) for each arm, `[B, K]`.
 
         Args:
-            obs: Encoded observations.
+            obs: B encoded observations.
         """
         return self.alpha() * tf.sqrt(self._variances(obs))
 
@@ -226,12 +231,18 @@ class LinearModel(SaveableModule):
 
 @keras.saving.register_keras_serializable("tfrl")
 class DiscreteLinearModel(LinearModel):
-    """A bandit's model with a regression for each arm, on all of the observation's features. It scores by their means.
+    """A bandit's ridge regression for each arm, on all of the observation's features, scored by theta . x.
+
+    Like the other linear models, it also works without a policy, and then keeps the penalty 1 unless `lambda_` is
+    given. `partial_fit` learns a batch, and `model(obs)` gives the scores `[B, K]` whose largest is played.
+
+    Its statistics are float64 square roots of A^-1, which stay accurate with huge or collinear features. They take
+    8 K D^2 bytes for K regressions on D features. A model that would not fit in memory is refused, with its size.
 
     Args:
         observation_space: The space of the contexts.
         action_space: A `Discrete` space of the arms.
-        model_config: A bandit's `model` settings, such as `lambda_` and `features`.
+        model_config: A bandit's `model` settings, such as `lambda_` and `intercept`.
         alpha: Scales the uncertainty. None follows the scale of the rewards.
     """
 
@@ -333,22 +344,28 @@ class _ThompsonScores(LinearModel):
 class DiscreteLinearModelUCB(_UCBScores, DiscreteLinearModel):
     """A regression for each arm, scored by theta . x + alpha sqrt(x^T A^-1 x) (Li et al. 2010, arXiv:1003.0146).
 
+    It is used like `DiscreteLinearModel`. For 256 rows or more, it computes the second term in float32 where that is
+    good to about five digits.
+
     Args:
         observation_space: The space of the contexts.
         action_space: A `Discrete` space of the arms.
-        model_config: A bandit's `model` settings, such as `lambda_` and `features`.
+        model_config: A bandit's `model` settings, such as `lambda_` and `intercept`.
         alpha: Scales the uncertainty. None follows the scale of the rewards.
     """
 
 
 @keras.saving.register_keras_serializable("tfrl")
 class ParametricLinearModelUCB(_UCBScores, ParametricLinearModel):
-    """One regression over the features of all candidates, scored by theta . x + alpha sqrt(x^T A^-1 x).
+    """One regression over item features, scored by theta . x + alpha sqrt(x^T A^-1 x).
+
+    It is used like `DiscreteLinearModel`. K may differ from call to call.
 
     Args:
-        observation_space: A `Dict` whose "item" holds the candidates' features `[K, d]`. Other keys are the context.
+        observation_space: A `Dict` with "item", a `Box` of shape `[K, d]`. Its other keys, such as "user", are the
+            context, each of whose features is multiplied with each of the item's.
         action_space: A `Discrete` space of the candidates.
-        model_config: A bandit's `model` settings, such as `lambda_` and `features`.
+        model_config: A bandit's `model` settings, such as `lambda_` and `intercept`.
         alpha: Scales the uncertainty. None follows the scale of the rewards.
     """
 
@@ -357,10 +374,13 @@ class ParametricLinearModelUCB(_UCBScores, ParametricLinearModel):
 class DiscreteLinearModelThompsonSampling(_ThompsonScores, DiscreteLinearModel):
     """A regression for each arm, scored by a draw from N(theta, alpha^2 A^-1) for each row.
 
+    It is used like `DiscreteLinearModel`. A policy first computes each arm's probability of being the best, by
+    numerical integration, and draws the arm from those. So the propensity is true whatever their error.
+
     Args:
         observation_space: The space of the contexts.
         action_space: A `Discrete` space of the arms.
-        model_config: A bandit's `model` settings, such as `lambda_` and `features`.
+        model_config: A bandit's `model` settings, such as `lambda_` and `intercept`.
         alpha: Scales the uncertainty. None follows the scale of the rewards.
     """
 
@@ -375,12 +395,17 @@ class DiscreteLinearModelThompsonSampling(_ThompsonScores, DiscreteLinearModel):
 
 @keras.saving.register_keras_serializable("tfrl")
 class ParametricLinearModelThompsonSampling(_ThompsonScores, ParametricLinearModel):
-    """One regression over the features of all candidates, scored by a draw from N(theta, alpha^2 A^-1) for each row.
+    """One regression over item features, scored by a draw from N(theta, alpha^2 A^-1) for each row.
+
+    It is used like `DiscreteLinearModel`. A policy draws each item with its share of the wins at 1,023 fixed points of
+    the posterior, so the propensity is true, and an item that wins at none of them has probability 0. A catalogue with
+    room for over 1,024 items uses 255 points, and for over 4,096 it uses 127.
 
     Args:
-        observation_space: A `Dict` whose "item" holds the candidates' features `[K, d]`. Other keys are the context.
+        observation_space: A `Dict` with "item", a `Box` of shape `[K, d]`. Its other keys, such as "user", are the
+            context, each of whose features is multiplied with each of the item's.
         action_space: A `Discrete` space of the candidates.
-        model_config: A bandit's `model` settings, such as `lambda_` and `features`.
+        model_config: A bandit's `model` settings, such as `lambda_` and `intercept`.
         alpha: Scales the uncertainty. None follows the scale of the rewards.
     """
 
