@@ -70,6 +70,9 @@ class BanditEnv(gymnasium.Env):
 class SimpleContextualBandit(BanditEnv):
     """Two contexts and three arms, which pay -10, 0 and 10 in one context and the reverse in the other.
 
+    Its id is `tfrl/SimpleContextualBandit-v0`. As in all bandit tasks, an episode is one round, and its info has
+    `regret`: the best expected reward less the chosen one.
+
     Args:
         noise: The standard deviation of the normal noise on each reward.
         seed: Fixes the task's hidden parameters, and the rounds unless `reset` is given another.
@@ -85,7 +88,7 @@ class SimpleContextualBandit(BanditEnv):
 
 
 class LinearDiscreteEnv(BanditEnv):
-    """Each arm pays a hidden linear function of a context on the unit sphere.
+    """Each arm pays a hidden linear function of a context on the unit sphere. Its id is `tfrl/LinearBandit-v0`.
 
     Args:
         num_actions: The number of arms.
@@ -108,7 +111,8 @@ class LinearDiscreteEnv(BanditEnv):
 class WheelBanditEnv(BanditEnv):
     """The wheel bandit (Riquelme et al. 2018, arXiv:1802.09127), which rewards exploration.
 
-    Contexts are uniform on the unit disc. Arm 0 pays 1.2 and the other four pay 1, except near the rim.
+    Contexts are uniform on the unit disc. Arm 0 pays 1.2 and the other four pay 1, except near the rim. So rewards are
+    not linear. Its id is `tfrl/WheelBandit-v0`.
 
     Args:
         delta: The radius beyond which the arm of the context's quadrant pays 50.
@@ -132,7 +136,8 @@ class WheelBanditEnv(BanditEnv):
 class ParametricItemRecoEnv(BanditEnv):
     """A recommender. Each round brings a new "user", and some of the catalogue's items as "item".
 
-    The expected reward is item . (shared taste + a hidden linear map of the user).
+    The expected reward is item . (shared taste + a hidden linear map of the user). Its id is
+    `tfrl/ParametricItemReco-v0`.
 
     Args:
         num_items: The size of the catalogue.
