@@ -1,13 +1,14 @@
 """`Algorithm`: a run, from its environment and settings to its checkpoints."""
 
 import contextlib
+import functools
 import math
 import secrets
 import time
 import types
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 from gymnasium import Space
 
@@ -16,7 +17,7 @@ from tfrl.config import Config, Option, merge, sizes
 from tfrl.config.resolution import with_seed
 from tfrl.datasets.validation import Spaces
 from tfrl.envs.ids import is_atari
-from tfrl.errors import ConfigError, TfrlError, reopening
+from tfrl.errors import ConfigError, TfrlError, printable, reopening
 from tfrl.export.writing import write_each
 from tfrl.metrics import Metrics, Results
 from tfrl.policy import saving
@@ -33,11 +34,15 @@ from tfrl.storage.state import State, copied, split
 from tfrl.training import interrupts
 from tfrl.training.callbacks import Callback, Callbacks, described
 from tfrl.training.evaluation import Evaluation
+from tfrl.training.history import History
 from tfrl.training.multi_agent import make_trainers
 from tfrl.training.presets import preset_config
-from tfrl.training.reporting import LogFolder, ProgressReport
+from tfrl.training.reporting import LogFolder, ProgressReport, status_of
 from tfrl.training.trainer import Run, Trainer
 from tfrl.training.trainers import MappingFn, make_policy
+
+if TYPE_CHECKING:
+    import pandas
 
 T = TypeVar("T")
 
@@ -83,6 +88,7 @@ class Algorithm:
         self.run_id: str | None = secrets.token_hex(8)  # A resumed run keeps it. Early checkpoints have none.
         self._stop_at: float = math.inf  # `learn` ends at this many steps.
         self._is_closed = self._is_saving = False
+        self._past_results = History()
         with contextlib.ExitStack() as on_failure:
             resources = on_failure.enter_context(contextlib.ExitStack())
             self._run = Run(
@@ -164,6 +170,31 @@ class Algorithm:
     def env_steps(self) -> int:
         """Environment steps sampled so far, over all runners and resumes."""
         return self._trainers.env_steps
+
+    @property
+    def history(self) -> "pandas.DataFrame":
+        """The metrics so far as a pandas table, with a row for each iteration. It needs the extra `data`.
+
+        The index is `env_steps`. A column has a metric's name, such as `"env_runners/episode_return_mean"`, and is NaN
+        until that metric first has a value. Each read gives a new table.
+
+        Memory stays bounded: past 10,000 rows, only every second iteration is kept, then every fourth, and so on. The
+        first and the latest are always there. A checkpoint does not hold the table, so after `tfrl.load` or
+        `set_state` it starts empty. `metrics.jsonl` in `log_dir` has every iteration, across resumes.
+
+        A program that assigns something of its own to `history` gets that back instead.
+
+        Example:
+            ```python
+            ppo = tfrl.PPO("CartPole-v1").learn(10_000)
+            ppo.history["env_runners/episode_return_mean"].plot()
+            ```
+        """
+        return vars(self)["history"] if "history" in vars(self) else self._past_results.table()
+
+    @history.setter
+    def history(self, own: object) -> None:
+        vars(self)["history"] = own
 
     @property
     def running_callbacks(self) -> list[Callback]:
@@ -251,6 +282,7 @@ class Algorithm:
             callback.on_train_result(self, self.metrics.peek())
         result = self.metrics.peek()
         self.metrics.end_iteration()
+        self._past_results.add(result, self.env_steps)
         if self._log_folder is not None:
             self._log_folder.write(result, self.env_steps)
         return result
@@ -344,6 +376,7 @@ class Algorithm:
         """Takes back what `get_state` gave. The environments start new episodes."""
         self.run_id, self.iteration = state.get("run_id"), state["iteration"]
         self.metrics.set_state(state["metrics"])
+        self._past_results = History()
         self._trainers.set_state(state)
         if self._log_folder is not None:
             self._log_folder.resume(state, Position(self.iteration, self.env_steps))
@@ -394,6 +427,18 @@ class Algorithm:
         if self._is_closed:
             raise TfrlError(f"This {type(self).__name__} is closed. Its policy still works; make or load another.")
 
+    def __repr__(self) -> str:
+        if not hasattr(self, "_log_folder"):  # A debugger or a traceback may ask before `__init__` is through.
+            return super().__repr__()
+        facts = [f"policies {', '.join(self.policies)}"] if len(self.policies) > 1 else []
+        if self.iteration:
+            facts += [f"iteration {self.iteration:,}", f"{self.env_steps:,} steps", status_of(self.metrics.peek())]
+        else:
+            facts.append("not trained yet")
+        facts += ["closed"] if self._is_closed else []
+        where = "" if self.config.env is None else f" on {_name_of(self.config.env)}"
+        return printable(f"<{type(self).__name__}{where}: {'; '.join(filter(None, facts))}>")
+
     def __enter__(self) -> Self:
         return self
 
@@ -410,6 +455,16 @@ def _given_spaces(observation_space: object, action_space: object, config: Confi
             f"{action_space!r}."
         )
     return None
+
+
+def _name_of(env: object) -> str:
+    """An environment's id, or else the name of its class or of the function that makes it."""
+    if isinstance(env, str):
+        return env
+    if isinstance(env, functools.partial):
+        return _name_of(env.func)
+    name = getattr(getattr(env, "spec", None), "id", None) or getattr(env, "__name__", None)
+    return name or type(getattr(env, "unwrapped", env)).__name__
 
 
 def _only(by_id: Mapping[str, T], name: str) -> T:

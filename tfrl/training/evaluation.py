@@ -39,11 +39,16 @@ _SIGNS_OF_A_LIMIT = ("_max_episode_steps", "max_episode_steps", "ale")  # `TimeL
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """What `evaluate` gives.
+    """The episodes that `Algorithm.evaluate` played.
+
+    It prints as `mean return 480.0 +- 25.0 (standard deviation over 10 episodes; mean length 480)`. The number after
+    "+-" says how much one episode's return differs from another's. It is no error bar for the mean, whose standard
+    error is about that number over the square root of the number of episodes. Nor does it say how a run with another
+    seed would do.
 
     Attributes:
-        returns: Each episode's. With several agents, it is their mean.
-        lengths: Each episode's steps.
+        returns: Each episode's sum of rewards, undiscounted. With several agents, it is their mean.
+        lengths: Each episode's number of steps.
         episodes: With several agents, each episode, which has every agent's return and policy.
         info_means: The mean of each number in the environment's `info`, over the steps that have it.
         limits: For each of the `constraints`, its name, its mean and its limit. With several agents, each policy's.
@@ -71,6 +76,7 @@ class Evaluation:
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return statistics.fmean(self.returns)
 
     def __str__(self) -> str:
@@ -78,9 +84,13 @@ class Evaluation:
         by_agent = "".join(f"; {names[agent]} {readable(mean)}" for agent, mean in self.agent_returns.items())
         limits = "".join(f"; {each}" for each in self.limits)
         return (
-            f"mean return {readable(self.mean_return)} +- {readable(statistics.pstdev(self.returns))} over "
-            f"{len(self.returns)} episodes (mean length {statistics.fmean(self.lengths):.0f}){by_agent}{limits}"
+            f"mean return {readable(self.mean_return)} +- {readable(statistics.pstdev(self.returns))} "
+            f"(standard deviation over {len(self.returns)} episodes; mean length {statistics.fmean(self.lengths):.0f})"
+            f"{by_agent}{limits}"
         )
+
+    def __repr__(self) -> str:
+        return f"<Evaluation: {self if self.returns else 'no episodes'}>"
 
 
 def _limits(policy: Policy, infos: InfoMeans, policy_id: str | None = None) -> list[Limit]:

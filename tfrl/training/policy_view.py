@@ -50,7 +50,8 @@ class PolicyView:
         return found.__get__(self, type(self._algorithm)) if hasattr(found, "__get__") else found
 
     def __setattr__(self, name: str, value: object) -> None:
-        if isinstance(found := getattr(type(self._algorithm), name, None), property):
+        # A `history` that is set is an ordinary attribute of the user's.
+        if isinstance(found := getattr(type(self._algorithm), name, None), property) and name != "history":
             found.__set__(self, value)
         elif name in vars(self) or not (self._is_first or self._is_on_algorithm(name)):
             vars(self)[name] = value

@@ -164,8 +164,11 @@ def _without_nan(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _losses(result: Results) -> str:
-    """For learning from data, which plays no episodes."""
+def status_of(result: Results) -> str:
+    """How a run is doing, in a few words: its mean return, or its loss where it learns from data and plays nothing."""
+    if "env_runners" in result:
+        mean = result["env_runners"].get("episode_return_mean", math.nan)
+        return f"return {readable(mean)}" if math.isfinite(mean) else "no episode yet"
     learned, held_out = result.get("learners", {}), result.get("held_out", {})
     name = next((name for name in ("total_loss", "critic_loss", *held_out) if name in learned), None)
     text = "" if name is None else f"{name.removeprefix('total_').replace('_', ' ')} {learned[name]:.3g}"
@@ -200,12 +203,7 @@ class ProgressReport:
             self._bar.start()
 
     def write(self, result: Results, step: int) -> None:
-        if "env_runners" in result:
-            mean = result["env_runners"]["episode_return_mean"]
-            status = f"return {readable(mean)}" if math.isfinite(mean) else "no episode yet"
-        else:
-            status = _losses(result)
-        status += f"  {result['timers']['env_steps_per_second']:,.0f} steps/s"
+        status = f"{status_of(result)}  {result['timers']['env_steps_per_second']:,.0f} steps/s"
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=status)
             return
