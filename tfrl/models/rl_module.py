@@ -64,26 +64,18 @@ class RLModule(keras.Model):
 
     Example:
         ```python
-        class Recurrent(tfrl.RLModule):
+        class TwoHeads(tfrl.RLModule):
             def __init__(self, obs_space, action_space):
                 super().__init__(obs_space, action_space)
-                self.gru = keras.layers.GRU(16, return_sequences=True, return_state=True)
-                self.logits = keras.layers.Dense(int(action_space.n))
-                self.value = keras.layers.Dense(1)
-
-            def get_initial_state(self):
-                return [np.zeros(16, np.float32)]
+                self.hidden = keras.layers.Dense(64, "tanh")
+                self.logits, self.value = keras.layers.Dense(int(action_space.n)), keras.layers.Dense(1)
 
             def forward_train(self, batch):
-                is_step = batch["obs"].shape.rank == 2  # Acting gives [B, 4], and training [B, T, 4].
-                obs = batch["obs"][:, None] if is_step else batch["obs"]
-                features, state = self.gru(obs, initial_state=batch["state_in"])
-                features = features[:, 0] if is_step else features
-                values = self.value(features)[..., 0]
-                return {"action_dist_inputs": self.logits(features), "vf_preds": values, "state_out": [state]}
+                features = self.hidden(batch["obs"])
+                return {"action_dist_inputs": self.logits(features), "vf_preds": self.value(features)[:, 0]}
 
-        Remembering = tfrl.PPOPolicy.with_updates(make_model=lambda policy, obs, act, config: Recurrent(obs, act))
-        tfrl.PPO("CartPole-v1", policy_class=Remembering, rollout_fragment_length=16, compile="graph").train()
+        MyPolicy = tfrl.PPOPolicy.with_updates(make_model=lambda policy, obs, actions, config: TwoHeads(obs, actions))
+        tfrl.PPO("CartPole-v1", policy_class=MyPolicy).train()
         ```
     """
 
