@@ -81,6 +81,8 @@ class RE3(Exploration):
 
     The column `intrinsic_rewards` holds the bonus, which `rewards` includes. `obs_embeds` holds a row's embedding, and
     `embed_ids` the number that tells it from its copies. Keep those two in a replay buffer of your own.
+    The metrics `intrinsic_reward_mean`, `re3_beta` and `re3_distance_std` under `learners` are the mean bonus, the
+    present weight and `std`. On-policy, the first is also under `env_runners`.
 
     The encoder scales a bounded `Box` into [-1, 1] by its bounds, so stored embeddings stay valid. A `Box` without
     bounds is standardised if the policy's observations are, by statistics of the encoder's own, and rows are then
