@@ -78,6 +78,7 @@ def add_vtrace(policy: tfrl.Policy[APPOConfig], fragment: tfrl.SampleBatch) -> t
 
 
 APPOPolicy = tfrl.PPOPolicy.with_updates("APPOPolicy", get_default_config=APPOConfig, postprocess_fn=add_vtrace)
+APPOPolicy.__doc__ = "The policy of `APPO`: a `PPOPolicy` with advantages from V-trace. Its arguments are `Policy`'s."
 
 
 class APPO(tfrl.PPO):

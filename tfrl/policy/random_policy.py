@@ -27,4 +27,14 @@ RandomPolicy = build_tf_policy(
     get_default_config=lambda: {"exploration_config": {"random_timesteps": 2**53}},
     make_model=lambda policy, obs_space, action_space, config: _Indifferent(action_space),
 )
-RandomPolicy.__doc__ = "Takes each allowed action equally often. Among several agents, it does so in evaluation too."
+RandomPolicy.__doc__ = """A policy that takes each allowed action equally often, as an opponent to measure against.
+
+Among several agents, it does so in evaluation too. Its arguments are those of `Policy`.
+
+Example:
+    ```python
+    ppo = tfrl.PPO("classic/tictactoe-v3", policies=["main"])
+    ppo.add_policy("random", policy_class=tfrl.RandomPolicy)
+    played = ppo.evaluate(10, policy_mapping_fn={"player_1": "main", "player_2": "random"})
+    ```
+"""
