@@ -432,7 +432,8 @@ class Bandit(Scores[ConfigT]):
         """Takes the weights of another bandit, and with them the arms that it has gained and lost.
 
         Args:
-            weights: What its `get_weights` gave.
+            weights: What its `get_weights` gave. Both must have the same `lambda_`, except that a bandit with the
+                default penalty also takes the weights of one with `lambda_=1`, and learns its penalties from there.
         """
         self.__restore(weights, is_state=False)
 
