@@ -21,34 +21,44 @@ def printable(text: str) -> str:
 
 
 class TfrlError(Exception):
-    """The base of tfrl's errors. The command line shows these without a traceback."""
+    """The base class of tfrl's errors, each of which has a cause that you can mend.
+
+    The command line shows these without a traceback. It is raised itself when an environment in a subprocess fails or
+    falls silent, and when a closed algorithm is used.
+    """
 
     def __str__(self) -> str:
         return printable(super().__str__())  # It may quote keys, ids and paths.
 
 
 class ConfigError(TfrlError, ValueError):
-    """A setting, hook or model that is unknown, out of range or at odds with another."""
+    """A setting, hook or model that is unknown, out of range or at odds with another. It is a `ValueError`."""
 
 
 class UnsupportedSpaceError(TfrlError, ValueError):
-    """An observation or action space that the policy cannot work with."""
+    """An observation or action space that the policy cannot work with. It is a `ValueError`."""
 
 
 class DataError(TfrlError, ValueError):
-    """An observation, reward or batch with a wrong shape, a missing key or an illegal value."""
+    """An observation, reward, batch or table that cannot be used. It is a `ValueError`.
+
+    The usual causes are a wrong shape, a missing key, NaN, a huge number, and an action mask that allows nothing.
+    """
 
 
 class NonFiniteError(TfrlError, FloatingPointError):
-    """Learning produced NaN or infinity. That step was not applied; the message names any other that was."""
+    """Learning produced NaN or infinity. It is a `FloatingPointError`.
+
+    That step was not applied. Where a policy has several losses, the message names any whose step was.
+    """
 
 
 class CheckpointError(TfrlError, ValueError):
-    """A checkpoint or export that cannot be read or written."""
+    """A checkpoint or export that cannot be read or written. It is a `ValueError`."""
 
 
 class MissingExtraError(TfrlError, ImportError):
-    """An optional dependency that is not installed."""
+    """An optional dependency that is not installed. It is an `ImportError`, and names the extra to install."""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

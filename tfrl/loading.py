@@ -46,15 +46,31 @@ def load_policy(
     policy_id: str | None = None,
     verify: bool = True,
 ) -> Policy:
-    """Loads the policy of any checkpoint, with no environment and no Ray.
+    """Loads the policy alone from any checkpoint, or from what `policy.save` wrote.
+
+    It needs no environment and no Ray, and does not read replay.
 
     Args:
         path: The checkpoint's folder.
         policy_class: The policy's class, if it is your own.
-        seed: Seeds its draws. None: each load explores differently, as replicas should.
+        seed: Seeds its random actions. None: each load explores differently, as a server's replicas should.
         features: For a bandit whose `model["features"]` was a Keras model: that model, or one built like it.
         policy_id: Picks one of several policies.
         verify: Whether to refuse a policy that does not give the outputs that the saved one gave.
+
+    Returns:
+        The policy, with its weights, normalisers and optimizers.
+
+    Raises:
+        CheckpointError: If the checkpoint is damaged or newer than this tfrl, if it needs an argument that was not
+            given, or if it fails `verify`.
+
+    Example:
+        ```python
+        tfrl.PPO("CartPole-v1").save("checkpoint")
+        policy = tfrl.load_policy("checkpoint")
+        actions, _, _ = policy.compute_actions([[0.0, 0.1, 0.0, -0.1]], explore=False)
+        ```
     """
     with checkpoint.opened(path) as (manifest, archive):
         _check_form(manifest, path)
@@ -141,14 +157,33 @@ def load(
 ) -> Algorithm:
     """Resumes an algorithm from its checkpoint.
 
+    The run goes on bit for bit as it would have, had its environments been reset at that step. A checkpoint holds no
+    code, so pass your own environment, policy class and callbacks again, and define your own algorithm or exploration
+    class before you load. `ray_address` must be given again too.
+
     Args:
         path: The checkpoint's folder.
-        env: The environment. It is needed unless the run had an id.
+        env: The environment. It is needed unless the run had an id. An object or a callable is taken to be the same
+            task as before, and other spaces are refused.
         policy_class: The policy's class, if it is your own.
         callbacks: Those of your own that the run's config had. Built-in ones return unasked, unless this is empty.
-        keep_replay: Whether replay keeps its rows. None: it does, and a change of task or reward is refused.
+        keep_replay: Whether replay keeps its rows. None: it does, and a change of task or reward is refused. True
+            says that the rows still hold after such a change. False goes on with an empty replay.
         verify: Whether to refuse a policy that does not give the outputs that the saved one gave.
-        **overrides: Config fields to change.
+        **overrides: Settings to change. They take effect from the next step, and schedules are read at the saved step.
+
+    Returns:
+        An algorithm of the saved class.
+
+    Raises:
+        CheckpointError: If the checkpoint is damaged or newer than this tfrl, if it needs an argument that was not
+            given, or if it fails `verify`.
+
+    Example:
+        ```python
+        tfrl.PPO("CartPole-v1").learn(1_000).save("checkpoint")
+        tfrl.load("checkpoint", lr=1e-4).learn(1_000)
+        ```
     """
     if env is not None:
         overrides["env"] = env

@@ -62,7 +62,7 @@ class _Series:
 
 
 class Metrics:
-    """An algorithm's metrics. A key is a name, or a tuple of names for a nested one."""
+    """An algorithm's metrics, as `algorithm.metrics`. A key is a name, or a tuple of names for a nested one."""
 
     def __init__(self) -> None:
         self._series: dict[tuple[str, ...], _Series] = {}
@@ -83,9 +83,13 @@ class Metrics:
     ) -> None:
         """Logs a number. A key keeps the reduction that it was first logged with.
 
-        `reduce` is "mean" (the default, over the last `window` values, 100 unless given), "ema" (each value
-        has weight `ema_coeff`, 0.01 unless given), or "sum", "min" or "max" (over `window`, or over the whole
-        run). Windows reach back across iterations.
+        Args:
+            key: The metric.
+            value: The number.
+            reduce: What is reported: "mean" (the default), "ema", "sum", "min" or "max".
+            window: How many of the latest values that covers, also across iterations. None: 100 for a mean, and the
+                whole run for a sum, a minimum or a maximum.
+            ema_coeff: The weight of each new value in an exponential moving average. None: 0.01.
         """
         path = _path(key)
         series = self._series.get(path) or self.declare(path, reduce=reduce, window=window, ema_coeff=ema_coeff)

@@ -10,9 +10,23 @@ import numpy as np
 
 from tfrl.errors import ConfigError, suggest
 
-# A constant, `[[step, value], ...]` joined by straight lines, or an exponential decay:
-# `{"type": "ExponentialSchedule", "initial_p": 1.0, "decay_rate": 0.1, "schedule_timesteps": 10_000}`.
 Schedule: TypeAlias = float | list[list[float]] | dict[str, Any]
+"""The type of a setting that may change during a run, such as `lr`.
+
+A schedule counts the environment steps that have been sampled, and moves once for each sample. It is one of:
+
+- A number, which stays as it is.
+- `[[step, value], ...]`, which runs in straight lines between the points, and is level outside them.
+- `{"type": "ExponentialSchedule", "initial_p": 1.0, "decay_rate": 0.1, "schedule_timesteps": 10_000}`, which starts at
+  `initial_p`, and is multiplied by `decay_rate` over each `schedule_timesteps`.
+
+RLlib's `ConstantSchedule`, `LinearSchedule` and `PiecewiseSchedule` are accepted as such dicts too.
+
+Example:
+    ```python
+    ppo = tfrl.PPO("CartPole-v1", lr=[[0, 1e-3], [100_000, 1e-4]])
+    ```
+"""
 
 # Each dict form's keys and defaults, under RLlib's names. `...` marks a required key.
 _FORMS: dict[str, dict[str, Any]] = {

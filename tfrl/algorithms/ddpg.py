@@ -17,7 +17,7 @@ FLAT_FROM = 3.0
 
 
 class DDPGConfig(tfrl.OffPolicyConfig, soft_defaults=True):
-    """The fields of DDPG."""
+    """The settings of `DDPG`."""
 
     lr: tfrl.Schedule = 5e-4
     tau: float = 0.02
@@ -41,7 +41,7 @@ class DDPGConfig(tfrl.OffPolicyConfig, soft_defaults=True):
 
 
 class TD3Config(DDPGConfig, soft_defaults=True):
-    """The fields of TD3."""
+    """The settings of `TD3`: those of `DDPG`, with other defaults."""
 
     twin_q: bool = True
     policy_delay: int = 2
@@ -95,11 +95,32 @@ DDPGPolicy = tfrl.build_tf_policy(
     },
     mixins=[tfrl.TargetNetwork],
 )
+DDPGPolicy.__doc__ = """The policy of `DDPG`.
+
+It has a deterministic actor and one or two critics, with the losses "critic" and "actor".
+Its arguments and methods are those of `Policy`, and its settings are a `DDPGConfig`.
+"""
 TD3Policy = DDPGPolicy.with_updates("TD3Policy", get_default_config=TD3Config)
+TD3Policy.__doc__ = "The policy of `TD3`, which is `DDPGPolicy` with a `TD3Config`."
 
 
 class DDPG(tfrl.OffPolicyAlgorithm):
-    """A deterministic actor that climbs a critic, for bounded `Box` actions."""
+    """Deep deterministic policy gradient (Lillicrap et al. 2016, arXiv:1509.02971), for bounded `Box` actions.
+
+    A critic learns the value of an action from replay, and a deterministic actor climbs it. `saturation_penalty` keeps
+    the actor where its tanh still has a slope. `TD3` is the same code, with guards against overrated actions.
+
+    Args:
+        env: A Gymnasium id, a callable that returns an environment, or anything else that `Algorithm` takes.
+        config: A `DDPGConfig`, or a dict of its settings.
+        **fields: Settings, which overrule those of `config`.
+
+    Example:
+        ```python
+        ddpg = tfrl.DDPG("Pendulum-v1", seed=0).learn(10_000)
+        print(ddpg.evaluate())
+        ```
+    """
 
     config_class = DDPGConfig
     policy_class = DDPGPolicy
@@ -108,7 +129,22 @@ class DDPG(tfrl.OffPolicyAlgorithm):
 
 
 class TD3(tfrl.OffPolicyAlgorithm):
-    """DDPG with its overestimation curbed."""
+    """Twin delayed DDPG (Fujimoto et al. 2018, arXiv:1802.09477), for bounded `Box` actions.
+
+    It is `DDPG` with three switches on, which keep the critic from overrating actions: `twin_q`, `policy_delay` and
+    `smooth_target_policy`. It explores with Gaussian noise.
+
+    Args:
+        env: A Gymnasium id, a callable that returns an environment, or anything else that `Algorithm` takes.
+        config: A `TD3Config`, or a dict of its settings.
+        **fields: Settings, which overrule those of `config`.
+
+    Example:
+        ```python
+        td3 = tfrl.TD3("Pendulum-v1", seed=0).learn(10_000)
+        print(td3.evaluate())
+        ```
+    """
 
     config_class = TD3Config
     policy_class = TD3Policy

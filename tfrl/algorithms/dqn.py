@@ -13,7 +13,7 @@ from tfrl.models import QNetwork, history, need_discrete
 
 
 class DQNConfig(tfrl.OffPolicyConfig, soft_defaults=True):
-    """The fields of DQN."""
+    """The settings of `DQN`."""
 
     defaults_with = {
         "use_lstm": {"training_intensity": 64.0, "n_step": 5, "tau": 1.0, "target_network_update_freq": 200},
@@ -42,6 +42,7 @@ class DQNLike(tfrl.TargetNetwork[DQNConfig], tfrl.Scores[DQNConfig]):
 
 
 def make_model(policy: DQNLike, obs_space: Space, action_space: Space, config: DQNConfig) -> QNetwork:
+    # FlashSAC's residual blocks did no better here in equal minutes, since each update costs several times as much.
     has_goals = bool(config.get("hindsight"))
     return QNetwork(obs_space, action_space, config.model, dueling=config.dueling, joins_leaves=has_goals)
 
@@ -71,10 +72,35 @@ DQNPolicy = tfrl.build_tf_policy(
     loss_fn=dqn_loss,
     mixins=[tfrl.TargetNetwork, tfrl.Scores],
 )
+DQNPolicy.__doc__ = """The policy of `DQN`: a Q-network, and a copy that lags behind it as `target_model`.
+
+`scores(obs)` gives each action's value, in the environment's rewards.
+Its arguments and methods are those of `Policy`, and its settings are a `DQNConfig`.
+"""
 
 
 class DQN(tfrl.OffPolicyAlgorithm):
-    """Q-learning from replay, for `Discrete` and `MultiDiscrete` actions and nests of them."""
+    """Deep Q-learning (Mnih et al. 2015), for `Discrete` and `MultiDiscrete` actions and nests of them.
+
+    It learns each action's value from replay, and takes the best. By default it has double Q-learning (van Hasselt et
+    al. 2016), a dueling network (Wang et al. 2016) and 3-step returns. Action masks apply in the target too.
+
+    Where an action has several parts, each part has a head, and the action's value is the mean of theirs (Seyde et al.
+    2023). So the cost grows with the sum of the parts' sizes, and `scores` lists the heads side by side. Where the best
+    choice in one part hangs on that in another, `tfrl.envs.MultiDiscreteToDiscreteActionWrapper` gives each combination
+    a value of its own.
+
+    Args:
+        env: A Gymnasium id, a callable that returns an environment, or anything else that `Algorithm` takes.
+        config: A `DQNConfig`, or a dict of its settings.
+        **fields: Settings, which overrule those of `config`.
+
+    Example:
+        ```python
+        dqn = tfrl.DQN("CartPole-v1", seed=0).learn(10_000)
+        print(dqn.evaluate())
+        ```
+    """
 
     config_class = DQNConfig
     policy_class = DQNPolicy

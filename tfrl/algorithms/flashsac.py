@@ -16,7 +16,7 @@ ENTROPY = 0.5 * math.log(2 * math.pi * math.e * 0.15**2)  # Of a Gaussian whose 
 
 
 class FlashSACConfig(tfrl.OffPolicyConfig, soft_defaults=True):
-    """The fields of FlashSAC."""
+    """The settings of `FlashSAC`."""
 
     lr: tfrl.Schedule = [[10_000, 1e-3], [25_000, 4e-4]]
     tau: float = 0.02  # The targets move with the actor, so this is 1% for each update.
@@ -130,10 +130,40 @@ FlashSACPolicy = tfrl.build_tf_policy(
     },
     mixins=[tfrl.TargetNetwork],
 )
+FlashSACPolicy.__doc__ = """The policy of `FlashSAC`: a residual actor, two categorical critics, and `log_alpha`.
+
+Its losses are "actor", "alpha" and "critic".
+Its arguments and methods are those of `Policy`, and its settings are a `FlashSACConfig`.
+"""
 
 
 class FlashSAC(tfrl.OffPolicyAlgorithm):
-    """SAC that needs far fewer steps and more time for each, for bounded `Box` actions."""
+    """SAC that needs far fewer steps and more time for each (Kim et al. 2026), for bounded `Box` actions.
+
+    It follows the recipe at Holiday-Robot/FlashSAC. Its networks are residual and normalised, and their weights keep a
+    fixed length, so they bear a high learning rate. Each critic gives a distribution of the return over `num_atoms`
+    values, and is fitted by cross-entropy. The actor, the temperature and the targets move at every second update, and
+    exploration holds its noise for a few steps.
+
+    It departs from the recipe in two ways. Rewards are centred, and the atoms reach as far as the rewards so far call
+    for, so costs that are all negative fit as well as any. And its default size and learning rate suit two cores and
+    tens of thousands of steps. `model["fcnet_hiddens"]` has the critics' width once for each residual block, and the
+    actor has half that width. `from_preset("paper", env)` has the paper's size, about fifteen times the arithmetic.
+
+    It takes no LSTM, since it normalises over the rows of a batch. Under a strategy those statistics span all replicas.
+    With `normalize_rewards=False`, set `value_range` to the size of the largest return.
+
+    Args:
+        env: A Gymnasium id, a callable that returns an environment, or anything else that `Algorithm` takes.
+        config: A `FlashSACConfig`, or a dict of its settings.
+        **fields: Settings, which overrule those of `config`.
+
+    Example:
+        ```python
+        flashsac = tfrl.FlashSAC("Pendulum-v1", seed=0).learn(3_000)
+        print(flashsac.evaluate())
+        ```
+    """
 
     config_class = FlashSACConfig
     policy_class = FlashSACPolicy

@@ -14,7 +14,7 @@ from tfrl.models import fragment_values, training_pass
 
 
 class PPOConfig(tfrl.Config, soft_defaults=True):
-    """The fields of PPO."""
+    """The settings of `PPO`."""
 
     num_envs: int = 8
     grad_clip: float | None = 0.5
@@ -125,10 +125,34 @@ PPOPolicy: type[PPOLike] = tfrl.build_tf_policy(
     optimizer_fn=lambda policy, config: policy.adam(epsilon=1e-5),
     mixins=[tfrl.ScheduledValues, tfrl.AdaptiveKL, EarlyStopOnKL],
 )
+PPOPolicy.__doc__ = """The policy of `PPO`: an actor and a critic in one `RLModule`.
+
+It adds the columns `vf_preds`, `advantages` and `value_targets` to each fragment.
+Its arguments and methods are those of `Policy`, and its settings are a `PPOConfig`.
+"""
 
 
 class PPO(tfrl.Algorithm):
-    """Samples a fragment from every environment, and makes several passes over it in minibatches."""
+    """Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347), for quick simulators and any action space.
+
+    It samples `rollout_fragment_length` steps of each environment, estimates their advantages by GAE (Schulman et al.
+    2016, arXiv:1506.02438), and makes `num_epochs` passes over them. A clipped loss keeps the policy near the one that
+    sampled. `grad_clip` applies to the actor and the critic apart.
+
+    If `minibatch_size` does not divide the batch, the last minibatch is smaller. For a recurrent model a minibatch is
+    `minibatch_size / max_seq_len` sequences, each within one episode, so short episodes mean more updates.
+
+    Args:
+        env: A Gymnasium id, a callable that returns an environment, or anything else that `Algorithm` takes.
+        config: A `PPOConfig`, or a dict of its settings.
+        **fields: Settings, which overrule those of `config`.
+
+    Example:
+        ```python
+        ppo = tfrl.PPO("CartPole-v1", seed=0).learn(10_000)
+        print(ppo.evaluate())
+        ```
+    """
 
     config_class = PPOConfig
     policy_class = PPOPolicy

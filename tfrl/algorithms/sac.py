@@ -18,7 +18,7 @@ ENTROPY_SHARE = 0.4  # Of the largest possible. The paper's 0.98 leaves a policy
 
 
 class SACConfig(tfrl.OffPolicyConfig, soft_defaults=True):
-    """The fields of SAC."""
+    """The settings of `SAC`."""
 
     lr: tfrl.Schedule = 7e-4
     model: dict[str, object] = {"fcnet_hiddens": [128, 128]}
@@ -132,10 +132,31 @@ SACPolicy = tfrl.build_tf_policy(
     },
     mixins=[tfrl.TargetNetwork],
 )
+SACPolicy.__doc__ = """The policy of `SAC`: a stochastic actor, critics, and a temperature in `log_alpha`.
+
+Its losses are "alpha", "critic" and "actor".
+Its arguments and methods are those of `Policy`, and its settings are a `SACConfig`.
+"""
 
 
 class SAC(tfrl.OffPolicyAlgorithm):
-    """A stochastic actor that seeks reward and entropy, for bounded `Box` or `Discrete` actions."""
+    """Soft actor-critic (Haarnoja et al. 2018, arXiv:1812.05905), for bounded `Box` or `Discrete` actions.
+
+    It learns from replay, and seeks both reward and entropy, which keeps it exploring. The entropy's weight, called the
+    temperature or alpha, is tuned toward `target_entropy`. On `Discrete` actions it takes means over the allowed ones,
+    not draws (Christodoulou 2019), and the default target is 0.4 of the largest entropy that a row's mask allows.
+
+    Args:
+        env: A Gymnasium id, a callable that returns an environment, or anything else that `Algorithm` takes.
+        config: A `SACConfig`, or a dict of its settings.
+        **fields: Settings, which overrule those of `config`.
+
+    Example:
+        ```python
+        sac = tfrl.SAC("Pendulum-v1", seed=0).learn(10_000)
+        print(sac.evaluate())
+        ```
+    """
 
     config_class = SACConfig
     policy_class = SACPolicy

@@ -12,7 +12,7 @@ from tfrl.models import ActorCritic
 
 
 class VPGConfig(tfrl.Config, soft_defaults=True):
-    """The fields of VPG."""
+    """The settings of `VPG`."""
 
     unused = {
         "rollout_fragment_length": "VPG samples whole episodes: set num_episodes_per_train_batch.",
@@ -61,10 +61,31 @@ VPGPolicy = tfrl.build_tf_policy(
     postprocess_fn=add_returns,
     loss_fn=vpg_loss,
 )
+VPGPolicy.__doc__ = """The policy of `VPG`.
+
+It is an actor with no critic, and adds the column `returns` to each fragment.
+Its arguments and methods are those of `Policy`, and its settings are a `VPGConfig`.
+"""
 
 
 class VPG(tfrl.Algorithm):
-    """Samples whole episodes, and takes one gradient step on them."""
+    """Vanilla policy gradient, or REINFORCE (Williams 1992): the simplest algorithm, and a base for your own.
+
+    It samples `num_episodes_per_train_batch` whole episodes, and takes one gradient step that makes each action
+    likelier in proportion to the discounted return that followed it. It has no critic, so nothing makes up for what a
+    time limit cuts off. It takes any action space, and needs far more steps than `PPO`.
+
+    Args:
+        env: A Gymnasium id, a callable that returns an environment, or anything else that `Algorithm` takes.
+        config: A `VPGConfig`, or a dict of its settings.
+        **fields: Settings, which overrule those of `config`.
+
+    Example:
+        ```python
+        vpg = tfrl.VPG("CartPole-v1", seed=0).learn(5_000)
+        print(vpg.evaluate())
+        ```
+    """
 
     config_class = VPGConfig
     policy_class = VPGPolicy

@@ -20,9 +20,36 @@ _LEAST_SAMPLE = 64  # Steps. Most numbers of rows are multiples of a smaller one
 
 
 class Config(Settings, soft_defaults=True):
-    """Settings, read as `config.lr`, `config["lr"]` or `config.get("lr")`.
+    """The settings that every algorithm and policy has, and the base class of each one's own.
 
-    Subclass it with annotated defaults to add fields; `tfrl.option` adds help and a range.
+    Read a setting as `config.lr`, `config["lr"]` or `config.get("lr")`. Each is checked when it is set: an unknown name
+    or a bad value is a `ConfigError`. A legal setting that is left idle, such as `lstm_cell_size` without `use_lstm`,
+    gives a warning. To add settings, subclass it with annotated defaults. `tfrl.option` adds a description and a range.
+
+    `normalize_observations="auto"` standardises each `Box` part of the observation other than an image, if the model is
+    built in or marked with `tfrl.normalized`. True does so for any model, and for float images too. The result is
+    clipped at 10, and an element that has never varied becomes 0. The statistics move only between training steps, so
+    a fragment is learned under those that it was sampled with.
+
+    `normalize_rewards="auto"` centres and scales rewards, if the loss is built in or marked, and clips none. Centring
+    takes one constant from every value: what the mean step is worth for as long as episodes go on. A step that
+    terminates gives it all up, so the best policy stays the same. The scale is the spread that a return would have if
+    its rewards were independent, or a tenth of the most unusual reward if that is more. True, for any loss, only
+    divides rewards by the standard deviation of the running discounted return, and clips them at 10.
+
+    The statistics belong to the policy, and are in its checkpoints. Replay holds raw data, and exports take raw
+    observations. Returns, `scores`, `q_mean` and `td_error_mean` are in the environment's rewards. Losses, and all that
+    a hook sees, are normalised.
+
+    Args:
+        **fields: Settings, in place of their defaults.
+
+    Example:
+        ```python
+        config = tfrl.PPOConfig(lr=1e-3)
+        config.gamma = 0.95
+        ppo = tfrl.PPO("CartPole-v1", config=config)
+        ```
     """
 
     # Whether the rows learned from come out of a replay buffer, long after they were sampled.
@@ -96,19 +123,37 @@ class Config(Settings, soft_defaults=True):
     metrics_num_episodes_for_smoothing: int = option(100, "Episodes in the reported means.", low=1)
 
     def environment(self, env: object = None, **fields: object) -> Self:
-        """Sets the environment, and any other fields."""
+        """Sets the environment, and returns this config.
+
+        Args:
+            env: As an algorithm's first argument. None leaves it as it is.
+            **fields: Any other settings, such as `env_config`.
+        """
         return self.set_fields(fields if env is None else {"env": env, **fields})
 
     def env_runners(self, **fields: object) -> Self:
-        """Sets fields; by convention, those of sampling."""
+        """Sets settings, and returns this config.
+
+        Args:
+            **fields: Any settings. By convention they are those of sampling, such as `num_envs`.
+        """
         return self._set_unless_so(fields)
 
     def training(self, **fields: object) -> Self:
-        """Sets fields; by convention, those of learning."""
+        """Sets settings, and returns this config.
+
+        Args:
+            **fields: Any settings. By convention they are those of learning, such as `lr`.
+        """
         return self.set_fields(fields)
 
     def build(self, env: object = None, **fields: object) -> "tfrl.Algorithm":
-        """The algorithm whose own config class is nearest to this config's."""
+        """Makes the algorithm whose own config class is nearest to this config's, such as `PPO` for a `PPOConfig`.
+
+        Args:
+            env: The environment, unless the config has it.
+            **fields: Settings that overrule this config's.
+        """
         config = self if self.policy_class is None else with_policy_defaults(self, self.policy_class)
         owners: dict[type, type[tfrl.Algorithm]] = {}
         for cls in registry.subclasses(tfrl.Algorithm):
@@ -140,6 +185,9 @@ class Config(Settings, soft_defaults=True):
         """Whether batches of this size recur, so that compiling for it with XLA pays.
 
         It rests on the config alone, never on what came before, so a resumed run computes the same bits.
+
+        Args:
+            rows: The batch's size.
         """
         steps, envs = self.fragment_shape
         # Where agents act together, a step has a row for each.
@@ -153,6 +201,11 @@ class Config(Settings, soft_defaults=True):
         return self.seed
 
     def set_fields(self, given: Mapping[str, object]) -> Self:
+        """Sets all of some settings, or none of them if one is refused, and returns this config.
+
+        Args:
+            given: The values by name. A dict for `model` merges with the present one.
+        """
         policy_class = given.get("policy_class")
         if policy_class is None or self.is_frozen:
             return super().set_fields(given)

@@ -147,7 +147,19 @@ class Option:
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:
-    """Declares a config field with help and, as `low=`, `high=` or `above=`, a range."""
+    """Declares a setting of a `Config` subclass, with a description and a range. Its annotation gives its type.
+
+    Args:
+        default: The value that it has unless it is set.
+        help: One or two sentences, which `help()` and the command line show.
+        **rules: For a number or a schedule, `low` and `high` are inclusive bounds, and `above` is an exclusive one.
+
+    Example:
+        ```python
+        class MyConfig(tfrl.PPOConfig):
+            bonus: tfrl.Schedule = tfrl.option(0.1, "Weight of my bonus.", low=0)
+        ```
+    """
     return Option(default, help, **rules)
 
 

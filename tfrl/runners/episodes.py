@@ -20,14 +20,24 @@ _METRICS = {
 
 
 class Episode(NamedTuple):
-    """An episode of training that has ended."""
+    """An episode that has ended, as `Callback.on_episode_end` gets it.
 
-    total_reward: float  # Of the environment's own rewards, before any clipping or bonus.
+    Attributes:
+        total_reward: The sum of the environment's own rewards, before any clipping or bonus. With several agents, it is
+            the mean of `agent_returns`.
+        length: Its number of steps.
+        terminated: Whether it came to a true end. Otherwise it was cut short, as by a time limit.
+        env_index: Which environment played it, counted over all runners in the order of `call_envs`.
+        info: That of its last step. With several agents, each one's last, by agent.
+        agent_returns: With several agents, each one's return.
+        policy_ids: With several agents, the policy that played each one.
+    """
+
+    total_reward: float
     length: int
-    terminated: bool = False  # Otherwise it was cut short, as by a time limit.
-    env_index: int = 0  # Over all runners, in the order of `call_envs`.
-    info: Mapping[Any, Any] = {}  # That of its last step. With several agents, each one's last, by agent.
-    # With several agents: each one's return, whose mean is `total_reward`, and the policy that played it.
+    terminated: bool = False
+    env_index: int = 0
+    info: Mapping[Any, Any] = {}
     agent_returns: Mapping[Hashable, float] = {}
     policy_ids: Mapping[Hashable, str] = {}
 

@@ -54,17 +54,62 @@ class _NotJustOne(ConfigError, AttributeError):
 
 
 class Algorithm:
-    """Holds a trainer for each policy that learns, and runs their steps. It reports, evaluates, saves and exports.
+    """A training run: it holds environments and a policy, trains it, and evaluates, saves and exports it.
 
-    Subclass it with a `config_class`, a `policy_class`, and either a `training_step` or a `trainer_class`.
+    Every algorithm, such as `PPO` or `SAC`, has these arguments and methods. For one of your own, subclass it with a
+    `config_class`, a `policy_class`, and either a `training_step` or a `trainer_class`.
+
+    Some environments get special treatment:
+
+    - An ALE id, such as "ALE/Breakout-v5" or "Breakout-v4" (extra `atari`), runs as ale-py's vector environment: 84x84
+      grey, frame skip 4, a stack of 4, no-op starts. Rewards are clipped, and `env_config={"episodic_life": True}` ends
+      an episode at a lost life, both for learning alone. An id of your own on ale-py runs as you registered it, with no
+      preprocessing and no clipping, if it has any setting but the game, sticky actions, the action set and a frame
+      limit.
+    - A MiniGrid id (extra `minigrid`) loses its mission string.
+    - A `VectorEnv` may have any `metadata["autoreset_mode"]`. One that declares none is taken to reset at once if its
+      `info` has the last observation, as `final_obs`, `final_observation` or SuperSuit's `terminal_observation`.
+      Otherwise the step after an end must only reset, as is Gymnasium's default. It is refused if that step pays, ends,
+      or looks like a move.
+    - An `action_mask` in the first `info`, as Taxi has, joins the observation. An observation that is no `Dict` then
+      lies under "observation", in exports too. `action_mask_from_info=False` ignores such a mask, and the wrapper
+      `tfrl.envs.ActionMaskFromInfo` does the same job by hand.
+    - Gymnasium's `NormalizeObservation` is refused, since its statistics would reach no checkpoint or export.
 
     Args:
-        env: A Gymnasium id, a callable that returns an `Env`, an `Env`, a `VectorEnv` or a `TensorEnv`; or for several
-            agents, PettingZoo's.
-        config: A config, or a dict of its fields.
+        env: What to learn in.
+
+            - A Gymnasium id, or a callable that returns an `Env`, gives `num_envs` copies. They are made with
+              `env_config` as keyword arguments, or as one dict if the callable's first parameter is named `config` or
+              `env_config`.
+            - An `Env` or `VectorEnv` object is used as it is. It stays yours to close, and `evaluate` restarts its
+              episodes.
+            - A `tfrl.envs.TensorEnv`, or its id, runs in one compiled loop with the policy.
+            - A PettingZoo environment, or an id such as "classic/tictactoe-v3", gives a run with several agents.
+        config: A config, or a dict of its settings.
         observation_space: With `action_space`, takes the place of an environment, for a run that `tfrl.Live` feeds.
-        action_space: Likewise.
-        **fields: Config fields, which overrule those of `config`, as in `PPO("CartPole-v1", lr=3e-4)`.
+        action_space: The actions of such a run.
+        **fields: Settings, which overrule those of `config`, as in `PPO("CartPole-v1", lr=3e-4)`.
+
+    Attributes:
+        config: A frozen copy of the settings, down to the dicts and lists in it. Without a `seed`, one is drawn and
+            kept in `config.seed`.
+        metrics: What `train` reports. Log numbers of your own with its `log_value`, `log_time` and `aggregate`, and
+            read any with `peek`.
+        iteration: How many iterations have ended, over all resumes.
+
+    Raises:
+        ConfigError: If a setting is unknown, out of range, at odds with another, or too large for memory.
+        UnsupportedSpaceError: If the policy cannot work with the observations or the actions.
+
+    Example:
+        ```python
+        with tfrl.PPO("CartPole-v1", seed=0) as ppo:
+            ppo.learn(10_000)
+            print(ppo.evaluate(episodes=10))
+            ppo.save("checkpoint")
+            ppo.export("saved_model")
+        ```
     """
 
     config_class: ClassVar[type[Config]] = Config
@@ -127,16 +172,36 @@ class Algorithm:
 
     @classmethod
     def get_default_config(cls) -> Config:
-        """A new config of this algorithm's class."""
+        """Gives a new config of this algorithm's class, with its defaults."""
         return cls.config_class()
 
     @classmethod
     def from_preset(cls, name: str, env: object = None, **overrides: object) -> Self:
-        """An algorithm with the settings tuned for the task `name`, `total_steps` too, on that task or on `env`."""
+        """Makes an algorithm with the settings that were tuned for a known task, `total_steps` among them.
+
+        Args:
+            name: The preset, usually an environment's id. They are in `tfrl/algorithms/presets/`. A built-in tensor
+                environment shares its namesake's, and every Atari game has "Atari".
+            env: An environment to use these settings on. None: the preset's own.
+            **overrides: Settings that overrule the preset's.
+
+        Raises:
+            ConfigError: If the algorithm has no such preset.
+
+        Example:
+            ```python
+            ppo = tfrl.PPO.from_preset("CartPole-v1", seed=0)
+            ```
+        """
         return cls(env, config=preset_config(cls, cls.get_default_config(), name, env, overrides), **overrides)
 
     def build_policy(self, config: Config, spaces: HasSpaces) -> Policy:
-        """Gives the policy of a run with one agent."""
+        """Makes the policy of a run with one agent. A subclass may override it.
+
+        Args:
+            config: The run's settings.
+            spaces: An object with the run's `observation_space` and `action_space`.
+        """
         return make_policy(config, spaces)
 
     # What it holds.
@@ -148,7 +213,7 @@ class Algorithm:
 
     @property
     def policy(self) -> Policy:
-        """The only policy."""
+        """The policy that is trained. With several, pick one from `policies`."""
         return _only(self.policies, "policies")
 
     @property
@@ -158,12 +223,19 @@ class Algorithm:
 
     @property
     def trainer(self) -> Trainer:
-        """The only trainer."""
+        """The policy's trainer. With several, pick one from `trainers`."""
         return _only(self.trainers, "trainers")
 
     @property
     def env_runner_group(self) -> EnvRunnerGroup:
-        """What a `training_step` samples from."""
+        """The training environments, wherever they run. A `training_step` samples from them.
+
+        Its `call_envs(name, *args, **kwargs)` calls a method of every one, in this process, in subprocesses or on Ray,
+        and returns a list of the results. Evaluation's environments are not called, and those of a resumed run start
+        afresh. A runner or a subprocess that is replaced after a fault is given the latest call of each method whose
+        name begins with `set_`. A tensor environment is traced again when a call changes its attributes, so keep what
+        changes often in a `tf.Variable`.
+        """
         return self._trainers.group
 
     @property
@@ -198,7 +270,7 @@ class Algorithm:
 
     @property
     def running_callbacks(self) -> list[Callback]:
-        """Those of the config, and of the `learn` that is running."""
+        """The callbacks of the config, followed by those of the `learn` that is running."""
         return self._callbacks.running
 
     def add_policy(
@@ -213,11 +285,14 @@ class Algorithm:
         """Adds a policy to a run with several agents.
 
         Args:
-            policy_id: Its id.
+            policy_id: The new policy's id.
             copy_of: The id of a policy whose present weights it starts with.
             train: Whether it learns. Otherwise it stays as it is.
-            policy_mapping_fn: Takes the place of the present mapping.
-            **settings: Its own config fields.
+            policy_mapping_fn: Takes the place of the present mapping from agents to policies.
+            **settings: Its own settings, which overrule the run's.
+
+        Returns:
+            The new policy.
         """
         self._check_open()
         # A copy's settings were judged with the original's.
@@ -232,7 +307,15 @@ class Algorithm:
         self.trainer.step()
 
     def train(self) -> Results:
-        """Runs one iteration, and returns the metrics as a nested dict of plain numbers."""
+        """Runs one iteration: one or more training steps, and then one report of the metrics.
+
+        Returns:
+            The metrics as a nested dict of plain numbers, as in `result["env_runners"]["episode_return_mean"]`.
+
+        Raises:
+            DataError: If the environment gives something that cannot be learned from, such as NaN.
+            NonFiniteError: If no update of a training step had a finite gradient.
+        """
         self._check_open()
         if self._log_folder is not None:
             self._log_folder.start()
@@ -290,12 +373,20 @@ class Algorithm:
     def learn(
         self, steps: int | None = None, *, callbacks: Callback | Iterable[Callback] = (), progress: bool = True
     ) -> Self:
-        """Calls `train` until enough steps have been sampled. The last sample may overshoot.
+        """Trains for a number of environment steps, by calling `train` until they have been sampled.
+
+        The last sample is finished, so the run may overshoot. An off-policy algorithm cuts that sample short, unless
+        you have set `rollout_fragment_length`. Ctrl-C lets the present update finish, so that you can go on or save. A
+        second Ctrl-C does not wait.
 
         Args:
             steps: How many more steps to take. None: up to `config.total_steps`.
-            callbacks: Those that run during this call, after the config's.
-            progress: Whether to report how far it has come.
+            callbacks: Callbacks that run during this call, after the config's.
+            progress: Whether to report how far it has come. That goes to standard error, or to the logger "tfrl" once
+                `logging` is set up to take INFO from it. A higher level on that logger turns it off too.
+
+        Returns:
+            The algorithm itself.
         """
         steps = Option(None, kind=int | None, low=0).check(steps, "steps")
         target = self.config.total_steps if steps is None else self.env_steps + steps
@@ -334,7 +425,12 @@ class Algorithm:
             self._stop_at = 0
 
     def on_worker_failures(self, removed: list[object], new: list[object]) -> None:
-        """For subclasses: called with the Ray actors that failed, and those that took their places."""
+        """Is called when Ray's actors have been replaced after a fault. It does nothing unless you override it.
+
+        Args:
+            removed: The actors that failed.
+            new: Those that took their places.
+        """
 
     def _tell_of_failures(self, removed: list[object], new: list[object]) -> None:
         self.on_worker_failures(removed, new)  # Looked up now, since it may have been set on the object.
@@ -347,13 +443,20 @@ class Algorithm:
         max_episode_steps: int | None = None,
         policy_mapping_fn: MappingFn | None = None,
     ) -> Evaluation:
-        """Plays whole episodes without exploration.
+        """Plays whole episodes with the greedy policy, which does not explore and is the one that an export serves.
+
+        It plays on environments of its own, so training is not disturbed, unless `env` was an environment object.
 
         Args:
-            episodes: How many.
-            seed: Picks the episodes. None: the config's seed gives one.
-            max_episode_steps: Cuts them. With no time limit the default is 10,000 steps or more, with a warning.
+            episodes: How many to play.
+            seed: Picks the episodes. None: the config's seed gives one, so each call plays the same episodes.
+            max_episode_steps: Cuts an episode after this many steps. Where the environment has no `TimeLimit`, the
+                default is 10,000, or twice the mean length in training if that is more, and a cut gives a warning.
             policy_mapping_fn: With several agents, chooses other opponents than training's. Episodes count from 0.
+
+        Returns:
+            An `Evaluation`, with `mean_return`, each episode's `returns` and `lengths`, `info_means` and
+                `keeps_limits`. When it is printed, the number after "+-" is the standard deviation over the episodes.
         """
         self._check_open()
         seed = self.config.drawn_seed + 1 if seed is None else seed
@@ -373,7 +476,11 @@ class Algorithm:
         return state if self._is_saving else copied(state)  # A save must not hold replay twice.
 
     def set_state(self, state: State) -> None:
-        """Takes back what `get_state` gave. The environments start new episodes."""
+        """Restores what `get_state` gave. The environments start new episodes.
+
+        Args:
+            state: That dict. A subclass reads its own keys from it, and passes it on to `super().set_state`.
+        """
         self.run_id, self.iteration = state.get("run_id"), state["iteration"]
         self.metrics.set_state(state["metrics"])
         self._past_results = History()
@@ -384,7 +491,15 @@ class Algorithm:
         self._callbacks.set_state(state.get("callbacks", {}))
 
     def save(self, path: PathLike) -> None:
-        """Writes all that `tfrl.load` needs to the folder `path`. An earlier checkpoint is replaced atomically."""
+        """Writes a checkpoint, from which `tfrl.load` resumes the run. Saving changes nothing in the run.
+
+        Args:
+            path: A folder, local or on any file system of `tf.io.gfile`. An earlier checkpoint there is replaced
+                atomically.
+
+        Raises:
+            CheckpointError: If the folder cannot be written, or holds other files and no earlier checkpoint.
+        """
         if not self._writes:
             return
         self._is_saving, updates = True, self._updates()
@@ -404,9 +519,12 @@ class Algorithm:
         return [(each.parts.learner.count_updates(), each.parts.clock.now()) for each in self.policies.values()]
 
     def export(self, path: PathLike, **options: object) -> None:
-        """The same as `policy.export_model`, with its `options`.
+        """Writes the policy as a model that serves without tfrl, from raw observations to actions.
 
-        Several policies each go to `path/<id>`, or from a version such as `models/1` to `models/<id>/1`.
+        Args:
+            path: A folder for a SavedModel, or a file that ends in .onnx or .tflite. Several policies each go to
+                `path/<id>`, or from a version such as `models/1` to `models/<id>/1`.
+            **options: Those of `Policy.export_model`, such as `format`.
         """
         if self._writes:
             write_each({name: each.export_model for name, each in self.policies.items()}, path, **options)
@@ -417,7 +535,10 @@ class Algorithm:
         return self._run.workers is None or self._run.workers.worker == 0
 
     def close(self) -> None:
-        """Stops the environments and runners that it made. The policy stays usable, as one that is alone."""
+        """Stops the environments and runners that the algorithm made, and finishes its logs. A `with` block calls it.
+
+        The policy stays usable on its own.
+        """
         self._is_closed = True
         for policy in self.policies.values():
             policy.parts.clock.release()

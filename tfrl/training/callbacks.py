@@ -25,23 +25,55 @@ _COUNT = Option(None, kind=int | None, low=1)
 
 
 class Callback:
-    """Override any of its methods. Each may log to `algorithm.metrics`, and call `algorithm.stop()`."""
+    """The base class of callbacks, which watch or steer a run. Give them to `learn(callbacks=[...])`.
+
+    Override any of its methods. Each may log to `algorithm.metrics`, and call `algorithm.stop()`. Any other method
+    whose name begins with `on_` is refused as a misspelling, unless the callback calls it itself.
+
+    Example:
+        ```python
+        class CountFalls(tfrl.callbacks.Callback):
+            def on_episode_end(self, algorithm, episode):
+                algorithm.metrics.log_value("falls", episode.terminated, reduce="sum")
+
+        tfrl.PPO("CartPole-v1").learn(2_000, callbacks=[CountFalls()])
+        ```
+    """
 
     def on_sample(self, algorithm: "tfrl.Algorithm", fragment: SampleBatch) -> None:
-        """After each sample, with the postprocessed fragment [T, N, ...] in the environment's terms."""
+        """Is called after each sample.
+
+        Args:
+            algorithm: The run.
+            fragment: The postprocessed steps, `[T, N, ...]` for T steps of N environments, in the environment's units.
+        """
 
     def on_episode_end(self, algorithm: "tfrl.Algorithm", episode: Episode) -> None:
-        """Once for each episode of training, after the sample in which it ended."""
+        """Is called once for each episode of training, after the sample in which it ended.
+
+        Args:
+            algorithm: The run.
+            episode: Its return, length and last `info`.
+        """
 
     def on_train_result(self, algorithm: "tfrl.Algorithm", result: Results) -> None:
-        """After each iteration. What it logs joins the result before that is written."""
+        """Is called after each iteration. What it logs joins the result before that is written.
+
+        Args:
+            algorithm: The run.
+            result: The iteration's metrics so far, as a nested dict.
+        """
 
     def get_state(self) -> State:
         """Gives what the algorithm's checkpoints are to hold of it, as a dict that nests JSON values and arrays."""
         return {}
 
     def set_state(self, state: State) -> None:
-        """Takes that back, when a resumed run is first given a callback of this class."""
+        """Restores the callback, when a resumed run is first given one of this class.
+
+        Args:
+            state: What `get_state` gave.
+        """
 
 
 def listens(callback: Callback, event: str) -> bool:
@@ -108,16 +140,24 @@ def _check_events(callback: Callback) -> None:
 
 
 class Evaluate(Callback):
-    """Evaluates the greedy policy now and then, and logs its return under "evaluation".
+    """Evaluates the greedy policy now and then, logs its return under "evaluation", and can keep the best checkpoint.
 
     Args:
-        every: The steps or iterations between evaluations.
-        episodes: How many each one plays.
-        best_path: Keeps the run's best checkpoint. That holds its own score, so no resume replaces it by a worse one.
-            With `constraints`, one that keeps its limits is better than any that does not.
+        every: The steps or iterations between evaluations. They happen at the end of an iteration.
+        episodes: How many episodes each one plays.
+        best_path: A folder for the run's best checkpoint. That holds its own score, so a resumed run replaces it only
+            by a better one. A new run replaces it at its first evaluation. With `constraints`, a policy that keeps its
+            limits is better than any that does not, and of those that do not, the nearest is best.
         seed: Picks the episodes, which are the same each time.
         unit: What `every` counts.
         max_episode_steps: Cuts the episodes, as in `Algorithm.evaluate`.
+
+    Example:
+        ```python
+        evaluate = tfrl.callbacks.Evaluate(every=2_000, best_path="best")
+        tfrl.PPO("CartPole-v1").learn(4_000, callbacks=[evaluate])
+        policy = tfrl.load_policy("best")
+        ```
     """
 
     def __init__(
@@ -187,11 +227,22 @@ def _kept_score(path: str, run_id: str | None, if_unreadable: _Score) -> _Score:
 
 
 class EarlyStopping(Callback):
-    """Stops when a metric reaches `target`, or has not risen for `patience` steps.
+    """Stops `learn` when a metric reaches a target, or has not improved for some time.
 
-    By default the metric is the mean return: that of an `Evaluate` if one is among the callbacks (put it
-    first), and otherwise that of training. With `minimize`, as for a loss, it must fall instead.
-    A return that was earned by breaking one of the `constraints` does not count.
+    By default the metric is the mean return: that of an `Evaluate` if one is among the callbacks (put it first), and
+    otherwise that of training. A return that was earned by breaking one of the `constraints` does not count.
+
+    Args:
+        target: Stop once the metric is at least this. Give this, `patience` or both.
+        patience: Stop after this many environment steps without a new best value.
+        key: The path of another metric to watch, such as `("held_out", "total_loss")`.
+        minimize: Whether the metric should fall instead, as a loss should.
+
+    Example:
+        ```python
+        callbacks = [tfrl.callbacks.Evaluate(every=2_000), tfrl.callbacks.EarlyStopping(200, patience=10_000)]
+        tfrl.PPO("CartPole-v1").learn(100_000, callbacks=callbacks)
+        ```
     """
 
     def __init__(
@@ -244,7 +295,19 @@ class EarlyStopping(Callback):
 
 
 class InfoMetrics(Callback):
-    """Logs the mean of the last `window` values of each named number in `info`, under "info"."""
+    """Logs the means of numbers in the environment's `info` during training, under "info".
+
+    Args:
+        *keys: The keys of `info` to log. With none, it logs every number.
+        window: How many of the latest values each mean covers.
+        at_episode_end: Whether to read only the last step of each episode, as for a flag of success.
+
+    Example:
+        ```python
+        vpg = tfrl.VPG("FrozenLake-v1").learn(500, callbacks=[tfrl.callbacks.InfoMetrics("prob")])
+        print(vpg.metrics.peek(("info", "prob")))
+        ```
+    """
 
     def __init__(self, *keys: str, window: int = 100, at_episode_end: bool = False) -> None:
         self.keys, self.window, self.at_episode_end = keys, _COUNT.check(window, "window"), bool(at_episode_end)
@@ -267,6 +330,11 @@ class Export(Callback):
         every: The steps between exports. Under `tfrl.Live`, a step is a decision that has been learned.
         keep: Deletes the versions that this run has made, but for the latest so many. None: it deletes none.
         slate_size: For a bandit, as in `export_model`.
+
+    Example:
+        ```python
+        tfrl.PPO("CartPole-v1").learn(4_000, callbacks=[tfrl.callbacks.Export("models/cartpole", 2_000, keep=3)])
+        ```
     """
 
     def __init__(self, path: PathLike, every: int, *, keep: int | None = None, slate_size: int | None = None) -> None:

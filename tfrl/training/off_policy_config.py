@@ -12,7 +12,15 @@ from tfrl.schedules import Schedule
 
 
 class OffPolicyConfig(Config, soft_defaults=True):
-    """The fields of learning from replay."""
+    """The settings of learning from replay, which DQN, DDPG, TD3, SAC and FlashSAC share.
+
+    Each step after `learning_starts` earns `training_intensity / train_batch_size` updates. That is exact: a fraction
+    of an update carries over. The updates of a fragment run in one compiled call, and priorities change after it.
+
+    With `n_step` above 1, each row carries its own discount, and never crosses an episode's end. `prioritized_replay`
+    draws rows in proportion to (|TD error| + eps) ** alpha, and corrects for that with importance weights (Schaul
+    et al. 2016, arXiv:1511.05952).
+    """
 
     replays: ClassVar[bool] = True
     # Other defaults for when `model.use_lstm` or `hindsight` is on, or a loss is unmarked. Subclasses add to these.
@@ -99,6 +107,11 @@ class OffPolicyConfig(Config, soft_defaults=True):
         return Fraction(intensity).limit_denominator(10**6) / self.train_batch_size
 
     def beta_at(self, step: int) -> float:
+        """Gives the exponent on the importance weights of prioritised replay.
+
+        Args:
+            step: The environment steps sampled so far.
+        """
         beta = self.prioritized_replay_beta
         schedule = [[0, 0.4], [max(self.total_steps, 1), 1.0]] if beta is None else beta
         return schedules.number_at(schedule, step)
