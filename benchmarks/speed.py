@@ -1,16 +1,12 @@
 """Times tfrl beside its peers on this machine's CPU, and merges the figures into results/speed.json.
 
-The libraries take turns, one process each, so that a change in load touches both sides of a ratio.
-Steps per second are measured after warm-up. Start-up runs from process start to the end of warm-up, and so
-includes imports and compilation. Figures are medians over the rounds.
+Each library has a process of its own, and after warm-up they take short turns, so that a change in load touches both
+sides of a ratio. Ratios are medians over the rounds. Start-up runs from process start to the end of warm-up, and so
+includes imports and compilation.
 """
 
 import argparse
 import dataclasses
-import datetime
-import json
-import os
-import platform
 import statistics
 import subprocess
 import sys
@@ -18,7 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from contestants.launch import CORES, Launcher, RunFailed, TimedOut
+import speed_results
+from contestants.launch import THREAD_COUNTS, Launcher, Result, RunFailed, TimedOut
+from contestants.stopwatch import Job
 from rich.console import Console
 from rich.table import Table
 from workloads import DEFAULTS, WORKLOADS
@@ -26,156 +24,93 @@ from workloads import DEFAULTS, WORKLOADS
 HERE = Path(__file__).resolve().parent
 MODES = ("auto", "xla", "graph")
 
-Runs = list[dict[str, Any]]
 # Each experiment yields rows: a key in the results file, the printed columns, and the runs behind them.
-Rows = Iterator[tuple[str, dict[str, Any], dict[str, Runs]]]
+Rows = Iterator[tuple[str, dict[str, Any], dict[str, Result]]]
 Experiment = Callable[[str, Launcher, argparse.Namespace], Rows]
 
 
-def versus_peers(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
-    job, peers = _job(name, args), WORKLOADS[name].peers
-    runs: dict[str, Runs] = {contestant: [] for contestant in ("tfrl", *peers)}
-    for _ in range(args.rounds):
-        runs["tfrl"].append(launcher.run("tfrl", job))
-        for peer in peers:
-            runs[peer].append(launcher.run_peer(peer, job, runs[peer]))
-    for peer in peers:
-        ours, theirs = runs["tfrl"], runs[peer]
-        sizes = ours[0]["parameters"], theirs[0]["parameters"]
-        if abs(sizes[0] / sizes[1] - 1) > 0.02:  # PyTorch's LSTM has a second bias.
-            print(f"Warning: tfrl trains {sizes[0]:,} parameters and {peer} {sizes[1]:,}", file=sys.stderr)
-        ratios = _ratios(ours, theirs)
-        row = {"ratio": statistics.median(ratios), "min": min(ratios), "max": max(ratios)}
-        row |= _costs(ours) | _costs(theirs, "peer_") | {"peer_threads": theirs[0]["threads"]}
-        yield f"{name}/{peer}", row, {"tfrl": ours, peer: theirs}
+def versus_peer(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
+    job, (peer,) = _job(name, args), WORKLOADS[name].peers
+    tries = {f"{peer}/{count}": (peer, job | {"threads": count}) for count in THREAD_COUNTS}
+    runs = _all_of(launcher, args, {"tfrl": ("tfrl", job)} | tries)
+    ours, theirs = runs.pop("tfrl"), max(runs.values(), key=lambda run: run["steps_per_s"])
+    sizes = ours["parameters"], theirs["parameters"]
+    if abs(sizes[0] / sizes[1] - 1) > 0.02:  # PyTorch's LSTM has a second bias.
+        print(f"Warning: tfrl trains {sizes[0]:,} parameters and {peer} {sizes[1]:,}", file=sys.stderr)
+    row = _ratio(ours, theirs) | _costs(ours) | _costs(theirs, "peer_") | {"peer_threads": theirs["threads"]}
+    yield f"{name}/{peer}", row, {"tfrl": ours, peer: theirs}
 
 
 def compile_modes(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
-    runs: dict[str, Runs] = {mode: [] for mode in MODES}
-    hopeless = set()
-    for _ in range(args.rounds):
-        for mode in [mode for mode in MODES if mode not in hopeless]:
-            try:
-                runs[mode].append(launcher.run("tfrl", _job(name, args, compile=mode)))
-            except TimedOut:
-                if mode == "auto":
-                    raise
-                hopeless.add(mode)
-    speeds = {mode: _median(runs[mode], "steps_per_s") for mode in MODES if runs[mode]}
-    row = {f"{mode}_steps_per_s": speeds.get(mode, "timed out") for mode in MODES}
-    yield name, row | {"auto_share_of_best": speeds["auto"] / max(speeds.values())}, runs
+    runs = launcher.take_turns({mode: ("tfrl", _job(name, args, compile=mode)) for mode in MODES}, args.rounds)
+    if "auto" not in runs:
+        raise TimedOut(f"tfrl took more than {args.timeout:g} s; see --timeout")
+    row = {mode: _ratio(runs[mode], runs["auto"])["ratio"] if mode in runs else "timed out" for mode in MODES[1:]}
+    yield name, row, runs
+
+
+def normalizers(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
+    off = _job(name, args, normalize_observations=False, normalize_rewards=False)
+    runs = _all_of(launcher, args, {"on": ("tfrl", _job(name, args)), "off": ("tfrl", off)})
+    yield name, _ratio(runs["on"], runs["off"]) | _costs(runs["on"]) | _costs(runs["off"], "off_"), runs
 
 
 def versus_checkout(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
     folders = {"here": HERE.parent, "there": args.against.resolve()}
-    runs: dict[str, Runs] = {label: [] for label in folders}
-    for number in range(args.rounds):
-        for label in sorted(folders, reverse=number % 2 == 1):  # Neither always goes first.
-            job = _job(name, args) | {"switches": {"PYTHONPATH": str(folders[label])}}
-            runs[label].append(launcher.run("tfrl", job))
-    ratios = _ratios(runs["here"], runs["there"])
-    row = {"ratio": statistics.median(ratios), "min": min(ratios), "max": max(ratios)}
-    yield name, row | _costs(runs["here"]) | _costs(runs["there"], "their_"), runs
+    jobs = {label: _job(name, args) | {"switches": {"PYTHONPATH": str(each)}} for label, each in folders.items()}
+    runs = _all_of(launcher, args, {label: ("tfrl", job) for label, job in jobs.items()})
+    yield name, _ratio(runs["here"], runs["there"]) | _costs(runs["here"]) | _costs(runs["there"], "their_"), runs
 
 
 def versus_cpu(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
     launcher.use_own_python("tfrl")  # It has CUDA's libraries, which a new environment would lack.
+    # Both processes see the GPU at once, and TensorFlow would give all its memory to the first that asks.
+    job = _job(name, args) | {"switches": {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}}
     devices = {"device": args.device, "cpu": "cpu"}
-    runs: dict[str, Runs] = {label: [] for label in devices}
-    for _ in range(args.rounds):
-        for label, device in devices.items():
-            runs[label].append(launcher.run("tfrl", _job(name, args) | {"device": device}))
-    row = {
-        "ran_on": " ".join(runs["device"][0]["devices"]),
-        "by_default": "CPU" if runs["cpu"][0]["suits_cpu"] else "GPU",
-    }
-    ratio = {"ratio": statistics.median(_ratios(runs["device"], runs["cpu"]))}
-    yield name, row | ratio | _costs(runs["device"]) | _costs(runs["cpu"], "cpu_"), runs
+    runs = _all_of(launcher, args, {label: ("tfrl", job | {"device": each}) for label, each in devices.items()})
+    row = {"ran_on": " ".join(runs["device"]["devices"]), "by_default": "CPU" if runs["cpu"]["suits_cpu"] else "GPU"}
+    yield name, row | _ratio(runs["device"], runs["cpu"]) | _costs(runs["device"]) | _costs(runs["cpu"], "cpu_"), runs
 
 
 def scaling(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
     settings = WORKLOADS[name].settings
     fields = ["replay_capacity"] if "replay_capacity" in settings else ["num_envs", "rollout_fragment_length"]
-    changes: dict[str, dict[str, int]] = {"1x": {}}
-    changes |= {f"10x {field}": {field: 10 * settings[field]} for field in fields}
-    runs: dict[str, Runs] = {label: [] for label in changes}
-    for _ in range(args.rounds):
-        for label, change in changes.items():
-            runs[label].append(launcher.run("tfrl", _job(name, args, **change)))
-    for label in changes:
-        yield f"{name}/{label}", _costs(runs[label]), {"tfrl": runs[label]}
-
-
-def time_to_solve(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
-    runs: dict[str, Runs] = {"tfrl": [], "tfrl-tensor": [], "sb3": []}
-    for seed in range(args.rounds):
-        job = {"task": "solve", "algorithm": "PPO", "env": name, "seed": seed}
-        runs["tfrl"].append(launcher.run("tfrl", job))
-        runs["tfrl-tensor"].append(launcher.run("tfrl", job | {"env": f"tfrl/{name}"}))
-        runs["sb3"].append(launcher.run_peer("sb3", job | {"settings": runs["tfrl"][0]["settings"]}, runs["sb3"]))
-    for label, attempts in runs.items():
-        solved = [run for run in attempts if run["solved_s"] is not None]
-        times = [run["solved_s"] for run in solved]
-        row = {
-            "seeds_solved": len(solved),
-            "seeds": len(attempts),
-            "seconds": statistics.median(times) if solved else None,
-            "min": min(times, default=None),
-            "max": max(times, default=None),
-            "steps": _median(solved, "steps") if solved else None,
-        }
-        yield f"{name}/{label}", row, {label: attempts}
+    changes = {"1x": {}} | {f"10x {field}": {field: 10 * settings[field]} for field in fields}
+    runs = _all_of(launcher, args, {label: ("tfrl", _job(name, args, **each)) for label, each in changes.items()})
+    for label, run in runs.items():
+        yield f"{name}/{label}", _costs(run), {"tfrl": run}
 
 
 # name: the experiment, and what it runs on when no workload is named
 EXPERIMENTS: dict[str, tuple[Experiment, list[str]]] = {
-    "peers": (versus_peers, list(WORKLOADS)),
+    "peers": (versus_peer, list(WORKLOADS)),
     "modes": (compile_modes, list(WORKLOADS)),
+    "normalizers": (normalizers, ["ppo-default", "dqn-default", "td3-default", "sac-default"]),
     "against": (versus_checkout, list(DEFAULTS)),
     "device": (versus_cpu, ["ppo-4-epochs", "ppo-lstm", "ppo-tensor-wide", "sac-small", "sac", "ppo-breakout"]),
     "scale": (scaling, ["ppo-tensor", "ppo-4-epochs", "dqn"]),
-    "solve": (time_to_solve, ["CartPole-v1"]),
 }
 
 
-def _job(name: str, args: argparse.Namespace, **changes: Any) -> dict[str, Any]:
+def _job(name: str, args: argparse.Namespace, **changes: object) -> Job:
     job = dataclasses.asdict((WORKLOADS | DEFAULTS)[name])
-    return job | {"task": "speed", "seed": 0, "seconds": args.seconds, "settings": job["settings"] | changes}
+    return job | {"seed": 0, "seconds": args.seconds, "settings": job["settings"] | changes}
 
 
-def _ratios(ours: Runs, theirs: Runs) -> list[float]:
-    return [own["steps_per_s"] / other["steps_per_s"] for own, other in zip(ours, theirs, strict=True)]
+def _all_of(launcher: Launcher, args: argparse.Namespace, entries: dict[str, tuple[str, Job]]) -> dict[str, Result]:
+    runs = launcher.take_turns(entries, args.rounds)
+    if late := entries.keys() - runs.keys():
+        raise TimedOut(f"{' and '.join(sorted(late))} took more than {args.timeout:g} s; see --timeout")
+    return runs
 
 
-def _median(runs: Runs, figure: str) -> float:
-    return statistics.median(run[figure] for run in runs)
+def _ratio(ours: Result, theirs: Result) -> dict[str, float]:
+    ratios = [own / other for own, other in zip(ours["rates"], theirs["rates"], strict=True)]
+    return {"ratio": statistics.median(ratios), "min": min(ratios), "max": max(ratios)}
 
 
-def _costs(runs: Runs, prefix: str = "") -> dict[str, float]:
-    return {prefix + figure: _median(runs, figure) for figure in ("steps_per_s", "startup_s", "peak_mb")}
-
-
-def _hardware() -> dict[str, Any]:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return {
-        "cpu": next(models, platform.processor()),
-        "cores": CORES,
-        "memory_gb": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9),
-        "system": f"{platform.system()} {platform.machine()}",
-        "python": platform.python_version(),
-    }
-
-
-def _save(path: Path, experiment: str, key: str, entry: dict[str, Any]) -> None:
-    """Row by row, so that an interrupted run keeps its work. Each row names its own day and hardware."""
-    results = json.loads(path.read_text()) if path.exists() else {}
-    stamp = {"date": datetime.date.today().isoformat(), "hardware": _hardware()}
-    results.setdefault(experiment, {})[key] = entry | stamp
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.with_suffix(".tmp").write_text(json.dumps(results, indent=1) + "\n")
-    path.with_suffix(".tmp").replace(path)
+def _costs(run: Result, prefix: str = "") -> dict[str, float]:
+    return {prefix + figure: run[figure] for figure in ("steps_per_s", "startup_s", "peak_mb")}
 
 
 def _cell(value: Any) -> str:
@@ -197,27 +132,22 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS | DEFAULTS)}")
-    add("--rounds", type=int, help="runs of each contestant (default: 3, and with --device 1)")
-    add("--seconds", type=float, default=3, help="length of each timing (default: %(default)s)")
-    add("--timeout", type=float, default=180, help="seconds allowed for one process (default: %(default)s)")
+    add("--rounds", type=int, default=9, help="turns of each contestant (default: %(default)s)")
+    add("--seconds", type=float, default=1, help="length of each turn (default: %(default)s)")
+    add("--timeout", type=float, default=180, help="seconds allowed for a warm-up or a turn (default: %(default)s)")
     add("--peers", type=Path, default=HERE.parent / ".peers", help="folder of the libraries' environments")
-    add("--results", type=Path, default=HERE / "results" / "speed.json", help="file to merge results into")
+    add("--results", type=Path, default=speed_results.PATH, help="file to merge results into")
     add("--modes", action="store_true", help=f"instead, time tfrl alone with compile={'/'.join(MODES)}")
     add("--against", type=Path, metavar="DIR", help="instead, time tfrl beside another checkout; nothing is saved")
     add("--device", metavar="NAME", help="instead, time tfrl on this device, such as gpu, beside itself on the CPU")
     add("--scale", action="store_true", help="instead, time tfrl alone at 1x and 10x the sizes")
-    add("--solve", action="store_true", help="instead, time from process start to a solved CartPole")
+    add("--normalizers", action="store_true", help="instead, time tfrl's defaults with and without the normalisers")
     args = parser.parse_args()
-    if args.rounds is None:
-        args.rounds = 1 if args.device else 3
-    if unknown := [
-        name for name in args.workloads if name not in (WORKLOADS | DEFAULTS if args.against else WORKLOADS)
-    ]:
-        parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    known = DEFAULTS if args.normalizers else WORKLOADS | DEFAULTS if args.against else WORKLOADS
+    if unknown := [name for name in args.workloads if name not in known]:
+        parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(known)}")
     if min(args.rounds, args.seconds, args.timeout) <= 0:
         parser.error("--rounds, --seconds and --timeout must be positive")
-    if args.solve and args.workloads:
-        parser.error("--solve runs the CartPole preset, and takes no workload")
     if args.device and (fault := _fault_of(args.device)):
         parser.error(fault)
     return args
@@ -235,9 +165,7 @@ def _fault_of(device: str) -> str | None:
 def main() -> int:
     args = _parse_arguments()
     launcher, failed = Launcher(args.peers, args.timeout), False
-    for title in [flag for flag in ("modes", "against", "device", "scale", "solve") if getattr(args, flag)] or [
-        "peers"
-    ]:
+    for title in [flag for flag in EXPERIMENTS if getattr(args, flag, None)] or ["peers"]:
         experiment, defaults = EXPERIMENTS[title]
         rows = {}
         for name in args.workloads or defaults:
@@ -246,7 +174,7 @@ def main() -> int:
                 for key, row, runs in experiment(name, launcher, args):
                     rows[key] = row
                     if title != "against":
-                        _save(args.results, title, key, row | {"runs": runs})
+                        speed_results.save(args.results, title, key, row | {"runs": runs})
             except RunFailed as error:  # The other workloads are still worth their time.
                 print(error, file=sys.stderr)
                 failed = True

@@ -71,6 +71,10 @@ _DQN = _off_policy(
 
 _SB3_PPO = _ppo(1, 2048, 64, 10, _DENSE) | {"entropy_coeff": 0.0}
 _SMALL_SAC = _off_policy([64, 64], lr=3e-4, train_batch_size=100, training_intensity=100)
+# Rejax takes one step of each environment between its updates, and its DQN has no other size than 64x64.
+_EACH_STEP = {"rollout_fragment_length": 1, "learning_starts": 2_048, "replay_capacity": 131_072, "lr": 3e-4}
+_TENSOR_DQN = _DQN | _off_policy([64, 64], **_EACH_STEP, num_envs=8, training_intensity=32, tau=1.0, double_q=True)
+_TENSOR_SAC = _off_policy([64, 64], **_EACH_STEP)
 
 WORKLOADS = {
     "ppo-one-env": Workload("PPO", "CartPole-v1", _SB3_PPO, ("sb3",)),
@@ -86,8 +90,10 @@ WORKLOADS = {
     "td3": Workload("TD3", "Pendulum-v1", _off_policy([400, 300], lr=1e-3), ("sbx",)),
     "ppo-tensor": Workload("PPO", "tfrl/CartPole-v1", _ppo(8, 128, 256, 4, _DENSE), ("rejax",)),
     "ppo-tensor-wide": Workload("PPO", "tfrl/CartPole-v1", _ppo(64, 128, 2048, 4, _DENSE), ("rejax",)),
+    "dqn-tensor": Workload("DQN", "tfrl/CartPole-v1", _TENSOR_DQN, ("rejax",)),
+    "sac-tensor": Workload("SAC", "tfrl/Pendulum-v1", _TENSOR_SAC, ("rejax",)),
 }
-# These have no peer: they are for `--against`, in which each checkout runs with its own defaults.
+# These have no peer: they are for `--normalizers`, and for `--against`, in which each checkout has its own defaults.
 _TASKS = {"PPO": "CartPole-v1", "DQN": "CartPole-v1", "DDPG": "Pendulum-v1", "TD3": "Pendulum-v1", "SAC": "Pendulum-v1"}
 _WITH_ALL = {"n_step": 3, "prioritized_replay": True, "normalize_observations": True, "normalize_rewards": True}
 DEFAULTS = {f"{name.lower()}-default": Workload(name, env, {}, ()) for name, env in _TASKS.items()}

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
@@ -37,15 +36,7 @@ def _dense(model: dict[str, Any]) -> dict[str, Any]:
 
 
 def _ppo(envs: Any, settings: dict[str, Any], seed: int) -> Any:
-    model, algorithm = settings["model"], None
-
-    def scheduled(value: Any) -> Any:
-        # SB3 measures a schedule against the current call of learn(); tfrl's count lifetime steps.
-        if not isinstance(value, list):
-            return value
-        steps, values = zip(*value, strict=True)
-        return lambda _: float(np.interp(algorithm.num_timesteps if algorithm else 0, steps, values))
-
+    model = settings["model"]
     kind: Any = sb3.PPO
     images = len(envs.observation_space.shape) == 3
     if images:
@@ -65,23 +56,22 @@ def _ppo(envs: Any, settings: dict[str, Any], seed: int) -> Any:
         }
     else:
         policy, network = "MlpPolicy", _dense(model)
-    algorithm = kind(
+    return kind(
         policy,
         envs,
         n_steps=settings["rollout_fragment_length"],
         batch_size=settings["minibatch_size"],
         n_epochs=settings["num_epochs"],
-        learning_rate=scheduled(settings["lr"]),
+        learning_rate=settings["lr"],
         gamma=settings["gamma"],
         gae_lambda=settings["lambda_"],
-        clip_range=scheduled(settings["clip_param"]),
+        clip_range=settings["clip_param"],
         ent_coef=settings["entropy_coeff"],
         vf_coef=settings["vf_loss_coeff"],
         max_grad_norm=settings["grad_clip"] or float("inf"),
         policy_kwargs=network,
         seed=seed,
     )
-    return algorithm
 
 
 def off_policy_arguments(settings: dict[str, Any]) -> dict[str, Any]:
@@ -125,13 +115,7 @@ def main() -> None:
     def learn(steps: int) -> int:
         return int(algorithm.learn(steps, reset_num_timesteps=False).num_timesteps)
 
-    def act(obs: Any) -> Any:
-        return algorithm.predict(obs, deterministic=True)[0]
-
-    if job["task"] == "solve":
-        result = stopwatch.time_solving(job, learn, act, settings["total_steps"])
-    else:
-        result = stopwatch.time_learning(job, learn)
+    result = stopwatch.time_learning(job, learn)
     parameters = algorithm.policy.named_parameters()
     result["parameters"] = sum(value.numel() for name, value in parameters if "target" not in name)
     stopwatch.report(result, ["stable-baselines3", "sb3-contrib", "torch", "gymnasium"])

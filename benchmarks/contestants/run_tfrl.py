@@ -9,11 +9,6 @@ from tfrl import backend
 
 from . import stopwatch
 
-_PPO_FIELDS = (
-    "num_envs rollout_fragment_length minibatch_size num_epochs lr gamma lambda_ clip_param entropy_coeff "
-    "vf_loss_coeff grad_clip total_steps"
-)
-_MODEL_FIELDS = "fcnet_hiddens fcnet_activation vf_share_layers"
 # What the peers do, and have no setting for.
 _AS_THE_PEERS = {"normalize_observations": False, "normalize_rewards": False}
 _AS_THEIR: dict[str, dict[str, object]] = {
@@ -22,12 +17,6 @@ _AS_THEIR: dict[str, dict[str, object]] = {
     "TD3": {"saturation_penalty": 0.0, "target_noise": 0.2},
     "SAC": {},
 }
-
-
-def _settings(config: Any) -> dict[str, Any]:
-    """The preset's settings, for a peer to copy."""
-    model = {name: config["model"][name] for name in _MODEL_FIELDS.split()}
-    return {name: config[name] for name in _PPO_FIELDS.split()} | {"model": model}
 
 
 def _placement(policy: Any) -> dict[str, Any]:
@@ -48,28 +37,18 @@ def main() -> None:
         backend.load_tensorflow()
     scope = backend.device_scope(job["device"]) if "device" in job else contextlib.nullcontext()
     kind = getattr(tfrl, job["algorithm"])
-    if job["task"] == "solve":
-        algorithm = kind.from_preset("CartPole-v1", env=job["env"], seed=job["seed"])
-    else:
-        fields = kind.get_default_config().options  # An older checkout lacks some.
-        equal = _AS_THE_PEERS | _AS_THEIR[job["algorithm"]] if job["peers"] else {}
-        settings = {name: each for name, each in equal.items() if name in fields} | job["settings"]
-        with scope:
-            algorithm = kind(job["env"], seed=job["seed"], **settings)
+    fields = kind.get_default_config().options  # An older checkout lacks some.
+    equal = _AS_THE_PEERS | _AS_THEIR[job["algorithm"]] if job["peers"] else {}
+    settings = {name: each for name, each in equal.items() if name in fields} | job["settings"]
+    with scope:
+        algorithm = kind(job["env"], seed=job["seed"], **settings)
 
     def learn(steps: int) -> int:
         algorithm.learn(steps, progress=False)
         return int(algorithm.env_steps)
 
-    def act(obs: Any) -> Any:
-        return algorithm.policy.compute_actions(obs, explore=False)[0]
-
     with algorithm:
-        if job["task"] == "solve":
-            result = stopwatch.time_solving(job, learn, act, algorithm.config.total_steps)
-            result["settings"] = _settings(algorithm.config)
-        else:
-            result = stopwatch.time_learning(job, learn)
+        result = stopwatch.time_learning(job, learn)
         result["parameters"] = sum(math.prod(v.shape) for v in algorithm.policy.model.trainable_variables)
         if "device" in job:
             result |= _placement(algorithm.policy)
