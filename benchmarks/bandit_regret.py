@@ -6,6 +6,8 @@ FOLDER holds shuttle.trn (Statlog Shuttle, donated by Jason Catlett, DOI 10.2443
 (Mushroom, donated by Jeff Schlimmer, DOI 10.24432/C5959T). Each seed shuffles the rows and plays the first 5,000, with
 an update after every round, and again with one after every 500. Settings are defaults unless a learner's name says
 otherwise, but that MABWiser, which has no intercept, is given a constant feature.
+
+Mushroom has more seeds than Shuttle, since its regret varies widely with the first poisonous rounds.
 """
 
 import argparse

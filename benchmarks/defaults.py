@@ -3,6 +3,9 @@
 python benchmarks/defaults.py                    # everything: about an hour on one core
 python benchmarks/defaults.py sac ppo/heating    # the runs whose names start like this
 python benchmarks/defaults.py --report           # only the table, from the stored results
+
+A classic task may take twice its preset's steps, on seeds 0 to 4, each with units of its own. The task without
+velocities has `use_lstm`.
 """
 
 import argparse

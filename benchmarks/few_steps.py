@@ -5,6 +5,11 @@ python benchmarks/few_steps.py CrossQ --seeds 0  # SBX's: run it where sbx-rl is
 python benchmarks/few_steps.py                   # only the table and the chart, from the stored results
 
 The MuJoCo tasks need the `mujoco` extra. Minutes are CPU time, so keep a run to one thread.
+
+CrossQ has SBX's defaults, and is stopped at the first look after 8 minutes. For scale, published means on
+HalfCheetah-v4 after 25,000 and 50,000 steps are 3,562 and 6,345 for CrossQ, and about 1,500 and 4,212 for SAC, with
+larger networks than our default. On a shared machine an update of FlashSAC takes from 10 to 22 ms of one core, so the
+minutes differ between seeds.
 """
 
 import argparse

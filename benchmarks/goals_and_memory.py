@@ -5,6 +5,10 @@ python benchmarks/goals_and_memory.py fetch --sb3 DIR   # DIR: a virtual environ
 
 For `fetch`, both environments need gymnasium-robotics and a MuJoCo that suits it. The two libraries run at the same
 time on one core, with one thread each, so that other work on the machine slows both alike.
+
+gymnasium-robotics 1.4.2 fails to start on MuJoCo 4.2.0, so the stored figures are for MuJoCo 3.3.7. Success is judged
+every 1,000 steps. Seconds count from the start of the process, without evaluation, so importing TensorFlow and
+compiling are most of tfrl's time to 95%. Go by CPU time: the slower run has more of the core once the other has ended.
 """
 
 import argparse

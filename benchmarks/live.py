@@ -3,6 +3,11 @@
 `onward`: an offline algorithm learns from a rule's log, and goes live. `afresh`: an off-policy one starts from nothing.
 In both, 32 copies of a task in real units interleave, and each reward comes 1 to 3 steps late.
 `journal`: `act` beside `compute_single_action`. `busy`: `act` while another thread learns. `long`: a million decisions.
+
+A timed decision is on 8 numbers, or on a table's 3 columns. The ratio of `journal` is the median of 9 turns of 1,024
+calls. In `busy`, requests come a millisecond apart. In `long`, a tenth of the decisions get no reward, and times are
+medians over the last 20,000. DQN there has a replay of 50,000 rows, and also holds the steps whose sums wait for a
+missing reward.
 """
 
 import argparse

@@ -3,6 +3,14 @@
 `returns`: both libraries make the same number of updates, with batches of 256 and two hidden layers of 256.
 `speed`: they take turns, and d3rlpy gets its better number of threads. `values`: `ope.fitted_q` beside the truth.
 `gains`: how much of the gap to the optimum IQL closes, from a rule's log of a task in real units.
+
+FOLDER holds d3rlpy's replay files of CartPole and Pendulum. The other logs are 100,000 recorded steps, of random
+actions or of a PPO that is stopped at a return of 800, so the Hopper log differs from one processor to another. That
+PPO earns 275 without its exploration, which is all that cloning it can give.
+
+tfrl has its defaults. d3rlpy has its own, with scaled observations and actions, and for CQL a higher learning rate and
+a target that moves within the run. A rate includes drawing the batches. Each rate and each ratio is the median of 3
+turns of 500 updates after a warm-up.
 """
 
 import argparse

@@ -1,8 +1,12 @@
-"""Trains presets over seeds, and rewrites docs/results.md and its chart.
+"""Trains presets over seeds, and rewrites a table and a chart of docs/results.md.
 
 python benchmarks/presets.py                       # everything: about four hours on one core
 python benchmarks/presets.py ppo/Pendulum-v1 dqn   # the runs whose names start like this
 python benchmarks/presets.py --report              # only the page, from the stored results
+
+A policy that is trained on a tensor environment is judged on Gymnasium's, where there is one. A curve is the mean of
+the last 20 training episodes, or 100 for Breakout, exploration included. ALE/Breakout-v5 has sticky actions. The
+presets of the classic tasks are tuned on seeds from 100 up, so tune on those.
 """
 
 import argparse
@@ -130,7 +134,7 @@ def report() -> None:
     figure.savefig(ROOT / "docs" / "img" / "results.png", dpi=80)
     header = "| Algorithm | Task | Steps | Return of each seed | Goal: seeds that reach it | CPU seconds |"
     page = ROOT / "docs" / "results.md"
-    before, _, after = page.read_text().split(marker := "<!-- table -->")
+    before, _, after = page.read_text().split(marker := "<!-- presets -->")
     page.write_text("\n".join([before + marker, header, "|---|---|--:|---|---|--:|", *lines, marker + after]))
 
 

@@ -1,6 +1,12 @@
 """Measures how sampling scales with runners, and what each kind of Ape-X actor can do with a core.
 
-Rewrites results/ray_scaling.json, and prints the figures of docs/scaling.md.
+Rewrites results/ray_scaling.json, and prints the figures of docs/results.md.
+
+Each runner samples 200 steps at a time, with new weights for each sample, from an environment that sleeps 5 ms a step.
+Then ApexDQN's `cluster` preset runs on CartPole-v1, and the steps sampled are divided by each role's CPU time. A role's
+rate over a runner's gives the runners that it can serve. At 5 ms a step, a runner's rate is taken as
+1 / (0.005 + 1 / its measured rate). Larger observations lower the estimate. More `num_envs` or a longer fragment means
+fewer requests for each step, and raises it.
 """
 
 import json

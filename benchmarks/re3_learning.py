@@ -2,6 +2,12 @@
 
 A run stops when the mean return of its last 20 training episodes reaches the task's target. Each run is merged
 into results/re3_learning.json as it ends, and docs/img/re3_learning.png is drawn from that file.
+
+Rewards are raw, and only MountainCar's observations are normalised. The fixed values of beta come from single PPO runs
+on seeds 100 to 102: on DoorKey 0.02 is slower and 0.1 fails, and on MountainCar 0.3 works and 0.02 does not. The limit
+of 600,000 steps on DoorKey-8x8 is not independent of the runs with 0.005. MountainCarContinuous is left out, since PPO
+solves it with normalised observations and seldom without, at any beta from 0.1 to 1. The effects of `k_nn` and
+`memory_size` are not measured.
 """
 
 import argparse

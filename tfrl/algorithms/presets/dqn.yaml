@@ -2,7 +2,7 @@ CartPole-v1:
   total_steps: 100_000
   num_envs: 8
   rollout_fragment_length: 16
-  n_step: 8
+  n_step: 8  # With a short horizon and the Huber loss, it can collapse after it has learned the task.
   gamma: 0.995
   target_network_update_freq: 128
   lr: [[0, 2e-3], [100_000, 1e-5]]

@@ -30,7 +30,7 @@ Pendulum-v1:
   rollout_fragment_length: 128
   minibatch_size: 256
   num_epochs: 10
-  gamma: 0.98
+  gamma: 0.98  # At 0.95 or less, some seeds settle below -200.
   lambda_: 0.9
   entropy_coeff: 0.01
   lr: [[0, 2e-3], [200_000, 2e-5]]
