@@ -17,10 +17,11 @@ def line_steps(folder):
 
 
 def event_steps(folder):
-    """The steps in the order in which TensorBoard reads them: file by file, by name."""
+    """The steps of the metrics, in the order in which TensorBoard reads them: file by file, by name."""
     steps = []
     for file in sorted(file for file in folder.iterdir() if "tfevents" in file.name):
         with tempfile.NamedTemporaryFile(buffering=0) as copy:
             copy.write(read_bytes(file))
-            steps += [event.step for event in tf.compat.v1.train.summary_iterator(copy.name) if event.summary.value]
+            events = tf.compat.v1.train.summary_iterator(copy.name)
+            steps += [event.step for event in events if any(v.HasField("simple_value") for v in event.summary.value)]
     return steps

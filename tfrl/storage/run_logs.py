@@ -7,6 +7,9 @@ A session that cannot go on at the end of the logs moves them into a folder insi
 another run's, and `superseded-N` if they are its own but reach beyond its checkpoint. It then copies back what led up
 to that checkpoint. A session that is still running follows its files.
 
+TensorBoard keeps the first hyperparameters that it reads for a run. So they have an event file of their own, which each
+session replaces.
+
 An object store cannot append. There new lines are uploaded as parts, each named after its offset in `metrics.jsonl`,
 which takes them in ever more rarely.
 """
@@ -33,6 +36,7 @@ SET_ASIDE = re.compile(r"(earlier|superseded)-(\d+)")
 _SESSIONS = "tfrl-run.txt"
 _PART = re.compile(r"metrics-(\d{12})\.part")
 _EVENTS = "events.out.tfevents."
+_HPARAMS = "config.tfevents.tfrl"  # It must sort first: TensorBoard follows only the last file as it grows.
 _IN_EVERY_RESULT = b"num_env_steps_sampled_lifetime"
 _UNNAMED = "unnamed"  # The run of early logs and checkpoints, which name none.
 _RECORD_HEADER, _RECORD_FOOTER_BYTES = struct.Struct("<Q4x"), 4  # Of a TFRecord: its length, and two checksums.
@@ -55,7 +59,9 @@ def log_files(folder: AnyPath) -> list[AnyPath]:
     return [
         file
         for file in _by_name(folder)
-        if file.name == METRICS or _PART.fullmatch(file.name) or (file.name.startswith(_EVENTS) and is_own_log(file))
+        if file.name in (METRICS, _HPARAMS)
+        or _PART.fullmatch(file.name)
+        or (file.name.startswith(_EVENTS) and is_own_log(file))
     ]
 
 
@@ -79,9 +85,13 @@ class RunLog:
         saves_checkpoints: Whether the run will save to `checkpoint` in it unasked.
         state: The algorithm's, for its `run_id` and any `log_session` that it goes on from.
         position: Where it goes on from.
+        hparams: The serialised `Event` with the run's settings, if there is one.
     """
 
-    def __init__(self, root: AnyPath, saves_checkpoints: bool, state: Json, position: Position) -> None:
+    def __init__(
+        self, root: AnyPath, saves_checkpoints: bool, state: Json, position: Position, hparams: bytes = b""
+    ) -> None:
+        self._hparams, self._has_hparams = hparams, False
         self._root, self._saves_checkpoints, self._written = root, saves_checkpoints, position
         self._run, self._signature = state.get("run_id") or _UNNAMED, atomic.new_token()
         self.session = str(state.get("log_session") or f"{self._run}-0").partition("/")[0]
@@ -116,6 +126,9 @@ class RunLog:
             self.folder = folder = self._find_folder() or (self._begin() if claim else None)
             if folder is None:
                 return
+            if self._hparams and not self._has_hparams:
+                self._upload(folder / _HPARAMS, _as_records([self._hparams], with_header=True))
+                self._has_hparams = True
             self._write_lines(folder)
             self._write_events(folder)
             if self._merged_size < self._size and self._merge_uploads + self._size <= upload_budget * self._size:
@@ -158,7 +171,7 @@ class RunLog:
             sessions, content = [self.session] * (history is None), b""
         _write_sessions(root, [*sessions, session := f"{self._run}-{atomic.new_token()}"])
         self.lines[:0], self.events[:0] = [(lines, self._written)] * bool(lines), events
-        self.session, self._has_begun, self._event_file = session, True, ""
+        self.session, self._has_begun, self._event_file, self._has_hparams = session, True, "", False
         self._size = self._merged_size = len(content)
         return root
 

@@ -46,9 +46,13 @@ class LogFolder:
         path: The `log_dir`.
         run_id: The run's id, unless it will `resume` another.
         saves_checkpoints: Whether the run will save to `checkpoint_folder` unasked.
+        hparams: The serialised `Event` with the run's settings, for TensorBoard.
     """
 
-    def __init__(self, path: str, run_id: str | None = None, saves_checkpoints: bool = False) -> None:
+    def __init__(
+        self, path: str, run_id: str | None = None, saves_checkpoints: bool = False, hparams: bytes = b""
+    ) -> None:
+        self._hparams = hparams
         self._root, self._saves_checkpoints = locate(path).resolve(), saves_checkpoints
         try:
             self._root.mkdir(parents=True, exist_ok=True)
@@ -57,7 +61,7 @@ class LogFolder:
         except OSError as error:
             raise WriteError(self._describe(error)) from error
         # The last is the present one. Any before it were left behind by `resume`, and still have lines that wait.
-        self._logs = [RunLog(self._root, saves_checkpoints, {"run_id": run_id}, Position())]
+        self._logs = [RunLog(self._root, saves_checkpoints, {"run_id": run_id}, Position(), hparams)]
         self._has_started = self._has_warned = False
         self._error: Exception | None = None
         self._made_at, self._sent_at, self._send_at = time.monotonic(), -math.inf, -math.inf
@@ -73,7 +77,7 @@ class LogFolder:
 
     def resume(self, state: Json, position: Position) -> None:
         """Makes what follows go on from `position` in the logs of the run that gave `state`."""
-        self._logs.append(RunLog(self._root, self._saves_checkpoints, state, position))
+        self._logs.append(RunLog(self._root, self._saves_checkpoints, state, position, self._hparams))
         self._has_started = False
 
     def start(self) -> None:
