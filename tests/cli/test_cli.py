@@ -19,7 +19,8 @@ pytestmark = pytest.mark.slow
 def test_help_needs_no_tensorflow():
     script = (
         "import sys; from tfrl.cli import main\n"
-        "for line in ('--help', 'train --help', 'evaluate -h', 'export -h', 'plot -h'): assert not main(line.split())\n"
+        "for line in ('--help', 'train --help', 'evaluate -h', 'export -h', 'compare -h', 'plot -h'):\n"
+        "    assert not main(line.split())\n"
         "assert 'tensorflow' not in sys.modules"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

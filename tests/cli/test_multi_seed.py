@@ -1,6 +1,7 @@
 """`tfrl train --seeds`."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,14 +22,19 @@ def weights(folder):
 
 
 def test_each_seed_is_the_run_that_it_would_be_alone_and_plot_draws_their_spread(cli):
-    assert "[seed 7] Training VPG" in cli(f"{TRAIN} --seeds 3 7 --total-steps 300 --out runs")
+    printed = cli(f"{TRAIN} --seeds 3 7 --total-steps 300 --out runs --eval-episodes 2")
+    assert "[seed 7] Training VPG" in printed
+    means = dict(re.findall(r"\[seed (\d)\] Final evaluation: mean return (\S+)", printed))
+    assert dict(re.findall(r"Seed (\d): mean return (\S+)", printed.partition("Summary:")[2])) == means
+    assert len(means) == 2 and cli("compare runs") in printed and "too few seeds" in printed
     alone = f"{TRAIN} --seed 7 --total-steps 300 --out alone"  # A process of its own chooses its kernels.
     subprocess.run([sys.executable, "-m", "tfrl", *alone.split()], check=True, capture_output=True)
     assert_identical(weights("runs/seed-7"), weights("alone"))
     assert differ(weights("runs/seed-3"), weights("alone"))
     assert "VPG (2 runs): ends at" in cli("plot runs")
     assert "these seeds failed: 3" in cli(f"{TRAIN} --seeds=3 --out runs", 1)  # It holds a run.
-    cli(f"{TRAIN} --seeds 3 4 --total-steps 600 --out runs --resume")  # One goes on, and the other begins.
+    printed = cli(f"{TRAIN} --seeds 3 4 --total-steps 600 --out runs --resume")  # One goes on, and the other begins.
+    assert "Finished seeds: 3, 4. None has an evaluation" in printed
     assert min(int(weights(f"runs/seed-{seed}")["timestep"]) for seed in (3, 4)) >= 600
 
 

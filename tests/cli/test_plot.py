@@ -57,6 +57,7 @@ def test_seeds_share_a_curve_and_other_settings_do_not(capsys):
         "Wrote charts/all.svg",
     ]
     assert "PPO, lr=0.1 (2 runs)" in Path("charts/all.svg").read_text()
+    assert "Band: lowest to highest run" in Path("charts/all.svg").read_text()
 
 
 @pytest.mark.parametrize(

@@ -87,4 +87,5 @@ def test_overwriting_a_run_keeps_the_users_files_in_it(cli, run):
     for file in mine:
         file.write_text("mine")
     cli(f"train ppo {MATCH} {SMALL} --total-steps 16 --eval-episodes 0 --out run --overwrite")
+    assert json.loads((run / "tfrl-result.json").read_text())["evaluation"] is None
     assert [file.read_text() for file in mine] == ["mine"] * 3 and saved_steps() == 16

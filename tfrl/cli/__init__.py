@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tfrl
 from tfrl import backend
-from tfrl.cli import plot, policy_commands, train
+from tfrl.cli import compare, plot, policy_commands, train
 from tfrl.cli.console import Parser, dashed, note
 from tfrl.errors import TfrlError, suggest
 
@@ -16,6 +16,7 @@ _COMMANDS = {
     "evaluate": policy_commands.evaluate,
     "export": policy_commands.export,
     "record": policy_commands.record,
+    "compare": compare.compare,
     "plot": plot.plot,
 }
 

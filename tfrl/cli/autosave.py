@@ -14,6 +14,7 @@ from types import FrameType
 import tfrl
 from tfrl.callbacks import Callback
 from tfrl.cli.console import note, say
+from tfrl.cli.run_results import RESULT
 from tfrl.errors import CheckpointError, TfrlError
 from tfrl.metrics import Results
 from tfrl.storage import checkpoint, run_logs
@@ -77,6 +78,8 @@ class RunFolder:
             if not run_logs.is_own_log(metrics):
                 raise CheckpointError(f"{metrics} is not a log of tfrl's, so it is left alone. Choose another --out.")
             found |= dict.fromkeys([metrics, *run_logs.log_files(self.logs)], lambda file: file.unlink())
+        if found and (self.out / RESULT).is_file():
+            found[self.out / RESULT] = lambda file: file.unlink()
         return found
 
 

@@ -16,9 +16,19 @@ from tfrl.errors import ConfigError, printable, suggest
 from tfrl.storage.paths import AnyPath, SchemeError, locate
 
 EPISODE_LIMIT_HELP = "Cut evaluation episodes here. (default: 10,000 steps or more, if there is no time limit)"
-DEVICE_HELP = "cpu, gpu, or one of several, as in gpu:1. (default: a GPU if there is one, unless the model is small)"
+DEVICE_HELP = (
+    "cpu, gpu, or one of several, as in gpu:1. One that TensorFlow does not see is an error, and no checkpoint "
+    "remembers it. (default: a GPU if there is one, unless the model is small)"
+)
 NO_VERIFY_HELP = "Load the policy even if its code now gives other outputs than were saved."
-POLICY_CLASS_HELP = "A policy class of your own, from build_tf_policy. Its module is imported."
+POLICY_CLASS_HELP = (
+    "A policy class of your own, from build_tf_policy. Its module is imported. A checkpoint holds no code, so every "
+    "command that loads the policy needs this again."
+)
+OTHER_ENV_HELP = (
+    "An id or a MODULE:CALLABLE with the same spaces. Another than the run's does not get the run's env_config. It is "
+    "also needed if the run's names a module of yours, since a checkpoint cannot cause an import."
+)
 
 
 def say(message: str) -> None:
@@ -46,6 +56,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(
         self, prog: str, description: str | None = None, examples: Sequence[str] = (), **settings: Any
     ) -> None:
+        self.examples, self.arguments = list(examples), list[argparse.Action]()  # The manual lists these.
         super().__init__(
             prog,
             description=description,
@@ -55,6 +66,10 @@ class Parser(argparse.ArgumentParser):
             **settings,
         )
         self.flags = ["--help"]
+
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
+        self.arguments.append(action := super().add_argument(*names, **settings))
+        return action
 
     def flag(self, *names: str, **settings: Any) -> None:
         """`add_argument` for a flag, which is then suggested in place of a misspelt one."""

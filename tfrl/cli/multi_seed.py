@@ -6,9 +6,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
+from tfrl.cli import run_groups
 from tfrl.cli.autosave import RunFolder, handling_signals
 from tfrl.cli.console import note, say
+from tfrl.cli.run_results import SavedRun
 from tfrl.memory import num_cores
+from tfrl.metrics import readable
 from tfrl.storage.checkpoint import MANIFEST
 
 
@@ -42,11 +45,25 @@ class MultiSeedRun:
         if self._signal is not None:
             say("Stopped. Each seed that had begun is saved. To go on with all, repeat the command with --resume.")
             return 128 + self._signal
-        if failed := [str(seed) for seed, status in zip(self._seeds, statuses, strict=True) if status]:
-            note(f"tfrl: error: these seeds failed: {', '.join(failed)}.")
+        failed = [seed for seed, status in zip(self._seeds, statuses, strict=True) if status]
+        self._sum_up([seed for seed in self._seeds if seed not in failed], is_all=not failed)
+        if failed:
+            note(f"tfrl: error: these seeds failed: {', '.join(map(str, failed))}.")
             return 1
         say(f"To draw their spread: tfrl plot {self._logs}")
+        say(f"To compare them with other runs: tfrl compare {self._out} OTHER")
         return 0
+
+    def _sum_up(self, seeds: list[int], is_all: bool) -> None:
+        runs = [SavedRun.read(self._out / f"seed-{seed}" / "checkpoint") for seed in seeds]
+        if not (scored := [(run, run.score) for run in runs if run.score is not None]):
+            if runs:
+                say(f"\nFinished seeds: {', '.join(map(str, seeds))}. None has an evaluation to sum up.")
+            return
+        say("\nSummary:" if is_all else "\nSummary, without the seeds that failed, which may flatter it:")
+        for run, score in scored:
+            say(f"Seed {run.seed}: mean return {readable(score.mean_return)} after {run.steps:,} steps")
+        say(f"\n{run_groups.report(run_groups.grouped([[run for run, _ in scored]], include_unfinished=False))}\n")
 
     def _train(self, seed: int) -> int | None:
         if self._signal is not None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _RETURN = "env_runners/episode_return_mean"
+_KEY = "Line: mean of the runs. Band: lowest to highest run."
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _STEPS = "env_runners/num_env_steps_sampled_lifetime"
 _UPDATES = "learners/num_updates_lifetime"  # The steps of a run that learns from data.
@@ -40,14 +41,23 @@ class Curve:
     values: np.ndarray
 
 
-def plot(words: list[str]) -> int:
-    """Draw learning curves, with the mean and range across seeds."""
+def parser() -> Parser:
+    """The arguments of `tfrl plot`."""
     parser = Parser(
         "tfrl plot",
-        f"{plot.__doc__}\nRuns that differ only in their seed share a curve, and each environment has a panel.",
+        f"""{plot.__doc__}
+
+It needs the extra `plot`. Each environment has a panel. Runs whose checkpoints differ only in seed and length share a
+curve: their mean over the steps that all of them cover. The band runs from the lowest to the highest of them, so it is
+no confidence interval, and each run is also a thin line.
+
+Runs without a checkpoint are grouped by their folder's name, less a trailing number. A run that was moved aside has a
+curve of its own. Steps that a resumed run superseded are drawn only if you name their folder.""",
         examples=["tfrl plot runs/ppo-0 runs/ppo-1 runs/dqn-0", "tfrl plot runs --metric learners/entropy"],
     )
-    parser.add_argument("paths", type=console.path, nargs="+", metavar="DIR", help="A run, or a folder of runs.")
+    parser.add_argument(
+        "paths", type=console.path, nargs="+", metavar="DIR", help="A run, or a folder with runs at any depth."
+    )
     parser.flag(
         "-o",
         "--out",
@@ -56,8 +66,19 @@ def plot(words: list[str]) -> int:
         metavar="FILE",
         help="A .png, .svg, .pdf or .jpg file. (default: learning_curves.png)",
     )
-    parser.flag("--metric", default=_RETURN, metavar="KEY", help=f"A key of metrics.jsonl. (default: {_RETURN})")
-    args = parser.read(words)
+    parser.flag(
+        "--metric",
+        default=_RETURN,
+        metavar="KEY",
+        help="Any key of metrics.jsonl, such as evaluation/episode_return_mean. A run on data has no training return, "
+        f"so it needs one. (default: {_RETURN})",
+    )
+    return parser
+
+
+def plot(words: list[str]) -> int:
+    """Draw learning curves, with the mean and range across seeds."""
+    args = parser().read(words)
     if args.out.suffix.lower() not in _SUFFIXES:
         raise ConfigError(f"--out takes a file that ends in .png, .svg, .pdf or .jpg, not {args.out}.")
     by_log = _read_all(find_logs(args.paths), args.metric)
@@ -82,7 +103,8 @@ def plot(words: list[str]) -> int:
         axes.locator_params("x", nbins=6)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        axes.legend(frameon=False, fontsize="small")
+        key = _KEY if any(len(logs) > 1 for logs in groups.values()) else None
+        axes.legend(frameon=False, fontsize="small", title=key, title_fontsize="small", alignment="left")
     figure.savefig(picture := io.BytesIO(), format=args.out.suffix[1:].lower())
     atomic.replace_file(args.out, picture.getvalue())
     say(f"Wrote {args.out}")

@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import tfrl
 from tfrl import backend
@@ -15,26 +17,56 @@ from tfrl.storage import checkpoint
 from tfrl.storage.paths import AnyPath
 from tfrl.storage.state import Json
 
+if TYPE_CHECKING:
+    from tfrl.training.evaluation import Evaluation
+
 _DEFAULT_NAMES = {"saved_model": "saved_model", "onnx": "model.onnx", "litert": "model.tflite"}
+
+
+def evaluate_parser() -> Parser:
+    """The arguments of `tfrl evaluate`."""
+    description = f"""{evaluate.__doc__}
+
+The number after +- is the standard deviation of the episodes' returns. It says how much episodes differ, not how
+certain the mean is. Only the policy is loaded: there is no replay and no Ray, and no logs are written."""
+    examples = ["tfrl evaluate runs/cartpole --episodes 100", "tfrl evaluate runs/cartpole --video cartpole.mp4"]
+    parser = _parser("evaluate", description, examples)
+    flag = parser.flag
+    flag("--episodes", type=number(int, 1), default=10, metavar="N", help="How many to play. (default: 10)")
+    flag(
+        "--seed",
+        type=number(int, 0),
+        metavar="N",
+        help="Seeds the episodes. (default: that of the final evaluation, which is the run's seed plus 1)",
+    )
+    flag("--max-episode-steps", type=number(int, 1), metavar="N", help=console.EPISODE_LIMIT_HELP)
+    flag("--env", metavar="ENV", help=f"{console.OTHER_ENV_HELP} (default: the run's)")
+    flag(
+        "--video",
+        type=console.path,
+        metavar="FILE",
+        help="Record one episode, up to 10,000 steps, as .mp4, .webm or .gif. It needs the extra `video`. For Atari it "
+        "shows the 84x84 grey frames that the policy sees.",
+    )
+    parser.set_defaults(env_config=None)
+    return parser
 
 
 def evaluate(words: list[str]) -> int:
     """Play a checkpoint without exploration, and report its mean return."""
-    examples = ["tfrl evaluate runs/cartpole --episodes 100", "tfrl evaluate runs/cartpole --video cartpole.mp4"]
-    parser = _parser("evaluate", evaluate.__doc__, examples)
-    parser.flag("--episodes", type=number(int, 1), default=10, metavar="N", help="How many to play. (default: 10)")
-    parser.flag("--seed", type=number(int, 0), metavar="N", help="Seeds the episodes. (default: the run's, plus 1)")
-    parser.flag("--max-episode-steps", type=number(int, 1), metavar="N", help=console.EPISODE_LIMIT_HELP)
-    parser.flag("--env", metavar="ENV", help="An id or a MODULE:CALLABLE with the same spaces. (default: the run's)")
-    parser.flag("--video", type=console.path, metavar="FILE", help="Record one episode as .mp4, .webm or .gif.")
-    args = parser.read(words)
+    args = evaluate_parser().read(words)
     manifest = checkpoint.read_manifest(args.path)  # A wrong path need not wait for TensorFlow.
     if args.video is not None:
         video.check_writable(args.video)
+    play(args, manifest, say)
+    return 0
+
+
+def play(args: argparse.Namespace, manifest: Json, tell: Callable[[str], None] = lambda _: None) -> "Evaluation":
+    """Evaluates the checkpoint that has this `manifest`, as the `args` of `tfrl evaluate` ask. `tell` gets the news."""
     backend.load_tensorflow()
     with backend.device_scope(args.device):
-        (_evaluate_multi_agent if "policies" in manifest else _evaluate_single_agent)(args, manifest)
-    return 0
+        return (_evaluate_multi_agent if "policies" in manifest else _evaluate_single_agent)(args, manifest, tell)
 
 
 def _saved_metrics(manifest: Json) -> Metrics:
@@ -43,20 +75,22 @@ def _saved_metrics(manifest: Json) -> Metrics:
     return metrics
 
 
-def _evaluate_single_agent(args: argparse.Namespace, manifest: Json) -> None:
+def _evaluate_single_agent(args: argparse.Namespace, manifest: Json, tell: Callable[[str], None]) -> "Evaluation":
     from tfrl.training.evaluation import Evaluator
 
     policy = tfrl.load_policy(args.path, policy_class=console.policy_class(args.policy_class), verify=args.verify)
     config = _with_env(policy.config, args)
     _check_spaces(policy, config, args.path)
     seed = config.drawn_seed + 1 if args.seed is None else args.seed
-    with contextlib.closing(Evaluator(policy, config, _saved_metrics(manifest))) as play:
-        say(f"{config.env}: {play(args.episodes, seed, args.max_episode_steps)}")
+    with contextlib.closing(Evaluator(policy, config, _saved_metrics(manifest))) as evaluator:
+        played = evaluator(args.episodes, seed, args.max_episode_steps)
+    tell(f"{config.env}: {played}")
     if args.video is not None:
-        say(f"Video of {video.record(policy, config, seed, args.video)}: {args.video}")
+        tell(f"Video of {video.record(policy, config, seed, args.video)}: {args.video}")
+    return played
 
 
-def _evaluate_multi_agent(args: argparse.Namespace, manifest: Json) -> None:
+def _evaluate_multi_agent(args: argparse.Namespace, manifest: Json, tell: Callable[[str], None]) -> "Evaluation":
     from tfrl.envs.making import make_multi_agent_envs
     from tfrl.training.evaluation import MultiAgentEvaluator
     from tfrl.training.policy_specs import first_policies
@@ -72,15 +106,19 @@ def _evaluate_multi_agent(args: argparse.Namespace, manifest: Json) -> None:
     with contextlib.closing(make_multi_agent_envs(config, 1, False)) as envs:
         mapping = first_policies(config, envs)[1]
     seed = manifest["config"]["seed"] + 1 if args.seed is None else args.seed
-    with contextlib.closing(MultiAgentEvaluator(policies, config, _saved_metrics(manifest))) as play:
-        say(f"{config.env}: {play(args.episodes, seed, args.max_episode_steps, mapping)}")
+    with contextlib.closing(MultiAgentEvaluator(policies, config, _saved_metrics(manifest))) as evaluator:
+        played = evaluator(args.episodes, seed, args.max_episode_steps, mapping)
+    tell(f"{config.env}: {played}")
     if args.video is not None:
-        say(f"Video of {video.record_multi_agent(policies, mapping, config, seed, args.video)}: {args.video}")
+        tell(f"Video of {video.record_multi_agent(policies, mapping, config, seed, args.video)}: {args.video}")
+    return played
 
 
 def _with_env(config: Config, args: argparse.Namespace) -> Config:
-    """A saved config, with the environment of `--env` if that is another."""
+    """A saved config, with the environment of `--env` if that is another, and with any `--env-config`."""
     env = _env_to_play(args, config.env)
+    if args.env_config is not None:
+        return config.copy().environment(env, env_config=args.env_config)
     return config if env == config.env else config.copy().environment(env, env_config={})
 
 
@@ -99,11 +137,11 @@ def _check_spaces(policy: "tfrl.Policy", config: Config, path: AnyPath) -> None:
                 )
 
 
-def export(words: list[str]) -> int:
-    """Write a checkpoint's policy for serving: SavedModel, ONNX or LiteRT."""
+def export_parser() -> Parser:
+    """The arguments of `tfrl export`."""
     parser = _parser(
         "export",
-        f"{export.__doc__}\nThe result is run in its own runtime and compared with the policy before it is written.",
+        f"{export.__doc__}\n\nThe result is run in its own runtime and compared with the policy before it is written.",
         ["tfrl export runs/cartpole models/cartpole/1", "tfrl export runs/cartpole --format onnx"],
     )
     parser.add_argument(
@@ -111,16 +149,27 @@ def export(words: list[str]) -> int:
         type=console.path,
         nargs="?",
         metavar="OUT",
-        help="Where to write. (default: saved_model, model.onnx or model.tflite, beside the checkpoint)",
+        help="Where to write. (default: saved_model, model.onnx or model.tflite, beside the checkpoint; for "
+        "DIR/best, best_saved_model and so on)",
     )
     parser.flag("-o", "--out", type=console.path, metavar="OUT", help="Another way to give OUT.")
     parser.flag(
         "--format",
         type=lambda text: text.lower().replace("-", "_"),
         choices=list(_DEFAULT_NAMES),
-        help="(default: onnx for a name in .onnx, litert for one in .tflite, and otherwise saved_model)",
+        help="What to write. (default: onnx for a name in .onnx, litert for one in .tflite, and otherwise saved_model)",
     )
-    parser.flag("--policy-id", metavar="ID", help="One of several policies. (default: each, under its id)")
+    parser.flag(
+        "--policy-id",
+        metavar="ID",
+        help="One of several policies. (default: each, in OUT/ID, or from a version such as models/1 in models/ID/1)",
+    )
+    return parser
+
+
+def export(words: list[str]) -> int:
+    """Write a checkpoint's policy for serving: SavedModel, ONNX or LiteRT."""
+    parser = export_parser()
     args = parser.read(words)
     if args.target and args.out and args.target != args.out:
         parser.error("OUT is given twice.")
@@ -152,8 +201,8 @@ def _default_export_path(args: argparse.Namespace, has_several: bool) -> AnyPath
     return out / (args.policy_id + Path(_DEFAULT_NAMES[format]).suffix) if has_several and args.policy_id else out
 
 
-def record(words: list[str]) -> int:
-    """Play a checkpoint, or random actions, and save the steps as a data set."""
+def record_parser() -> Parser:
+    """The arguments of `tfrl record`."""
     examples = [
         "tfrl record runs/pendulum --steps 100_000 --out data/pendulum",
         "tfrl record --random --env Pendulum-v1 --out data/random",
@@ -162,11 +211,19 @@ def record(words: list[str]) -> int:
     flag = parser.flag
     flag("-o", "--out", type=console.path, metavar="DIR", required=True, help="The data set's folder.")
     flag("--steps", type=number(int, 1), default=10_000, metavar="N", help="How many to record. (default: 10,000)")
-    flag("--env", metavar="ENV", help="A Gymnasium id that the policy can play. (default: the run's)")
-    flag("--seed", type=number(int, 0), metavar="N", help="Seeds the episodes and the exploration.")
+    flag("--env", metavar="ENV", help=f"{console.OTHER_ENV_HELP} (default: the run's)")
+    flag(
+        "--seed", type=number(int, 0), metavar="N", help="Seeds the episodes and the exploration. (default: a new one)"
+    )
     flag("--greedy", action="store_true", help="Do not explore.")
     flag("--random", action="store_true", help="Take uniform actions, in place of PATH. Needs --env.")
     flag("--overwrite", action="store_true", help="Replace an earlier data set in DIR.")
+    return parser
+
+
+def record(words: list[str]) -> int:
+    """Play a checkpoint, or random actions, and save the steps as a data set."""
+    parser = record_parser()
     args = parser.read(words)
     if args.random == (args.path is not None):
         parser.error("give either PATH or --random.")
@@ -194,10 +251,15 @@ def _parser(command: str, description: str | None, examples: list[str], needs_pa
     parser = Parser(f"tfrl {command}", description, examples)
     nargs = None if needs_path else "?"
     parser.add_argument("path", type=_checkpoint, nargs=nargs, metavar="PATH", help="A run's folder, or a checkpoint.")
+    add_loading_flags(parser)
+    return parser
+
+
+def add_loading_flags(parser: Parser) -> None:
+    """Adds the flags of every command that loads a policy."""
     parser.flag("--policy-class", metavar="MODULE:NAME", help=console.POLICY_CLASS_HELP)
     parser.flag("--no-verify", dest="verify", action="store_false", help=console.NO_VERIFY_HELP)
     parser.flag("--device", metavar="NAME", help=console.DEVICE_HELP)
-    return parser
 
 
 def _checkpoint(text: str) -> AnyPath:

@@ -16,7 +16,11 @@ def add(parser: Parser) -> None:
     def flag(name: str, help: str, nargs: str | None = None) -> None:
         parser.flag(name, nargs=nargs, metavar="COLUMN", help=help)
 
-    flag("--features", "With a CSV or Parquet table as --data: the columns that were known when acting.", "+")
+    flag(
+        "--features",
+        "With a CSV or Parquet table as --data: the columns that were known when acting, parted by spaces or commas.",
+        "+",
+    )
     flag("--action", "The table's column of what was done, or several.", "+")
     flag("--reward", "The table's column of what that earned.")
     flag("--episode", "The column or columns that tell episodes apart.", "+")

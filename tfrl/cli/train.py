@@ -11,7 +11,7 @@ from pathlib import Path
 import tfrl
 from tfrl import backend, migrations, registry
 from tfrl.callbacks import Callback, EarlyStopping, Evaluate
-from tfrl.cli import config_flags, console, table_flags
+from tfrl.cli import config_flags, console, run_results, table_flags
 from tfrl.cli.autosave import Autosave, GracefulStop, RunFolder, handling_signals
 from tfrl.cli.console import Parser, note, number, say
 from tfrl.cli.multi_seed import MultiSeedRun
@@ -32,10 +32,17 @@ _EVALUATION_FLAGS = ("eval_every", "eval_episodes", "eval_max_episode_steps")
 _SAVED_FLAGS = ("checkpoint_minutes", *_EVALUATION_FLAGS, "keep_best", "stop_at_return", "patience")
 
 
-def _parser() -> Parser:
+def own_parser() -> Parser:
+    """The arguments of `tfrl train`, other than the fields of the config."""
     parser = Parser(
         "tfrl train",
-        f"{train.__doc__}\nSettings come from the preset, then the config file, then the flags; the later one wins.",
+        f"""{train.__doc__}
+
+Settings come from the algorithm's defaults, then the preset, then the config file, then the flags; the later one wins.
+Every config field is a flag too, and `tfrl train ALGO --help` lists them. `--data PATH` gives a data set or a table to
+learn from, or for an off-policy algorithm fills its replay.
+
+In the final evaluation, the number after +- is the standard deviation of the episodes' returns.""",
         usage="%(prog)s ALGO ENV [--out DIR] [flags]",
         examples=[
             "tfrl train ppo CartPole-v1 --out runs/cartpole",
@@ -45,36 +52,63 @@ def _parser() -> Parser:
             "tfrl train iql --data orders.csv --features stock --action kg --reward profit --episode shop --time day",
         ],
     )
-    parser.add_argument("algorithm", metavar="ALGO", nargs="?", help=f"One of {', '.join(_ALGORITHMS)}.")
+    parser.add_argument("algorithm", metavar="ALGO", nargs="?", help=f"One of {', '.join(_ALGORITHMS)}, in any case.")
     parser.add_argument(
         "env_id",
         metavar="ENV",
         nargs="?",
-        help="A Gymnasium id, MODULE:ID, which imports MODULE first, or MODULE:CALLABLE. Optional with data.",
+        help="An id of Gymnasium or PettingZoo; MODULE:ID, which imports MODULE first, from the current folder if it "
+        "is not installed; or MODULE:CALLABLE, a class or a function that makes an environment. A registered id of "
+        "that name wins. An algorithm that learns from data needs ENV only to evaluate.",
     )
     flag = parser.flag
     flag("-o", "--out", type=console.path, metavar="DIR", help="The run's folder. (default: runs/ALGO-ENV)")
     flag("--env", metavar="ENV", help="Another way to give ENV.")
     flag("--config", type=console.path, metavar="FILE", help="A YAML file of config fields.")
-    flag("--preset", metavar="NAME", help="Start from this task's preset. (default: that of ENV, if it has one)")
+    flag(
+        "--preset",
+        metavar="NAME",
+        help="Start from this task's preset. Its schedules keep their steps when you change --total-steps. "
+        "(default: that of ENV, if it has one)",
+    )
     flag("--no-preset", action="store_true", help="Start from the algorithm's defaults.")
-    flag("--policy-class", metavar="MODULE:NAME", help=console.POLICY_CLASS_HELP)
+    flag("--policy-class", metavar="MODULE:NAME", help=f"{console.POLICY_CLASS_HELP} Its fields become flags.")
     flag("--no-verify", dest="verify", action="store_false", help=console.NO_VERIFY_HELP)
     flag("--device", metavar="NAME", help=console.DEVICE_HELP)
-    flag("--seeds", type=number(int, 0), nargs="+", metavar="N", help="Train these side by side, each in DIR/seed-N.")
-    flag("--resume", action="store_true", help="Go on from DIR/checkpoint, with its settings, up to total_steps.")
+    flag(
+        "--seeds",
+        type=number(int, 0),
+        nargs="+",
+        metavar="N",
+        help="Train each of these in DIR/seed-N, and sum them up at the end. Each has a process of its own, and as "
+        "many run at once as there are cores. With --resume, a seed that had not begun does so.",
+    )
+    flag(
+        "--resume",
+        action="store_true",
+        help="Go on from DIR/checkpoint, up to total_steps counted from the first start. The checkpoint's settings "
+        "take the preset's place. It also remembers --log-dir, --checkpoint-minutes, the table's columns, and the "
+        "flags for evaluation and stopping, which the value `none` turns off. ENV may be left out, unless it names a "
+        "module of yours.",
+    )
     flag(
         "--keep-replay",
         action=argparse.BooleanOptionalAction,
         help="With --resume and another task or reward: whether replay's rows stay.",
     )
-    flag("--overwrite", action="store_true", help="Replace an earlier run in DIR.")
+    flag(
+        "--overwrite",
+        action="store_true",
+        help="Replace an earlier run in DIR. Only tfrl's own files are removed, and only once the new run has been "
+        "set up.",
+    )
     flag(
         "--checkpoint-minutes",
         type=number(float, 0),
         default=3.0,
         metavar="X",
-        help="Save DIR/checkpoint this often. 0: only when the run ends. (default: 3)",
+        help="Save DIR/checkpoint this often, after the iteration that is under way. 0: only when the run ends. "
+        "(default: 3)",
     )
     flag("--eval-every", type=number(int | None, 1), metavar="STEPS", help="Evaluate this often while training.")
     flag(
@@ -85,7 +119,11 @@ def _parser() -> Parser:
         help="Episodes in each evaluation, and in the final one. 0: do not evaluate. (default: 10)",
     )
     flag("--eval-max-episode-steps", type=number(int | None, 1), metavar="N", help=console.EPISODE_LIMIT_HELP)
-    flag("--keep-best", action=argparse.BooleanOptionalAction, help="Keep the best evaluated checkpoint in DIR/best.")
+    flag(
+        "--keep-best",
+        action=argparse.BooleanOptionalAction,
+        help="Keep the best evaluated checkpoint in DIR/best. Needs --eval-every.",
+    )
     flag(
         "--stop-at-return",
         type=number(float | None),
@@ -96,7 +134,7 @@ def _parser() -> Parser:
         "--patience",
         type=number(int | None, 1),
         metavar="STEPS",
-        help="Stop once that return has not risen for so long.",
+        help="Stop once that return has not risen for so many steps.",
     )
     table_flags.add(parser)
     return parser
@@ -141,9 +179,11 @@ def _run(words: list[str], args: argparse.Namespace, config: Config, folder: Run
     with algorithm:
         algorithm.export(folder.saved_model)
         say(f"SavedModel: {folder.saved_model}")
+        played = None
         if args.eval_episodes and algorithm.config.env is not None:
             played = algorithm.evaluate(args.eval_episodes, max_episode_steps=args.eval_max_episode_steps)
             say(f"Final evaluation: {played}")
+    run_results.write_result(folder.checkpoint, played, args.eval_max_episode_steps)
     return 0
 
 
@@ -154,7 +194,7 @@ def _parse(words: list[str], saved: Json | None = None) -> tuple[argparse.Namesp
     the flags as `layers`, and the `env`, `data` and `log_dir` that any of those names. For a bandit that
     learns from a table, `bandit_log` holds the arguments of `from_logs`.
     """
-    parser, name = _parser(), _find_algorithm(words)
+    parser, name = own_parser(), _find_algorithm(words)
     options, is_bandit = Config.options, name in ("LinUCB", "LinTS")
     title = "config fields of most algorithms (`tfrl train ALGO --help` has all of one's, with defaults)"
     if name is not None:  # The algorithm and the policy class decide which flags there are.
@@ -347,7 +387,7 @@ def _configure(config: Config, layers: list[Json], folder: RunFolder) -> None:
 
 def _changed_flags(args: argparse.Namespace, names: tuple[str, ...]) -> Json:
     """The values of those of `names` that are not at their defaults."""
-    parser = _parser()
+    parser = own_parser()
     return {name: value for name in names if (value := getattr(args, name)) != parser.get_default(name)}
 
 

@@ -127,6 +127,7 @@ def _make_rendering_env(config: Config) -> tuple["Envs", Callable[[Nest], np.nda
     from tfrl.envs.ids import is_atari
     from tfrl.envs.making import ObservationOptions, make_envs, make_one
     from tfrl.envs.stepping import SyncEnvs
+    from tfrl.envs.time_steps import TimeStepEnv
     from tfrl.envs.vector_env import VectorEnvAdapter
 
     if is_atari(config.env):
@@ -138,8 +139,11 @@ def _make_rendering_env(config: Config) -> tuple["Envs", Callable[[Nest], np.nda
     try:
         with warnings.catch_warnings(action="ignore"):
             env = make_one(config.env, config.env_config | {"render_mode": "rgb_array"}, ObservationOptions.of(config))
-    except ConfigError as error:  # The same settings worked without a render mode.
-        raise _cannot_draw(config) from error
+    except (ConfigError, TypeError) as error:  # The same settings worked without a render mode.
+        env = make_one(config.env, config.env_config, ObservationOptions.of(config))
+        if not isinstance(getattr(env, "unwrapped", None), TimeStepEnv):  # Those draw without being told beforehand.
+            getattr(env, "close", lambda: None)()
+            raise _cannot_draw(config) from error
     return SyncEnvs([env], owned=True), lambda _: _render(env.render, config), env.metadata.get("render_fps") or 30
 
 

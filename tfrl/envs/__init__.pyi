@@ -7,6 +7,7 @@ from ..bandits.envs import (
     WheelBanditEnv as WheelBanditEnv,
 )
 from .tensor_env import TensorEnv as TensorEnv
+from .time_steps import TimeStepEnv as TimeStepEnv
 from .wrappers import (
     ActionMaskFromInfo as ActionMaskFromInfo,
     MultiDiscreteToDiscreteActionWrapper as MultiDiscreteToDiscreteActionWrapper,

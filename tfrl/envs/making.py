@@ -21,6 +21,7 @@ from tfrl.envs.ids import explaining_failure, is_id, source_of
 from tfrl.envs.multi_agent import MultiAgentEnvs, is_pettingzoo_env
 from tfrl.envs.stepping import Envs, SyncEnvs
 from tfrl.envs.subprocesses import SubprocessEnvs
+from tfrl.envs.time_steps import TimeStepEnv, gives_time_steps
 from tfrl.envs.vector_env import AsyncVectorEnvAdapter, VectorEnvAdapter
 from tfrl.envs.wrappers import ActionMaskFromInfo, with_padded_lists, without_mission
 from tfrl.errors import ConfigError
@@ -71,7 +72,7 @@ def fixed_num_envs(env: object) -> int | None:
     """The number of environments in an object that cannot be made again; None for an id or a callable."""
     if isinstance(env, VectorEnv):
         return env.num_envs
-    return 1 if isinstance(env, gymnasium.Env) or is_pettingzoo_env(env) else None
+    return 1 if isinstance(env, gymnasium.Env) or is_pettingzoo_env(env) or gives_time_steps(env) else None
 
 
 def _check_count(num_envs: int, bytes_each: int) -> None:
@@ -182,11 +183,15 @@ def make_any_envs(config: Config, num_envs: int, subprocesses: bool) -> Envs | T
         return TensorEnvs(first.unwrapped.tensor_env, num_envs, first.spec.max_episode_steps)
     _check_count(num_envs, _OBJECT_BYTES)
     envs = [first, *(make() for _ in range(num_envs - 1))]
-    if len({id(each.unwrapped) for each in envs}) < len(envs):
+    if len({id(_innermost(each)) for each in envs}) < len(envs):
         raise ConfigError("The environment's callable returns the same object twice. Make a new one each time.")
     if is_pettingzoo_env(first):
         return MultiAgentEnvs(envs, not is_object, options.max_lengths)
     return SyncEnvs(envs, owned=not is_object)
+
+
+def _innermost(env: gymnasium.Env) -> object:
+    return env.unwrapped.env if isinstance(env.unwrapped, TimeStepEnv) else env.unwrapped
 
 
 def make_one(env: object, env_config: Mapping[str, Any], options: ObservationOptions) -> Any:
@@ -200,12 +205,13 @@ def make_one(env: object, env_config: Mapping[str, Any], options: ObservationOpt
     else:
         hint = " Pass its parallel_env or env." if inspect.ismodule(env) and hasattr(env, "env") else ""
         raise ConfigError(
-            "An environment is a Gymnasium id, a callable that returns an Env, an Env, a VectorEnv or a "
-            f"tfrl.envs.TensorEnv, not {env!r}.{hint}"
+            "An environment is a Gymnasium id, a callable that returns an Env, an Env, a VectorEnv, a "
+            f"tfrl.envs.TensorEnv, a dm_env.Environment or a TF-Agents PyEnvironment, not {env!r}.{hint}"
         )
-    if not (isinstance(made, gymnasium.Env | VectorEnv) or _is_tensor_env(made) or is_pettingzoo_env(made)):
+    if fixed_num_envs(made) is None and not _is_tensor_env(made):
         raise ConfigError(
-            f"The environment's callable must return a gymnasium.Env, or one of PettingZoo's, not {made!r}."
+            "The environment's callable must return a gymnasium.Env, or an environment of PettingZoo, dm_env or "
+            f"TF-Agents, not {made!r}."
         )
     return _prepared(made, options)
 
@@ -214,6 +220,8 @@ def _prepared(env: object, options: ObservationOptions) -> Any:
     if is_pettingzoo_env(env):  # This wrapper's reset does not say whose turn it is, so it is taken off.
         wrapper = importlib.import_module("pettingzoo.utils.conversions").turn_based_aec_to_parallel_wrapper
         return env.aec_env if isinstance(env, wrapper) else env
+    if gives_time_steps(env):
+        env = TimeStepEnv(env)
     if isinstance(env, gymnasium.Env):
         env = without_mission(env)
         return with_padded_lists(ActionMaskFromInfo(env) if options.mask_from_info else env, options.max_lengths)

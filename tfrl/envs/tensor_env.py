@@ -18,18 +18,37 @@ from tfrl.spaces import Leaf
 
 
 class TensorEnv(abc.ABC):
-    """N copies of an environment as two pure functions, which compile into one program with the policy.
+    """An environment written in TensorFlow ops, which compiles into one program with the policy.
 
-    `reset` and `step` are traced, so they use TensorFlow ops only and keep nothing on `self`. Whatever
-    changes is in `state`, any nest of `[N, ...]` tensors. Whatever is random comes from `seed`, an int32
-    `[2]` tensor for `tf.random.stateless_*` that is new on every call. The caller starts new episodes
-    and applies the time limit.
+    Subclass it, set the spaces, and write `reset` and `step` for N copies at once. They are traced, so they use
+    TensorFlow ops only and keep nothing on `self`. Whatever changes is in `state`, any nest of `[N, ...]` tensors.
+    Whatever is random comes from `seed`. tfrl starts new episodes and applies the time limit.
 
     Attributes:
-        observation_space: The space of one environment, without the batch axis.
-        action_space: Likewise.
-        max_episode_steps: Episodes are truncated after this many steps; None for no limit.
+        observation_space: The space of one environment's observation, without the batch axis.
+        action_space: The space of one environment's action.
+        max_episode_steps: Episodes are truncated after this many steps. None: there is no limit.
         render_fps: The frame rate, for an environment that defines `render`.
+
+    Example:
+        ```python
+        class Thermostat(tfrl.envs.TensorEnv):
+            observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,))  # Degrees.
+            action_space = gymnasium.spaces.Box(-1, 1, (1,))
+            max_episode_steps = 50
+
+            def reset(self, num_envs, seed):
+                degrees = tf.random.stateless_uniform([num_envs, 1], seed, 10, 30)
+                return degrees, degrees
+
+            def step(self, state, actions, seed):
+                degrees = state + actions
+                rewards = -tf.abs(degrees[:, 0] - 21)
+                return degrees, degrees, rewards, tf.zeros_like(rewards, tf.bool)
+
+
+        ppo = tfrl.PPO(Thermostat(), num_envs=64).learn(100_000)
+        ```
     """
 
     observation_space: gymnasium.Space
@@ -39,21 +58,47 @@ class TensorEnv(abc.ABC):
 
     @abc.abstractmethod
     def reset(self, num_envs: int, seed: tf.Tensor) -> tuple[Nest, Nest]:
-        """`(state, obs)` at the start of `num_envs` episodes. `obs` has the space's dtype and nesting."""
+        """Starts an episode in each of N environments.
+
+        Args:
+            num_envs: N.
+            seed: An int32 `[2]` tensor for `tf.random.stateless_*`, which is new on every call.
+
+        Returns:
+            `(state, obs)`. `obs` is `[N, ...]`, with the dtype and the nesting of `observation_space`.
+        """
 
     @abc.abstractmethod
     def step(self, state: Nest, actions: Nest, seed: tf.Tensor) -> tuple[Nest, Nest, tf.Tensor, tf.Tensor]:
-        """`(state, obs, rewards, terminateds)` after `actions`, which are `[N, ...]` in the space's terms.
+        """Takes one step in each environment.
 
-        `rewards` is float32 `[N]` and `terminateds` is bool `[N]`. The state keeps its shapes and dtypes.
+        Args:
+            state: What `reset` or the last step returned.
+            actions: `[N, ...]`, in the terms of `action_space`.
+            seed: An int32 `[2]` tensor for `tf.random.stateless_*`, which is new on every call.
+
+        Returns:
+            `(state, obs, rewards, terminateds)`. The state keeps its shapes and dtypes. `rewards` is float32 `[N]`, and
+                `terminateds` is bool `[N]`.
         """
 
     def render(self, state: Nest) -> np.ndarray:
-        """Optional: a uint8 `[H, W, 3]` picture of one environment's state, given as NumPy, unbatched."""
+        """Draws one environment. Define it if you want videos.
+
+        Args:
+            state: That environment's state, as NumPy arrays without the batch axis.
+
+        Returns:
+            A uint8 picture, `[H, W, 3]`.
+        """
         raise NotImplementedError
 
     def as_gymnasium(self, render_mode: str | None = None) -> "GymnasiumView":
-        """One copy as a Gymnasium environment, with the time limit. `render_mode` is None or "rgb_array"."""
+        """Gives one copy as an ordinary Gymnasium environment, with the time limit.
+
+        Args:
+            render_mode: None, or "rgb_array" if `render` is defined.
+        """
         return GymnasiumView(self, render_mode, self.max_episode_steps)
 
 

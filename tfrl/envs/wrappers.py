@@ -42,11 +42,23 @@ class InfoMask:
 class ActionMaskFromInfo(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
     """Moves an action mask from `info` into the observation, as "action_mask", where a policy obeys it.
 
-    A `Dict` observation gains that key. Any other becomes a `Dict` that holds it under "observation".
+    tfrl does this by itself for a mask in `info["action_mask"]`. Use the wrapper for another key, in a loop of your
+    own, or for each environment inside a `VectorEnv`.
+
+    A `Dict` observation gains the key. Any other becomes a `Dict` that holds it under "observation".
 
     Args:
         env: An environment with discrete actions.
-        key: The key of the mask in `info`.
+        key: The key of the mask in `info`. The mask has an entry for each choice, above 0 if it is allowed. Only an
+            episode's last step may lack it.
+
+    Raises:
+        UnsupportedSpaceError: If the actions have no discrete part.
+
+    Example:
+        ```python
+        dqn = tfrl.DQN(lambda: tfrl.envs.ActionMaskFromInfo(MyEnv(), key="allowed"))
+        ```
     """
 
     def __init__(self, env: gymnasium.Env, key: str = MASK_KEY) -> None:
@@ -56,21 +68,34 @@ class ActionMaskFromInfo(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArg
         self.observation_space = self._mask.space
 
     def reset(self, *, seed: int | None = None, options: Columns | None = None) -> tuple[Nest, Columns]:
+        """Resets the environment with this `seed` and these `options`, and adds the mask to its observation."""
         obs, info = self.env.reset(seed=seed, options=options)
         return self._mask.joined(obs, info, False), info
 
     def step(self, action: Nest) -> tuple[Nest, SupportsFloat, bool, bool, Columns]:
+        """Steps the environment with `action`, and adds the mask to its observation."""
         obs, reward, terminated, truncated, info = self.env.step(action)
         return self._mask.joined(obs, info, terminated or truncated), reward, terminated, truncated, info
 
 
 class MultiDiscreteToDiscreteActionWrapper(gymnasium.ActionWrapper, gymnasium.utils.RecordConstructorArgs):
-    """One `Discrete` action for each combination of a `MultiDiscrete`'s parts. The last part varies fastest.
+    """Turns a `MultiDiscrete` action into a `Discrete` one, with a choice for each combination of its parts.
+
+    That lets SAC, CQL and the bandits, which take no `MultiDiscrete`, play the environment. The last part varies
+    fastest, and a policy and its exports give the number of the combination.
 
     An `action_mask` in the observation, one vector or a tuple of one for each part, becomes a mask of combinations.
 
     Args:
         env: An environment with a `MultiDiscrete` action space.
+
+    Raises:
+        UnsupportedSpaceError: If it has another action space, or 2**31 combinations or more.
+
+    Example:
+        ```python
+        sac = tfrl.SAC(lambda: tfrl.envs.MultiDiscreteToDiscreteActionWrapper(MyEnv()))
+        ```
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
@@ -92,16 +117,23 @@ class MultiDiscreteToDiscreteActionWrapper(gymnasium.ActionWrapper, gymnasium.ut
             self.observation_space = Dict({**obs_space.spaces, MASK_KEY: MultiBinary(self._count)})
 
     def action(self, action: Nest) -> np.ndarray:
+        """Gives the `MultiDiscrete` action that a combination stands for.
+
+        Args:
+            action: The number of the combination.
+        """
         if not 0 <= action < self._count:
             raise DataError(f"The action {action} is outside {self.action_space}.")
         parts = np.reshape(np.unravel_index(int(action), self._sizes), self._original_space.shape)
         return (parts + self._original_space.start).astype(self._original_space.dtype)
 
     def reset(self, *, seed: int | None = None, options: Columns | None = None) -> tuple[Nest, Columns]:
+        """Resets the environment with this `seed` and these `options`. Any mask becomes one of combinations."""
         obs, info = super().reset(seed=seed, options=options)
         return self._with_joint_mask(obs), info
 
     def step(self, action: Nest) -> tuple[Nest, SupportsFloat, bool, bool, Columns]:
+        """Steps the environment with the combination `action`. Any mask becomes one of combinations."""
         obs, reward, terminated, truncated, info = super().step(action)
         return self._with_joint_mask(obs), reward, terminated, truncated, info
 
