@@ -68,6 +68,11 @@ class AdaptiveKL(Mixin[ConfigT]):
         self.kl_coeff = self.add_variable("kl_coeff", float(self.config["kl_coeff"]), "learner")
 
     def after_updates(self, stats: Stats) -> Stats:
+        """Adapts `kl_coeff`, and reports it.
+
+        Args:
+            stats: The means of the updates' statistics, with "kl".
+        """
         more = super().after_updates(stats)
         if not self.config["kl_coeff"]:
             return more
@@ -132,10 +137,20 @@ class TargetNetwork(Mixin[ConfigT]):
                 target.assign(source if tau == 1 or not source.dtype.is_floating else target + tau * (source - target))
 
     def update(self, batch: SampleBatch) -> Stats:
+        """Makes the usual update, and then moves the target if that is due.
+
+        Args:
+            batch: One encoded minibatch.
+        """
         stats = super().update(batch)
         return stats | self._trail_update(stats.get(SKIPPED, 0.0))
 
     def after_updates(self, stats: Stats) -> Stats:
+        """Moves the target if enough steps have been counted since it last moved.
+
+        Args:
+            stats: The means of the updates' statistics.
+        """
         return super().after_updates(stats) | self._trail_run()
 
     def _after_given_gradients(self) -> None:
