@@ -193,6 +193,7 @@ def save(
 ) -> None:
     """Writes a SavedModel that holds these lookup tables, and only the variables which these functions read."""
     # Bare variables: with Keras objects inside, the model saves but the session loader cannot find them.
+    # The functions are traced without XLA, since ONNX and LiteRT could not convert them otherwise.
     module = tf.Module()
     module.weights = list({id(each): each for fn in functions.values() for each in fn.variables}.values())
     module.tables = list(tables)

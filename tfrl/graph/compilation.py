@@ -36,6 +36,7 @@ _NOT_FOR_XLA = {
     "OptionalFromValue",  # Gradients through a branch.
 }
 # Ops that XLA makes much slower on a CPU. The last is in gradients through a loop, as in a Keras RNN.
+# To compile the encoding and the optimizer's step around a convolution gains 6% on Breakout, but costs 180 MB.
 _SLOW_ON_A_CPU = {*_CONVOLUTIONS, "Conv2DBackpropInput", "TensorListPushBack"}
 _MIN_IMAGE_SIZE = 1024  # A row of two axes or more counts as an image from this many numbers.
 _CUDA_TOOLS = ("libdevice", "ptxas", "nvlink", "ptx compilation")
@@ -59,7 +60,10 @@ def suits_xla(function: Concrete, on_cpu: bool, is_one_image: bool) -> bool:
 
 
 def _is_one_image(leaves: Sequence[Nest]) -> bool:
-    """Whether arrays or specs are a batch of one image, which oneDNN convolves some 70 times as slowly as two."""
+    """Whether arrays or specs are a batch of one image, which oneDNN convolves some 70 times as slowly as two.
+
+    So XLA convolves it, which costs 50 to 130 MB on Breakout.
+    """
     has_image = any(len(leaf.shape) > 2 and math.prod(leaf.shape[1:]) >= _MIN_IMAGE_SIZE for leaf in leaves)
     return has_image and all(leaf.shape[:1] == (1,) for leaf in leaves)
 

@@ -8,6 +8,9 @@ Each tensor is computed as seldom as possible:
 - Deferred outputs, such as log-probabilities, are computed for many calls at once.
 - Only the rest is computed at each call.
 
+NumPy needs no further package and no conversion, and takes new weights as they are. ONNX Runtime and LiteRT need both.
+The choice between it and TensorFlow rests on the trace alone, never on a timing, so a seed reproduces a run.
+
 All values are kept in one list, and a tensor's slot is its index there.
 """
 

@@ -79,7 +79,8 @@ def _places(key: str) -> list[tuple[str, int | slice, list[int]]]:
 class JoinedAdam(keras.optimizers.Adam):
     """Keras's Adam (Kingma and Ba 2015, arXiv:1412.6980), with the moments of small variables in two vectors.
 
-    It takes all of Keras's settings. Unless `join` builds it, it is the plain optimizer.
+    It takes all of Keras's settings. Unless `join` builds it, it is the plain optimizer. A checkpoint holds the
+    moments apart, in the order of Keras's Adam.
     """
 
     _joint: "_Joint | None" = None

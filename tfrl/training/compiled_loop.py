@@ -31,6 +31,9 @@ _CHECKED, _OUTCOMES = ("obs", "new_obs", "rewards"), ("rewards", "terminateds", 
 class CompiledTrainer(OffPolicyTrainer):
     """Takes the steps of `OffPolicyTrainer`, up to the end of an iteration, without returning to Python between them.
 
+    It plans the runs of updates beforehand, with the same pacer. Python cannot check each fragment meanwhile, so the
+    call stops at one whose values lie beyond those checked so far, and undoes it. If it passes, it is sampled again.
+
     For what it cannot take, and for a sample that is cut short, that class's own `step` runs, on the same replay.
     """
 
