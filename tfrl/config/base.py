@@ -57,7 +57,7 @@ class Config(Settings, soft_defaults=True):
     # Whether `normalize_rewards="auto"` scales them for a loss with no mark, which otherwise gets them raw.
     always_scales_rewards: ClassVar[bool] = False
 
-    env: Any = option(None, "A Gymnasium id, a callable that returns an Env, an Env or a VectorEnv.")
+    env: Any = option(None, "An id, an environment of Gymnasium, PettingZoo, dm_env or TF-Agents, or its maker.")
     policy_class: Any = option(None, "A class from `build_tf_policy`. None: the algorithm's own.")
     env_config: dict[str, Any] = option({}, "Keyword arguments for making the environment.")
     seed: int | None = option(None, "Seeds everything. None: one is drawn, and kept in the config.", low=0)
