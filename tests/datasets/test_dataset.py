@@ -75,9 +75,30 @@ def test_the_summary():
     assert str(Dataset(counting([1, 3, 2, 2], "TCT-"), box(1, high=999), spaces.Discrete(2))).splitlines()[:5] == [
         "Dataset of 6 transitions in 4 episodes",
         "  ends: 2 terminated, 1 truncated, 1 unfinished",
-        "  returns: mean 3.3333 +- 2.055, from 1 to 6",
+        "  returns: mean 3.33333, standard deviation 2.0548, from 1 to 6",
         "  mean length: 2.0",
         "  2 more rows have no next observation, and serve only for cloning",
+    ]
+
+
+def test_a_data_set_shows_its_columns_ids_and_costs_without_control_codes():
+    table = {"kg\x1b[2J": [1.0, 2.0], "item": ["hat\u202e", "bag"], "profit": [3.0, 4.0], "lost_kg": [0.0, 1.0]}
+    data = Dataset.from_table(table, ["kg\x1b[2J"], "item", "profit", costs={"lost": "lost_kg"})
+    assert repr(data) == str(data)
+    assert repr(data).splitlines()[-3:] == [
+        r"  features: 'kg\x1b[2J'",
+        r"  action_space: Ids('bag', 'hat\u202e'), guessed",
+        "  costs: 'lost'",
+    ]
+
+
+def test_a_stream_shows_its_spaces_without_being_read(monkeypatch):
+    data = Dataset(tf.data.Dataset.from_tensor_slices(counting([3, 3])), box(1, high=999), spaces.Discrete(2))
+    monkeypatch.delattr(Dataset, "pieces")
+    assert repr(data).splitlines() == [
+        "Dataset, streamed. print() reads it through and counts.",
+        f"  observation_space: {box(1, high=999)}",
+        "  action_space: Discrete(2)",
     ]
 
 

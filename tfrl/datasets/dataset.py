@@ -21,7 +21,7 @@ from tfrl.datasets.named_tables import read_table
 from tfrl.datasets.reading import ValidatedData, read, with_spaces
 from tfrl.datasets.stream import DatasetStream
 from tfrl.datasets.validation import Spaces
-from tfrl.errors import ConfigError, DataError
+from tfrl.errors import ConfigError, DataError, printable
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
 from tfrl.spaces.named import ColumnName, columns_of
@@ -36,13 +36,31 @@ _ROWS_OF_ENDLESS = 100_000  # Where one pass over a stream that repeats for ever
 class Dataset:
     """Logged experience, for offline algorithms, for filling replay, and for estimating a policy's value.
 
+    For a table under your own column names, use `Dataset.from_table`. `len(data)` counts transitions, which are the
+    steps whose outcome is known. `print(data)` shows the episodes, how they end, the mean, standard deviation and range
+    of their returns, and the spaces. The manual's page "Data formats" has the rules for each kind of `rows`.
+
     Args:
         rows: The columns `obs`, `actions`, `rewards`, `terminateds` and `truncateds`, and optionally `new_obs` and
             `episode_id`, in time order. A dict of arrays, a table, or a `tf.data.Dataset`, which is streamed.
             Or episodes of RLDS, or trajectories of TF-Agents. For `constraints`, a dict may also have `costs`, a dict
-            with a column for each.
+            with a column for each. Arrays are not copied, so leave them as they are.
         observation_space: The space of `obs`. If None it is guessed, and an environment's space replaces the guess.
-        action_space: The space of `actions`, likewise.
+        action_space: The space of `actions`, likewise. State it if the logs do not reach its bounds.
+
+    Attributes:
+        observation_space: The stated or guessed space of the observations.
+        action_space: That of the actions.
+
+    Raises:
+        DataError: If the data is bad. The message names the column and the row.
+
+    Example:
+        ```python
+        rows = {"obs": [[0.0], [0.5], [1.0]], "actions": [1, 0, 1], "rewards": [0.0, 0.0, 1.0]}
+        data = tfrl.Dataset(rows | {"terminateds": [False, False, True], "truncateds": [False] * 3})
+        print(data)
+        ```
     """
 
     def __init__(self, rows: Nest, observation_space: Space | None = None, action_space: Space | None = None) -> None:
@@ -69,19 +87,42 @@ class Dataset:
         time_format: str | None = None,
         costs: Mapping[str, ColumnName] | None = None,
     ) -> Self:
-        """Reads a table with a row for each step. A policy that learns from it takes such tables, as does its export.
+        """Reads a table with a row for each step, under its own column names.
+
+        A row's successor is the next row of its episode, however much later. The last has none unless it terminates,
+        but its reward counts in `returns`. A policy that learns from the data takes columns by name, and so do its
+        checkpoints and its export. A data set from another table, such as next month's, is read by that policy's names
+        and ids too.
 
         Args:
-            table: A pandas, Polars or Arrow table, a dict of columns, a list of rows, or CSV or Parquet files.
+            table: A pandas, Polars or Arrow table, a dict of columns, a list of rows, or the path of CSV or Parquet
+                files.
             features: The columns that were known when the action was chosen: numbers, flags, text or categories.
-            action: The column of what was done, or several. Text, or at most 50 whole numbers, are ids to choose from.
+                Beside an environment whose `Box` has as many numbers as there are features, they fill it in order.
+            action: The column of what was done, or a list of them. Text, categories, or whole numbers with at most 50
+                values are ids: only those are ever chosen, and they come back as such. Other numbers are a quantity,
+                which stays within the logged range. Several quantities are one `Box`. With ids among several columns,
+                actions are a dict by name.
             reward: The column of what that step earned.
             episode: The column or columns that tell episodes apart, such as a store. Without it there is only one.
-            time: The column that puts an episode's rows in order. Without it they must be in order already.
-            terminated: A column that is true where nothing more could be earned. Otherwise each episode was cut off.
-            action_space: The actions that a policy may take. By default, the logged ids or the logged range.
-            time_format: The format of a `time` that is text, as for `strptime`, if it could be read in two ways.
+            time: The column that puts an episode's rows in order: numbers, dates or times. Two rows of an episode
+                cannot share one. Without it, rows must be in order already. With it, only the named columns are read.
+            terminated: A column that is true where nothing more could be earned. Without it, each episode was cut off.
+            action_space: The actions that a policy may take, such as `Box(0, 2500, (1,))`. It overrules all that is
+                guessed from `action`.
+            time_format: The format of a `time` that is text, as for `strptime`. It is needed only for an unusual
+                spelling, or for dates that could be read in two ways, such as `01/02/2026`, which are refused without.
             costs: For a learner with `constraints`, the column of each, as in `{"lost": "lost_kg"}`.
+
+        Raises:
+            DataError: If a column is missing or has bad values.
+
+        Example:
+            ```python
+            orders = {"store": [1, 1, 2, 2], "stock_kg": [5.0, 2.5, 0.0, 4.0], "order_kg": [0.5, 3.0, 6.5, 1.0]}
+            orders["profit"] = [9.0, 2.0, -4.0, 7.0]
+            print(tfrl.Dataset.from_table(orders, ["stock_kg"], "order_kg", "profit", episode="store"))
+            ```
         """
         roles = {"action": action, "reward": reward, "episode": episode, "time": time, "terminated": terminated}
         steps, stated = read_table(table, features, roles, time_format, action_space, costs or {})
@@ -89,12 +130,16 @@ class Dataset:
 
     @classmethod
     def load(cls, path: PathLike, observation_space: Space | None = None, action_space: Space | None = None) -> Self:
-        """Reads a data set from disk or remote storage.
+        """Reads a data set from disk or remote storage, whole.
 
         Args:
-            path: A folder from `save`, a Minari folder, an HDF5 file of d3rlpy or D4RL, or CSV or Parquet files.
+            path: A folder from `save`; a Minari folder in HDF5, Arrow or Parquet; an HDF5 file of d3rlpy 1.x, 2.x or
+                D4RL; or CSV or Parquet files with the columns that `Dataset` takes. HDF5 needs the extra `data`.
             observation_space: Replaces the one that the file states.
-            action_space: Likewise.
+            action_space: Replaces the one that the file states.
+
+        Raises:
+            DataError: If there is no data set at `path`, or its data is bad.
         """
         if not isinstance(path, str | os.PathLike):
             raise DataError(f"Dataset.load takes a path, not {type(path).__name__}. Pass rows to tfrl.Dataset.")
@@ -132,7 +177,11 @@ class Dataset:
         return cls(columns, *stated)
 
     def save(self, path: PathLike) -> None:
-        """Writes a folder of JSON and arrays at `path`, replacing an earlier one. A stream is written in pieces."""
+        """Writes the data as JSON and arrays under a format version, with no pickle, and as safely as a checkpoint.
+
+        Args:
+            path: A local or remote folder. An earlier data set there is replaced. A stream is written in pieces.
+        """
         self._refuse_endless("be saved")
         file_formats.write_saved(path, self.pieces(costs=self.cost_names), self._spaces, self._guessed, self.cost_names)
 
@@ -147,7 +196,12 @@ class Dataset:
         return np.concatenate([found.finished_returns for found in episodes_in(self.pieces())])
 
     def transitions(self) -> SampleBatch:
-        """A copy of all usable rows in order, with `new_obs`. Those of a table have its columns and ids."""
+        """Gives a copy of all transitions in order.
+
+        Returns:
+            A batch with `obs`, `actions`, `rewards`, `new_obs` and the end flags. For a data set from `from_table`,
+            observations are dicts by column name, and actions that are ids come as such.
+        """
         self._refuse_endless("be held whole")
         steps = LoggedSteps.concat(list(self.pieces(costs=self.cost_names)))
         index = np.flatnonzero(steps.is_usable)
@@ -166,17 +220,23 @@ class Dataset:
         first, *others = self._summary.lines()
         if self.is_streamed:
             first += ", at the start of an endless stream" if self.is_endless else ", streamed"
-        for name in Spaces._fields:
-            others.append(f"{name}: {getattr(self, name)}{', guessed' * (name in self._guessed)}")
-        if columns := columns_of(self.observation_space):
-            sizes = (f" ({len(each.vocabulary)} categories)" if each.vocabulary else "" for each in columns)
-            others[-2] = "features: " + ", ".join(
-                f"{each.name!r}{size}" for each, size in zip(columns, sizes, strict=True)
-            )
-        return "\n  ".join([f"Dataset of {first}", *others])
+        return "\n  ".join([f"Dataset of {first}", *others, *self._contents()])
 
     def __repr__(self) -> str:
-        return "Dataset, streamed" if self.is_streamed else str(self)
+        if not self.is_streamed:
+            return str(self)
+        return "\n  ".join(["Dataset, streamed. print() reads it through and counts.", *self._contents()])
+
+    def _contents(self) -> list[str]:
+        """The lines that say what a row holds. They need no pass over the rows."""
+        lines = [f"{name}: {getattr(self, name)}{', guessed' * (name in self._guessed)}" for name in Spaces._fields]
+        if columns := columns_of(self.observation_space):
+            sizes = (f" ({len(each.vocabulary)} categories)" if each.vocabulary else "" for each in columns)
+            lines[0] = "features: " + ", ".join(
+                f"{each.name!r}{size}" for each, size in zip(columns, sizes, strict=True)
+            )
+        costs = ["costs: " + ", ".join(map(repr, self.cost_names))] if self.cost_names else []
+        return [printable(line) for line in (*lines, *costs)]
 
     @functools.cached_property
     def _summary(self) -> DatasetSummary:

@@ -237,7 +237,7 @@ class DatasetSummary:
         if finished:
             mean = self._total / finished
             spread = math.sqrt(max(self._squares / finished - mean**2, 0))
-            yield f"returns: mean {mean:.5g} +- {spread:.4g}, from {self._least:.5g} to {self._most:.5g}"
+            yield f"returns: mean {mean:g}, standard deviation {spread:g}, from {self._least:g} to {self._most:g}"
         yield f"mean length: {self.rows / self.episodes:,.1f}"
         if self.rows > self.transitions:
             yield f"{self.rows - self.transitions:,} more rows have no next observation, and serve only for cloning"

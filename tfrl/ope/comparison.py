@@ -10,9 +10,9 @@ from tfrl.bandits.bandit import Bandit
 from tfrl.bandits.encoding import as_log
 from tfrl.bandits.table_encoding import TableCodec
 from tfrl.datasets.dataset import Dataset, as_dataset
-from tfrl.errors import ConfigError, DataError, printable, suggest
+from tfrl.errors import ConfigError, DataError, suggest
 from tfrl.nests import Nest
-from tfrl.ope import estimators, fitted
+from tfrl.ope import display, estimators, fitted
 from tfrl.ope.choices import Rule
 from tfrl.ope.estimators import Estimate
 from tfrl.ope.live_logs import as_batch, as_episodes
@@ -53,15 +53,15 @@ class Comparison(Mapping[str, Estimate]):
         return len(self.gains)
 
     def __repr__(self) -> str:
-        width = max(map(len, ["policy", *self])) + 2
-        lines = [f"{'policy':<{width}}" + "".join(f"{title:>12}" for title in ("value", "gain", "low", "high"))]
+        rows = [["policy", "value", "gain", "low", "high", ""]]
+        usual = self.estimates[self.baseline]  # Its interval sets the decimals of all values.
         for name, gain in self.items():
             verdict = "better" if gain.low > 0 else "worse" if gain.high < 0 else "the data cannot tell"
-            numbers = [self.estimates[name].value, *(() if name == self.baseline else dataclasses.astuple(gain))]
-            cells = "".join(f"{number:>12.6g}" for number in numbers)
-            lines.append(f"{name:<{width}}{cells}  {'the baseline' if name == self.baseline else verdict}")
-        lines.append(f"Each gain has a {100 * self.confidence:g}% interval.")
-        return printable("\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)]))
+            value = display.rounded(self.estimates[name].value, usual.low, usual.high)[0]
+            cells = [*display.rounded(*dataclasses.astuple(gain)), verdict]
+            rows.append([name, value, *(["", "", "", "the baseline"] if name == self.baseline else cells)])
+        note = f"low to high is the {100 * self.confidence:g}% confidence interval of the gain over the baseline."
+        return display.with_warnings([*display.table(rows), note], self.warnings)
 
 
 def compare(
@@ -78,12 +78,15 @@ def compare(
 ) -> Comparison:
     """Estimates how much more than a baseline each policy would earn, from a log.
 
-    Episodes are judged as by `fitted_q`, and a bandit's decisions by the doubly robust estimate of `estimate`. What
-    chance has done to all policies alike drops out, so a gain may be clear though two values' intervals overlap.
+    Episodes are judged as by `fitted_q`, and a bandit's decisions by the doubly robust estimate of `estimate`. All
+    policies are judged on the same rows, so what chance has done to all alike drops out, and a gain may be clear
+    though two values' intervals overlap. Each interval stands alone: among twenty policies that are no better, one
+    may seem so.
 
     Args:
-        policies: By name: policies, bandits, or functions from a batch of observations to actions.
-        data: A `Dataset` of episodes or its path; for bandits, a log as `estimate` takes it; or that of a `Live`.
+        policies: A dict by name of policies, bandits, or functions from a batch of observations to actions. A function
+            is called as in `fitted_q`. Beside a bandit from `from_logs`, it gets the features by name and gives ids.
+        data: A `Dataset` of episodes or its path; for bandits, a log as `estimate` takes it; or a `Live.log()`.
         gamma: The discount, for episodes.
         baseline: The name of the policy to beat. None: whatever made the log, which is then listed as "logged".
         horizon: The number of steps that count, for episodes. None: all.
@@ -91,6 +94,18 @@ def compare(
         steps: The number of updates of the networks, for episodes.
         confidence: The level of each interval.
         seed: Seeds all that is random.
+
+    Returns:
+        A mapping from each name to that policy's gain, an `Estimate`. A policy is better if its `low` is above 0. The
+        mapping prints as a table. It also has `estimates`, with each policy's own value by name, and `baseline`,
+        `warnings` and `confidence`.
+
+    Example:
+        ```python
+        data = tfrl.Dataset.record(None, "CartPole-v1", steps=5_000, seed=0)
+        found = tfrl.ope.compare({"lean": lambda obs: (obs[:, 2] > 0).astype(int)}, data, gamma=0.9, steps=500)
+        print(found, found["lean"].low > 0)
+        ```
     """
     if not isinstance(policies, Mapping) or not policies or not all(isinstance(name, str) for name in policies):
         raise ConfigError('policies must be a dict by name, as in {"new": policy, "rule": function}.')

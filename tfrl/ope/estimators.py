@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from tfrl.config import Option
 from tfrl.nests import Nest
+from tfrl.ope import display
 from tfrl.ope.live_logs import as_batch
 from tfrl.ope.logs import WeightedLog, read_log
 from tfrl.ope.regressors import predict_rewards
@@ -18,28 +19,51 @@ from tfrl.policy.policy import Policy
 _FEW_ROWS = 100
 _FEW_REWARDS = 10
 _FITTED_MASS = 0.05  # How far from 1 the mean weight may be, for the error of fitted propensities.
+_ESTIMATORS = {
+    "ips": "inverse propensity scoring",
+    "snips": "the same, self-normalised",
+    "dm": "the direct method",
+    "dr": "doubly robust: start with this one",
+}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Estimate:
-    """A mean reward for each decision, and its confidence interval."""
+    """An estimated mean reward, return or gain, with its confidence interval.
+
+    The interval is for the true mean, at the `confidence` that was asked for. It is not the range of single rewards.
+
+    Attributes:
+        value: The best guess, in the units of the rewards.
+        low: The lower end of the interval.
+        high: The upper end of the interval.
+    """
 
     value: float
     low: float
     high: float
 
+    def __repr__(self) -> str:
+        return "{} (confidence interval {} to {})".format(*display.rounded(self.value, self.low, self.high))
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Estimates:
-    """What `estimate` found. It prints as a table.
+    """What `estimate` found: four estimates of a decision's mean reward, each an `Estimate`. It prints as a table.
+
+    A row's weight is the target's probability of the logged action, divided by the logged `action_prob`.
 
     Attributes:
-        ips: By inverse propensity scoring.
-        snips: The same, self-normalised.
-        dm: By the direct method.
-        dr: The doubly robust estimate. Start with this one.
-        effective_sample_size: How many equally weighted rows would be as informative.
-        warnings: Reasons not to trust the estimates.
+        ips: Inverse propensity scoring, the mean of weight x reward. It is unbiased, and noisy.
+        snips: Self-normalised `ips`, which is divided by the mean weight. It is steadier, and slightly biased.
+        dm: The direct method, the reward that a ridge model predicts for each row when fitted on the other folds. Its
+            bias cannot be seen from within, so its interval takes in that of `dr`.
+        dr: Doubly robust: `dm`, corrected by the model's weighted errors. Start with this one.
+        effective_sample_size: How many equally weighted rows would be as informative: the square of the weights' sum,
+            divided by the sum of their squares.
+        warnings: Reasons not to trust the estimates. There is one if the effective sample size is under 100, under 10
+            rewarded rows count, the weights do not average 1, a cross-fit lacks much that the bandit knows, or the
+            propensities were fitted.
         count: The number of decisions.
         confidence: The intervals' level.
         is_cross_fitted: Whether the target had learned the rows, so that each was judged by a bandit that had not.
@@ -56,15 +80,15 @@ class Estimates:
     is_cross_fitted: bool = False
 
     def __repr__(self) -> str:
-        lines = [f"{'estimator':<10}{'value':>12}{'low':>12}{'high':>12}"]
-        for name in ("ips", "snips", "dm", "dr"):
-            numbers = dataclasses.astuple(getattr(self, name))
-            lines.append(f"{name.upper():<10}" + "".join(f"{number:>12.4g}" for number in numbers))
-        lines.append(
-            f"{100 * self.confidence:g}% intervals; effective sample size {self.effective_sample_size:,.0f} "
-            f"of {self.count:,} rows{'; cross-fitted' * self.is_cross_fitted}"
-        )
-        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+        rows = [["estimator", "value", "low", "high", ""]]
+        for name, meaning in _ESTIMATORS.items():
+            rows.append([name.upper(), *display.rounded(*dataclasses.astuple(getattr(self, name))), meaning])
+        notes = [
+            f"value is a decision's mean reward, and low to high its {100 * self.confidence:g}% confidence interval.",
+            f"The effective sample size is {self.effective_sample_size:,.0f} of {self.count:,} decisions."
+            + " The estimates are cross-fitted." * self.is_cross_fitted,
+        ]
+        return display.with_warnings([*display.table(rows), *notes], self.warnings)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,26 +130,61 @@ def estimate(
     position: str | None = None,
     first_position: Literal[0, 1] | None = None,
 ) -> Estimates:
-    """Estimates the mean reward that `target` would have earned on logged decisions.
+    """Estimates the mean reward that a policy would have earned on logged decisions that each stand alone.
 
-    `ips` weights each reward by target probability / logged probability; `snips` divides by the weights' sum
-    (Swaminathan and Joachims 2015); `dm` asks a ridge model of the rewards; and `dr` corrects that model by its
-    weighted errors (Dudik et al. 2011, arXiv:1103.4601). In a slate, a slot's weight is that of it and the slots
-    before it (McInerney et al. 2020, arXiv:2007.12986), and the value is that of the whole slate.
+    It gives four estimates: by inverse propensity scoring, the same self-normalised (Swaminathan and Joachims 2015),
+    by the direct method, and doubly robust (Dudik et al. 2011, arXiv:1103.4601). Rows are taken to be independent.
+    Each end of an interval allows for one more row with a heavy weight and the most extreme reward, so a log without
+    a click never gives an interval from 0 to 0. If the weights average clearly less than 1, the missing share may
+    pay anything in the range of the rewards seen.
+
+    **Rows that a bandit has learned.** A bandit keeps a sample of its rows' hashes. If it knows the log's rows again,
+    each fold is judged by a stand-in that has not learned that fold, and so earns a little less than the bandit does.
+    Rows of only a few categories also come again by chance, so they count as learned only if the log is all that the
+    bandit has learned. The stand-in depends on how much it has learned:
+
+    - Little more than the log, or only a part of it: a new bandit with the same settings, fitted on the other folds,
+      or on a like part of them.
+    - Much more: a copy from whose regressions the fold's rows are subtracted.
+    - Much more, with `weights`, a `half_life` or a trainable Keras model: a new bandit as in the first case, with a
+      warning, since it lacks the rest.
+
+    **Slates.** The target must be a bandit, and is judged as `compute_slates` draws. The log has one of two forms:
+
+    - A row for each slate, in which `action_prob` is each slot's, given those before it. The value is a whole slate's.
+      A slot's reward may depend on the slots before it, so its weight is the product of theirs and its own (McInerney
+      et al. 2020, arXiv:2007.12986), and late slots need many rows.
+    - A row for each slot, with `position`, in which `action_prob` is that of the item in its position (Li et al. 2018,
+      arXiv:1804.10488). The value is one slot's, and a reward must depend on the item and its position alone. The
+      target's probability there is a mean over draws of the earlier slots: 8 with up to 8 arms, and down to one with
+      over 32. The Open Bandit Dataset has this form.
 
     Args:
-        target: A policy with discrete actions, or each row's probabilities, [N, K]. A bandit that has learned these
-            rows is cross-fitted. Any other target must not have been fitted on them.
-        batch: `obs`, `actions`, `rewards`, and `action_prob`, with which the logging policy drew each action. The
-            last three are [N, k] for slates. Without `action_prob`, it is fitted. For a bandit from `from_logs`, a
-            table like the one that it was fitted on.
+        target: A bandit, another policy with discrete actions, or each row's probabilities, `[N, K]`. Any but a bandit
+            must not have been fitted on these rows, or the result flatters it. Another policy takes each row as the
+            first step of an episode, and its several choices at once count as one, of at most 1,024 combinations. An
+            exploration of your own is sampled 256 times for each row.
+        batch: The log: `obs`, `actions`, `rewards`, and `action_prob`, the probability with which the logging policy
+            drew each action. The last three are `[N, k]` for slates. It may also be a `Live.log()`, or for a bandit
+            from `from_logs` a table like the first, whose `propensity` column is `action_prob`. If that is lacking,
+            it comes from a cross-fitted logistic regression on the context, mixed with 1% of uniform choice, or with
+            over 500 arms from the arms' frequencies.
         confidence: The intervals' level.
-        folds: Each row's reward is predicted, and a bandit that has learned it is judged, without the row's fold.
+        folds: The number of parts that the log is dealt into. Each is judged by models that have not learned it.
         seed: Deals the rows into folds.
-        explore: Whether a policy is judged as it explores, or as it acts without.
-        position: For a log with a row for each slot, the column that says which. A row's `action_prob` is then that
-            of its item in its slot, and so is its weight (Li et al. 2018, arXiv:1804.10488). The value is a slot's.
+        explore: Whether a policy is judged as it explores. If False, it is judged by its greedy choice.
+        position: For a log with a row for each slot, the column that says which slot.
         first_position: What that column calls the top slot. By default 0 if any row has that, and else 1.
+
+    Returns:
+        The estimates. Start with `dr`, and read the `warnings`.
+
+    Example:
+        ```python
+        log = {"obs": [[0.0]] * 200, "actions": [0, 1] * 100, "rewards": [0, 1] * 100, "action_prob": [0.5] * 200}
+        always_second = [[0.0, 1.0]] * 200
+        print(tfrl.ope.estimate(always_second, log))
+        ```
     """
     confidence = Option(None, kind=float, above=0, high=1 - 1e-9).check(confidence, "confidence")
     folds = Option(None, kind=int, low=2).check(folds, "folds")

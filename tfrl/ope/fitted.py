@@ -17,7 +17,7 @@ from tfrl.datasets.preprocessing import rows_at_once, runs_of
 from tfrl.datasets.recording import acting_seeded, check_policy
 from tfrl.errors import DataError
 from tfrl.models.distributions import tfd
-from tfrl.ope import choices
+from tfrl.ope import choices, display
 from tfrl.ope.choices import Choices, Rule
 from tfrl.ope.fixed_point import Equations, FixedPoint, Transitions
 from tfrl.ope.live_logs import as_episodes
@@ -41,7 +41,16 @@ _LEAVES_DATA = (
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ValueEstimate:
-    """A mean discounted return from the data's first states, its interval, and reasons not to believe them."""
+    """What `fitted_q` found: a policy's mean discounted return from the data's first states.
+
+    Attributes:
+        value: The best guess, in the units of the rewards.
+        low: The lower end of the confidence interval for that mean.
+        high: Its upper end.
+        warnings: Reasons for a wide interval, or not to believe it.
+        episodes: The number of logged episodes that it rests on.
+        confidence: The interval's level.
+    """
 
     value: float
     low: float
@@ -51,11 +60,9 @@ class ValueEstimate:
     confidence: float
 
     def __repr__(self) -> str:
-        first = (
-            f"value {self.value:.4g}; {100 * self.confidence:g}% interval {self.low:.4g} to {self.high:.4g}, from "
-            f"{self.episodes:,} episodes"
-        )
-        return "\n".join([first, *(f"Warning: {warning}" for warning in self.warnings)])
+        value, low, high = display.rounded(self.value, self.low, self.high)
+        interval = f"{100 * self.confidence:g}% confidence interval {low} to {high}"
+        return display.with_warnings([f"value {value} ({interval}), from {self.episodes:,} episodes"], self.warnings)
 
 
 def fitted_q(
@@ -69,22 +76,48 @@ def fitted_q(
     confidence: float = 0.95,
     seed: int = 0,
 ) -> ValueEstimate:
-    """Estimates what a policy would earn from the first states of some data.
+    """Estimates the discounted return that a policy would earn from the first states of some logged episodes.
 
-    Several networks are fitted to the policy's action values (Le, Voloshin and Yue 2019, arXiv:1903.08738), each on
-    resampled episodes. The iteration is then solved to its end on each one's features, which is exact for a small
-    tabular task. The interval covers chance and the networks' error, and widens where the policy leaves the data.
+    This is fitted Q evaluation (Le, Voloshin and Yue 2019, arXiv:1903.08738). Six networks learn the policy's action
+    values, each on resampled episodes. A linear solve on each one's features then finds where further updates would
+    end, exactly for up to 128 distinct pairs of state and action. A mode that would fade more slowly than `gamma` is a
+    flaw of the features, and is damped. The solve makes the value a weighted sum of the logged rewards. Where the
+    policy does what the log seldom did, some weights turn negative, and the value is extrapolated.
+
+    With n for the negative weights as a multiple of the total, the interval allows for four things:
+
+    - Chance, by how far each episode moves the value, and by one more row like the most telling one.
+    - The networks' error, by how far their values lie apart.
+    - An error that all of them share, by a factor of 1 + n^2.
+    - Leaving the data, by a share of the way to the least and the greatest value that the rewards allow, whose range
+      is widened by that share too. It is 2% at n = 2 and half at n = 5, and more if the policy takes actions that the
+      log lacks.
+
+    It warns if the policy leaves the data, if there are fewer than 20 episodes, and if rows are out of order.
 
     Args:
-        policy: A policy, which is left as it was; or a function from a batch of observations, as `data.transitions()`
-            has them, to actions.
-        data: A `Dataset` of logged episodes, or the path of one.
-        gamma: The discount.
+        policy: Any policy, also a recurrent one, which is left as it was. Or a function from a batch of observations,
+            as `data.transitions()["obs"]` has them, to actions. It may draw random numbers, and its actions are not
+            clipped.
+        data: A `Dataset` of logged episodes, the path of one, or a `Live.log()`. Of a stream, a random 256 MB of
+            episodes are used.
+        gamma: The discount: a reward that comes t steps later counts gamma^t times.
         horizon: The number of steps that count. None: all, as if there were no time limit.
-        explore: Whether a policy is judged as it explores, or as it acts without.
+        explore: Whether a policy is judged as it explores. If False, it is judged as it acts greedily.
         steps: The number of the networks' updates.
         confidence: The interval's level.
         seed: Seeds the networks, the policy's draws and the resampling.
+
+    Returns:
+        An estimate with `value`, the ends `low` and `high` of its confidence interval, `confidence`, the number of
+        `episodes`, and `warnings`.
+
+    Example:
+        ```python
+        data = tfrl.Dataset.record(None, "CartPole-v1", steps=5_000, seed=0)
+        policy = tfrl.CQL(data=data).learn(1_000).policy
+        print(tfrl.ope.fitted_q(policy, data, gamma=0.9))
+        ```
     """
     settings = FitSettings(gamma, horizon, explore, steps, confidence, seed)
     found = fit(checked_target(policy), as_dataset(as_episodes(data, [policy])), settings).estimate(confidence)

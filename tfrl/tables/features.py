@@ -150,8 +150,8 @@ def _numbers(spec: ColumnSpec, column: Column) -> np.ndarray:
     some = numbers[:: max(len(numbers) // 1000, 1)]
     if np.count_nonzero(abs(some - spec.mean) > _FAR * spec.scale) > len(some) / 4:
         warnings.warn(
-            f"The column {spec.name!r} is far from what it was in the first log, about {spec.mean:g} +- "
-            f"{spec.scale:g}, so it outweighs the others. Check its unit, or learn anew from a later log.",
+            f"The column {spec.name!r} is far from what it was in the first log (mean {spec.mean:g}, standard "
+            f"deviation {spec.scale:g}), so it outweighs the others. Check its unit, or learn anew from a later log.",
             stacklevel=2,
         )
     return numbers
