@@ -16,7 +16,7 @@ _WHAT_A_MODEL_SEES = ("use_lstm", "max_seq_len", "embeddings", "max_lengths", "c
 
 
 class BCConfig(tfrl.OfflineConfig, soft_defaults=True):
-    """The fields of BC."""
+    """The settings of `BC`."""
 
     unused = dict.fromkeys(("gamma", "n_step", "normalize_rewards", "clip_rewards"), "Cloning reads no rewards.")
 
@@ -55,7 +55,16 @@ BCPolicy = tfrl.build_tf_policy(
 
 
 class BC(tfrl.OfflineAlgorithm):
-    """Imitates the data, for any action space."""
+    """Behaviour cloning (Pomerleau 1988), which imitates the logged actions and reads no rewards.
+
+    It takes any action space, action masks and an LSTM. Its arguments are those of `OfflineAlgorithm`.
+
+    Example:
+        ```python
+        data = tfrl.Dataset.record(None, "CartPole-v1", steps=10_000, seed=0)
+        tfrl.BC(data=data).learn(1_000).export("saved_model")
+        ```
+    """
 
     config_class = BCConfig
     policy_class = BCPolicy
@@ -64,7 +73,22 @@ class BC(tfrl.OfflineAlgorithm):
 
     @classmethod
     def into(cls, student: tfrl.Algorithm, data: object, **fields: Any) -> Self:
-        """A BC that trains another algorithm's own network, so that the other starts from the clone."""
+        """Makes a BC that trains another algorithm's own network, so that the other starts from the clone.
+
+        It teaches the actor and no critic, and an untrained critic can then undo the cloning.
+
+        Args:
+            student: An algorithm with a network, such as PPO or SAC.
+            data: What to clone, as for `data=`.
+            **fields: Further settings of BC. The environment, the normalisation and what the model sees are the
+                student's, and cannot be set here.
+
+        Example:
+            ```python
+            ppo = tfrl.PPO("CartPole-v1")
+            tfrl.BC.into(ppo, tfrl.Dataset.record(None, "CartPole-v1", steps=1_000)).learn(200)
+            ```
+        """
         if not isinstance(student, tfrl.Algorithm) or "normalize_observations" not in student.config:
             raise tfrl.ConfigError(f"BC.into takes an algorithm with a network, such as PPO or SAC, not {student!r}.")
         own = student.config

@@ -15,7 +15,7 @@ from tfrl.models import QNetwork
 
 
 class CQLConfig(tfrl.OfflineConfig, soft_defaults=True):
-    """The fields of CQL."""
+    """The settings of `CQL`."""
 
     lr: tfrl.Schedule = 5e-4
     n_step: int = 3
@@ -88,7 +88,21 @@ CQLPolicy = tfrl.build_tf_policy(
 
 
 class CQL(tfrl.OfflineAlgorithm):
-    """Q-learning that distrusts what the data has not tried, for `Discrete` actions."""
+    """Conservative Q-learning (Kumar et al. 2020, arXiv:2006.04779), for `Discrete` actions, with or without masks.
+
+    It learns each action's value, and distrusts those that the data seldom took. `policy.scores` gives the values in
+    the data's own rewards. Its arguments are those of `OfflineAlgorithm`.
+
+    So that one set of defaults suits any scale of rewards, and short runs, targets sum three rewards and follow
+    quickly, rewards are scaled, and the loss measures values in units of `temperature`. For the paper's targets and
+    loss, set `n_step=1, tau=0.005, temperature=1`.
+
+    Example:
+        ```python
+        data = tfrl.Dataset.record(None, "CartPole-v1", steps=10_000, seed=0)
+        tfrl.CQL(data=data).learn(5_000).export("saved_model")
+        ```
+    """
 
     config_class = CQLConfig
     policy_class = CQLPolicy

@@ -14,7 +14,7 @@ from tfrl.models import ActorQCritics, need_bounded_box, training_pass
 
 
 class IQLConfig(tfrl.OfflineConfig, soft_defaults=True):
-    """The fields of IQL."""
+    """The settings of `IQL`."""
 
     lr: tfrl.Schedule = 1e-3
     exploration_config: dict[str, Any] = {"type": "GaussianNoise"}
@@ -107,7 +107,26 @@ IQLPolicy = tfrl.build_tf_policy(
 
 
 class IQL(tfrl.OfflineAlgorithm):
-    """Improves on the data without leaving it, for bounded `Box` actions."""
+    """Implicit Q-learning (Kostrikov, Nair and Levine 2021, arXiv:2110.06169), for bounded `Box` actions.
+
+    It imitates the logged actions, and the better ones the more, so the variety in a log bounds its gain. Its actor is
+    deterministic. Its arguments are those of `OfflineAlgorithm`.
+
+    The defaults depart from the paper's, so that one set suits any scale of rewards, and short runs:
+
+    - Targets follow quickly. For the paper's, set `tau=0.005`.
+    - Rewards are centred and scaled, unless `normalize_rewards=False`.
+    - The critics' weights decay in step with the noise in their targets, so that they do not rank actions by luck,
+      unless `critic_shrinkage=0`.
+    - Actions are weighed by standardised advantages over the actor's own action. For the paper's weights, set
+      `standardize_advantages=False, advantage_baseline="value"`.
+
+    Example:
+        ```python
+        data = tfrl.Dataset.record(None, "Pendulum-v1", steps=10_000, seed=0)
+        tfrl.IQL(data=data).learn(5_000).export("saved_model")
+        ```
+    """
 
     config_class = IQLConfig
     policy_class = IQLPolicy

@@ -13,7 +13,7 @@ from tfrl.models import ActorQCritics, need_bounded_box, training_pass
 
 
 class TD3BCConfig(tfrl.OfflineConfig, soft_defaults=True):
-    """The fields of TD3+BC."""
+    """The settings of `TD3BC`."""
 
     lr: tfrl.Schedule = 1e-3
     n_step: int = 3
@@ -102,7 +102,25 @@ TD3BCPolicy = tfrl.build_tf_policy(
 
 
 class TD3BC(tfrl.OfflineAlgorithm):
-    """An actor that climbs a critic while it stays near the data, for bounded `Box` actions."""
+    """TD3 with a cloning term (Fujimoto and Gu 2021, arXiv:2106.06860), for bounded `Box` actions.
+
+    Its actor seeks what a critic values most while it stays near the data, which suits logs that cover many actions.
+    `critic_layer_norm` and `critic_bc_coeff` are ReBRAC's additions (Tarasov et al. 2023, arXiv:2305.09836). Its
+    arguments are those of `OfflineAlgorithm`.
+
+    The defaults depart from the paper's, so that one set suits any scale of rewards, and short runs:
+
+    - Rewards are scaled. Targets sum three of them and follow quickly. For the paper's, set `n_step=1, tau=0.005`.
+    - The weight on Q adapts, so that the critic causes at most the share `reach` of the actor's distance from the
+      logged actions. The better cloning explains those, the smaller the share, and `reach=0` is plain cloning. For
+      the paper's weight, set `alpha=2.5`.
+
+    Example:
+        ```python
+        data = tfrl.Dataset.record(None, "Pendulum-v1", steps=10_000, seed=0)
+        tfrl.TD3BC(data=data).learn(5_000).export("saved_model")
+        ```
+    """
 
     config_class = TD3BCConfig
     policy_class = TD3BCPolicy

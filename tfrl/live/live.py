@@ -37,28 +37,59 @@ _SECONDS = Option(None, kind=float | None, low=0)
 
 
 class Decision(NamedTuple):
-    """What `Live.act` gives."""
+    """What `Live.act` gives.
 
-    id: str  # For `Live.reward`.
-    action: Nest  # In the environment's terms. For a slate, a list of arms.
-    action_prob: float | list[float] | None  # With which it was drawn. None for a continuous action.
+    Attributes:
+        id: The decision's id, for `Live.reward`.
+        action: The action, in the environment's terms. For a slate, a list of arms.
+        action_prob: The probability with which it was drawn, or a list for a slate. None for a continuous action.
+    """
+
+    id: str
+    action: Nest
+    action_prob: float | list[float] | None
 
 
 class Live:
-    """Learns from a system that calls it, whose rewards come late and in any order. Any thread may call any method.
+    """Learns from a system that calls it, whose rewards come late and in any order.
 
     A decision is in the folder's journal before `act` returns, and a reward before `reward` does. Opening the folder
     again, with a learner that is made the same way, resumes. After any kill, each decision is learned exactly once.
+    On opening, a setting that you give takes effect as it does in `tfrl.load`, but the type of exploration cannot
+    change. One that you leave out must have the saved value by default.
+
+    Any thread may call any method. A folder is for one `Live` in one process, and a second is refused.
 
     Args:
-        learner: An off-policy or offline algorithm, or a bandit.
+        learner: An off-policy or offline algorithm, or a bandit. On-policy algorithms, Ape-X, several agents, and an
+            offline policy with a `postprocess_fn` are refused. An offline algorithm makes one update for each live
+            step, on rows drawn evenly from its data and the latest million live ones. An off-policy algorithm that
+            has had `data=` leaves out its default random actions, and learns from the first step on.
         folder: A local folder, for the journal and a checkpoint.
-        wait: None: a decision is due once it has its reward. Otherwise all are due only so many seconds after they
-            were made, which suits rewards that may never come, such as clicks. A folder keeps the last one given.
-        default_reward: What a decision has earned if `wait` passes and no reward has come. Its costs are then 0.
-        clock: Gives the time in seconds.
-        episode_timeout: Seconds without a decision after which an episode is cut off. By default 35 days.
+        wait: With None, a decision is due once it has its reward. With a number, each is due only so many seconds
+            after it was made, which suits rewards that may never come, such as clicks. A folder keeps its `wait` and
+            `default_reward` until it is opened with another `wait`, which then applies to pending decisions too.
+        default_reward: What a decision has earned if `wait` passes and no reward has come by the next `learn`. Its
+            costs are then 0.
+        clock: A function that gives the time in seconds.
+        episode_timeout: The seconds without a decision after which an episode is cut off, by default 35 days. Its last
+            decision has no next observation and is not learned, `end` is refused, and the next `act` under its name
+            starts a new episode.
         callbacks: They run in each `learn`, after those of the learner's config.
+
+    Raises:
+        ConfigError: If the learner cannot learn live, or the folder is remote.
+        CheckpointError: If the folder's journal and checkpoint do not go together. Any call raises one that is also an
+            `OSError` if the disk is full, and has then had no effect.
+
+    Example:
+        ```python
+        log = {"country": ["de", "fr"] * 10, "item": ["hat"] * 10 + ["bag"] * 10, "click": [1, 0, 0, 0] * 5}
+        with tfrl.Live(tfrl.BanditTFPolicy.from_logs(log, ["country"], "item", "click"), "shop/") as live:
+            decision = live.act({"country": "de"})
+            live.reward(decision.id, 1.0)
+            live.learn()
+        ```
     """
 
     def __init__(
@@ -92,13 +123,18 @@ class Live:
     def act(
         self, obs: Nest, *, episode: Id | None = None, explore: bool = True, slate_size: int | None = None
     ) -> Decision:
-        """Chooses an action, and writes it to the journal.
+        """Chooses an action, and writes the decision to the journal.
 
         Args:
             obs: One observation. For a policy that learned from a table, one row as a dict.
-            episode: Text or a whole number that names the episode, such as a store. A bandit has none.
-            explore: Whether to explore. A log of greedy decisions says nothing about other actions.
+            episode: Text or a whole number that names the episode, such as a store. A bandit needs none. The journal
+                carries each episode's recurrent state.
+            explore: Whether to explore. If False the choice is greedy, and its log says nothing about other actions.
             slate_size: For a bandit, chooses a slate of so many arms.
+
+        Returns:
+            A decision with an `id` for `reward`, the `action`, and the `action_prob` with which that was drawn, which
+            is None for a continuous action. For a slate, the last two are lists.
         """
         server = self._ready_server()
         name, request = self._episode_name(episode), server.request(obs)
@@ -119,19 +155,26 @@ class Live:
     ) -> Id | list[Id]:
         """Writes a decision that was made elsewhere to the journal, or a table of them: all, or after an error none.
 
-        For a table, each other argument names a column or has a value for each row. By default it is the column of
-        its own name, or the one that an export or `from_logs` has for it.
+        For a table, each other argument names a column or has a value for each row, as in
+        `record(table, action="shown", id="request")`. By default columns are found under the names of `log`, of an
+        export, such as `obs_country` and `actions`, or of `from_logs`. No other column is read, so rewards go to
+        `reward`. With episodes, tables must come in order.
 
         Args:
             obs: One observation, a batch of them, or a table.
-            action: What was chosen.
-            episode: As for `act`.
-            action_prob: The probability with which it was chosen, if that is known.
-            id: Your own id for it, text or a whole number. A decision that comes again under its id counts once.
+            action: What was chosen. A slate is a list in one row. An item that a bandit from `from_logs` does not know
+                becomes a new arm. With a catalogue, call `add_items` first.
+            episode: The name of the episode, as for `act`.
+            action_prob: The probability with which the action was chosen, if that is known.
+            id: Your own id for the decision: text or a whole number, where `7` is not `"7"`. Until it is pruned, a
+                decision that comes again under its id counts once.
             time: For a table, what puts each episode's rows in order. Without it they must be in order.
 
         Returns:
             The id, or a list with each row's.
+
+        Raises:
+            DataError: If a row is bad, or its id is that of another decision.
         """
         server = self._ready_server()
         if hasattr(obs, "columns") and not len(obs):
@@ -176,13 +219,19 @@ class Live:
         return choice
 
     def reward(self, id: Nest, reward: Nest, costs: Nest = None) -> None:
-        """Writes a decision's reward to the journal. It replaces an earlier one, until the decision is learned.
+        """Writes a decision's reward to the journal.
+
+        A repeated reward replaces the earlier one until the decision is learned. After that it is only counted, and
+        shown in the log as `late_reward`.
 
         Args:
             id: The decision's id, or a list or a column of them. Of those, all are written or none.
             reward: What it earned, or what each did. A slate's is a list, with a number for each slot.
             costs: With `constraints`, a dict with a number for each of them. For several ids, it has a column for each;
                 or it is a table. Other keys are left out, so an environment's `info` will do.
+
+        Raises:
+            DataError: If an id is unknown.
         """
         self._check_open()
         is_one = isinstance(id, Decision) or not is_several(id)
@@ -256,12 +305,22 @@ class Live:
     # Learning.
 
     def learn(self, *, callbacks: Callback | Iterable[Callback] = ()) -> Results:
-        """Learns from the decisions that are due, and gives the metrics. Decisions go on being made meanwhile.
+        """Learns from the decisions that are due. Other threads can go on making decisions meanwhile.
 
-        If a training step raises, it is undone, and the next call learns its decisions anew.
+        So that they need not wait, it shortens Python's switch interval while it runs. A learned decision counts as a
+        step, for schedules, `learning_starts` and callbacks. After an error or Ctrl-C in a training step, an algorithm
+        goes back to the checkpoint and a bandit to before that step, and the next call learns those decisions anew.
+
+        n-step returns, sequences and hindsight get the same rows as from an environment, in whatever order rewards
+        come, and across restarts. A row that needs a missing reward waits for it, for `episode_timeout` or until 50,000
+        steps wait, and then stops before the gap.
 
         Args:
             callbacks: Those that run during this call, after the others.
+
+        Returns:
+            The learner's metrics, with `num_learned_lifetime`. Under `live` they have `reward_mean`, `num_pending`,
+            `num_decisions_lifetime`, `num_late_rewards_lifetime` and `num_cut_off_lifetime`.
         """
         self._check_open()
         return self._learning.learn(self._now, _listed(callbacks))
@@ -269,10 +328,14 @@ class Live:
     # The log.
 
     def log(self, since: float | None = None) -> "pandas.DataFrame":
-        """Gives a table of the decisions in the journal, in their order. A `reward` is NaN until it has come.
+        """Gives the decisions in the journal as a table, in order. It needs pandas, from the extra `data`.
 
         Args:
-            since: Leaves out those that were made before this time of the `clock`.
+            since: Leaves out the decisions that were made before this time of the `clock`.
+
+        Returns:
+            A row for each decision, or for each filled slot of a slate. A `reward` is NaN until it has come. The
+            manual's page "Data formats" lists the columns.
         """
         self._check_open()
         first = -math.inf if since is None else Option(None, kind=float).check(since, "since")
@@ -280,11 +343,14 @@ class Live:
         return import_extra("pandas", "data", "Live.log").DataFrame(columns)
 
     def prune(self, older_than: float, *, unrewarded: bool = False) -> int:
-        """Deletes old decisions that have been learned, and gives how many. New ones then take their room in the file.
+        """Deletes old decisions that have been learned. The file does not shrink, but new decisions take their room.
 
         Args:
             older_than: Their least age, in seconds.
             unrewarded: Whether old ones that still wait for a reward go too. They are then never learned.
+
+        Returns:
+            The number of decisions that were deleted.
         """
         age = Option(None, kind=float, low=0).check(older_than, "older_than")
         self._check_open()

@@ -34,7 +34,11 @@ _OF_SAMPLING = (
 
 
 class OfflineConfig(Config, soft_defaults=True):
-    """The fields of learning from data. One that does not bootstrap lists `n_step` as `unused`."""
+    """The settings that all offline algorithms share, and the base class of those of your own.
+
+    Schedules and intervals count updates. The config of an algorithm that does not bootstrap lists `n_step` as
+    `unused`.
+    """
 
     unused = dict.fromkeys(_OF_SAMPLING, "It learns from data, and samples nothing.")
     always_scales_rewards = True
@@ -198,7 +202,23 @@ class OfflineTrainer(Trainer):
 
 
 class OfflineAlgorithm(Algorithm):
-    """Learns from `self.data`. An environment is optional: it gives the spaces, and serves `evaluate`."""
+    """The base of the algorithms that learn from logged data: `BC`, `IQL`, `TD3BC` and `CQL`.
+
+    It takes the arguments of `Algorithm`, with `data=`. An environment is optional: it gives the spaces, and serves
+    `evaluate`. A step of `learn` is one update, and up to 50 run in one compiled call. Observations and rewards are
+    normalised from the data, while exports take raw observations, and `q_mean` is in the data's own rewards.
+    `on_train_result` is the only callback that is called, since nothing is sampled. One with `on_sample` or
+    `on_episode_end` is refused.
+
+    A checkpoint names the data's path, or holds the dict that describes its table, but holds no rows. So a `Dataset`
+    is given again, as in `tfrl.load(path, data=data)`, and the run then goes on exactly. With other data it warns, and
+    keeps its normalisers.
+
+    For an algorithm of your own, subclass this and set `policy_class`, and `config_class` to an `OfflineConfig`. Its
+    batches are those of replay, with `new_actions`, the next logged action in the network's terms, wherever
+    `has_new_action`. `postprocess_fn` sees whole episodes, once. Rewards are scaled, and for a loss that is marked with
+    `tfrl.normalized` also centred.
+    """
 
     config_class: ClassVar[type[Config]] = OfflineConfig
     trainer_class: ClassVar[type[Trainer]] = OfflineTrainer
