@@ -9,7 +9,7 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from tfrl.config import rllib
+from tfrl.config import listing, rllib
 from tfrl.config.options import FrozenDict, Option, copy_plain, freeze, inferred, refuse_change
 from tfrl.config.rllib import RLlibCalls
 from tfrl.errors import ConfigError, suggest
@@ -63,7 +63,9 @@ class Settings(RLlibCalls):
                 setattr(cls, name, dataclasses.field(default_factory=factory, metadata={"help": each.help}))
 
         as_fields()
+        docstring = cls.__doc__  # Where there is none, `dataclass` makes one up.
         dataclasses.dataclass(cls, init=False, repr=False, eq=False, kw_only=True)
+        listing.list_settings_in_doc(cls, docstring, _listed)
         # A `@dataclass` on the subclass then finds the same fields, and leaves these methods alone.
         as_fields()
         for method in ("__init__", "__repr__", "__eq__"):
@@ -183,6 +185,12 @@ class Settings(RLlibCalls):
         return name in self.options
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Gives a setting's value.
+
+        Args:
+            name: The setting.
+            default: What to give if this config has no such setting.
+        """
         return getattr(self, name) if name in self else default
 
     def to_dict(self) -> dict[str, Any]:
@@ -214,6 +222,10 @@ class Settings(RLlibCalls):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.to_dict().items())})"
+
+
+def _listed(cls: type[Settings]) -> Iterator[listing.Setting]:
+    return listing.settings_of(listing.own_first(cls.options, cls))
 
 
 def _declared_options(cls: type, inherited: Mapping[str, Option]) -> dict[str, Option]:

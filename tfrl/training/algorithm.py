@@ -7,13 +7,13 @@ import secrets
 import time
 import types
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 from gymnasium import Space
 
 from tfrl import registry
-from tfrl.config import Config, Option, merge, sizes
+from tfrl.config import Config, Option, listing, merge, sizes
 from tfrl.config.resolution import with_seed
 from tfrl.datasets.validation import Spaces
 from tfrl.envs.ids import is_atari
@@ -35,6 +35,7 @@ from tfrl.training import interrupts
 from tfrl.training.callbacks import Callback, Callbacks, described
 from tfrl.training.evaluation import Evaluation
 from tfrl.training.history import History
+from tfrl.training.hparams import hparams_event
 from tfrl.training.multi_agent import make_trainers
 from tfrl.training.presets import preset_config
 from tfrl.training.reporting import LogFolder, ProgressReport, status_of
@@ -85,6 +86,7 @@ class Algorithm:
             - An `Env` or `VectorEnv` object is used as it is. It stays yours to close, and `evaluate` restarts its
               episodes.
             - A `tfrl.envs.TensorEnv`, or its id, runs in one compiled loop with the policy.
+            - A `dm_env.Environment` or a TF-Agents `PyEnvironment` works wherever an `Env` does.
             - A PettingZoo environment, or an id such as "classic/tictactoe-v3", gives a run with several agents.
         config: A config, or a dict of its settings.
         observation_space: With `action_space`, takes the place of an environment, for a run that `tfrl.Live` feeds.
@@ -117,6 +119,10 @@ class Algorithm:
     trainer_class: ClassVar[type[Trainer]] = Trainer
     # A subclass narrows this and `policy` by annotating them again, and an editor then completes its own fields.
     config: Config
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        super().__init_subclass__(**kwargs)
+        listing.list_settings_in_doc(cls, cls.__doc__, _listed_settings)
 
     def __init__(
         self,
@@ -151,7 +157,8 @@ class Algorithm:
             self._use_callbacks([])
             self._log_folder = None
             if self.config.log_dir is not None and self._writes:
-                logs = LogFolder(self.config.log_dir, self.run_id, self.config.checkpoint_every is not None)
+                hparams = hparams_event(type(self).__name__, self.config)
+                logs = LogFolder(self.config.log_dir, self.run_id, self.config.checkpoint_every is not None, hparams)
                 self._log_folder = resources.enter_context(contextlib.closing(logs))
             if self.config.checkpoint_every is not None:
                 checkpoint.check_replaceable(locate(self.config.log_dir or "") / "checkpoint")
@@ -565,6 +572,11 @@ class Algorithm:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _listed_settings(cls: type[Algorithm]) -> Iterator[listing.Setting]:
+    config = merge(cls.get_default_config(), policy_class=cls.policy_class)
+    return listing.settings_of(listing.own_first(config.options, type(config)), config.to_dict())
 
 
 def _given_spaces(observation_space: object, action_space: object, config: Config) -> Spaces | None:
