@@ -18,11 +18,16 @@ COMPILE = .venv-lock/bin/uv pip compile setup.cfg --python .venv-lock --quiet --
 # $(call install,INSTALLER,LOCK,PROJECT). An isolated build would take the newest setuptools, whatever the lock says.
 install = $(if $2,$1 --constraint $2 setuptools && $1 --constraint $2 --no-build-isolation,$1) --editable '$3'
 
-.PHONY: demo test test-quick test-slow test-all test-gpu test-oldest lint lock
+.PHONY: demo docs test test-quick test-slow test-all test-gpu test-oldest lint lock
 
 demo: $(VENV)/installed-base
 	$(BIN)/tfrl train ppo CartPole-v1 --seed 0 --out $(DEMO) --overwrite
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python examples/serve.py $(DEMO)/saved_model
+
+# Into site/. A broken link, a page that the navigation lacks, or a faulty docstring fails it.
+# The reference's signatures are laid out by the ruff on the PATH.
+docs: $(VENV)/installed-dev
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build $(ARGS)
 
 test: $(VENV)/installed-test
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)

@@ -51,13 +51,6 @@ def test_a_stub_shows_type_checkers_the_names_that_load(package):
     assert sorted(shown) == sorted(importlib.import_module(f"tfrl.{package}").__all__)
 
 
-@pytest.mark.parametrize("module", PUBLIC)
-def test_every_public_name_is_in_the_manual(module):
-    manual = "".join(page.read_text() for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")))
-    words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]*`", manual, re.DOTALL))))
-    assert sorted(set(importlib.import_module(module).__all__) - words) == []
-
-
 PROGRAM = """
 import gymnasium
 import tfrl
