@@ -36,8 +36,8 @@ def _section(parser: Parser) -> Iterator[str]:
     yield from ("| Argument | Meaning |", "|---|---|")
     for action in sorted(parser.arguments, key=lambda action: bool(action.option_strings)):
         if action.dest != "help":
-            choices = f"One of {', '.join(action.choices)}. " if action.choices else ""
-            yield f"| {_spelling(action)} | {choices}{_markdown((action.help or '') % {})} |"
+            choices = f" One of {', '.join(action.choices)}." if action.choices else ""
+            yield f"| {_spelling(action)} | {_markdown((action.help or '') % {})}{choices} |"
     yield ""
 
 

@@ -12,7 +12,7 @@ from cli_support import MATCH, SMALL
 
 import tfrl
 from tfrl import migrations
-from tfrl.cli import run_results
+from tfrl.cli import run_groups, run_results
 from tfrl.runners.episodes import Episode
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import locate
@@ -180,3 +180,11 @@ def test_runs_from_python_and_from_other_tasks_are_played_on_one(compare, cli):
     printed = compare(f"runs --env {MATCH} --env-config {{}} --episodes 1")
     assert "B - A" in printed and "runs/python-1 is unfinished, with 0 steps fewer" in printed
     assert "It is counted" in compare(f"runs/python-0 runs/python-1 --env {MATCH} --episodes 1 --include-unfinished")
+
+
+def test_the_checkpoints_of_earlier_releases_are_read():
+    folder = Path(__file__).parents[1] / "checkpoints" / "format-1"
+    runs = run_results.find_runs(folder)[0]
+    assert len(runs) == sum("tfrl checkpoint" in file.read_text() for file in folder.rglob("manifest.json"))
+    assert {"PPO", "DQN"} <= {run.algorithm for run in runs if run.steps and "gamma" in run.settings}
+    assert all(group.label for group in run_groups.grouped([runs], include_unfinished=False))

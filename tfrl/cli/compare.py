@@ -38,7 +38,11 @@ one whose evaluation was not what the flags ask for. With several agents, only t
         metavar="N",
         help=f"Episodes for each run. (default: those that it holds, or else {_EPISODES})",
     )
-    flag("--env", metavar="ENV", help=f"Play every run on this. {console.OTHER_ENV_HELP} (default: each run's own)")
+    flag(
+        "--env",
+        metavar="ENV",
+        help=f"The environment on which to play every run. {console.OTHER_ENV_HELP} (default: each run's own)",
+    )
     flag(
         "--env-config", metavar="DICT", help="Play every run with these settings of the environment, as in '{size: 5}'."
     )

@@ -148,8 +148,9 @@ class TimeStepEnv(gymnasium.Env):
         if seed is not None and not _seed(self.env, seed % 2**32) and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{self._name} has no seed method, so the run's seed does not reach it: runs may not repeat, and "
-                "copies that it seeds alike play the same episodes. Give it a method seed(self, seed).",
+                f"{self._name}, or the environment in it, has no seed method, so the run's seed does not reach it. "
+                "Runs may not repeat, and copies that seed themselves alike play the same episodes. Give it a method "
+                "seed(self, seed).",
                 stacklevel=1,
             )
         first = self.env.reset()

@@ -68,12 +68,21 @@ class ActionMaskFromInfo(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArg
         self.observation_space = self._mask.space
 
     def reset(self, *, seed: int | None = None, options: Columns | None = None) -> tuple[Nest, Columns]:
-        """Resets the environment with this `seed` and these `options`, and adds the mask to its observation."""
+        """Starts an episode, and adds the mask to its first observation.
+
+        Args:
+            seed: Seeds the environment first.
+            options: Passed on to the environment.
+        """
         obs, info = self.env.reset(seed=seed, options=options)
         return self._mask.joined(obs, info, False), info
 
     def step(self, action: Nest) -> tuple[Nest, SupportsFloat, bool, bool, Columns]:
-        """Steps the environment with `action`, and adds the mask to its observation."""
+        """Takes a step, and adds the mask to its observation.
+
+        Args:
+            action: Passed on to the environment.
+        """
         obs, reward, terminated, truncated, info = self.env.step(action)
         return self._mask.joined(obs, info, terminated or truncated), reward, terminated, truncated, info
 
@@ -128,12 +137,21 @@ class MultiDiscreteToDiscreteActionWrapper(gymnasium.ActionWrapper, gymnasium.ut
         return (parts + self._original_space.start).astype(self._original_space.dtype)
 
     def reset(self, *, seed: int | None = None, options: Columns | None = None) -> tuple[Nest, Columns]:
-        """Resets the environment with this `seed` and these `options`. Any mask becomes one of combinations."""
+        """Starts an episode. Any mask in its first observation becomes one of combinations.
+
+        Args:
+            seed: Seeds the environment first.
+            options: Passed on to the environment.
+        """
         obs, info = super().reset(seed=seed, options=options)
         return self._with_joint_mask(obs), info
 
     def step(self, action: Nest) -> tuple[Nest, SupportsFloat, bool, bool, Columns]:
-        """Steps the environment with the combination `action`. Any mask becomes one of combinations."""
+        """Takes a step. Any mask in its observation becomes one of combinations.
+
+        Args:
+            action: The number of a combination.
+        """
         obs, reward, terminated, truncated, info = super().step(action)
         return self._with_joint_mask(obs), reward, terminated, truncated, info
 
