@@ -52,6 +52,10 @@ BCPolicy = tfrl.build_tf_policy(
     ),
     loss_fn=bc_loss,
 )
+BCPolicy.__doc__ = """The policy of `BC`: an actor alone, which learns to take the logged actions.
+
+Its arguments and methods are those of `Policy`, and its settings are a `BCConfig`.
+"""
 
 
 class BC(tfrl.OfflineAlgorithm):

@@ -85,6 +85,10 @@ CQLPolicy = tfrl.build_tf_policy(
     loss_fn=cql_loss,
     mixins=[tfrl.TargetNetwork, tfrl.Scores],
 )
+CQLPolicy.__doc__ = """The policy of `CQL`: a Q-network, and a copy that lags behind it as `target_model`.
+
+Its arguments and methods are those of `Policy`, and its settings are a `CQLConfig`.
+"""
 
 
 class CQL(tfrl.OfflineAlgorithm):

@@ -104,6 +104,10 @@ IQLPolicy = tfrl.build_tf_policy(
     },
     mixins=[tfrl.TargetNetwork],
 )
+IQLPolicy.__doc__ = """The policy of `IQL`: an actor, its critics, and a network of state values.
+
+Its arguments and methods are those of `Policy`, and its settings are an `IQLConfig`.
+"""
 
 
 class IQL(tfrl.OfflineAlgorithm):

@@ -99,6 +99,10 @@ TD3BCPolicy = tfrl.build_tf_policy(
     },
     mixins=[tfrl.TargetNetwork],
 )
+TD3BCPolicy.__doc__ = """The policy of `TD3BC`: a deterministic actor and its critics.
+
+Its arguments and methods are those of `Policy`, and its settings are a `TD3BCConfig`.
+"""
 
 
 class TD3BC(tfrl.OfflineAlgorithm):
