@@ -35,7 +35,7 @@ def test_a_gain_is_clear_though_the_values_intervals_overlap():
     assert found["more"].low > 0 > found["less"].high and found["far"].low < 0
     assert found.estimates["more"].low < found.estimates["rule"].high
     assert found.estimates["rule"].value == fitted_q(policies["rule"], data, **settings).value
-    verdicts = [line.split("  ")[-1] for line in str(found).splitlines()[1:5]]
+    verdicts = [line.split("  ")[-1].strip() for line in str(found).splitlines()[1:5]]
     assert verdicts == ["better", "worse", "the data cannot tell", "the baseline"]
     assert [each[:26] for each in found.warnings] == ["far: The policy leaves the"]
 

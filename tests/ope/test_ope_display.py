@@ -40,9 +40,10 @@ def test_an_estimate_names_its_interval():
 
 def test_the_four_estimates_are_a_table():
     each = Estimate(0.15, 0.1, 0.25)
-    assert repr(Estimates(each, each, each, each, 1500.2, ["Fitted."], 4000, 0.95, True)).splitlines() == [
+    noisy = Estimate(0.15, 0.0, 2.5)
+    assert repr(Estimates(noisy, each, each, each, 1500.2, ["Fitted."], 4000, 0.95, True)).splitlines() == [
         "estimator  value    low   high",
-        "IPS        0.150  0.100  0.250  inverse propensity scoring",
+        "IPS        0.150  0.000  2.500  inverse propensity scoring",
         "SNIPS      0.150  0.100  0.250  the same, self-normalised",
         "DM         0.150  0.100  0.250  the direct method",
         "DR         0.150  0.100  0.250  doubly robust: start with this one",

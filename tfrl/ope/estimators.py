@@ -82,7 +82,9 @@ class Estimates:
     def __repr__(self) -> str:
         rows = [["estimator", "value", "low", "high", ""]]
         for name, meaning in _ESTIMATORS.items():
-            rows.append([name.upper(), *display.rounded(*dataclasses.astuple(getattr(self, name))), meaning])
+            numbers = dataclasses.astuple(getattr(self, name))  # All get the decimals that `dr` supports.
+            cells = [display.rounded(each, self.dr.low, self.dr.high)[0] for each in numbers]
+            rows.append([name.upper(), *cells, meaning])
         notes = [
             f"value is a decision's mean reward, and low to high its {100 * self.confidence:g}% confidence interval.",
             f"The effective sample size is {self.effective_sample_size:,.0f} of {self.count:,} decisions."
