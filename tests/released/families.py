@@ -1,4 +1,4 @@
-"""Checkpoints of what release 0.2.0 added, and what each one does next.
+"""Checkpoints of what the releases from 0.2.0 on added, and what each one does next.
 
 To add a family, run this file with its name and PYTHONPATH=tests/support, under the release that brings it.
 It overwrites nothing.
@@ -12,9 +12,10 @@ import keras
 import numpy as np
 import tree
 from features import ALGORITHMS, LOGS, data_for, env_for, make
-from probes import samples
+from probes import TINY, samples
 
 import tfrl
+from tfrl.callbacks import EarlyStopping
 
 FOLDER = Path(__file__).parents[1] / "checkpoints" / "format-1"
 RECORDS = Path(__file__).with_name("next-updates")
@@ -35,12 +36,23 @@ RUNS = {
     "cql": ("CQL", set(), {}),
     "iql": ("IQL", {"reward scaling"}, {}),
     "td3bc": ("TD3BC", set(), {}),
+    # From release 0.3.0, whose default normalisers centre the rewards.
+    "flashsac": ("FlashSAC", {"n steps"}, {}),
+    "ppo-constraints": ("PPO", {"constraints"}, {"config": tfrl.PPOConfig().callbacks(EarlyStopping(patience=99))}),
+    "sac-constraints": ("SAC", {"constraints", "data", "n steps"}, {}),
+    "dqn-tensor": ("DQN", set(), {}),
+    "iql-centred": ("IQL", set(), {}),
 }
+ENVS = {"dqn-tensor": "tfrl/CartPole-v1"}  # In place of the one that `make` takes.
+TABLES = ["cql-table"]
 BANDITS = {
     "bandit-table": lambda: {"config": {"half_life": 100, "reward_range": (0, 1)}},
     "bandit-catalogue": lambda: {"catalogue": {"item": list("xyz"), "price": [1.0, 2.0, 4.0]}},
     "bandit-kernel": lambda: {"config": {"model": {"features": "kernel"}}},
     "bandit-keras": lambda: {"config": {"model": {"features": network(), "refit_every": 30}}},
+    # From release 0.3.0, which chooses the penalties by the evidence.
+    "bandit-evidence": dict,
+    "bandit-offsets": lambda: {"catalogue": {"item": list("xyz"), "price": [1.0, 2.0, 4.0]}},
 }
 
 
@@ -54,6 +66,11 @@ def log(seed, items="xyz"):
     return context | {"item": rng.choice(list(items), 40), "click": rng.integers(2, size=40)}
 
 
+def table_data(seed):
+    rows = log(seed) | {"shop": np.arange(40) // 10, "kg": np.arange(40.0)}
+    return tfrl.Dataset.from_table(rows, ["country", "age"], "item", "click", episode="shop", costs={"weight": "kg"})
+
+
 def is_offline(title):
     return ALGORITHMS[title][2] is LOGS
 
@@ -64,12 +81,18 @@ def save(name):
         settings["config"] = {"seed": 0} | settings.get("config", {})
         saved = tfrl.BanditTFPolicy.from_logs(log(0), ["country", "age"], "item", "click", **settings)
         saved.remove_arm("z")
+        if name == "bandit-evidence":  # Then it has spare rows, and an arm on trial.
+            saved.add_arm("w")
+    elif name in TABLES:
+        table_data(0).save(FOLDER / f"{name}-data")
+        saved = tfrl.CQL(data=tfrl.Dataset.load(FOLDER / f"{name}-data"), model=TINY, seed=0, compile="graph", **LOGS)
+        saved.train()
     else:
         title, features, settings = RUNS[name]
         if is_offline(title):
             data_for(title, features).save(FOLDER / f"{name}-data")
             settings = settings | {"data": tfrl.Dataset.load(FOLDER / f"{name}-data")}
-        saved = make(title, features, **settings)
+        saved = make(title, features, ENVS.get(name), **settings)
         saved.train()
     saved.save(FOLDER / name)
 
@@ -88,11 +111,19 @@ def next_of_bandit(name):
 def next_of_run(name):
     title, features, _ = RUNS[name]
     more = {"data": FOLDER / f"{name}-data"} if is_offline(title) else {}
-    with tfrl.load(FOLDER / name, env_for(title, features), **more) as algorithm:
+    with tfrl.load(FOLDER / name, ENVS.get(name) or env_for(title, features), **more) as algorithm:
         policies = algorithm.policies if "agents" in features else {"": algorithm.policy}
         found = {"steps": algorithm.env_steps, "outputs": {key: outputs(each) for key, each in policies.items()}}
         algorithm.train()
         return found | {"next weights": {key: each.get_weights() for key, each in policies.items()}}
+
+
+def next_of_table(name):
+    with tfrl.load(FOLDER / name, data=FOLDER / f"{name}-data") as algorithm:
+        policy = algorithm.policy
+        found = {"ids": policy.compute_actions(log(1), explore=False)[0].astype(str), "scores": policy.scores(log(1))}
+        algorithm.train()
+        return found | {"next weights": policy.get_weights()}
 
 
 def outputs(policy):
@@ -104,7 +135,7 @@ def outputs(policy):
 def observed(name):
     """A flat dict of arrays."""
     with warnings.catch_warnings(action="ignore"):
-        found = next_of_bandit(name) if name in BANDITS else next_of_run(name)
+        found = (next_of_bandit if name in BANDITS else next_of_table if name in TABLES else next_of_run)(name)
     return {"/".join(map(str, path)): np.asarray(leaf) for path, leaf in tree.flatten_with_path(found)}
 
 

@@ -61,12 +61,23 @@ def test_the_next_updates_are_those_of_the_release(name):
 
 
 @pytest.mark.medium
-@pytest.mark.parametrize("name", [*families.RUNS, *families.BANDITS])
-def test_a_family_of_the_second_release_answers_and_learns_as_it_did(name):
+@pytest.mark.parametrize("name", [*families.RUNS, *families.BANDITS, *families.TABLES])
+def test_a_later_family_answers_and_learns_as_it_did(name):
     found = families.observed(name)
     with np.load(RECORDS / f"{name}.npz") as released:
         for key, wanted in released.items():
-            assert found[key] == (wanted if wanted.dtype.kind == "U" else pytest.approx(wanted, 1e-3, 1e-4)), key
+            expected = wanted.tolist() if wanted.dtype.kind == "U" else pytest.approx(wanted, 1e-3, 1e-4)
+            assert (found[key].tolist() if wanted.dtype.kind == "U" else found[key]) == expected, key
+
+
+def test_a_data_set_from_a_table_keeps_its_names_ids_and_costs():
+    data, table = tfrl.Dataset.load(FOLDER / "cql-table-data"), families.log(0)
+    rows, has_next = data.transitions(), np.arange(40) % 10 < 9
+    assert data.returns.tolist() == table["click"].reshape(4, 10).sum(1).tolist()
+    assert rows["costs"]["weight"].tolist() == np.arange(40)[has_next].tolist()
+    assert rows["obs"]["country"].tolist() == table["country"][has_next].tolist()
+    assert rows["actions"].tolist() == table["item"][has_next].tolist()
+    np.testing.assert_allclose(rows["new_obs"]["age"], table["age"][np.roll(has_next, 1)], rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn", "td3", "sac", "dqn-normalised"])

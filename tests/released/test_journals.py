@@ -1,6 +1,6 @@
-"""The folders of `Live` in journal format 1 open whole, and go on where they were killed.
+"""The folders of `Live` in each journal format open whole, and go on where they were killed.
 
-Running this file, with PYTHONPATH=tests/support, writes those that are missing. It overwrites nothing.
+Running this file, with PYTHONPATH=tests/support, writes those of the present format that are missing.
 """
 
 import shutil
@@ -13,6 +13,7 @@ from live_support import Clock, dqn, shop, stored_rows
 import tfrl
 
 FOLDER = Path(__file__).parents[1] / "checkpoints" / "journal-1"
+SECOND = FOLDER.with_name("journal-2")
 
 
 def write_episodes(folder):
@@ -38,6 +39,27 @@ def write_slates(folder):
             live.record({"country": "xx", "age": 30}, ["cap", "hat"], action_prob=[0.5, 0.25], id=id)
             live.reward(id, [1, 0])
             live.learn()
+
+
+def write_costs(folder):
+    """Two steps have been learned, the third has its reward and cost, and those of the fourth are pending."""
+    with tfrl.Live(dqn(gamma=1.0, n_step=2, replay_capacity=100, constraints={"kg": 1.0}), folder) as live:
+        for step in range(4):
+            live.record([0, step], step % 3, episode="store-7", id=step)
+        live.reward([0, 1], [0, 1], {"kg": [1, 2]})
+        live.learn()
+        live.reward(2, 2, {"kg": 4})
+
+
+def test_costs(tmp_path):
+    folder = shutil.copytree(SECOND / "costs", tmp_path / "live")
+    with tfrl.Live(learner := tfrl.load(folder / "checkpoint"), folder) as live:
+        np.testing.assert_equal(live.log()["cost_kg"].tolist(), [1, 2, 4, np.nan])
+        live.reward(3, 3, {"kg": 8})
+        live.end("store-7", [0, 4], terminated=True)
+        assert live.learn()["num_learned_lifetime"] == 4
+    rows = learner.replay.rows()
+    assert dict(zip(rows["obs"][:, 1], rows["costs"]["kg"], strict=True)) == {0: 3, 1: 6, 2: 12, 3: 8}
 
 
 def test_episodes(tmp_path):
@@ -66,7 +88,7 @@ def test_slates(tmp_path):
 
 
 if __name__ == "__main__":
-    for name, write in {"episodes": write_episodes, "slates": write_slates}.items():
-        if not (FOLDER / name).exists():
-            write(FOLDER / name)
-            (FOLDER / name / "lock").unlink()
+    for name, write in {"costs": write_costs}.items():
+        if not (SECOND / name).exists():
+            write(SECOND / name)
+            (SECOND / name / "lock").unlink()

@@ -174,7 +174,7 @@ def surroundings(features):
         keras.config.set_dtype_policy("float32")
 
 
-def make(title, features, **more):
+def make(title, features, env=None, **more):
     name, _, sizes = ALGORITHMS[title]
     settings = sizes | {"model": model_for(features), "seed": 0, "compile": "graph"}
     for feature in sorted(features):
@@ -182,4 +182,4 @@ def make(title, features, **more):
     if "data" in features or sizes is LOGS:
         settings["data"] = data_for(title, features)
     with surroundings(features):
-        return getattr(tfrl, name)(env_for(title, features), **settings | more)
+        return getattr(tfrl, name)(env or env_for(title, features), **settings | more)
