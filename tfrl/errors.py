@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from types import ModuleType
 
+LARGEST = 1e18  # A larger reward, cost or unbounded observation is refused. Its square just fits float32.
+
 # While a checkpoint is opened: the settings that the caller changes.
 _overrides = contextvars.ContextVar[Collection[str] | None]("overrides", default=None)
 # Control codes but the tab and the newline, marks that reverse the direction of text, and what UTF-8 cannot encode.

@@ -15,25 +15,34 @@ def has_xla(function):
 
 @pytest.fixture
 def run(monkeypatch, functions_by_name):
-    """Counts once under a compile mode, where any call with XLA in it fails half-way with the given message."""
+    """Counts once under a compile mode, where any call with XLA in it fails with the given message.
 
-    def run(mode, message):
-        count, call = tf.Variable(0.0), tf.raw_ops.StatefulPartitionedCall
+    A function of several stages fails half-way. XLA writes no variable of one that it has not compiled.
+    """
+
+    def run(mode, message, has_stages=False):
+        count, call, compiler = tf.Variable(0.0), tf.raw_ops.StatefulPartitionedCall, Compiler(mode)
+
+        def add(step):
+            if has_stages:
+                step = compiler.stage(tf.square, step).call(tf.debugging.check_numerics(step, "not for XLA"))
+            return count.assign_add(step)
 
         def failing(*, args, Tout, f):
             if has_xla(functions_by_name[f]):
-                count.assign_add(1)
+                count.assign_add(float(has_stages))
                 raise tf.errors.InternalError(None, None, message)
             return call(args=args, Tout=Tout, f=f)
 
         monkeypatch.setattr(tf.raw_ops, "StatefulPartitionedCall", failing)
-        return Compiler(mode).run("count", lambda step: count.assign_add(step), np.float32(1))
+        return compiler.run("count", add, np.float32(1))
 
     return run
 
 
-def test_without_libdevice_it_runs_as_a_graph(run):
-    assert run("auto", NO_LIBDEVICE) == 1
+@pytest.mark.parametrize("has_stages", [False, True])
+def test_without_libdevice_it_runs_as_a_graph(run, has_stages):
+    assert run("auto", NO_LIBDEVICE, has_stages) == 1
 
 
 @pytest.mark.parametrize(("mode", "message"), [("xla", NO_LIBDEVICE), ("auto", "cuBLAS failed")])

@@ -1,6 +1,7 @@
 """The off-policy loop in one compiled call does what the ordinary loop does."""
 
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
@@ -183,6 +184,19 @@ def test_what_it_cannot_take_gets_an_ordinary_replay(settings):
 
 
 @pytest.mark.medium
+@pytest.mark.slow
+def test_a_device_replay_takes_its_memory_as_it_fills():
+    def grown_by(capacity):
+        before = psutil.Process().memory_info().rss
+        dqn = tfrl.DQN("tfrl/CartPole-v1", **SMALL | {"compile": "auto", "replay_capacity": capacity})
+        dqn.train()
+        return dqn.replay, psutil.Process().memory_info().rss - before
+
+    grown_by(50)  # The compiler takes its own memory once.
+    replay, growth = grown_by(8_000_000)
+    assert isinstance(replay, DeviceReplay) and growth < replay._table.nbytes / 2
+
+
 def test_callbacks_and_a_training_step_of_a_users_still_see_each_sample():
     seen = []
 

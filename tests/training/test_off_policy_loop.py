@@ -81,6 +81,27 @@ def test_a_run_is_the_same_however_it_is_driven_or_watched(kind, env, settings):
         assert_identical(outcome(other), outcome(plain))
 
 
+@pytest.mark.parametrize("compile", ["graph", "auto"])
+def test_short_runs_share_the_usual_trace_and_make_the_same_updates(compile):
+    traces = []
+
+    def counted(policy, batch):
+        traces.append(policy)
+        return {}
+
+    policy_class = tfrl.DQNPolicy.with_updates("Counted", stats_fn=counted)
+    settings = DQN | {"policy_class": policy_class, "training_intensity": 3.5, "compile": compile}  # 3 or 4 updates.
+    shared, apart = (tfrl.DQN("CartPole-v1", **settings) for _ in range(2))
+    apart.policy.parts.learner.usual_run = None
+    traces.clear()
+    results = [each.train()["learners"] for each in (shared, apart)]
+    assert [traces.count(each.policy) for each in (shared, apart)] == [1, 3]
+    assert results[0] == pytest.approx(results[1], rel=1e-4)
+    np.testing.assert_allclose(shared.replay.probabilities(), apart.replay.probabilities(), rtol=1e-4)
+    for name, array in shared.policy.get_state().items():
+        np.testing.assert_allclose(array, apart.policy.get_state()[name], atol=1e-5, err_msg=name)
+
+
 def test_a_replay_of_ones_own_may_give_more_rows_than_were_asked_for():
     class Doubling(ReplayBuffer):
         def sample(self, num_rows, beta=0.0):

@@ -68,7 +68,7 @@ class LearnedPrior(keras.Layer):
 
     def is_due(self, weight: float) -> bool:
         """Whether to `choose` once rows of this total `weight` are learned."""
-        return bool(weight >= self.weight_left.value.numpy())
+        return bool(weight >= self.weight_left.value.value().numpy())  # Half the cost of `Variable.numpy`.
 
     def choose(self, ridge: BayesianRidge, level: RewardLevel) -> None:
         """Chooses the prior anew, and moves the regressions to what all their rows give under it."""

@@ -44,7 +44,6 @@ class Constraints:
             np.array(list(self.limits.values()), np.float32).astype(float), pace, functools.partial(under, "")
         )
         self._costs = [RewardCentering(gamma, functools.partial(under, f"{index}/")) for index in range(len(limits))]
-        self._is_centred = isinstance(normalizer, RewardCentering)
         own = functools.partial(under, "rewards/")
         self._rewards = normalizer if isinstance(normalizer, RewardCentering) else RewardCentering(gamma, own)
 
@@ -54,7 +53,7 @@ class Constraints:
 
     def count(self, fragment: Mapping[str, Nest]) -> None:
         """Measures the units of the costs and the rewards in a raw fragment [T, N]."""
-        if not self._is_centred:
+        if self._rewards is not self._normalizer:
             self._rewards.observe(fragment, tf.zeros(()))
         for centering, excess in zip(self._costs, self._excess(fragment), strict=True):
             centering.observe({**fragment, "rewards": excess}, tf.zeros(()))

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.codec.normalizers import RunningMoments
-from tfrl.data.costs import LARGEST_COST
+from tfrl.errors import LARGEST
 from tfrl.graph.variables import AddVariable
 
 # The rule's unit of time is about as long as a policy takes to follow a new multiplier.
@@ -67,7 +67,7 @@ class PidRule:
         self._lags_astray = add_variable("lags_astray", zeros, "learner")  # Signed: on one side of the aim.
         self._integral = add_variable("integral", zeros, "learner")
         self._swing = add_variable("swing", zeros, "learner")  # A mean square.
-        self._lowest = add_variable("lowest", zeros + LARGEST_COST, "learner")
+        self._lowest = add_variable("lowest", zeros + LARGEST, "learner")
         self._moments = RunningMoments(add_variable, "moments", (len(limits),), "learner")
 
     def are_out_of_reach(self) -> tf.Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal
 
 from tfrl.config.options import Option, copy_plain
-from tfrl.errors import ConfigError
+from tfrl.errors import LARGEST, ConfigError
 from tfrl.nests import Columns
 
 DEFAULT_ID = "default_policy"
@@ -141,5 +141,5 @@ def parse_limits(given: object, current: object, name: str) -> dict[str, float] 
         raise ConfigError(
             f'{name} must be a dict from keys of info to limits, such as {{"lost": 16.0}}, not {given!r}.'
         )
-    limit = Option(None, kind=float, low=-1e18, high=1e18)
+    limit = Option(None, kind=float, low=-LARGEST, high=LARGEST)
     return {key: limit.check(each, f"{name}[{key!r}]") for key, each in given.items()} or None

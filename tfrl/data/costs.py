@@ -6,14 +6,12 @@ from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 
-from tfrl.errors import DataError, suggest
+from tfrl.errors import LARGEST, DataError, suggest
 from tfrl.nests import Columns
 
 COSTS = "costs"  # A dict with a column for each limit, in the environment's terms.
 COST_STEPS = "cost_steps"  # How many steps those are of: 1, or in an n-step row the sum of the steps' discounts.
 IS_GREEDY = "is_greedy"  # Whether the action was the one that an export would have taken.
-
-LARGEST_COST = 1e18  # Its square just fits float32.
 
 
 def summed_in(names: Container[str]) -> tuple[str, ...]:
@@ -40,7 +38,7 @@ def read_costs(info: object, names: Iterable[str], title: str = "The environment
         if name not in info:
             advice = suggest(name, map(str, info)) if info else "It is empty."
             raise DataError(f"{title} has no {name!r}, which constraints needs at every step. {advice}")
-        if (cost := as_number(info[name])) is None or not abs(cost) <= LARGEST_COST:
+        if (cost := as_number(info[name])) is None or not abs(cost) <= LARGEST:
             raise DataError(f"{title} has {info[name]!r:.60} for {name!r}, but a cost must be one finite number.")
         costs[name] = cost
     return costs

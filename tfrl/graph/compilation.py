@@ -83,7 +83,7 @@ class Compiled:
     """A traced function, ready to be called on arrays."""
 
     call: Callable[[list[np.ndarray]], Nest]  # From the leaves of the arguments to a nest of arrays.
-    variables: Sequence[tf.Variable]  # All that it reads or moves.
+    at_risk: Sequence[tf.Variable]  # Those that it may have moved by the time XLA fails to compile a part of it.
     function: Concrete  # Kept alive, because `call` finds it by name.
 
 
@@ -151,7 +151,7 @@ class Compiler:
 
             compiled = self._functions.get(key) or self.compile(of_flat, specs, is_rare)
             # XLA compiles each stage as the run reaches it, so one may fail after others have moved variables.
-            before = [(each, each.read_value()) for each in compiled.variables] if self.mode == "auto" else []
+            before = [(each, each.read_value()) for each in compiled.at_risk] if self.mode == "auto" else []
             try:
                 outputs = compiled.call(flat)
             except tf.errors.OpError as error:
@@ -182,13 +182,11 @@ class Compiler:
     def compile(self, function: Callable[..., Nest], specs: list[tf.TensorSpec], is_rare: bool = False) -> Compiled:
         """`function(*tensors)`, ready to be called on arrays."""
         inner = self.trace(function, *specs, jit=self.mode == "xla")
-
-        def outer(*tensors: tf.Tensor) -> Nest:
-            staged = inner if is_rare else self._as_stage(inner, specs).call
-            return staged(*tensors)
-
+        staged = inner if is_rare else self._as_stage(inner, specs).call
         # `call` below bypasses `jit_compile` on the outermost function, so XLA must be one level down.
-        concrete = self.trace(outer, *specs)
+        concrete = self.trace(lambda *tensors: staged(*tensors), *specs)
+        # As one stage it runs whole or not at all. To keep the values of a replay would double its memory.
+        at_risk = concrete.variables if staged is inner else ()
         scope = self.device.scope
 
         def call_itself(flat: list[np.ndarray]) -> Nest:
@@ -204,7 +202,7 @@ class Compiler:
                 )
             # A call by name would pull the replicas' unplaced ops onto one device. And a function that is shared by
             # name keeps the places of the variables that it was first given.
-            return Compiled(call_itself, concrete.variables, concrete)
+            return Compiled(call_itself, at_risk, concrete)
         shared = reuse.registered(concrete)
         name = shared.name  # If the op looked the name up itself, it could swallow a Ctrl-C.
         captured, dtypes = list(concrete.captured_inputs), [output.dtype for output in concrete.outputs]
@@ -216,7 +214,7 @@ class Compiler:
                 outputs = tf.raw_ops.StatefulPartitionedCall(args=[*flat, *captured], Tout=dtypes, f=name)
             return as_nest([each.numpy() for each in outputs] if dtypes else [])
 
-        return Compiled(call, concrete.variables, shared)
+        return Compiled(call, at_risk, shared)
 
     def trace(self, function: Callable[..., Nest], *args: Nest, jit: bool = False) -> Concrete:
         """The concrete function for nests of tensors or specs. If Python control flow fails, it tries AutoGraph."""

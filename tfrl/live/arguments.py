@@ -6,10 +6,9 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from tfrl.data.costs import read_costs
-from tfrl.errors import ConfigError, DataError
+from tfrl.errors import LARGEST, ConfigError, DataError
 from tfrl.live.journal import Id, Reward
 from tfrl.nests import Nest
-from tfrl.runners.value_checks import LARGEST
 from tfrl.spaces.checks import as_array, refuse
 from tfrl.tables.column import python_value
 from tfrl.tables.table import Table

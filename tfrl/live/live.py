@@ -12,7 +12,7 @@ import numpy as np
 
 from tfrl import nests
 from tfrl.config import Option
-from tfrl.errors import ConfigError, DataError, TfrlError, import_extra
+from tfrl.errors import LARGEST, ConfigError, DataError, TfrlError, import_extra
 from tfrl.live import learners
 from tfrl.live.arguments import checked_costs, checked_id, checked_reward, is_several
 from tfrl.live.journal import Ending, Entry, Id
@@ -23,7 +23,6 @@ from tfrl.live.serving import Choice, PolicyServer, Server
 from tfrl.metrics import Results
 from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
-from tfrl.runners.value_checks import LARGEST
 from tfrl.storage.atomic import WriteError
 from tfrl.storage.paths import PathLike, locate
 from tfrl.training.algorithm import Algorithm

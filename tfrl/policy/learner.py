@@ -19,7 +19,7 @@ from tfrl.nests import Columns, Nest
 from tfrl.policy.clock import Clock
 from tfrl.policy.descent import Descent
 from tfrl.policy.layouts import RowLayout
-from tfrl.policy.minibatches import Minibatches, run_epochs
+from tfrl.policy.minibatches import Minibatches, PaddedMinibatches, run_epochs
 from tfrl.policy.normalizing import BatchStatistics
 from tfrl.policy.reports import SKIPPED, SKIPPED_BY, TAKEN_BY, UPDATES, LearnResult, Stats, as_stats, report
 
@@ -59,6 +59,9 @@ class Learner:
         self.layout, self.num_updates, self._statistics = layout, num_updates, statistics
         self.listener: Callable[[Columns], None] | None = None  # Is shown the rows that are learned from.
         self._uncounted: Columns | None = None  # The rows behind gradients that have yet to be applied.
+        # (rows in a minibatch, minibatches) of a trainer's usual run. Shorter ones share its trace, which saves
+        # seconds of compiling.
+        self.usual_run: tuple[int, int] | None = None
         self.descents: list[Descent] = []
         self.frozen: list[keras.Variable] = []  # Those of the model's that no optimizer has been built for.
         self._name, self._hooks, self._compiler, self._clock, self._stream = name, hooks, compiler, clock, stream
@@ -182,8 +185,20 @@ class Learner:
             return self.run_updates(rows, epochs or 1, size, shuffle)
 
         self.show(rows)
+        size, most = self.usual_run or (0, 0)
+        is_plain = not (self.layout.is_sequential or self._statistics.is_active or shuffle) and num_epochs == 1
+        if most > 1 and minibatch_size == size and is_plain and (padded := PaddedMinibatches.padded(rows, size, most)):
+            return self._learn_from_first(padded, size, self.layout.num_steps(rows))
         key = ("learn", num_epochs, minibatch_size, shuffle, self.trace_key, *rows)
         return report(self._compiler.run(key, run, rows, free_axes=0 if is_usual else 1), self.layout.num_steps(rows))
+
+    def _learn_from_first(self, padded: Columns, size: int, num_rows: int) -> LearnResult:
+        def run(rows: Columns, count: tf.Tensor) -> Columns:
+            return self.run_minibatches(rows, PaddedMinibatches(rows, size, count))
+
+        key = ("learn padded", size, self.trace_key, *padded)
+        result = self._compiler.run(key, run, padded, np.array(num_rows // size, np.int32))
+        return report(result | ({"td_error": result["td_error"][:num_rows]} if "td_error" in result else {}), num_rows)
 
     def compute_gradients(self, batch: Mapping[str, Nest]) -> tuple[Nest, LearnResult]:
         rows = self.layout.checked(batch)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
@@ -17,6 +18,7 @@ Size: TypeAlias = int | tf.Tensor  # A Python int if the trace knows it.
 Picked: TypeAlias = Nest  # Row indices, or the starts and lengths of sequences.
 
 _ROUNDS = 3
+_MOST_PADDED = 2**22  # Bytes. To copy more would slow a run of one update.
 
 
 def _num_rows(rows: Mapping[str, Nest]) -> Size:
@@ -74,6 +76,27 @@ class RowMinibatches:
     def gather(self, rows: Mapping[str, Nest], picked: tf.Tensor) -> Columns:
         columns = {name: column for name, column in rows.items() if name != "sequence_starts"}
         return columns if self.is_whole else nests.map_leaves(lambda leaf: devices.gather(leaf, picked), columns)
+
+
+class PaddedMinibatches(RowMinibatches):
+    """The first `count` minibatches of rows that `padded` has lengthened, so that one trace serves any shorter run."""
+
+    def __init__(self, rows: Mapping[str, Nest], size: int, count: tf.Tensor) -> None:
+        super().__init__(rows, size)
+        self.count = count
+
+    @staticmethod
+    def padded(rows: Columns, size: int, most: int) -> Columns | None:
+        """Arrays with room for `most` minibatches. None unless they are whole ones, and the room costs little."""
+        leaves = nests.flatten(rows)
+        given, wanted = len(leaves[0]), size * most
+        if given % size or not 0 < given <= wanted or sum(each[:1].nbytes for each in leaves) * wanted > _MOST_PADDED:
+            return None
+        if given == wanted:
+            return rows
+        return nests.map_leaves(
+            lambda leaf: np.concatenate([leaf, np.zeros((wanted - given, *leaf.shape[1:]), leaf.dtype)]), rows
+        )
 
 
 class SequenceMinibatches:

@@ -35,10 +35,11 @@ class VariableTable(Table):
         self._groups: dict[type, list[Path]] = {}
         for path, leaf in leaves.items():
             self._groups.setdefault(_wide(leaf.dtype), []).append(path)
-        with scope():
+        shapes = {dtype: [capacity + 1, sum(map(self._size, paths))] for dtype, paths in self._groups.items()}
+        with scope():  # No row is read before it is written. Without zeros, a host takes the memory as it fills.
             self._matrices = {
-                dtype: tf.Variable(tf.zeros([capacity + 1, sum(map(self._size, paths))], dtype), trainable=False)
-                for dtype, paths in self._groups.items()
+                dtype: tf.Variable(tf.raw_ops.Empty(shape=shape, dtype=dtype, init=False), trainable=False)
+                for dtype, shape in shapes.items()
             }
 
     def _size(self, path: Path) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from tfrl import spaces
-from tfrl.errors import DataError
+from tfrl.errors import LARGEST, DataError
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
 
@@ -15,7 +15,6 @@ from tfrl.policy.policy import Policy
 _SUSPECT = 1e3
 _RUINOUS = 1e9  # A squared error's gradient is squared again by Adam, and float32 ends at 3e38.
 _RUINOUS_TO_STATISTICS = 1e15
-LARGEST = 1e18  # Where nothing bounds a number. Its square just fits float32.
 LARGEST_IN_ANY_UNIT = 1e24  # Beyond lies a marker for "none", which would flatten a normaliser for good.
 
 

@@ -23,7 +23,7 @@ from tfrl.runners.replay_kinds import stored_columns
 from tfrl.runners.tensor_collector import TensorCollector, has_sound_obs
 from tfrl.training.off_policy import OffPolicyTrainer
 
-_MOST_BYTES = 2**29  # Of replay. Variables take all their memory at once, where arrays take it as they fill.
+_MOST_BYTES = 2**29  # Of replay. A GPU must find all of it at once.
 _MOST_FRAGMENTS = 1024  # In one call, which Ctrl-C waits for.
 _CHECKED, _OUTCOMES = ("obs", "new_obs", "rewards"), ("rewards", "terminateds", "truncateds")
 

@@ -168,10 +168,11 @@ class OffPolicyTrainer(ReplayTrainer):
         super().__init__(policy, metrics, run, share)
         self.replay, self.adder = self.build_replay(), self.build_adder()
         self._added_until = 0  # The step at which the adder's last fragment ended.
-        # Each length of run is compiled anew, so there are only those that a usual fragment earns, and 1.
+        # Each length of run may be compiled anew, so there are only those that a usual fragment earns, and 1.
         usual = self.config.updates_per_step * math.prod(self.config.fragment_shape)
         most = _MAX_BYTES_IN_A_RUN // (2 * spaces.nbytes(policy.observation_space) * self._kind.steps_read)
         self._run_lengths = [max(min(n, most), 1) for n in (math.ceil(usual), math.floor(usual), 1)]
+        policy.parts.learner.usual_run = self._kind.batch_rows, self._run_lengths[0]
         self._preload = Preload(policy, run.data, self._add_logged, self._kind.keeps_order)
 
     def build_replay(self) -> Replay:

@@ -33,7 +33,7 @@ class OffPolicyAlgorithm(Algorithm):
       has `on_sample`, and for a last sample that is cut short.
     - A call takes only one sample if a callback has `on_episode_end`, or if you override `training_step`. Otherwise
       `stop()` and Ctrl-C wait for the iteration to end.
-    - Variables take all their memory at the start, so set `replay_capacity` to no more than you need.
+    - On a GPU, replay takes all its memory at the start, so set `replay_capacity` to no more than you need.
 
     Example:
         ```python
