@@ -32,13 +32,16 @@ Experiment = Callable[[str, Launcher, argparse.Namespace], Rows]
 def versus_peer(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
     job, (peer,) = _job(name, args), WORKLOADS[name].peers
     tries = {f"{peer}/{count}": (peer, job | {"threads": count}) for count in THREAD_COUNTS}
-    runs = _all_of(launcher, args, {"tfrl": ("tfrl", job)} | tries)
-    ours, theirs = runs.pop("tfrl"), max(runs.values(), key=lambda run: run["steps_per_s"])
+    own = {"tfrl": ("tfrl", job), "single": ("tfrl", job | {"switches": {"TF_NUM_INTRAOP_THREADS": "1"}})}
+    runs = _all_of(launcher, args, own | tries)
+    ours, single = runs.pop("tfrl"), runs.pop("single")
+    theirs = max(runs.values(), key=lambda run: run["steps_per_s"])
     sizes = ours["parameters"], theirs["parameters"]
     if abs(sizes[0] / sizes[1] - 1) > 0.02:  # PyTorch's LSTM has a second bias.
         print(f"Warning: tfrl trains {sizes[0]:,} parameters and {peer} {sizes[1]:,}", file=sys.stderr)
-    row = _ratio(ours, theirs) | _costs(ours) | _costs(theirs, "peer_") | {"peer_threads": theirs["threads"]}
-    yield f"{name}/{peer}", row, {"tfrl": ours, peer: theirs}
+    row = _ratio(ours, theirs) | {"on_one_thread": _ratio(single, theirs)["ratio"]} | _costs(ours)
+    row |= _costs(theirs, "peer_") | {"peer_threads": theirs["threads"]}
+    yield f"{name}/{peer}", row, {"tfrl": ours, "tfrl on one thread": single, peer: theirs}
 
 
 def compile_modes(name: str, launcher: Launcher, args: argparse.Namespace) -> Rows:
@@ -165,7 +168,7 @@ def _fault_of(device: str) -> str | None:
 def main() -> int:
     args = _parse_arguments()
     launcher, failed = Launcher(args.peers, args.timeout), False
-    for title in [flag for flag in EXPERIMENTS if getattr(args, flag, None)] or ["peers"]:
+    for title in [flag for flag in EXPERIMENTS if flag != "peers" and getattr(args, flag)] or ["peers"]:
         experiment, defaults = EXPERIMENTS[title]
         rows = {}
         for name in args.workloads or defaults:
