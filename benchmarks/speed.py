@@ -135,8 +135,8 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS | DEFAULTS)}")
-    add("--rounds", type=int, default=9, help="turns of each contestant (default: %(default)s)")
-    add("--seconds", type=float, default=1, help="length of each turn (default: %(default)s)")
+    add("--rounds", type=int, default=21, help="turns of each contestant (default: %(default)s)")
+    add("--seconds", type=float, default=0.25, help="length of each turn (default: %(default)s)")
     add("--timeout", type=float, default=180, help="seconds allowed for a warm-up or a turn (default: %(default)s)")
     add("--peers", type=Path, default=HERE.parent / ".peers", help="folder of the libraries' environments")
     add("--results", type=Path, default=speed_results.PATH, help="file to merge results into")

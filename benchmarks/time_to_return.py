@@ -45,7 +45,7 @@ def main() -> None:
     add("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     add("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     add("--seeds", type=int, default=5, help="how many, from 0 (default: %(default)s)")
-    add("--limit", type=float, default=120, help="seconds after which a run is stopped (default: %(default)s)")
+    add("--limit", type=float, default=60, help="seconds after which a run is stopped (default: %(default)s)")
     add("--peers", type=Path, default=Path(__file__).parents[1] / ".peers", help="folder of the environments")
     add("--results", type=Path, default=speed_results.PATH, help="file to merge results into")
     args = parser.parse_args()

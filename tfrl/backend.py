@@ -17,6 +17,7 @@ from tfrl.errors import ConfigError
 _NATIVE_ERROR = re.compile(r"^(?:[EF]\d{4}|[\d :.-]+ [EF]) .*", re.MULTILINE)
 # TensorFlow 2.19 links its CUDA libraries twice; and to have no NVIDIA driver, or no device, is no fault.
 _HARMLESS = re.compile(r"Unable to register cu\w+ factory|cuInit.*(\(303\)|CUDA_ERROR_NO_DEVICE)")
+_MANY_OBJECTS = 100_000
 
 
 def require_tensorflow() -> None:
@@ -83,6 +84,10 @@ def pausing_collection() -> Iterator[None]:
         yield
     finally:
         if was_on:
+            # This makes an import's objects old at once. As young ones, the collector would search them all twice.
+            if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 

@@ -171,7 +171,7 @@ class Launcher:
         # Asking the interpreter also catches an interrupted installation and a changed pin.
         installed = subprocess.check_output([python, "-c", _LIST_INSTALLED], text=True).split()
         wanted = _TFRL if peer == "tfrl" else PEERS[peer]
-        install = [str(python), "-m", "pip", "install", "--quiet", *wanted]
+        install = [str(python), "-m", "pip", "install", "-qq", *wanted]
         if not set(wanted) <= set(installed) and subprocess.call(install, stdout=sys.stderr):
             raise RunFailed(f"Could not install {peer} in {folder}")
         return python

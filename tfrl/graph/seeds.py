@@ -59,7 +59,8 @@ def taken(stream: tf.Variable, count: int) -> Iterator[tuple[int, int]]:
     """Yields the seeds that `advance` would give, outside any trace. The first `count` are reserved in one step."""
     while True:
         with tf.device(stream.device):
-            key, last = stream.assign_add(np.array([0, count], np.int64)).numpy().tolist()
+            stream.assign_add(np.array([0, count], np.int64), read_value=False)  # Its result is costly to make.
+            key, last = stream.value().numpy().tolist()
         yield from zip(itertools.repeat(key), range(last - count + 1, last + 1))
         count = 1
 
