@@ -2,7 +2,8 @@
 
 Each library has a process of its own, and after warm-up they take short turns, so that a change in load touches both
 sides of a ratio. Ratios are medians over the rounds. Start-up runs from process start to the end of warm-up, and so
-includes imports and compilation.
+includes imports and compilation. tfrl's process has TensorFlow's defaults, but for Breakout's, which is set up as
+`tfrl train` sets up its own. The LSTM's peer is sb3-contrib's RecurrentPPO.
 """
 
 import argparse

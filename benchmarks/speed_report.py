@@ -1,13 +1,14 @@
-"""Rewrites the tables of docs/performance.md, and its chart, from results/speed.json."""
+"""Rewrites the tables of speed in docs/results.md, and their chart, from results/speed.json."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+import speed_results
+from time_to_return import LIBRARIES
 
-HERE = Path(__file__).parent
-DOCS = HERE.parent / "docs"
+DOCS = Path(__file__).parents[1] / "docs"
 PEERS = {"sb3": "Stable-Baselines3", "sbx": "SBX", "rejax": "Rejax"}
 COLOURS = {"sb3": "#ff6f00", "sbx": "#5c85ad", "rejax": "#999999"}
 LABELS = {
@@ -22,6 +23,8 @@ LABELS = {
     "td3": "TD3, Pendulum, 400x300",
     "ppo-tensor": "PPO, tensor CartPole, 8 x 128, 256, 4",
     "ppo-tensor-wide": "PPO, tensor CartPole, 64 x 128, 2048, 4",
+    "dqn-tensor": "DQN, tensor CartPole, 64x64",
+    "sac-tensor": "SAC, tensor Pendulum, 64x64",
 }
 Results = dict[str, dict[str, Any]]
 
@@ -44,42 +47,33 @@ def peers(results: Results) -> str:
     rows = []
     for label, peer, row in _in_order(results):
         ratio = f"**{row['ratio']:.2f}** ({row['min']:.2f} to {row['max']:.2f})"
-        both = [f"{row[name]:,.0f} / {row[f'peer_{name}']:,.0f}" for name in ("steps_per_s", "startup_s", "peak_mb")]
-        rows.append([label, PEERS[peer], ratio, str(len(row["runs"]["tfrl"])), *both])
-    return _table("Workload | Peer | Ratio (range) | Rounds | Steps/s | Start-up, s | Peak MB", rows)
+        memory = f"{row['peak_mb']:,.0f} / {row['peer_peak_mb']:,.0f}"
+        rows.append([label, PEERS[peer], ratio, f"{row['on_one_thread']:.2f}", row["steps_per_s"], memory])
+    return _table("Workload | Peer | Ratio (range) | On one thread | Steps/s | Peak MB, and the peer's", rows)
 
 
-def modes(results: Results) -> str:
-    def share(row: dict[str, Any], mode: str) -> str:
-        speed = row[f"{mode}_steps_per_s"]
-        return speed if isinstance(speed, str) else f"{speed / row['auto_steps_per_s']:.2f}"
-
-    rows = [[label, share(row, "xla"), share(row, "graph")] for label, _, row in _in_order(results)]
-    return _table('Speed / that of `"auto"` | `"xla"` | `"graph"`', rows)
+def normalizers(results: Results) -> str:
+    names = [name.removesuffix("-default").upper() for name in results]
+    shares = ", ".join(f"{name} {row['ratio']:.2f}" for name, row in zip(names, results.values(), strict=True))
+    return f"With the default normalisers, the speed is this share of that without (`--normalizers`): {shares}."
 
 
-def scale(results: Results) -> str:
-    usual = {label: row for label, size, row in _in_order(results) if size == "1x"}
+def to_return(results: Results) -> str:
+    def seconds(row: dict[str, Any]) -> str:
+        median = f"over {row['limit']:.0f}" if row["seconds"] is None else f"{row['seconds']:.1f}"
+        return median + (f" ({missed})" if (missed := len(row["runs"]) - row["reached"]) else "")
+
     rows = [
-        [label, size, *(f"{row[name] / usual[label][name]:.2f}" for name in ("steps_per_s", "startup_s", "peak_mb"))]
-        for label, size, row in _in_order(results)
-        if size != "1x"
-    ]
-    return _table("Figure / that at the usual size | Size | Steps/s | Start-up | Peak memory", rows)
-
-
-def solve(results: Results) -> str:
-    names = {"tfrl": "tfrl on CartPole-v1", "tfrl-tensor": "tfrl on tfrl/CartPole-v1", **PEERS}
-    rows = [
-        [names[key.partition("/")[2]], f"{row['seeds_solved']} of {row['seeds']}", row["seconds"], row["steps"]]
+        [row["env"], row["algorithm"], row["goal"], *(seconds(results[f"{row['env']}/{name}"]) for name in LIBRARIES)]
         for key, row in results.items()
+        if key.endswith("/tfrl")
     ]
-    return _table("Trained by | Seeds solved | Seconds | Steps", rows)
+    return _table("Task | Algorithm | Return | tfrl | Stable-Baselines3 | SBX", rows)
 
 
 def chart(results: Results) -> None:
     rows = _in_order(results)[::-1]
-    figure, axis = plt.subplots(figsize=(9, 3.9), layout="constrained")
+    figure, axis = plt.subplots(figsize=(9, 4.4), layout="constrained")
     names = [f"{label}, against {PEERS[peer]}" for label, peer, _ in rows]
     colours = [COLOURS[peer] for _, peer, _ in rows]
     axis.bar_label(axis.barh(names, [row["ratio"] for *_, row in rows], color=colours), fmt="%.1fx", padding=3)
@@ -90,11 +84,10 @@ def chart(results: Results) -> None:
 
 
 def main() -> None:
-    results, page = json.loads((HERE / "results" / "speed.json").read_text()), DOCS / "performance.md"
-    for table in (peers, modes, scale, solve):
-        if table.__name__ in results:
-            before, _, after = page.read_text().split(marker := f"<!-- {table.__name__} -->")
-            page.write_text("\n".join([before + marker, table(results[table.__name__]), marker + after]))
+    results, page = json.loads(speed_results.PATH.read_text()), DOCS / "results.md"
+    for table in (to_return, peers, normalizers):
+        before, _, after = page.read_text().split(marker := f"<!-- {table.__name__} -->")
+        page.write_text("\n".join([before + marker, table(results[table.__name__]), marker + after]))
     chart(results["peers"])
 
 

@@ -46,12 +46,14 @@ def main() -> None:
     add("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     add("--seeds", type=int, default=5, help="how many, from 0 (default: %(default)s)")
     add("--limit", type=float, default=60, help="seconds after which a run is stopped (default: %(default)s)")
+    add("--raw-rewards", action="store_true", help="the peers' wrapper normalises observations alone")
     add("--peers", type=Path, default=Path(__file__).parents[1] / ".peers", help="folder of the environments")
     add("--results", type=Path, default=speed_results.PATH, help="file to merge results into")
     args = parser.parse_args()
     launcher = Launcher(args.peers, timeout=10 * args.limit)
+    title = "to_return_raw_rewards" if args.raw_rewards else "to_return"
     for name in args.tasks:
-        job = dataclasses.asdict(TASKS[name]) | {"env": name, "limit": args.limit}
+        job = dataclasses.asdict(TASKS[name]) | {"env": name, "limit": args.limit, "raw_rewards": args.raw_rewards}
         runs: dict[str, list[Result]] = {library: [] for library in args.libraries}
         for seed in range(args.seeds):
             for library, own in runs.items():
@@ -60,7 +62,7 @@ def main() -> None:
                 )
                 print(f"{name}, {library}, seed {seed}: {run['return']:,.0f} after {run['seconds']:.1f} s", end="")
                 print(f" and {run['steps']:,} steps", flush=True)
-                speed_results.save(args.results, "to_return", f"{name}/{library}", job | summary(own) | {"runs": own})
+                speed_results.save(args.results, title, f"{name}/{library}", job | summary(own) | {"runs": own})
 
 
 if __name__ == "__main__":

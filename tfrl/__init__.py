@@ -9,7 +9,7 @@ from tfrl.backend import explaining_imports as _explaining_imports, pausing_coll
 from tfrl.envs.registration import register as _register_envs
 from tfrl.models.registration import register as _register_models
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 __getattr__ = _explaining_imports()(_pausing_collection()(_load))

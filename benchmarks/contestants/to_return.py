@@ -33,7 +33,7 @@ def with_peer(job: stopwatch.Job, make_env: MakeEnv) -> tuple[stopwatch.Learn, A
         import sbx as library
     if job["algorithm"] == "PPO":  # PyTorch is quicker so with networks this small.
         torch.set_num_threads(1)
-    envs = VecNormalize(make_vec_env(make_env, 1, job["seed"]))
+    envs = VecNormalize(make_vec_env(make_env, 1, job["seed"]), norm_reward=not job["raw_rewards"])
     algorithm = getattr(library, job["algorithm"])("MlpPolicy", envs, seed=job["seed"])
     return (
         lambda steps: algorithm.learn(steps, reset_num_timesteps=False).num_timesteps,
