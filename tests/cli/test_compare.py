@@ -8,16 +8,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cli_envs import Match
 from cli_support import MATCH, SMALL
 
 import tfrl
 from tfrl import migrations
-from tfrl.cli import run_groups, run_results
+from tfrl.cli import policy_commands, run_groups, run_results
 from tfrl.runners.episodes import Episode
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import locate
 from tfrl.training.evaluation import Evaluation
 from tfrl.training.limits import Limit
+from tfrl.training.reporting import LogFolder
 
 LOW, HIGH = [10, 11, 12], [20, 21, 23]
 
@@ -27,9 +29,12 @@ def short_of_fsync(monkeypatch):
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
-def save(path, steps=100, counters=None, **config):
+def save(path, steps=100, counters=None, unsaved=(), **config):
     manifest = {"revision": migrations.REVISION, "algorithm": {"name": "PPO"}, "policy": {"name": "PPOPolicy"}}
+    manifest["policy"]["built_in"] = True
     manifest["config"] = {"env": "Task-v0", "env_config": {}, "total_steps": 100, "lr": 0.1} | config
+    manifest["config"] = {name: value for name, value in manifest["config"].items() if name not in unsaved}
+    manifest["unsaved_fields"] = list(unsaved)
     manifest["counters"] = {"env_steps": steps, "callbacks": {"Autosave 0": {"flags": {}}}} | (counters or {})
     checkpoint.write(path, manifest, {"weights": np.array([steps])})
 
@@ -40,7 +45,7 @@ def write_runs(folder, returns, first_seed=0, limits=(), **settings):
         path = locate(f"{folder}/seed-{seed}/checkpoint")
         save(path, **{"seed": seed, "log_dir": str(path.parent)} | settings | ({"steps": 40} if value is None else {}))
         if value is not None:
-            run_results.write_result(path, Evaluation([value - 1, value + 1], [1, 1], limits=list(limits)), None)
+            run_results.write_result(path, Evaluation([value - 1, value + 1], [1, 1], limits=list(limits)), 0, None)
 
 
 @pytest.fixture
@@ -83,6 +88,88 @@ def test_an_unfinished_run_is_named_and_withholds_the_verdict(compare):
     assert "b/seed-3 is unfinished, with 40 steps of 100. It is left out" in printed
     assert "No verdict" in printed and "better" not in printed
     assert "no finished run" in compare("b/seed-3", 1)
+
+
+@pytest.fixture
+def played(monkeypatch):
+    """The arguments with which checkpoints were played. Each earns 30."""
+    calls = []
+    monkeypatch.setattr(policy_commands, "play", lambda args, *_: calls.append(args) or Evaluation([30.0], [1]))
+    return calls
+
+
+def test_the_best_of_a_run_is_finished_only_if_that_run_is_or_if_it_is_named(compare, played):
+    write_runs("a", LOW)
+    write_runs("b", HIGH, lr=0.5)
+    save("b/seed-3/best", 40, seed=3, lr=0.5)
+    printed = compare("a b")
+    assert "b/seed-3/best is the best so far" in printed and "No verdict" in printed and not played
+    assert "A 1 40 1 30.0" in compare("b/seed-3/best")
+    shutil.copy(Path("b/seed-0", run_results.RESULT), "b/seed-3")
+    assert "B 4 " in (printed := compare("a b")) and "No verdict" not in printed
+
+
+@pytest.mark.parametrize("has_logged", [False, True])
+def test_a_run_without_a_checkpoint_withholds_the_verdict_on_its_own_group(compare, has_logged):
+    for name, returns, lr in (("a", LOW, 0.1), ("b", HIGH, 0.5), ("c", HIGH, 0.9)):
+        write_runs(f"runs/{name}", returns, lr=lr)
+    log = LogFolder("runs/b/seed-3", "begun")
+    log.start()
+    if has_logged:
+        log.write({"training_iteration": 1}, 1)
+    log.close()
+    for line in ("runs", "runs/a runs/b/seed-0 runs/b/seed-1 runs/b/seed-2 runs/b/seed-3 runs/c"):
+        printed = compare(line)
+        assert "No verdict" in printed and "B is better" not in printed and "C is better" in printed
+        assert "runs/b/seed-3 is left out" in printed
+    write_runs("runs/b", [22], first_seed=4, lr=0.5, counters={"run_id": "begun"})  # It saves apart from its logs.
+    assert "B is better" in (printed := compare("runs")) and "left out" not in printed
+
+
+def test_an_env_config_that_was_not_saved_must_be_given(compare, cli, played):
+    write_runs("a", LOW, unsaved=["env_config", "policies"])
+    for line in ("compare a", "compare a --env Task-v0", "evaluate a/seed-0", "record a/seed-0 --out data"):
+        assert "could not hold its env_config" in cli(line, 1)
+    printed = compare("a --env-config {}")  # What the runs hold was played with other settings.
+    assert "A 3 100 1 30.0" in printed and "could not hold these settings: env_config, policies." in printed
+    cli("evaluate a/seed-0 --env-config '{size: 5}'")
+    assert [args.env_config for args in played] == [{}, {}, {}, {"size": 5}]
+
+
+def test_a_run_that_lost_a_setting_is_no_seed_of_those_that_have_the_default(compare):
+    write_runs("a", LOW, data={})
+    write_runs("a", HIGH, first_seed=3, unsaved=["data"])
+    assert "data=(not saved)" in (printed := compare("a")) and "B is better" in printed
+
+
+def test_several_checkpoints_of_each_seed_are_one_group_of_the_latest(compare, played):
+    for name in ("old", "new"):
+        for seed in range(3):
+            for steps in (100, 200):
+                save(f"runs/{name}/seed-{seed}/step-{steps}", steps, seed=seed)
+    assert "A 3 200" in (printed := compare("runs/old")) and "B - A" not in printed
+    assert "A 3 200" in (printed := compare("runs")) and "B 3 200" in printed and "C - A" not in printed
+
+
+@pytest.mark.slow
+def test_consecutive_seeds_share_no_episode_in_training_or_evaluation(compare, cli, monkeypatch):
+    seen, reset = [], Match.reset
+    monkeypatch.setattr(Match, "reset", lambda env, seed=None, options=None: seen.append(seed) or reset(env, seed=seed))
+    for seed in (0, 1):
+        flags = SMALL.replace("--seed 0 --num-envs 1", f"--seed {seed} --num-envs 2")
+        cli(f"train ppo {MATCH} {flags} --total-steps 32 --out runs/{seed}")
+    assert len(set(seen) - {None}) == 2 * (2 + 10)
+    seen.clear()
+    compare(f"runs --env {MATCH} --episodes 9")
+    assert len(set(seen) - {None}) == 2 * 10
+
+
+@pytest.mark.slow
+def test_a_run_whose_env_config_holds_an_infinity_is_not_played_on_the_default_task(compare):
+    with tfrl.PPO(MATCH, env_config={"at": np.inf}, compile="graph", num_envs=1) as ppo:
+        ppo.save("run")
+    assert "--env-config" in compare(f"run --env {MATCH}", 1)
+    assert "Evaluating run" in compare(f"run --env {MATCH} --env-config '{{at: 99}}'")
 
 
 def test_a_result_counts_only_for_the_checkpoint_that_it_is_of(compare):
@@ -133,7 +220,7 @@ def test_copies_and_what_is_no_run_are_not_counted(compare):
 def test_among_several_agents_only_the_trained_policies_count(tmp_path):
     save(tmp_path / "checkpoint", counters={"policies": [{"id": "learner", "metrics": []}, {"id": "frozen"}]})
     episode = Episode(0.0, 1, True, agent_returns={0: 1.0, 1: -1.0}, policy_ids={0: "learner", 1: "frozen"})
-    run_results.write_result(tmp_path / "checkpoint", Evaluation([0.0], [1], [episode]), None)
+    run_results.write_result(tmp_path / "checkpoint", Evaluation([0.0], [1], [episode]), 0, None)
     assert run_results.SavedRun.read(tmp_path / "checkpoint").score.mean_return == 1
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tfrl import migrations
 from tfrl.cli import main, plot
 from tfrl.storage import checkpoint
 
@@ -23,7 +24,8 @@ def write_run(folder, points, **config):
     rows = [{"num_env_steps_sampled_lifetime": step, "episode_return_mean": value} for step, value in points]
     log.write_text("".join(json.dumps({"env_runners": row}) + "\n" for row in rows))
     if config:
-        manifest = {"algorithm": {"name": "PPO"}, "policy": {}, "config": {"env": "CartPole-v1", **config}}
+        manifest = {"algorithm": {"name": "PPO"}, "policy": {"name": "PPOPolicy"}, "revision": migrations.REVISION}
+        manifest["config"] = {"env": "CartPole-v1", **config}
         checkpoint.write(log.with_name("checkpoint"), manifest, {})
     return log
 
@@ -45,7 +47,7 @@ def test_runs_are_compared_at_the_steps_that_all_cover():
 
 def test_seeds_share_a_curve_and_other_settings_do_not(capsys):
     for name, seed, lr, last in (("a", 0, 0.1, 10), ("b", 1, 0.1, 20), ("c", 0, 0.5, 3)):
-        write_run(f"runs/{name}", [(1, 0), (2, last)], seed=seed, lr=lr, gamma=0.9)
+        write_run(f"runs/{name}", [(1, 0), (2, last)], seed=seed, lr=lr, ray_address=name, total_steps=last)
     for seed in (0, 1):
         write_run(f"logs/td3_seed{seed}", [(1, 0), (2, seed)])
     write_run("logs/just-begun", [])

@@ -1,6 +1,7 @@
 """Environments of dm_env and TF-Agents: what they become, and that they work wherever an environment does."""
 
 import collections
+import os
 import pickle
 import subprocess
 import sys
@@ -15,11 +16,14 @@ import tree
 from dm_env import specs
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.utils.env_checker import check_env
+from ray_support import runner_pids
 from time_step_envs import FLOAT, INT, BoundedSpec, Corridor, Scripted, Shelf, Spec, Wrapper
 
 import tfrl
 from tfrl.envs import TimeStepEnv
-from tfrl.envs.making import make_envs
+from tfrl.envs.classic_control import CartPole
+from tfrl.envs.making import TensorEnvs, fixed_num_envs, make_envs
+from tfrl.spaces.masks import has_mask
 
 Pair = collections.namedtuple("Pair", "right left")
 FLAGS = specs.BoundedArray((3,), np.float32, 0, 1)
@@ -175,6 +179,58 @@ def test_what_is_no_mask_stays_as_it_is_and_a_wrong_mask_is_refused():
         TimeStepEnv(listed).reset()
 
 
+@pytest.mark.parametrize(
+    ("spec", "advice"),
+    [
+        ({"x": NUMBER, "constraint": FLAGS}, "action_mask='constraint'"),
+        ({"x": NUMBER, "can_play": specs.Array((3,), bool)}, "action_mask='can_play'"),
+        ({"x": NUMBER, "open": Spec((3,), INT)}, "action_mask='open'"),
+        ({"state": {"x": NUMBER, "ok": FLAGS}}, "move it to the top"),
+        ((NUMBER, {"action_mask": Spec((3,), FLOAT)}), "move it to the top"),
+    ],
+)
+def test_a_mask_under_any_name_and_at_any_depth_is_refused_until_it_is_explained(spec, advice):
+    with pytest.raises(tfrl.ConfigError, match=f"{advice}.*action_mask=False"):
+        TimeStepEnv(Scripted(spec))
+    assert "action_mask" not in TimeStepEnv(Scripted(spec), action_mask=False).observation_space.spaces
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        FLAGS,
+        {"cell": FLAGS},
+        {"x": NUMBER, "cell": specs.Array((4,), bool)},
+        {"x": NUMBER, "stock": BoundedSpec((3,), INT, 0, 9), "position": Spec((3,), FLOAT)},
+        {"global": FLAGS, "per_arm": BoundedSpec((3, 1), FLOAT, 0, 1)},
+    ],
+)
+def test_what_cannot_be_a_mask_is_taken_as_it_is(spec):
+    assert not has_mask(TimeStepEnv(Scripted(spec)).observation_space)
+
+
+def test_an_episode_does_not_start_with_the_info_of_the_last():
+    env = TimeStepEnv(Shelf())
+    env.reset()
+    assert [env.step(1)[-1] for _ in range(2)] == [{"sold": 1}] * 2 and env.reset()[1] == {}
+
+
+def test_a_mask_in_the_info_is_refused_since_the_first_action_would_have_none():
+    inner = Scripted()
+    inner.get_info = lambda: {"action_mask": np.array([1, 0, 0])}
+    assert "action_mask" in TimeStepEnv(inner, action_mask=False).step(0)[-1]
+    with pytest.raises(tfrl.DataError, match="Move the mask into the observation"):
+        TimeStepEnv(inner).step(0)
+
+
+def test_a_tensor_environment_may_keep_its_specs():
+    class Ported(CartPole):
+        observation_spec = action_spec = staticmethod(lambda: tf.TensorSpec((), tf.int32))
+
+    for env in (Ported, Ported()):
+        assert fixed_num_envs(env) is None and isinstance(make_envs(tfrl.Config(env=env), 4, False), TensorEnvs)
+
+
 def test_arms_with_features_become_items_and_their_count_a_mask():
     spec = {"global": Spec((1,), FLOAT), "per_arm": Spec((3, 2), FLOAT), "num_actions": BoundedSpec((), INT, 1, 3)}
     inner = Scripted(spec, None, {"global": [1], "per_arm": np.eye(3, 2), "num_actions": 2}, discount=0, step_type=2)
@@ -256,6 +312,19 @@ def test_ppo_learns_resumes_and_exports(tmp_path):
     assert serve(obs=tf.constant([[0.0, 0], [0, 1]]))["actions"].numpy().tolist() == [3, 4]
     with tfrl.load(tmp_path / "checkpoint", env=Corridor(5)) as resumed:
         assert (resumed.config.num_envs, resumed.evaluate(2).lengths) == (1, [5, 5])
+
+
+@pytest.mark.slow
+def test_ppo_learns_and_resumes_on_a_ray_runner(tmp_path):
+    settings = {"num_env_runners": 1, "num_envs": 4, "rollout_fragment_length": 32, "lr": 0.01, **SMALL}
+    with tfrl.PPO(Corridor, env_config={"length": 5}, **settings) as ppo:
+        assert ppo.learn(1500, progress=False).evaluate().mean_return == 5
+        ppo.save(tmp_path / "checkpoint")
+        with tfrl.load(tmp_path / "checkpoint", env=Corridor) as resumed:  # It shares the Ray that is running.
+            assert runner_pids(resumed) not in ([], [os.getpid()])
+            played = resumed.train()["env_runners"]
+            assert resumed.env_steps > ppo.env_steps
+    assert played["episode_len_mean"] == 5 and played["episode_return_mean"] > 3.5  # Chance earns 2.5.
 
 
 @pytest.mark.medium

@@ -14,6 +14,7 @@ from logs_support import event_steps, line_steps, lines
 from probes import TINY, Counter
 
 import tfrl
+from tfrl import migrations
 from tfrl.callbacks import Evaluate
 from tfrl.cli import plot
 from tfrl.storage import atomic, checkpoint
@@ -57,6 +58,7 @@ class Run:
 
     def save(self, folder=None):
         manifest = {"algorithm": {"name": "PPO"}, "config": {"env": "Task"}, "counters": self.state()}
+        manifest |= {"policy": {"name": "PPOPolicy"}, "revision": migrations.REVISION}
         checkpoint.write(folder or self.log.checkpoint_folder(), manifest, {"weights": np.ones(1)})
         return self
 

@@ -60,12 +60,30 @@ def test_a_run_that_is_moved_aside_keeps_its_own(root):
     assert [read_back(folder)[0]["lr"] for folder in (root / "earlier-1", root)] == [0.25, 0.5]
 
 
+def test_a_run_that_fails_before_its_first_metrics_leaves_nothing_to_move_aside(root, caplog):
+    failed = LogFolder(str(root), "failed", hparams=hparams_event("PPO", tfrl.PPOConfig()))
+    failed.start()
+    failed.close()
+    log_a_run(root, "retry", tfrl.PPOConfig(lr=0.5))
+    assert not (root / "earlier-1").exists() and "Moved" not in caplog.text and read_back(root)[0]["lr"] == 0.5
+
+
+def test_no_address_is_written_and_no_text_of_the_environments(tmp_path):
+    env_config = {"size": 5, "on": True, "far": np.inf, "password": "secret", "db": {"hosts": ["secret"], "pool": 2}}
+    config = tfrl.DQNConfig(env_config=env_config, ray_address="secret:6379", data="ram://me:secret@store/data")
+    assert b"secret" not in hparams_event("DQN", config)
+    log_a_run(tmp_path, "run", config)
+    found = {name[11:]: value for name, value in read_back(tmp_path)[0].items() if name.startswith("env_config")}
+    assert found == {"size": 5, "on": True, "far": "inf", "db.pool": 2}
+
+
 def test_what_is_no_scalar_becomes_short_text(tmp_path):
     odd = {"on": np.True_, 1: np.float32(2), "far": np.inf, "huge": 10**400, "env": Match(), "rows": np.zeros(99)}
     odd |= {"deep": {"list": [{"a": None}, np.arange(2)]}, "text": "\ud800"}
-    log_a_run(tmp_path, "run", tfrl.PPOConfig(env=lambda: None, env_config=odd, lr=[[0, 0.5], [100, 0.0]]))
+    model = {"custom_model_config": odd}
+    log_a_run(tmp_path, "run", tfrl.PPOConfig(env=lambda: None, model=model, lr=[[0, 0.5], [100, 0.0]]))
     found = read_back(tmp_path)[0]
-    assert {name[11:]: value for name, value in found.items() if name.startswith("env_config.")} == {
+    assert {name.split(".", 2)[2]: value for name, value in found.items() if ".custom_model_config." in name} == {
         "on": True,
         "1": 2,
         "far": "inf",

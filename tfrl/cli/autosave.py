@@ -14,7 +14,7 @@ from types import FrameType
 import tfrl
 from tfrl.callbacks import Callback
 from tfrl.cli.console import note, say
-from tfrl.cli.run_results import RESULT
+from tfrl.cli.run_results import RESULT, saved_flags
 from tfrl.errors import CheckpointError, TfrlError
 from tfrl.metrics import Results
 from tfrl.storage import checkpoint, run_logs
@@ -58,8 +58,7 @@ class RunFolder:
         """The flags that `Autosave` left in the run's checkpoint, if there is one."""
         if not (self.checkpoint / checkpoint.MANIFEST).is_file():
             return {}
-        states = checkpoint.read_manifest(self.checkpoint).get("counters", {}).get("callbacks", {})
-        return states.get(f"{Autosave.__name__} 0", {}).get("flags", {})
+        return saved_flags(checkpoint.read_manifest(self.checkpoint))
 
     def earlier_run(self) -> dict[AnyPath, Callable[[AnyPath], None]]:
         """The parts of an earlier run, each with what removes it. One that failed before it began has none."""

@@ -5,9 +5,8 @@ import collections
 
 from tfrl.cli import console, policy_commands, run_groups
 from tfrl.cli.console import Parser, note, number, say
-from tfrl.cli.run_results import SavedRun, Score, Task, find_runs
-from tfrl.config import files
-from tfrl.errors import ConfigError
+from tfrl.cli.run_results import SavedRun, Score, Task, evaluation_seed, find_runs
+from tfrl.storage import run_logs
 from tfrl.storage.paths import AnyPath
 from tfrl.storage.state import Json
 
@@ -24,8 +23,9 @@ Runs that differ only in their seed form a group. Each group is compared with th
 same task, and needs three seeds or more. Two folders with the same settings stay apart if you name each, or if they
 hold the same seeds, as after a change to your code.
 
-A run of `tfrl train` holds its final evaluation. Any other checkpoint is played now, as by `tfrl evaluate`, and so is
-one whose evaluation was not what the flags ask for. With several agents, only the trained policies' return counts.""",
+A run of `tfrl train` holds its final evaluation. Any other checkpoint is played now, and so is one whose evaluation
+was not what the flags ask for. Each seed plays episodes of its own. With several agents, only the trained policies'
+return counts.""",
         ["tfrl compare runs/small runs/large", "tfrl compare runs --episodes 100"],
     )
     parser.add_argument(
@@ -44,14 +44,18 @@ one whose evaluation was not what the flags ask for. With several agents, only t
         help=f"The environment on which to play every run. {console.OTHER_ENV_HELP} (default: each run's own)",
     )
     flag(
-        "--env-config", metavar="DICT", help="Play every run with these settings of the environment, as in '{size: 5}'."
+        "--env-config",
+        metavar="DICT",
+        help="Play every run with these settings of the environment, as in '{size: 5}'. It is needed where a "
+        "checkpoint could not hold them.",
     )
     flag("--max-episode-steps", type=number(int, 1), metavar="N", help=console.EPISODE_LIMIT_HELP)
     flag(
         "--include-unfinished",
         action="store_true",
         help="Also count runs that were cut short of total_steps, and runs from Python that have under 90%% of the "
-        "steps of their group's longest. A run that --stop-at-return or --patience ended is finished.",
+        "steps of their group's longest. A run that --stop-at-return or --patience ended is finished. A `best` "
+        "checkpoint is finished if its run is, or if you name it.",
     )
     policy_commands.add_loading_flags(parser)
     return parser
@@ -60,11 +64,11 @@ one whose evaluation was not what the flags ask for. With several agents, only t
 def compare(words: list[str]) -> int:
     """Compare groups of runs by their evaluated return, with intervals over seeds."""
     args = parser().read(words)
-    env_config = None if args.env_config is None else files.parse(args.env_config, "The value of --env-config")
-    if args.env_config is not None and not isinstance(env_config, dict):
-        raise ConfigError(f"--env-config takes a dict, as in '{{size: 5}}', not {args.env_config!r}.")
+    env_config = policy_commands.read_env_config(args.env_config)
     found, unsaved = _distinct_runs(args.paths)
-    groups = run_groups.grouped(found, args.include_unfinished)
+    groups = run_groups.grouped(found, args.include_unfinished, unsaved)
+    for run in [run for group in groups for run in group.runs if env_config is None]:
+        policy_commands.check_has_env_config(run.manifest, run.folder, args.env)
     for group in groups:
         # Seeds of one group that were cut at different lengths are all played as most of them were.
         cuts = collections.Counter(score.task.max_episode_steps for score in group.scores)
@@ -73,7 +77,10 @@ def compare(words: list[str]) -> int:
             run.score = _score(run, args, env_config, longest)
     lines = [
         run_groups.report(groups),
-        *(f"{folder} is left out: it has logs, but no checkpoint." for folder in unsaved),
+        *(
+            f"{folder} is left out: its run has begun, but has no checkpoint. Finish it, or remove the folder."
+            for folder in unsaved
+        ),
     ]
     say("\n".join(filter(None, lines)))
     if not any(group.runs for group in groups):
@@ -90,7 +97,8 @@ def _distinct_runs(paths: list[AnyPath]) -> tuple[list[list[SavedRun]], list[Any
         found.append([run for run in runs if run.checkpoint.resolve() not in seen])
         seen.update(run.checkpoint.resolve() for run in runs)
         unsaved |= {folder.resolve(): folder for folder in folders}
-    return found, list(unsaved.values())
+    saved = {run.run_id for runs in found for run in runs}  # A run's logs need not be beside its checkpoint.
+    return found, [folder for folder in unsaved.values() if not run_logs.run_ids(folder) & saved]
 
 
 def _score(run: SavedRun, args: argparse.Namespace, env_config: Json | None, longest: int | None) -> Score:
@@ -106,6 +114,7 @@ def _score(run: SavedRun, args: argparse.Namespace, env_config: Json | None, lon
     note(f"Evaluating {run.folder}")
     # Only the policies that are not built in need the class, so that yours can be compared with tfrl's.
     is_built_in = "policies" not in run.manifest and run.manifest["policy"]["built_in"]
-    own = {"path": run.checkpoint, "episodes": episodes, "max_episode_steps": longest, "seed": None, "video": None}
+    own = {"path": run.checkpoint, "episodes": episodes, "max_episode_steps": longest, "video": None}
     own |= {"env_config": env_config, "policy_class": None if is_built_in else args.policy_class}
+    own |= {"seed": evaluation_seed(run.seed or 0)}
     return run.scored(policy_commands.play(argparse.Namespace(**vars(args) | own), run.manifest), task)

@@ -14,9 +14,10 @@ import numpy as np
 
 from tfrl.cli import console
 from tfrl.cli.console import Parser, note, say
+from tfrl.cli.run_results import STOPPING_FLAGS, SavedRun, differences
 from tfrl.errors import CheckpointError, ConfigError, DataError, import_extra, suggest
 from tfrl.metrics import flatten
-from tfrl.storage import atomic, checkpoint
+from tfrl.storage import atomic
 from tfrl.storage.paths import AnyPath, files_in, read_bytes
 from tfrl.storage.run_logs import METRICS, SET_ASIDE, read_metrics
 from tfrl.storage.state import Json
@@ -29,8 +30,7 @@ _KEY = "Line: mean of the runs. Band: lowest to highest run."
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _STEPS = "env_runners/num_env_steps_sampled_lifetime"
 _UPDATES = "learners/num_updates_lifetime"  # The steps of a run that learns from data.
-# Runs that differ only in these fields are repeats of one experiment.
-_INCIDENTAL = ("seed", "log_dir", "checkpoint_every", "total_steps", "env")
+_LENGTH = ("total_steps", *STOPPING_FLAGS)  # Runs that differ only in these settings share a curve.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,8 +164,7 @@ def group_runs(logs: Sequence[AnyPath]) -> dict[str, dict[str, list[AnyPath]]]:
     groups: dict[str, dict[str, list[AnyPath]]] = {}
     for log, (env, name, settings) in runs.items():
         peers = [theirs for other_env, other, theirs in runs.values() if (other_env, other) == (env, name)]
-        differences = [f"{key}={value}" for key, value in settings.items() if any(p.get(key) != value for p in peers)]
-        groups.setdefault(env, {}).setdefault(", ".join([name, *differences]), []).append(log)
+        groups.setdefault(env, {}).setdefault(", ".join([name, *differences(settings, peers)]), []).append(log)
     return groups
 
 
@@ -175,13 +174,12 @@ def _identity(log: AnyPath) -> tuple[str, str, Json]:
     # What a later run moved aside may have had other code, so it is no repeat of anything.
     own_name = str(log.parent) if SET_ASIDE.fullmatch(folder.name) else None
     try:
-        manifest = checkpoint.read_manifest(folder / "checkpoint")
+        run = SavedRun.read(folder / "checkpoint")
     except CheckpointError:
         stem = re.sub(r"(^|[-_ .]+|(?=seed))(seed|s)?[-_=]?\d+$", "", folder.name)
         return "", own_name or stem or folder.parent.name, {}
-    config = manifest["config"]
-    settings = {".".join(path): value for path, value in flatten(config) if path[0] not in _INCIDENTAL}
-    return config.get("env") or "", own_name or (manifest.get("algorithm") or manifest["policy"])["name"], settings
+    settings = {name: value for name, value in run.settings.items() if name not in _LENGTH}
+    return run.manifest["config"].get("env") or "", own_name or run.algorithm, settings
 
 
 def align(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray]:

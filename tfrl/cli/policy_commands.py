@@ -10,8 +10,9 @@ import tfrl
 from tfrl import backend
 from tfrl.cli import console, video
 from tfrl.cli.console import Parser, number, say
-from tfrl.config import Config
-from tfrl.errors import CheckpointError
+from tfrl.cli.run_results import final_seed
+from tfrl.config import Config, files
+from tfrl.errors import CheckpointError, ConfigError
 from tfrl.metrics import Metrics
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import AnyPath
@@ -37,10 +38,11 @@ certain the mean is. Only the policy is loaded: there is no replay and no Ray, a
         "--seed",
         type=number(int, 0),
         metavar="N",
-        help="Seeds the episodes. (default: that of the final evaluation, which is the run's seed plus 1)",
+        help="Seeds the episodes. (default: that of the run's final evaluation, or without one the run's seed plus 1)",
     )
     flag("--max-episode-steps", type=number(int, 1), metavar="N", help=console.EPISODE_LIMIT_HELP)
     flag("--env", metavar="ENV", help=f"{console.OTHER_ENV_HELP} (default: the run's)")
+    flag("--env-config", metavar="DICT", help="The environment's settings, as in '{size: 5}'. (default: the run's)")
     flag(
         "--video",
         type=console.path,
@@ -48,7 +50,6 @@ certain the mean is. Only the policy is loaded: there is no replay and no Ray, a
         help="Record one episode, up to 10,000 steps, as .mp4, .webm or .gif. It needs the extra `video`. For Atari it "
         "shows the 84x84 grey frames that the policy sees.",
     )
-    parser.set_defaults(env_config=None)
     return parser
 
 
@@ -56,10 +57,35 @@ def evaluate(words: list[str]) -> int:
     """Play a checkpoint without exploration, and report its mean return."""
     args = evaluate_parser().read(words)
     manifest = checkpoint.read_manifest(args.path)  # A wrong path need not wait for TensorFlow.
+    args.env_config = read_env_config(args.env_config)
+    if args.env_config is None:
+        check_has_env_config(manifest, args.path, args.env)
+    if args.seed is None:
+        args.seed = final_seed(args.path)
     if args.video is not None:
         video.check_writable(args.video)
     play(args, manifest, say)
     return 0
+
+
+def read_env_config(text: str | None) -> Json | None:
+    """The value of `--env-config`."""
+    env_config = None if text is None else files.parse(text, "The value of --env-config")
+    if text is not None and not isinstance(env_config, dict):
+        raise ConfigError(f"--env-config takes a dict, as in '{{size: 5}}', not {text!r}.")
+    return env_config
+
+
+def check_has_env_config(
+    manifest: Json, path: AnyPath, env: str | None, advice: str = "Give those settings with --env-config."
+) -> None:
+    """Raises if `env`, the value of `--env`, is the run's own environment, and its settings were not saved."""
+    is_own = env is None or manifest["config"].get("env", env) == env
+    if is_own and "env_config" in manifest.get("unsaved_fields", ()):
+        raise CheckpointError(
+            f"{path} could not hold its env_config, which had an infinity or a Python object in it, so the task that "
+            f"it was trained on is not known. {advice}"
+        )
 
 
 def play(args: argparse.Namespace, manifest: Json, tell: Callable[[str], None] = lambda _: None) -> "Evaluation":
@@ -233,7 +259,11 @@ def record(words: list[str]) -> int:
     checkpoint.check_replaceable(args.out, checkpoint.DATA_SET)
     if (args.out / checkpoint.MANIFEST).exists() and not args.overwrite:
         raise CheckpointError(f"{args.out} already holds a data set. Replace it with --overwrite, or save elsewhere.")
-    saved_env = None if args.random else checkpoint.read_manifest(args.path)["config"].get("env")
+    saved_env = None
+    if not args.random:
+        manifest = checkpoint.read_manifest(args.path)
+        if (saved_env := manifest["config"].get("env")) is not None:
+            check_has_env_config(manifest, args.path, args.env, "Give --env a function that makes that environment.")
     backend.load_tensorflow()
     policy_class = console.policy_class(args.policy_class)
     with backend.device_scope(args.device):

@@ -8,11 +8,14 @@ import statistics
 import string
 import textwrap
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 
 from tfrl.cli import bootstrap
 from tfrl.cli.bootstrap import LEAST_SEEDS, Interval
-from tfrl.cli.run_results import SavedRun, Score, Task
+from tfrl.cli.run_results import SavedRun, Score, Task, differences
 from tfrl.metrics import readable
+from tfrl.ope.display import table
+from tfrl.storage.paths import AnyPath
 
 _ENOUGH_SEEDS = 10  # With fewer, a failure of one run in five goes unseen over a tenth of the time.
 _ABOUT_AS_LONG = 0.9  # Runs of one length differ a little in their steps, since a last sample may overshoot.
@@ -29,6 +32,7 @@ class Group:
         repeats: Those that are left out because another has their seed.
         label: The folder, the algorithm, and the settings in which it differs from other groups.
         name: A letter, by which the report refers to it.
+        has_unsaved: Whether a run without a checkpoint may be one of its seeds.
     """
 
     runs: list[SavedRun]
@@ -36,6 +40,7 @@ class Group:
     repeats: list[SavedRun] = dataclasses.field(default_factory=list)
     label: str = ""
     name: str = ""
+    has_unsaved: bool = False
 
     @property
     def scores(self) -> list[Score]:
@@ -51,10 +56,12 @@ class Group:
 
     @property
     def lacks_runs(self) -> bool:
-        return any(run not in self.runs for run in self.unfinished)
+        return self.has_unsaved or any(run not in self.runs for run in self.unfinished)
 
 
-def grouped(found: Sequence[Sequence[SavedRun]], include_unfinished: bool) -> list[Group]:
+def grouped(
+    found: Sequence[Sequence[SavedRun]], include_unfinished: bool, unsaved: Sequence[AnyPath] = ()
+) -> list[Group]:
     """Groups runs by their settings.
 
     Code is not among the settings, so two folders of runs stay apart if each was named, or if they have the same seeds.
@@ -62,23 +69,41 @@ def grouped(found: Sequence[Sequence[SavedRun]], include_unfinished: bool) -> li
     Args:
         found: The runs in each of the paths that were named.
         include_unfinished: Whether runs that stopped short count too.
+        unsaved: The folders of runs without a checkpoint. Their settings are not known, so each is held against the
+            groups whose runs lie nearest to it.
     """
     alike = collections.defaultdict[tuple[object, ...], list[SavedRun]](list)
     for index, runs in enumerate(found):
         for run in runs:
             alike[index if len(runs) > 1 else None, run.algorithm, json.dumps(run.settings, sort_keys=True)].append(run)
-    members: list[list[SavedRun]] = []
-    for runs in alike.values():
-        has_repeats = len({run.seed for run in runs}) < len(runs)
-        by_folder = collections.defaultdict[object, list[SavedRun]](list)
-        for run in runs:
-            by_folder[run.folder.parent if has_repeats else None].append(run)
-        members += by_folder.values()
+    members = [part for runs in alike.values() for part in _by_folder(runs)]
     groups = [_group(runs, include_unfinished) for runs in members]
     for index, (group, runs) in enumerate(zip(groups, members, strict=True)):
         group.name = string.ascii_uppercase[index % 26] + str(index // 26 or "")
         group.label = _label(runs, [other for other in members if other is not runs])
+    for folder in unsaved:
+        nearness = [max(len(_around(folder) & _around(run.folder)) for run in runs) for runs in members]
+        for group, own in zip(groups, nearness, strict=True):
+            group.has_unsaved |= own == max(nearness)
     return groups
+
+
+def _around(folder: AnyPath) -> set[PurePath]:
+    return set(PurePath(str(folder.resolve())).parents)
+
+
+def _by_folder(runs: list[SavedRun]) -> list[list[SavedRun]]:
+    """Parts `runs` by the nearest folder around each that holds several seeds, if two such folders share a seed."""
+    around, seeds = {run: _around(run.folder) for run in runs}, collections.defaultdict[PurePath, set[int | None]](set)
+    for run, folders in around.items():
+        for folder in folders:
+            seeds[folder].add(run.seed)
+    parts = collections.defaultdict[PurePath | None, list[SavedRun]](list)
+    for run, folders in around.items():
+        several = [folder for folder in folders if len(seeds[folder]) > 1]
+        parts[max(several, key=lambda folder: len(folder.parts), default=None)].append(run)
+    is_shared = sum(len({run.seed for run in part}) for part in parts.values()) > len({run.seed for run in runs})
+    return list(parts.values()) if is_shared else [runs]
 
 
 def _group(runs: list[SavedRun], include_unfinished: bool) -> Group:
@@ -96,12 +121,10 @@ def _group(runs: list[SavedRun], include_unfinished: bool) -> Group:
 
 
 def _label(runs: list[SavedRun], others: list[list[SavedRun]]) -> str:
-    first, own = runs[0], runs[0].settings
+    first = runs[0]
     peers = [other[0].settings for other in others if other[0].algorithm == first.algorithm]
-    names = dict.fromkeys(name for settings in (own, *peers) for name in settings)
-    differences = [f"{name}={own.get(name)}" for name in names if any(p.get(name) != own.get(name) for p in peers)]
     common = os.path.commonprefix([f"{run.folder}/" for run in runs]).rpartition("/")[0]
-    settings = ", ".join([first.algorithm, *differences])
+    settings = ", ".join([first.algorithm, *differences(first.settings, peers)])
     return f"{common}: {settings}" if common else settings
 
 
@@ -134,17 +157,15 @@ def report(groups: Sequence[Group]) -> str:
     return "\n\n".join([*blocks, *filter(None, ["\n".join(textwrap.fill(note, 100) for note in notes)])])
 
 
-def _table(groups: list[Group]) -> Iterator[str]:
-    rows = [["", "Seeds", "Steps", "Episodes", "Mean return", f"{_PERCENT} interval", "Worst and best seed"]]
+def _table(groups: list[Group]) -> list[str]:
+    rows = [["", "Seeds", "Steps", "Episodes", "Mean return", f"{_PERCENT} interval", "Worst and best seed", "Runs"]]
     for group in groups:
         returns, episodes = group.returns, sorted({score.episodes for score in group.scores})
         span = _span(bootstrap.interval(returns)) if len(returns) >= LEAST_SEEDS else "too few seeds"
         counts = [str(len(returns)), f"{group.steps:,.0f}", " or ".join(map(str, episodes))]
         ends = f"{readable(min(returns))}, {readable(max(returns))}"
-        rows.append([group.name, *counts, readable(statistics.fmean(returns)), span, ends])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row, label in zip(rows, ["Runs", *(group.label for group in groups)], strict=True):
-        yield "  ".join([*map(str.rjust, row, widths), label])
+        rows.append([group.name, *counts, readable(statistics.fmean(returns)), span, ends, group.label])
+    return table(rows)
 
 
 def _span(interval: Interval) -> str:
@@ -177,9 +198,18 @@ def _verdict(group: Group, first: Group, difference: Interval) -> str:
 
 def _notes(group: Group) -> Iterator[str]:
     for run in group.unfinished:
-        target = "fewer than its other seeds" if run.is_finished is None else f"of {run.total_steps:,}"
-        fate = "It is counted." if run in group.runs else "It is left out: resume it, or give --include-unfinished."
-        yield f"{run.folder} is unfinished, with {run.steps:,} steps {target}. {fate}"
+        remedy = "name it" if run.is_best else "resume it"
+        fate = "It is counted." if run in group.runs else f"It is left out: {remedy}, or give --include-unfinished."
+        if run.is_best:
+            yield f"{run.folder} is the best so far of a run that is not known to have finished. {fate}"
+        else:
+            target = "fewer than its other seeds" if run.is_finished is None else f"of {run.total_steps:,}"
+            yield f"{run.folder} is unfinished, with {run.steps:,} steps {target}. {fate}"
+    if unsaved := sorted({name for run in group.runs for name in run.unsaved_fields}):
+        yield (
+            f"The checkpoints of {group.name} could not hold these settings: {', '.join(unsaved)}. Runs that differ "
+            "only in them count as seeds of one group, unless you name their folders apart."
+        )
     for run in group.repeats:
         yield f"{run.folder} is left out: another run of {group.name} has its seed, {run.seed}."
     if broken := sum(not score.keeps_limits for score in group.scores):

@@ -8,7 +8,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeGuard
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -21,7 +21,7 @@ from tfrl.envs.ids import explaining_failure, is_id, source_of
 from tfrl.envs.multi_agent import MultiAgentEnvs, is_pettingzoo_env
 from tfrl.envs.stepping import Envs, SyncEnvs
 from tfrl.envs.subprocesses import SubprocessEnvs
-from tfrl.envs.time_steps import TimeStepEnv, gives_time_steps
+from tfrl.envs.time_steps import GivesTimeSteps, TimeStepEnv, gives_time_steps
 from tfrl.envs.vector_env import AsyncVectorEnvAdapter, VectorEnvAdapter
 from tfrl.envs.wrappers import ActionMaskFromInfo, with_padded_lists, without_mission
 from tfrl.errors import ConfigError
@@ -72,7 +72,7 @@ def fixed_num_envs(env: object) -> int | None:
     """The number of environments in an object that cannot be made again; None for an id or a callable."""
     if isinstance(env, VectorEnv):
         return env.num_envs
-    return 1 if isinstance(env, gymnasium.Env) or is_pettingzoo_env(env) or gives_time_steps(env) else None
+    return 1 if isinstance(env, gymnasium.Env) or is_pettingzoo_env(env) or _is_time_step_env(env) else None
 
 
 def _check_count(num_envs: int, bytes_each: int) -> None:
@@ -220,7 +220,7 @@ def _prepared(env: object, options: ObservationOptions) -> Any:
     if is_pettingzoo_env(env):  # This wrapper's reset does not say whose turn it is, so it is taken off.
         wrapper = importlib.import_module("pettingzoo.utils.conversions").turn_based_aec_to_parallel_wrapper
         return env.aec_env if isinstance(env, wrapper) else env
-    if gives_time_steps(env):
+    if _is_time_step_env(env):
         env = TimeStepEnv(env)
     if isinstance(env, gymnasium.Env):
         env = without_mission(env)
@@ -256,6 +256,11 @@ def _bound(make: Callable[..., object], env_config: Mapping[str, object]) -> Cal
             ) from None
         return functools.partial(make, copy_plain(dict(env_config)))
     return functools.partial(make, **env_config)
+
+
+def _is_time_step_env(env: object) -> TypeGuard[GivesTimeSteps]:
+    """A `TensorEnv` that was once a `TFEnvironment` may have kept the methods that give its specs."""
+    return gives_time_steps(env) and not _is_tensor_env(env)
 
 
 def _is_tensor_env(env: object) -> bool:

@@ -76,15 +76,16 @@ class TimeStepEnv(gymnasium.Env):
     TF-Agents' bandits, with "global" and "per_arm", the latter is renamed "item", and "num_actions" becomes a mask.
 
     `reset(seed=)` calls the environment's `seed` method, or seeds the task of dm_control's, and warns if it can do
-    neither. `get_info` gives `info`, and `render` and `close` are passed on. The environment's other public attributes
-    can be read through this one.
+    neither. `get_info` gives each step's `info`, and `render` and `close` are passed on. The environment's other public
+    attributes can be read through this one.
 
     Args:
         env: The environment. If it is batched, its batch size must be 1.
         action_mask: The key or the index of the part of the observation that is 1 for each action that is allowed, and
             0 for the others. That part is renamed "action_mask", and what is left of a tuple goes under "observation".
-            None finds a part with a name such as "legal_actions" or "valid_moves", and refuses an environment with
-            another part that looks like a mask. False says that there is none.
+            None finds a part with a name such as "legal_actions" or "valid_moves". Without one, it refuses any part, at
+            any depth, that has an entry for each action and the name or the spec of a mask: booleans, bounds of 0 and
+            1, or integers without bounds. False says that there is no mask, as beside a one-hot observation.
         ignore_discount: Whether to accept a discount other than 1 before the last step. It then has no effect, so
             multiply the algorithm's `gamma` by it.
 
@@ -134,9 +135,10 @@ class TimeStepEnv(gymnasium.Env):
         if self._mask_key is not None or self._renamed:
             mask = {} if self._mask_key is None else {MASK_KEY: MultiBinary(self._choices)}
             self.observation_space = Dict(self._beside_mask(parts, Tuple) | mask)
+        self._may_lack_mask = bool(self._choices) and action_mask is None and not has_mask(self.observation_space)
 
     def reset(self, *, seed: int | None = None, options: Columns | None = None) -> tuple[Nest, Columns]:
-        """Starts an episode, and returns its first observation and `info`.
+        """Starts an episode, and returns its first observation. Its `info` is empty: `get_info` tells of the last step.
 
         Args:
             seed: Seeds the environment first.
@@ -156,10 +158,7 @@ class TimeStepEnv(gymnasium.Env):
         first = self.env.reset()
         if self._step_type(first, "reset") == _LAST:
             raise DataError(f"The reset() of {self._name} gave a last step. It must start an episode.")
-        obs, info = self._observation(first), {}
-        with contextlib.suppress(AttributeError):  # `get_info` tells of the last step, and there may have been none.
-            info = self._info()
-        return obs, info
+        return self._observation(first), {}
 
     def step(self, action: Nest) -> tuple[Nest, float, bool, bool, Columns]:
         """Acts, and returns the observation, the reward, whether the episode terminated or was truncated, and `info`.
@@ -187,8 +186,14 @@ class TimeStepEnv(gymnasium.Env):
             )
         if kind == _MID and discount != 1 and not self._ignore_discount:
             raise _discount_error(self._name, discount)
-        is_last = kind == _LAST
-        return self._observation(step), reward, is_last and discount == 0, is_last and discount > 0, self._info()
+        is_last, info = kind == _LAST, self._info()
+        if self._may_lack_mask and MASK_KEY in info:
+            raise DataError(
+                f"The get_info() of {self._name} has an {MASK_KEY}, but it tells only of the last step, so an "
+                "episode's first action would have none. Move the mask into the observation. To ignore it, pass "
+                f"{_WRAPPER}(env, action_mask=False)."
+            )
+        return self._observation(step), reward, is_last and discount == 0, is_last and discount > 0, info
 
     def render(self) -> Nest:
         """Returns the environment's picture of itself, as an RGB array."""
@@ -411,15 +416,29 @@ def _mask_key(space: gymnasium.Space, choices: int, given: str | int | None, nam
                 f"{choices} discrete choices, and be the only mask beside the other parts of the observation."
             )
         return given
-    named = [key for key in fitting if _IS_MASK.fullmatch(str(key))]
-    doubtful = [key for key in fitting if (_MAY_BE_MASK.search(key) if isinstance(key, str) else _is_flags(parts[key]))]
-    if len(named) == 1 or not doubtful:
-        return named[0] if named else None
-    raise ConfigError(
-        f"{name}'s observation[{doubtful[-1]!r}] looks like an action mask, but its name does not make that certain. "
-        f"If it is 1 for each action that is allowed, pass {_WRAPPER}(env, action_mask={doubtful[-1]!r}). If it is no "
-        "mask, pass action_mask=False there."
-    )
+    if len(named := [key for key in fitting if _IS_MASK.fullmatch(str(key))]) == 1:
+        return named[0]
+    _refuse_unnamed_mask(space, choices, name)
+    return None
+
+
+def _refuse_unnamed_mask(space: gymnasium.Space, choices: int, name: str) -> None:
+    """Raises if some part of the observation may be a mask, by its name or by its spec."""
+    leaves = list(spaces.leaves(space, "observation"))
+    features = [(_CONTEXT,), (_PER_ARM,)] if {_CONTEXT, _PER_ARM} <= _parts(space).keys() else []
+    for path, leaf in leaves if len(leaves) > 1 else ():
+        fits = bool(leaf.shape) and np.prod(leaf.shape or ()) == choices and path not in features
+        if fits and (_is_flags(leaf) or any(_MAY_BE_MASK.search(str(key)) for key in path)):
+            advice = (
+                f"pass {_WRAPPER}(env, action_mask={path[0]!r})"
+                if len(path) == 1
+                else f"move it to the top of the observation, under the key {MASK_KEY!r}"
+            )
+            raise ConfigError(
+                f"{name}'s {spaces.describe('observation', path)} looks like an action mask, but its name does not "
+                f"make that certain. If it is 1 for each action that is allowed, {advice}. If it is no mask, pass "
+                f"{_WRAPPER}(env, action_mask=False)."
+            )
 
 
 def _is_flags(space: gymnasium.Space) -> bool:

@@ -29,6 +29,7 @@ from tfrl.storage.state import PIECE_BYTES, Array, Json
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 16 * 2**20
 MAX_MANIFEST_DEPTH = 64
+START_BYTES = 64  # A manifest names its format within these.
 _ONE_REQUEST_BYTES = 2**19  # What TensorFlow fetches from S3 at a time.
 _ARRAYS = re.compile(r"arrays-([0-9a-f]{16})\.npz")
 _ANY_FORMAT = re.compile(rb'"format": "tfrl [a-z ]+"')
@@ -44,6 +45,10 @@ class Kind(NamedTuple):
     @property
     def format(self) -> str:
         return f"tfrl {self.noun}"
+
+    def is_named_in(self, start: bytes) -> bool:
+        """Whether `start`, the first `START_BYTES` of a manifest, says that it is of this kind."""
+        return f'"format": "{self.format}"'.encode() in start
 
 
 CHECKPOINT, DATA_SET = Kind("checkpoint", 1), Kind("data set", 1)
@@ -178,8 +183,8 @@ def check_replaceable(path: PathLike, kind: Kind = CHECKPOINT) -> None:
     if folder.is_dir():
         names = [entry.name for entry in folder.iterdir()]
         is_own = [bool(_ARRAYS.fullmatch(name) or _DRAFT.fullmatch(name)) for name in names]
-        start = _manifest_text(folder)[:64] if MANIFEST in names else b""
-        if f'"format": "{kind.format}"'.encode() in start:
+        start = _manifest_text(folder)[:START_BYTES] if MANIFEST in names else b""
+        if kind.is_named_in(start):
             return
         if not names or (any(is_own) and not _ANY_FORMAT.search(start)):
             return

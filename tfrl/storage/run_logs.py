@@ -8,7 +8,7 @@ another run's, and `superseded-N` if they are its own but reach beyond its check
 to that checkpoint. A session that is still running follows its files.
 
 TensorBoard keeps the first hyperparameters that it reads for a run. So they have an event file of their own, which each
-session replaces.
+session replaces with its first metrics. A run that fails before those leaves no logs.
 
 An object store cannot append. There new lines are uploaded as parts, each named after its offset in `metrics.jsonl`,
 which takes them in ever more rarely.
@@ -77,6 +77,16 @@ def read_metrics(folder: AnyPath) -> tuple[bytes, list[AnyPath]]:
     return bytes(content), included
 
 
+def marks_a_run(name: str) -> bool:
+    """Whether a file of this name shows that a run has begun in its folder."""
+    return name in (METRICS, _SESSIONS)
+
+
+def run_ids(folder: AnyPath) -> set[str]:
+    """The `run_id` of the run that logs to `folder`. Empty if that is not known."""
+    return {session.rpartition("-")[0] for session in _sessions(folder)} - {_UNNAMED}
+
+
 class RunLog:
     """The lines and events of a run that wait to be written, and the folder where they belong.
 
@@ -126,9 +136,6 @@ class RunLog:
             self.folder = folder = self._find_folder() or (self._begin() if claim else None)
             if folder is None:
                 return
-            if self._hparams and not self._has_hparams:
-                self._upload(folder / _HPARAMS, _as_records([self._hparams], with_header=True))
-                self._has_hparams = True
             self._write_lines(folder)
             self._write_events(folder)
             if self._merged_size < self._size and self._merge_uploads + self._size <= upload_budget * self._size:
@@ -204,6 +211,9 @@ class RunLog:
 
     def _write_events(self, folder: AnyPath) -> None:
         if batch := self.events[:]:
+            if self._hparams and not self._has_hparams:
+                self._upload(folder / _HPARAMS, _as_records([self._hparams], with_header=True))
+                self._has_hparams = True
             # TensorBoard reads files in the order of their names. A second try keeps the name, so no event is doubled.
             self._event_file = self._event_file or "{}{}.{:09d}.tfrl".format(_EVENTS, *divmod(time.time_ns(), 10**9))
             file = folder / self._event_file
