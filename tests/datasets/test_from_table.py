@@ -108,6 +108,7 @@ def test_what_follows_a_termination_is_padding_or_another_episode():
         (lambda frame: frame.assign(kg=1e300), {}, "'kg' has 1e\\+300 in row 0"),
         (lambda frame: frame, {"terminated": "profit"}, "named twice"),
         (lambda frame: frame.assign(gone=2), {"terminated": "gone"}, "true or false"),
+        (lambda frame: frame.assign(gone="no"), {"terminated": "gone"}, "'no' in row 0: it must be true or false"),
         (lambda frame: frame, {"time": "Date"}, "Did you mean 'date'"),
     ],
 )

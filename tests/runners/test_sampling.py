@@ -273,6 +273,13 @@ def test_an_unsupported_space_is_refused_with_advice(space):
             tfrl.PPO(AnySpaces(*pair))
 
 
+def test_a_plain_dict_of_spaces_is_refused_with_the_class_to_use():
+    env = AnySpaces(box(1), spaces.Discrete(2))
+    env.observation_space = {"a": box(1)}
+    with pytest.raises(tfrl.UnsupportedSpaceError, match=r"Make it a gymnasium\.spaces\.Dict"):
+        tfrl.PPO(env)
+
+
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [

@@ -102,9 +102,7 @@ def _in_order(
     for each in codes:
         closes[:-1] |= np.diff(each[order]) != 0
     for name in named["terminated"]:
-        flags = table[name].numbers(may_be_missing=False)
-        table[name].refuse((flags != 0) & (flags != 1), "it must be true or false")
-        ends = flags[order] != 0
+        ends = table[name].flags()[order]
     padding = episodes.is_padding(ends, closes & bool(codes))
     inner = np.flatnonzero(~closes & ~ends)  # The rows that have a next step.
     if times and (is_tied := np.diff(times[0][order])[inner] == 0).any():

@@ -20,6 +20,7 @@ _ADVICE = {
     spaces.Text: "Drop it with gymnasium.wrappers.FilterObservation, or turn it into numbers in a wrapper.",
     spaces.Sequence: "Only an observation may hold one, outside any other list. Pad it in a wrapper.",
     spaces.Graph: "Pad its nodes and edges to fixed sizes, as a Dict of Boxes, in a wrapper.",
+    dict: "Make it a gymnasium.spaces.Dict.",
 }
 
 

@@ -19,6 +19,7 @@ _EXACT_IN_FLOAT64 = 2**53
 _NUMBER = r"^-?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _CODE = r"^(0\d+|\d{19,})$"  # As a number it would lose its zeros, or its last digits.
 _FLAGS, _MISSING = ["false", "true"], ["na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]
+_NO_NUMBER = "it must hold numbers, with a decimal point and no commas or units"
 _FEW_IDS = 10_000  # Among more, random ones may well differ in case alone.
 
 
@@ -85,8 +86,8 @@ class Column:
             return Column(self.name, text.cast(pa.float64()))
         return self
 
-    def numbers(self, may_be_missing: bool = True) -> np.ndarray:
-        """A numeric array [N], with NaN where a value is missing. Text that is no number, and infinity, are refused."""
+    def numbers(self, may_be_missing: bool = True, problem: str = _NO_NUMBER) -> np.ndarray:
+        """A numeric array [N], with NaN where a value is missing. Refuses infinity, and other text with `problem`."""
         self._refuse_other_kinds()
         values = self.plain()
         if values.type in (pa.string(), pa.large_string()):
@@ -95,7 +96,7 @@ class Column:
                 values = values.cast(pa.float64())
             except pa.ArrowInvalid:
                 values = _cleaned(values)
-                self.refuse(~_are_numbers(values), "it must hold numbers, with a decimal point and no commas or units")
+                self.refuse(~_are_numbers(values), problem)
         elif pa.types.is_decimal(values.type):
             values = values.cast(pa.string())  # Its direct cast is off in the last digit.
         is_numeric = pa.types.is_integer(values.type) or pa.types.is_floating(values.type) or values.type == pa.bool_()
@@ -104,6 +105,13 @@ class Column:
             self.refuse(np.isinf(array), "a number must be finite")
             self.refuse(np.isnan(array) & (not may_be_missing), "it cannot be missing")
         return array
+
+    def flags(self) -> np.ndarray:
+        """A boolean array [N]. Anything but true, false, 1 and 0 is refused."""
+        problem = "it must be true or false, or 1 or 0"
+        values = self.numbers(may_be_missing=False, problem=problem)
+        self.refuse((values != 0) & (values != 1), problem)
+        return values != 0
 
     def categories(self) -> tuple[np.ndarray, list[RawValue]]:
         """Each row's index [N] into the distinct values, and those. Two may be equal, as None and NaN are."""
