@@ -367,6 +367,10 @@ def test_a_bucket_itself_can_be_the_folder(root, publish):
     for number in (1, 2):
         publish(root.parent, number)
     assert contents(root.parent) == model(2)
+    (tmp_path / "export").mkdir()
+    (tmp_path / "export" / "saved_model.pb").touch()
+    with pytest.raises(tfrl.CheckpointError, match="it is an export"):
+        tfrl.load(tmp_path / "export")
     with pytest.raises(tfrl.CheckpointError, match="no manifest.json"):
         saved_number(root.parent)
 

@@ -199,6 +199,8 @@ def read_manifest(path: PathLike, kind: Kind = CHECKPOINT) -> Json:
             nearby = (folder / "checkpoint", folder.parent, folder.parent / "checkpoint") if folder.exists() else ()
             hint = next((f" Did you mean {each}?" for each in nearby if (each / MANIFEST).is_file()), "")
             state = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
+            if (folder / "saved_model.pb").is_file():
+                state = "it is an export, which tf.saved_model.load opens"
             raise CheckpointError(f"{folder} is not a {kind.noun}: {state}.{hint}")
         _check_limits(text, folder)
         manifest = json.loads(text.decode("utf-8-sig"))  # In another encoding, its depth would not have been counted.
