@@ -367,12 +367,14 @@ def test_a_bucket_itself_can_be_the_folder(root, publish):
     for number in (1, 2):
         publish(root.parent, number)
     assert contents(root.parent) == model(2)
-    (tmp_path / "export").mkdir()
-    (tmp_path / "export" / "saved_model.pb").touch()
-    with pytest.raises(tfrl.CheckpointError, match="it is an export"):
-        tfrl.load(tmp_path / "export")
     with pytest.raises(tfrl.CheckpointError, match="no manifest.json"):
         saved_number(root.parent)
+
+
+def test_an_export_is_not_taken_for_a_damaged_checkpoint(tmp_path):
+    (tmp_path / "saved_model.pb").touch()
+    with pytest.raises(tfrl.CheckpointError, match="it is an export"):
+        tfrl.load(tmp_path)
 
 
 def test_a_passing_error_never_makes_a_foreign_folder_seem_free(store):
