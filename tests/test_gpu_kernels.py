@@ -76,7 +76,8 @@ def compiled(monkeypatch):
 def assert_all_have_kernels(compiled):
     assert compiled
     missing = set().union(*(lacking(each.function) for each in compiled))
-    missing |= {("VarHandleOp", "int32") for each in compiled for held in each.variables if held.dtype == tf.int32}
+    held = [variable for each in compiled for variable in each.function.variables]
+    missing |= {("VarHandleOp", "int32") for each in held if each.dtype == tf.int32}
     assert not missing, sorted(missing)
 
 
