@@ -76,7 +76,8 @@ def compiled(monkeypatch):
 def assert_all_have_kernels(compiled):
     assert compiled
     missing = set().union(*(lacking(each.function) for each in compiled))
-    held = [variable for each in compiled for variable in each.function.variables]
+    held = [variable for each in compiled for variable in each.at_risk]  # Outside XLA, that is all of them.
+    assert held
     missing |= {("VarHandleOp", "int32") for each in held if each.dtype == tf.int32}
     assert not missing, sorted(missing)
 
