@@ -56,6 +56,8 @@ def _with_old_settings(manifest: Json) -> Json:
         fields["saturation_penalty"] = 0.0
     if "expectile" in fields:
         fields = {"advantage_baseline": "value", "critic_shrinkage": 0.0} | fields
+    if {"temperature", "dueling", "held_out_fraction"} <= fields.keys():
+        fields = {"critic_shrinkage": 0.0} | fields
     if isinstance(exploration := fields.get("exploration_config"), dict):
         fields["exploration_config"] = _with_old_noise(exploration)
     return {"config_built_in": manifest["config_class"] in _FIRST_CONFIGS} | manifest | {"config": fields}

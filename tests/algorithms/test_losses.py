@@ -404,11 +404,11 @@ def test_td3bc_smooths_its_target_within_the_clip():
     assert (np.median(sizes), sizes.max()) == (pytest.approx(0.3 * 0.6745, rel=0.07), pytest.approx(0.4))
 
 
-@pytest.mark.parametrize(("huber", "temperature"), [(None, 1.0), (1.0, 0.5)])
-def test_cql(huber, temperature):
+@pytest.mark.parametrize(("huber", "temperature", "strength"), [(None, 1.0, 0.0), (1.0, 0.5, 0.0), (None, 0.5, 0.3)])
+def test_cql(huber, temperature, strength):
     space, rows = spaces.Dict(x=OBS, action_mask=spaces.MultiBinary(3)), np.arange(ROWS)
     settings = {"dueling": False, "alpha": 0.7, "huber_threshold": huber, "temperature": temperature}
-    policy = tfrl.CQLPolicy(space, CHOICES, LINEAR | settings)
+    policy = tfrl.CQLPolicy(space, CHOICES, LINEAR | settings | {"critic_shrinkage": strength})
     randomize(policy.model, 1)
     randomize(policy.target_model, 2)
     batch, weights = replayed(space, CHOICES), values_of(policy.model.trainable_variables)
@@ -417,12 +417,14 @@ def test_cql(huber, temperature):
     obs["action_mask"][rows, actions] = new_obs["action_mask"][rows, rows % 3] = 1
     best = np.where(new_obs["action_mask"], linear(weights, new_obs["x"]), -np.inf).argmax(1)
     targets = targets_of(batch, linear(values_of(policy.target_model.trainable_variables), new_obs["x"])[rows, best])
+    fitted = linear(weights, obs["x"])[None, rows, actions]
 
     def reference(weights):
+        decay = strength * shrinkage(weights, fitted, targets) / (2 * temperature**2)
         q = linear(weights, obs["x"]) / temperature
         errors = q[rows, actions] - targets / temperature
         penalties = special.logsumexp(q, 1, obs["action_mask"]) - q[rows, actions]
-        return ((special.huber(huber, errors) if huber else errors**2 / 2) + 0.7 * penalties).mean()
+        return ((special.huber(huber, errors) if huber else errors**2 / 2) + 0.7 * penalties).mean() + decay
 
     gradients, result = policy.compute_gradients(batch)
     assert_matches(result["learner_stats"]["total_loss"], gradients, reference, weights)

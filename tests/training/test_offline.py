@@ -34,6 +34,19 @@ def greedy(algorithm, obs):
 
 
 @slow
+def test_a_long_run_of_cql_does_not_rank_actions_by_their_luck():
+    """The second action earns 0.5 more everywhere, and each reward has a deviation of 1."""
+    rng = np.random.default_rng(0)
+    obs, actions, ends = rng.uniform(-1, 1, (600, 4)).astype(np.float32), rng.integers(2, size=600), np.ones(600, bool)
+    rewards = 0.5 * actions + rng.normal(size=600)
+    data = Dataset({"obs": obs, "actions": actions, "rewards": rewards, "terminateds": ends, "truncateds": ~ends})
+    settings = LEARNS | {"model": {"fcnet_hiddens": [64, 64]}, "lr": 2e-3, "compile": "auto"}
+    runs = [learned(CQL(data=data, **settings, **more), 4000) for more in ({}, {"critic_shrinkage": 0})]
+    with_it, without = (greedy(each, rng.uniform(-1, 1, (1000, 4))).mean() for each in runs)
+    assert with_it > 0.9 and without < 0.8
+
+
+@slow
 @pytest.mark.parametrize("kind", [IQL, TD3BC, CQL])
 def test_values_go_on_beyond_a_time_limit(kind):
     """Reward 1 and gamma 0.9. Each episode's last row, which has no next observation, has a reward that would show."""

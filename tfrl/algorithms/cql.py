@@ -28,6 +28,7 @@ class CQLConfig(tfrl.OfflineConfig, soft_defaults=True):
         0.2, "The unit in which the loss measures values, after normalize_rewards.", above=0
     )
     huber_threshold: float | None = tfrl.option(None, "The loss is linear beyond this error. None: squared.", above=0)
+    critic_shrinkage: float = tfrl.option(0.01, "The Q-network's weight decay, relative to its targets' noise.", low=0)
 
 
 class CQLLike(tfrl.TargetNetwork[CQLConfig], tfrl.Scores[CQLConfig]):
@@ -66,7 +67,12 @@ def cql_loss(
         ),
     }
     stats = terms | {"q_mean": tf.reduce_mean(q_taken), "td_error_mean": tf.reduce_mean(tf.abs(errors))}
-    return tfrl.Loss(terms["td_loss"] + config.alpha * terms["conservative_loss"], stats, errors)
+    loss = terms["td_loss"] + config.alpha * terms["conservative_loss"]
+    # Without it, a long run on a small table fits the luck in the rewards, and ranks actions by that.
+    if strength := config.critic_shrinkage:
+        decay = losses.shrinkage(model.trainable_variables, q_taken[None], targets, batch)
+        loss += strength * decay / (2 * config.temperature**2)  # In the units of the TD loss.
+    return tfrl.Loss(loss, stats, errors)
 
 
 def value_of(q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
@@ -98,8 +104,8 @@ class CQL(tfrl.OfflineAlgorithm):
     the data's own rewards. Its arguments are those of `OfflineAlgorithm`.
 
     So that one set of defaults suits any scale of rewards, and short runs, targets sum three rewards and follow
-    quickly, rewards are scaled, and the loss measures values in units of `temperature`. For the paper's targets and
-    loss, set `n_step=1, tau=0.005, temperature=1`.
+    quickly, rewards are scaled, and the loss measures values in units of `temperature`. Weights decay as far as the
+    targets are noisy. For the paper's targets and loss, set `n_step=1, tau=0.005, temperature=1, critic_shrinkage=0`.
 
     Example:
         ```python
