@@ -5,19 +5,31 @@ Both are recognised by their methods, so neither package is imported.
 
 import contextlib
 import inspect
-import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Literal, Protocol, TypeGuard
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Dict, Discrete, MultiBinary, Tuple
 from gymnasium.vector import VectorEnv
 
 from tfrl import nests, spaces
 from tfrl.data.costs import as_number
-from tfrl.errors import ConfigError, DataError, UnsupportedSpaceError, suggest
+from tfrl.envs.specs import (
+    CONTEXT,
+    ITEM,
+    NUM_ARMS,
+    PER_ARM,
+    WRAPPER,
+    action_leaf,
+    find_mask,
+    observation_leaf,
+    parts_of,
+    space_of,
+    with_dicts,
+)
+from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import SpaceChecker
@@ -25,13 +37,6 @@ from tfrl.spaces.masks import has_mask, num_choices
 
 _FIRST, _MID, _LAST = 0, 1, 2  # Both packages number their step types so.
 _FIELDS = ("step_type", "reward", "discount", "observation")
-_MOST_CATEGORIES = 100  # An observed integer with more values is taken for a quantity.
-_MOST_CHOICES = 10**6  # TF-Agents gives an integer without bounds those of its dtype.
-_IS_MASK = re.compile(r"(legal|valid|allowed|available)_(actions|moves)(_mask)?")
-_MAY_BE_MASK = re.compile(r"mask|legal|valid|allowed|avail|feasib", re.IGNORECASE)
-# The keys of TF-Agents' bandits whose arms have features, and tfrl's name for those features.
-_CONTEXT, _PER_ARM, _NUM_ARMS, _ITEM = "global", "per_arm", "num_actions", "item"
-_WRAPPER = "tfrl.envs.TimeStepEnv"
 
 
 class GivesTimeSteps(Protocol):
@@ -122,15 +127,15 @@ class TimeStepEnv(gymnasium.Env):
         self._has_info, self._has_warned = callable(getattr(env, "get_info", None)), False
         self._action_spec = env.action_spec()
         self._action_leaves = nests.with_paths(self._action_spec)
-        self.action_space = _space_of(self._action_spec, _action_leaf, f"{self._name}'s action")
-        given = _space_of(env.observation_spec(), _observation_leaf, f"{self._name}'s observation")
+        self.action_space = space_of(self._action_spec, action_leaf, f"{self._name}'s action")
+        given = space_of(env.observation_spec(), observation_leaf, f"{self._name}'s observation")
         self._checker = SpaceChecker(given, "observation spec")
-        self._choices, parts = num_choices(self.action_space), _parts(given)
-        is_per_arm = {_CONTEXT, _PER_ARM} <= parts.keys() and _ITEM not in parts
-        has_items = is_per_arm and (parts[_PER_ARM].shape or ())[:-1] == (self._choices,)
-        self._renamed: dict[str | int, str] = {_PER_ARM: _ITEM} if has_items else {}
-        self._counts_arms = is_per_arm and _NUM_ARMS in parts and action_mask is None and not has_mask(given)
-        self._mask_key = _NUM_ARMS if self._counts_arms else _mask_key(given, self._choices, action_mask, self._name)
+        self._choices, parts = num_choices(self.action_space), parts_of(given)
+        is_per_arm = {CONTEXT, PER_ARM} <= parts.keys() and ITEM not in parts
+        has_items = is_per_arm and (parts[PER_ARM].shape or ())[:-1] == (self._choices,)
+        self._renamed: dict[str | int, str] = {PER_ARM: ITEM} if has_items else {}
+        self._counts_arms = is_per_arm and NUM_ARMS in parts and action_mask is None and not has_mask(given)
+        self._mask_key = NUM_ARMS if self._counts_arms else find_mask(given, self._choices, action_mask, self._name)
         self.observation_space = given
         if self._mask_key is not None or self._renamed:
             mask = {} if self._mask_key is None else {MASK_KEY: MultiBinary(self._choices)}
@@ -191,7 +196,7 @@ class TimeStepEnv(gymnasium.Env):
             raise DataError(
                 f"The get_info() of {self._name} has an {MASK_KEY}, but it tells only of the last step, so an "
                 "episode's first action would have none. Move the mask into the observation. To ignore it, pass "
-                f"{_WRAPPER}(env, action_mask=False)."
+                f"{WRAPPER}(env, action_mask=False)."
             )
         return self._observation(step), reward, is_last and discount == 0, is_last and discount > 0, info
 
@@ -246,14 +251,14 @@ class TimeStepEnv(gymnasium.Env):
 
     def _info(self) -> Columns:
         try:
-            info = _with_dicts(self._unbatched(self.env.get_info())) if self._has_info else None  # type: ignore[attr-defined]
+            info = with_dicts(self._unbatched(self.env.get_info())) if self._has_info else None  # type: ignore[attr-defined]
         except NotImplementedError:
             self._has_info, info = False, None
         return info if isinstance(info, dict) else {} if info is None else {"info": info}
 
     def _observation(self, step: Nest) -> Nest:
         """A checked copy, since the environment may write its next observation over this one."""
-        checked = self._checker(_with_dicts(self._unbatched(step.observation)), f"{self._name}'s observation", 0)
+        checked = self._checker(with_dicts(self._unbatched(step.observation)), f"{self._name}'s observation", 0)
         copies = (
             spaces.pick(checked, path)[()] if isinstance(leaf, Discrete) else spaces.pick(checked, path).copy()
             for path, leaf in self._checker.leaves
@@ -262,12 +267,12 @@ class TimeStepEnv(gymnasium.Env):
         if self._mask_key is None:
             return self._beside_mask(obs, tuple) if self._renamed else obs
         parts = obs if isinstance(obs, dict) else dict(enumerate(obs))
-        mask = np.arange(self._choices) < obs[_NUM_ARMS] if self._counts_arms else np.ravel(parts[self._mask_key])
+        mask = np.arange(self._choices) < obs[NUM_ARMS] if self._counts_arms else np.ravel(parts[self._mask_key])
         if ((mask != 0) & (mask != 1)).any():
             raise DataError(
                 f"{self._name}'s observation[{self._mask_key!r}] is taken for an action mask, so it must hold 1 for "
                 f"each action that is allowed and 0 for the others, not {mask}. If it is no mask, pass "
-                f"{_WRAPPER}(env, action_mask=False)."
+                f"{WRAPPER}(env, action_mask=False)."
             )
         return self._beside_mask(parts, tuple) | {MASK_KEY: mask.astype(np.int8)}
 
@@ -317,133 +322,5 @@ def _discount_error(name: str, discount: float) -> DataError:
     )
     return DataError(
         f"{name} gave a discount of {discount:g} before the episode's end, but tfrl discounts every step alike, by "
-        f"gamma. {advice} pass {_WRAPPER}(env, ignore_discount=True)."
+        f"gamma. {advice} pass {WRAPPER}(env, ignore_discount=True)."
     )
-
-
-def _with_dicts(nest: Nest) -> Nest:
-    """`nest` with plain dicts in place of its mappings and named tuples."""
-    if isinstance(nest, Mapping):
-        return {key: _with_dicts(part) for key, part in nest.items()}
-    if isinstance(nest, tuple) and hasattr(nest, "_fields"):
-        return dict(zip(nest._fields, map(_with_dicts, nest), strict=True))
-    return tuple(map(_with_dicts, nest)) if isinstance(nest, tuple | list) else nest
-
-
-# Specs as spaces.
-
-
-def _space_of(spec: Nest, leaf_space: Callable[[Nest, str], gymnasium.Space], name: str) -> gymnasium.Space:
-    spec = _with_dicts(spec)
-    if isinstance(spec, dict):
-        return Dict({key: _space_of(part, leaf_space, f"{name}[{key!r}]") for key, part in spec.items()})
-    if isinstance(spec, tuple):
-        return Tuple([_space_of(part, leaf_space, f"{name}[{index}]") for index, part in enumerate(spec)])
-    if not isinstance(getattr(spec, "dtype", None), np.dtype) or spec.dtype.kind not in "fiub":
-        raise UnsupportedSpaceError(
-            f"The spec of {name} is {spec!r}, but tfrl takes arrays of numbers or booleans. Drop that part in a "
-            "wrapper, or turn it into numbers."
-        )
-    return leaf_space(spec, name)
-
-
-def _bounds(spec: Nest) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the greatest value of each element of a spec of numbers."""
-    limits: Nest = np.finfo(spec.dtype) if spec.dtype.kind == "f" else np.iinfo(spec.dtype)
-    low = np.full(spec.shape, getattr(spec, "minimum", limits.min), spec.dtype)
-    high = np.full(spec.shape, getattr(spec, "maximum", limits.max), spec.dtype)
-    if spec.dtype.kind == "f":  # TF-Agents writes an infinite bound as the largest float.
-        low[low == limits.min], high[high == limits.max] = -np.inf, np.inf
-    return low, high
-
-
-def _observation_leaf(spec: Nest, name: str) -> gymnasium.Space:
-    shape = tuple(spec.shape)
-    if spec.dtype.kind == "b":
-        return Box(0, 1, shape, np.uint8) if len(shape) == 3 else MultiBinary(_length(shape)) if shape else Discrete(2)
-    low, high = _bounds(spec)
-    if spec.dtype.kind != "f" and not shape:
-        count = int(high) - int(low) + 1
-        if count <= _MOST_CATEGORIES or type(spec).__name__ == "DiscreteArray":
-            return Discrete(count, start=int(low))
-    return Box(low, high, shape, spec.dtype)
-
-
-def _action_leaf(spec: Nest, name: str) -> gymnasium.Space:
-    shape = tuple(spec.shape)
-    if spec.dtype.kind == "b":
-        return Discrete(2) if np.prod(shape) == 1 else MultiBinary(_length(shape))
-    low, high = _bounds(spec)
-    if spec.dtype.kind == "f":
-        return Box(low, high, shape, spec.dtype)
-    counts = high.astype(float) - low + 1
-    if not hasattr(spec, "maximum") or (counts > _MOST_CHOICES).any():
-        raise UnsupportedSpaceError(
-            f"The spec of {name} is {spec!r}. Each value of an integer is a choice of its own, so give it a minimum "
-            f"and a maximum with at most {_MOST_CHOICES:,} values. For a quantity, use floats and round them."
-        )
-    if counts.size == 1:
-        return Discrete(int(counts.item()), start=low.item())
-    return MultiDiscrete(counts.astype(np.int64), start=low.astype(np.int64))
-
-
-def _length(shape: tuple[int, ...]) -> int | tuple[int, ...]:
-    return shape[0] if len(shape) == 1 else shape
-
-
-# Masks.
-
-
-def _parts(space: gymnasium.Space) -> dict[str | int, gymnasium.Space]:
-    if isinstance(space, Tuple):
-        return dict(enumerate(space.spaces))
-    return dict(space.spaces.items()) if isinstance(space, Dict) else {}
-
-
-def _mask_key(space: gymnasium.Space, choices: int, given: str | int | None, name: str) -> str | int | None:
-    """The part of the observation that has to become its "action_mask". None if none has to."""
-    parts = _parts(space)
-    fitting = [key for key, part in parts.items() if part.shape and np.prod(part.shape) == choices and len(parts) > 1]
-    if given is False or (has_mask(space) and given in (None, MASK_KEY)):
-        return None
-    if given is not None:
-        if given is True or given not in parts:
-            hint = suggest(given, map(str, parts)) if parts else "It must be a dict or a tuple."
-            raise ConfigError(f"action_mask is {given!r}, but {name}'s observation has no such part. {hint}")
-        if given not in fitting or has_mask(space):
-            raise ConfigError(
-                f"{name}'s observation[{given!r}] is {parts[given]}. An action mask must have an entry for each of the "
-                f"{choices} discrete choices, and be the only mask beside the other parts of the observation."
-            )
-        return given
-    if len(named := [key for key in fitting if _IS_MASK.fullmatch(str(key))]) == 1:
-        return named[0]
-    _refuse_unnamed_mask(space, choices, name)
-    return None
-
-
-def _refuse_unnamed_mask(space: gymnasium.Space, choices: int, name: str) -> None:
-    """Raises if some part of the observation may be a mask, by its name or by its spec."""
-    leaves = list(spaces.leaves(space, "observation"))
-    features = [(_CONTEXT,), (_PER_ARM,)] if {_CONTEXT, _PER_ARM} <= _parts(space).keys() else []
-    for path, leaf in leaves if len(leaves) > 1 else ():
-        fits = bool(leaf.shape) and np.prod(leaf.shape or ()) == choices and path not in features
-        if fits and (_is_flags(leaf) or any(_MAY_BE_MASK.search(str(key)) for key in path)):
-            advice = (
-                f"pass {_WRAPPER}(env, action_mask={path[0]!r})"
-                if len(path) == 1
-                else f"move it to the top of the observation, under the key {MASK_KEY!r}"
-            )
-            raise ConfigError(
-                f"{name}'s {spaces.describe('observation', path)} looks like an action mask, but its name does not "
-                f"make that certain. If it is 1 for each action that is allowed, {advice}. If it is no mask, pass "
-                f"{_WRAPPER}(env, action_mask=False)."
-            )
-
-
-def _is_flags(space: gymnasium.Space) -> bool:
-    """Whether `space` may be meant for zeros and ones: it has those bounds, or is of integers without any."""
-    if not isinstance(space, Box):
-        return isinstance(space, MultiBinary)
-    is_unbounded = space.dtype.kind in "iu" and (space.high == np.iinfo(space.dtype.name).max).all()
-    return bool(is_unbounded or ((space.low == 0) & (space.high == 1)).all())
