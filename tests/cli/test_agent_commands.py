@@ -6,7 +6,7 @@ import games
 import pytest
 
 import tfrl
-from tfrl.cli.run_results import RESULT, evaluation_seed
+from tfrl.cli.run_results import RESULT
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +20,7 @@ def test_a_callable_of_ones_own_with_a_policy_for_each_kind_of_agent(cli):
     assert "games:wide_cues" in cli("evaluate run", 1)
     with tfrl.load("run/checkpoint", "games:wide_cues") as ppo:
         assert ppo.env_steps == 16
-        assert str(ppo.evaluate(7, evaluation_seed(0))) in cli("evaluate run --env games:wide_cues --episodes 7")
+        assert str(ppo.evaluate(7)) in cli("evaluate run --env games:wide_cues --episodes 7")
         Path("run", RESULT).unlink()
         assert str(ppo.evaluate(7)) in cli("evaluate run --env games:wide_cues --episodes 7")
     cli("export run one --policy-id right")

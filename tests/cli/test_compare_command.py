@@ -13,7 +13,7 @@ from cli_support import MATCH, SMALL
 
 import tfrl
 from tfrl import migrations
-from tfrl.cli import policy_commands, run_groups, run_results
+from tfrl.cli import playing, run_groups, run_results
 from tfrl.runners.episodes import Episode
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import locate
@@ -94,7 +94,7 @@ def test_an_unfinished_run_is_named_and_withholds_the_verdict(compare):
 def played(monkeypatch):
     """The arguments with which checkpoints were played. Each earns 30."""
     calls = []
-    monkeypatch.setattr(policy_commands, "play", lambda args, *_: calls.append(args) or Evaluation([30.0], [1]))
+    monkeypatch.setattr(playing, "play", lambda _, episodes: calls.append(episodes) or Evaluation([30.0], [1]))
     return calls
 
 
@@ -161,7 +161,12 @@ def test_consecutive_seeds_share_no_episode_in_training_or_evaluation(compare, c
     assert len(set(seen) - {None}) == 2 * (2 + 10)
     seen.clear()
     compare(f"runs --env {MATCH} --episodes 9")
-    assert len(set(seen) - {None}) == 2 * 10
+    assert len(played := set(seen) - {None}) == 2 * 10
+    for seed in (0, 1):
+        with tfrl.load(f"runs/{seed}/checkpoint", MATCH) as ppo:
+            seen.clear()
+            ppo.evaluate(9)
+        assert len(own := set(seen) - {None}) == 10 and own < played
 
 
 @pytest.mark.slow

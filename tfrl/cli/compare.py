@@ -3,9 +3,9 @@
 import argparse
 import collections
 
-from tfrl.cli import console, policy_commands, run_groups
+from tfrl.cli import console, playing, run_groups
 from tfrl.cli.console import Parser, note, number, say
-from tfrl.cli.run_results import SavedRun, Score, Task, evaluation_seed, find_runs
+from tfrl.cli.run_results import SavedRun, Score, Task, find_runs
 from tfrl.storage import run_logs
 from tfrl.storage.paths import AnyPath
 from tfrl.storage.state import Json
@@ -57,18 +57,18 @@ return counts.""",
         "steps of their group's longest. A run that --stop-at-return or --patience ended is finished. A `best` "
         "checkpoint is finished if its run is, or if you name it.",
     )
-    policy_commands.add_loading_flags(parser)
+    playing.add_loading_flags(parser)
     return parser
 
 
 def compare(words: list[str]) -> int:
     """Compare groups of runs by their evaluated return, with intervals over seeds."""
     args = parser().read(words)
-    env_config = policy_commands.read_env_config(args.env_config)
+    env_config = playing.read_env_config(args.env_config)
     found, unsaved = _distinct_runs(args.paths)
     groups = run_groups.grouped(found, args.include_unfinished, unsaved)
     for run in [run for group in groups for run in group.runs if env_config is None]:
-        policy_commands.check_has_env_config(run.manifest, run.folder, args.env)
+        playing.check_has_env_config(run.manifest, run.folder, args.env)
     for group in groups:
         # Seeds of one group that were cut at different lengths are all played as most of them were.
         cuts = collections.Counter(score.task.max_episode_steps for score in group.scores)
@@ -112,9 +112,7 @@ def _score(run: SavedRun, args: argparse.Namespace, env_config: Json | None, lon
         return run.score
     episodes = args.episodes or (_EPISODES if run.score is None else run.score.episodes)
     note(f"Evaluating {run.folder}")
-    # Only the policies that are not built in need the class, so that yours can be compared with tfrl's.
-    is_built_in = "policies" not in run.manifest and run.manifest["policy"]["built_in"]
-    own = {"path": run.checkpoint, "episodes": episodes, "max_episode_steps": longest, "video": None}
-    own |= {"env_config": env_config, "policy_class": None if is_built_in else args.policy_class}
-    own |= {"seed": evaluation_seed(run.seed or 0)}
-    return run.scored(policy_commands.play(argparse.Namespace(**vars(args) | own), run.manifest), task)
+    loader = playing.Loader.from_flags(args, run.checkpoint, run.manifest)
+    if "policies" not in run.manifest and run.manifest["policy"]["built_in"]:
+        loader = loader._replace(policy_class=None)  # So that a policy of your own can be compared with tfrl's.
+    return run.scored(playing.play(loader, playing.Episodes(episodes, args.env, env_config, longest)), task)

@@ -1,25 +1,15 @@
 """`tfrl evaluate`, `export` and `record`: the commands that load a checkpoint's policy, and no replay or Ray."""
 
 import argparse
-import contextlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import tfrl
 from tfrl import backend
-from tfrl.cli import console, video
+from tfrl.cli import console, playing, video
 from tfrl.cli.console import Parser, number, say
-from tfrl.cli.run_results import final_seed
-from tfrl.config import Config, files
-from tfrl.errors import CheckpointError, ConfigError
-from tfrl.metrics import Metrics
+from tfrl.errors import CheckpointError
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import AnyPath
-from tfrl.storage.state import Json
-
-if TYPE_CHECKING:
-    from tfrl.training.evaluation import Evaluation
 
 _DEFAULT_NAMES = {"saved_model": "saved_model", "onnx": "model.onnx", "litert": "model.tflite"}
 
@@ -38,7 +28,7 @@ certain the mean is. Only the policy is loaded: there is no replay and no Ray, a
         "--seed",
         type=number(int, 0),
         metavar="N",
-        help="Seeds the episodes. (default: that of the run's final evaluation, or without one the run's seed plus 1)",
+        help="Seeds the episodes. (default: that of the run's final evaluation)",
     )
     flag("--max-episode-steps", type=number(int, 1), metavar="N", help=console.EPISODE_LIMIT_HELP)
     flag("--env", metavar="ENV", help=f"{console.OTHER_ENV_HELP} (default: the run's)")
@@ -57,110 +47,14 @@ def evaluate(words: list[str]) -> int:
     """Play a checkpoint without exploration, and report its mean return."""
     args = evaluate_parser().read(words)
     manifest = checkpoint.read_manifest(args.path)  # A wrong path need not wait for TensorFlow.
-    args.env_config = read_env_config(args.env_config)
-    if args.env_config is None:
-        check_has_env_config(manifest, args.path, args.env)
-    if args.seed is None:
-        args.seed = final_seed(args.path)
+    env_config = playing.read_env_config(args.env_config)
+    if env_config is None:
+        playing.check_has_env_config(manifest, args.path, args.env)
     if args.video is not None:
         video.check_writable(args.video)
-    play(args, manifest, say)
+    episodes = playing.Episodes(args.episodes, args.env, env_config, args.max_episode_steps, args.seed, args.video)
+    playing.play(playing.Loader.from_flags(args, args.path, manifest), episodes, say)
     return 0
-
-
-def read_env_config(text: str | None) -> Json | None:
-    """The value of `--env-config`."""
-    env_config = None if text is None else files.parse(text, "The value of --env-config")
-    if text is not None and not isinstance(env_config, dict):
-        raise ConfigError(f"--env-config takes a dict, as in '{{size: 5}}', not {text!r}.")
-    return env_config
-
-
-def check_has_env_config(
-    manifest: Json, path: AnyPath, env: str | None, advice: str = "Give those settings with --env-config."
-) -> None:
-    """Raises if `env`, the value of `--env`, is the run's own environment, and its settings were not saved."""
-    is_own = env is None or manifest["config"].get("env", env) == env
-    if is_own and "env_config" in manifest.get("unsaved_fields", ()):
-        raise CheckpointError(
-            f"{path} could not hold its env_config, which had an infinity or a Python object in it, so the task that "
-            f"it was trained on is not known. {advice}"
-        )
-
-
-def play(args: argparse.Namespace, manifest: Json, tell: Callable[[str], None] = lambda _: None) -> "Evaluation":
-    """Evaluates the checkpoint that has this `manifest`, as the `args` of `tfrl evaluate` ask. `tell` gets the news."""
-    backend.load_tensorflow()
-    with backend.device_scope(args.device):
-        return (_evaluate_multi_agent if "policies" in manifest else _evaluate_single_agent)(args, manifest, tell)
-
-
-def _saved_metrics(manifest: Json) -> Metrics:
-    metrics = Metrics()
-    metrics.set_state(manifest.get("counters", {}).get("metrics", []))
-    return metrics
-
-
-def _evaluate_single_agent(args: argparse.Namespace, manifest: Json, tell: Callable[[str], None]) -> "Evaluation":
-    from tfrl.training.evaluation import Evaluator
-
-    policy = tfrl.load_policy(args.path, policy_class=console.policy_class(args.policy_class), verify=args.verify)
-    config = _with_env(policy.config, args)
-    _check_spaces(policy, config, args.path)
-    seed = config.drawn_seed + 1 if args.seed is None else args.seed
-    with contextlib.closing(Evaluator(policy, config, _saved_metrics(manifest))) as evaluator:
-        played = evaluator(args.episodes, seed, args.max_episode_steps)
-    tell(f"{config.env}: {played}")
-    if args.video is not None:
-        tell(f"Video of {video.record(policy, config, seed, args.video)}: {args.video}")
-    return played
-
-
-def _evaluate_multi_agent(args: argparse.Namespace, manifest: Json, tell: Callable[[str], None]) -> "Evaluation":
-    from tfrl.envs.making import make_multi_agent_envs
-    from tfrl.training.evaluation import MultiAgentEvaluator
-    from tfrl.training.policy_specs import first_policies
-
-    if "policy_mapping_fn" in manifest["unsaved_fields"]:
-        raise CheckpointError(
-            f"{args.path} was saved with a Python function as its policy_mapping_fn, so who plays whom is not known. "
-            "Evaluate it in Python: tfrl.load(path, policy_mapping_fn=...).evaluate()."
-        )
-    policies = {own["id"]: _load_policy(args, manifest, own["id"]) for own in manifest["policies"]}
-    config = _with_env(next(iter(policies.values())).config, args).copy()
-    config.set_fields({"policy_mapping_fn": manifest["config"]["policy_mapping_fn"]})
-    with contextlib.closing(make_multi_agent_envs(config, 1, False)) as envs:
-        mapping = first_policies(config, envs)[1]
-    seed = manifest["config"]["seed"] + 1 if args.seed is None else args.seed
-    with contextlib.closing(MultiAgentEvaluator(policies, config, _saved_metrics(manifest))) as evaluator:
-        played = evaluator(args.episodes, seed, args.max_episode_steps, mapping)
-    tell(f"{config.env}: {played}")
-    if args.video is not None:
-        tell(f"Video of {video.record_multi_agent(policies, mapping, config, seed, args.video)}: {args.video}")
-    return played
-
-
-def _with_env(config: Config, args: argparse.Namespace) -> Config:
-    """A saved config, with the environment of `--env` if that is another, and with any `--env-config`."""
-    env = _env_to_play(args, config.env)
-    if args.env_config is not None:
-        return config.copy().environment(env, env_config=args.env_config)
-    return config if env == config.env else config.copy().environment(env, env_config={})
-
-
-def _check_spaces(policy: "tfrl.Policy", config: Config, path: AnyPath) -> None:
-    from tfrl import spaces
-    from tfrl.envs.making import make_envs
-
-    with contextlib.closing(make_envs(config, 1, False)) as envs:
-        for name in ("observation_space", "action_space"):
-            # A policy that learned from data may have spaces that were only guessed.
-            is_unfit = not isinstance(config, tfrl.OfflineConfig) or spaces.misfit(policy, envs) == name
-            if is_unfit and not spaces.same(getattr(envs, name), getattr(policy, name)):
-                raise CheckpointError(
-                    f"The {name} of {config.env} is {getattr(envs, name)}, but {path} was saved with "
-                    f"{getattr(policy, name)}."
-                )
 
 
 def export_parser() -> Parser:
@@ -207,12 +101,13 @@ def export(words: list[str]) -> int:
     backend.load_tensorflow()
     from tfrl.export.writing import destination, destinations, write_each
 
+    loader = playing.Loader.from_flags(args, args.path, manifest)
     if len(ids) > 1 and args.policy_id is None:
-        write_each({each: _load_policy(args, manifest, each).export_model for each in ids}, out, format=format)
+        write_each({each: loader.load(each).export_model for each in ids}, out, format=format)
         written = ", ".join(map(str, destinations(ids, out, format).values()))
         say(f"Wrote {written}, and checked each against its policy.")
     else:
-        _load_policy(args, manifest, args.policy_id).export_model(out, format=format)
+        loader.load(args.policy_id).export_model(out, format=format)
         say(f"Wrote {destination(out, format)[0]}, and checked it against the policy.")
     return 0
 
@@ -259,18 +154,16 @@ def record(words: list[str]) -> int:
     checkpoint.check_replaceable(args.out, checkpoint.DATA_SET)
     if (args.out / checkpoint.MANIFEST).exists() and not args.overwrite:
         raise CheckpointError(f"{args.out} already holds a data set. Replace it with --overwrite, or save elsewhere.")
-    saved_env = None
+    policy = saved_env = None
     if not args.random:
         manifest = checkpoint.read_manifest(args.path)
         if (saved_env := manifest["config"].get("env")) is not None:
-            check_has_env_config(manifest, args.path, args.env, "Give --env a function that makes that environment.")
+            advice = "Give --env a function that makes that environment."
+            playing.check_has_env_config(manifest, args.path, args.env, advice)
+        policy = playing.Loader.from_flags(args, args.path, manifest).load()
     backend.load_tensorflow()
-    policy_class = console.policy_class(args.policy_class)
-    with backend.device_scope(args.device):
-        policy = None if args.random else tfrl.load_policy(args.path, policy_class=policy_class, verify=args.verify)
-    data = tfrl.Dataset.record(
-        policy, _env_to_play(args, saved_env), args.steps, explore=not args.greedy, seed=args.seed
-    )
+    env = playing.env_to_play(args.env, saved_env, args.path)
+    data = tfrl.Dataset.record(policy, env, args.steps, explore=not args.greedy, seed=args.seed)
     data.save(args.out)
     say(f"{data}\nSaved: {args.out}")
     return 0
@@ -281,15 +174,8 @@ def _parser(command: str, description: str | None, examples: list[str], needs_pa
     parser = Parser(f"tfrl {command}", description, examples)
     nargs = None if needs_path else "?"
     parser.add_argument("path", type=_checkpoint, nargs=nargs, metavar="PATH", help="A run's folder, or a checkpoint.")
-    add_loading_flags(parser)
+    playing.add_loading_flags(parser)
     return parser
-
-
-def add_loading_flags(parser: Parser) -> None:
-    """Adds the flags of every command that loads a policy."""
-    parser.flag("--policy-class", metavar="MODULE:NAME", help=console.POLICY_CLASS_HELP)
-    parser.flag("--no-verify", dest="verify", action="store_false", help=console.NO_VERIFY_HELP)
-    parser.flag("--device", metavar="NAME", help=console.DEVICE_HELP)
 
 
 def _checkpoint(text: str) -> AnyPath:
@@ -297,26 +183,3 @@ def _checkpoint(text: str) -> AnyPath:
     folder = console.path(text)
     is_run = not (folder / checkpoint.MANIFEST).exists() and (folder / "checkpoint").is_dir()
     return folder / "checkpoint" if is_run else folder
-
-
-def _load_policy(args: argparse.Namespace, manifest: Json, policy_id: str | None) -> "tfrl.Policy":
-    """Loads one policy. Among several, `--policy-class` applies only to those that are not built in."""
-    members, policy_class = manifest.get("policies", ()), console.policy_class(args.policy_class)
-    is_built_in = len(members) > 1 and any(own["id"] == policy_id and own["policy"]["built_in"] for own in members)
-    with backend.device_scope(args.device):
-        return tfrl.load_policy(
-            args.path, policy_class=None if is_built_in else policy_class, policy_id=policy_id, verify=args.verify
-        )
-
-
-def _env_to_play(args: argparse.Namespace, saved: str | None) -> str:
-    """The environment of `--env`, or else the `saved` one if a checkpoint may name it."""
-    from tfrl.loading import check_saved_env
-
-    if args.env is not None:
-        console.allow_local_module(args.env)
-        return args.env
-    if saved is None:
-        raise CheckpointError(f"{args.path} names no Gymnasium id to play. Give one with --env.")
-    check_saved_env(saved, args.path)
-    return saved

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from tfrl import backend, migrations
+from tfrl import migrations
 from tfrl.errors import DataError
 from tfrl.metrics import flatten
 from tfrl.storage import atomic, checkpoint, run_logs
@@ -166,26 +166,7 @@ def differences(own: Json, peers: Sequence[Json]) -> list[str]:
     return [f"{name}={own.get(name)}" for name in names if any(peer.get(name) != own.get(name) for peer in peers)]
 
 
-def evaluation_seed(run_seed: int) -> int:
-    """The seed of the episodes by which a run is judged.
-
-    It is a hash, since environment i gets the seed plus i. Runs with consecutive seeds would otherwise share most of
-    their episodes, and an interval over them would leave out the luck of those.
-    """
-    backend.load_tensorflow()
-    from tfrl.graph import seeds
-
-    return seeds.derive(run_seed, 7)
-
-
-def final_seed(path: AnyPath) -> int | None:
-    """The seed of the final evaluation of the run to which the checkpoint in `path` belongs, if it has had one."""
-    with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-        return int(json.loads(read_bytes(path.parent / RESULT))["evaluation"]["seed"])
-    return None
-
-
-def write_result(path: AnyPath, played: "Evaluation | None", seed: int, max_episode_steps: int | None) -> None:
+def write_result(path: AnyPath, played: "Evaluation | None", max_episode_steps: int | None) -> None:
     """Records that a run has finished, beside its checkpoint in `path`, with its final evaluation if it had one."""
     run, evaluation = SavedRun.read(path), None
     if played is not None:
@@ -196,7 +177,7 @@ def write_result(path: AnyPath, played: "Evaluation | None", seed: int, max_epis
             "max_episode_steps": max_episode_steps,
         }
         score = run.scored(played, Task.of(**task))
-        evaluation = task | {"seed": seed, "mean_return": score.mean_return, "keeps_limits": score.keeps_limits}
+        evaluation = task | {"mean_return": score.mean_return, "keeps_limits": score.keeps_limits}
         evaluation |= {"returns": played.returns, "lengths": played.lengths}
     result = {"checkpoint_sha256": run.manifest["arrays"]["sha256"], "env_steps": run.steps, "evaluation": evaluation}
     atomic.replace_file(path.parent / RESULT, json.dumps(result, indent=1).encode())

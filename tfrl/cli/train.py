@@ -179,11 +179,11 @@ def _run(words: list[str], args: argparse.Namespace, config: Config, folder: Run
     with algorithm:
         algorithm.export(folder.saved_model)
         say(f"SavedModel: {folder.saved_model}")
-        played, seed = None, run_results.evaluation_seed(algorithm.config.drawn_seed)
+        played = None
         if args.eval_episodes and algorithm.config.env is not None:
-            played = algorithm.evaluate(args.eval_episodes, seed, max_episode_steps=args.eval_max_episode_steps)
+            played = algorithm.evaluate(args.eval_episodes, max_episode_steps=args.eval_max_episode_steps)
             say(f"Final evaluation: {played}")
-    run_results.write_result(folder.checkpoint, played, seed, args.eval_max_episode_steps)
+    run_results.write_result(folder.checkpoint, played, args.eval_max_episode_steps)
     return 0
 
 

@@ -33,7 +33,7 @@ from tfrl.storage.run_logs import Position
 from tfrl.storage.state import State, copied, split
 from tfrl.training import interrupts
 from tfrl.training.callbacks import Callback, Callbacks, described
-from tfrl.training.evaluation import Evaluation
+from tfrl.training.evaluation import Evaluation, default_seed
 from tfrl.training.history import History
 from tfrl.training.hparams import hparams_event
 from tfrl.training.multi_agent import make_trainers
@@ -466,7 +466,7 @@ class Algorithm:
                 `keeps_limits`. When it is printed, the number after "+-" is the standard deviation over the episodes.
         """
         self._check_open()
-        seed = self.config.drawn_seed + 1 if seed is None else seed
+        seed = default_seed(self.config.drawn_seed) if seed is None else seed
         return self._trainers.evaluate(episodes, seed, max_episode_steps, policy_mapping_fn)
 
     # State.

@@ -93,6 +93,15 @@ class Evaluation:
         return f"<Evaluation: {self if self.returns else 'no episodes'}>"
 
 
+def default_seed(run_seed: int) -> int:
+    """The seed of the episodes by which a run is judged.
+
+    It is a hash, since environment i gets the seed plus i. Runs with consecutive seeds would otherwise share most of
+    their episodes, and an interval over them would leave out the luck of those.
+    """
+    return seeds.derive(run_seed, 7)
+
+
 def _limits(policy: Policy, infos: InfoMeans, policy_id: str | None = None) -> list[Limit]:
     means, limits = infos.means(), policy.config.get("constraints") or {}
     return [Limit(name, means.get(name, math.nan), limit, policy_id) for name, limit in limits.items()]
