@@ -104,9 +104,9 @@ def refuse_new(message: str, setting: str = "") -> None:
     warnings.warn(printable(message), UserWarning, stacklevel=3)
 
 
-def suggest(name: object, known: Iterable[str]) -> str:
-    """A sentence that points from a misspelt name to the nearest known one, or lists them."""
+def suggest(name: object, known: Iterable[str], lead: str = "Choose from") -> str:
+    """A sentence that points from a misspelt name to the nearest known one, or lists them after `lead`."""
     names = sorted(known)
     by_lower = {candidate.lower(): candidate for candidate in names}
     close = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
-    return f"Did you mean {by_lower[close[0]]!r}?" if close else f"Choose from: {', '.join(names)}."
+    return f"Did you mean {by_lower[close[0]]!r}?" if close else f"{lead}: {', '.join(names)}."

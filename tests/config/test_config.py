@@ -307,3 +307,13 @@ def test_libraries_can_rebuild_and_write_the_parts_of_a_frozen_config():
     model = tfrl.VPG(Counter).config.model
     assert yaml.safe_load(yaml.safe_dump(model)) == tf.nest.map_structure(lambda leaf: leaf, model) == model
     assert tf.function(lambda settings: settings["fcnet_hiddens"][0])(model) == 64
+
+
+def test_an_abstract_algorithm_does_not_keep_others_from_being_built():
+    class Abstract(tfrl.Algorithm):
+        @classmethod
+        def get_default_config(cls):
+            raise NotImplementedError
+
+    assert type(tfrl.VPGConfig(model=TINY).build(Counter)) is tfrl.VPG
+    assert Abstract in tfrl.Algorithm.__subclasses__()

@@ -151,3 +151,11 @@ def test_a_log_of_episodes_is_judged_by_its_episodes(tmp_path, make):
     found = ope.compare({"live": learner.policy}, log, gamma=0.5, steps=200, explore=True)
     assert [each.value for each in found.estimates.values()] == pytest.approx([1.75, 1.75], abs=0.05)
     assert ope.fitted_q(learner.policy, log, gamma=0.5, steps=200).episodes == 30
+
+
+def test_a_live_shows_where_it_stands(tmp_path):
+    with Live(shop(), tmp_path) as live:
+        live.reward(live.act({"country": "de", "age": 30}), 1.0)
+        live.learn()
+        assert repr(live) == f"<Live in {tmp_path}: BanditTFPolicy; 1 decisions learned>"
+    assert repr(live).endswith("learned; closed>")

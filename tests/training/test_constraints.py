@@ -16,6 +16,8 @@ import tfrl
 from tfrl.callbacks import EarlyStopping, Evaluate
 from tfrl.codec.pid_rule import Pace, PidRule
 from tfrl.graph.variables import Variables
+from tfrl.training.evaluation import Evaluation
+from tfrl.training.limits import Limit
 
 QUIET = {"model": TINY, "seed": 0, "compile": "graph", "learning_starts": 10**6, "replay_capacity": 500}
 QUIET |= {"min_sample_timesteps_per_reporting": 0}
@@ -220,6 +222,23 @@ def test_the_best_checkpoint_keeps_its_limits_also_after_a_resume(tmp_path, monk
     assert [kept_after(dqn, *each) for each in ((10.0, 1.5), (20.0, 0.0), (990.0, 1.6))] == [10, 20, 20]
     assert dqn.metrics.peek(("evaluation", "best_return_mean")) == 20
     assert kept_after(tfrl.load(tmp_path / "earlier", Scripted), 999.0, 1.51) == 20
+
+
+def test_a_few_lucky_episodes_do_not_pass_for_keeping_a_limit(tmp_path, monkeypatch):
+    def evaluate(episodes, *_, **__):
+        asked.append(episodes)
+        earned, few, many = outcomes[0]
+        return Evaluation([earned], [1], limits=[Limit("step", few if episodes == 2 else many, 1.5)])
+
+    dqn, asked, kept = tfrl.DQN(Scripted, **QUIET, **LIMITS), [], []
+    monkeypatch.setattr(dqn, "evaluate", evaluate)
+    outcomes = [(10.0, 1.0, 1.0), (90.0, 1.0, 2.0), (5.0, 1.0, 1.0), (95.0, 2.0, 1.0), (20.0, 0.0, 1.4)]
+    while outcomes:
+        dqn.learn(64, callbacks=Evaluate(64, 2, best_path=tmp_path / "best"), progress=False)
+        kept.append(tfrl.load(tmp_path / "best", Scripted).metrics.peek(("evaluation", "episode_return_mean")))
+        outcomes.pop(0)
+    assert kept == [10, 10, 10, 10, 20]
+    assert asked == [2, 20, 2, 20, 2, 2, 2, 20]
 
 
 def test_a_resumed_run_keeps_its_multipliers_and_may_move_a_limit(tmp_path):

@@ -141,3 +141,9 @@ def test_an_evaluation_says_what_its_spread_is():
     assert str(played) == "mean return 3.0 +- 2.0 (standard deviation over 2 episodes; mean length 3)"
     assert repr(played) == f"<Evaluation: {played}>"
     assert repr(Evaluation([], [])) == "<Evaluation: no episodes>"
+
+
+def test_a_policy_shows_its_spaces():
+    policy = tfrl.RandomPolicy(gymnasium.spaces.Discrete(3), gymnasium.spaces.Discrete(2))
+    assert repr(policy) == "<RandomPolicy: observes Discrete(3); chooses Discrete(2)>"
+    assert "PPOPolicy object at" in repr(tfrl.PPOPolicy.__new__(tfrl.PPOPolicy))

@@ -1,5 +1,6 @@
 """`Config`: the settings that every algorithm and policy has."""
 
+import contextlib
 import math
 from collections.abc import Callable, Hashable, Mapping
 from fractions import Fraction
@@ -158,7 +159,8 @@ class Config(Settings, soft_defaults=True):
         owners: dict[type, type[tfrl.Algorithm]] = {}
         for cls in registry.subclasses(tfrl.Algorithm):
             if {"config_class", "get_default_config"} & vars(cls).keys():
-                owners.setdefault(type(cls.get_default_config()), cls)
+                with contextlib.suppress(NotImplementedError):  # A user's abstract class.
+                    owners.setdefault(type(cls.get_default_config()), cls)
         for base in type(config).__mro__:
             if base in owners and base is not Config:
                 return owners[base](env, config=config, **fields)

@@ -36,7 +36,7 @@ def read_costs(info: object, names: Iterable[str], title: str = "The environment
     costs = {}
     for name in names:
         if name not in info:
-            advice = suggest(name, map(str, info)) if info else "It is empty."
+            advice = suggest(name, map(str, info), "It has") if info else "It is empty."
             raise DataError(f"{title} has no {name!r}, which constraints needs at every step. {advice}")
         if (cost := as_number(info[name])) is None or not abs(cost) <= LARGEST:
             raise DataError(f"{title} has {info[name]!r:.60} for {name!r}, but a cost must be one finite number.")

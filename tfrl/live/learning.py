@@ -89,6 +89,11 @@ class Learning(Callback):
         policy.expect_no_regret()
         return BanditServer(policy, self._queue.num_decisions)
 
+    def __str__(self) -> str:
+        state = "; closed" if self._resources is None else ""
+        name = type(self.algorithm.policy).__name__
+        return f"in {self._folder}: {name}; {self.algorithm.env_steps:,} decisions learned{state}"
+
     def check_open(self) -> None:
         if self._resources is None:
             raise TfrlError(f"The Live on {self._folder} is closed. Open the folder again.")

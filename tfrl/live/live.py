@@ -12,7 +12,7 @@ import numpy as np
 
 from tfrl import nests
 from tfrl.config import Option
-from tfrl.errors import LARGEST, ConfigError, DataError, TfrlError, import_extra
+from tfrl.errors import LARGEST, ConfigError, DataError, TfrlError, import_extra, printable
 from tfrl.live import learners
 from tfrl.live.arguments import checked_costs, checked_id, checked_reward, is_several
 from tfrl.live.journal import Ending, Entry, Id
@@ -359,6 +359,11 @@ class Live:
         """Saves the checkpoint, and frees the folder. An algorithm stays open."""
         if os.getpid() == self._pid:
             self._learning.close()
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "_learning"):  # A debugger or a traceback may ask before `__init__` is through.
+            return super().__repr__()
+        return printable(f"<Live {self._learning}>")
 
     def __enter__(self) -> Self:
         return self

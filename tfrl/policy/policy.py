@@ -17,7 +17,7 @@ from tfrl.config import Config, resolve, sizes
 from tfrl.config.resolution import with_policy_defaults
 from tfrl.config.settings import noting_reads
 from tfrl.data.sample_batch import SampleBatch
-from tfrl.errors import ConfigError
+from tfrl.errors import ConfigError, printable
 from tfrl.exploration.base import Exploration, make_exploration
 from tfrl.exploration.greedy_spells import GreedySpells
 from tfrl.export import writing
@@ -547,6 +547,11 @@ class Policy(Generic[ConfigT]):
         checks = greedy, self.compute_log_likelihoods
         with portable_layers(self.model):
             writing.write(Servable(*layout, self.parts.compiler, *checks, tables_in(self.model)), path, format)
+
+    def __repr__(self) -> str:
+        if "action_space" not in vars(self):  # A debugger or a traceback may ask before `__init__` is through.
+            return super().__repr__()
+        return printable(f"<{type(self).__name__}: observes {self.observation_space}; chooses {self.action_space}>")
 
     def _endpoints(self) -> dict[str, Endpoint]:
         """The SavedModel's signatures that take observations."""

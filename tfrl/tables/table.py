@@ -86,9 +86,8 @@ class Table:
         if self._labels.count(name) > 1:
             raise DataError(f"{self.title} has {self._labels.count(name)} columns named {name!r}. Keep one.")
         if name not in self:
-            raise DataError(
-                f"{self.title} has no column {name!r}. {self.hint() or suggest(name, map(str, self.names))}"
-            )
+            hint = self.hint() or suggest(name, map(str, self.names), "It has")
+            raise DataError(f"{self.title} has no column {name!r}. {hint}")
         values = self._columns[name]()
         is_sized = hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
         if not is_sized or isinstance(values, str | bytes | Mapping):

@@ -3,15 +3,13 @@
 import functools
 import inspect
 import math
-import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple, Self
-
-import numpy as np
 
 import tfrl
 from tfrl import registry
 from tfrl.config import Option
+from tfrl.data.costs import as_number
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.errors import CheckpointError, ConfigError, suggest
 from tfrl.metrics import Metrics, Results
@@ -22,6 +20,7 @@ from tfrl.storage.state import Json, State
 from tfrl.training import scores
 
 _COUNT = Option(None, kind=int | None, low=1)
+_EPISODES_TO_CONFIRM = 10  # For each that an evaluation has.
 
 
 class Callback:
@@ -147,7 +146,8 @@ class Evaluate(Callback):
         episodes: How many episodes each one plays.
         best_path: A folder for the run's best checkpoint. That holds its own score, so a resumed run replaces it only
             by a better one. A new run replaces it at its first evaluation. With `constraints`, a policy that keeps its
-            limits is better than any that does not, and of those that do not, the nearest is best.
+            limits is better than any that does not, and of those that do not, the nearest is best. Before a
+            policy is kept as within its limits, it is judged again on ten times as many episodes.
         seed: Picks the episodes, which are the same each time.
         unit: What `every` counts.
         max_episode_steps: Cuts the episodes, as in `Algorithm.evaluate`.
@@ -188,18 +188,26 @@ class Evaluate(Callback):
             return
         if self.best_path is not None:
             scores.refuse_zero_sum(algorithm, "Keeping the best checkpoint", "save from there")
-        played = algorithm.evaluate(self.episodes, self.seed, max_episode_steps=self.max_episode_steps)
-        score = _Score(-scores.evaluated_violation(algorithm, played), scores.evaluated_return(algorithm, played))
         best = _Score.logged(metrics, "best_violation", "best_return_mean")
         kept = best if self.best_path is None else _kept_score(self.best_path, algorithm.run_id, best)
+        score, has_limits = self._play(algorithm, self.episodes)
+        # The policies that earn most are those that break a limit, and one of them soon has a few lucky episodes.
+        if has_limits and not score.compliance and score > kept and self.best_path is not None:
+            score, _ = self._play(algorithm, _EPISODES_TO_CONFIRM * self.episodes)
         best = max(best, kept, score)
         figures = {"env_steps": now, "episode_return_mean": score.mean_return, "best_return_mean": best.mean_return}
-        if played.limits:
+        if has_limits:
             figures |= {"violation": -score.compliance, "best_violation": -best.compliance}
         for name, value in figures.items():
             metrics.log_value(("evaluation", name), value, reduce="max", window=1)
         if score > kept and self.best_path is not None:
             algorithm.save(self.best_path)
+
+    def _play(self, algorithm: "tfrl.Algorithm", episodes: int) -> tuple["_Score", bool]:
+        """The score, and whether the run has limits."""
+        played = algorithm.evaluate(episodes, self.seed, max_episode_steps=self.max_episode_steps)
+        violation = scores.evaluated_violation(algorithm, played)
+        return _Score(-violation, scores.evaluated_return(algorithm, played)), bool(played.limits)
 
 
 class _Score(NamedTuple):
@@ -317,9 +325,12 @@ class InfoMetrics(Callback):
             return
         wanted = fragment["terminateds"] | fragment["truncateds"] if self.at_episode_end else fragment["loss_mask"]
         for info in fragment["infos"][wanted]:
-            for key in self.keys or [key for key in info if isinstance(info[key], numbers.Real | np.bool_)]:
-                if key in info:
-                    algorithm.metrics.log_value(("info", key), info[key], window=self.window)
+            for key in filter(info.__contains__, self.keys or info):
+                number = as_number(info[key])
+                if number is not None or self.keys:  # A key that was asked for and holds no number is an error.
+                    algorithm.metrics.log_value(
+                        ("info", key), info[key] if number is None else number, window=self.window
+                    )
 
 
 class Export(Callback):
