@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from probes import TINY
+from probes import TINY, Counter
 
 import tfrl
 from tfrl.storage import checkpoint
@@ -143,3 +143,24 @@ def test_an_exploration_with_a_built_in_name_resumes_as_itself(tmp_path):
 
     tfrl.VPG("CartPole-v1", exploration_config={"type": Greedy}).save(tmp_path)
     assert type(tfrl.load(tmp_path).policy.exploration) is Greedy
+
+
+NAMED = "probes:Counter"
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "length"),
+    [
+        *((own, given, 5) for own in (Counter, NAMED) for given in (Counter, NAMED)),
+        (NAMED, lambda: Counter([2]), 2),
+        (NAMED, Counter([2]), 2),
+        (NAMED, f"{__name__}:Counter", 3),
+    ],
+)
+def test_env_config_follows_a_class_however_that_is_given(own, given, length, tmp_path):
+    vpg = tfrl.VPG(own, env_config={"lengths": [5]}, model=TINY, compile="eager", num_envs=1)
+    vpg.save(tmp_path)
+    assert tfrl.load(tmp_path, given).evaluate(1).lengths == [length]
+    for policy in (vpg.policy, tfrl.load_policy(tmp_path)):
+        rows = tfrl.Dataset.record(policy, given, 6).transitions()
+        assert (rows["terminateds"] | rows["truncateds"]).argmax() + 1 == length

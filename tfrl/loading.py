@@ -12,8 +12,8 @@ from tfrl import migrations, registry, resuming, spaces
 from tfrl.config import Config
 from tfrl.config.sections import DEFAULT_ID, check_id
 from tfrl.datasets.validation import Spaces
-from tfrl.envs.ids import PETTINGZOO_PACKAGES, is_id
-from tfrl.envs.making import fixed_num_envs
+from tfrl.envs.ids import PETTINGZOO_PACKAGES, is_id, shares_env_config
+from tfrl.envs.making import fixed_num_envs, takes_settings
 from tfrl.errors import CheckpointError, reopening, suggest
 from tfrl.models.layer_state import KerasSettings, made_as
 from tfrl.nests import Nest
@@ -164,7 +164,7 @@ def load(
     Args:
         path: The checkpoint's folder.
         env: The environment. It is needed unless the run had an id. An object or a callable is taken to be the same
-            task as before, and other spaces are refused.
+            task as before, and gets the saved `env_config`. Another id does not. Other spaces are refused.
         policy_class: The policy's class, if it is your own.
         callbacks: Those of your own that the run's config had. Built-in ones return unasked, unless this is empty.
         keep_replay: Whether replay keeps its rows. None: it does, and a change of task or reward is refused. True
@@ -406,8 +406,10 @@ def _saved_fields(manifest: Json, overrides: Json, path: PathLike) -> Json:
         if fixed_num_envs(overrides["env"]) is not None:
             fields.pop("num_envs", None)
             fields["gym_env_vectorize_mode"] = "sync"
-        # env_config belongs to the saved id, or to the callable that is given again.
-        if overrides["env"] != fields.get("env") and not ("env" not in fields and callable(overrides["env"])):
+        own, given = fields.get("env"), overrides["env"]
+        # In place of a name, a function that takes no settings has its own.
+        has_its_own = own is not None and callable(given) and not takes_settings(given, fields.get("env_config", {}))
+        if has_its_own or not shares_env_config(own, given):
             fields.pop("env_config", None)
     elif fields["env"] is not None:
         check_saved_env(fields["env"], path)

@@ -12,7 +12,7 @@ from tfrl.config import Config
 from tfrl.config.settings import noting_reads
 from tfrl.data.costs import COSTS
 from tfrl.envs.ids import is_id
-from tfrl.errors import CheckpointError, warn_idle
+from tfrl.errors import CheckpointError, printable, warn_idle
 from tfrl.models import layer_state
 from tfrl.nests import Columns
 from tfrl.policy.policy import Policy
@@ -38,7 +38,18 @@ _RESHAPING_FIELDS = {
     "num_atoms",
 }
 _RE3_ENCODER = ("embeds_dim", "encoder_net_config")
-_DROP_ROWS = "To go on with an empty replay, pass keep_replay=False (--no-keep-replay)."
+
+
+class StaleRowsError(CheckpointError):
+    """A change of settings that the rows in replay cannot follow. `problem` says which, and the message adds advice."""
+
+    def __init__(self, problem: str, further_advice: str = "") -> None:
+        super().__init__(problem, further_advice)
+        self.problem, self._further_advice = problem, further_advice
+
+    def __str__(self) -> str:
+        advice = "To go on with an empty replay, pass keep_replay=False (--no-keep-replay)."
+        return printable(f"{self.problem} {advice} {self._further_advice}".strip())
 
 
 class Changes:
@@ -160,9 +171,9 @@ def _fit_replay(
     if "replay_class" in state and (
         names_in_rows := changes.names & {"gamma", "clip_rewards", *["constraints"] * changes.has_other_costs}
     ):
-        raise CheckpointError(
+        raise StaleRowsError(
             f"The rows in a {state['replay_class']} cannot be brought up to date, so a resumed run cannot change "
-            f"{changes.describe(names_in_rows)}. {_DROP_ROWS}"
+            f"{changes.describe(names_in_rows)}."
         )
     readable = ["waiting"] if "replay_class" in state else ["replay", "waiting"]
     # With shards, each one's arrays have a prefix of their own.
@@ -214,9 +225,9 @@ def _check_rows(
         obstacles["exploration_config"] = f"other columns than would be recorded now ({', '.join(sorted(others))})"
     for name in sorted(changes.names):
         if obstacles.get(name):
-            raise CheckpointError(
+            raise StaleRowsError(
                 f"The {count:,} rows in replay hold {obstacles[name]}, so a resumed run cannot change "
-                f"{changes.describe({name})}. {_DROP_ROWS}"
+                f"{changes.describe({name})}."
             )
     return read
 
@@ -232,9 +243,9 @@ def _check_task(count: int, read: set[str], changes: Changes) -> None:
         else {"env_config"}
     )
     if sources := changes.names & {*task, *read}:
-        raise CheckpointError(
-            f"This run changes {changes.describe(sources)}, and the {count:,} rows in replay were recorded before. "
-            f"{_DROP_ROWS} If they still hold, pass keep_replay=True (--keep-replay)."
+        raise StaleRowsError(
+            f"This run changes {changes.describe(sources)}, and the {count:,} rows in replay were recorded before.",
+            "If they still hold, pass keep_replay=True (--keep-replay).",
         )
 
 

@@ -45,7 +45,7 @@ def write_runs(folder, returns, first_seed=0, limits=(), **settings):
         path = locate(f"{folder}/seed-{seed}/checkpoint")
         save(path, **{"seed": seed, "log_dir": str(path.parent)} | settings | ({"steps": 40} if value is None else {}))
         if value is not None:
-            run_results.write_result(path, Evaluation([value - 1, value + 1], [1, 1], limits=list(limits)), 0, None)
+            run_results.write_result(path, Evaluation([value - 1, value + 1], [1, 1], limits=list(limits)), None)
 
 
 @pytest.fixture

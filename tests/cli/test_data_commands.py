@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from probes import TINY, Counter
 
 import tfrl
 
@@ -81,3 +82,10 @@ def test_a_bandit_from_a_table(cli):
 def test_refusals_leave_nothing_behind(cli, line, status, message):
     assert message in cli(line, status)
     assert not list(Path().iterdir())
+
+
+def test_each_command_gives_a_class_the_env_config_that_it_had_in_python(cli):
+    tfrl.VPG(Counter, env_config={"lengths": [5]}, model=TINY, compile="eager").save("run/checkpoint")
+    assert "mean length 5" in cli("evaluate run --env probes:Counter")
+    assert "10 transitions in 2 episodes" in cli("record run --env probes:Counter --steps 10 --out data")
+    assert "mean length 5" in cli("train vpg probes:Counter --out run --resume --total-steps 1")

@@ -153,6 +153,11 @@ def test_a_log_of_episodes_is_judged_by_its_episodes(tmp_path, make):
     assert ope.fitted_q(learner.policy, log, gamma=0.5, steps=200).episodes == 30
 
 
+def test_a_single_action_is_a_plain_value_that_json_takes(tmp_path):
+    with Live(dqn(), tmp_path) as live:
+        assert type(live.act(OBS.sample(), episode=1).action) is int
+
+
 def test_a_live_shows_where_it_stands(tmp_path):
     with Live(shop(), tmp_path) as live:
         live.reward(live.act({"country": "de", "age": 30}), 1.0)

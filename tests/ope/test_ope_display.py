@@ -61,6 +61,7 @@ def test_a_comparison_is_a_table_in_which_a_name_cannot_steer_the_terminal():
         "policy      value   gain    low   high",
         r"new\x1b[2J  6,613  2,813  2,347  3,278  better",
         "rule        3,800                       the baseline",
+        "value is a decision's mean reward.",
         "low to high is the 80% confidence interval of the gain over the baseline.",
         r"Warning: new\x1b[2J: Too few.",
     ]

@@ -186,3 +186,30 @@ def test_times_are_no_feature_in_a_file_either(tmp_path):
     for source in ({"x": [datetime.date(2026, 1, 5)]}, written(tmp_path / "log.csv", "x\n2026-01-05\n")):
         with pytest.raises(DataError, match="'x' holds times"):
             infer_columns(Table(source, ""), ["x"], 512)
+
+
+@pytest.mark.parametrize(
+    ("separator", "fields", "is_refused"),
+    [
+        (";", "950 1.200 -12.050 NA", True),
+        (";", "1.234 12.051", True),
+        ("\t", "950 1.200", True),
+        (";", "1.200 0.950", False),
+        (";", "1.234 950 1.25", False),
+        (";", "1.234 9500", False),
+        (",", "1.200 950.000", False),
+        (",", "1.234 950", False),
+        (",", "1.200 0", False),
+        (";", "12 950", False),
+    ],
+)
+def test_dots_between_thousands_are_not_taken_for_decimal_points(separator, fields, is_refused, tmp_path):
+    text = "".join(
+        f"{each}{separator}1.200\n" for each in ["7"] * 150 * is_refused * (separator != ";") + fields.split()
+    )
+    table = Table(written(tmp_path / "log.csv", f"kg{separator}spare\n{text}"), "The log")
+    if is_refused:
+        with pytest.raises(DataError, match=r"'kg' has '1\.2\d\d' in row \d+: its dots seem to separate thousands"):
+            table["kg"].numbers()
+    else:
+        assert table["kg"].numbers().tolist() == [float(each) for each in fields.split()]

@@ -348,3 +348,35 @@ def test_a_limit_that_cannot_be_met_is_reported_and_gets_the_least_cost(name, st
         algorithm = throttled(name, steps, noise=0.5)
     assert algorithm.evaluate(1).info_means["noise"] < 1.25
     assert all(np.isfinite(each).all() for each in algorithm.policy.get_state().values())
+
+
+def test_a_live_takes_another_cost_in_a_new_folder_as_its_error_says(tmp_path):
+    def play(live, costs):
+        for _ in range(5):
+            live.reward(live.act([0.5], episode=1), 1.0, costs=costs)
+        live.learn()
+
+    given = {"observation_space": box(1), "action_space": gymnasium.spaces.Discrete(2)} | QUIET
+    both = {"step": 1.5, "wear": 1.0}
+    with tfrl.Live(tfrl.DQN(**given, **LIMITS), tmp_path / "old") as live:
+        play(live, {"step": 1})
+        weights, steps = live.policy.model.get_weights(), len(live.log())
+    with pytest.raises(tfrl.CheckpointError, match=r"cannot change constraints.*new folder.*tfrl\.load"):
+        tfrl.Live(tfrl.DQN(**given, constraints=both), tmp_path / "old")
+    dqn = tfrl.load(tmp_path / "old" / "checkpoint", keep_replay=False, constraints=both)
+    before = dqn.env_steps
+    with tfrl.Live(dqn, tmp_path / "new") as live:
+        assert_identical(live.policy.model.get_weights(), weights)
+        play(live, {"step": 1, "wear": 3})
+    assert dqn.env_steps == 2 * before and 0 < before <= steps
+    assert dqn.replay.sample(4)["costs"]["wear"].min() >= 3
+
+
+def test_a_recording_keeps_the_costs_that_its_policy_limits_or_that_are_named():
+    policy = tfrl.DQN(Counter, **QUIET, **LIMITS).policy
+    for data in (tfrl.Dataset.record(policy, Counter, 6), tfrl.Dataset.record(None, Counter, 6, costs=["step"])):
+        assert data.transitions()["costs"]["step"].tolist() == [1, 2, 3, 1, 2, 3]
+        assert len(tfrl.DQN(Counter, data=data, **QUIET, **LIMITS).replay) == 6
+    assert tfrl.Dataset.record(policy, Counter, 6, costs=[]).cost_names == []
+    with pytest.raises(tfrl.DataError, match="Did you mean 'step'"):
+        tfrl.Dataset.record(None, Counter, 6, costs=["steps"])

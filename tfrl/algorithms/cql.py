@@ -39,7 +39,10 @@ def need_discrete(policy: CQLLike, obs_space: spaces.Space, action_space: spaces
     if not isinstance(action_space, spaces.Discrete):
         advice = "Use BC."
         if isinstance(action_space, spaces.Box):
-            advice = "Use IQL or TD3BC. If the actions are choices, give the data set a Discrete action_space."
+            advice = (
+                "Use IQL or TD3BC. If the actions are choices, make their column categorical, as with "
+                'astype("category"), or give the data set a Discrete action_space.'
+            )
         raise tfrl.UnsupportedSpaceError(f"CQL needs a Discrete action space, not {action_space}. {advice}")
 
 

@@ -141,7 +141,7 @@ class FlashSAC(tfrl.OffPolicyAlgorithm):
     """SAC that needs far fewer steps and more time for each (Kim et al. 2026), for bounded `Box` actions.
 
     It follows the recipe at Holiday-Robot/FlashSAC. Its networks are residual and normalised, and their weights keep a
-    fixed length, so they bear a high learning rate. Each critic gives a distribution of the return over `num_atoms`
+    fixed length, so a high learning rate is safe. Each critic gives a distribution of the return over `num_atoms`
     values, and is fitted by cross-entropy. The actor, the temperature and the targets move at every second update, and
     exploration holds its noise for a few steps.
 
@@ -156,6 +156,8 @@ class FlashSAC(tfrl.OffPolicyAlgorithm):
     Args:
         env: A Gymnasium id, a callable that returns an environment, or anything else that `Algorithm` takes.
         config: A `FlashSACConfig`, or a dict of its settings.
+        observation_space: With `action_space`, takes the place of `env`, for a run that `tfrl.Live` feeds.
+        action_space: The actions of such a run.
         **fields: Settings, which overrule those of `config`.
 
     Example:

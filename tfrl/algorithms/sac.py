@@ -149,6 +149,8 @@ class SAC(tfrl.OffPolicyAlgorithm):
     Args:
         env: A Gymnasium id, a callable that returns an environment, or anything else that `Algorithm` takes.
         config: A `SACConfig`, or a dict of its settings.
+        observation_space: With `action_space`, takes the place of `env`, for a run that `tfrl.Live` feeds.
+        action_space: The actions of such a run.
         **fields: Settings, which overrule those of `config`.
 
     Example:

@@ -6,6 +6,7 @@ import collections
 from tfrl.cli import console, playing, run_groups
 from tfrl.cli.console import Parser, note, number, say
 from tfrl.cli.run_results import SavedRun, Score, Task, find_runs
+from tfrl.envs.ids import shares_env_config
 from tfrl.storage import run_logs
 from tfrl.storage.paths import AnyPath
 from tfrl.storage.state import Json
@@ -106,7 +107,7 @@ def _score(run: SavedRun, args: argparse.Namespace, env_config: Json | None, lon
     saved = run.manifest["config"]
     env = args.env or saved.get("env") or ""
     if env_config is None:
-        env_config = saved.get("env_config", {}) if saved.get("env", env) == env else {}
+        env_config = saved.get("env_config", {}) if shares_env_config(saved.get("env"), env) else {}
     task = Task.of(env, env_config, longest)
     if run.score is not None and run.score.task == task and args.episodes in (None, run.score.episodes):
         return run.score

@@ -26,8 +26,8 @@ POLICY_CLASS_HELP = (
     "command that loads the policy needs this again."
 )
 OTHER_ENV_HELP = (
-    "An id or a MODULE:CALLABLE with the same spaces. The run's env_config applies only to the run's own environment. "
-    "If that is in a module of yours, name it here again, since a checkpoint cannot cause an import."
+    "An id or a MODULE:CALLABLE with the same spaces. The run's env_config applies unless the checkpoint names another "
+    "environment. If the run's is in a module of yours, name it here again, since a checkpoint cannot cause an import."
 )
 
 

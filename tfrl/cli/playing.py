@@ -9,6 +9,7 @@ import tfrl
 from tfrl import backend
 from tfrl.cli import console, video
 from tfrl.config import Config, files
+from tfrl.envs.ids import shares_env_config
 from tfrl.errors import CheckpointError, ConfigError
 from tfrl.metrics import Metrics
 from tfrl.storage.paths import AnyPath
@@ -71,7 +72,7 @@ def check_has_env_config(
     manifest: Json, path: AnyPath, env: str | None, advice: str = "Give those settings with --env-config."
 ) -> None:
     """Raises if `env`, the value of `--env`, is the run's own environment, and its settings were not saved."""
-    is_own = env is None or manifest["config"].get("env", env) == env
+    is_own = env is None or shares_env_config(manifest["config"].get("env"), env)
     if is_own and "env_config" in manifest.get("unsaved_fields", ()):
         raise CheckpointError(
             f"{path} could not hold its env_config, which had an infinity or a Python object in it, so the task that "
@@ -87,7 +88,10 @@ def env_to_play(given: str | None, saved: str | None, path: AnyPath) -> str:
         console.allow_local_module(given)
         return given
     if saved is None:
-        raise CheckpointError(f"{path} names no Gymnasium id to play. Give one with --env.")
+        raise CheckpointError(
+            f"{path} names no environment to play. Give one with --env: a Gymnasium id, or MODULE:CALLABLE. "
+            "Without one, tfrl.ope.compare in Python judges a policy from data."
+        )
     check_saved_env(saved, path)
     return saved
 
@@ -150,9 +154,8 @@ def _saved_metrics(manifest: Json) -> Metrics:
 def _with_env(config: Config, episodes: Episodes, path: AnyPath) -> Config:
     """A saved config, with the environment of `--env` if that is another, and with any `--env-config`."""
     env = env_to_play(episodes.env, config.env, path)
-    if episodes.env_config is not None:
-        return config.copy().environment(env, env_config=episodes.env_config)
-    return config if env == config.env else config.copy().environment(env, env_config={})
+    saved = config.env_config if shares_env_config(config.env, env) else {}
+    return config.copy().environment(env, env_config=saved if episodes.env_config is None else episodes.env_config)
 
 
 def _check_spaces(policy: "tfrl.Policy", config: Config, path: AnyPath) -> None:

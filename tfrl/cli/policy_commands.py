@@ -148,8 +148,8 @@ def record(words: list[str]) -> int:
     args = parser.read(words)
     if args.random == (args.path is not None):
         parser.error("give either PATH or --random.")
-    if args.random and (args.env is None or args.greedy or args.policy_class):
-        parser.error("--random needs --env, and has no use for --greedy or --policy-class.")
+    if args.random and (args.env is None or args.greedy or args.policy_class or args.device):
+        parser.error("--random needs --env, and has no use for --greedy, --policy-class or --device.")
     # The folder is checked now, so that no steps are played in vain.
     checkpoint.check_replaceable(args.out, checkpoint.DATA_SET)
     if (args.out / checkpoint.MANIFEST).exists() and not args.overwrite:
@@ -157,6 +157,8 @@ def record(words: list[str]) -> int:
     policy = saved_env = None
     if not args.random:
         manifest = checkpoint.read_manifest(args.path)
+        if len(manifest.get("policies", ())) > 1:
+            raise CheckpointError(f"{args.path} has several policies, and a data set is of one agent.")
         if (saved_env := manifest["config"].get("env")) is not None:
             advice = "Give --env a function that makes that environment."
             playing.check_has_env_config(manifest, args.path, args.env, advice)

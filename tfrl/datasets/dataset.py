@@ -162,18 +162,27 @@ class Dataset:
 
     @classmethod
     def record(
-        cls, policy: Policy | None, env: object, steps: int, *, explore: bool = True, seed: int | None = None
+        cls,
+        policy: Policy | None,
+        env: object,
+        steps: int,
+        *,
+        explore: bool = True,
+        seed: int | None = None,
+        costs: list[str] | None = None,
     ) -> Self:
         """Plays a policy in an environment, and returns what happened.
 
         Args:
             policy: The policy, or None for uniform random actions.
-            env: A Gymnasium id, a callable that makes an environment, or an environment.
+            env: A Gymnasium id, a callable that makes an environment, or an environment. If it is the policy's own,
+                it gets the policy's `env_config`.
             steps: The exact number of transitions.
             explore: Whether the policy explores. If False it acts greedily.
             seed: Seeds the environment and the exploration. If None, each recording differs.
+            costs: The keys of `info` to keep, for a learner with `constraints`. None: those that the policy limits.
         """
-        columns, stated = recording.record(policy, env, steps, explore, seed)
+        columns, stated = recording.record(policy, env, steps, explore, seed, costs)
         return cls(columns, *stated)
 
     def save(self, path: PathLike) -> None:
@@ -260,7 +269,8 @@ class Dataset:
         if missing := [name for name in costs if name not in self.cost_names]:
             raise DataError(
                 f"constraints needs the cost {missing[0]!r} of each step in the data too. Name its column, as in "
-                f"Dataset.from_table(..., costs={{{missing[0]!r}: ...}}), or give a dict of columns its own costs."
+                f"Dataset.from_table(..., costs={{{missing[0]!r}: ...}}), or its key of info, as in "
+                f"Dataset.record(..., costs=[{missing[0]!r}]), or give a dict of columns its own costs."
             )
         if isinstance(self._rows, LoggedSteps):
             yield self._rows.with_costs(costs)

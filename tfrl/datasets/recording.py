@@ -8,9 +8,11 @@ import numpy as np
 
 from tfrl import nests, spaces
 from tfrl.config import Config, Option
+from tfrl.data.costs import COSTS, cost_columns
 from tfrl.datasets.logged_steps import joined
 from tfrl.datasets.validation import EPISODE_ID, REQUIRED_COLUMNS, Spaces
-from tfrl.envs.making import fixed_num_envs, make_envs, refuse_running_statistics
+from tfrl.envs.ids import is_id, shares_env_config, source_of
+from tfrl.envs.making import make_envs, refuse_running_statistics, takes_settings
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.memory import refuse_beyond_memory
@@ -44,13 +46,17 @@ def check_policy(policy: object) -> None:
         raise ConfigError(f"policy must be a tfrl.Policy, not {type(policy).__name__}.{hint}")
 
 
-def record(policy: Policy | None, env: object, steps: int, explore: bool, seed: int | None) -> tuple[Columns, Spaces]:
+def record(
+    policy: Policy | None, env: object, steps: int, explore: bool, seed: int | None, costs: list[str] | None
+) -> tuple[Columns, Spaces]:
     """The columns and the spaces for `Dataset.record`, which describes the arguments."""
     steps = Option(None, kind=int, low=1).check(steps, "steps")
     seed = Option(None, kind=int | None, low=0).check(seed, "seed")
     if not Option(None, kind=bool).check(explore, "explore") and policy is None:
         raise ConfigError("explore=False needs a policy: without one, every action is random.")
     config = Config() if policy is None else _config_for(policy, env)
+    costs = Option(None, kind=list[str] | None).check(costs, "costs")
+    names = list(config.get("constraints") or ()) if costs is None else costs
     count = min(max(steps // _STEPS_FOR_EACH_ENV, 1), _MOST_ENVS) if isinstance(env, str) else 1
     with contextlib.closing(make_envs(config.environment(env), count, False)) as envs:
         refuse_running_statistics(envs)
@@ -68,9 +74,8 @@ def record(policy: Policy | None, env: object, steps: int, explore: bool, seed: 
             while missing > 0:
                 fragment = collector.collect(length).fragment
                 valid = fragment["loss_mask"] & (fragment["loss_mask"].cumsum().reshape(-1, envs.num_envs) <= missing)
-                fragments.append(
-                    {name: fragment[name] for name in (*REQUIRED_COLUMNS, "new_obs")} | {"loss_mask": valid}
-                )
+                kept = {name: fragment[name] for name in (*REQUIRED_COLUMNS, "new_obs")} | {"loss_mask": valid}
+                fragments.append(kept | {COSTS: cost_columns(fragment, names)[COSTS]} if names else kept)
                 missing -= int(valid.sum())
     whole = joined(fragments)  # [T, N, ...]
     valid = whole.pop("loss_mask")
@@ -83,5 +88,5 @@ def _config_for(policy: Policy, env: object) -> Config:
     """The policy's config, for its settings on masks and lists. Its `env_config` is kept only for its own `env`."""
     check_policy(policy)
     config = policy.config.copy()
-    is_own = env is config.env or (isinstance(env, str) and env == config.env)
-    return config if is_own and fixed_num_envs(env) is None else config.environment(env_config={})
+    is_own = shares_env_config(config.env, env) and (is_id(env) or takes_settings(source_of(env), config.env_config))
+    return config if is_own else config.environment(env_config={})

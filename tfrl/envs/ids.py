@@ -31,6 +31,20 @@ def is_id(env: object) -> bool:
     return isinstance(env, str) and named_callable(env) is None
 
 
+def shares_env_config(own: object, given: object) -> bool:
+    """Whether the `env_config` of a run on `own` applies to `given`. It imports nothing.
+
+    Code can be given in several ways, and a checkpoint cannot hold it, so there `own` is None. Only two names, or two
+    callables, are known to differ. An environment that is made already takes no settings.
+    """
+    if not isinstance(given, str) and not callable(given):
+        return False
+    if own is None or isinstance(own, str) == isinstance(given, str):
+        return own in (None, given)
+    module, _, name = str(own if isinstance(own, str) else given).rpartition(":")
+    return bool(module) and name.isidentifier()
+
+
 def named_callable(env: object) -> Callable[..., object] | None:
     """The callable that `env` names as "module:callable". None for anything else, such as "module:id"."""
     if not isinstance(env, str):

@@ -11,6 +11,7 @@ from tfrl.bandits.table_encoding import TableCodec
 from tfrl.errors import CheckpointError, ConfigError
 from tfrl.exploration.epsilon_greedy import EpsilonGreedy
 from tfrl.policy.policy import Policy
+from tfrl.resuming import StaleRowsError
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.apex import ApexAlgorithm
 from tfrl.training.off_policy import OffPolicyTrainer
@@ -62,7 +63,13 @@ def start_from_data(algorithm: Algorithm) -> None:
 def resume(algorithm: Algorithm, path: Path) -> None:
     """Gives `algorithm` the state in `path`. A bandit gets its arms too, and may have no others."""
     if not isinstance(bandit := algorithm.policy, Bandit):
-        loading.restore(algorithm, path)
+        try:
+            loading.restore(algorithm, path)
+        except StaleRowsError as error:
+            raise CheckpointError(
+                f"{error.problem} Go on in a new folder, with the learner that tfrl.load({str(path)!r}, "
+                "keep_replay=False, ...) gives for the new settings. It keeps the weights."
+            ) from None
         return
     arms, features = set(bandit.arm_ids().tolist()), _feature_names(bandit)
     with contextlib.ExitStack() as on_failure:

@@ -40,7 +40,8 @@ class Decision(NamedTuple):
 
     Attributes:
         id: The decision's id, for `Live.reward`.
-        action: The action, in the environment's terms. For a slate, a list of arms.
+        action: The action, in the environment's terms. A single number or id is a plain Python value.
+            For a slate, a list of arms.
         action_prob: The probability with which it was drawn, or a list for a slate. None for a continuous action.
     """
 

@@ -250,7 +250,10 @@ class PolicyServer(Server):
     def _choice(self, request: Request, step: Columns, extra: Columns, prob: float | None) -> Choice:
         arrays = step | {"extra": {name: extra.get(name, blank) for name, blank in self._blank.items()}}
         arrays["action_prob"] = np.array(np.nan if prob is None else prob)
-        action = nests.map_leaves(lambda leaf: np.array(leaf)[()], self.copy.codec.ids_of(step["actions"]))
+        action = nests.map_leaves(
+            lambda leaf: np.array(leaf) if np.ndim(leaf) else np.asarray(leaf).item(),
+            self.copy.codec.ids_of(step["actions"]),
+        )
         return Choice(action, prob, arrays, request.given)
 
 

@@ -35,6 +35,7 @@ class Comparison(Mapping[str, Estimate]):
         baseline: The name of the one that the others are compared with.
         warnings: Reasons for a wide interval, or not to believe one.
         confidence: The level of each interval.
+        measure: What a value is, in words.
     """
 
     gains: dict[str, Estimate]
@@ -42,6 +43,7 @@ class Comparison(Mapping[str, Estimate]):
     baseline: str
     warnings: list[str]
     confidence: float
+    measure: str = "a decision's mean reward"
 
     def __getitem__(self, name: str) -> Estimate:
         return self.gains[name]
@@ -61,7 +63,7 @@ class Comparison(Mapping[str, Estimate]):
             cells = [*display.rounded(*dataclasses.astuple(gain)), verdict]
             rows.append([name, value, *(["", "", "", "the baseline"] if name == self.baseline else cells)])
         note = f"low to high is the {100 * self.confidence:g}% confidence interval of the gain over the baseline."
-        return display.with_warnings([*display.table(rows), note], self.warnings)
+        return display.with_warnings([*display.table(rows), f"value is {self.measure}.", note], self.warnings)
 
 
 def compare(
@@ -129,7 +131,10 @@ def compare(
     else:
         raise ConfigError("horizon is for a Dataset of episodes. In a bandit's log each decision stands alone.")
     warnings = [f"{name}: {each}" for name in targets for each in caveats[name]]
-    return Comparison(gains | {baseline: Estimate(0.0, 0.0, 0.0)}, estimates, baseline, warnings, confidence)
+    found = Comparison(gains | {baseline: Estimate(0.0, 0.0, 0.0)}, estimates, baseline, warnings, confidence)
+    span = "over all later steps, also beyond a cut-off" if horizon is None else f"over {horizon:,} steps"
+    measure = f"the sum of rewards from an episode's start, {span}, with gamma={gamma:g}"
+    return dataclasses.replace(found, measure=measure) if has_episodes else found
 
 
 _Found = tuple[dict[str, Estimate], dict[str, Estimate], dict[str, list[str]]]  # Gains, values and warnings.

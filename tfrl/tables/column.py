@@ -18,6 +18,7 @@ from tfrl.spaces.named import ColumnName, RawValue, key_of, loose_key
 _EXACT_IN_FLOAT64 = 2**53
 _NUMBER = r"^-?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _CODE = r"^(0\d+|\d{19,})$"  # As a number it would lose its zeros, or its last digits.
+_GROUPED = r"^(\d{1,3}|[1-9]\d{0,2}(\.\d{3})+)$"  # Whole numbers, as a German spreadsheet formats them.
 _FLAGS, _MISSING = ["false", "true"], ["na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]
 _NO_NUMBER = "it must hold numbers, with a decimal point and no commas or units"
 _FEW_IDS = 10_000  # Among more, random ones may well differ in case alone.
@@ -69,6 +70,31 @@ class Column:
         if self.values.type in (pa.string(), pa.large_string()):
             blank = pc.or_kleene(blank, pc.or_(pc.equal(self.values, ""), pc.utf8_is_space(self.values)))
         return blank.to_numpy()
+
+    def refuse_dotted_thousands(self, separator: str) -> None:
+        """Raises if a file's text may well mean 1200 by "1.200".
+
+        It may in any file with semicolons, which spreadsheets write where the comma is the decimal mark. Elsewhere it
+        takes a last 0 beside a number with no dot, such as "950", since no format writes decimals in both ways.
+        """
+
+        def are_grouped(text: pa.ChunkedArray) -> bool:
+            return bool(
+                pc.all(pc.match_substring_regex(pc.utf8_ltrim(_cleaned(text), "-"), _GROUPED)).as_py() is not False
+            )
+
+        if not are_grouped(self.values.slice(0, 100)):  # Most columns end here.
+            return
+        is_dotted = pc.match_substring(self.values, ".").fill_null(False).to_numpy()
+        if not is_dotted.any() or not are_grouped(self.values):
+            return
+        has_both = pc.any(pc.match_substring_regex(self.values, r"^-?[1-9]\d*$")).as_py()
+        if separator == ";" or (has_both and pc.any(pc.match_substring_regex(self.values, r"\.\d\d0$")).as_py()):
+            self.refuse(
+                is_dotted,
+                "its dots seem to separate thousands. Save the numbers without those. If they are decimal points, "
+                "write another number of decimals than three",
+            )
 
     def typed(self) -> "Column":
         """A file's text as the numbers, flags or times that all of it stands for. Codes such as 007 stay text."""

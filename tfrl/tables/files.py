@@ -18,8 +18,9 @@ _SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq", ".arrow", 
 _SEPARATORS = ",;\t|"
 _BLANK = _SEPARATORS + ' "\r'
 _HEAD_BYTES = 2**20
-# As a field's metadata: its text comes from a file that has no types, and may stand for numbers.
-UNTYPED = {b"untyped": b""}
+# A key of a field's metadata: its text comes from a file that has no types, and may stand for numbers. The value is
+# that file's separator.
+UNTYPED = b"untyped"
 PENDING = "reward_pending"  # A column that says which rows count, and so is read whichever others are.
 
 
@@ -95,8 +96,8 @@ def _chosen(names: list[str], only: set[object] | None) -> list[str] | None:
     return chosen + [name for name in names if name == PENDING and name not in only]
 
 
-def _text_field(name: str) -> pa.Field:
-    return pa.field(name, pa.string(), metadata=UNTYPED)
+def _text_field(name: str, separator: str = "") -> pa.Field:
+    return pa.field(name, pa.string(), metadata={UNTYPED: separator})
 
 
 def _read_csv(content: pa.Buffer, compression: str | None, only: set[object] | None) -> pa.Table:
@@ -132,4 +133,6 @@ def _read_csv(content: pa.Buffer, compression: str | None, only: set[object] | N
             f"Its header, {header:.80}, has {len(names)} fields, but the line {misfits[0].text:.80} has "
             f"{misfits[0].actual_columns}. Remove any title above the header, and write numbers with no commas."
         ) from None
-    return pa.Table.from_arrays(table.columns, schema=pa.schema(map(_text_field, table.column_names)))
+    return pa.Table.from_arrays(
+        table.columns, schema=pa.schema(_text_field(name, separator) for name in table.column_names)
+    )

@@ -40,7 +40,8 @@ class Table:
         if hasattr(source, "__arrow_c_stream__") and not (hasattr(source, "iloc") or hasattr(source, "get_column")):
             source = pa.table(source)
         self.title, (self._labels, self._columns) = title, _columns_of(source, title)
-        self._untyped = {field.name for field in source.schema if field.metadata == UNTYPED} if paths else set()
+        marks = {field.name: field.metadata or {} for field in (source.schema if paths else ())}
+        self._untyped = {name: own[UNTYPED].decode() for name, own in marks.items() if UNTYPED in own}  # Separators.
         self._first: tuple[ColumnName, int] | None = None
         if self._untyped:
             self.drop_blank_rows()
@@ -65,7 +66,10 @@ class Table:
         if name in self._untyped:
             values = pc.utf8_trim_whitespace(values)
             values = pc.if_else(pc.equal(values, ""), None, values)
-        return Column(name, values, name in self._untyped)
+        column = Column(name, values, name in self._untyped)
+        if column.is_untyped:
+            column.refuse_dotted_thousands(self._untyped[name])
+        return column
 
     def arrays(self, name: ColumnName) -> Nest:
         """A column that may hold an array or a dict in each row, in a form that `SpaceChecker` takes."""
@@ -120,7 +124,8 @@ class Table:
     def add_alias(self, alias: ColumnName, name: ColumnName) -> None:
         """Lets the column `name` be asked for as `alias` too."""
         self._columns[alias] = self._columns[name]
-        self._untyped |= {alias} if name in self._untyped else set()
+        if name in self._untyped:
+            self._untyped[alias] = self._untyped[name]
 
     def keep_rows(self, mask: np.ndarray) -> None:
         """Leaves out the rows in which `mask` [N] is false."""
