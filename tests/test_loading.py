@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from probes import TINY, Counter
@@ -155,9 +156,15 @@ NAMED = "probes:Counter"
         (NAMED, lambda: Counter([2]), 2),
         (NAMED, Counter([2]), 2),
         (NAMED, f"{__name__}:Counter", 3),
+        (Counter, "Counting-v0", 4),
+        ("Counting-v0", Counter, 5),
     ],
 )
-def test_env_config_follows_a_class_however_that_is_given(own, given, length, tmp_path):
+def test_env_config_follows_a_class_however_that_is_given(own, given, length, tmp_path, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec(
+        "Counting-v0", Counter, kwargs={"lengths": [4]}, disable_env_checker=True
+    )
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     vpg = tfrl.VPG(own, env_config={"lengths": [5]}, model=TINY, compile="eager", num_envs=1)
     vpg.save(tmp_path)
     assert tfrl.load(tmp_path, given).evaluate(1).lengths == [length]

@@ -10,7 +10,7 @@ from probes import TINY, Constant, Counter, assert_identical, box, differ, trans
 
 import tfrl
 from tfrl import registry
-from tfrl.resuming import same_setting
+from tfrl.config.options import same_setting
 
 pytestmark = pytest.mark.slow
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from tfrl import migrations, registry, resuming, spaces
 from tfrl.config import Config
+from tfrl.config.options import same_setting
 from tfrl.config.sections import DEFAULT_ID, check_id
 from tfrl.datasets.validation import Spaces
 from tfrl.envs.ids import PETTINGZOO_PACKAGES, is_id, shares_env_config
@@ -24,6 +25,7 @@ from tfrl.storage import checkpoint
 from tfrl.storage.archive import Archive
 from tfrl.storage.paths import PathLike
 from tfrl.storage.state import Json
+from tfrl.training import scores
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.apex import ApexAlgorithm
 from tfrl.training.callbacks import Callback, restored
@@ -164,7 +166,8 @@ def load(
     Args:
         path: The checkpoint's folder.
         env: The environment. It is needed unless the run had an id. An object or a callable is taken to be the same
-            task as before, and gets the saved `env_config`. Another id does not. Other spaces are refused.
+            task as before, and a callable that can take the saved `env_config` gets it. Another id does not. Other
+            spaces are refused.
         policy_class: The policy's class, if it is your own.
         callbacks: Those of your own that the run's config had. Built-in ones return unasked, unless this is empty.
         keep_replay: Whether replay keeps its rows. None: it does, and a change of task or reward is refused. True
@@ -206,9 +209,7 @@ def restore(algorithm: Algorithm, path: PathLike) -> None:
     with checkpoint.opened(path) as (manifest, archive):
         manifest = _checked_for(policy, manifest, path)
         saved, now = manifest["config"], saving.described(type(policy), config, policy.parts)["config"]
-        changed = {
-            name for name in now.keys() & saved.keys() - {"seed"} if not resuming.same_setting(now[name], saved[name])
-        }
+        changed = {name for name in now.keys() & saved.keys() - {"seed"} if not same_setting(now[name], saved[name])}
         if (kind := saved["exploration_config"]["type"]) != now["exploration_config"]["type"]:
             raise CheckpointError(f"The decisions beside {path} have explored by {kind}, so that cannot change.")
         # Nobody asked for these to change: an argument was forgotten, or this release has another default.
@@ -299,7 +300,13 @@ def _restore(
             if verify and before.config.seed == policy.config.seed:  # Any other may be meant to change the outputs.
                 before.set_state(saved)
                 candidates[-1].append(before)
+    is_other_task = scores.is_other_task(manifest["config"], algorithm.config)
+    for name, own_state in state.get("callbacks", {}).items() if is_other_task else ():
+        if name.startswith("EarlyStopping "):
+            own_state["watched"] = []
     algorithm.set_state(state)
+    if is_other_task:
+        scores.forget(algorithm)
     for index, policies in enumerate(candidates if verify else ()):
         _verify(policies, _probes(archive, index), path)
 

@@ -5,7 +5,7 @@ import math
 import numbers
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, SupportsFloat, TypeAlias
 
 from tfrl.errors import ConfigError, suggest
@@ -188,6 +188,12 @@ class Metrics:
     def forget(self, *names: str) -> None:
         """Drops all that is logged under these top-level names."""
         self._series = {path: series for path, series in self._series.items() if path[0] not in names}
+
+    def clear(self, is_chosen: Callable[[str], bool]) -> None:
+        """Empties the series whose last name is chosen. They stay declared."""
+        for path, series in self._series.items():
+            if is_chosen(path[-1]):
+                series.values.clear()
 
     def end_iteration(self) -> None:
         for series in self._series.values():

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfrl import nests
 from tfrl.config import Config
+from tfrl.config.options import same_setting
 from tfrl.config.settings import noting_reads
 from tfrl.data.costs import COSTS
 from tfrl.envs.ids import is_id
@@ -78,15 +79,6 @@ def _flat(config: Config) -> dict[str, object]:
     fields = config.to_dict()
     del fields["policy_class"]
     return {f"model.{key}": value for key, value in fields.pop("model", {}).items()} | fields
-
-
-def same_setting(first: object, second: object) -> bool:
-    """As JSON would hold them. `True` is not 1: `clip_rewards` takes both."""
-    if isinstance(first, Mapping) and isinstance(second, Mapping):
-        return first.keys() == second.keys() and all(same_setting(first[key], second[key]) for key in first)
-    if isinstance(first, list | tuple | np.ndarray) and isinstance(second, list | tuple | np.ndarray):
-        return first is second or (len(first) == len(second) and all(map(same_setting, first, second)))
-    return isinstance(first, bool) == isinstance(second, bool) and bool(np.all(first == second))
 
 
 def fit_state(state: State, before: Policy, after: Policy, runner: int | None, keeps_rows: bool) -> None:

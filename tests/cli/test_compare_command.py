@@ -94,7 +94,7 @@ def test_an_unfinished_run_is_named_and_withholds_the_verdict(compare):
 def played(monkeypatch):
     """The arguments with which checkpoints were played. Each earns 30."""
     calls = []
-    monkeypatch.setattr(playing, "play", lambda _, episodes: calls.append(episodes) or Evaluation([30.0], [1]))
+    monkeypatch.setattr(playing, "play", lambda _, episodes, *more: calls.append(episodes) or Evaluation([30.0], [1]))
     return calls
 
 
@@ -225,7 +225,7 @@ def test_copies_and_what_is_no_run_are_not_counted(compare):
 def test_among_several_agents_only_the_trained_policies_count(tmp_path):
     save(tmp_path / "checkpoint", counters={"policies": [{"id": "learner", "metrics": []}, {"id": "frozen"}]})
     episode = Episode(0.0, 1, True, agent_returns={0: 1.0, 1: -1.0}, policy_ids={0: "learner", 1: "frozen"})
-    run_results.write_result(tmp_path / "checkpoint", Evaluation([0.0], [1], [episode]), 0, None)
+    run_results.write_result(tmp_path / "checkpoint", Evaluation([0.0], [1], [episode]), None)
     assert run_results.SavedRun.read(tmp_path / "checkpoint").score.mean_return == 1
 
 

@@ -11,10 +11,12 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 
+import tfrl
 from tfrl import DataError
 from tfrl.tables.column import Column
 from tfrl.tables.features import Cells, infer_columns
 from tfrl.tables.table import Table
+from tfrl.tables.times import read_times
 
 CLEAN = "code,city,kg,new\n007,Köln,1.5,true\n012,NA,-2,false\n007,,NA,true\n"
 EXPECTED = {"code": ["007", "012", "007"], "city": ["Köln", "NA", None], "kg": [1.5, -2, None], "new": [1, 0, 1]}
@@ -196,7 +198,7 @@ def test_times_are_no_feature_in_a_file_either(tmp_path):
         ("\t", "950 1.200", True),
         (";", "1.200 0.950", False),
         (";", "1.234 950 1.25", False),
-        (";", "1.234 9500", False),
+        (";", "1.234 9500", True),
         (",", "1.200 950.000", False),
         (",", "1.234 950", False),
         (",", "1.200 0", False),
@@ -213,3 +215,58 @@ def test_dots_between_thousands_are_not_taken_for_decimal_points(separator, fiel
             table["kg"].numbers()
     else:
         assert table["kg"].numbers().tolist() == [float(each) for each in fields.split()]
+
+
+def column_in_a_file(fields, folder):
+    return Table(written(folder / "log.csv", "".join(f"{each};1\n" for each in ["x", *fields.split()])), "The log")["x"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "time_format"),
+    [
+        ("11.2025 12.2025 01.2026", "%m.%Y"),
+        ("12.2025 1.2026", "%m.%Y"),
+        ("30.11 01.12", "%d.%m"),
+        ("2026.9 2026.10", "%Y.%m"),
+        ("31122025 10012026", "%d%m%Y"),
+    ],
+)
+def test_dates_that_read_as_numbers_are_not_sorted_as_numbers(fields, time_format, tmp_path):
+    column = column_in_a_file(fields, tmp_path)
+    with pytest.raises(DataError, match="seems to be a date.*time_format"):
+        read_times(column)
+    assert (np.diff(read_times(column, time_format)) > 0).all()
+
+
+@pytest.mark.parametrize("fields", ["0.25 1.5 11.2025", "2026.25 2026.5", "20251231 20260110", "10.25 11.10", "1 2"])
+def test_times_that_are_numbers_stay_numbers(fields, tmp_path):
+    assert read_times(column_in_a_file(fields, tmp_path)).tolist() == list(map(float, fields.split()))
+
+
+@pytest.mark.parametrize(
+    ("fields", "ids"),
+    [
+        ("12E4 1E5 7", ["12E4", "1E5", "7"]),
+        ("+49301 +49302", ["+49301", "+49302"]),
+        ("7 7.0 9.90", [7, 9.9]),
+        ("192.168.100.101 192.168.100.102", ["192.168.100.101", "192.168.100.102"]),
+    ],
+)
+def test_ids_in_a_file_are_not_rewritten(fields, ids, tmp_path):
+    assert column_in_a_file(fields, tmp_path).typed_as_ids().sorted_ids()[1] == ids
+
+
+def test_items_or_episodes_that_are_the_same_number_are_not_merged(tmp_path):
+    path = written(tmp_path / "log.csv", "x,id,a,r\n0,1.1,0,0\n1,1.10,1,1\n2,1.2,0,0\n")
+    with pytest.raises(DataError, match=r"'1\.1' and '1\.10', which are the same number"):
+        tfrl.BanditTFPolicy.from_logs(path, ["x"], "id", "r")
+    with pytest.raises(DataError, match="the same number"):
+        tfrl.Dataset.from_table(path, ["x"], "a", "r", episode="id")
+
+
+@pytest.mark.parametrize("lost", [1067, "1067", 1067.0])
+def test_a_known_code_without_its_zeros_is_no_new_category(lost):
+    columns = infer_columns(Table({"zip": ["01067", "10115"]}, "The log"), ["zip"], 512)
+    assert Cells(columns, Table({"zip": [10115, 80331]}, "The log"))[:].tolist() == [[1], [2]]
+    with pytest.raises(DataError, match="seems to be '01067' without its zeros"):
+        Cells(columns, Table({"zip": [lost]}, "The log"))

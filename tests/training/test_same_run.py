@@ -2,6 +2,7 @@
 
 import functools
 import runpy
+import shutil
 import signal
 import zlib
 from pathlib import Path
@@ -13,7 +14,7 @@ from features import ALGORITHMS, LOGS, data_for, env_for, make
 from probes import TINY, Counter, assert_identical
 
 import tfrl
-from tfrl.callbacks import Callback, EarlyStopping, Evaluate, InfoMetrics
+from tfrl.callbacks import Callback, EarlyStopping, Evaluate, Export, InfoMetrics
 from tfrl.runners.collector import env_seed
 from tfrl.storage import checkpoint
 from tfrl.training.evaluation import Evaluation
@@ -292,3 +293,30 @@ def test_ctrl_c_waits_for_the_step_unless_it_comes_twice(title, presses, monkeyp
     updates = int(run.policy.parts.learner.num_updates)
     assert run.metrics.peek(("learners", "num_updates_lifetime")) == updates
     assert run.env_steps == int(run.policy.timestep) == updates * (1 if title == "IQL" else 12)
+
+
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_on_another_task_the_earlier_returns_do_not_count(evaluates, tmp_path):
+    def callbacks():
+        return [*[Evaluate(8, 1, best_path=tmp_path / "best")] * evaluates, EarlyStopping(10, patience=12)]
+
+    ppo = tfrl.PPO(Counter, env_config={"rewards": [5.0]}, **QUICK).learn(99, callbacks=callbacks(), progress=False)
+    ppo.save(tmp_path / "run")
+    same = tfrl.load(tmp_path / "run", Counter, lr=0.1).learn(99, callbacks=callbacks(), progress=False)
+    assert same.env_steps == ppo.env_steps + 4
+    other = tfrl.load(tmp_path / "run", Counter, env_config={"rewards": [1.0]})
+    other.learn(99, callbacks=callbacks(), progress=False)
+    assert other.env_steps == ppo.env_steps + 4 + 12  # Its first return, and then its patience.
+    assert other.metrics.peek(("env_runners", "episode_return_max")) == 3
+    if evaluates:
+        assert other.metrics.peek(("evaluation", "best_return_mean")) == 3
+        assert tfrl.load_policy(tmp_path / "best").config.env_config == {"rewards": [1.0]}
+
+
+@pytest.mark.medium
+def test_a_resumed_export_keeps_its_latest_version_in_a_folder_that_was_emptied(tmp_path):
+    folder = tmp_path / "models"
+    tfrl.PPO(Counter, **QUICK).learn(4, callbacks=Export(folder, 4, keep=1), progress=False).save(tmp_path / "run")
+    shutil.rmtree(folder)
+    tfrl.load(tmp_path / "run", Counter).learn(4, callbacks=Export(folder, 4, keep=1), progress=False)
+    assert (folder / "1" / "saved_model.pb").exists()

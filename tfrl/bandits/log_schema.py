@@ -126,7 +126,7 @@ def infer_schema(
     named = {"action": [action], "reward": [reward], "propensity": [] if propensity is None else [propensity]}
     names, action, reward = feature_names(table, features, **named), column_name(action), column_name(reward)
     propensity = None if propensity is None else column_name(propensity)
-    ids = (table if catalogue is None else catalogue)[action].typed().sorted_ids()[1]
+    ids = (table if catalogue is None else catalogue)[action].typed_as_ids().sorted_ids()[1]
     if catalogue is None:
         most = min(MAX_FEATURES, int((_MAX_ROOT_ENTRIES / len(ids)) ** 0.5))
         return LogSchema(infer_columns(table, names, most), action, reward, propensity, ids)

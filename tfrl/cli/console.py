@@ -26,8 +26,9 @@ POLICY_CLASS_HELP = (
     "command that loads the policy needs this again."
 )
 OTHER_ENV_HELP = (
-    "An id or a MODULE:CALLABLE with the same spaces. The run's env_config applies unless the checkpoint names another "
-    "environment. If the run's is in a module of yours, name it here again, since a checkpoint cannot cause an import."
+    "An id or a MODULE:CALLABLE with the same spaces. The run's env_config applies to its own environment, and to a "
+    "MODULE:CALLABLE if it was given a class or a function. If the run's is in a module of yours, name it here "
+    "again, since a checkpoint cannot cause an import."
 )
 
 

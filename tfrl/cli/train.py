@@ -16,6 +16,7 @@ from tfrl.cli.autosave import Autosave, GracefulStop, RunFolder, handling_signal
 from tfrl.cli.console import Parser, note, number, say
 from tfrl.cli.multi_seed import MultiSeedRun
 from tfrl.config import Config, files
+from tfrl.config.options import same_setting
 from tfrl.errors import CheckpointError, ConfigError, suggest
 from tfrl.metrics import Results, readable
 from tfrl.storage import checkpoint
@@ -344,8 +345,6 @@ def _fit_bandit(args: argparse.Namespace, config: Config, folder: RunFolder) -> 
 
 def _resume(args: argparse.Namespace, config: Config, folder: RunFolder) -> "tfrl.Algorithm":
     """Loads the run's checkpoint, with the settings that the config file and the flags change."""
-    from tfrl.resuming import same_setting
-
     if not (folder.checkpoint / checkpoint.MANIFEST).exists():
         raise CheckpointError(f"There is no checkpoint to resume in {folder.out}. To start a run, leave out --resume.")
     manifest = migrations.migrated(checkpoint.read_manifest(folder.checkpoint))

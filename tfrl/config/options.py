@@ -191,3 +191,12 @@ def chosen_keys(settings: Mapping[str, object], options: Mapping[str, Option]) -
     if isinstance(settings, FrozenDict) and settings.chosen is not None:
         return settings.chosen
     return frozenset(key for key in settings if settings[key] != options[key].default)
+
+
+def same_setting(first: object, second: object) -> bool:
+    """As JSON would hold them. `True` is not 1: `clip_rewards` takes both."""
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(same_setting(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple | np.ndarray) and isinstance(second, list | tuple | np.ndarray):
+        return first is second or (len(first) == len(second) and all(map(same_setting, first, second)))
+    return isinstance(first, bool) == isinstance(second, bool) and bool(np.all(first == second))

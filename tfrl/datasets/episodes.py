@@ -21,7 +21,7 @@ _FEWEST_BLOCKS = 5  # That have one length, before that is no coincidence.
 def episode_codes(column: Column) -> np.ndarray:
     """[N]: each row's episode as a number, in the order of the ids in `column`."""
     column.refuse(column.is_blank(), "every row needs one")
-    column = column.typed()
+    column = column.typed_as_ids()
     if pa.types.is_integer(kind := column.plain().type) or pa.types.is_temporal(kind):
         return np.unique(column.plain().to_numpy(), return_inverse=True)[1]
     return column.sorted_ids()[0]
@@ -97,7 +97,7 @@ def refuse_reversed_time(table: Table, names: Iterable[ColumnName], rows: np.nda
         with contextlib.suppress(DataError):  # A spare column may hold anything.
             values, counter = table.given(name), _COUNTER.fullmatch(str(name))
             is_date = re.search(
-                "date|time", f"{name} {getattr(values, 'dtype', getattr(values, 'type', ''))}", re.IGNORECASE
+                "date|time|datum|_at ", f"{name} {getattr(values, 'dtype', getattr(values, 'type', ''))}", re.IGNORECASE
             )
             if counter or (is_date and _holds_dates(table[name].typed())):
                 times = read_times(table[name])

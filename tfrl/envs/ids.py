@@ -34,15 +34,14 @@ def is_id(env: object) -> bool:
 def shares_env_config(own: object, given: object) -> bool:
     """Whether the `env_config` of a run on `own` applies to `given`. It imports nothing.
 
-    Code can be given in several ways, and a checkpoint cannot hold it, so there `own` is None. Only two names, or two
-    callables, are known to differ. An environment that is made already takes no settings.
+    An id shares it only with itself, and an environment that is made already takes no settings. Code can be given in
+    several ways, and a checkpoint cannot hold it, so there `own` is None. Only two names, or two callables, are known
+    to differ.
     """
-    if not isinstance(given, str) and not callable(given):
-        return False
-    if own is None or isinstance(own, str) == isinstance(given, str):
-        return own in (None, given)
-    module, _, name = str(own if isinstance(own, str) else given).rpartition(":")
-    return bool(module) and name.isidentifier()
+    if isinstance(given, str):
+        module, _, name = given.rpartition(":")
+        return own == given or (bool(module) and name.isidentifier() and not isinstance(own, str))
+    return callable(given) and (own == given or not callable(own))
 
 
 def named_callable(env: object) -> Callable[..., object] | None:

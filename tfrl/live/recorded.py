@@ -115,7 +115,8 @@ class RecordedTable:
         if values is None:
             return [None] * count
         if isinstance(values, Column):
-            values = values.typed().plain().to_pylist()
+            names_things = name in (ID, "episode") or (name == ACTION and not self._server.has_episodes)
+            values = (values.typed_as_ids() if names_things else values.typed()).plain().to_pylist()
         elif name == ACTION and isinstance(values, Mapping | tuple) and self._server.has_episodes:
             parts = self._server.copy.codec.check_actions(values, name)
             rows = range(len(nests.flatten(parts)[0]))

@@ -84,6 +84,11 @@ class ColumnSpec:
         """The `kind_of` its categories."""
         return {kind_of(key) for key in self.vocabulary or () if key}
 
+    @functools.cached_property
+    def without_zeros(self) -> dict[str, str]:
+        """Each code such as 007, under what is left of it once it has been read as a number."""
+        return {key.lstrip("0") or "0": key for key in self.vocabulary or () if kind_of(key) == "code"}
+
     def to_json(self) -> dict[str, object]:
         """Its fields. `is_sparse` is left out unless it is set, so that what an earlier release saved stays equal."""
         return {name: each for name, each in dataclasses.asdict(self).items() if name != "is_sparse" or each}

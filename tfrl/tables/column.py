@@ -18,7 +18,8 @@ from tfrl.spaces.named import ColumnName, RawValue, key_of, loose_key
 _EXACT_IN_FLOAT64 = 2**53
 _NUMBER = r"^-?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _CODE = r"^(0\d+|\d{19,})$"  # As a number it would lose its zeros, or its last digits.
-_GROUPED = r"^(\d{1,3}|[1-9]\d{0,2}(\.\d{3})+)$"  # Whole numbers, as a German spreadsheet formats them.
+_SPELLED_OUT = r"^(\+\d{4,}|\d+[eE]\d+)$"  # A number, but no program writes one so.
+_GROUPED = r"^(\d+|[1-9]\d{0,2}(\.\d{3})+)$"  # Whole numbers, as a German spreadsheet formats them.
 _FLAGS, _MISSING = ["false", "true"], ["na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]
 _NO_NUMBER = "it must hold numbers, with a decimal point and no commas or units"
 _FEW_IDS = 10_000  # Among more, random ones may well differ in case alone.
@@ -85,7 +86,7 @@ class Column:
 
         if not are_grouped(self.values.slice(0, 100)):  # Most columns end here.
             return
-        is_dotted = pc.match_substring(self.values, ".").fill_null(False).to_numpy()
+        is_dotted = pc.equal(pc.count_substring(self.values, "."), 1).fill_null(False).to_numpy()
         if not is_dotted.any() or not are_grouped(self.values):
             return
         has_both = pc.any(pc.match_substring_regex(self.values, r"^-?[1-9]\d*$")).as_py()
@@ -111,6 +112,24 @@ class Column:
         ):
             return Column(self.name, text.cast(pa.float64()))
         return self
+
+    def typed_as_ids(self) -> "Column":
+        """`typed`, for names of things. Such as +49301 and 12E4 stay text, and no two may become one number."""
+        if (typed := self.typed()) is self:
+            return self
+        texts = Column(self.name, pc.unique(self.values).drop_null(), is_untyped=True)
+        if pc.any(pc.match_substring_regex(texts.values, _SPELLED_OUT)).as_py():
+            return self
+        if not pa.types.is_floating(typed.values.type):
+            return typed
+        first: dict[float, str] = {}
+        for text, number in zip(texts.values.to_pylist(), texts.typed().values.to_pylist(), strict=True):
+            if number is not None and loose_key(other := first.setdefault(number, text)) != loose_key(text):
+                raise DataError(
+                    f"{self.name!r} has the ids {other!r} and {text!r}, which are the same number. Spell them alike. "
+                    "If they do differ, give a DataFrame in which the column is text."
+                )
+        return typed
 
     def numbers(self, may_be_missing: bool = True, problem: str = _NO_NUMBER) -> np.ndarray:
         """A numeric array [N], with NaN where a value is missing. Refuses infinity, and other text with `problem`."""

@@ -165,6 +165,8 @@ def _codes(spec: ColumnSpec, column: Column) -> np.ndarray:
         if is_of_another_type(values[place], spec.kinds, column):
             example = next(key for key in spec.vocabulary or () if key)
             column.refuse(places == place, f"its type has changed, since the first log had such values as {example!r}")
+        if code := spec.without_zeros.get(key_of(values[place])):
+            column.refuse(places == place, f"it seems to be {code!r} without its zeros. Read the column as text")
     return np.array(codes, np.min_scalar_type(other))[places]
 
 

@@ -20,6 +20,13 @@ _CLOCKS = [
     for zone in ("", "%z", "UTC", "GMT")
 ]
 _PARTS = r"(?s)^(?P<date>.*?)[T, ]*(?P<clock>\d{1,2}:\d\d.*|)$"
+# Dates that also read as numbers, which sort in another order: (what every row is like, what some rows must be like).
+_LIKE_NUMBERS = (
+    (r"(0?[1-9]|1[0-2])\.(19|20)\d\d", ()),  # 11.2025
+    (r"[0-3]?\d[0-3]\d(19|20)\d\d", ()),  # 31122025
+    (r"[0-3]\d\.[0-3]\d", (r"^0",)),  # 01.12
+    (r"(19|20)\d\d\.\d\d?", (r"\.\d$", r"\.\d0$")),  # 2026.9 and 2026.10
+)
 _UNKNOWN = "that is no time in a known form. Give its time_format, as for strptime"
 _START = datetime.datetime(1900, 1, 1, tzinfo=datetime.UTC)  # The date that `strptime` gives a clock's time.
 
@@ -37,12 +44,25 @@ def read_times(column: Column, time_format: str | None = None) -> np.ndarray:
         return values.cast(pa.int32() if values.type.bit_width == 32 else pa.int64()).to_numpy()
     if time_format is not None:
         return _read_each(column, values.cast(pa.string()), [time_format], f"that does not fit {time_format!r}")
-    column = Column(column.name, values, is_untyped=Column(column.name, values).is_text).typed()
+    given, column = column, Column(column.name, values, is_untyped=Column(column.name, values).is_text).typed()
+    if pa.types.is_temporal(column.values.type):
+        return read_times(column)
     if not column.is_text:
-        return read_times(column) if pa.types.is_temporal(column.values.type) else column.numbers(may_be_missing=False)
+        _refuse_dates_as_numbers(given)
+        return column.numbers(may_be_missing=False)
     parts = pc.extract_regex(pc.utf8_trim_whitespace(values), _PARTS)
     clocks = pc.replace_substring_regex(pc.struct_field(parts, "clock"), r"\s", "")
     return _read_dates(column, pc.struct_field(parts, "date")) + _read_each(column, clocks, _CLOCKS, _UNKNOWN)
+
+
+def _refuse_dates_as_numbers(column: Column) -> None:
+    def matches(pattern: str, rows: int | None = None) -> np.ndarray:
+        return pc.match_substring_regex(column.plain().slice(0, rows).cast(pa.string()), pattern).to_numpy()
+
+    for every, some in _LIKE_NUMBERS:
+        is_date = all(matches(f"^{every}$", rows).all() for rows in (100, None))  # Most columns end at the first rows.
+        if is_date and all(matches(each).any() for each in some):
+            column.refuse(np.ones(1, bool), 'it seems to be a date. Give its time_format, as in "%m.%Y"')
 
 
 def _parse(text: str, formats: list[str]) -> int | None:

@@ -145,7 +145,8 @@ class Evaluate(Callback):
         every: The steps or iterations between evaluations. They happen at the end of an iteration.
         episodes: How many episodes each one plays.
         best_path: A folder for the run's best checkpoint. That holds its own score, so a resumed run replaces it only
-            by a better one. A new run replaces it at its first evaluation. With `constraints`, a policy that keeps its
+            by a better one. A new run replaces it at its first evaluation, and so does one that is resumed with
+            another environment, `env_config` or limit. With `constraints`, a policy that keeps its
             limits is better than any that does not, and of those that do not, the nearest is best. Before a
             policy is kept as within its limits, it is judged again on ten times as many episodes.
         seed: Picks the episodes, which are the same each time.
@@ -189,7 +190,7 @@ class Evaluate(Callback):
         if self.best_path is not None:
             scores.refuse_zero_sum(algorithm, "Keeping the best checkpoint", "save from there")
         best = _Score.logged(metrics, "best_violation", "best_return_mean")
-        kept = best if self.best_path is None else _kept_score(self.best_path, algorithm.run_id, best)
+        kept = best if self.best_path is None else _kept_score(self.best_path, algorithm, best)
         score, has_limits = self._play(algorithm, self.episodes)
         # The policies that earn most are those that break a limit, and one of them soon has a few lucky episodes.
         if has_limits and not score.compliance and score > kept and self.best_path is not None:
@@ -222,15 +223,17 @@ class _Score(NamedTuple):
         return cls(-metrics.peek(("evaluation", violation), 0.0) if math.isfinite(mean) else -math.inf, mean)
 
 
-def _kept_score(path: str, run_id: str | None, if_unreadable: _Score) -> _Score:
-    """The score of the checkpoint in `path`. Another run's need not be comparable, and does not count."""
+def _kept_score(path: str, algorithm: "tfrl.Algorithm", if_unknown: _Score) -> _Score:
+    """The score of the checkpoint in `path`. Another run's or task's need not be comparable, and does not count."""
     try:
-        is_there = (locate(path) / checkpoint.MANIFEST).is_file()
-        saved = checkpoint.read_manifest(path).get("counters", {}) if is_there else {}
+        manifest = checkpoint.read_manifest(path) if (locate(path) / checkpoint.MANIFEST).is_file() else {}
     except (CheckpointError, OSError):
-        return if_unreadable
-    metrics = Metrics()
-    metrics.set_state(saved.get("metrics", []) if saved.get("run_id") == run_id else [])
+        return if_unknown
+    saved, metrics = manifest.get("counters", {}), Metrics()
+    if saved.get("run_id") == algorithm.run_id:
+        if scores.is_other_task(manifest.get("config", {}), algorithm.config):
+            return if_unknown
+        metrics.set_state(saved.get("metrics", []))
     return _Score.logged(metrics, "violation", "episode_return_mean")
 
 
@@ -363,7 +366,8 @@ class Export(Callback):
         version = max((int(name) for name in names if name.isascii() and name.isdigit()), default=0) + 1
         algorithm.policy.export_model(folder / str(version), **options)
         algorithm.metrics.log_value(("export", "version"), version, reduce="max", window=1)
-        self._made += [version] if self.keep else []
+        # The folder may have been emptied since a checkpoint noted its versions.
+        self._made = [*(each for each in self._made if each < version), version] if self.keep else []
         while len(self._made) > (self.keep or 0):
             saved_model.remove(folder / str(self._made.pop(0)))
 

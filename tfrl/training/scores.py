@@ -2,9 +2,13 @@
 
 import math
 import statistics
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import tfrl
+from tfrl.config import Config
+from tfrl.config.options import same_setting
+from tfrl.envs.ids import is_id
 from tfrl.errors import ConfigError
 from tfrl.training.limits import Limit, violation
 
@@ -41,6 +45,22 @@ def training_return(algorithm: "tfrl.Algorithm") -> float:
     if means.keys() <= algorithm.trainers.keys():
         return algorithm.metrics.peek(("env_runners", _MEAN))
     return statistics.fmean([means[name] for name in means if name in algorithm.trainers] or [math.nan])
+
+
+def is_other_task(saved: Mapping[str, object], config: Config) -> bool:
+    """Whether returns under a manifest's `saved` settings say nothing about those under `config`."""
+    if isinstance(saved.get("env"), str) and is_id(config.env) and saved["env"] != config.env:
+        return True
+    # An object, or a function that takes no settings, is taken to be the same task.
+    names = ["constraints", *["env_config"] * bool(config.env_config or isinstance(config.env, str))]
+    return any(name in saved and not same_setting(saved[name] or {}, config.get(name) or {}) for name in names)
+
+
+def forget(algorithm: "tfrl.Algorithm") -> None:
+    """Drops the returns so far, of training and of evaluations, for a run that goes on with another task."""
+    algorithm.metrics.forget("evaluation")
+    for metrics in (algorithm.metrics, *(trainer.metrics for trainer in algorithm.trainers.values())):
+        metrics.clear(lambda name: name.startswith(("episode_return_", "episode_len_")))
 
 
 def refuse_zero_sum(algorithm: "tfrl.Algorithm", setting: str, advice: str) -> None:
