@@ -3,9 +3,9 @@
 `spread` and `tictactoe` run PPO's presets. `defaults` runs untuned algorithms on other games. `speed` takes turns
 between training and stepping the bare environment with random actions.
 
-The stored figures are for PettingZoo 1.28 and mpe2 1.1.1, on one thread. From mpe2 1.2 on, the first task is
-`simple_spread_v4`, which has the same preset. Its actions are continuous, and it is judged on 200 episodes. A rate is
-in CPU time after compiling. The stored rates and ratios are medians of 9 turns (`--rounds 9`).
+The stored figures are for PettingZoo 1.28 and mpe2 1.2.0, on one thread. The first task's actions are continuous, and
+it is judged on 200 episodes. A rate is in CPU time after compiling. The stored rates and ratios are medians of 9 turns
+(`--rounds 9`).
 """
 
 import argparse

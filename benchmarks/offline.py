@@ -5,8 +5,7 @@
 `gains`: how much of the gap to the optimum IQL closes, from a rule's log of a task in real units.
 
 FOLDER holds d3rlpy's replay files of CartPole and Pendulum. The other logs are 100,000 recorded steps, of random
-actions or of a PPO that is stopped at a return of 800, so the Hopper log differs from one processor to another. That
-PPO earns 275 without its exploration, which is all that cloning it can give.
+actions or of a PPO that is stopped at a return of 800, so the Hopper log differs from one processor to another.
 
 tfrl has its defaults. d3rlpy has its own, with scaled observations and actions, and for CQL a higher learning rate and
 a target that moves within the run. A rate includes drawing the batches. Each rate and each ratio is the median of 3

@@ -1,6 +1,6 @@
 """Trains presets over seeds, and rewrites a table and a chart of docs/results.md.
 
-python benchmarks/presets.py                       # everything: about four hours on one core
+python benchmarks/presets.py                       # everything: about an hour and a half on one core
 python benchmarks/presets.py ppo/Pendulum-v1 dqn   # the runs whose names start like this
 python benchmarks/presets.py --report              # only the page, from the stored results
 
@@ -67,8 +67,8 @@ RUNS = [
     Run("PPO", "LunarLander-v3", 200, seeds=3),
     Run("PPO", "Hopper-v5", None, seeds=2, episodes=20),
     Run("PPO", "HalfCheetah-v5", None, seeds=2, episodes=20),
-    Run("SAC", "HalfCheetah-v5", None, seeds=1, episodes=10, minutes=60),
-    Run("PPO", "ALE/Breakout-v5", None, seeds=1, episodes=0, minutes=60),
+    Run("SAC", "HalfCheetah-v5", None, seeds=1, episodes=10, minutes=20),
+    Run("PPO", "ALE/Breakout-v5", None, seeds=1, episodes=0, minutes=20),
 ]
 
 

@@ -1,13 +1,11 @@
-"""Trains on sparse-reward tasks without RE3, with a tuned beta and with "auto", at otherwise equal settings.
+"""Trains on sparse-reward tasks without RE3 and with beta="auto", at otherwise equal settings.
 
 A run stops when the mean return of its last 20 training episodes reaches the task's target. Each run is merged
 into results/re3_learning.json as it ends, and docs/img/re3_learning.png is drawn from that file.
 
-Rewards are raw, and only MountainCar's observations are normalised. The fixed values of beta come from single PPO runs
-on seeds 100 to 102: on DoorKey 0.02 is slower and 0.1 fails, and on MountainCar 0.3 works and 0.02 does not. The limit
-of 600,000 steps on DoorKey-8x8 is not independent of the runs with 0.005. MountainCarContinuous is left out, since PPO
-solves it with normalised observations and seldom without, at any beta from 0.1 to 1. The effects of `k_nn` and
-`memory_size` are not measured.
+The normalisers are the default ones. The other settings, and the limits on steps, come from single runs on seeds 100 to
+102. MountainCarContinuous is left out, since PPO solves it without RE3 once observations are normalised. The effects of
+`k_nn` and `memory_size` are not measured.
 """
 
 import argparse
@@ -28,10 +26,9 @@ import tfrl
 HERE = Path(__file__).resolve().parent
 RESULTS, CHART = HERE / "results/re3_learning.json", HERE.parent / "docs/img/re3_learning.png"
 WINDOW = 20
-COLOURS = {"plain": "tab:gray", "re3": "tab:blue", "auto": "tab:orange"}
-LABELS = {"plain": "plain", "re3": "RE3, tuned beta", "auto": 'RE3, beta="auto"'}
-RAW = {"normalize_observations": False, "normalize_rewards": False}  # The fixed values of beta suit raw rewards.
-PPO = RAW | {"num_epochs": 4, "minibatch_size": 256, "lr": 1e-3, "separate_critic_clip": False}
+COLOURS = {"plain": "tab:gray", "auto": "tab:orange"}
+LABELS = {"plain": "plain", "auto": 'RE3, beta="auto"'}
+PPO = {"num_epochs": 4, "minibatch_size": 256, "lr": 1e-3}
 
 
 @dataclasses.dataclass
@@ -42,7 +39,7 @@ class Task:
     re3: dict[str, Any]
 
 
-DQN = RAW | {
+DQN = {
     "num_envs": 8,
     "rollout_fragment_length": 4,
     "train_batch_size": 64,
@@ -52,16 +49,15 @@ DQN = RAW | {
     "huber_threshold": 1.0,
     "target_network_update_freq": 500,
     "total_steps": 100_000,
-    "normalize_observations": True,
     "model": {"fcnet_hiddens": [64, 64]},
 }
 GRID = PPO | {"entropy_coeff": 0.01, "model": {"conv_filters": []}}
 TASKS = {
-    "MiniGrid-DoorKey-6x6-v0": Task(0.5, 200_000, GRID, {"embeds_dim": 32, "beta": 0.005}),
-    "MiniGrid-DoorKey-8x8-v0": Task(0.5, 600_000, GRID, {"embeds_dim": 32, "beta": 0.005}),
-    "MiniGrid-Empty-16x16-v0": Task(0.5, 100_000, GRID, {"embeds_dim": 32, "beta": 0.005}),
-    "tfrl/MountainCar-v0": Task(-160, 150_000, PPO | {"normalize_observations": True}, {"embeds_dim": 32, "beta": 1.0}),
-    "DQN on MountainCar-v0": Task(-160, 100_000, DQN, {"embeds_dim": 32, "memory_size": 2000, "beta": 1.0}),
+    "MiniGrid-DoorKey-6x6-v0": Task(0.5, 200_000, GRID, {"embeds_dim": 32}),
+    "MiniGrid-DoorKey-8x8-v0": Task(0.5, 600_000, GRID, {"embeds_dim": 32}),
+    "MiniGrid-Empty-16x16-v0": Task(0.5, 100_000, GRID, {"embeds_dim": 32}),
+    "tfrl/MountainCar-v0": Task(-160, 150_000, PPO, {"embeds_dim": 32}),
+    "DQN on MountainCar-v0": Task(-160, 100_000, DQN, {"embeds_dim": 32, "memory_size": 2000}),
 }
 
 
@@ -92,7 +88,7 @@ def with_cached_views(env_id: str) -> gymnasium.Env:
 def run(name: str, arm: str, seed: int) -> dict[str, Any]:
     task, (kind, _, env_id) = TASKS[name], name.rpartition(" on ")
     env = (lambda: with_cached_views(env_id)) if env_id.startswith("MiniGrid") else env_id
-    re3 = {"type": "RE3", **task.re3} | ({"beta": "auto"} if arm == "auto" else {})
+    re3 = {"type": "RE3", "beta": "auto", **task.re3}
     fields = task.fields | ({} if arm == "plain" else {"exploration_config": re3})
     curve, reached = [], None
     with getattr(tfrl, kind or "PPO")(env, seed=seed, metrics_num_episodes_for_smoothing=WINDOW, **fields) as algorithm:
