@@ -1,7 +1,6 @@
 """The memory that saving and loading a DQN take beyond its replay itself. Needs Linux, for the peak's reset."""
 
 import argparse
-import functools
 import re
 import tempfile
 import time
@@ -19,13 +18,6 @@ SPACES = {
 }
 
 
-class Blank(gymnasium.Env):
-    """Only its spaces are used."""
-
-    def __init__(self, kind: str) -> None:
-        self.observation_space, self.action_space = SPACES[kind], gymnasium.spaces.Discrete(2)
-
-
 def resident(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
@@ -40,9 +32,12 @@ def measure(name: str, act: Callable[[], object], stays: bool) -> None:
 
 
 def run(kind: str, gigabytes: float) -> None:
-    space, rng, env = SPACES[kind], np.random.default_rng(0), functools.partial(Blank, kind)
+    space, rng = SPACES[kind], np.random.default_rng(0)
     rows = int(gigabytes * 1e9 / (7056 + 190 if kind == "images" else 2 * 256 + 18))
-    dqn = tfrl.DQN(env, replay_capacity=rows, model={"fcnet_hiddens": [8]} if kind == "vectors" else {})
+    model = {"fcnet_hiddens": [8]} if kind == "vectors" else {}
+    dqn = tfrl.DQN(
+        observation_space=space, action_space=gymnasium.spaces.Discrete(2), replay_capacity=rows, model=model
+    )
     while len(dqn.replay) < rows:
         obs = rng.integers(256, size=(1001, *space.shape), dtype=np.uint8).astype(space.dtype)
         numbers = {name: np.ones(1000, np.float32) for name in ("rewards", "discounts")}
@@ -51,7 +46,7 @@ def run(kind: str, gigabytes: float) -> None:
     print(f"{kind}: {len(dqn.replay):,} rows, {dqn.replay.nbytes / 1e9:.2f} GB")
     with tempfile.TemporaryDirectory() as folder:
         measure("save", lambda: dqn.save(folder), stays=False)
-        measure("load", lambda: tfrl.load(folder, env=env), stays=True)
+        measure("load", lambda: tfrl.load(folder), stays=True)
 
 
 if __name__ == "__main__":

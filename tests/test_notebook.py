@@ -40,7 +40,8 @@ def test_it_takes_a_table_to_a_served_policy(tmp_path, monkeypatch):
     assert re.match(r"<CQL on Pump: .*2,000 steps; loss \d", text["algorithm"])
     assert "<table" in shown["history"]["text/html"] and text["history"].splitlines()[-1].startswith("2000 ")
     assert [cell.id for cell in cells for each in cell.outputs if "image/png" in each.get("data", ())] == ["history"]
-    assert re.search(r"^cql .* better\nlogged .* the baseline\n.*95% confidence interval", text["comparison"], re.M)
+    assert re.search(r"^cql .* better\nlogged .* the baseline\n", text["comparison"], re.M)
+    assert re.search(r"over 26 steps, with gamma=1\.\n.*95% confidence interval", text["comparison"])
     assert "Warning" not in text["comparison"]
 
     assert "confidence interval" in text["estimate"] and "standard deviation over 300 episodes" in text["evaluation"]
