@@ -80,6 +80,7 @@ DECISIONS = {
         "kl_target": 0.5,
         "early_stop_kl": 1.0,
         "vtrace_clip_rho_threshold": 2.0,
+        "clip_around": "learner",
         "held_out_fraction": 0.0,
         "expectile": 0.9,
         "advantage_coeff": 2.0,
@@ -105,6 +106,7 @@ DECISIONS = {
         "num_atoms": 5,
         "constraints": {"step": 2.0},  # Replay holds no costs. See test_constraints.py for what can change.
         "critic_layer_norm": True,
+        "action_range": [[-0.5, 0.5]],
         "clip_rewards": 0.5,
         "model.fcnet_hiddens": [9],
         "model.fcnet_activation": "elu",
@@ -328,3 +330,21 @@ def test_another_task_needs_a_word_on_replay_and_the_same_one_as_code_does_not(t
     with pytest.raises(tfrl.CheckpointError, match="changes env from"):
         tfrl.load(tmp_path, "tfrl/CartPoleNoVelocity-v1")
     assert len(tfrl.load(tmp_path, lambda: gymnasium.make("CartPole-v1")).replay) == 8
+
+
+def test_another_class_is_another_task(tmp_path):
+    class Harder(Counter): ...
+
+    tfrl.DQN(Counter, **QUICK).learn(8, progress=False).save(tmp_path)
+    with pytest.raises(tfrl.CheckpointError, match="changes env from 'Counter' to 'Harder', and the 8 rows"):
+        tfrl.load(tmp_path, Harder)
+    assert [len(tfrl.load(tmp_path, Harder, keep_replay=keep).replay) for keep in (True, False)] == [8, 0]
+    assert len(tfrl.load(tmp_path, Counter).replay) == 8
+
+
+@pytest.mark.parametrize("env_config", [{}, {"lengths": [2]}])
+def test_the_same_class_with_other_settings_is_another_task(env_config, tmp_path):
+    tfrl.DQN(Counter, env_config={"lengths": [3]}, **QUICK).learn(8, progress=False).save(tmp_path)
+    with pytest.raises(tfrl.CheckpointError, match="changes env_config from"):
+        tfrl.load(tmp_path, Counter, env_config=env_config)
+    assert len(tfrl.load(tmp_path, Counter, lr=0.1).replay) == 8

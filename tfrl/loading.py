@@ -1,22 +1,18 @@
-"""From a checkpoint back to a policy or an algorithm. Names in it are looked up, never imported."""
+"""From a checkpoint back to a policy or an algorithm."""
 
 import contextlib
-import re
-import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import keras
 import numpy as np
 
-from tfrl import migrations, registry, resuming, spaces
+from tfrl import manifests, migrations, resuming, spaces
 from tfrl.config import Config
 from tfrl.config.options import same_setting
-from tfrl.config.sections import DEFAULT_ID, check_id
+from tfrl.config.sections import DEFAULT_ID
 from tfrl.datasets.validation import Spaces
-from tfrl.envs.ids import PETTINGZOO_PACKAGES, is_id, shares_env_config
-from tfrl.envs.making import fixed_num_envs, takes_settings
+from tfrl.envs.tasks import class_change
 from tfrl.errors import CheckpointError, reopening, suggest
-from tfrl.models.layer_state import KerasSettings, made_as
 from tfrl.nests import Nest
 from tfrl.policy import probes, saving
 from tfrl.policy.policy import Policy
@@ -25,17 +21,15 @@ from tfrl.storage import checkpoint
 from tfrl.storage.archive import Archive
 from tfrl.storage.paths import PathLike
 from tfrl.storage.state import Json
-from tfrl.training import scores
+from tfrl.training import saved_callbacks, scores
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.apex import ApexAlgorithm
-from tfrl.training.callbacks import Callback, restored
+from tfrl.training.callbacks import Callback
 from tfrl.training.multi_agent import STREAMS
 from tfrl.training.off_policy import ReplayTrainer
 from tfrl.training.policy_specs import SAVED_DEFAULTS, SHARED, SPACES, own_settings
 from tfrl.training.trainer import keeping_spaces
 
-_VERSIONED, _GAME_MAKERS = re.compile(r"[\w.]+_v\d+"), ("env", "parallel_env", "raw_env")
-_FEATURES = f"model.{FEATURES}"
 _OF_ONE_SITTING = {"env", "env_config", "data", "log_dir", "checkpoint_every", "compile", "total_steps"}
 
 
@@ -75,7 +69,7 @@ def load_policy(
         ```
     """
     with checkpoint.opened(path) as (manifest, archive):
-        _check_form(manifest, path)
+        manifests.check_form(manifest, path)
         manifest = migrations.migrated(manifest)
         members = _members(manifest, archive)
         if policy_id is None and len(members) > 1:
@@ -86,11 +80,13 @@ def load_policy(
         saved_probes = _probes(archive, list(members).index(policy_id)) if verify else {}
         manifest, archive = members[policy_id]
         state = _arrays(archive, "policy")
-    manifest = _with_features(manifest, features, path)
+    manifest = manifests.with_features(manifest, features, path)
     if seed is not None:
         manifest["config"] = manifest["config"] | {"seed": seed}
-    with reopening(), _as_it_was_made(manifest):
-        policy = _saved_policy(manifest, policy_class or _policy_class(manifest, None, path), state)
+    with reopening(), manifests.as_it_was_made(manifest):
+        policy = manifests.saved_policy(
+            manifest, policy_class or manifests.policy_class_of(manifest, None, path), state
+        )
     if seed is not None:
         state |= {name: value for name, value in policy.get_state().items() if name in STREAMS}
     policy.set_state(state)
@@ -98,16 +94,6 @@ def load_policy(
     if seed is None:
         policy.parts.draw_apart()
     return policy
-
-
-def _keras_settings(manifest: Json) -> KerasSettings:
-    return KerasSettings.current()._replace(**manifest.get("keras", {}))
-
-
-@contextlib.contextmanager
-def _as_it_was_made(manifest: Json) -> Iterator[None]:
-    with _keras_settings(manifest).applied(), made_as(str(manifest.get("trainable", ""))):
-        yield
 
 
 def _probes(archive: Archive, index: int) -> dict[str, np.ndarray]:
@@ -132,21 +118,6 @@ def _members(manifest: Json, archive: Archive) -> dict[str, tuple[Json, Archive]
     return {own["id"]: (own, archive.under(f"policies/{index}")) for index, own in enumerate(manifest["policies"])}
 
 
-def _with_features(manifest: Json, features: object, path: PathLike) -> Json:
-    """The manifest as if it had held a bandit's Keras model."""
-    if _FEATURES not in manifest["unsaved_fields"]:
-        if features is not None:
-            raise CheckpointError(f"{path} was not saved with a Keras model as its features, so it takes no features=.")
-        return manifest
-    if not isinstance(features, keras.Layer):
-        raise CheckpointError(
-            f"{path} was saved with a Keras model as its features, and a checkpoint has no code. "
-            "Pass that model, or one built like it, as features=. Its weights are in the checkpoint."
-        )
-    config = manifest["config"] | {"model": manifest["config"]["model"] | {FEATURES: features}}
-    return manifest | {"config": config, "unsaved_fields": [n for n in manifest["unsaved_fields"] if n != _FEATURES]}
-
-
 def load(
     path: PathLike,
     env: object = None,
@@ -166,8 +137,8 @@ def load(
     Args:
         path: The checkpoint's folder.
         env: The environment. It is needed unless the run had an id. An object or a callable is taken to be the same
-            task as before, and a callable that can take the saved `env_config` gets it. Another id does not. Other
-            spaces are refused.
+            task as before, unless both are classes and their names differ. A callable that can take the saved
+            `env_config` gets it, and another id does not. Other spaces are refused.
         policy_class: The policy's class, if it is your own.
         callbacks: Those of your own that the run's config had. Built-in ones return unasked, unless this is empty.
         keep_replay: Whether replay keeps its rows. None: it does, and a change of task or reward is refused. True
@@ -191,12 +162,14 @@ def load(
     if env is not None:
         overrides["env"] = env
     with checkpoint.opened(path) as (manifest, archive), reopening(overrides):
-        _check_form(manifest, path)
+        manifests.check_form(manifest, path)
         manifest = migrations.migrated(manifest)
-        if _FEATURES in manifest["unsaved_fields"]:
-            manifest = _with_features(manifest, overrides.pop(FEATURES, overrides.get("model", {}).get(FEATURES)), path)
+        if manifests.MODEL_FEATURES in manifest["unsaved_fields"]:
+            manifest = manifests.with_features(
+                manifest, overrides.pop(FEATURES, overrides.get("model", {}).get(FEATURES)), path
+            )
         given = None if callbacks is None else [*callbacks] if isinstance(callbacks, Iterable) else [callbacks]
-        with _as_it_was_made(manifest), contextlib.ExitStack() as on_failure:
+        with manifests.as_it_was_made(manifest), contextlib.ExitStack() as on_failure:
             algorithm = on_failure.enter_context(_rebuilt(manifest, archive, policy_class, given, overrides, path))
             _restore(algorithm, manifest, archive, overrides, path, keep_replay, verify)
             on_failure.pop_all()
@@ -207,7 +180,7 @@ def restore(algorithm: Algorithm, path: PathLike) -> None:
     """Resumes an algorithm that was made as the one in `path` was, but for the fields that it was given."""
     policy, config = algorithm.policy, algorithm.policy.config
     with checkpoint.opened(path) as (manifest, archive):
-        manifest = _checked_for(policy, manifest, path)
+        manifest = manifests.checked_for(policy, manifest, path)
         saved, now = manifest["config"], saving.described(type(policy), config, policy.parts)["config"]
         changed = {name for name in now.keys() & saved.keys() - {"seed"} if not same_setting(now[name], saved[name])}
         if (kind := saved["exploration_config"]["type"]) != now["exploration_config"]["type"]:
@@ -218,8 +191,8 @@ def restore(algorithm: Algorithm, path: PathLike) -> None:
                 f"{path} was saved with {name}={saved[name]!r}, and this {type(policy).__name__} has {now[name]!r} by "
                 f"default. Give it {name}=, or make it with tfrl.load."
             )
-        features = config.model.get(FEATURES) if _FEATURES in manifest["unsaved_fields"] else None
-        manifest = _with_features(manifest, features, path)
+        features = config.model.get(FEATURES) if manifests.MODEL_FEATURES in manifest["unsaved_fields"] else None
+        manifest = manifests.with_features(manifest, features, path)
         if changed := set(filter(config.is_set, changed)):
             changed |= set(manifest["unsaved_fields"]) - {"data"}
         with reopening(changed):
@@ -229,17 +202,8 @@ def restore(algorithm: Algorithm, path: PathLike) -> None:
 def restore_policy(policy: Policy, path: PathLike) -> None:
     """Gives a policy the state of the one in `path`."""
     with checkpoint.opened(path) as (manifest, archive):
-        _checked_for(policy, manifest, path)
+        manifests.checked_for(policy, manifest, path)
         policy.set_state(_arrays(archive, "policy"))
-
-
-def _checked_for(policy: Policy, manifest: Json, path: PathLike) -> Json:
-    """The manifest of a run whose one policy is of this one's class, brought up to date."""
-    _check_form(manifest, path)
-    name, saved = type(policy).__name__, manifest["policy"]["name"]
-    if "algorithm" not in manifest or "policies" in manifest or saved != name:
-        raise CheckpointError(f"{path} is not the checkpoint of a run with one {name}: it has a {saved}.")
-    return migrations.migrated(manifest)
 
 
 def _rebuilt(
@@ -253,13 +217,15 @@ def _rebuilt(
     """A new algorithm under the saved config."""
     if "algorithm" not in manifest:
         raise CheckpointError(f"{path} holds only a policy. Read it with tfrl.load_policy.")
-    algorithm_class = _algorithm_class(manifest["algorithm"], path)
-    policy_class = policy_class or _policy_class(manifest, algorithm_class.policy_class, path)
+    algorithm_class = manifests.algorithm_class_of(manifest["algorithm"], path)
+    policy_class = policy_class or manifests.policy_class_of(manifest, algorithm_class.policy_class, path)
     config = algorithm_class.get_default_config().training(policy_class=policy_class)
-    fields = _saved_fields(manifest, overrides, path)
+    fields = manifests.saved_fields(manifest, overrides, path)
     if issubclass(algorithm_class.trainer_class, ReplayTrainer):
         fields.pop("data", None)  # Its rows are in the saved replay.
-    config.with_saved_fields(fields).with_callbacks(restored(manifest.get("callbacks", {}), callbacks, path))
+    config.with_saved_fields(fields).with_callbacks(
+        saved_callbacks.restored(manifest.get("callbacks", {}), callbacks, path)
+    )
     more = {"policies": _first_policies(config, manifest, overrides, path)} if "policies" in manifest else {}
     saved = Spaces(*(spaces.from_json(manifest[name]) for name in Spaces._fields))
     if overrides.get("env", fields.get("env")) is None:  # Nothing else will give it spaces.
@@ -284,7 +250,7 @@ def _restore(
     _add_later_policies(algorithm, manifest, overrides, path)
     state = archive.joined(manifest["counters"], manifest["array_places"])
     runner = 0 if isinstance(algorithm, ApexAlgorithm) else None  # Who postprocesses the rows.
-    candidates = []
+    env_classes, candidates = class_change(manifest, algorithm.config), []
     for own, own_state in zip(
         manifest.get("policies", [manifest]), state["policies"] if "policies" in manifest else [state], strict=True
     ):
@@ -293,17 +259,18 @@ def _restore(
         candidates.append([policy])
         if keep_replay is False:
             resuming.drop_replay(own_state)
-        if overrides.keys() - {"env", "policy_mapping_fn"} or own["config"].get("env") not in (None, policy.config.env):
-            before = _saved_policy(own, type(policy), saved, overrides)
+        has_other_env = env_classes or own["config"].get("env") not in (None, policy.config.env)
+        if has_other_env or overrides.keys() - {"env", "policy_mapping_fn"}:
+            before = manifests.saved_policy(own, type(policy), saved, overrides)
             after = policy if is_new else type(policy)(before.observation_space, before.action_space, policy.config)
-            resuming.fit_state(own_state, before, after, runner, bool(keep_replay))
+            changes = resuming.Changes(before.config, after.config, env_classes)
+            resuming.fit_state(own_state, before, after, changes, runner, bool(keep_replay))
             if verify and before.config.seed == policy.config.seed:  # Any other may be meant to change the outputs.
                 before.set_state(saved)
                 candidates[-1].append(before)
-    is_other_task = scores.is_other_task(manifest["config"], algorithm.config)
-    for name, own_state in state.get("callbacks", {}).items() if is_other_task else ():
-        if name.startswith("EarlyStopping "):
-            own_state["watched"] = []
+    is_other_task = scores.is_other_task(manifest, algorithm.config)
+    if is_other_task:
+        state["callbacks"] = saved_callbacks.for_other_task(state.get("callbacks", {}))
     algorithm.set_state(state)
     if is_other_task:
         scores.forget(algorithm)
@@ -328,7 +295,7 @@ def _first_policies(config: Config, manifest: Json, overrides: Json, path: PathL
         raise CheckpointError(f"{path} began with the policies {list(saved)}, not {list(given)}. Use add_policy.")
     for name, own in saved.items():
         if own["policy"] != manifest["policy"] and "policy_class" not in given[name]:
-            given[name]["policy_class"] = _own_class(own, [], path)
+            given[name]["policy_class"] = manifests.member_class_of(own, [], path)
     chosen = manifest["config"].get("policies", given)
     return {name: _implied(own, manifest, {*overrides, *chosen[name]}) | given[name] for name, own in saved.items()}
 
@@ -356,119 +323,10 @@ def _add_later_policies(algorithm: Algorithm, manifest: Json, overrides: Json, p
                 )
             settings = {key: own["config"][key] for key in added["own"] if key in own["config"]}
             settings |= _implied(own, manifest, {*overrides, *settings})
-            settings["policy_class"] = _own_class(own, algorithm.policies.values(), path)
+            settings["policy_class"] = manifests.member_class_of(own, algorithm.policies.values(), path)
             Algorithm.add_policy(algorithm, own["id"], copy_of=added["copy_of"], train=added["train"], **settings)
-
-
-def _own_class(manifest: Json, others: Iterable[Policy], path: PathLike) -> type[Policy]:
-    """That of one among several policies."""
-    name, module = manifest["policy"]["name"], manifest["policy"].get("module")
-    known = (type(policy) for policy in others if not registry.is_built_in(type(policy)))
-    usual = next((each for each in known if each.__name__ == name), registry.users_own(name, Policy, module))
-    if usual is None and not manifest["policy"]["built_in"]:
-        raise CheckpointError(
-            f"{path} holds a policy of your own, {name!r}. Define or import that class before loading."
-        )
-    return _policy_class(manifest, usual, path)
 
 
 def _arrays(archive: Archive, prefix: str) -> dict[str, np.ndarray]:
     part = archive.under(prefix)
     return {name: part.whole(name) for name in part.names}
-
-
-def _check_form(manifest: Json, path: PathLike) -> None:
-    """Raises unless a manifest's parts have the form that the code here takes for granted."""
-    try:
-        for name in ("observation_space", "action_space"):
-            spaces.from_json(manifest[name])
-        names = [manifest["arrays"]["file"], manifest["arrays"]["sha256"], *manifest["unsaved_fields"]]
-        for part in ("policy", "algorithm") if "algorithm" in manifest else ("policy",):
-            names += [manifest[part]["name"], str(manifest[part]["built_in"])]
-        range(manifest.get("revision", 0))
-        names += _keras_settings(manifest)
-        names += [each["name"] for group in manifest.get("callbacks", {}).values() for each in group]
-        names += [manifest["config_class"], *(place["kind"] for place in manifest.get("array_places", ()))]
-        if "algorithm" in manifest:
-            int(manifest["counters"]["env_steps"])
-        for own in manifest.get("policies", ()):
-            _check_form(own | {"arrays": manifest["arrays"]}, path)
-            check_id(own["id"], "a policy's id")
-            names += [] if own["added"] is None else [*own["added"]["own"], str(own["added"]["train"])]
-        if not all(isinstance(name, str) for name in [*names, *manifest["config"].keys()]):
-            raise TypeError("a name is not text")
-        if manifest.get("config_built_in") and registry.built_in(manifest["config_class"], Config) is None:
-            raise ValueError("config_class names no config")
-    except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise CheckpointError(f"The checkpoint {path} is damaged: its manifest makes no sense ({error!r}).") from None
-
-
-def _saved_fields(manifest: Json, overrides: Json, path: PathLike) -> Json:
-    fields = dict(manifest["config"])
-    fields.pop("ray_address", None)  # A checkpoint must not choose where this process connects.
-    for name in manifest["unsaved_fields"]:
-        if name not in overrides:
-            raise CheckpointError(f"{path} was saved with a Python object as its {name}. Pass {name}= to load it.")
-    if "env" in overrides:
-        if fixed_num_envs(overrides["env"]) is not None:
-            fields.pop("num_envs", None)
-            fields["gym_env_vectorize_mode"] = "sync"
-        own, given = fields.get("env"), overrides["env"]
-        # In place of a name, a function that takes no settings has its own.
-        has_its_own = own is not None and callable(given) and not takes_settings(given, fields.get("env_config", {}))
-        if has_its_own or not shares_env_config(own, given):
-            fields.pop("env_config", None)
-    elif fields["env"] is not None:
-        check_saved_env(fields["env"], path)
-    return fields
-
-
-def check_saved_env(env_id: str, path: PathLike) -> None:
-    """The name "module:Name" imports a module, and may call a function. A checkpoint must be able to do neither."""
-    module, _, name = env_id.rpartition(":")
-    if module.partition(".")[0] in PETTINGZOO_PACKAGES and _VERSIONED.fullmatch(module) and name in _GAME_MAKERS:
-        return
-    if module not in ("", "ale_py", "minigrid", *sys.modules) or not is_id(env_id):
-        raise CheckpointError(
-            f"{path} was trained on {env_id!r}. Loading imports nothing that a checkpoint names, and calls nothing: "
-            f"if you trust {module!r}, pass env={env_id!r}."
-        )
-
-
-def _saved_policy(
-    manifest: Json,
-    policy_class: type[Policy],
-    state: Mapping[str, np.ndarray],
-    given: Mapping[str, object] = {},
-) -> Policy:
-    """A new policy under the saved config. `given` stands in for what the checkpoint could not hold."""
-    config, name = policy_class.get_default_config(), manifest["config_class"]
-    if type(config).__name__ != name and manifest["config_built_in"] and name != "Config":
-        config = (registry.built_in(name, Config) or Config)()
-    config.training(policy_class=policy_class).with_saved_fields(manifest["config"])
-    config.with_saved_fields({name: given[name] for name in manifest["unsaved_fields"] if name in given})
-    observation_space, action_space = (
-        spaces.from_json(manifest[f"{name}_space"]) for name in ("observation", "action")
-    )
-    return policy_class(*policy_class.saved_spaces(observation_space, action_space, state), config)
-
-
-def _algorithm_class(saved: Json, path: PathLike) -> type[Algorithm]:
-    name = saved["name"]
-    found = registry.built_in(name, Algorithm) if saved["built_in"] else None
-    if found := found or registry.users_own(name, Algorithm, saved.get("module")):
-        return found
-    whose = "an algorithm of your own" if not saved["built_in"] else "the algorithm"
-    raise CheckpointError(f"{path} was saved by {whose}, {name!r}. Define or import that class before loading.")
-
-
-def _policy_class(manifest: Json, usual: type[Policy] | None, path: PathLike) -> type[Policy]:
-    """`usual` is that of the checkpoint's algorithm. A built-in class never stands in for a user's namesake."""
-    saved = manifest["policy"]
-    if saved["built_in"] and (found := registry.built_in(saved["name"], Policy)):
-        return found
-    if usual is not None and usual.__name__ == saved["name"] and not registry.is_built_in(usual):
-        return usual
-    raise CheckpointError(
-        f"{path} was saved by {saved['name']}, and a checkpoint has no code. Pass policy_class={saved['name']}."
-    )

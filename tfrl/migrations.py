@@ -54,6 +54,8 @@ def _with_old_settings(manifest: Json) -> Json:
         fields["model"] = {"legacy_images": True} | fields["model"]
     if "smooth_target_policy" in fields:
         fields["saturation_penalty"] = 0.0
+    if "vtrace_clip_rho_threshold" in fields:
+        fields["clip_around"] = "learner"
     if "expectile" in fields:
         fields = {"advantage_baseline": "value", "critic_shrinkage": 0.0} | fields
     if {"temperature", "dueling", "held_out_fraction"} <= fields.keys():
@@ -70,8 +72,14 @@ def _with_old_noise(exploration: Json) -> Json:
     return {"stddev": 0.1} | exploration if exploration.get("type") == "GaussianNoise" else exploration
 
 
+def _from_revision_1(manifest: Json) -> Json:
+    """An offline policy's network spanned the whole bounds of its actions."""
+    is_offline = "held_out_fraction" in manifest["config"]
+    return manifest | {"config": {"action_range": None} | manifest["config"]} if is_offline else manifest
+
+
 # Each takes a manifest of one revision to the next.
-_STEPS: tuple[Callable[[Json], Json], ...] = (_from_revision_0,)
+_STEPS: tuple[Callable[[Json], Json], ...] = (_from_revision_0, _from_revision_1)
 REVISION = len(_STEPS)
 
 

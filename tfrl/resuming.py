@@ -12,7 +12,7 @@ from tfrl.config import Config
 from tfrl.config.options import same_setting
 from tfrl.config.settings import noting_reads
 from tfrl.data.costs import COSTS
-from tfrl.envs.ids import is_id
+from tfrl.envs.tasks import task_changes
 from tfrl.errors import CheckpointError, printable, warn_idle
 from tfrl.models import layer_state
 from tfrl.nests import Columns
@@ -54,9 +54,15 @@ class StaleRowsError(CheckpointError):
 
 
 class Changes:
-    """How a config differs from the one that was saved. A key of `model` counts as a field, "model.key"."""
+    """How a config differs from the one that was saved. A key of `model` counts as a field, "model.key".
 
-    def __init__(self, old: Config, new: Config) -> None:
+    Args:
+        old: The saved config.
+        new: That of the resumed run.
+        env_classes: The names of the old and the new environment's class, if they differ.
+    """
+
+    def __init__(self, old: Config, new: Config, env_classes: tuple[object, str] | None) -> None:
         self.old, self.new = old, new
         before, after = _flat(old), _flat(new)
         self._values = {
@@ -64,6 +70,10 @@ class Changes:
             for name, value in after.items()
             if name in before and not same_setting(before[name], value)
         }
+        self.of_task = task_changes(old.to_dict(), new)
+        if env_classes:
+            self._values["env"] = env_classes
+            self.of_task.add("env")
         self.names = set(self._values)
         if not (old.get("clip_rewards") or new.get("clip_rewards")):  # None and false.
             self.names.discard("clip_rewards")
@@ -81,17 +91,19 @@ def _flat(config: Config) -> dict[str, object]:
     return {f"model.{key}": value for key, value in fields.pop("model", {}).items()} | fields
 
 
-def fit_state(state: State, before: Policy, after: Policy, runner: int | None, keeps_rows: bool) -> None:
+def fit_state(
+    state: State, before: Policy, after: Policy, changes: Changes, runner: int | None, keeps_rows: bool
+) -> None:
     """Changes the saved state of a policy and its trainer, so that it suits another config.
 
     Args:
         state: That state.
         before: A new policy under the saved config.
         after: One under the new config.
+        changes: How their configs differ.
         runner: The index of a runner, if that is where rows are postprocessed.
         keeps_rows: Whether the caller wants replay's rows even if they are of another task or reward.
     """
-    changes = Changes(before.config, after.config)
     state["policy"] = _policy_state(state["policy"], before, after, changes)
     own_rows = sum(len(SavedReplay(each["rows"])) for each in state.get("buffers", {}).values())
     if own_rows and not keeps_rows:  # In the buffers of a user's algorithm.
@@ -140,7 +152,9 @@ def _policy_state(
 
 def _check_network(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray], changes: Changes) -> None:
     keys = {name for name in changes.names if name.startswith("model.")}
-    if meaningful := {name for name in keys if name.removeprefix("model.") not in _PLAIN_MODEL_KEYS}:
+    meaningful = {name for name in keys if name.removeprefix("model.") not in _PLAIN_MODEL_KEYS}
+    meaningful |= changes.names & {"action_range"} if changes.new.narrows_actions else set()
+    if meaningful:
         raise CheckpointError(
             f"The saved weights do not fit another network, so a resumed run cannot change "
             f"{changes.describe(meaningful)}."
@@ -226,15 +240,7 @@ def _check_rows(
 
 def _check_task(count: int, read: set[str], changes: Changes) -> None:
     """Rows of another task or reward would be learned from as if they were this one's. Only the caller can tell."""
-    # An environment that is given as code is taken to be the same, as it must be where the saved one was code too.
-    task = (
-        {"env", "env_config"}
-        if is_id(changes.new.env)
-        else set()
-        if changes.old.env != changes.new.env
-        else {"env_config"}
-    )
-    if sources := changes.names & {*task, *read}:
+    if sources := changes.names & (changes.of_task | read):
         raise StaleRowsError(
             f"This run changes {changes.describe(sources)}, and the {count:,} rows in replay were recorded before.",
             "If they still hold, pass keep_replay=True (--keep-replay).",

@@ -1,5 +1,6 @@
 """V-trace against its definition, and APPO on real Ray actors."""
 
+import collections
 import functools
 import os
 import signal
@@ -107,7 +108,7 @@ def test_without_clipping_it_is_impalas_policy_gradient_in_one_pass(clip_param):
     settings |= {"num_env_runners": 0, "num_envs": 1, "rollout_fragment_length": 8, "model": TINY, "seed": 0}
     with tfrl.APPO(Counter, **settings | RAW) as appo:
         model, batch = appo.policy.model, appo.env_runner_group.sample()
-        batch["action_logp"] = batch["action_logp"] - 1  # Far beyond the clip.
+        batch["action_logp"] = batch["behaviour_logp"] = batch["action_logp"] - 1  # Far beyond the clip.
         batch["advantages"] = np.abs(batch["advantages"])
         with tf.GradientTape() as tape:
             logp = tf.gather(tf.nn.log_softmax(model(batch["obs"])), batch["actions"], batch_dims=1)
@@ -116,6 +117,48 @@ def test_without_clipping_it_is_impalas_policy_gradient_in_one_pass(clip_param):
         for found, each in zip(appo.policy.compute_gradients(batch)[0], wanted, strict=True):
             assert found == pytest.approx(0 if each is None else each.numpy(), abs=1e-5)
         assert appo.train()["learners"]["num_updates"] == (1 if clip_param is None else 5)
+
+
+@pytest.mark.parametrize(("around", "rho_clip"), [("runner", 1.0), ("runner", 1.3), ("learner", 1.0)])
+def test_the_clip_is_around_the_chosen_policy_and_an_old_action_is_weighted_once(around, rho_clip):
+    settings = {"clip_around": around, "vtrace_clip_rho_threshold": rho_clip, "lambda_": 0.0, "compile": "eager"}
+    settings |= {"num_env_runners": 0, "num_envs": 1, "rollout_fragment_length": 32, "model": TINY, "seed": 0}
+    with tfrl.APPO(Counter, **settings | RAW) as appo:
+        policy, old = appo.policy, appo.env_runner_group.sample()
+    ratios = np.exp(np.random.default_rng(0).normal(0, 0.4, 32)).astype(np.float32)
+    old["behaviour_logp"] = old["action_logp"] - np.log(ratios)
+    old["rewards"] = np.float32([1, -1] * 16)
+    values, following = (policy.compute_actions(old[name])[2]["vf_preds"] for name in ("obs", "new_obs"))
+    errors = old["rewards"] + 0.99 * following * ~old["terminateds"] - values
+    gains = np.minimum(ratios * errors, ratios.clip(0.8, 1.2) * errors)
+    wanted = gains if around == "runner" else np.minimum(ratios, rho_clip) * errors
+    stats = policy.learn_on_batch(policy.postprocess_trajectory(old))["learner_stats"]
+    assert stats["policy_loss"] == pytest.approx(-wanted.mean(), abs=1e-5)
+    assert stats["clip_fraction"] == pytest.approx((abs(ratios - 1) > 0.2).mean() * (around == "runner"))
+
+
+def test_an_action_that_has_become_impossible_leaves_the_weights_finite():
+    with tfrl.APPO(Counter, num_env_runners=0, rollout_fragment_length=4, model=TINY, compile="eager", **RAW) as appo:
+        policy, old = appo.policy, appo.env_runner_group.sample()
+    old["behaviour_logp"] = old["action_logp"] + 500
+    policy.learn_on_batch(policy.postprocess_trajectory(old))
+    assert all(np.isfinite(each).all() for each in policy.model.get_weights())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_with_nothing_set_a_good_policy_survives_the_greatest_lag(seed):
+    with tfrl.APPO("CartPole-v1", num_env_runners=0, num_envs=16, seed=seed) as appo:
+        collector, under_way = appo.env_runner_group.collector, collections.deque()
+
+        def late(num_steps):
+            while len(under_way) <= appo.config.max_policy_lag:
+                under_way.append(collector.collect(num_steps))
+            return [under_way.popleft()]
+
+        collector.collect_apart = late
+        appo.learn(60_000, progress=False)
+        assert min(appo.learn(8_000, progress=False).evaluate(3).mean_return for _ in range(5)) > 400
 
 
 @pytest.mark.slow

@@ -340,8 +340,39 @@ def test_columns_that_will_mislead_are_warned_of():
         policy.learn_on_batch(frame.assign(new=5.0 * np.arange(100)))
     with pytest.raises(tfrl.DataError, match="'flag' has 1 in row 0: its type has changed"):
         policy.scores(frame.assign(flag=1))
-    with pytest.warns(UserWarning, match="'when' has another category in nearly every row"):
-        fitted(frame.assign(when=pd.date_range("2024-01-01", periods=100, freq="h").astype(str)), ["when"])
+    with pytest.warns(UserWarning, match="'visitor' has another category in nearly every row"):
+        fitted(frame.assign(visitor=[f"v{row}" for row in range(100)]), ["visitor"])
+
+
+@pytest.mark.parametrize(
+    "form", ["%Y-%m-%d", "%Y-%m-%d %H:%M:%S", "%m/%d/%Y", "%d/%m/%y %H:%M", "%d %b %Y", "%B %d, %Y"]
+)
+def test_dates_as_text_are_no_categories_unless_their_type_says_so(form):
+    frame = log(60).assign(day=pd.date_range("2026-01-01", periods=30).repeat(2).strftime(form))
+    frame.loc[0, "day"] = None
+    with pytest.raises(tfrl.DataError, match="'day' has .* in row 1: it holds dates"):
+        fitted(frame, ["day"])
+    with pytest.raises(tfrl.DataError, match="it holds dates"):
+        tfrl.Dataset.from_table(frame, ["day"], "item", "click")
+    assert len(infer_columns(Table(frame.astype({"day": "category"}), "log"), ["day"], 512)[0].vocabulary) == 31
+
+
+@pytest.mark.parametrize("names", [["09:00", "12:30", "18:00"], ["10-10-20", "15-05-10", "12-12-17"], ["May", "Jun"]])
+def test_a_few_names_that_look_like_times_are_categories(names):
+    assert infer_columns(Table({"kind": names * 3}, "log"), ["kind"], 512)[0].vocabulary == sorted(names)
+
+
+def test_a_row_of_totals_never_becomes_an_arm():
+    frame = log(100)
+    total = pd.DataFrame([{"item": "Total", "click": frame.click.sum(), "prob": 1.0}])
+    policy = fitted(frame)
+    for learn in (fitted, policy.learn_on_batch):
+        with pytest.raises(tfrl.DataError, match="'click' has .* in row 100: that is the sum of other rows"):
+            learn(pd.concat([frame, total]))
+    purchase = frame[1:2].assign(click=frame.click.sum())  # It is the sum by chance.
+    with pytest.warns(UserWarning, match="outlier"):
+        policy.learn_on_batch(pd.concat([frame, purchase]))
+    assert policy.arm_ids().tolist() == sorted(BEST.values())
 
 
 def test_a_loss_mask_is_refused_and_a_mask_names_the_id(policy):

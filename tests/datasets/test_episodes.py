@@ -39,7 +39,9 @@ def test_rows_out_of_order_within_their_episodes_are_refused(disorder):
     with pytest.raises(DataError, match="episode has ended in an earlier row"):
         Dataset(misordered(frame("C")))
     days = pd.Timestamp("2026-01-05") + pd.to_timedelta(np.arange(2000) % 100, "D")
-    for times in ({"step": np.arange(2000) % 100}, {"when": days}, {"order_date": days.astype(str)}):
+    months = [f"01/{n % 12 + 1:02}/{2010 + n // 12}" for n in range(100)] * 20  # Both of these have two readings.
+    ambiguous = {"date": months}, {"date": days.strftime("%d.%m.%y")}
+    for times in ({"step": np.arange(2000) % 100}, {"when": days}, {"order_date": days.astype(str)}, *ambiguous):
         assert len(Dataset(frame("-").assign(**times, lead_time=np.arange(2000) % 3))) == 1980
         with pytest.raises(DataError, match=f"'{next(iter(times))}' runs backwards"):
             Dataset(misordered(frame("-").assign(**times)))

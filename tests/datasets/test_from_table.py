@@ -225,3 +225,131 @@ def test_features_fill_an_environments_box_in_order(tmp_path):
     for features, message in ((["kg"], "1 features"), (["kg", "region"], "'region' has categories")):
         with pytest.raises(DataError, match=message):
             tfrl.IQL(env, data=read(frame, features=features))
+
+
+@pytest.mark.parametrize("space", [None, box(2, low=0.0, high=99.0)])
+def test_a_later_table_cannot_swap_the_columns_of_the_action(space, tmp_path):
+    frame = log().assign(price=lambda rows: 15 - rows.order, cost=lambda rows: rows.price)
+    read(frame, action=["order", "price"], action_space=space).save(tmp_path / "data")
+    tfrl.IQL(data=tmp_path / "data", **QUICK).save(tmp_path / "run")
+    swapped = read(frame, action=["price", "order"], action_space=space)
+    problem = r"columns \['price', 'order'\], but those of the .*policy are \['order', 'price'\]"
+    with pytest.raises(DataError, match=problem):
+        tfrl.load(tmp_path / "run", data=swapped)
+    with pytest.raises(DataError, match=problem):
+        tfrl.ope.fitted_q(tfrl.load_policy(tmp_path / "run"), swapped)
+    renamed = read(frame, action=["order", "cost"], action_space=space)
+    assert same_rows(tfrl.load(tmp_path / "run", data=renamed).data, renamed)
+
+
+def test_an_export_takes_a_code_without_its_zeros_for_that_code(tmp_path):
+    frame = log().assign(region=lambda rows: rows.region.map({"north": "01067", "south": "10115"}))
+    tfrl.BC(data=read(frame), **QUICK).export(tmp_path)
+    serve = tf.saved_model.load(tmp_path).signatures["serving_default"]
+    found = serve(obs_region=tf.constant(["01067", "1067", "80331"]), obs_kg=np.ones(3))["actions"].numpy().ravel()
+    assert found[0] == pytest.approx(found[1]) != found[2]
+
+
+def test_an_old_live_folder_does_not_replace_a_retrained_learner(tmp_path):
+    tfrl.Live(tfrl.IQL(data=read(log()), **QUICK), tmp_path).close()
+    retrained = tfrl.IQL(data=read(log()), **QUICK).learn(2, progress=False)
+    weights = retrained.policy.get_weights()
+    with pytest.raises(tfrl.CheckpointError, match="give a new folder"):
+        tfrl.Live(retrained, tmp_path)
+    assert_identical(retrained.policy.get_weights(), weights)
+    assert retrained.learn(1, progress=False).env_steps == 3
+
+
+def test_a_live_folder_does_not_replace_a_learner_that_has_learned_as_long_from_other_data(tmp_path):
+    def trained(frame):
+        return tfrl.IQL(data=read(frame), **QUICK).learn(2, progress=False)
+
+    for _ in range(2):
+        tfrl.Live(trained(log()), tmp_path).close()
+    later = log().assign(profit=3)
+    with pytest.raises(tfrl.CheckpointError, match="has learned from other data"):
+        tfrl.Live(trained(later), tmp_path)
+    with pytest.warns(UserWarning, match="goes on with other data"):
+        tfrl.Live(tfrl.load(tmp_path / "checkpoint", data=read(later)), tmp_path).close()
+
+
+def test_a_saved_policy_goes_on_with_the_rows_of_a_later_table_that_are_within_its_bounds(tmp_path):
+    tfrl.IQL(data=read(log()), **QUICK).save(tmp_path)
+    later = log().assign(order=lambda rows: rows.order.mask(rows.kg == 105, 99.5))
+    with pytest.warns(UserWarning, match="1 of 45 rows have an action outside") as caught:
+        iql = tfrl.load(tmp_path, data=read(later))
+    assert len(caught) == 2  # The other says that the data has changed.
+    rows, wanted = iql.data.transitions(), [100 * store + day for store in range(3) for day in range(14)]
+    wanted.remove(105)
+    assert (rows["obs"]["kg"].tolist(), (rows["new_obs"]["kg"] - 1).tolist()) == (wanted, wanted)
+    assert iql.learn(2, progress=False).env_steps == 2
+    with pytest.raises(DataError, match="45 of 45 rows have an action outside .* Check their unit"):
+        tfrl.load(tmp_path, data=read(log().assign(order=lambda rows: rows.order * 1000 + 0.5)))
+    with pytest.raises(DataError, match="45 of 45 rows have an action outside .* Check their unit"):
+        tfrl.load(tmp_path, data=read(log().assign(order=lambda rows: rows.order / 1000)))
+    with pytest.warns(UserWarning, match="does not take the feature 'price'"):
+        tfrl.load(tmp_path, data=read(log().assign(price=1.5), features=["kg", "region", "price"]))
+
+
+@pytest.mark.parametrize("place", [0, 45])
+@pytest.mark.parametrize("order", ["sum", "mean"])
+def test_a_row_of_totals_is_refused(place, order):
+    frame = log().drop(columns="date")
+    total = pd.DataFrame([{"store": "Total", "order": frame.order.agg(order), "profit": frame.profit.sum()}])
+    with pytest.raises(DataError, match=f"'profit' has 360 in row {place}: that is the sum of other rows"):
+        read(pd.concat([frame[:place], total, frame[place:]]), time=None)
+    assert len(read(frame.assign(profit=[1, -1] * 21 + [1, 0, 1]), time=None)) == 42
+
+
+def test_totals_are_found_in_a_folder_and_where_gains_and_losses_nearly_cancel(tmp_path):
+    frame = log()[["kg", "order"]].assign(profit=[9, -9] * 22 + [2])
+    for month in ("jan", "feb"):
+        pd.concat([frame, frame.sum().to_frame().T]).to_csv(tmp_path / f"{month}.csv", index=False)
+    with pytest.raises(DataError, match="'profit' has '2.0' in row 45: that is the sum"):
+        Dataset.from_table(tmp_path, ["kg"], "order", "profit")
+
+
+@pytest.mark.parametrize("profit", [[-1] * 44 + [-44], [44] + [1] * 44, [1, 0, 0, 0] * 11 + [11], [100, 5, 7] * 15])
+def test_a_bonus_that_is_the_sum_of_the_other_rewards_is_no_total(profit):
+    assert len(read(log().assign(profit=np.int8(profit)))) == 42
+
+
+def test_a_total_of_varied_rewards_is_found_beside_means():
+    frame = log(stores=10)[["kg", "order"]].assign(profit=np.random.default_rng(0).uniform(0, 9, 150))
+    total = frame.agg({"kg": "mean", "order": "mean", "profit": "sum"}).to_frame().T
+    with pytest.raises(DataError, match="in row 150: that is the sum"):
+        Dataset.from_table(pd.concat([frame, total]), ["kg"], "order", "profit")
+
+
+def test_a_purchase_after_as_many_clicks_is_no_total_though_it_comes_from_a_new_region():
+    frame = log().assign(profit=[1] * 15 + [15] + [1] * 29)
+    assert frame.region[15] not in set(frame.region[:15]) and len(read(frame)) == 42
+
+
+def test_a_run_resumes_on_actions_like_its_own_however_wide_its_bounds(tmp_path):
+    with_bulk_order = log().assign(order=lambda rows: rows.order.mask(rows.kg == 105, 9000.5))
+    tfrl.IQL(data=read(with_bulk_order, action_space=box(1, low=0.0, high=1e4)), **QUICK).save(tmp_path)
+    with pytest.warns(UserWarning, match="other data"):
+        assert len(tfrl.load(tmp_path, data=read(log())).data) == 42
+
+
+@pytest.mark.parametrize("algorithm", [tfrl.IQL, tfrl.TD3])
+def test_later_actions_are_judged_by_the_first_also_where_the_spaces_were_given(algorithm, tmp_path):
+    frame = log().assign(waste=lambda rows: rows.order / 2)
+    first = read(frame, action=["order", "waste"])
+    given = {"observation_space": first.observation_space, "action_space": box(2, low=0.0, high=2000.0)}
+    algorithm(data=first, **given, **QUICK).save(tmp_path)
+    with pytest.raises(DataError, match="List them in that order"):
+        tfrl.load(tmp_path, data=read(frame, action=["waste", "order"]))
+    for factor in (100, 0.001):
+        with pytest.raises(DataError, match="Check their unit"):
+            tfrl.load(tmp_path, data=read(frame.assign(waste=frame.waste * factor + 1e-4), action=["order", "waste"]))
+    assert tfrl.load(tmp_path, data=first).policy.action_space == given["action_space"]
+
+
+def test_later_actions_in_a_smaller_unit_are_refused_though_they_are_within_the_bounds(tmp_path):
+    space, small = box(1, low=0.0, high=20.0), log().assign(order=lambda rows: rows.order / 1000)
+    tfrl.IQL(data=read(log(), action_space=space), **QUICK).save(tmp_path)
+    with pytest.raises(DataError, match="about 0.0075 in size, where .* about 7.5. Check their unit"):
+        tfrl.load(tmp_path, data=read(small))
+    assert len(tfrl.load(tmp_path, data=read(small, action_space=space)).data) == 42

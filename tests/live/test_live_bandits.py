@@ -1,6 +1,7 @@
 """A bandit behind a `Live`: tables, catalogues, slates, new arms, and decisions that an export made."""
 
 import threading
+import warnings
 
 import keras
 import numpy as np
@@ -236,3 +237,110 @@ def test_a_row_and_an_id_may_hold_tensors(tmp_path):
         live.reward(tf.constant(decision.id), tf.constant(1.0))
         assert live.record(shop_log()[:0]) == []
         assert live.log()[["country", "age", "reward"]].to_numpy().tolist() == [["de", 30, 1]]
+
+
+def test_an_old_folder_does_not_replace_a_bandit_that_has_learned_more(tmp_path):
+    Live(plain_bandit(), tmp_path).close()
+    batch = {"obs": np.ones((30, 2)), "actions": [1] * 30, "rewards": [5.0] * 30, "infos": {"regret": np.zeros(30)}}
+    (bandit := plain_bandit()).learn_on_batch(batch)
+    scores = bandit.scores(np.ones((1, 2)))
+    with pytest.raises(tfrl.CheckpointError, match="learned from 30 steps, and the one in .* from only 0"):
+        Live(bandit, tmp_path)
+    np.testing.assert_array_equal(bandit.scores(np.ones((1, 2))), scores)
+    Live(plain_bandit(), tmp_path).close()
+
+
+@pytest.mark.parametrize("rows", [30, 3000])
+def test_an_old_folder_does_not_replace_a_bandit_that_has_learned_as_many_other_rows(rows, tmp_path):
+    def fitted(reward):
+        log = {"age": np.arange(rows), "item": np.arange(rows) % 2, "reward": np.full(rows, reward)}
+        return tfrl.BanditTFPolicy.from_logs(log, ["age"], "item", "reward", config={"compile": "eager"})
+
+    for _ in range(2):
+        with Live(fitted(1.0), tmp_path) as live:
+            live.reward([live.act({"age": age}).id for age in range(20)], [2.0] * 20)
+            live.learn()
+    scores = (retrained := fitted(100.0)).scores({"age": [5]})
+    with pytest.raises(tfrl.CheckpointError, match="has learned from rows that .* give a new folder"):
+        Live(retrained, tmp_path)
+    np.testing.assert_array_equal(retrained.scores({"age": [5]}), scores)
+
+
+def test_a_reward_that_is_repeated_in_another_precision_is_not_late(tmp_path):
+    with Live(shop(), tmp_path) as live:
+        ids = [live.act(USER).id for _ in range(30)]
+        live.reward(ids, [0.1] * 30)
+        live.learn()
+        live.reward(ids, np.full(30, 0.1, np.float32))
+        assert len(tfrl.Dataset.from_table(live.log(), list(USER), "action", "reward")) == 29
+
+
+def live_for_ten_days(folder, delay_in_days, reward):
+    """400 decisions. Each gets its `reward` after its delay, if that has passed by the end."""
+    now, rng = 0.0, np.random.default_rng(0)
+    with Live(shop(), folder, clock=lambda: now) as live:
+        for day in np.linspace(0, 10, 400):
+            now = day * 86_400
+            id = live.act(USER).id
+            if day + delay_in_days(rng) < 10:
+                live.reward(id, reward(rng))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            live.learn()
+        return live.policy, live.log(), [each for each in caught if "with wait=" in str(each.message)]
+
+
+def test_reporting_only_successes_without_a_wait_is_pointed_out_and_its_log_refused(tmp_path):
+    bandit, log, said = live_for_ten_days(tmp_path, lambda rng: rng.choice([0, np.inf], p=[0.3, 0.7]), lambda rng: 2.5)
+    assert len(said) == 1
+    log.sample(frac=1, random_state=0).to_csv(tmp_path / "log.csv")
+    for read in (
+        lambda: tfrl.ope.estimate(bandit, log),
+        lambda: tfrl.BanditTFPolicy.from_logs(tmp_path / "log.csv", list(USER), "action", "reward"),
+        lambda: tfrl.Dataset.from_table(log, list(USER), "action", "reward"),
+    ):
+        with pytest.raises(tfrl.DataError, match="Many old decisions have no reward"):
+            read()
+    assert tfrl.ope.estimate(bandit, log[~log.reward_pending]).snips.value == pytest.approx(2.5)
+
+
+@pytest.mark.parametrize(
+    ("delay_in_days", "reward"),
+    [
+        (lambda rng: rng.uniform(0, 30), lambda rng: 2.5),
+        (lambda rng: rng.choice([0, np.inf]), lambda rng: float(rng.integers(2))),
+    ],
+    ids=["slow", "lost whatever they were"],
+)
+def test_rewards_that_are_missing_for_other_reasons_are_only_skipped(delay_in_days, reward, tmp_path):
+    _, log, said = live_for_ten_days(tmp_path, delay_in_days, reward)
+    assert not said and log.reward_pending.mean() > 0.4
+    data = tfrl.Dataset.from_table(log.assign(done=True), list(USER), "action", "reward", terminated="done")
+    assert len(data) == (~log.reward_pending).sum()
+
+
+@pytest.mark.parametrize("late", [3, 40])
+def test_many_rewards_after_the_wait_are_pointed_out_in_learning_and_in_estimates(late, tmp_path, recwarn):
+    now = 0.0
+    with Live(shop(), tmp_path, wait=60, clock=lambda: now) as live:
+        ids = [live.act(USER).id for _ in range(100)]
+        now += 61
+        live.learn()
+        live.reward(ids[:late], [-9.0] * late)
+        live.learn()
+        live.learn()
+        log = live.log()
+    said = [str(each.message).partition(" ")[0] for each in recwarn if "had earned" in str(each.message)]
+    assert said == ([] if late == 3 else ["40"])
+    if late == 40:
+        for read in (
+            lambda: tfrl.ope.estimate(live.policy, log),
+            lambda: tfrl.BanditTFPolicy.from_logs(log, list(USER), "action", "reward"),
+            lambda: tfrl.Dataset.from_table(log, list(USER), "action", "reward"),
+        ):
+            with pytest.raises(tfrl.DataError, match="40 of 100 decisions .* Fill it from 'late_reward'"):
+                read()
+        earned = log.assign(earned=log.late_reward.fillna(0))
+        assert len(tfrl.Dataset.from_table(earned, list(USER), "action", "earned")) == 99
+        assert tfrl.ope.estimate(live.policy, log.assign(reward=log.late_reward.fillna(log.reward))).ips.value < 0
+        log = log.drop(columns="late_reward")
+    assert tfrl.ope.estimate(live.policy, log).ips.value == 0

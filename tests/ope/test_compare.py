@@ -78,6 +78,11 @@ def test_a_bandit_from_a_table_is_compared_with_a_function_of_its_columns():
     assert found.estimates["hats"].low < 0 < found.estimates["hats"].high
 
 
+def test_a_function_that_was_written_for_one_row_is_told_so():
+    with pytest.raises(ValueError, match="gets many observations at once"):
+        compare({"refill": lambda obs: 120 if obs["level"] < 90 else 80}, tanks(), gamma=0.9, steps=1)
+
+
 @pytest.mark.parametrize(
     ("policies", "settings", "message"),
     [
@@ -93,3 +98,14 @@ def test_a_bandit_from_a_table_is_compared_with_a_function_of_its_columns():
 def test_refusals(policies, settings, message):
     with pytest.raises(tfrl.TfrlError, match=message):
         compare(policies, clicks(0, 50), **settings)
+
+
+def test_a_rule_may_give_several_quantities_by_name():
+    rng = np.random.default_rng(0)
+    table = {"level": rng.random(200), "acid": rng.random(200), "salt": 9 * rng.random(200), "eur": rng.random(200)}
+    data = tfrl.Dataset.from_table(table, ["level"], ["acid", "salt"], "eur")
+
+    def value(form):
+        return fitted_q(lambda obs: form({"salt": 9 * obs["level"], "acid": obs["level"]}), data, 0.5, steps=10).value
+
+    assert value(dict) == value(pd.DataFrame) == value(lambda named: np.stack([named["acid"], named["salt"]], 1))

@@ -95,6 +95,10 @@ def test_a_changed_default_changes_no_saved_run_also_when_it_is_saved_again(name
         assert config.exploration_config.get("stddev", 0.1) == 0.1
 
 
+def test_a_saved_appo_keeps_its_clip_around_the_learner():
+    assert tfrl.load_policy(FOLDER / "appo").config.clip_around == "learner" != tfrl.APPOConfig().clip_around
+
+
 def test_a_run_that_ignored_a_mask_in_info_keeps_its_spaces(tmp_path):
     taxi = next(name for name in gymnasium.registry if name.startswith("Taxi"))
     tfrl.PPO(taxi, action_mask_from_info=False, model={"fcnet_hiddens": [2]}, num_envs=1).save(tmp_path)

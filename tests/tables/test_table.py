@@ -172,6 +172,45 @@ def test_numbers_never_become_categories_in_silence(cells, tmp_path):
         infer_columns(Table(file, ""), ["x"], 512)
 
 
+@pytest.mark.parametrize(
+    "form", ["{}kg", "{}.5kWh", "EUR {}.50", "usd{}", "{}.2 mg/L", "{}m³/h", "0.{} €/kWh", "{}:25"]
+)
+def test_many_numbers_with_a_unit_are_refused_and_a_few_are_sizes(form):
+    with pytest.raises(DataError, match="looks like numbers"):
+        infer_columns(Table({"x": [form.format(n) for n in range(1, 61)] * 2}, ""), ["x"], 512)
+    for names in ([form.format(n) for n in range(1, 6)], [f"SKU{n}" for n in range(60)]):
+        assert infer_columns(Table({"x": names * 2}, ""), ["x"], 512)[0].vocabulary == sorted(names)
+
+
+@pytest.mark.parametrize(("stray", "form"), [("00", "1.{}"), ("085", "{}")])
+def test_one_leading_zero_makes_no_codes_of_numbers(stray, form, tmp_path):
+    file = written(tmp_path / "log.csv", "\n".join(["x", *map(form.format, range(1, 200)), stray]))
+    with pytest.raises(DataError, match=f"'{stray}' in row 199: it looks like numbers"):
+        infer_columns(Table(file, ""), ["x"], 512)
+    postcodes = ["01067", *map(str, range(10115, 10315))]
+    assert infer_columns(Table({"x": postcodes * 2}, ""), ["x"], 512)[0].vocabulary == postcodes
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *(["01067", *map(str, range(10115, 10215)), odd] for odd in ("unknown", "10115-1234", "1010")),
+        [f"{hour:02}:{minute:02}" for hour in range(24) for minute in (0, 15, 30, 45)],
+        [f"{waist}{length}" for waist in range(28, 56) for length in "SML"],
+        [f"{line}{branch}" for line in range(1, 40) for branch in "GH"],
+    ],
+    ids=lambda names: names[-1],
+)
+def test_postcodes_slots_and_sizes_are_categories(names):
+    assert infer_columns(Table({"x": names * 2}, ""), ["x"], 512)[0].vocabulary == sorted(names)
+
+
+def test_a_workbook_is_named_as_one(tmp_path):
+    (tmp_path / "log.xlsx").write_bytes(b"PK\x03\x04\x14\x00\xff\xfe")
+    with pytest.raises(DataError, match="workbook"):
+        Table(tmp_path / "log.xlsx", "")
+
+
 def test_spellings_of_a_category_are_one_unless_its_type_has_them_all():
     spellings = ["de", "DE ", "fr", "de"]
     for values, expected in ((spellings, [0, 0, 1, 0]), (pd.Categorical(spellings), [1, 0, 2, 1])):
@@ -215,6 +254,12 @@ def test_dots_between_thousands_are_not_taken_for_decimal_points(separator, fiel
             table["kg"].numbers()
     else:
         assert table["kg"].numbers().tolist() == [float(each) for each in fields.split()]
+
+
+def test_dots_between_thousands_are_refused_in_a_column_of_text_too():
+    with pytest.raises(DataError, match="its dots seem to separate thousands"):
+        Table({"kg": ["950", "1.200"]}, "The log")["kg"].numbers()
+    assert Table({"kg": ["950", "1.25"]}, "The log")["kg"].numbers().tolist() == [950, 1.25]
 
 
 def column_in_a_file(fields, folder):

@@ -320,3 +320,30 @@ def test_a_resumed_export_keeps_its_latest_version_in_a_folder_that_was_emptied(
     shutil.rmtree(folder)
     tfrl.load(tmp_path / "run", Counter).learn(4, callbacks=Export(folder, 4, keep=1), progress=False)
     assert (folder / "1" / "saved_model.pb").exists()
+
+
+def test_another_class_of_environment_starts_the_scores_anew(tmp_path):
+    class Poorer(Counter):
+        def __init__(self):
+            super().__init__(rewards=[0.25])
+
+    def callbacks():
+        return [Evaluate(8, 1, best_path=tmp_path / "best"), EarlyStopping(1)]
+
+    tfrl.PPO(Counter, **QUICK).learn(99, callbacks=callbacks(), progress=False).save(tmp_path / "run")
+    assert tfrl.load(tmp_path / "run", Counter).learn(24, callbacks=callbacks(), progress=False).env_steps == 12
+    other = tfrl.load(tmp_path / "run", Poorer).learn(24, callbacks=callbacks(), progress=False)
+    assert (other.env_steps, other.metrics.peek(("evaluation", "best_return_mean"))) == (32, 0.75)
+
+
+def test_patience_waits_for_a_second_evaluation():
+    callbacks = [Evaluate(16, 1), EarlyStopping(patience=1)]
+    assert tfrl.PPO(Counter, **QUICK).learn(99, callbacks=callbacks, progress=False).env_steps == 32
+
+
+def test_a_key_to_stop_on_may_be_named_as_in_history_and_must_exist():
+    stopping = EarlyStopping(1, key="env_runners/episode_len_mean")
+    assert tfrl.PPO(Counter, **QUICK).learn(99, callbacks=stopping, progress=False).env_steps == 4
+    misspelt = [Evaluate(8, 1), EarlyStopping(1, key=("evaluation", "return_mean"))]
+    with pytest.raises(KeyError, match="Did you mean 'evaluation/"):
+        tfrl.PPO(Counter, **QUICK).learn(99, callbacks=misspelt, progress=False)

@@ -200,6 +200,23 @@ def test_early_stopping(callbacks, steps):
     assert algorithm.learn(1, progress=False).env_steps == steps + 1
 
 
+class LogsSuccess(tfrl.callbacks.Callback):
+    def on_train_result(self, algorithm, result):
+        if algorithm.iteration >= 3:
+            algorithm.metrics.log_value(("evaluation", "success"), 1.0)
+
+
+def test_early_stopping_waits_for_an_evaluation_of_the_users_own():
+    callbacks = [Evaluate(1, 1), LogsSuccess(), EarlyStopping(1, key=("evaluation", "success"))]
+    assert walk(Counter([1])).learn(8, callbacks=callbacks, progress=False).env_steps == 3
+
+
+def test_patience_does_not_wait_for_an_evaluate_that_no_longer_runs():
+    algorithm = walk(Counter([1])).learn(1, callbacks=Evaluate(1, 1), progress=False)
+    callbacks = [LogsSuccess(), EarlyStopping(patience=2, key=("evaluation", "success"))]
+    assert algorithm.learn(20, callbacks=callbacks, progress=False).env_steps == 5
+
+
 @pytest.mark.parametrize(("at_episode_end", "mean"), [(False, 2), (True, 3)])
 def test_metrics_from_info(at_episode_end, mean):
     algorithm = walk(num_envs=2)

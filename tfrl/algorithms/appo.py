@@ -1,10 +1,11 @@
 """Asynchronous PPO, and IMPALA (Espeholt et al. 2018, arXiv:1802.01561).
 
-Runners act on weights that are a few batches old. V-trace corrects for that up to the learner's present policy, and
-PPO's loss then keeps the updates near that one (Hilton et al. 2022, arXiv:2110.00641).
+Runners act on weights that are a few batches old. V-trace judges their steps as the learner's present policy would, and
+PPO's clip keeps the updates near the policy that acted.
 """
 
 import warnings
+from typing import Literal
 
 import tensorflow as tf
 
@@ -14,12 +15,15 @@ from tfrl.models import fragment_outputs, fragment_values
 
 # The defaults without clipping. Nothing then bounds a step, and large ones on old data swing a policy to one action.
 _IMPALA = {"num_epochs": 1, "lr": 3e-4, "entropy_coeff": 0.01}
+_LEAST_WEIGHT = 1e-9  # The loss divides by it, and an old action may have become impossible.
 
 
 class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
     """The settings of `APPO`: those of PPO, of V-trace and of asynchronous sampling.
 
-    `standardize_advantages` is off, since centring undoes part of V-trace's correction and makes learning unsteady.
+    `clip_around="learner"` lets each batch move the policy by a whole `clip_param`, however old its samples are (Hilton
+    et al. 2022, arXiv:2110.00641). Several batches then push the same way before any sample shows the result, and a
+    good policy can collapse. With it, or with no clip, `standardize_advantages` makes learning less steady still.
 
     `clip_param=None` gives IMPALA, with one pass over each batch, `lr` 0.0003 and `entropy_coeff` 0.01 by default.
     Nothing then bounds a step. Once the critic overrates a policy, V-trace pushes it away from the runners' older one,
@@ -32,10 +36,13 @@ class APPOConfig(tfrl.PPOConfig, soft_defaults=True):
     lr: tfrl.Schedule = 1e-3
     minibatch_size: int | None = 128
     num_epochs: int = 5
-    # Centring would give a weight to the old actions that V-trace has set aside, and so undo its correction.
+    # Without the clip around the runner, centring gives weight to the old actions that V-trace has set aside.
     standardize_advantages: bool = False
     clip_param: tfrl.Schedule | None = tfrl.option(  # type: ignore[assignment]
         0.2, "How far the probability ratio may leave 1. None: IMPALA's plain policy gradient.", low=0
+    )
+    clip_around: Literal["runner", "learner"] = tfrl.option(
+        "runner", "Whose policy `clip_param` stays near: that which sampled, or the learner's before this batch."
     )
     vtrace_clip_rho_threshold: float = tfrl.option(1.0, "Largest importance weight of a step's own error.", above=0)
     max_policy_lag: int = tfrl.option(
@@ -72,6 +79,9 @@ def add_vtrace(policy: tfrl.Policy[APPOConfig], fragment: tfrl.SampleBatch) -> t
     )
     advantages = losses.informative(advantages, fragment, policy)
     present = {"action_logp": logp, "action_dist_inputs": inputs, "vf_preds": values}
+    if config.clip_param is not None and config.clip_around == "runner":
+        ratios = tf.exp(logp - behaviour_logp)
+        present["vtrace_weights"] = tf.clip_by_value(ratios, _LEAST_WEIGHT, config.vtrace_clip_rho_threshold)
     return tfrl.SampleBatch(
         fragment, **present, behaviour_logp=behaviour_logp, advantages=advantages, value_targets=targets
     )
@@ -85,9 +95,9 @@ class APPO(tfrl.PPO):
     """Asynchronous PPO, whose runners on Ray wait neither for the learner nor for each other.
 
     A batch is the first `num_env_runners` fragments to arrive, whoever sampled them. V-trace corrects for their older
-    weights (Espeholt et al. 2018, arXiv:1802.01561), and PPO's loss keeps the updates near the learner's policy as it
-    was before that batch. The learner waits for a fragment that would exceed `max_policy_lag`, and drops none. A sample
-    of another size than the usual one waits for every runner.
+    weights (Espeholt et al. 2018, arXiv:1802.01561), and PPO's clip keeps the updates near the policy that sampled.
+    The learner waits for a fragment that would exceed `max_policy_lag`, and drops none. A sample of another size than
+    the usual one waits for every runner.
 
     `on_sample` gets each runner's fragment apart. In it, `behaviour_logp` is the runner's and `action_logp` the
     learner's. Runs are not reproducible bit for bit, and a checkpoint leaves out the fragments that are under way.

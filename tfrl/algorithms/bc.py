@@ -84,8 +84,8 @@ class BC(tfrl.OfflineAlgorithm):
         Args:
             student: An algorithm with a network, such as PPO or SAC.
             data: What to clone, as for `data=`.
-            **fields: Further settings of BC. The environment, the normalisation and what the model sees are the
-                student's, and cannot be set here.
+            **fields: Further settings of BC. The environment, the normalisation, `action_range` and what the model
+                sees are the student's, and cannot be set here.
 
         Example:
             ```python
@@ -97,6 +97,7 @@ class BC(tfrl.OfflineAlgorithm):
             raise tfrl.ConfigError(f"BC.into takes an algorithm with a network, such as PPO or SAC, not {student!r}.")
         own = student.config
         shared = {name: own[name] for name in _SHARED}
+        shared["action_range"] = own.action_range if isinstance(own, tfrl.OfflineConfig) else None
         shared["model"] = {key: own.model[key] for key in _WHAT_A_MODEL_SEES}
         shared["policy_class"] = BCPolicy.with_updates(make_model=lambda *_: student.policy.model)
         if clash := sorted(fields.keys() & shared.keys()):

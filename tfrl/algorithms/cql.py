@@ -58,10 +58,10 @@ def cql_loss(
     config = policy.config
     next_q = tf.cast(policy.target_model(batch["new_obs"]), tf.float32)  # [B, K]
     best = policy.distribution(tf.stop_gradient(model(batch["new_obs"])), batch.get("new_action_mask")).mode()
-    targets = losses.td_targets(batch, value_of(next_q, best), config.gamma)
+    targets = losses.td_targets(batch, losses.value_of(next_q, best), config.gamma)
     # The training pass comes last, since a plain Keras model keeps only that one's `add_loss`.
     q_values = tf.cast(model(batch["obs"], training=True), tf.float32)
-    q_taken = value_of(q_values, batch["actions"])
+    q_taken = losses.value_of(q_values, batch["actions"])
     errors = q_taken - targets  # [B]
     terms = {
         "td_loss": tf.reduce_mean(losses.huber(errors / config.temperature, config.huber_threshold)),
@@ -76,11 +76,6 @@ def cql_loss(
         decay = losses.shrinkage(model.trainable_variables, q_taken[None], targets, batch)
         loss += strength * decay / (2 * config.temperature**2)  # In the units of the TD loss.
     return tfrl.Loss(loss, stats, errors)
-
-
-def value_of(q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
-    """[B, K] and [B] -> [B]."""
-    return tf.reduce_sum(q_values * tf.one_hot(actions, q_values.shape[-1]), -1)
 
 
 CQLPolicy = tfrl.build_tf_policy(

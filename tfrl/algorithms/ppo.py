@@ -69,9 +69,12 @@ def ppo_loss(
     values = out["vf_preds"] if "vf_preds" in out else training_pass(model, model.compute_values, batch)
     values = tf.reshape(tf.cast(values, tf.float32), tf.shape(targets))
 
-    log_ratio = dist.logp(batch["actions"]) - batch["action_logp"]
+    old_logp, gains = batch["action_logp"], batch["advantages"]
+    if "vtrace_weights" in batch:  # In APPO, the ratio to the runner's policy takes the place of those weights.
+        old_logp, gains = batch["behaviour_logp"], gains / batch["vtrace_weights"]
+    log_ratio = dist.logp(batch["actions"]) - old_logp
     ratio = tf.exp(log_ratio)
-    gains = losses.standardized(batch["advantages"], batch) if config.standardize_advantages else batch["advantages"]
+    gains = losses.standardized(gains, batch) if config.standardize_advantages else gains
     terms = {
         "policy_loss": -log_ratio * gains,  # The plain policy gradient, for a config whose clip_param may be None.
         "vf_loss": tf.square(values - targets),

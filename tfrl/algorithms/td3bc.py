@@ -28,7 +28,7 @@ class TD3BCConfig(tfrl.OfflineConfig, soft_defaults=True):
     reach: float = tfrl.option(
         0.6, "The most of the actor's distance from the logged actions that the critic may cause.", low=0, high=0.99
     )
-    alpha: float | None = tfrl.option(None, "In place of reach, the paper's weight on Q / mean |Q|: 2.5.", low=0)
+    alpha: float | None = tfrl.option(None, "In place of reach, the paper's weight on Q / mean(abs(Q)): 2.5.", low=0)
     critic_layer_norm: bool = tfrl.option(False, "Normalise the critics' hidden layers, which bounds their values.")
     critic_bc_coeff: float = tfrl.option(0.0, "The target loses this x its action's squared error to the next.", low=0)
 

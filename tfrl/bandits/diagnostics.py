@@ -164,3 +164,9 @@ class Fingerprints:
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         self._smallest, self._counts = np.array(state.get(FINGERPRINTS_KEY, np.zeros((2, 0))), np.uint64)
         self._pending, self.num_rows = self._pending[:0], int(state.get(NUM_LEARNED_KEY, 0))
+
+
+def has_learned_all(state: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> bool:
+    """Whether the bandit with `state` has learned every row that the `other` has, as far as their sketches tell."""
+    own, theirs = (each[FINGERPRINTS_KEY][0] for each in (state, other))
+    return bool(np.isin(theirs if len(own) < _SKETCH_SIZE else theirs[theirs <= own[-1]], own).all())

@@ -21,9 +21,10 @@ from tfrl.spaces import MASK_KEY
 from tfrl.spaces.checks import as_array, refuse
 from tfrl.spaces.named import ColumnName, ColumnSpec, RawValue, key_of
 from tfrl.tables.column import Column
-from tfrl.tables.decisions import settled
+from tfrl.tables.decisions import refuse_late_rewards, settled
 from tfrl.tables.features import Cells
 from tfrl.tables.table import Table
+from tfrl.tables.totals import refuse_totals
 
 # A checked observation is {CELLS: float64 [B, C]}, with an action mask if the table has one.
 CELLS = "tfrl cells"
@@ -139,6 +140,8 @@ class TableCodec(BanditCodec):
         table = settled(Table.of(batch, "The log"))
         batch = {"obs": table, "actions": table[schema.action]}
         batch["rewards"] = table[schema.reward].numbers(may_be_missing=False)
+        refuse_totals(table, schema.reward, batch["rewards"], [schema.action], [each.name for each in schema.columns])
+        refuse_late_rewards(table, schema.reward)
         if (name := "action_prob" if schema.propensity is None else schema.propensity) in table:
             probs = table[name].numbers(may_be_missing=False)
             refuse((probs <= 0) | (probs > 1), probs, f"The column {name!r}", "it must be in (0, 1]")

@@ -6,7 +6,7 @@ import collections
 from tfrl.cli import console, playing, run_groups
 from tfrl.cli.console import Parser, note, number, say
 from tfrl.cli.run_results import SavedRun, Score, Task, find_runs
-from tfrl.envs.ids import shares_env_config
+from tfrl.envs.tasks import shares_env_config
 from tfrl.storage import run_logs
 from tfrl.storage.paths import AnyPath
 from tfrl.storage.state import Json

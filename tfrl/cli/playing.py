@@ -9,7 +9,7 @@ import tfrl
 from tfrl import backend
 from tfrl.cli import console, video
 from tfrl.config import Config, files
-from tfrl.envs.ids import shares_env_config
+from tfrl.envs.tasks import shares_env_config
 from tfrl.errors import CheckpointError, ConfigError
 from tfrl.metrics import Metrics
 from tfrl.storage.paths import AnyPath
@@ -82,7 +82,7 @@ def check_has_env_config(
 
 def env_to_play(given: str | None, saved: str | None, path: AnyPath) -> str:
     """The environment of `--env`, or else the one that was `saved` in `path`, if a checkpoint may name it."""
-    from tfrl.loading import check_saved_env
+    from tfrl.manifests import check_saved_env
 
     if given is not None:
         console.allow_local_module(given)

@@ -9,6 +9,7 @@ from gymnasium import spaces as gym_spaces
 
 from tfrl import nests, spaces
 from tfrl.codec import leaf_codecs
+from tfrl.codec.action_range import ActionRange
 from tfrl.codec.constraints import Constraints
 from tfrl.codec.features import Feature, features_of, state_settings, without_mask
 from tfrl.codec.normalizers import ObservationNormalizer, RewardCentering, RewardNormalizer
@@ -56,6 +57,7 @@ class Codec:
         self.has_experience: tf.Variable | None = None  # Whether they have counted a sample or a data set.
         self.tables: list[tf.lookup.StaticHashTable] = []  # Those that an export's signatures use before the model.
         self.column_order = ColumnOrder()
+        self.action_range = ActionRange(action_space)
         self.use_spaces(observation_space, action_space)
         self.state_codec: Codec | None = None  # For what a centralised critic sees.
         if (state_space := settings.get("state_space")) is not None:
@@ -205,11 +207,15 @@ class Codec:
 
     def encode_actions(self, actions: Nest) -> Nest:
         """The environment's actions as a distribution gives them: from 0, flat, and bounded ones in [-1, 1]."""
+        if self.action_range.box is not None:
+            return leaf_codecs.encode_action(self.action_range.box, actions)
         leaves = (leaf_codecs.encode_action(leaf, spaces.pick(actions, path)) for path, leaf in self.action_leaves)
         return spaces.pack(self.action_space, leaves)
 
     def decode_actions(self, actions: Nest) -> tuple[Nest, Nest]:
         """(actions that `env.step` accepts, the same before clipping)."""
+        if self.action_range.box is not None:
+            return leaf_codecs.decode_action(self.action_range.box, actions)
         pairs = [leaf_codecs.decode_action(leaf, spaces.pick(actions, path)) for path, leaf in self.action_leaves]
         legal, draws = (spaces.pack(self.action_space, iter(part)) for part in zip(*pairs, strict=True))
         return legal, draws

@@ -68,5 +68,7 @@ def _made_up(column: ColumnSpec, size: int, rng: np.random.Generator) -> np.ndar
 
 
 def _lookup_table(column: ColumnSpec) -> tf.lookup.StaticHashTable:
-    places = tf.lookup.KeyValueTensorInitializer(list(column.places), np.array(list(column.places.values()), np.int64))
-    return tf.lookup.StaticHashTable(places, len(column.vocabulary or ()))
+    # Python refuses a code that has lost its zeros. An export must answer, and takes it for that code.
+    places = {short: column.places[code] for short, code in column.without_zeros.items()} | column.places
+    entries = tf.lookup.KeyValueTensorInitializer(list(places), np.array(list(places.values()), np.int64))
+    return tf.lookup.StaticHashTable(entries, len(column.vocabulary or ()))

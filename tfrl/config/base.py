@@ -57,6 +57,7 @@ class Config(Settings, soft_defaults=True):
     replays: ClassVar[bool] = False
     # Whether `normalize_rewards="auto"` scales them for a loss with no mark, which otherwise gets them raw.
     always_scales_rewards: ClassVar[bool] = False
+    narrows_actions: ClassVar[bool] = False  # Whether `action_range` is tfrl's field, and not one of the user's.
 
     env: Any = option(None, "An id, an environment of Gymnasium, PettingZoo, dm_env or TF-Agents, or its maker.")
     policy_class: Any = option(None, "A class from `build_tf_policy`. None: the algorithm's own.")

@@ -16,6 +16,7 @@ from tfrl.data.costs import COSTS
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.datasets import file_formats, minari, recording
 from tfrl.datasets.guessing import doubts_about_guess
+from tfrl.datasets.later_data import describe_actions, within_reach
 from tfrl.datasets.logged_steps import DatasetSummary, LoggedSteps, episodes_in, joined
 from tfrl.datasets.named_tables import read_table
 from tfrl.datasets.reading import ValidatedData, read, with_spaces
@@ -24,9 +25,10 @@ from tfrl.datasets.validation import Spaces
 from tfrl.errors import ConfigError, DataError, printable
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
-from tfrl.spaces.named import ColumnName, columns_of
+from tfrl.spaces.named import ColumnName, NamedBox, columns_of, reorders
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import PathLike, locate
+from tfrl.storage.state import Json
 from tfrl.tables.files import holds_tables
 from tfrl.tables.observations import by_name, with_ids
 
@@ -318,7 +320,9 @@ class Dataset:
         )
         return list(doubts_about_guess(self._spaces, self._guessed, actions))
 
-    def fitted_to(self, observation_space: Space, action_space: Space, whose: str, slack: float = 0.0) -> Self:
+    def fitted_to(
+        self, observation_space: Space, action_space: Space, whose: str, slack: float = 0.0, is_resuming: bool = False
+    ) -> Self:
         """The same rows in the spaces of an environment or a policy, in which the actions must mean the same.
 
         Args:
@@ -326,7 +330,14 @@ class Dataset:
             action_space: The new action space.
             whose: What errors call the owner of these spaces, such as "the environment".
             slack: The share of a `Box`'s range by which logged actions may exceed it, if their space was guessed.
+            is_resuming: Whether the spaces are a saved policy's, so that a few rows beyond its bounds are left out.
         """
+        own = self.action_space
+        if isinstance(own, NamedBox) and isinstance(action_space, NamedBox) and reorders(own.names, action_space.names):
+            raise DataError(
+                f"The data's actions are the columns {own.names}, but those of {whose} are {action_space.names}. "
+                "List them in that order."
+            )
         if slack and "action_space" in self._guessed and isinstance(action_space, Box):
             low, high = action_space.low.astype(float), action_space.high.astype(float)
             action_space = Box(low - slack * (high - low), high + slack * (high - low), dtype=np.float64)
@@ -335,10 +346,20 @@ class Dataset:
                 f"The data's action_space is {self.action_space}, but that of {whose} is {action_space}. If the "
                 "logged actions mean the same there, give the data set that action_space."
             )
+        contents = ValidatedData(self._rows, self._spaces, self._guessed)
+        if is_resuming:
+            contents = within_reach(contents, Spaces(observation_space, action_space))
         try:
-            return type(self)(ValidatedData(self._rows, self._spaces, self._guessed), observation_space, action_space)
+            fitted = type(self)(contents, observation_space, action_space)
         except DataError as error:
             raise DataError(f"The data does not fit {whose}: {error}") from None
+        fitted.logged_actions = self.logged_actions
+        return fitted
+
+    @functools.cached_property
+    def logged_actions(self) -> Json:
+        """What a run keeps of these actions, to judge those of later data by."""
+        return describe_actions(ValidatedData(self._rows, self._spaces, self._guessed))
 
 
 class EndlessError(DataError, TypeError):

@@ -11,7 +11,7 @@ from tfrl.errors import DataError
 from tfrl.spaces.named import ColumnName
 from tfrl.tables.column import Column
 from tfrl.tables.table import Table
-from tfrl.tables.times import read_times
+from tfrl.tables.times import possible_times
 
 _SORT = "Dataset.from_table sorts rows, given their episode= and time=."
 _COUNTER = re.compile(r"t|ts|time|timestamp|time.?step|step|period|date|(day|week|month|hour)", re.IGNORECASE)
@@ -100,7 +100,9 @@ def refuse_reversed_time(table: Table, names: Iterable[ColumnName], rows: np.nda
                 "date|time|datum|_at ", f"{name} {getattr(values, 'dtype', getattr(values, 'type', ''))}", re.IGNORECASE
             )
             if counter or (is_date and _holds_dates(table[name].typed())):
-                times = read_times(table[name])
+                # Of ambiguous dates, the reading that agrees best with the rows.
+                readings = possible_times(table[name]).values()
+                times = min(readings, key=lambda each: np.count_nonzero(each[following] < each[rows]))
                 is_back = times[following] < times[rows]
                 if np.count_nonzero(is_back) > len(rows) * (0.25 if counter and counter[1] else 0):  # Days start anew.
                     backwards.append((name, is_back.argmax()))

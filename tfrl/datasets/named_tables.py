@@ -1,5 +1,6 @@
 """Makes a data set's rows of a table with names of its own, in any order: the work of `Dataset.from_table`."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,18 +8,20 @@ from gymnasium import Space, spaces as gym_spaces
 
 from tfrl.data.costs import COSTS
 from tfrl.datasets import episodes
+from tfrl.datasets.action_ranges import are_stray
 from tfrl.datasets.guessing import MOST_IDS, are_whole
 from tfrl.datasets.logged_steps import LoggedSteps, take
 from tfrl.datasets.validation import ActionChecker, Spaces, as_column
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Nest
-from tfrl.spaces.named import ColumnName, id_space, table_space
+from tfrl.spaces.named import ColumnName, NamedBox, id_space, table_space
 from tfrl.tables.column import Column
-from tfrl.tables.decisions import pending_rows
+from tfrl.tables.decisions import pending_rows, refuse_late_rewards
 from tfrl.tables.features import MAX_FEATURES, Cells, check_is_no_quantity, feature_names, infer_columns
 from tfrl.tables.observations import from_cells, holds_indices
 from tfrl.tables.table import Table, column_name
 from tfrl.tables.times import read_times
+from tfrl.tables.totals import refuse_totals
 
 Names = ColumnName | Sequence[ColumnName] | None
 
@@ -61,23 +64,31 @@ def read_table(
     cells = Cells(columns, table).arrays
     for spec, each in zip(columns, cells, strict=True):
         as_column(np.nan_to_num(each), f"The column {spec.name!r}", ())
+    is_guessed = action_space is None
     actions, action_space = _actions(table, named["action"], action_space)
     is_pending = pending_rows(table)
+    refuse_late_rewards(table, named["reward"][0])
     scalars = {"actions": actions, "rewards": _outcomes(table, named["reward"][0], is_pending)}
+    refuse_totals(table, named["reward"][0], scalars["rewards"], named["action"], names)
     if costs:
         scalars[COSTS] = {name: _outcomes(table, column, is_pending) for name, column in costs.items()}
+    is_left_out = np.zeros(len(order), bool) if is_pending is None else is_pending
+    if is_guessed and isinstance(action_space, gym_spaces.Box):
+        action_space, is_stray = _without_strays(action_space, actions, named["action"])
+        is_left_out = is_left_out | is_stray
     flags = {"terminateds": terminateds, "truncateds": is_last & ~terminateds}
     obs = from_cells(observation_space, cells, order)
     steps = LoggedSteps.of(obs, None, is_last.cumsum() - is_last, take(scalars, order) | flags)
-    steps = steps if is_pending is None else steps.without(is_pending[order])
+    steps = steps.without(is_left_out[order]) if is_left_out.any() else steps
     return steps, Spaces(observation_space, action_space)
 
 
 def _outcomes(table: Table, name: ColumnName, is_pending: np.ndarray | None) -> np.ndarray:
     """A column of rewards or costs, which may be missing only where a row is pending."""
-    numbers = table[name].numbers(may_be_missing=is_pending is not None)
+    column = table[name]
+    numbers = column.numbers(may_be_missing=is_pending is not None)
     if is_pending is not None:
-        table[name].refuse(np.isnan(numbers := np.where(is_pending, 0, numbers)), "it cannot be missing")
+        column.refuse(np.isnan(numbers := np.where(is_pending, 0, numbers)), "it cannot be missing")
     return as_column(numbers, f"The column {name!r}", (), np.float32)
 
 
@@ -137,10 +148,27 @@ def _actions(table: Table, names: list[ColumnName], space: Space | None) -> tupl
         found = {str(names[0]): np.array(ids, object)[places]}
     else:
         found = {str(name): table[name].numbers(may_be_missing=False) for name in names}
+    if isinstance(space, gym_spaces.Box) and len(found) > 1:
+        space = NamedBox(space, found)
     parts = tuple(found.values())
     is_nested = isinstance(space, gym_spaces.Dict | gym_spaces.Tuple)
     actions = found if isinstance(space, gym_spaces.Dict) else parts if is_nested else np.stack(parts, 1)
     return ActionChecker(space, "action space")(actions, f"The column {', '.join(map(repr, names))}"), space
+
+
+def _without_strays(box: gym_spaces.Box, actions: np.ndarray, names: list[ColumnName]) -> tuple[Space, np.ndarray]:
+    """A guessed `box` that no mistyped number in `actions` [N, K] has stretched, and the rows [N] that have one."""
+    found = are_stray(actions)
+    if not (is_stray := found.sum(1) > 0).any():
+        return box, is_stray
+    row, place = np.argwhere(found)[0]
+    warnings.warn(
+        f"The column {names[place]!r} has {actions[row, place]:g} in row {row}, which is far beyond the other actions. "
+        f"Such rows are left out, {np.count_nonzero(is_stray):,} in all. If they are right, give an action_space.",
+        stacklevel=4,
+    )
+    box = gym_spaces.Box(actions[~is_stray].min(0), actions[~is_stray].max(0))
+    return NamedBox(box, map(str, names)) if len(names) > 1 else box, is_stray
 
 
 def _joined(leaves: dict[str, Space]) -> Space:

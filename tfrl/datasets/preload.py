@@ -9,6 +9,7 @@ from tfrl.config import Config
 from tfrl.data.costs import COST_STEPS, COSTS, IS_GREEDY
 from tfrl.datasets import preprocessing
 from tfrl.datasets.dataset import Dataset, as_dataset
+from tfrl.datasets.later_data import ACTIONS_KEY, check_actions
 from tfrl.datasets.logged_steps import LoggedSteps, joined, take
 from tfrl.datasets.recording import acting_seeded
 from tfrl.errors import ConfigError, DataError
@@ -44,9 +45,11 @@ class Preload:
     def __init__(self, policy: Policy, data: object, add: Callable[[Columns], None], in_order: bool = False) -> None:
         self._policy, self._add, self._in_order = policy, add, in_order
         self._added: list[str] = []  # The digests of the data sets that replay has had.
+        self._actions: Json = {}  # Those of the latest.
         self._data = None
         if data is not None:
-            self._data = as_dataset(data).fitted_to(policy.observation_space, policy.action_space, "the environment")
+            whose = "the policy" if policy.config.env is None else "the environment"
+            self._data = as_dataset(data).fitted_to(policy.observation_space, policy.action_space, whose)
             if columns := columns_of(self._data.observation_space):
                 policy.codec.column_order.expect([str(each.name) for each in columns])
             self._fill()
@@ -54,6 +57,8 @@ class Preload:
     def _fill(self) -> None:
         if self._data is None or (digest := next(self._data.pieces()).digest()) in self._added:
             return
+        check_actions(self._actions, self._data.logged_actions)
+        self._actions = self._data.logged_actions
         policy, config, count = self._policy, self._policy.config, 0
         costs = config.constraints or ()
         with policy.parts.device.scope():
@@ -94,11 +99,11 @@ class Preload:
         return steps.with_columns(extra)
 
     def get_state(self) -> Json:
-        return {"data_digests": self._added} if self._added else {}
+        return {"data_digests": self._added, ACTIONS_KEY: self._actions} if self._added else {}
 
     def set_state(self, counters: Json) -> None:
         """Call it once replay holds the saved rows. Data that the saved run did not have is then added to them."""
-        self._added = list(counters.get("data_digests", ()))
+        self._added, self._actions = list(counters.get("data_digests", ())), counters.get(ACTIONS_KEY, {})
         self._fill()
 
 

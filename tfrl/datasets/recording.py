@@ -11,8 +11,9 @@ from tfrl.config import Config, Option
 from tfrl.data.costs import COSTS, cost_columns
 from tfrl.datasets.logged_steps import joined
 from tfrl.datasets.validation import EPISODE_ID, REQUIRED_COLUMNS, Spaces
-from tfrl.envs.ids import is_id, shares_env_config, source_of
+from tfrl.envs.ids import is_id, source_of
 from tfrl.envs.making import make_envs, refuse_running_statistics, takes_settings
+from tfrl.envs.tasks import shares_env_config
 from tfrl.errors import ConfigError
 from tfrl.graph import seeds
 from tfrl.memory import refuse_beyond_memory

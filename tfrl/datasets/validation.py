@@ -55,6 +55,8 @@ def check_names(names: Collection[str]) -> None:
     if missing := [name for name in REQUIRED_COLUMNS if name not in names]:
         if "truncateds" in missing and "truncateds" not in renames:
             hints += " truncateds is true where a time limit ended an episode; if none did, it is all false."
+        if "obs" in missing and "obs" not in renames:
+            hints += " For a table with names of its own, use Dataset.from_table."
         raise DataError(f"The data has no column {', '.join(missing)}; it has {', '.join(map(str, names))}.{hints}")
     if renames:  # Each says which row follows which.
         raise DataError(f"A data set reads {', '.join(KNOWN_COLUMNS)}.{hints} If not, leave it out.")

@@ -31,19 +31,6 @@ def is_id(env: object) -> bool:
     return isinstance(env, str) and named_callable(env) is None
 
 
-def shares_env_config(own: object, given: object) -> bool:
-    """Whether the `env_config` of a run on `own` applies to `given`. It imports nothing.
-
-    An id shares it only with itself, and an environment that is made already takes no settings. Code can be given in
-    several ways, and a checkpoint cannot hold it, so there `own` is None. Only two names, or two callables, are known
-    to differ.
-    """
-    if isinstance(given, str):
-        module, _, name = given.rpartition(":")
-        return own == given or (bool(module) and name.isidentifier() and not isinstance(own, str))
-    return callable(given) and (own == given or not callable(own))
-
-
 def named_callable(env: object) -> Callable[..., object] | None:
     """The callable that `env` names as "module:callable". None for anything else, such as "module:id"."""
     if not isinstance(env, str):

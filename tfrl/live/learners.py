@@ -1,17 +1,20 @@
 """Makes what `Live` is given into an algorithm that can go live, and resumes that from the folder's checkpoint."""
 
 import contextlib
+import math
 from pathlib import Path
 
 from tfrl import loading
 from tfrl.bandits.algorithms import LinTS, LinUCB
 from tfrl.bandits.bandit import Bandit
+from tfrl.bandits.diagnostics import NUM_LEARNED_KEY, has_learned_all
 from tfrl.bandits.exploration import ThompsonSampling
 from tfrl.bandits.table_encoding import TableCodec
 from tfrl.errors import CheckpointError, ConfigError
 from tfrl.exploration.epsilon_greedy import EpsilonGreedy
 from tfrl.policy.policy import Policy
 from tfrl.resuming import StaleRowsError
+from tfrl.storage import checkpoint
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.apex import ApexAlgorithm
 from tfrl.training.off_policy import OffPolicyTrainer
@@ -60,8 +63,34 @@ def start_from_data(algorithm: Algorithm) -> None:
     policy.parts.compiler.clear()
 
 
-def resume(algorithm: Algorithm, path: Path) -> None:
-    """Gives `algorithm` the state in `path`. A bandit gets its arms too, and may have no others."""
+def _refuse_to_set_back(algorithm: Algorithm, path: Path) -> None:
+    """Raises if the learner in `path` has learned less than `algorithm`, or offline from other data."""
+    name = NUM_LEARNED_KEY if isinstance(algorithm.policy, Bandit) else "timestep"
+    with checkpoint.opened(path) as (manifest, archive):
+        part, counters = archive.under("policy"), manifest.get("counters", {})
+        saved = int(part.whole(name)) if name in part.names else math.inf  # Of another kind, which is refused later.
+    if (own := int(algorithm.policy.get_state()[name])) > saved:
+        raise _replacing(f"has learned from {own:,} steps, and the one in {path} from only {saved:,}")
+    if own and isinstance(algorithm.trainer, OfflineTrainer) and algorithm.run_id != counters.get("run_id"):
+        digest = algorithm.trainer.get_state().get("data_digest")
+        if digest != counters.get("data_digest", digest):
+            raise _replacing(f"has learned from other data than the one in {path}")
+
+
+def _replacing(difference: str) -> CheckpointError:
+    return CheckpointError(
+        f"This learner {difference}. Opening the folder would replace it by that one. To go live with it, give a new "
+        "folder. To resume the folder, make the learner as it was first made."
+    )
+
+
+def resume(algorithm: Algorithm, path: Path, is_opening: bool = False) -> None:
+    """Gives `algorithm` the state in `path`. A bandit gets its arms too, and may have no others.
+
+    If the folder `is_opening`, the learner is as the user gave it, and is refused if it would lose what it has learned.
+    """
+    if is_opening:
+        _refuse_to_set_back(algorithm, path)
     if not isinstance(bandit := algorithm.policy, Bandit):
         try:
             loading.restore(algorithm, path)
@@ -73,7 +102,8 @@ def resume(algorithm: Algorithm, path: Path) -> None:
         return
     arms, features = set(bandit.arm_ids().tolist()), _feature_names(bandit)
     with contextlib.ExitStack() as on_failure:
-        on_failure.callback(bandit.set_state, bandit.get_state())
+        given = bandit.get_state()
+        on_failure.callback(bandit.set_state, given)
         loading.restore_policy(bandit, path)  # First, since that brings the saved spaces.
         arms -= set(bandit.arm_ids().tolist())
         if arms or features != _feature_names(bandit):
@@ -82,6 +112,8 @@ def resume(algorithm: Algorithm, path: Path) -> None:
                 f"This bandit {problem}, unlike the one in {path}. Make it as that one was first made, and add arms "
                 "once the Live is open."
             )
+        if is_opening and not has_learned_all(bandit.get_state(), given):
+            raise _replacing(f"has learned from rows that the one in {path} has not")
         loading.restore(algorithm, path)
         on_failure.pop_all()
 

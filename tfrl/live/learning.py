@@ -5,6 +5,7 @@ import math
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import cast
@@ -20,12 +21,15 @@ from tfrl.metrics import Results
 from tfrl.policy.policy import Policy
 from tfrl.runners.live_group import LiveCollector
 from tfrl.storage import checkpoint
+from tfrl.tables.decisions import are_many_late
+from tfrl.tables.pending import NEVER_COMING, will_never_come
 from tfrl.training.algorithm import Algorithm
 from tfrl.training.callbacks import Callback
 
 # A checkpoint is saved once relearning what it lacks would take this many times as long as saving it does.
 _WORK_FOR_A_SAVE, _LEAST_WORK_S = 20, 2.0
 _SWITCH_S = 1e-4
+_REWARDS_SAMPLED = 20_000
 
 
 class Learning(Callback):
@@ -55,7 +59,8 @@ class Learning(Callback):
             timeout,
             callbacks,
         )
-        self._lock, self._is_running = threading.RLock(), False
+        self._lock, self._is_running, self._has_warned = threading.RLock(), False, False
+        self._looked_at = 0  # The number of decisions when missing rewards were last looked for.
         self._unsaved_s = self._save_s = self._began = 0.0
         is_resuming = (self._checkpoint / checkpoint.MANIFEST).is_file()
         if is_resuming and not (folder / FILE).is_file():
@@ -76,7 +81,7 @@ class Learning(Callback):
             resources.enter_context(algorithm.trainer.fed_by(self._collector))
             algorithm.trainer.check_callbacks(callbacks)
             if is_resuming:
-                learners.resume(algorithm, self._checkpoint)
+                learners.resume(algorithm, self._checkpoint, is_opening=True)
             learners.start_from_data(algorithm)
             self.server = self._new_server(algorithm.policy)
             if not is_resuming:
@@ -115,7 +120,27 @@ class Learning(Callback):
                 collector.until = None
                 self._recover()
             collector.log_counts()
+            self._warn_of_late_rewards()
+            self._warn_of_missing_rewards()
             return cast(Results, self.algorithm.metrics.peek())
+
+    def _warn_of_late_rewards(self) -> None:
+        late, wait = self._queue.note("late_rewards"), self.journal.wait
+        if wait is not None and not self._has_warned and are_many_late(late, self._collector.turn):
+            self._has_warned = True
+            warnings.warn(
+                f"{late:,} rewards have come after wait={wait:g} seconds. Unless they were repeats, their decisions "
+                f"were learned as if they had earned default_reward={self.journal.default_reward:g}. Wait longer, or "
+                "leave wait out if every decision gets a reward.",
+                stacklevel=4,
+            )
+
+    def _warn_of_missing_rewards(self) -> None:
+        """It reads the whole journal, so it looks again only when that has doubled."""
+        if self.journal.wait is None and (count := self._queue.num_decisions) > 2 * self._looked_at:
+            self._looked_at = count
+            if will_never_come(*self._queue.some_rewards(_REWARDS_SAMPLED)):
+                warnings.warn(NEVER_COMING, stacklevel=4)
 
     def on_train_result(self, algorithm: Algorithm, result: Results) -> None:
         self._unsaved_s += time.perf_counter() - self._began

@@ -4,6 +4,8 @@ A decision is learned in two moves. `enqueue` gives it the next turn, which sett
 the last turn that its learner has had, and whoever resumes from it reads the queue on from there.
 """
 
+import numpy as np
+
 from tfrl.live.journal import ENTRY, LAST_NUMBER, Ending, Entry, Journal, Packed, connect
 from tfrl.nests import Nest
 
@@ -50,6 +52,13 @@ class Queue:
     def num_decisions(self) -> int:
         """How many there have ever been."""
         return int(self._reader.execute(f"SELECT {LAST_NUMBER}").fetchall()[0][0])
+
+    def some_rewards(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The times [N] and rewards [N] of about `count` decisions from all of the journal. NaN where none has come."""
+        query = "SELECT time, CAST(reward AS REAL) FROM decisions WHERE number % ? = 0"  # A slate's counts as 0.
+        rows = self._reader.execute(query, [max(self.num_decisions // count, 1)]).fetchall()
+        times, rewards = np.array(rows, float).reshape(-1, 2).T
+        return times, rewards
 
     def latest_due(self) -> float | None:
         """When the last of the decisions that could be queued becomes due."""

@@ -302,7 +302,7 @@ def need_bounded_box(policy: object, obs_space: object, action_space: gym_spaces
     if not isinstance(action_space, gym_spaces.Box):
         advice = f"Use {'DQN or ' if _are_choices(action_space) else ''}PPO. From data, use BC."
         if isinstance(action_space, gym_spaces.Discrete):
-            advice = "Use DQN, SAC or PPO. From data, use CQL or BC."
+            advice = "Use DQN, SAC or PPO. From data, use CQL or BC, or for amounts give it a Box as its action_space."
         raise UnsupportedSpaceError(
             f"DDPG, TD3, FlashSAC, IQL and TD3BC need Box actions, and SAC Box or Discrete ones, "
             f"not {action_space}. {advice}"

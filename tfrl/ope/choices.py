@@ -1,7 +1,7 @@
 """What a policy would do at each row of a log, beside what was done, as the inputs of a network."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from tfrl.datasets.preprocessing import rows_at_once, runs_of, states_before
 from tfrl.errors import DataError
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
+from tfrl.spaces.named import NamedBox
 from tfrl.tables.observations import by_name
 
 Rule: TypeAlias = Callable[[Nest], Nest]  # From a batch of observations to actions.
@@ -53,11 +54,22 @@ def of_policy(policy: Policy, steps: LoggedSteps, explore: bool) -> Choices:
     return _choices(act, policy.codec, steps, before, explore)
 
 
+def called(rule: Rule, obs: Nest) -> Nest:
+    """What a user's function gives for a batch. One that was written for a single row fails in NumPy's words."""
+    try:
+        return rule(obs)
+    except (TypeError, ValueError) as error:
+        error.add_note("A function gets many observations at once, as arrays. For an if, use np.where.")
+        raise
+
+
 def of_rule(rule: Rule, codec: Codec, steps: LoggedSteps) -> Choices:
     """A function is taken to draw random numbers if two calls differ."""
 
     def act(obs: Nest, states: list[np.ndarray]) -> tuple[Nest, list[np.ndarray]]:
-        actions, count = rule(by_name(codec.observation_space, obs)), len(nests.flatten(obs)[0])
+        actions, count = called(rule, by_name(codec.observation_space, obs)), len(nests.flatten(obs)[0])
+        if isinstance(codec.action_space, NamedBox):
+            actions = _in_order(actions, codec.action_space.names)
         if codec.action_space.shape == (1,) and np.shape(actions) == (count,):
             actions = np.asarray(actions)[:, None]
         actions = codec.check_draws(actions, "The function's actions", 1)
@@ -68,6 +80,13 @@ def of_rule(rule: Rule, codec: Codec, steps: LoggedSteps) -> Choices:
     some = next(runs_of(len(steps), rows_at_once(steps)))
     first, second = (_as_inputs(codec, steps, *act(take(steps.observations, some), [])) for _ in range(2))
     return _choices(act, codec, steps, [], not np.array_equal(first, second))
+
+
+def _in_order(actions: Nest, names: list[str]) -> Nest:
+    """A table or a dict that has the columns `names` as an array [B, K]. Anything else goes by position."""
+    labels = actions if isinstance(actions, Mapping) else getattr(actions, "columns", ())
+    by_text = {str(label): label for label in labels}
+    return np.stack([actions[by_text[name]] for name in names], 1) if by_text.keys() >= set(names) else actions
 
 
 def _choices(act: _Act, codec: Codec, steps: LoggedSteps, before: list[np.ndarray], is_random: bool) -> Choices:

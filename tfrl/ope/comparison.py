@@ -13,7 +13,7 @@ from tfrl.datasets.dataset import Dataset, as_dataset
 from tfrl.errors import ConfigError, DataError, suggest
 from tfrl.nests import Nest
 from tfrl.ope import display, estimators, fitted
-from tfrl.ope.choices import Rule
+from tfrl.ope.choices import Rule, called
 from tfrl.ope.estimators import Estimate
 from tfrl.ope.live_logs import as_batch, as_episodes
 from tfrl.ope.logs import read_log
@@ -129,7 +129,10 @@ def compare(
     elif horizon is None:
         gains, estimates, caveats = _of_decisions(targets, baseline, data, bandit, settings)
     else:
-        raise ConfigError("horizon is for a Dataset of episodes. In a bandit's log each decision stands alone.")
+        raise ConfigError(
+            "horizon is for a Dataset of episodes, which Dataset.from_table makes of a table. In a bandit's log each "
+            "decision stands alone."
+        )
     warnings = [f"{name}: {each}" for name in targets for each in caveats[name]]
     found = Comparison(gains | {baseline: Estimate(0.0, 0.0, 0.0)}, estimates, baseline, warnings, confidence)
     span = "over all later steps, also beyond a cut-off" if horizon is None else f"over {horizon:,} steps"
@@ -180,11 +183,13 @@ def _chances(rule: Rule, log: Nest, bandit: Bandit | None) -> tuple[np.ndarray, 
     """A function's choices as probabilities [N, K], and the log in the form that goes with those."""
     if bandit is not None and isinstance(codec := bandit.codec, TableCodec):  # It knows the columns and the ids.
         table, view = codec.as_batch(log)["obs"], view_of_target(bandit, log, False, np.random.default_rng(0))
-        arms = codec.actions_of(rule(codec.by_name(table)), "The function's actions")
+        if isinstance(ids := called(rule, codec.by_name(table)), str):
+            raise DataError(f"A function must give one action for each row, not just {ids!r}.")
+        arms = codec.actions_of(ids, "The function's actions")
         log = {name: view.columns[name] for name in ("rewards", "action_prob") if name in view.columns}
         log |= {"obs": view.context, "actions": view.actions}
     else:
-        arms = as_array(rule(as_log(log)["obs"]), "The function's actions", np.int64)
+        arms = as_array(called(rule, as_log(log)["obs"]), "The function's actions", np.int64)
     logged = as_array(log["actions"], "actions", np.int64)
     if arms.shape != logged.shape or logged.ndim != 1:
         raise DataError(

@@ -15,11 +15,22 @@ from tfrl.nests import Columns, Nest
 from tfrl.policy.policy import Policy
 from tfrl.spaces.named import columns_of
 from tfrl.storage.paths import locate
-from tfrl.tables.decisions import ACTION, ACTION_PROB, ID, PENDING, REWARD, SLOT, name_in, settled
+from tfrl.tables.decisions import (
+    ACTION,
+    ACTION_PROB,
+    ID,
+    LATE_REWARD,
+    PENDING,
+    REWARD,
+    SLOT,
+    name_in,
+    refuse_late_rewards,
+    settled,
+)
 from tfrl.tables.files import holds_tables
 from tfrl.tables.table import Table
 
-_OF_STEPS = ID, "time", "episode", "step", ACTION_PROB, REWARD, "late_reward", PENDING, "terminated"
+_OF_STEPS = ID, "time", "episode", "step", ACTION_PROB, REWARD, LATE_REWARD, PENDING, "terminated"
 
 
 def _is_live(log: Nest) -> bool:
@@ -59,6 +70,7 @@ def as_batch(log: Nest, target: object) -> Nest:
     if not _is_live(log):
         return log
     table, policy = Table(log, "The log"), _policy_of(target)
+    refuse_late_rewards(table, name_in(table, REWARD))
     batch = _rows(settled(table), policy)
     features = policy.codec.schema.columns if policy and isinstance(policy.codec, TableCodec) else []
     if (slot := name_in(table, SLOT)) not in table or any(each.name == slot for each in features):

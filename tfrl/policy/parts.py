@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl import nests
+from tfrl.codec.action_range import ACTION_RANGE_KEY
 from tfrl.codec.codec import Codec
 from tfrl.config import Config
 from tfrl.data.costs import IS_GREEDY
@@ -161,17 +162,18 @@ class Parts:
     def read(self, *scopes: str) -> dict[str, np.ndarray]:
         """All variables of these scopes, and the state that layers keep in none."""
         values = self.variables.read(self.variables.names(*scopes)) | self.layer_state.read("learner" in scopes)
-        return self._keyed(values) | self.codec.column_order.get_state()
+        return self._keyed(values) | self.codec.column_order.get_state() | self.codec.action_range.get_state()
 
     def write(self, values: Mapping[str, np.ndarray], *scopes: str) -> None:
         """Takes back what `read` gave for the same scopes."""
         if not isinstance(values, Mapping):
             raise CheckpointError(f"Expected a dict from get_weights or get_state, not {type(values).__name__}.")
+        self.codec.action_range.check_state(values)
         try:
             own = {
                 name: each
                 for name, each in values.items()
-                if not name.startswith((layer_state.PREFIX, COLUMN_ORDER_KEY))
+                if not name.startswith((layer_state.PREFIX, COLUMN_ORDER_KEY)) and name != ACTION_RANGE_KEY
             }
             self.variables.write(self._keyed(own), self.variables.names(*scopes))
         except CheckpointError as error:

@@ -11,6 +11,7 @@ from gymnasium import spaces as gym_spaces
 from typing_extensions import TypeVar
 
 from tfrl import backend, nests, schedules
+from tfrl.codec.action_range import ActionRange
 from tfrl.codec.codec import Codec
 from tfrl.codec.named_codec import NamedCodec, is_named
 from tfrl.config import Config, resolve, sizes
@@ -164,7 +165,10 @@ class Policy(Generic[ConfigT]):
 
     def _make_codec(self) -> Codec:
         kind = NamedCodec if is_named(self.observation_space, self.action_space) else Codec
-        return kind(self.observation_space, self.action_space, self.config.model)
+        codec = kind(self.observation_space, self.action_space, self.config.model)
+        if self.config.narrows_actions:
+            codec.action_range = ActionRange(self.action_space, self.config.get("action_range"))
+        return codec
 
     @classmethod
     def get_default_config(cls) -> Config:

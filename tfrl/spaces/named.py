@@ -130,6 +130,19 @@ def columns_of(space: spaces.Space) -> list[ColumnSpec]:
     return space.columns if isinstance(space, TableBox | TableDict) else []
 
 
+class NamedBox(spaces.Box):
+    """Actions that are quantities from several columns of a table, whose `names` it keeps in order."""
+
+    def __init__(self, box: spaces.Box, names: Iterable[str]) -> None:
+        super().__init__(box.low, box.high, box.shape, box.dtype.type)
+        self.names = list(names)
+
+
+def reorders(names: Sequence[str], earlier: Sequence[str]) -> bool:
+    """Whether `names` has one of the `earlier` ones in another place. One that was renamed goes by its place."""
+    return any(name in earlier and earlier.index(name) != place for place, name in enumerate(names))
+
+
 class IdSpace(spaces.Discrete):
     """A choice among sorted `ids`. If they are whole numbers, they are its values. Otherwise their indices are."""
 

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfrl.spaces.lists import PaddedList
-from tfrl.spaces.named import ColumnSpec, IdSpace, columns_of, table_space
+from tfrl.spaces.named import ColumnSpec, IdSpace, NamedBox, columns_of, table_space
 from tfrl.spaces.structure import leaves
 
 # Five 4K frames. A few bytes of JSON can declare any shape, and a Box holds several arrays of it.
@@ -17,6 +17,8 @@ _MOST_SAVED_VALUES = 2**27
 
 def to_json(space: spaces.Space) -> dict[str, Any]:
     """`space` as JSON values, as checkpoints and saved data sets hold it."""
+    if isinstance(space, NamedBox):
+        return _plain_json(space) | {"names": space.names}
     columns = [each.to_json() for each in columns_of(space)]
     return {"type": "Table", "columns": columns, "space": _plain_json(space)} if columns else _plain_json(space)
 
@@ -64,7 +66,8 @@ def from_json(saved: Mapping[str, Any]) -> spaces.Space:
         raise ValueError(f"a space of shape {shape} is too large to be real")
     if kind == "Box":
         low, high = (np.broadcast_to(np.array(saved[end], dtype), shape).copy() for end in ("low", "high"))
-        return spaces.Box(low, high, shape, dtype)
+        box = spaces.Box(low, high, shape, dtype)
+        return NamedBox(box, saved["names"]) if "names" in saved else box
     if kind == "Discrete":
         return discrete(saved["n"], saved["start"], dtype)
     if kind == "MultiDiscrete":

@@ -54,6 +54,10 @@ class Column:
     def is_text(self) -> bool:
         return self.values.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
+    @property
+    def is_numeric(self) -> bool:
+        return bool(pa.types.is_integer(self.values.type) or pa.types.is_floating(self.values.type))
+
     def plain(self) -> pa.ChunkedArray:
         """The values, with those of a categorical column written out."""
         return self.values.cast(self.values.type.value_type) if self.is_categorical else self.values
@@ -73,7 +77,7 @@ class Column:
         return blank.to_numpy()
 
     def refuse_dotted_thousands(self, separator: str) -> None:
-        """Raises if a file's text may well mean 1200 by "1.200".
+        """Raises if the text may well mean 1200 by "1.200".
 
         It may in any file with semicolons, which spreadsheets write where the comma is the decimal mark. Elsewhere it
         takes a last 0 beside a number with no dot, such as "950", since no format writes decimals in both ways.
@@ -136,6 +140,8 @@ class Column:
         self._refuse_other_kinds()
         values = self.plain()
         if values.type in (pa.string(), pa.large_string()):
+            if not self.is_untyped:  # A file's text has been checked, by its separator too.
+                Column(self.name, values).refuse_dotted_thousands("")
             try:
                 values.slice(0, 100).cast(pa.float64())
                 values = values.cast(pa.float64())

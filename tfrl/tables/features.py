@@ -15,9 +15,19 @@ from tfrl.errors import ConfigError, DataError
 from tfrl.spaces.named import ColumnName, ColumnSpec, RawValue, folded, key_of, kind_of
 from tfrl.tables.column import Column
 from tfrl.tables.table import Table, column_name
+from tfrl.tables.times import are_dates
 
 MAX_FEATURES = 512
 _LIKE_A_NUMBER = re.compile(r"\W{0,3}\d[\d.,'\s]*(e[-+]?\d+)?(\W{0,3}|\s[a-z]{1,3})", re.IGNORECASE)
+# A few such values may be the names of sizes, as "500g" is. So are 32S and 32M, hence the units in lower case alone.
+_WITH_A_UNIT = re.compile(
+    r"(eur|usd|gbp|chf|jpy|cny|inr|[acr]\$)\.?\s?-?\d[\d.,'\s]*|"
+    r"-?\d[\d.,'\s]*((?-i:[ghmst])|[mk]g|lbs?|[mck]m|[mck]?m[23²³]|m?l|k?wh?|min|ms|eur|usd|[€$£]|°[cf])"
+    r"(/[^\W\d]\w{0,3})?|"
+    r"(?!\d\d?:(00|15|30|45)(:00)?$)\d+(:\d\d){1,2}",  # A duration. Quarters of an hour are slots of a day.
+    re.IGNORECASE,
+)
+_DATES = 'it holds dates. Give what matters, such as the weekday, or for categories use astype("category")'
 # A fit takes rows x features^2 steps. To bound that, a long log drops rare categories from columns that have many.
 _MAX_WORK, _FEW_FEATURES, _FEW_CATEGORIES = 2**36, 256, 50
 _FAR = 30  # Standard deviations from the first log at which numbers get a warning.
@@ -79,6 +89,8 @@ def _infer_column(column: Column) -> tuple[ColumnSpec, collections.Counter[str]]
         for count, key in sorted(zip(np.bincount(places).tolist(), map(key_of, values), strict=True), reverse=True):
             counts[key if column.is_categorical else spellings.setdefault(folded(key), key)] += count
         if not column.is_categorical:
+            if are_dates([key for key in map(key_of, values[:100]) if key.strip()]):  # Later ones would all be new.
+                column.refuse(~column.is_blank(), _DATES)
             check_is_no_quantity(column, places, values)
         if any(counts) or column.is_categorical:
             types = set(map(type, values))
@@ -106,11 +118,16 @@ def check_is_no_quantity(column: Column, places: np.ndarray, values: list[RawVal
     """Raises for text that is mostly numbers, which as categories would lose their order. Codes may be digits."""
     keys = [key_of(each) for each in values[:1000] if each is not None]
     others = [key for key in keys if not _LIKE_A_NUMBER.fullmatch(key)]
-    if len(keys) < 3 or len(others) > len(keys) / 3 or any(re.fullmatch(r"0\d+|\d{19,}", key) for key in keys):
+    others = [key for key in others if len(values) <= _FEW_CATEGORIES or not _WITH_A_UNIT.fullmatch(key)]
+    # A stray 00 among decimals, or 085 among hundreds of plain numbers of any length, makes no codes of them.
+    codes = [key for key in keys if re.fullmatch(r"0\d+|\d{19,}", key)]
+    as_long = [key for key in keys if codes and key.isdecimal() and len(key) == len(codes[0])]
+    is_stray = len(codes) < len(keys) / _FEW_CATEGORIES and len(as_long) < 0.9 * len(keys)
+    if len(keys) < 3 or len(others) > len(keys) / 3 or (codes and not is_stray):
         return
     if len(values) <= _FEW_CATEGORIES and all(map(str.isdecimal, keys)):
         return
-    odd = next(iter(others + [key for key in keys if kind_of(key) != "number"] + keys))
+    odd = next(iter(others + codes + [key for key in keys if kind_of(key) != "number"] + keys))
     column.refuse(
         places == values.index(odd),
         "it looks like numbers, but is text. Write numbers with a decimal point, and with no commas, units or words. "

@@ -81,6 +81,8 @@ def _read(file: AnyPath, only: set[object] | None) -> pa.Table:
         if start.startswith(b"PAR1"):
             parquet = pa.parquet.ParquetFile(pa.BufferReader(content))
             return parquet.read(_chosen(parquet.schema_arrow.names, only))
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise ValueError("It is a workbook or a zip file. Save or unpack the table as CSV.")
         if start == b"ARROW1":
             return pa.ipc.open_file(pa.py_buffer(content.to_pybytes())).read_all()  # Or it would keep the file mapped.
         return _read_csv(content, "gzip" if start.startswith(b"\x1f\x8b") else None, only)

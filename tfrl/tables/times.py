@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,8 @@ _CLOCKS = [
     for zone in ("", "%z", "UTC", "GMT")
 ]
 _PARTS = r"(?s)^(?P<date>.*?)[T, ]*(?P<clock>\d{1,2}:\d\d.*|)$"
+_SEPARATORS = r"[-/.,\s]+"
+_FEW_NAMES = 20
 # Dates that also read as numbers, which sort in another order: (what every row is like, what some rows must be like).
 _LIKE_NUMBERS = (
     (r"(0?[1-9]|1[0-2])\.(19|20)\d\d", ()),  # 11.2025
@@ -38,21 +41,41 @@ def read_times(column: Column, time_format: str | None = None) -> np.ndarray:
         column: The times.
         time_format: For text, the format of `datetime.strptime`. By default any spelling that has only one reading.
     """
+    readings = possible_times(column, time_format)
+    if len(readings) > 1:
+        raise DataError(
+            f"The dates in the column {column.name!r}, such as {column.values[0].as_py()!r}, are ambiguous: they may "
+            f'be in the order {" or ".join(readings)}. Say which with time_format, as in "%d/%m/%Y".'
+        )
+    return next(iter(readings.values()))
+
+
+def possible_times(column: Column, time_format: str | None = None) -> dict[str, np.ndarray]:
+    """What `read_times` may give. Dates in text have a reading for each order of day, month and year that fits."""
     column.refuse(column.is_blank(), "every row needs a time")
     values = (column if time_format else column.typed()).plain()
     if pa.types.is_temporal(values.type):
-        return values.cast(pa.int32() if values.type.bit_width == 32 else pa.int64()).to_numpy()
+        return {"": values.cast(pa.int32() if values.type.bit_width == 32 else pa.int64()).to_numpy()}
     if time_format is not None:
-        return _read_each(column, values.cast(pa.string()), [time_format], f"that does not fit {time_format!r}")
+        return {"": _read_each(column, values.cast(pa.string()), [time_format], f"that does not fit {time_format!r}")}
     given, column = column, Column(column.name, values, is_untyped=Column(column.name, values).is_text).typed()
     if pa.types.is_temporal(column.values.type):
-        return read_times(column)
+        return possible_times(column)
     if not column.is_text:
         _refuse_dates_as_numbers(given)
-        return column.numbers(may_be_missing=False)
+        return {"": column.numbers(may_be_missing=False)}
     parts = pc.extract_regex(pc.utf8_trim_whitespace(values), _PARTS)
     clocks = pc.replace_substring_regex(pc.struct_field(parts, "clock"), r"\s", "")
-    return _read_dates(column, pc.struct_field(parts, "date")) + _read_each(column, clocks, _CLOCKS, _UNKNOWN)
+    dates, times = _read_dates(column, pc.struct_field(parts, "date")), _read_each(column, clocks, _CLOCKS, _UNKNOWN)
+    return {order: each + times for order, each in dates.items()}
+
+
+def are_dates(texts: list[str]) -> bool:
+    """Whether these distinct texts are all dates. A few with short years may be names, such as the grade 10-10-20."""
+    parts = [re.match(_PARTS, each.strip()) for each in texts]
+    dates = {re.sub(_SEPARATORS, " ", each["date"]).strip() for each in parts if each}
+    orders = [each for each in _DATES if " " in each and "%d" in each and ("%Y" in each or len(dates) > _FEW_NAMES)]
+    return bool(dates) and any(all(_parse(date, [each]) is not None for date in dates) for each in orders)
 
 
 def _refuse_dates_as_numbers(column: Column) -> None:
@@ -81,10 +104,10 @@ def _read_each(column: Column, texts: pa.ChunkedArray, formats: list[str], probl
     return np.array(times, np.int64)[places]
 
 
-def _read_dates(column: Column, texts: pa.ChunkedArray) -> np.ndarray:
-    """All dates must fit one order of day, month and year, and no other that would make different dates of them."""
+def _read_dates(column: Column, texts: pa.ChunkedArray) -> dict[str, np.ndarray]:
+    """The dates [N] under each order of day, month and year that fits all rows, and makes other dates of them."""
     places, distinct = Column(column.name, texts).distinct()
-    dates = pc.utf8_trim_whitespace(pc.replace_substring_regex(distinct, r"[-/.,\s]+", " ")).to_pylist()
+    dates = pc.utf8_trim_whitespace(pc.replace_substring_regex(distinct, _SEPARATORS, " ")).to_pylist()
     readings = {
         each: [_parse(date, [each]) for date in dates] for each in _DATES if _parse(dates[0], [each]) is not None
     }
@@ -92,9 +115,4 @@ def _read_dates(column: Column, texts: pa.ChunkedArray) -> np.ndarray:
     if not whole:
         best = min(readings.values(), key=lambda times: times.count(None), default=[None] * len(dates))
         column.refuse(np.array([each is None for each in best])[places], _UNKNOWN)
-    if len(whole) > 1:
-        raise DataError(
-            f"The dates in the column {column.name!r}, such as {distinct[0].as_py()!r}, are ambiguous: they may be in "
-            f'the order {" or ".join(whole.values())}. Say which with time_format, as in "%d/%m/%Y".'
-        )
-    return np.array(next(iter(whole)), np.int64)[places]
+    return {order: np.array(times, np.int64)[places] for times, order in whole.items()}

@@ -17,6 +17,7 @@ from tfrl.config import Config, Option, listing, merge, sizes
 from tfrl.config.resolution import with_seed
 from tfrl.datasets.validation import Spaces
 from tfrl.envs.ids import is_atari
+from tfrl.envs.tasks import env_class
 from tfrl.errors import ConfigError, TfrlError, printable, reopening
 from tfrl.export.writing import write_each
 from tfrl.metrics import Metrics, Results
@@ -32,13 +33,14 @@ from tfrl.storage.paths import PathLike, locate
 from tfrl.storage.run_logs import Position
 from tfrl.storage.state import State, copied, split
 from tfrl.training import interrupts
-from tfrl.training.callbacks import Callback, Callbacks, described
+from tfrl.training.callbacks import Callback, Callbacks
 from tfrl.training.evaluation import Evaluation, default_seed
 from tfrl.training.history import History
 from tfrl.training.hparams import hparams_event
 from tfrl.training.multi_agent import make_trainers
 from tfrl.training.presets import preset_config
 from tfrl.training.reporting import LogFolder, ProgressReport, status_of
+from tfrl.training.saved_callbacks import described
 from tfrl.training.trainer import Run, Trainer
 from tfrl.training.trainers import MappingFn, make_policy
 
@@ -520,7 +522,7 @@ class Algorithm:
             arrays |= probes
         own = {"algorithm": saving.identity(type(self)), "counters": counters, "array_places": places}
         own["callbacks"] = described(self.config.attached_callbacks)
-        checkpoint.write(path, self._trainers.manifest() | own, arrays)
+        checkpoint.write(path, self._trainers.manifest() | own | env_class(self.config), arrays)
 
     def _updates(self) -> list[tuple[int, int]]:
         return [(each.parts.learner.count_updates(), each.parts.clock.now()) for each in self.policies.values()]

@@ -4,19 +4,25 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, cast
 
-from tfrl import spaces
+import numpy as np
+from gymnasium.spaces import Box
+
+from tfrl import registry, spaces
 from tfrl.codec.features import features_of, seen_space
 from tfrl.config import Config, merge, option
+from tfrl.datasets.action_ranges import check_within, narrowed
 from tfrl.datasets.dataset import Dataset, as_dataset, parse_data, saved_form
 from tfrl.datasets.growing import GrowingSource
+from tfrl.datasets.later_data import ACTIONS_KEY, check_actions
 from tfrl.datasets.source import DataSource
 from tfrl.datasets.validation import Spaces
 from tfrl.envs.making import make_envs, refuse_running_statistics
 from tfrl.errors import CheckpointError, ConfigError
 from tfrl.metrics import Metrics
+from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
 from tfrl.runners.collector import Collector
 from tfrl.runners.live_group import LiveCollector
@@ -33,6 +39,13 @@ _OF_SAMPLING = (
 )
 
 
+def _parse_pairs(given: Nest, current: object, name: str) -> list[list[float]] | None:
+    try:
+        return None if given is None else [[float(low), float(high)] for low, high in np.reshape(given, (-1, 2))]
+    except (TypeError, ValueError):
+        raise ConfigError(f"{name} must be a low and a high, or a pair for each action, not {given!r}.") from None
+
+
 class OfflineConfig(Config, soft_defaults=True):
     """The settings that all offline algorithms share, and the base class of those of your own.
 
@@ -41,7 +54,7 @@ class OfflineConfig(Config, soft_defaults=True):
     """
 
     unused = dict.fromkeys(_OF_SAMPLING, "It learns from data, and samples nothing.")
-    always_scales_rewards = True
+    always_scales_rewards = narrows_actions = True
 
     data: Dataset | os.PathLike[str] | str | dict[str, object] | None = option(
         None, "A `tfrl.Dataset`, a path for `Dataset.load`, or a dict for `Dataset.from_table`.", parse=parse_data
@@ -51,6 +64,12 @@ class OfflineConfig(Config, soft_defaults=True):
     normalize_observations: bool = True
     train_batch_size: int = option(256, "Rows in one update.", low=1)
     n_step: int = option(1, "Rewards summed before a target bootstraps.", low=1)
+    action_range: list[Sequence[float]] | None = option(
+        None,
+        "A [low, high] for each number of a `Box` action, within which the policy acts. None: the bounds. Unset, it is "
+        "five times the logged range where that is under a tenth of the bounds.",
+        parse=_parse_pairs,
+    )
     held_out_fraction: float = option(0.05, "Share of the episodes that only measure the loss.", low=0, high=0.5)
     replay_capacity: int | None = option(
         None, "Rows of a streamed data set that are held at once. None: 200,000, or 64 MB of them.", low=1
@@ -81,7 +100,10 @@ class OfflineTrainer(Trainer):
         if policy.is_recurrent and "n_step" in self.config:
             raise ConfigError(f"{run.name} learns from single transitions, so it takes no recurrent model.")
         policy.parts.clock.release()  # It then counts each update, also inside a run of them.
-        self._logged = None if run.data is None else DataSource(policy, cast(Dataset, run.data), self.config)
+        data = cast(Dataset | None, run.data)
+        if self.config.action_range is not None and data is not None and not data.is_streamed:
+            check_within(self.config.action_range, next(data.pieces()).columns["actions"])
+        self._logged = None if data is None else DataSource(policy, data, self.config)
         self._live: GrowingSource | None = None
         self._value_watch = ValueWatch(self.config.gamma, policy.codec)
         self._iteration_began = 0
@@ -110,7 +132,8 @@ class OfflineTrainer(Trainer):
                 raise CheckpointError(
                     f"The environment's {name} is {getattr(envs, name)}, but the policy has {getattr(stated, name)}."
                 )
-        run.data = run.spaces = data = data if stated is None else data.fitted_to(*stated, whose)
+        is_resuming = config.env is None and run.given_spaces is None
+        run.data = run.spaces = data = data if stated is None else data.fitted_to(*stated, whose, 0.0, is_resuming)
         for doubt in data.doubts_about_spaces():
             warnings.warn(doubt, stacklevel=3)
         return cls._with_found(config, run, saved_form(given))
@@ -121,6 +144,9 @@ class OfflineTrainer(Trainer):
         features = features_of(seen_space(run.spaces.observation_space, config.model), config.model)
         if "normalize_observations" not in config.given_fields and not any(each.is_normalizable for each in features):
             found["normalize_observations"] = False
+        is_built_in = registry.is_built_in(cast(type, config.policy_class))  # The user's may rely on the bounds.
+        if is_built_in and run.data is not None and "action_range" not in config.given_fields:
+            found["action_range"] = _action_range(cast(Dataset, run.data))
         return merge(config, found=found)
 
     def build_collector(self) -> Collector:
@@ -182,10 +208,12 @@ class OfflineTrainer(Trainer):
         state, logged = super().get_state(), self._logged
         if logged is not None:
             state |= {"data_digest": logged.digest, "draws": logged.draws.get_state()}
-            state["stream"] = logged.buffer.get_state()
+            state |= {"stream": logged.buffer.get_state(), ACTIONS_KEY: cast(Dataset, self.run.data).logged_actions}
         return state if self._live is None else state | self._live.get_state()
 
     def set_state(self, state: State) -> None:
+        if self.run.data is not None:
+            check_actions(state.get(ACTIONS_KEY, {}), cast(Dataset, self.run.data).logged_actions)
         super().set_state(state)
         self._iteration_began = self.env_steps
         if self._live is not None:
@@ -199,6 +227,13 @@ class OfflineTrainer(Trainer):
         if state.get("data_digest") != self._logged.digest:
             message = "This run goes on with other data than it was saved with. Its normalisers stay as they were."
             warnings.warn(message, stacklevel=2)
+
+
+def _action_range(data: Dataset) -> list[list[float]] | None:
+    box = data.action_space
+    if data.is_streamed or not (isinstance(box, Box) and box.dtype.kind == "f" and box.is_bounded()):
+        return None
+    return narrowed(box, next(data.pieces()).columns["actions"])
 
 
 class OfflineAlgorithm(Algorithm):

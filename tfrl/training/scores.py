@@ -2,14 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import tfrl
 from tfrl.config import Config
 from tfrl.config.options import same_setting
-from tfrl.envs.ids import is_id
+from tfrl.envs.tasks import class_change, task_changes
 from tfrl.errors import ConfigError
+from tfrl.storage.state import Json
 from tfrl.training.limits import Limit, violation
 
 if TYPE_CHECKING:  # Callbacks load without TensorFlow.
@@ -47,13 +47,12 @@ def training_return(algorithm: "tfrl.Algorithm") -> float:
     return statistics.fmean([means[name] for name in means if name in algorithm.trainers] or [math.nan])
 
 
-def is_other_task(saved: Mapping[str, object], config: Config) -> bool:
-    """Whether returns under a manifest's `saved` settings say nothing about those under `config`."""
-    if isinstance(saved.get("env"), str) and is_id(config.env) and saved["env"] != config.env:
-        return True
-    # An object, or a function that takes no settings, is taken to be the same task.
-    names = ["constraints", *["env_config"] * bool(config.env_config or isinstance(config.env, str))]
-    return any(name in saved and not same_setting(saved[name] or {}, config.get(name) or {}) for name in names)
+def is_other_task(manifest: Json, config: Config) -> bool:
+    """Whether the returns in a checkpoint say nothing about those under `config`."""
+    saved = manifest.get("config", {})
+    limits = config.get("constraints") or {}
+    has_other_limits = "constraints" in saved and not same_setting(saved["constraints"] or {}, limits)
+    return bool(task_changes(saved, config) or class_change(manifest, config) or has_other_limits)
 
 
 def forget(algorithm: "tfrl.Algorithm") -> None:

@@ -28,7 +28,8 @@ from tfrl.runners.multi_agent.sharing import PolicyShare
 from tfrl.runners.multi_worker import MultiWorkerCollector
 from tfrl.spaces.structure import HasSpaces
 from tfrl.storage.state import State
-from tfrl.training.callbacks import Callback, Evaluate
+from tfrl.training.built_in_callbacks import Evaluate
+from tfrl.training.callbacks import Callback
 from tfrl.training.diagnostics import LimitWatch, StuckWatch, warn_of_unbounded_actions
 
 saved_spaces = contextvars.ContextVar[Spaces | None]("saved_spaces", default=None)
