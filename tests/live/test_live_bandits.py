@@ -1,7 +1,6 @@
 """A bandit behind a `Live`: tables, catalogues, slates, new arms, and decisions that an export made."""
 
 import threading
-import warnings
 
 import keras
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 import tensorflow as tf
 from gymnasium import spaces
 from live_support import CHOICE, OBS, Clock, plain_bandit, shop, shop_log
+from probes import assert_identical
 
 import tfrl
 from tfrl import Live
@@ -284,14 +284,38 @@ def live_for_ten_days(folder, delay_in_days, reward):
             id = live.act(USER).id
             if day + delay_in_days(rng) < 10:
                 live.reward(id, reward(rng))
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            live.learn()
-        return live.policy, live.log(), [each for each in caught if "with wait=" in str(each.message)]
+        return live.policy, live.log()
 
 
-def test_reporting_only_successes_without_a_wait_is_pointed_out_and_its_log_refused(tmp_path):
-    bandit, log, said = live_for_ten_days(tmp_path, lambda rng: rng.choice([0, np.inf], p=[0.3, 0.7]), lambda rng: 2.5)
-    assert len(said) == 1
+def reopened(folder, **options):
+    return Live(shop(), folder, clock=lambda: 11 * 86_400, **options)
+
+
+def at_once_or_never(rng):
+    return rng.choice([0, np.inf], p=[0.3, 0.7])
+
+
+def test_learning_from_successes_alone_is_refused_and_a_wait_then_learns_every_decision(tmp_path):
+    _, log = live_for_ten_days(tmp_path, at_once_or_never, lambda rng: 2.5)
+    with reopened(tmp_path) as live:
+        for _ in range(2):
+            with pytest.raises(tfrl.DataError, match="Open the Live with wait="):
+                live.learn()
+        assert_identical(live.policy.get_weights(), shop().get_weights())
+    with reopened(tmp_path, wait=3600) as live:
+        assert live.learn()["num_learned_lifetime"] == 400
+        assert live.log().reward.tolist() == log.reward.fillna(0).tolist()
+
+
+def test_pruning_unrewarded_decisions_says_that_they_are_no_failures(tmp_path):
+    _, log = live_for_ten_days(tmp_path, at_once_or_never, lambda rng: 2.5)
+    with reopened(tmp_path) as live:
+        assert live.prune(10.5 * 86_400, unrewarded=True) == log[log.time < 43_200].reward_pending.sum() > 0
+        assert live.learn()["num_learned_lifetime"] == (~log.reward_pending).sum()
+
+
+def test_a_log_of_successes_alone_is_refused(tmp_path):
+    bandit, log = live_for_ten_days(tmp_path, at_once_or_never, lambda rng: 2.5)
     log.sample(frac=1, random_state=0).to_csv(tmp_path / "log.csv")
     for read in (
         lambda: tfrl.ope.estimate(bandit, log),
@@ -312,8 +336,9 @@ def test_reporting_only_successes_without_a_wait_is_pointed_out_and_its_log_refu
     ids=["slow", "lost whatever they were"],
 )
 def test_rewards_that_are_missing_for_other_reasons_are_only_skipped(delay_in_days, reward, tmp_path):
-    _, log, said = live_for_ten_days(tmp_path, delay_in_days, reward)
-    assert not said and log.reward_pending.mean() > 0.4
+    _, log = live_for_ten_days(tmp_path, delay_in_days, reward)
+    with reopened(tmp_path) as live:
+        assert live.learn()["num_learned_lifetime"] == (~log.reward_pending).sum() < 240
     data = tfrl.Dataset.from_table(log.assign(done=True), list(USER), "action", "reward", terminated="done")
     assert len(data) == (~log.reward_pending).sum()
 

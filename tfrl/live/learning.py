@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import cast
 
 from tfrl.bandits.bandit import Bandit
-from tfrl.errors import CheckpointError, ConfigError, TfrlError
+from tfrl.errors import CheckpointError, ConfigError, DataError, TfrlError
 from tfrl.live import learners
 from tfrl.live.collectors import BanditCollector, JournalCollector
 from tfrl.live.journal import FILE, Journal
@@ -107,6 +107,7 @@ class Learning(Callback):
         """Learns what is due by the time of `clock`, and gives the metrics."""
         with self._turn():
             self._publish()
+            self._refuse_unreported_zeros()
             now, collector = clock(), self._collector
             if self.server.has_episodes:
                 self._queue.cut_off(now - self._timeout, self._timeout)
@@ -121,7 +122,6 @@ class Learning(Callback):
                 self._recover()
             collector.log_counts()
             self._warn_of_late_rewards()
-            self._warn_of_missing_rewards()
             return cast(Results, self.algorithm.metrics.peek())
 
     def _warn_of_late_rewards(self) -> None:
@@ -135,12 +135,16 @@ class Learning(Callback):
                 stacklevel=4,
             )
 
-    def _warn_of_missing_rewards(self) -> None:
-        """It reads the whole journal, so it looks again only when that has doubled."""
-        if self.journal.wait is None and (count := self._queue.num_decisions) > 2 * self._looked_at:
-            self._looked_at = count
+    def _refuse_unreported_zeros(self) -> None:
+        """It reads the whole journal, so it looks again only when that has grown by a tenth."""
+        is_decided = self.journal.wait is not None or self._queue.note("dropped")  # What a missing reward means.
+        if not is_decided and (count := self._queue.num_decisions) > 1.1 * self._looked_at:
             if will_never_come(*self._queue.some_rewards(_REWARDS_SAMPLED)):
-                warnings.warn(NEVER_COMING, stacklevel=4)
+                raise DataError(
+                    f"{NEVER_COMING} They are all kept until then. If the missing rewards are as good as the rest, "
+                    "drop the oldest of those decisions with prune(older_than, unrewarded=True)."
+                )
+            self._looked_at = count
 
     def on_train_result(self, algorithm: Algorithm, result: Results) -> None:
         self._unsaved_s += time.perf_counter() - self._began

@@ -321,6 +321,10 @@ class Live:
         Returns:
             The learner's metrics, with `num_learned_lifetime`. Under `live` they have `reward_mean`, `num_pending`,
             `num_decisions_lifetime`, `num_late_rewards_lifetime` and `num_cut_off_lifetime`.
+
+        Raises:
+            DataError: If there is no `wait`, and a day or more of decisions shows that only successes get a reward.
+                It stops doing so once `prune` has dropped an unrewarded decision.
         """
         self._check_open()
         return self._learning.learn(self._now, _listed(callbacks))
