@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tree
 from features import ALGORITHMS, LOGS, data_for, env_for, make
-from probes import TINY, samples
+from probes import TINY, box, samples
 
 import tfrl
 from tfrl.callbacks import EarlyStopping
@@ -42,9 +42,10 @@ RUNS = {
     "sac-constraints": ("SAC", {"constraints", "data", "n steps"}, {}),
     "dqn-tensor": ("DQN", set(), {}),
     "iql-centred": ("IQL", set(), {}),
+    "appo-runner-clip": ("APPO", set(), {}),
 }
 ENVS = {"dqn-tensor": "tfrl/CartPole-v1"}  # In place of the one that `make` takes.
-TABLES = ["cql-table"]
+TABLES = {"cql-table": tfrl.CQL, "iql-action-range": tfrl.IQL}
 BANDITS = {
     "bandit-table": lambda: {"config": {"half_life": 100, "reward_range": (0, 1)}},
     "bandit-catalogue": lambda: {"catalogue": {"item": list("xyz"), "price": [1.0, 2.0, 4.0]}},
@@ -66,8 +67,11 @@ def log(seed, items="xyz"):
     return context | {"item": rng.choice(list(items), 40), "click": rng.integers(2, size=40)}
 
 
-def table_data(seed):
-    rows = log(seed) | {"shop": np.arange(40) // 10, "kg": np.arange(40.0)}
+def table_data(name):
+    rows = log(0) | {"shop": np.arange(40) // 10, "kg": np.arange(40.0), "eur": np.linspace(5, 9, 40)}
+    if name == "iql-action-range":
+        wide = {"episode": "shop", "action_space": box(2, low=0.0, high=1e4)}
+        return tfrl.Dataset.from_table(rows, ["country", "age"], ["kg", "eur"], "click", **wide)
     return tfrl.Dataset.from_table(rows, ["country", "age"], "item", "click", episode="shop", costs={"weight": "kg"})
 
 
@@ -84,8 +88,8 @@ def save(name):
         if name == "bandit-evidence":  # Then it has spare rows, and an arm on trial.
             saved.add_arm("w")
     elif name in TABLES:
-        table_data(0).save(FOLDER / f"{name}-data")
-        saved = tfrl.CQL(data=tfrl.Dataset.load(FOLDER / f"{name}-data"), model=TINY, seed=0, compile="graph", **LOGS)
+        table_data(name).save(data := FOLDER / f"{name}-data")
+        saved = TABLES[name](data=tfrl.Dataset.load(data), model=TINY, seed=0, compile="graph", **LOGS)
         saved.train()
     else:
         title, features, settings = RUNS[name]
@@ -121,7 +125,9 @@ def next_of_run(name):
 def next_of_table(name):
     with tfrl.load(FOLDER / name, data=FOLDER / f"{name}-data") as algorithm:
         policy = algorithm.policy
-        found = {"ids": policy.compute_actions(log(1), explore=False)[0].astype(str), "scores": policy.scores(log(1))}
+        actions = policy.compute_actions(log(1), explore=False)[0]
+        is_choice = isinstance(algorithm, tfrl.CQL)
+        found = {"ids": actions.astype(str), "scores": policy.scores(log(1))} if is_choice else {"actions": actions}
         algorithm.train()
         return found | {"next weights": policy.get_weights()}
 

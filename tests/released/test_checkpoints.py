@@ -95,6 +95,12 @@ def test_a_changed_default_changes_no_saved_run_also_when_it_is_saved_again(name
         assert config.exploration_config.get("stddev", 0.1) == 0.1
 
 
+def test_quantities_keep_their_columns_and_their_range():
+    policy, data = tfrl.load_policy(FOLDER / "iql-action-range"), tfrl.Dataset.load(FOLDER / "iql-action-range-data")
+    assert policy.action_space.names == data.action_space.names == ["kg", "eur"]
+    assert policy.config.action_range == [[0, 195], [0, 20]]
+
+
 def test_a_saved_appo_keeps_its_clip_around_the_learner():
     assert tfrl.load_policy(FOLDER / "appo").config.clip_around == "learner" != tfrl.APPOConfig().clip_around
 
