@@ -8,6 +8,7 @@ from probes import TINY, assert_identical, box
 
 import tfrl
 from tfrl import loading
+from tfrl.datasets import stream
 from tfrl.datasets.action_ranges import are_stray, narrowed
 from tfrl.storage import checkpoint
 
@@ -36,6 +37,29 @@ def test_a_mistyped_action_is_left_out_by_its_row_and_sets_no_bound():
     assert len(read(frame, action_space=box(1, low=0.0, high=1e5))) == 201
 
 
+def columns(frame):
+    flags = {"terminateds": frame.done.to_numpy(), "truncateds": ~frame.done.to_numpy()}
+    return flags | {"obs": frame[["stock"]].to_numpy(), "actions": frame[["order"]].to_numpy(), "rewards": frame.profit}
+
+
+def test_a_mistyped_action_is_left_out_of_arrays_too():
+    frame = log()
+    frame.loc[7, "order"] *= 1000
+    with pytest.warns(UserWarning, match="actions has 23500 in row 7, .* left out, 1 in all"):
+        data = tfrl.Dataset(columns(frame))
+    np.testing.assert_allclose(data.transitions()["rewards"], frame.drop(7).profit, rtol=1e-6)
+    assert data.action_space == box(1, low=20.0, high=120.0)
+    assert len(tfrl.Dataset(columns(frame), action_space=box(1, low=0.0, high=1e5))) == 201
+
+
+def test_a_stream_gets_the_range_of_all_its_rows_and_is_held_to_it(monkeypatch):
+    monkeypatch.setattr(stream, "_PIECE_ROWS", 16)
+    data = tfrl.Dataset(tf.data.Dataset.from_tensor_slices(columns(log())), action_space=WIDE)
+    assert tfrl.BC(data=data, **QUICK).config.action_range == [[0, 500]]
+    with pytest.raises(tfrl.DataError, match="20% of the logged actions lie outside"):
+        tfrl.BC(data=data, action_range=[0, 100], **QUICK)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_long_tails_rare_orders_and_a_common_large_one_are_not_stray(seed):
     rng = np.random.default_rng(seed)
@@ -51,7 +75,7 @@ def test_long_tails_rare_orders_and_a_common_large_one_are_not_stray(seed):
 )
 def test_the_range_is_five_times_the_logged_one_and_within_the_bounds(low, high, found):
     bounds, order = box(2, low=float(low), high=float(high)), np.append(log().order, 20)
-    assert narrowed(bounds, np.stack([order, np.full(202, 50.0)], 1)) == (found and [found, [low, high]])
+    assert narrowed(bounds, [np.stack([order, np.full(202, 50.0)], 1)]) == (found and [found, [low, high]])
 
 
 @pytest.mark.parametrize("algorithm", [tfrl.BC, tfrl.IQL, tfrl.TD3BC])
@@ -80,7 +104,7 @@ def test_the_range_holds_every_logged_action_of_a_space_that_was_given():
         rng = np.random.default_rng(seed)
         values = np.float32(rng.normal() + rng.random((30, 1))) * np.float32(10 ** rng.uniform(-4, 4))
         bounds = box(1, low=float(values.min()), high=float(values.min() + 100 * np.ptp(values)))
-        ((low, high),) = narrowed(bounds, values)
+        ((low, high),) = narrowed(bounds, np.split(values, 3))
         assert low == values.min() and 5 * np.ptp(values) * 0.999 < high - low < 5.2 * np.ptp(values)
 
 

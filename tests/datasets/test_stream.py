@@ -12,7 +12,7 @@ from probes import TINY, assert_identical, box
 
 import tfrl
 from tfrl import DataError, Dataset
-from tfrl.datasets import stream
+from tfrl.datasets import dataset, stream
 
 SPACES = box(1, high=1e6), spaces.Discrete(2)
 QUICK = {"model": TINY, "compile": "graph", "seed": 0, "train_batch_size": 16}
@@ -93,6 +93,19 @@ def test_a_stream_that_repeats_or_is_shuffled_holds_nothing_out():
         repeated = tfrl.BC(data=endless, replay_capacity=99, held_out_fraction=0.2, **QUICK | {"model": TINY})
     shuffled = tfrl.BC(data=Dataset(source.shuffle(99, seed=0), *SPACES), **QUICK)
     assert [each.trainer.source.held_out_losses() for each in (repeated, shuffled)] == [{}, {}]
+
+
+def test_a_repeat_that_tensorflow_cannot_see_does_not_keep_a_run_from_starting(small_pieces, monkeypatch):
+    monkeypatch.setattr(dataset, "_ROWS_OF_UNKNOWN", 100)
+    source = sliced(counting([4] * 60))
+    hidden = Dataset(tf.data.Dataset.range(1).repeat().interleave(lambda _: source, 1), *SPACES)
+    with pytest.warns(UserWarning, match="may never end, .* its first 100 rows"):
+        assert tfrl.BC(data=hidden, replay_capacity=40, **QUICK).learn(2, progress=False).env_steps == 2
+        assert 100 <= len(hidden.sample(2**20, seed=0)) <= 116
+    unknown = source.filter(lambda _: True)
+    assert len(Dataset(unknown, *SPACES)) == len(Dataset(source, *SPACES)) > 116
+    stated = Dataset(unknown.apply(tf.data.experimental.assert_cardinality(240)), *SPACES)
+    assert len(stated.sample(2**20, seed=0)) == 240
 
 
 def test_a_shuffled_stream_whose_successors_would_be_wrong_is_refused():

@@ -4,6 +4,7 @@ import functools
 import heapq
 import inspect
 import os
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Self
 
@@ -15,8 +16,9 @@ from tfrl import nests, spaces
 from tfrl.data.costs import COSTS
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.datasets import file_formats, minari, recording
+from tfrl.datasets.action_ranges import parse_pairs
 from tfrl.datasets.guessing import doubts_about_guess
-from tfrl.datasets.later_data import describe_actions, within_reach
+from tfrl.datasets.later_data import check_order, describe_actions, within_reach
 from tfrl.datasets.logged_steps import DatasetSummary, LoggedSteps, episodes_in, joined
 from tfrl.datasets.named_tables import read_table
 from tfrl.datasets.reading import ValidatedData, read, with_spaces
@@ -25,7 +27,7 @@ from tfrl.datasets.validation import Spaces
 from tfrl.errors import ConfigError, DataError, printable
 from tfrl.nests import Nest
 from tfrl.policy.policy import Policy
-from tfrl.spaces.named import ColumnName, NamedBox, columns_of, reorders
+from tfrl.spaces.named import ColumnName, NamedBox, columns_of
 from tfrl.storage import checkpoint
 from tfrl.storage.paths import PathLike, locate
 from tfrl.storage.state import Json
@@ -33,6 +35,7 @@ from tfrl.tables.files import holds_tables
 from tfrl.tables.observations import by_name, with_ids
 
 _ROWS_OF_ENDLESS = 100_000  # Where one pass over a stream that repeats for ever is cut.
+_ROWS_OF_UNKNOWN = 5_000_000  # More than a run of the default length reads.
 
 
 class Dataset:
@@ -283,6 +286,21 @@ class Dataset:
             if self.is_endless and not endless and (rows := rows + len(steps)) >= _ROWS_OF_ENDLESS:
                 return
 
+    def survey(self) -> Iterator[LoggedSteps]:
+        """The `pieces` to take statistics from. Unlike a whole pass, it is sure to end."""
+        may_be_endless, rows = isinstance(self._rows, DatasetStream) and self._rows.may_be_endless, 0
+        for steps in self.pieces():
+            if may_be_endless and rows >= _ROWS_OF_UNKNOWN:
+                warnings.warn(
+                    f"The tf.data.Dataset may never end, so its statistics are those of its first {_ROWS_OF_UNKNOWN:,} "
+                    "rows. It needs no repeat(). If it does end, state its length with "
+                    "tf.data.experimental.assert_cardinality.",
+                    stacklevel=1,
+                )
+                return
+            yield steps
+            rows += len(steps)
+
     @property
     def is_endless(self) -> bool:
         """Whether the rows come from a `tf.data.Dataset` that repeats for ever."""
@@ -297,7 +315,7 @@ class Dataset:
         """All rows; or of a stream that is larger than `max_bytes`, random runs of episodes from all of it."""
         rng, size, episode, key, limit = np.random.default_rng(seed), 0, -1, 0.0, 1.0
         kept: list[tuple[float, int, LoggedSteps]] = []  # A heap, whose top is the last piece with the largest key.
-        for number, steps in enumerate(self.pieces()):
+        for number, steps in enumerate(self.survey()):
             key, episode = key if steps.episodes[0] == episode else rng.random(), int(steps.episodes[-1])
             if key < limit:
                 heapq.heappush(kept, (-key, -number, steps))
@@ -332,12 +350,8 @@ class Dataset:
             slack: The share of a `Box`'s range by which logged actions may exceed it, if their space was guessed.
             is_resuming: Whether the spaces are a saved policy's, so that a few rows beyond its bounds are left out.
         """
-        own = self.action_space
-        if isinstance(own, NamedBox) and isinstance(action_space, NamedBox) and reorders(own.names, action_space.names):
-            raise DataError(
-                f"The data's actions are the columns {own.names}, but those of {whose} are {action_space.names}. "
-                "List them in that order."
-            )
+        if isinstance(self.action_space, NamedBox) and isinstance(action_space, NamedBox):
+            check_order(self.action_space.names, action_space.names, whose)
         if slack and "action_space" in self._guessed and isinstance(action_space, Box):
             low, high = action_space.low.astype(float), action_space.high.astype(float)
             action_space = Box(low - slack * (high - low), high + slack * (high - low), dtype=np.float64)
@@ -391,12 +405,10 @@ def as_dataset(given: object) -> Dataset:
 
 def _box(bounds: Nest, size: int) -> Box:
     """The `Box` for `size` actions, from a least and a greatest value for all of them, or for each in turn."""
-    try:
-        return Box(*np.broadcast_to(np.reshape(np.float32(bounds), (-1, 2)), (size, 2)).T.copy())
-    except (TypeError, ValueError):
-        raise ConfigError(
-            f"action_bounds must be a low and a high, or a pair for each action, not {bounds!r}."
-        ) from None
+    low, high = parse_pairs(bounds, "action_bounds", size).T.astype(np.float32)
+    if not (low <= high).all():
+        raise ConfigError(f"action_bounds must be a low and a high, in that order, not {bounds!r}.")
+    return Box(low, high)
 
 
 def saved_form(given: object) -> object:

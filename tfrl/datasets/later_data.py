@@ -5,11 +5,12 @@ import warnings
 import numpy as np
 from gymnasium.spaces import Box
 
+from tfrl.datasets.action_ranges import are_outside
 from tfrl.datasets.logged_steps import LoggedSteps
 from tfrl.datasets.reading import ValidatedData
 from tfrl.datasets.validation import Spaces
 from tfrl.errors import DataError
-from tfrl.spaces.named import NamedBox, columns_of, reorders
+from tfrl.spaces.named import NamedBox, columns_of
 from tfrl.storage.state import Json
 
 _MOST_OUTSIDE = 0.1  # The share of the rows that may be left out.
@@ -37,17 +38,22 @@ def check_actions(saved: Json, later: Json) -> None:
     """Raises if `later` actions seem to mean something else than the `saved` ones. Both are from `describe_actions`."""
     if not (saved and later):
         return
-    if reorders(later["columns"], saved["columns"]):
-        raise DataError(
-            f"The data's actions are the columns {later['columns']}, but those of the saved policy are "
-            f"{saved['columns']}. List them in that order."
-        )
+    check_order(later["columns"], saved["columns"], "the saved policy")
     for before, now in () if later["has_own_space"] else zip(saved["sizes"], later["sizes"], strict=True):
         if before and now and max(before / now, now / before) > _OTHER_UNIT:
             raise DataError(
                 f"The data's actions are about {now:.3g} in size, where the saved policy learned from ones of about "
                 f"{before:.3g}. Check their unit. If it is the same, give the data set the policy's action_space."
             )
+
+
+def check_order(columns: list[str], earlier: list[str], whose: str) -> None:
+    """Raises if `columns` has one of the `earlier` ones in another place. One that was renamed goes by its place."""
+    if any(name in earlier and earlier.index(name) != place for place, name in enumerate(columns)):
+        raise DataError(
+            f"The data's actions are the columns {columns}, but those of {whose} are {earlier}. "
+            "List them in that order."
+        )
 
 
 def within_reach(data: ValidatedData, policy: Spaces) -> ValidatedData:
@@ -64,9 +70,7 @@ def within_reach(data: ValidatedData, policy: Spaces) -> ValidatedData:
 
 
 def _inside(steps: LoggedSteps, bounds: Box) -> LoggedSteps:
-    actions = steps.columns["actions"].reshape(len(steps), -1)  # [N, K]
-    low, high = bounds.low.ravel(), bounds.high.ravel()
-    if not (is_outside := ((actions < low) | (actions > high)).any(1)).any():
+    if not (is_outside := are_outside(steps.columns["actions"], bounds.low, bounds.high)).any():
         return steps
     found = (
         f"{np.count_nonzero(is_outside):,} of {len(steps):,} rows have an action outside the saved policy's {bounds}"

@@ -1,6 +1,5 @@
 """Makes a data set's rows of a table with names of its own, in any order: the work of `Dataset.from_table`."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,7 +7,7 @@ from gymnasium import Space, spaces as gym_spaces
 
 from tfrl.data.costs import COSTS
 from tfrl.datasets import episodes
-from tfrl.datasets.action_ranges import are_stray
+from tfrl.datasets.action_ranges import stray_rows
 from tfrl.datasets.guessing import MOST_IDS, are_whole
 from tfrl.datasets.logged_steps import LoggedSteps, take
 from tfrl.datasets.validation import ActionChecker, Spaces, as_column
@@ -74,7 +73,8 @@ def read_table(
         scalars[COSTS] = {name: _outcomes(table, column, is_pending) for name, column in costs.items()}
     is_left_out = np.zeros(len(order), bool) if is_pending is None else is_pending
     if is_guessed and isinstance(action_space, gym_spaces.Box):
-        action_space, is_stray = _without_strays(action_space, actions, named["action"])
+        is_stray = stray_rows(actions, [f"The column {name!r}" for name in named["action"]])
+        action_space = _named(gym_spaces.Box(actions[~is_stray].min(0), actions[~is_stray].max(0)), named["action"])
         is_left_out = is_left_out | is_stray
     flags = {"terminateds": terminateds, "truncateds": is_last & ~terminateds}
     obs = from_cells(observation_space, cells, order)
@@ -148,27 +148,16 @@ def _actions(table: Table, names: list[ColumnName], space: Space | None) -> tupl
         found = {str(names[0]): np.array(ids, object)[places]}
     else:
         found = {str(name): table[name].numbers(may_be_missing=False) for name in names}
-    if isinstance(space, gym_spaces.Box) and len(found) > 1:
-        space = NamedBox(space, found)
+    space = _named(space, names)
     parts = tuple(found.values())
     is_nested = isinstance(space, gym_spaces.Dict | gym_spaces.Tuple)
     actions = found if isinstance(space, gym_spaces.Dict) else parts if is_nested else np.stack(parts, 1)
     return ActionChecker(space, "action space")(actions, f"The column {', '.join(map(repr, names))}"), space
 
 
-def _without_strays(box: gym_spaces.Box, actions: np.ndarray, names: list[ColumnName]) -> tuple[Space, np.ndarray]:
-    """A guessed `box` that no mistyped number in `actions` [N, K] has stretched, and the rows [N] that have one."""
-    found = are_stray(actions)
-    if not (is_stray := found.sum(1) > 0).any():
-        return box, is_stray
-    row, place = np.argwhere(found)[0]
-    warnings.warn(
-        f"The column {names[place]!r} has {actions[row, place]:g} in row {row}, which is far beyond the other actions. "
-        f"Such rows are left out, {np.count_nonzero(is_stray):,} in all. If they are right, give an action_space.",
-        stacklevel=4,
-    )
-    box = gym_spaces.Box(actions[~is_stray].min(0), actions[~is_stray].max(0))
-    return NamedBox(box, map(str, names)) if len(names) > 1 else box, is_stray
+def _named(space: Space, names: list[ColumnName]) -> Space:
+    """Quantities from several columns keep their `names`."""
+    return NamedBox(space, map(str, names)) if isinstance(space, gym_spaces.Box) and len(names) > 1 else space
 
 
 def _joined(leaves: dict[str, Space]) -> Space:

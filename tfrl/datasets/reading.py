@@ -13,6 +13,7 @@ from tfrl import nests, spaces
 from tfrl.data.costs import COSTS
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.datasets import episodes, trajectories
+from tfrl.datasets.action_ranges import stray_rows
 from tfrl.datasets.guessing import infer_spaces
 from tfrl.datasets.logged_steps import LoggedSteps
 from tfrl.datasets.stream import DatasetStream, extremes, known_columns
@@ -38,12 +39,13 @@ def read(rows: Nest, observation_space: Space | None, action_space: Space | None
     """Checks a user's `rows`, and guesses `observation_space` and `action_space` where they are None."""
     given = observation_space, action_space
     guessed = [name for name, space in zip(Spaces._fields, given, strict=True) if space is None]
+    is_of_unknown_length = isinstance(rows, tf.data.Dataset) and bool(rows.cardinality() == tf.data.UNKNOWN_CARDINALITY)
     if trajectories.holds_episodes(rows):
         rows = trajectories.transitions_of(rows, drops_any_text=observation_space is not None)
     if isinstance(rows, tf.data.Dataset):
         source = known_columns(rows)
         stated = infer_spaces(extremes(source) if guessed else {}, *given)
-        stream = DatasetStream(source, stated)
+        stream = DatasetStream(source, stated, is_of_unknown_length and not guessed)  # Guessing has reached its end.
         if stream.is_reordered and not {"new_obs", EPISODE_ID} & source.element_spec.keys():
             raise DataError(
                 "The tf.data.Dataset gives other rows on each pass, so a row may not be followed by its next step. "
@@ -61,7 +63,10 @@ def read(rows: Nest, observation_space: Space | None, action_space: Space | None
     steps = ColumnValidator(stated).steps(columns)
     if "new_obs" not in columns and (spare := [name for name in named if name not in known]):
         _check_time(Table({name: named[name] for name in ("rewards", *spare)}, "The data"), spare, columns)
-    if len(steps) < len(columns["rewards"]):  # The actions in padding were never taken.
+    is_quantity = action_space is None and isinstance(stated.action_space, gym_spaces.Box)
+    if is_quantity and (is_stray := stray_rows(steps.columns["actions"])).any():
+        steps = steps.without(is_stray)
+    if len(steps) < len(columns["rewards"]):  # Those actions, and the ones in padding, were never taken.
         stated = infer_spaces(steps.columns, stated.observation_space, action_space)
     return ValidatedData(steps, stated, guessed)
 

@@ -53,7 +53,7 @@ class DataSource:
         self._policy, self._config, self._batch_size = policy, config, config["train_batch_size"]
         self._bootstraps = "n_step" in config
         with policy.parts.device.scope():
-            preprocessing.fit_normalizers(policy.codec, data.pieces(), config.get("clip_rewards"))
+            preprocessing.fit_normalizers(policy.codec, data.survey(), config.get("clip_rewards"))
         seed, capacity = seeds.derive(config.drawn_seed, 4), config["replay_capacity"]
         if capacity is not None and not data.is_streamed:
             warn_idle("replay_capacity", "the data is in memory, and all of it is drawn from")

@@ -85,10 +85,12 @@ class DatasetStream:
     Args:
         source: Transitions or batches of them, from `known_columns`.
         given: The spaces to check them against.
+        may_be_endless: Whether it is unknown if they end. An `interleave` or a `filter` hides a `repeat`.
     """
 
-    def __init__(self, source: tf.data.Dataset, given: Spaces) -> None:
+    def __init__(self, source: tf.data.Dataset, given: Spaces, may_be_endless: bool) -> None:
         self.is_endless = _is_endless(source)
+        self.may_be_endless = may_be_endless
         self._validator = ColumnValidator(given)
         self.converters: list[Callable[[LoggedSteps], LoggedSteps]] = []
         shape = source.element_spec["rewards"].shape

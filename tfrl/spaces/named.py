@@ -138,11 +138,6 @@ class NamedBox(spaces.Box):
         self.names = list(names)
 
 
-def reorders(names: Sequence[str], earlier: Sequence[str]) -> bool:
-    """Whether `names` has one of the `earlier` ones in another place. One that was renamed goes by its place."""
-    return any(name in earlier and earlier.index(name) != place for place, name in enumerate(names))
-
-
 class IdSpace(spaces.Discrete):
     """A choice among sorted `ids`. If they are whole numbers, they are its values. Otherwise their indices are."""
 

@@ -7,13 +7,12 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, cast
 
-import numpy as np
 from gymnasium.spaces import Box
 
 from tfrl import registry, spaces
 from tfrl.codec.features import features_of, seen_space
 from tfrl.config import Config, merge, option
-from tfrl.datasets.action_ranges import check_within, narrowed
+from tfrl.datasets.action_ranges import check_within, narrowed, parse_pairs
 from tfrl.datasets.dataset import Dataset, as_dataset, parse_data, saved_form
 from tfrl.datasets.growing import GrowingSource
 from tfrl.datasets.later_data import ACTIONS_KEY, check_actions
@@ -39,11 +38,8 @@ _OF_SAMPLING = (
 )
 
 
-def _parse_pairs(given: Nest, current: object, name: str) -> list[list[float]] | None:
-    try:
-        return None if given is None else [[float(low), float(high)] for low, high in np.reshape(given, (-1, 2))]
-    except (TypeError, ValueError):
-        raise ConfigError(f"{name} must be a low and a high, or a pair for each action, not {given!r}.") from None
+def _parse_range(given: Nest, current: object, name: str) -> list[list[float]] | None:
+    return None if given is None else list(parse_pairs(given, name).tolist())
 
 
 class OfflineConfig(Config, soft_defaults=True):
@@ -68,7 +64,7 @@ class OfflineConfig(Config, soft_defaults=True):
         None,
         "A [low, high] for each number of a `Box` action, within which the policy acts. None: the bounds. Unset, it is "
         "five times the logged range where that is under a tenth of the bounds.",
-        parse=_parse_pairs,
+        parse=_parse_range,
     )
     held_out_fraction: float = option(0.05, "Share of the episodes that only measure the loss.", low=0, high=0.5)
     replay_capacity: int | None = option(
@@ -101,8 +97,8 @@ class OfflineTrainer(Trainer):
             raise ConfigError(f"{run.name} learns from single transitions, so it takes no recurrent model.")
         policy.parts.clock.release()  # It then counts each update, also inside a run of them.
         data = cast(Dataset | None, run.data)
-        if self.config.action_range is not None and data is not None and not data.is_streamed:
-            check_within(self.config.action_range, next(data.pieces()).columns["actions"])
+        if data is not None and self.config.action_range is not None:
+            check_within(self.config.action_range, _actions_of(data))
         self._logged = None if data is None else DataSource(policy, data, self.config)
         self._live: GrowingSource | None = None
         self._value_watch = ValueWatch(self.config.gamma, policy.codec)
@@ -231,9 +227,12 @@ class OfflineTrainer(Trainer):
 
 def _action_range(data: Dataset) -> list[list[float]] | None:
     box = data.action_space
-    if data.is_streamed or not (isinstance(box, Box) and box.dtype.kind == "f" and box.is_bounded()):
-        return None
-    return narrowed(box, next(data.pieces()).columns["actions"])
+    is_quantity = isinstance(box, Box) and box.dtype.kind == "f" and box.is_bounded()
+    return narrowed(cast(Box, box), _actions_of(data)) if is_quantity else None
+
+
+def _actions_of(data: Dataset) -> Iterator[Nest]:
+    return (steps.columns["actions"] for steps in data.survey())
 
 
 class OfflineAlgorithm(Algorithm):
