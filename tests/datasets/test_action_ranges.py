@@ -8,7 +8,7 @@ from probes import TINY, assert_identical, box
 
 import tfrl
 from tfrl import loading
-from tfrl.datasets import stream
+from tfrl.datasets import dataset, stream
 from tfrl.datasets.action_ranges import are_stray, narrowed
 from tfrl.storage import checkpoint
 
@@ -42,14 +42,28 @@ def columns(frame):
     return flags | {"obs": frame[["stock"]].to_numpy(), "actions": frame[["order"]].to_numpy(), "rewards": frame.profit}
 
 
-def test_a_mistyped_action_is_left_out_of_arrays_too():
+def test_a_mistyped_action_in_arrays_is_left_out_where_it_would_set_the_bounds(tmp_path):
     frame = log()
     frame.loc[7, "order"] *= 1000
+    data = tfrl.Dataset(columns(frame))
     with pytest.warns(UserWarning, match="actions has 23500 in row 7, .* left out, 1 in all"):
-        data = tfrl.Dataset(columns(frame))
-    np.testing.assert_allclose(data.transitions()["rewards"], frame.drop(7).profit, rtol=1e-6)
-    assert data.action_space == box(1, low=20.0, high=120.0)
-    assert len(tfrl.Dataset(columns(frame), action_space=box(1, low=0.0, high=1e5))) == 201
+        bc = tfrl.BC(data=data, **QUICK)
+    np.testing.assert_allclose(bc.data.transitions()["rewards"], frame.drop(7).profit, rtol=1e-6)
+    assert bc.policy.action_space == box(1, low=20.0, high=120.0) and len(data) == 201
+    bc.save(tmp_path / "guessed")
+    with pytest.warns(UserWarning, match="1 of 201 rows") as caught:
+        assert len(tfrl.load(tmp_path / "guessed", data=data).data) == 200
+    assert not any("other data" in str(each.message) for each in caught)
+    tfrl.BC(data=tfrl.Dataset(columns(frame), action_space=data.action_space), **QUICK).save(tmp_path / "stated")
+    assert len(tfrl.load(tmp_path / "stated", data=data).data) == 201
+
+
+def test_a_stream_that_is_not_read_to_its_end_keeps_the_whole_bounds(monkeypatch):
+    monkeypatch.setattr(stream, "_PIECE_ROWS", 16)
+    monkeypatch.setattr(dataset, "_ROWS_OF_UNKNOWN", 100)
+    rows, spaces = tf.data.Dataset.from_tensor_slices(columns(log())), (box(1, low=0.0, high=60.0), WIDE)
+    with pytest.warns(UserWarning, match="may never end"):
+        assert tfrl.BC(data=tfrl.Dataset(rows.filter(lambda _: True), *spaces), **QUICK).config.action_range is None
 
 
 def test_a_stream_gets_the_range_of_all_its_rows_and_is_held_to_it(monkeypatch):

@@ -144,6 +144,15 @@ def test_other_names_get_advice_and_spare_columns_a_warning():
         Dataset(rows)
 
 
+@pytest.mark.parametrize("name", ["observed_at", "obs_time", "rewards_note", "actions_name"])
+@pytest.mark.parametrize("value", [np.datetime64("2026-01-01"), "a", None], ids=["date", "text", "none"])
+def test_a_spare_column_may_begin_like_a_known_one(name, value):
+    rows = counting([3])
+    frame = pd.DataFrame(rows | {"obs": rows["obs"][:, 0]}).rename(columns={"obs": "obs_0"})
+    with pytest.warns(UserWarning, match=f"'{name}'.* not used"):
+        assert_identical(Dataset(frame.assign(**{name: value})).transitions(), Dataset(frame).transitions())
+
+
 def test_actions_may_overshoot_only_by_rounding():
     rows, space = counting([3]), box(1, low=10, high=20)
     data = Dataset(rows | {"actions": [10, 15, 20.0001]}, action_space=space)

@@ -70,6 +70,14 @@ def test_spaces_are_guessed_from_a_whole_pass(small_pieces):
 
 
 @pytest.mark.medium
+def test_an_idle_start_makes_no_choices_of_quantities(small_pieces):
+    rows = counting([4] * 60)
+    idle, whole = np.float32(np.arange(240) >= 100) * np.linspace(0, 1, 240), np.float32(np.arange(240) // 100)
+    assert Dataset(sliced(rows | {"actions": idle})).doubts_about_spaces() == []
+    with pytest.raises(DataError, match="a few whole numbers"):
+        Dataset(sliced(rows | {"actions": whole})).doubts_about_spaces()
+
+
 def test_a_small_window_reaches_every_row_but_those_held_out(small_pieces):
     rows, seen = counting([4] * 60), set()
     bc = tfrl.BC(data=Dataset(sliced(rows), *SPACES), replay_capacity=40, held_out_fraction=0.1, **QUICK)

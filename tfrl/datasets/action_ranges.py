@@ -68,7 +68,7 @@ def check_within(pairs: Sequence[Sequence[float]], pieces: Iterable[np.ndarray])
     if (share := outside / rows) > _MOST_OUTSIDE:
         raise DataError(
             f"{share:.0%} of the logged actions lie outside the policy's action_range, {pairs}. Check their unit, or "
-            "train anew with a wider one."
+            "train anew with a wider one, or with action_range=None."
         )
 
 

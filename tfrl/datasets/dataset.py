@@ -10,18 +10,18 @@ from typing import Self
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, MultiDiscrete
+from gymnasium.spaces import Box
 
-from tfrl import nests, spaces
+from tfrl import spaces
 from tfrl.data.costs import COSTS
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.datasets import file_formats, minari, recording
 from tfrl.datasets.action_ranges import parse_pairs
 from tfrl.datasets.guessing import doubts_about_guess
 from tfrl.datasets.later_data import check_order, describe_actions, within_reach
-from tfrl.datasets.logged_steps import DatasetSummary, LoggedSteps, episodes_in, joined
+from tfrl.datasets.logged_steps import DatasetSummary, LoggedSteps, episodes_in
 from tfrl.datasets.named_tables import read_table
-from tfrl.datasets.reading import ValidatedData, read, with_spaces
+from tfrl.datasets.reading import ValidatedData, read, with_spaces, without_strays
 from tfrl.datasets.stream import DatasetStream
 from tfrl.datasets.validation import Spaces
 from tfrl.errors import ConfigError, DataError, printable
@@ -76,6 +76,7 @@ class Dataset:
             raise DataError("The data is nested too deeply to be real.") from None
         self._rows, self._spaces, self._guessed = contents
         self.observation_space, self.action_space = self._spaces
+        self._was_cut = False
 
     @classmethod
     def from_table(
@@ -297,9 +298,15 @@ class Dataset:
                     "tf.data.experimental.assert_cardinality.",
                     stacklevel=1,
                 )
+                self._was_cut = True
                 return
             yield steps
             rows += len(steps)
+
+    @property
+    def has_unread_rows(self) -> bool:
+        """Whether a `survey` has missed rows, or would."""
+        return self._was_cut or self.is_endless
 
     @property
     def is_endless(self) -> bool:
@@ -327,16 +334,13 @@ class Dataset:
 
     def doubts_about_spaces(self) -> list[str]:
         """A warning's text for each guessed space that may well be wrong."""
-        if not self._guessed:
-            return []
-        chosen = (steps.columns["actions"] for steps in self.pieces())
-        is_needed = any(isinstance(leaf, MultiDiscrete) for _, leaf in spaces.leaves(self.action_space))
-        actions = (
-            joined([nests.map_leaves(functools.partial(np.unique, axis=0), each) for each in chosen])
-            if is_needed
-            else next(chosen)
-        )
+        actions = (steps.columns["actions"] for steps in self.pieces())
         return list(doubts_about_guess(self._spaces, self._guessed, actions))
+
+    def without_strays(self) -> Self:
+        """The rows but for a few mistyped quantities, which would stretch a guessed `Box`."""
+        kept = without_strays(ValidatedData(self._rows, self._spaces, self._guessed))
+        return self if kept.rows is self._rows else type(self)(kept)
 
     def fitted_to(
         self, observation_space: Space, action_space: Space, whose: str, slack: float = 0.0, is_resuming: bool = False

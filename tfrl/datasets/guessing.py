@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 from gymnasium import Space, spaces as gym_spaces
 
-from tfrl import spaces
+from tfrl import nests, spaces
 from tfrl.datasets.validation import Spaces
 from tfrl.errors import DataError
 from tfrl.nests import Columns, Nest
@@ -45,13 +45,13 @@ def choices_as_integers(actions: Nest) -> Nest:
     return actions.astype(np.int64) if is_choice else actions
 
 
-def doubts_about_guess(stated: Spaces, guessed: list[str], actions: Nest) -> Iterator[str]:
+def doubts_about_guess(stated: Spaces, guessed: list[str], pieces: Iterator[Nest]) -> Iterator[str]:
     """Yields a warning's text for each guess that may well be wrong. One that could spoil the policy is an error.
 
     Args:
         stated: The data set's spaces.
         guessed: The names of those that were guessed.
-        actions: The distinct logged actions, or more.
+        pieces: The logged actions, piece by piece.
     """
     for column, name, space in zip(("obs", "actions"), stated._fields, stated, strict=True):
         for path, leaf in spaces.leaves(space) if name in guessed else ():
@@ -63,8 +63,11 @@ def doubts_about_guess(stated: Spaces, guessed: list[str], actions: Nest) -> Ite
                 if leaf.n > _MOST_CATEGORIES:
                     raise DataError(doubt)
                 yield doubt
-    for path, leaf in spaces.leaves(stated.action_space) if "action_space" in guessed else ():
-        if are_whole(logged := spaces.pick(actions, path)) and len(np.unique(logged)) <= MOST_IDS:
+    if "action_space" not in guessed:
+        return
+    actions = _enough_of(pieces, stated.action_space)
+    for path, leaf in spaces.leaves(stated.action_space):
+        if _are_few_and_whole(logged := spaces.pick(actions, path)):
             raise DataError(
                 f"{spaces.describe('actions', path)} holds a few whole numbers as floats. If they are choices, give "
                 f"them as integers. If the policy may act between them, give the data set an action_space, as {leaf}."
@@ -75,6 +78,21 @@ def doubts_about_guess(stated: Spaces, guessed: list[str], actions: Nest) -> Ite
                 f"{spaces.describe('actions', path)} skips some values of {leaf}, which a policy could then choose. If "
                 "it may, give the data set that action_space. If not, Dataset.from_table keeps each column's own ids."
             )
+
+
+def _are_few_and_whole(array: np.ndarray) -> bool:
+    return are_whole(array) and len(np.unique(array)) <= MOST_IDS
+
+
+def _enough_of(pieces: Iterator[Nest], space: Space) -> Nest:
+    """As many of the logged actions as it takes to judge their guessed `space`. A log may begin idle."""
+    needs_all = any(isinstance(leaf, gym_spaces.MultiDiscrete) for _, leaf in spaces.leaves(space))
+    actions = next(pieces)
+    for more in pieces:
+        if not (needs_all or any(map(_are_few_and_whole, nests.flatten(actions)))):
+            break
+        actions = nests.map_leaves(lambda *parts: np.unique(np.concatenate(parts), axis=0), actions, more)
+    return actions
 
 
 def _infer_nest(columns: dict[str, Nest], path: spaces.Path, of_leaf: Callable[[list[np.ndarray]], Space]) -> Space:

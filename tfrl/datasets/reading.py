@@ -63,10 +63,7 @@ def read(rows: Nest, observation_space: Space | None, action_space: Space | None
     steps = ColumnValidator(stated).steps(columns)
     if "new_obs" not in columns and (spare := [name for name in named if name not in known]):
         _check_time(Table({name: named[name] for name in ("rewards", *spare)}, "The data"), spare, columns)
-    is_quantity = action_space is None and isinstance(stated.action_space, gym_spaces.Box)
-    if is_quantity and (is_stray := stray_rows(steps.columns["actions"])).any():
-        steps = steps.without(is_stray)
-    if len(steps) < len(columns["rewards"]):  # Those actions, and the ones in padding, were never taken.
+    if len(steps) < len(columns["rewards"]):  # The actions in padding were never taken.
         stated = infer_spaces(steps.columns, stated.observation_space, action_space)
     return ValidatedData(steps, stated, guessed)
 
@@ -78,6 +75,16 @@ def _check_time(table: Table, names: list[str], columns: SampleBatch) -> None:
         follows &= np.diff(id_column(columns[EPISODE_ID]).distinct()[0]) == 0
     table.given("rewards")  # A spare column of another length is then left alone.
     episodes.refuse_reversed_time(table, names, rows := np.flatnonzero(follows), rows + 1)
+
+
+def without_strays(data: ValidatedData) -> ValidatedData:
+    """`data` without its `stray_rows`, if they are in memory and their `Box` was guessed. That is then guessed anew."""
+    steps, stated, guessed = data
+    is_guessed_box = "action_space" in guessed and isinstance(stated.action_space, gym_spaces.Box)
+    if is_guessed_box and isinstance(steps, LoggedSteps) and (is_stray := stray_rows(steps.columns["actions"])).any():
+        steps = steps.without(is_stray)
+        return ValidatedData(steps, infer_spaces(steps.columns, stated.observation_space, None), guessed)
+    return data
 
 
 def with_spaces(old: ValidatedData, observation_space: Space | None, action_space: Space | None) -> ValidatedData:

@@ -1,8 +1,11 @@
 """Gathers `obs`, `actions` and the rest from a table that has a data set's own names, as in `obs_0` or `obs.speed`."""
 
 import ast
+import functools
 import math
 import re
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 from gymnasium import Space
@@ -15,6 +18,8 @@ from tfrl.nests import Columns, Nest
 from tfrl.spaces.checks import as_array
 from tfrl.spaces.named import ColumnName
 from tfrl.tables.table import Table
+
+_Readers: TypeAlias = dict[str, Callable[[], Nest]]  # By a column's plain name.
 
 # "obs_3", "obs.3", "obs[3]" and "obs3" are one name. So are "obs.speed", "obs/speed" and "obs_speed".
 _SEPARATORS = re.compile(r"[\s._/\[\]]+")
@@ -45,12 +50,12 @@ def gathered_columns(table: Table, observation_space: Space | None, action_space
     if len(known := [name for name in labels if _KNOWN_START.match(name)]) < 2 and (hint := table.hint()):
         raise DataError(f"The data has no column obs. {hint}")
     table.drop_blank_rows([labels[name] for name in known if name in _SCALARS or name.startswith("actions")])
-    left = {name: _read(table, label, name) if name in known else table.given(label) for name, label in labels.items()}
-    found = {}
+    left, found = _readers(table, labels), {}
     for name, space in (("obs", observation_space), ("new_obs", observation_space), ("actions", action_space)):
         if name not in left and any(re.match(rf"{name}[_\d]", each) for each in left):
             found[name] = _gathered(left, name, space)
-    columns = left | found
+    columns = {name: read() if name in KNOWN_COLUMNS else table.given(labels[name]) for name, read in left.items()}
+    columns |= found
     if action_space is None and "actions" in columns:  # A table's dtypes are accidents: 2 and 2.0 are one action.
         columns["actions"] = choices_as_integers(columns["actions"])
     return columns
@@ -59,11 +64,16 @@ def gathered_columns(table: Table, observation_space: Space | None, action_space
 def gathered_nest(table: Table, name: str, space: Space | None) -> Nest:
     """The one nest that lies in the column `name` of `table`, or in those that begin with it."""
     labels = {_plain(label): label for label in table.names if _plain(label).startswith(name)}
-    left = {plain: _read(table, label, plain) for plain, label in labels.items() if plain != "action_prob"}
-    return left[name] if name in left else _gathered(left, name, space)
+    left = _readers(table, {plain: label for plain, label in labels.items() if plain != "action_prob"})
+    return left[name]() if name in left else _gathered(left, name, space)
 
 
-def _gathered(left: dict[str, np.ndarray], name: str, space: Space | None) -> Nest:
+def _readers(table: Table, labels: dict[str, ColumnName]) -> _Readers:
+    """A column is read only if it is taken, since a spare one such as `obs_time` may hold anything."""
+    return {name: functools.partial(_read, table, label, name) for name, label in labels.items()}
+
+
+def _gathered(left: _Readers, name: str, space: Space | None) -> Nest:
     """Takes the columns that make up `name` out of `left`, and returns them as one nest."""
     if space is not None:
         parts = (_leaf(left, _plain((name, *path)), leaf.shape) for path, leaf in spaces.leaves(space))
@@ -79,10 +89,10 @@ def _gathered(left: dict[str, np.ndarray], name: str, space: Space | None) -> Ne
     return {each.removeprefix(f"{name}_"): _leaf(left, each, None) for each in stems if each.startswith(f"{name}_")}
 
 
-def _leaf(left: dict[str, np.ndarray], name: str, shape: tuple[int, ...] | None) -> np.ndarray:
+def _leaf(left: _Readers, name: str, shape: tuple[int, ...] | None) -> Nest:
     """Takes one array's columns out of `left`. They go by their numbers, whatever their order in the frame."""
     if name in left:
-        return left.pop(name)
+        return left.pop(name)()
     matches = (match for each in left if (match := re.fullmatch(rf"{re.escape(name)}_?(\d+)", each)))
     labels = dict(sorted((int(match[1]), match[0]) for match in matches))
     if not labels:
@@ -94,7 +104,7 @@ def _leaf(left: dict[str, np.ndarray], name: str, shape: tuple[int, ...] | None)
     if missing is not None or len(labels) > count:
         problem = f"{name}_{max(labels)} is one too many" if missing is None else f"{name}_{missing} is missing"
         raise DataError(f"{name} needs {count} columns that are numbered from 0 or 1, but {problem}.")
-    array = np.stack([as_array(left.pop(label), label) for label in labels.values()], -1)
+    array = np.stack([as_array(left.pop(label)(), label) for label in labels.values()], -1)
     return array if shape is None else array.reshape(len(array), *shape)
 
 

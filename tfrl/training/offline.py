@@ -10,6 +10,7 @@ from typing import ClassVar, cast
 from gymnasium.spaces import Box
 
 from tfrl import registry, spaces
+from tfrl.codec.action_range import ActionRange
 from tfrl.codec.features import features_of, seen_space
 from tfrl.config import Config, merge, option
 from tfrl.datasets.action_ranges import check_within, narrowed, parse_pairs
@@ -97,8 +98,6 @@ class OfflineTrainer(Trainer):
             raise ConfigError(f"{run.name} learns from single transitions, so it takes no recurrent model.")
         policy.parts.clock.release()  # It then counts each update, also inside a run of them.
         data = cast(Dataset | None, run.data)
-        if data is not None and self.config.action_range is not None:
-            check_within(self.config.action_range, _actions_of(data))
         self._logged = None if data is None else DataSource(policy, data, self.config)
         self._live: GrowingSource | None = None
         self._value_watch = ValueWatch(self.config.gamma, policy.codec)
@@ -129,7 +128,8 @@ class OfflineTrainer(Trainer):
                     f"The environment's {name} is {getattr(envs, name)}, but the policy has {getattr(stated, name)}."
                 )
         is_resuming = config.env is None and run.given_spaces is None
-        run.data = run.spaces = data = data if stated is None else data.fitted_to(*stated, whose, 0.0, is_resuming)
+        data = data.without_strays() if stated is None else data.fitted_to(*stated, whose, 0.0, is_resuming)
+        run.data = run.spaces = data
         for doubt in data.doubts_about_spaces():
             warnings.warn(doubt, stacklevel=3)
         return cls._with_found(config, run, saved_form(given))
@@ -141,7 +141,10 @@ class OfflineTrainer(Trainer):
         if "normalize_observations" not in config.given_fields and not any(each.is_normalizable for each in features):
             found["normalize_observations"] = False
         is_built_in = registry.is_built_in(cast(type, config.policy_class))  # The user's may rely on the bounds.
-        if is_built_in and run.data is not None and "action_range" not in config.given_fields:
+        if run.data is not None and config["action_range"] is not None:
+            ActionRange(run.spaces.action_space, config["action_range"])  # It raises if that does not fit the space.
+            check_within(config["action_range"], _actions_of(cast(Dataset, run.data)))
+        elif is_built_in and run.data is not None and "action_range" not in config.given_fields:
             found["action_range"] = _action_range(cast(Dataset, run.data))
         return merge(config, found=found)
 
@@ -228,7 +231,8 @@ class OfflineTrainer(Trainer):
 def _action_range(data: Dataset) -> list[list[float]] | None:
     box = data.action_space
     is_quantity = isinstance(box, Box) and box.dtype.kind == "f" and box.is_bounded()
-    return narrowed(cast(Box, box), _actions_of(data)) if is_quantity else None
+    found = narrowed(cast(Box, box), _actions_of(data)) if is_quantity else None
+    return None if data.has_unread_rows else found  # Those may reach the bounds.
 
 
 def _actions_of(data: Dataset) -> Iterator[Nest]:
