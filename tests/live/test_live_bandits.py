@@ -314,6 +314,22 @@ def test_pruning_unrewarded_decisions_says_that_they_are_no_failures(tmp_path):
         assert live.learn()["num_learned_lifetime"] == (~log.reward_pending).sum()
 
 
+@pytest.mark.parametrize(("is_pruned", "outage"), [(True, 0), (False, 30)])
+def test_a_few_lost_rewards_or_an_outage_stop_no_learning(is_pruned, outage, tmp_path):
+    now = 0.0
+    with Live(shop(), tmp_path, clock=lambda: now) as live:
+        for number in range(600):
+            now = number * 86_400 / 30
+            id = live.act(USER).id
+            if number % 10 and number >= outage:
+                live.reward(id, 2.5)
+            if number % 30 == 29:
+                learned = live.learn()["num_learned_lifetime"]
+                live.prune(3 * 86_400 if is_pruned else 1e9)
+        assert learned == 0.9 * (600 - outage)
+        assert tfrl.ope.estimate(live.policy, live.log()).snips.value == pytest.approx(2.5)
+
+
 def test_a_log_of_successes_alone_is_refused(tmp_path):
     bandit, log = live_for_ten_days(tmp_path, at_once_or_never, lambda rng: 2.5)
     log.sample(frac=1, random_state=0).to_csv(tmp_path / "log.csv")

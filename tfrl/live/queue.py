@@ -54,9 +54,11 @@ class Queue:
         return int(self._reader.execute(f"SELECT {LAST_NUMBER}").fetchall()[0][0])
 
     def some_rewards(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The times [N] and rewards [N] of about `count` decisions from all of the journal. NaN where none has come."""
-        query = "SELECT time, CAST(reward AS REAL) FROM decisions WHERE number % ? = 0"  # A slate's counts as 0.
-        rows = self._reader.execute(query, [max(self.num_decisions // count, 1)]).fetchall()
+        """The times [N] and rewards [N] of about `count` decisions since the last pruned one, NaN where none came."""
+        # A slate's reward counts as 0.
+        query = "SELECT time, CAST(reward AS REAL) FROM decisions WHERE number > ? AND number % ? = 0"
+        pruned = self.note("pruned_to")
+        rows = self._reader.execute(query, [pruned, max((self.num_decisions - pruned) // count, 1)]).fetchall()
         times, rewards = np.array(rows, float).reshape(-1, 2).T
         return times, rewards
 

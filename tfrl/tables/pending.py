@@ -14,9 +14,11 @@ NEVER_COMING = (
 def will_never_come(times: np.ndarray, rewards: np.ndarray) -> bool:
     """Whether the `rewards` [N] that are NaN, of decisions at `times` [N] in seconds, seem to be unreported zeros.
 
-    Were they only slow, the oldest decisions would have theirs far more often than the newest.
+    Were they only slow, the oldest decisions would have theirs far more often than the newest. After an outage, or once
+    the rewarded ones have been pruned, they would be missing from only a part of the log.
     """
     if len(times) < 4 or np.ptp(times) < _DAY or (rewards == 0).any():
         return False
-    oldest, *_, newest = np.array_split(np.isnan(rewards[np.argsort(times)]), 4)
-    return bool(oldest.sum() > max(_FEW, _FEW_SHARE * len(oldest)) and (~newest).mean() > (~oldest).mean() / 2)
+    quarters = np.array_split(np.isnan(rewards[np.argsort(times)]), 4)
+    are_missing_throughout = all(each.sum() > max(_FEW, _FEW_SHARE * len(each)) for each in quarters)
+    return bool(are_missing_throughout and (~quarters[-1]).mean() > (~quarters[0]).mean() / 2)
