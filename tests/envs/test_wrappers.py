@@ -53,3 +53,13 @@ def test_looking_for_a_mask_costs_no_reset():
     with tfrl.PPO(env := Counting(lengths=[9]), model=TINY) as ppo:
         ppo.env_runner_group.sample(num_steps=2)
     assert env.resets == 1
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_an_environment_that_is_played_before_training_starts_anew(wrapped):
+    lake = gymnasium.make("FrozenLake-v1", is_slippery=False)
+    with tfrl.PPO(lake if wrapped else lake.unwrapped, model=TINY) as ppo:
+        for action in (1, 1, 2, 1, 2):  # To the square beside the goal.
+            lake.unwrapped.step(action)
+        rows = ppo.env_runner_group.sample(num_steps=1)
+    assert rows["obs"][0] == 0 and rows["new_obs"][0] in (0, 1, 4)

@@ -22,7 +22,10 @@ def summed_in(names: Container[str]) -> tuple[str, ...]:
 def as_number(value: object) -> float | None:
     """A number, a flag or an array of one of those as a float. Otherwise None."""
     if isinstance(value, numbers.Real):
-        return float(value)
+        try:
+            return float(value)
+        except (OverflowError, TypeError):  # A long hash; or one of NumPy's durations, which count as integers.
+            return None
     if not hasattr(value, "__array__"):
         return None
     array = np.asarray(value)

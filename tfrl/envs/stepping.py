@@ -82,6 +82,26 @@ class Envs(abc.ABC):
         """Closes the environments, if they are `owned`."""
 
 
+class _EarlyReset:
+    """The reset of `first_info`, which the first sample does not repeat, since a reset may be costly, or be counted."""
+
+    def __init__(self, env: gymnasium.Env, seed: int, obs: Leaves) -> None:
+        self._env, self._seed, self.obs = env, seed, obs
+        self._held = self._attributes()
+
+    def stands_for(self, seed: int | None) -> bool:
+        """False if the user has since played the environment or changed it, which binds some attribute anew."""
+        return seed == self._seed and list(map(id, self._held)) == list(map(id, self._attributes()))
+
+    def _attributes(self) -> list[object]:
+        """Those of the environment and its wrappers, and of the objects that they hold, such as a simulator."""
+        layers: list[object] = [self._env]
+        while isinstance(layers[-1], gymnasium.Wrapper):
+            layers.append(layers[-1].env)
+        layers += [each for layer in layers for each in getattr(layer, "__dict__", {}).values()]
+        return [each for layer in layers for each in getattr(layer, "__dict__", {}).values()]
+
+
 class SyncEnvs(Envs):
     """Steps `envs` one after another in this process.
 
@@ -93,7 +113,7 @@ class SyncEnvs(Envs):
         self.envs = envs
         self._recorders = [_episode_recorder(env) for env in envs]
         self._obs: list[Leaves] = []
-        self._early_reset: dict[int | None, Leaves] = {}  # What `first_info` saw in the first environment, by its seed.
+        self._early_reset: _EarlyReset | None = None
 
     def _copy(self, obs: Nest) -> Leaves:
         return self._checker.copy_leaves(obs, OBSERVATION)
@@ -102,15 +122,15 @@ class SyncEnvs(Envs):
         return self._checker(stacked(self.observation_space, rows), OBSERVATION)
 
     def reset(self, seed: int | None) -> Nest:
-        self._obs = [self._early_reset[seed]] if seed in self._early_reset else []
-        self._early_reset = {}
+        early, self._early_reset = self._early_reset, None
+        self._obs = [early.obs] if early is not None and early.stands_for(seed) else []
         for index in range(len(self._obs), self.num_envs):
             self._obs.append(self._reset(self.envs[index], None if seed is None else seed + index))
         return self._stack(self._obs)
 
     def first_info(self, seed: int) -> Mapping[str, object]:
         obs, info = checked_reset(self.envs[0], seed)
-        self._early_reset = {seed: self._copy(obs)}  # Not done twice: a reset may be costly, or be counted.
+        self._early_reset = _EarlyReset(self.envs[0], seed, self._copy(obs))
         return info
 
     def _reset(self, env: gymnasium.Env, seed: int | None) -> Leaves:
@@ -146,7 +166,7 @@ class SyncEnvs(Envs):
         return has_member(self.envs[0], name)
 
     def call(self, name: str, *args: object, **kwargs: object) -> list[object]:
-        self._early_reset = {}  # The call may change how an episode starts.
+        self._early_reset = None  # The call may change how an episode starts.
         return [call_member(env, name, *args, **kwargs) for env in self.envs]
 
     def close(self) -> None:

@@ -46,7 +46,10 @@ def set_state(algorithm: object, trainer: Trainer, state: State) -> None:
     def refuse(holder: object, name: str) -> None:
         # One that the user's own `set_state` names is that method's concern.
         if name.removeprefix(_OF_TRAINER).partition("/")[0] not in registry.names_used(holder.__class__, "set_state"):
-            raise CheckpointError(f"The saved {name!r} has no place that fits. Make and build it in __init__.")
+            raise CheckpointError(
+                f"The saved {name!r} has no place that fits. Make and build it in __init__: give a model a "
+                "keras.Input, and call an optimizer's build(variables)."
+            )
 
     for name, saved in state.get("buffers", {}).items():
         holder, attribute, buffer = place_of(name)
