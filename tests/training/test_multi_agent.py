@@ -468,3 +468,19 @@ def test_a_callable_is_named_by_its_module_but_never_by_a_checkpoint(tmp_path, m
         assert resumed.env_runner_group.call_envs("delay") == [2, 2]
     with pytest.raises(tfrl.ConfigError, match="for several agents"):
         tfrl.load(tmp_path / "saved", "CartPole-v1")
+
+
+def test_a_save_from_one_policys_callback_is_of_the_whole_run(tmp_path):
+    class Saving(tfrl.callbacks.Callback):
+        def on_sample(self, algorithm, fragment):
+            algorithm.save(tmp_path / "through its view")
+            ppo.save(tmp_path / "whole")
+
+    env = functools.partial(Cues, 1, is_random=False)
+    with tfrl.PPO(env, config=tfrl.PPOConfig().callbacks(EarlyStopping(patience=999)), **PPO | APART) as ppo:
+        ppo.learn(16, callbacks=[Saving()], progress=False)
+    seen, whole = (tfrl.load(tmp_path / name, env) for name in ("through its view", "whole"))
+    assert type(seen) is tfrl.PPO and len(seen.policies) == 2
+    assert [type(each) for each in seen.config.attached_callbacks["own"]] == [EarlyStopping]
+    np.testing.assert_equal(seen.metrics.peek(), whole.metrics.peek())
+    assert_identical(states(seen), states(whole))

@@ -7,6 +7,8 @@ from tfrl.nests import Nest
 from tfrl.replay.buffer import ReplayBuffer
 from tfrl.training.trainer import Trainer
 
+_OF_THE_WHOLE_RUN = "save", "get_state", "set_state"  # They need its metrics and config, not one policy's.
+
 
 class PolicyView:
     """Stands in for an algorithm as the `self` of its methods, with one trainer's policy, config, metrics and group.
@@ -44,6 +46,8 @@ class PolicyView:
         return self.trainer.env_steps
 
     def __getattr__(self, name: str) -> Nest:
+        if name in _OF_THE_WHOLE_RUN:
+            return getattr(self._algorithm, name)
         if self._is_on_algorithm(name):
             return vars(self._algorithm)[name]
         found = inspect.getattr_static(type(self._algorithm), name)
