@@ -195,13 +195,23 @@ def test_n_steps_are_refused_where_a_goal_ends_an_episode_unannounced():
         drawn(functools.partial(silent, reached_at=3), n_step=3)
 
 
+def flat_cost(self, goal, *_):
+    return 0 * goal[..., 1] - 1
+
+
 @pytest.mark.parametrize(
     ("method", "message"),
     [
         ({"compute_terminated": lambda self, goal, *_: goal[..., 1] == 2}, "did not end its episode"),
-        ({"compute_reward": lambda self, goal, *_: 0 * goal[..., 1] - 1}, "the same for every goal"),
+        ({"compute_reward": flat_cost, "compute_terminated": None}, "the same for every goal"),
     ],
 )
 def test_goal_functions_that_do_not_follow_the_goal_are_refused(method, message):
     with pytest.raises(tfrl.ConfigError, match=message):
         drawn(type("Own", (Trail,), method), 1000 if "compute_reward" in method else 20)
+
+
+def test_a_flat_cost_is_enough_where_a_goal_ends_the_episode():
+    rows = drawn(type("Own", (Trail,), {"compute_reward": flat_cost}), 1000)[0]
+    is_reached = (rows["new_obs"]["achieved_goal"] == rows["new_obs"]["desired_goal"]).all(1)
+    assert is_reached.any() and rows["terminateds"].tolist() == is_reached.tolist()

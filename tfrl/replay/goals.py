@@ -225,6 +225,10 @@ class Goals:
                 "The environment's compute_terminated is true for a step that did not end its episode, so hindsight "
                 "would end episodes where the environment does not. It must go by its arguments, as step does."
             )
+        if ends is not None:  # Where each step costs the same, it is the end that makes a goal worth reaching.
+            self._has_told_goals_apart |= bool(
+                (~ends & self.terminateds(achieved, achieved, infos))[found[0] < 0].any()
+            )
 
     def refuse_if_blind(self) -> None:
         """After `check_steps` has seen enough of them."""
