@@ -333,6 +333,12 @@ def test_an_id_in_another_spelling_is_refused_unless_it_is_declared(known, new):
         assert fitted(both.astype({"item": "category"})).arm_ids().tolist() == sorted([known, new])
 
 
+def test_ids_that_are_digits_in_text_may_be_followed_by_words():
+    policy = fitted(log(50).assign(item=["0", "5"] * 25))
+    policy.add_arm("free_shipping")
+    assert policy.arm_ids().tolist() == ["0", "5", "free_shipping"]
+
+
 def test_columns_that_will_mislead_are_warned_of():
     frame = log(100).assign(new=0.0, flag=pd.Categorical([True, False] * 50))
     policy = fitted(frame, ["new", "flag"])

@@ -152,6 +152,7 @@ def test_a_rows_cells_are_the_same_in_any_batch(form):
         (["007", "012"], "123\n007", False),
         (pd.Categorical([5, 6]), "5.0\n9", False),
         (["1", "2"], [2, 3], False),
+        (["38", "40"], ["XL"], False),
         (["de", "fr"], [np.nan], False),
     ],
 )

@@ -55,7 +55,7 @@ class LogSchema:
 
     @functools.cached_property
     def _kinds(self) -> set[str]:
-        return set(map(kind_of, self._arms))
+        return {"text", *map(kind_of, self._arms)}  # It is asked only of ids that are text.
 
     def is_empty(self, key: str) -> bool:
         """Whether `key` marks an empty slot, also after a round trip through a file."""

@@ -81,8 +81,10 @@ class ColumnSpec:
 
     @functools.cached_property
     def kinds(self) -> set[str]:
-        """The `kind_of` its categories."""
-        return {kind_of(key) for key in self.vocabulary or () if key}
+        """The `kind_of` its categories. Digits that were text may be followed by other text, as sizes are by XL."""
+        keys = self.vocabulary or []
+        was_text = self.dtype == "string" and any(keys) and all(keys)  # Categories of any type are text beside a gap.
+        return {kind_of(key) for key in keys if key} | ({"text"} if was_text else set())
 
     @functools.cached_property
     def without_zeros(self) -> dict[str, str]:
