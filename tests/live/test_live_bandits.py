@@ -330,6 +330,19 @@ def test_a_few_lost_rewards_or_an_outage_stop_no_learning(is_pruned, outage, tmp
         assert tfrl.ope.estimate(live.policy, live.log()).snips.value == pytest.approx(2.5)
 
 
+def test_pruning_hides_no_successes_alone(tmp_path):
+    now = 0.0
+    with Live(shop(), tmp_path, clock=lambda: now) as live, pytest.raises(tfrl.DataError, match="with wait="):
+        for number in range(200):
+            now = number * 864
+            id = live.act(USER).id
+            if number % 3 == 0:
+                live.reward(id, 1.0)
+            if number % 50 == 49:
+                live.learn()
+                live.prune(3600)
+
+
 def test_a_log_of_successes_alone_is_refused(tmp_path):
     bandit, log = live_for_ten_days(tmp_path, at_once_or_never, lambda rng: 2.5)
     log.sample(frac=1, random_state=0).to_csv(tmp_path / "log.csv")

@@ -54,13 +54,19 @@ class Queue:
         return int(self._reader.execute(f"SELECT {LAST_NUMBER}").fetchall()[0][0])
 
     def some_rewards(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The times [N] and rewards [N] of about `count` decisions since the last pruned one, NaN where none came."""
-        # A slate's reward counts as 0.
-        query = "SELECT time, CAST(reward AS REAL) FROM decisions WHERE number > ? AND number % ? = 0"
-        pruned = self.note("pruned_to")
-        rows = self._reader.execute(query, [pruned, max((self.num_decisions - pruned) // count, 1)]).fetchall()
-        times, rewards = np.array(rows, float).reshape(-1, 2).T
-        return times, rewards
+        """The times [N] and rewards [N] of about `count` of all decisions so far. NaN where none has come.
+
+        One that has been pruned counts as having earned 1, and a slate as having earned 0.
+        """
+        stride = max(self.num_decisions // count, 1)
+        query = "SELECT number, time, CAST(reward AS REAL) FROM decisions WHERE number % ? = 0 ORDER BY number"
+        numbers, times, found = np.array(self._reader.execute(query, [stride]).fetchall(), float).reshape(-1, 3).T
+        if not len(numbers):
+            return times, found
+        every = np.arange(stride, self.num_decisions + 1, stride)
+        rewards = np.ones(len(every))
+        rewards[every.searchsorted(numbers)] = found
+        return np.interp(every, numbers, times), rewards
 
     def latest_due(self) -> float | None:
         """When the last of the decisions that could be queued becomes due."""

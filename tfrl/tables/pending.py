@@ -19,6 +19,6 @@ def will_never_come(times: np.ndarray, rewards: np.ndarray) -> bool:
     """
     if len(times) < 4 or np.ptp(times) < _DAY or (rewards == 0).any():
         return False
-    quarters = np.array_split(np.isnan(rewards[np.argsort(times)]), 4)
+    quarters = np.array_split(np.isnan(rewards[np.argsort(times, kind="stable")]), 4)
     are_missing_throughout = all(each.sum() > max(_FEW, _FEW_SHARE * len(each)) for each in quarters)
     return bool(are_missing_throughout and (~quarters[-1]).mean() > (~quarters[0]).mean() / 2)
