@@ -50,6 +50,8 @@ def test_a_mistyped_action_in_arrays_is_left_out_where_it_would_set_the_bounds(t
         bc = tfrl.BC(data=data, **QUICK)
     np.testing.assert_allclose(bc.data.transitions()["rewards"], frame.drop(7).profit, rtol=1e-6)
     assert bc.policy.action_space == box(1, low=20.0, high=120.0) and len(data) == 201
+    with pytest.warns(UserWarning, match="actions has 23500 in row 7"):
+        assert np.isfinite(tfrl.ope.fitted_q(bc.policy, data, steps=2).value)
     bc.save(tmp_path / "guessed")
     with pytest.warns(UserWarning, match="1 of 201 rows") as caught:
         assert len(tfrl.load(tmp_path / "guessed", data=data).data) == 200

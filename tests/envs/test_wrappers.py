@@ -63,3 +63,16 @@ def test_an_environment_that_is_played_before_training_starts_anew(wrapped):
             lake.unwrapped.step(action)
         rows = ppo.env_runner_group.sample(num_steps=1)
     assert rows["obs"][0] == 0 and rows["new_obs"][0] in (0, 1, 4)
+
+
+@pytest.mark.parametrize("holder", [{0: 0}, [0], np.zeros(1)], ids=["dict", "list", "array"])
+def test_a_change_in_place_before_training_reaches_the_first_episode(holder):
+    class Starting(Counter):
+        def reset(self, **settings):
+            return super().reset(**settings)[0] * 0 + self.start[0], {}
+
+    env = Starting(lengths=[9])
+    env.start = holder
+    with tfrl.PPO(env, model=TINY) as ppo:
+        env.start[0] = 1
+        assert ppo.env_runner_group.sample(num_steps=1)["obs"].min() == 1

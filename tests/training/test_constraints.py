@@ -193,6 +193,7 @@ def test_bad_limits(given):
 def test_evaluate_has_the_mean_of_each_number_in_info():
     info = {"flag": np.True_, "one": np.float32([2.5]), "text": "no", "pair": [1, 2], "inner": {"a": 1}}
     info |= {"held": np.timedelta64(3, "D"), "hash": 10**400}
+    info["tensor"] = type("Foreign", (), {"__array__": lambda self, *_, **__: float(None)})()
     assert tfrl.DQN(lambda: Spoilt(info), **QUIET).evaluate(2).info_means == {"flag": 1, "one": 2.5}
     for env in (lambda: Counter(lengths=[1, 4]), lambda: Alone(Counter(lengths=[1, 4]))):
         played = tfrl.DQN(env, **QUIET, **LIMITS).evaluate(2)

@@ -21,14 +21,12 @@ def summed_in(names: Container[str]) -> tuple[str, ...]:
 
 def as_number(value: object) -> float | None:
     """A number, a flag or an array of one of those as a float. Otherwise None."""
-    if isinstance(value, numbers.Real):
-        try:
+    try:
+        if isinstance(value, numbers.Real):
             return float(value)
-        except (OverflowError, TypeError):  # A long hash; or one of NumPy's durations, which count as integers.
-            return None
-    if not hasattr(value, "__array__"):
+        array = np.asarray(value if hasattr(value, "__array__") else ())
+    except (OverflowError, RuntimeError, TypeError):  # A long hash, a duration, or another library's tensor.
         return None
-    array = np.asarray(value)
     return float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else None
 
 

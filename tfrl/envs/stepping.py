@@ -13,6 +13,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.wrappers import RecordEpisodeStatistics
 
 from tfrl import spaces
+from tfrl.envs.early_reset import EarlyReset
 from tfrl.errors import ConfigError, DataError, TfrlError
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import Leaves
@@ -82,26 +83,6 @@ class Envs(abc.ABC):
         """Closes the environments, if they are `owned`."""
 
 
-class _EarlyReset:
-    """The reset of `first_info`, which the first sample does not repeat, since a reset may be costly, or be counted."""
-
-    def __init__(self, env: gymnasium.Env, seed: int, obs: Leaves) -> None:
-        self._env, self._seed, self.obs = env, seed, obs
-        self._held = self._attributes()
-
-    def stands_for(self, seed: int | None) -> bool:
-        """False if the user has since played the environment or changed it, which binds some attribute anew."""
-        return seed == self._seed and list(map(id, self._held)) == list(map(id, self._attributes()))
-
-    def _attributes(self) -> list[object]:
-        """Those of the environment and its wrappers, and of the objects that they hold, such as a simulator."""
-        layers: list[object] = [self._env]
-        while isinstance(layers[-1], gymnasium.Wrapper):
-            layers.append(layers[-1].env)
-        layers += [each for layer in layers for each in getattr(layer, "__dict__", {}).values()]
-        return [each for layer in layers for each in getattr(layer, "__dict__", {}).values()]
-
-
 class SyncEnvs(Envs):
     """Steps `envs` one after another in this process.
 
@@ -113,7 +94,7 @@ class SyncEnvs(Envs):
         self.envs = envs
         self._recorders = [_episode_recorder(env) for env in envs]
         self._obs: list[Leaves] = []
-        self._early_reset: _EarlyReset | None = None
+        self._early_reset: EarlyReset | None = None
 
     def _copy(self, obs: Nest) -> Leaves:
         return self._checker.copy_leaves(obs, OBSERVATION)
@@ -130,7 +111,7 @@ class SyncEnvs(Envs):
 
     def first_info(self, seed: int) -> Mapping[str, object]:
         obs, info = checked_reset(self.envs[0], seed)
-        self._early_reset = _EarlyReset(self.envs[0], seed, self._copy(obs))
+        self._early_reset = EarlyReset(self.envs[0], seed, self._copy(obs))
         return info
 
     def _reset(self, env: gymnasium.Env, seed: int | None) -> Leaves:

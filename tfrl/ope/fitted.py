@@ -198,6 +198,7 @@ class Fit:
 
 def fit(target: Policy | Rule | None, data: Dataset, settings: FitSettings) -> Fit:
     """Evaluates a policy, a function, or with None whatever made the log."""
+    data = data.without_strays()
     if isinstance(target, Policy):
         data = data.fitted_to(target.observation_space, target.action_space, "the policy", _SLACK)
     rows, space = data.sample(_MAX_BYTES, settings.seed), data.observation_space
