@@ -37,6 +37,14 @@ def test_a_mistyped_action_is_left_out_by_its_row_and_sets_no_bound():
     assert len(read(frame, action_space=box(1, low=0.0, high=1e5))) == 201
 
 
+def test_a_mistyped_action_that_a_larger_one_hid_is_left_out_in_training():
+    frame = log(51).assign(waste=lambda rows: rows.order / 2 + 0.1)
+    frame.loc[[7, 9], "order"] *= [1000, 1e6]
+    with pytest.warns(UserWarning, match="far beyond"):
+        space = tfrl.BC(data=read(frame, ["waste", "order"]), **QUICK).policy.action_space
+    assert (space.names, space.high[1]) == (["waste", "order"], 120)
+
+
 def columns(frame):
     flags = {"terminateds": frame.done.to_numpy(), "truncateds": ~frame.done.to_numpy()}
     return flags | {"obs": frame[["stock"]].to_numpy(), "actions": frame[["order"]].to_numpy(), "rewards": frame.profit}

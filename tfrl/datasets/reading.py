@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -21,7 +21,7 @@ from tfrl.datasets.table_columns import gathered_columns
 from tfrl.datasets.validation import EPISODE_ID, KNOWN_COLUMNS, ColumnValidator, Spaces, check_names, id_column
 from tfrl.errors import DataError
 from tfrl.nests import Nest
-from tfrl.spaces.named import columns_of, table_space
+from tfrl.spaces.named import NamedBox, columns_of, table_space
 from tfrl.tables.features import Cells
 from tfrl.tables.observations import by_name, from_cells, holds_indices, with_ids
 from tfrl.tables.table import Table
@@ -83,7 +83,9 @@ def without_strays(data: ValidatedData) -> ValidatedData:
     is_guessed_box = "action_space" in guessed and isinstance(stated.action_space, gym_spaces.Box)
     if is_guessed_box and isinstance(steps, LoggedSteps) and (is_stray := stray_rows(steps.columns["actions"])).any():
         steps = steps.without(is_stray)
-        return ValidatedData(steps, infer_spaces(steps.columns, stated.observation_space, None), guessed)
+        box = cast(gym_spaces.Box, infer_spaces(steps.columns, stated.observation_space, None).action_space)
+        box = NamedBox(box, stated.action_space.names) if isinstance(stated.action_space, NamedBox) else box
+        return ValidatedData(steps, stated._replace(action_space=box), guessed)
     return data
 
 

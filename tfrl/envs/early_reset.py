@@ -9,7 +9,7 @@ import numpy as np
 
 from tfrl.spaces import Leaves
 
-_MOST_PARTS = 10_000  # Of one container or array. An environment may hold a whole data set.
+_MOST_PARTS = 1000  # Of one container or array. An environment may hold a whole data set.
 
 
 class EarlyReset:
@@ -45,5 +45,5 @@ def _parts(holder: object) -> Iterator[object]:
     return itertools.islice(named.values(), _MOST_PARTS)
 
 
-def _mark(value: object) -> int | bytes:
-    return value.flat[:_MOST_PARTS].tobytes() if isinstance(value, np.ndarray) else id(value)
+def _mark(value: object) -> int:
+    return hash(value.flat[:_MOST_PARTS].tobytes()) if isinstance(value, np.ndarray) else id(value)

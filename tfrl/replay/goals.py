@@ -226,9 +226,8 @@ class Goals:
                 "would end episodes where the environment does not. It must go by its arguments, as step does."
             )
         if ends is not None:  # Where each step costs the same, it is the end that makes a goal worth reaching.
-            self._has_told_goals_apart |= bool(
-                (~ends & self.terminateds(achieved, achieved, infos))[found[0] < 0].any()
-            )
+            would_end = ~ends & self.terminateds(achieved, achieved, infos)
+            self._has_told_goals_apart |= bool((would_end & (found[0] < 0)).any())
 
     def refuse_if_blind(self) -> None:
         """After `check_steps` has seen enough of them."""
