@@ -61,3 +61,4 @@ def root(request, tmp_path, monkeypatch):
 def pytest_collection_finish():
     """Otherwise each full collection walks all that TensorFlow and the tests have imported."""
     gc.freeze()
+    gc.set_threshold(10_000)  # Tracing makes millions of objects, and by default collecting takes a tenth of the time.

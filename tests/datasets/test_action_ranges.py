@@ -102,6 +102,7 @@ def test_the_range_is_five_times_the_logged_one_and_within_the_bounds(low, high,
     assert narrowed(bounds, [np.stack([order, np.full(202, 50.0)], 1)]) == (found and [found, [low, high]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [tfrl.BC, tfrl.IQL, tfrl.TD3BC])
 def test_generous_bounds_give_the_policy_of_fitting_ones_in_a_checkpoint_and_an_export_too(algorithm, tmp_path):
     wide, fitting = (

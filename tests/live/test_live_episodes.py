@@ -302,6 +302,7 @@ def test_offline_batches_mix_logged_rows_with_live_ones_that_name_the_next_actio
     np.testing.assert_allclose(known["new_actions"][:, 0], (known["new_obs"][:, 1] + 1) / 5 - 1, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "action_space", "own"),
     [("TD3", AMOUNT, {}), ("TD3", AMOUNT, {"exploration_config": {"type": "RE3"}}), ("DQN", CHOICE, {})],

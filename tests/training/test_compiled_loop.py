@@ -141,7 +141,7 @@ def test_given_the_same_rows_it_makes_the_same_updates(name, settings):
         assert compiled[key] == pytest.approx(plain[key], rel=0.2 if key == "learners" else 1e-4, abs=1e-3)
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 def test_an_iteration_is_one_call_under_xla_and_checkpoints_pass_both_ways(tmp_path, monkeypatch):
     dqn = tfrl.DQN("tfrl/CartPole-v1", **SMALL | {"compile": "xla"}).learn(400, progress=False)
     calls, run = [], dqn.policy.parts.compiler.run

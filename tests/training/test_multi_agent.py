@@ -34,7 +34,7 @@ def weights(policy):
     return policy.model.get_weights()
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

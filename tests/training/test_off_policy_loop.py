@@ -62,6 +62,7 @@ RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "env", "settings"), RUNS.values(), ids=RUNS)
 def test_a_run_is_the_same_however_it_is_driven_or_watched(kind, env, settings):
     def make():
@@ -81,6 +82,7 @@ def test_a_run_is_the_same_however_it_is_driven_or_watched(kind, env, settings):
         assert_identical(outcome(other), outcome(plain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", ["graph", "auto"])
 def test_short_runs_share_the_usual_trace_and_make_the_same_updates(compile):
     traces = []

@@ -59,7 +59,7 @@ def test_the_cases_hold_every_pair():
             assert any(pair <= features for features in largest_sets(title)) != (pair in CONFLICTS), (title, pair)
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 @pytest.mark.parametrize("title", ALGORITHMS)
 def test_all_else_is_refused_by_name(title):
     for feature in set(SETTINGS) - allowed(title) - ({"central critic"} if title == "APPO on Ray" else set()):

@@ -33,6 +33,7 @@ class Greedy(Drift):
         return obs, self.units.rewards(float(action[0])), *rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "advice"), [({}, "lower lr"), (RAW, "normalize_rewards=True")])
 def test_an_actor_at_its_bounds(settings, advice):
     (message,) = said("TD3", Greedy, 12_000, **REPLAY | settings)
@@ -71,6 +72,7 @@ def test_inputs_far_from_unit_scale_in_a_users_own_model(units, first_layer, is_
     assert ["tfrl.normalized" in message for message in messages] == [True] * is_told
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "settings"), [("PPO", ON_POLICY), ("TD3", REPLAY), ("SAC", REPLAY)])
 def test_a_sound_run_in_large_units_says_nothing(name, settings):
     assert said(name, functools.partial(Drift, LARGE), 28_000 if name == "PPO" else 12_000, **settings) == []

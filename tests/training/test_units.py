@@ -82,7 +82,9 @@ def assert_same_changes(first, second):
     assert np.abs(first - second).sum() < 0.01 * np.abs(first).sum()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=pytest.mark.slow if place % 4 else ()) for place, case in enumerate(CASES)]
+)
 def test_other_units_change_no_update_and_figures_follow_the_rewards(case):
     *run, units = CASES[case]
     (plain, plain_result, _), (other, result, _) = trained(*run, PLAIN), trained(*run, units)
