@@ -8,6 +8,7 @@ from gymnasium.spaces import Box
 
 from tfrl.errors import ConfigError, DataError
 from tfrl.nests import Nest
+from tfrl.spaces.named import NamedBox
 
 _FEW_VALUES, _ENDS = 20, 0.01  # The bulk of the distinct values lacks that share at each end.
 _ROWS_MEASURED = 100_000
@@ -34,6 +35,12 @@ def stray_rows(actions: np.ndarray, titles: Sequence[str] = ()) -> np.ndarray:
             stacklevel=4,
         )
     return np.asarray(found.any(1))
+
+
+def refitted(guess: Box, actions: np.ndarray) -> Box:
+    """A guessed `Box` around the `actions` [N, ...] that remain. It keeps the names of its columns."""
+    box = Box(actions.min(0), actions.max(0))
+    return NamedBox(box, guess.names) if isinstance(guess, NamedBox) else box
 
 
 def _are_far(values: np.ndarray) -> np.ndarray:

@@ -253,6 +253,10 @@ class Dataset:
         costs = ["costs: " + ", ".join(map(repr, self.cost_names))] if self.cost_names else []
         return [printable(line) for line in (*lines, *costs)]
 
+    @property
+    def _validated(self) -> ValidatedData:
+        return ValidatedData(self._rows, self._spaces, self._guessed)
+
     @functools.cached_property
     def _summary(self) -> DatasetSummary:
         return DatasetSummary(self.pieces())
@@ -339,7 +343,7 @@ class Dataset:
 
     def without_strays(self) -> Self:
         """The rows but for a few mistyped quantities, which would stretch a guessed `Box`."""
-        kept = without_strays(ValidatedData(self._rows, self._spaces, self._guessed))
+        kept = without_strays(self._validated)
         return self if kept.rows is self._rows else type(self)(kept)
 
     def fitted_to(
@@ -364,7 +368,7 @@ class Dataset:
                 f"The data's action_space is {self.action_space}, but that of {whose} is {action_space}. If the "
                 "logged actions mean the same there, give the data set that action_space."
             )
-        contents = ValidatedData(self._rows, self._spaces, self._guessed)
+        contents = self._validated
         if is_resuming:
             contents = within_reach(contents, Spaces(observation_space, action_space))
         try:
@@ -377,7 +381,7 @@ class Dataset:
     @functools.cached_property
     def logged_actions(self) -> Json:
         """What a run keeps of these actions, to judge those of later data by."""
-        return describe_actions(ValidatedData(self._rows, self._spaces, self._guessed))
+        return describe_actions(self._validated)
 
 
 class EndlessError(DataError, TypeError):

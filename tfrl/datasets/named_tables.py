@@ -7,7 +7,7 @@ from gymnasium import Space, spaces as gym_spaces
 
 from tfrl.data.costs import COSTS
 from tfrl.datasets import episodes
-from tfrl.datasets.action_ranges import stray_rows
+from tfrl.datasets.action_ranges import refitted, stray_rows
 from tfrl.datasets.guessing import MOST_IDS, are_whole
 from tfrl.datasets.logged_steps import LoggedSteps, take
 from tfrl.datasets.validation import ActionChecker, Spaces, as_column
@@ -74,7 +74,7 @@ def read_table(
     is_left_out = np.zeros(len(order), bool) if is_pending is None else is_pending
     if is_guessed and isinstance(action_space, gym_spaces.Box):
         is_stray = stray_rows(actions, [f"The column {name!r}" for name in named["action"]])
-        action_space = _named(gym_spaces.Box(actions[~is_stray].min(0), actions[~is_stray].max(0)), named["action"])
+        action_space = refitted(action_space, actions[~is_stray])
         is_left_out = is_left_out | is_stray
     flags = {"terminateds": terminateds, "truncateds": is_last & ~terminateds}
     obs = from_cells(observation_space, cells, order)
@@ -148,16 +148,12 @@ def _actions(table: Table, names: list[ColumnName], space: Space | None) -> tupl
         found = {str(names[0]): np.array(ids, object)[places]}
     else:
         found = {str(name): table[name].numbers(may_be_missing=False) for name in names}
-    space = _named(space, names)
+    if isinstance(space, gym_spaces.Box) and len(names) > 1:
+        space = NamedBox(space, map(str, names))
     parts = tuple(found.values())
     is_nested = isinstance(space, gym_spaces.Dict | gym_spaces.Tuple)
     actions = found if isinstance(space, gym_spaces.Dict) else parts if is_nested else np.stack(parts, 1)
     return ActionChecker(space, "action space")(actions, f"The column {', '.join(map(repr, names))}"), space
-
-
-def _named(space: Space, names: list[ColumnName]) -> Space:
-    """Quantities from several columns keep their `names`."""
-    return NamedBox(space, map(str, names)) if isinstance(space, gym_spaces.Box) and len(names) > 1 else space
 
 
 def _joined(leaves: dict[str, Space]) -> Space:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,7 @@ from tfrl import nests, spaces
 from tfrl.data.costs import COSTS
 from tfrl.data.sample_batch import SampleBatch
 from tfrl.datasets import episodes, trajectories
-from tfrl.datasets.action_ranges import stray_rows
+from tfrl.datasets.action_ranges import refitted, stray_rows
 from tfrl.datasets.guessing import infer_spaces
 from tfrl.datasets.logged_steps import LoggedSteps
 from tfrl.datasets.stream import DatasetStream, extremes, known_columns
@@ -21,7 +21,7 @@ from tfrl.datasets.table_columns import gathered_columns
 from tfrl.datasets.validation import EPISODE_ID, KNOWN_COLUMNS, ColumnValidator, Spaces, check_names, id_column
 from tfrl.errors import DataError
 from tfrl.nests import Nest
-from tfrl.spaces.named import NamedBox, columns_of, table_space
+from tfrl.spaces.named import columns_of, table_space
 from tfrl.tables.features import Cells
 from tfrl.tables.observations import by_name, from_cells, holds_indices, with_ids
 from tfrl.tables.table import Table
@@ -79,14 +79,13 @@ def _check_time(table: Table, names: list[str], columns: SampleBatch) -> None:
 
 def without_strays(data: ValidatedData) -> ValidatedData:
     """`data` without its `stray_rows`, if they are in memory and their `Box` was guessed. That is then guessed anew."""
-    steps, stated, guessed = data
-    is_guessed_box = "action_space" in guessed and isinstance(stated.action_space, gym_spaces.Box)
-    if is_guessed_box and isinstance(steps, LoggedSteps) and (is_stray := stray_rows(steps.columns["actions"])).any():
-        steps = steps.without(is_stray)
-        box = cast(gym_spaces.Box, infer_spaces(steps.columns, stated.observation_space, None).action_space)
-        box = NamedBox(box, stated.action_space.names) if isinstance(stated.action_space, NamedBox) else box
-        return ValidatedData(steps, stated._replace(action_space=box), guessed)
-    return data
+    steps, box = data.rows, data.stated.action_space
+    if not ("action_space" in data.guessed and isinstance(box, gym_spaces.Box) and isinstance(steps, LoggedSteps)):
+        return data
+    if not (is_stray := stray_rows(steps.columns["actions"])).any():
+        return data
+    steps = steps.without(is_stray)
+    return data._replace(rows=steps, stated=data.stated._replace(action_space=refitted(box, steps.columns["actions"])))
 
 
 def with_spaces(old: ValidatedData, observation_space: Space | None, action_space: Space | None) -> ValidatedData:

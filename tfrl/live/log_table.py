@@ -17,7 +17,7 @@ from tfrl.live.serving import Server
 from tfrl.nests import Columns, Nest
 from tfrl.spaces import MASK_KEY
 from tfrl.spaces.named import ColumnName
-from tfrl.tables.decisions import ACTION, ACTION_PROB, ID, LATE_REWARD, PENDING, REWARD, SLOT, own_name
+from tfrl.tables.decisions import ACTION, ACTION_PROB, ID, LATE_REWARD, PENDING, REWARD, SLOT, TIME, own_name
 from tfrl.tables.observations import by_name
 
 _ENTRIES_AT_ONCE = 4096
@@ -38,7 +38,7 @@ def log_columns(journal: Journal, server: Server, since: float, now: float) -> d
                 fields[column].append(entry.cost(name, math.nan if fields[PENDING][-1] else 0.0))
     if not parts:
         of_episodes = ("episode", "step", "terminated") if server.has_episodes else ()
-        names = ID, "time", ACTION, ACTION_PROB, REWARD, LATE_REWARD, PENDING, *of_episodes, *costs
+        names = ID, TIME, ACTION, ACTION_PROB, REWARD, LATE_REWARD, PENDING, *of_episodes, *costs
         return {name: [] for name in (*names, *(each.name for each in server.columns))}
     arrays = layouts.concatenated(parts)
     own, theirs = (_of_steps if server.has_episodes else _of_choices)(server, fields, arrays)
@@ -50,7 +50,7 @@ def _fields_of(entry: Entry, now: float, default_reward: float) -> Columns:
     is_waiting = not entry.is_queued and entry.deadline is not None and entry.deadline > now
     is_overdue = entry.reward is None and entry.deadline is not None and not is_waiting
     reward, given = reward_of(default_reward if is_overdue else entry.reward), json.loads(entry.given or "{}")
-    found: Columns = {ID: entry.id, "time": entry.time, REWARD: reward, LATE_REWARD: reward_of(entry.late_reward)}
+    found: Columns = {ID: entry.id, TIME: entry.time, REWARD: reward, LATE_REWARD: reward_of(entry.late_reward)}
     found |= {PENDING: is_waiting or (entry.reward is None and not is_overdue)}
     found |= {"name": entry.episode_name, "episode": entry.episode, "step": entry.step, "ending": entry.ending}
     return found | {"categories": given.get("categories"), ACTION: given.get("action")}
@@ -59,7 +59,7 @@ def _fields_of(entry: Entry, now: float, default_reward: float) -> Columns:
 def _of_steps(server: Server, fields: Columns, arrays: Columns) -> tuple[Columns, dict[ColumnName, Nest]]:
     """(the log's own columns, those of the observations)."""
     codec = server.copy.codec
-    own = {ID: _ids(fields[ID]), "time": fields["time"], "episode": _episodes(fields), "step": fields["step"]}
+    own = {ID: _ids(fields[ID]), TIME: fields[TIME], "episode": _episodes(fields), "step": fields["step"]}
     actions = codec.ids_of(arrays["actions"])
     own |= {ACTION: actions[:, 0]} if codec.action_space.shape == (1,) else _spread(ACTION, actions)
     own |= {ACTION_PROB: arrays["action_prob"]} | {name: fields[name] for name in (REWARD, LATE_REWARD, PENDING)}
@@ -71,7 +71,7 @@ def _of_steps(server: Server, fields: Columns, arrays: Columns) -> tuple[Columns
 
 def _of_choices(server: Server, fields: Columns, arrays: Columns) -> tuple[Columns, dict[ColumnName, Nest]]:
     decisions, slots = np.nonzero(arrays["action_prob"] != 0)
-    own: Columns = {ID: _ids(fields[ID])[decisions], "time": np.array(fields["time"])[decisions]}
+    own: Columns = {ID: _ids(fields[ID])[decisions], TIME: np.array(fields[TIME])[decisions]}
     own |= {SLOT: slots} if any(isinstance(each, list) for each in fields[ACTION]) else {}
     own |= {ACTION: by_slot(fields[ACTION], decisions, slots), ACTION_PROB: arrays["action_prob"][decisions, slots]}
     own |= {name: by_slot(fields[name], decisions, slots) for name in (REWARD, LATE_REWARD, PENDING)}

@@ -23,6 +23,7 @@ from tfrl.tables.decisions import (
     PENDING,
     REWARD,
     SLOT,
+    TIME,
     name_in,
     refuse_late_rewards,
     settled,
@@ -30,7 +31,7 @@ from tfrl.tables.decisions import (
 from tfrl.tables.files import holds_tables
 from tfrl.tables.table import Table
 
-_OF_STEPS = ID, "time", "episode", "step", ACTION_PROB, REWARD, LATE_REWARD, PENDING, "terminated"
+_OF_STEPS = ID, TIME, "episode", "step", ACTION_PROB, REWARD, LATE_REWARD, PENDING, "terminated"
 
 
 def _is_live(log: Nest) -> bool:

@@ -10,7 +10,7 @@ from tfrl.tables.files import PENDING
 from tfrl.tables.pending import NEVER_COMING, will_never_come
 from tfrl.tables.table import Table
 
-__all__ = ["ACTION", "ACTION_PROB", "ID", "LATE_REWARD", "PENDING", "REWARD", "SLOT"]
+__all__ = ["ACTION", "ACTION_PROB", "ID", "LATE_REWARD", "PENDING", "REWARD", "SLOT", "TIME"]
 
 ID, SLOT, ACTION, ACTION_PROB, REWARD = "id", "slot", "action", "action_prob", "reward"
 TIME, LATE_REWARD = "time", "late_reward"

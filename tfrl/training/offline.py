@@ -97,8 +97,7 @@ class OfflineTrainer(Trainer):
         if policy.is_recurrent and "n_step" in self.config:
             raise ConfigError(f"{run.name} learns from single transitions, so it takes no recurrent model.")
         policy.parts.clock.release()  # It then counts each update, also inside a run of them.
-        data = cast(Dataset | None, run.data)
-        self._logged = None if data is None else DataSource(policy, data, self.config)
+        self._logged = None if run.data is None else DataSource(policy, cast(Dataset, run.data), self.config)
         self._live: GrowingSource | None = None
         self._value_watch = ValueWatch(self.config.gamma, policy.codec)
         self._iteration_began = 0
@@ -128,7 +127,7 @@ class OfflineTrainer(Trainer):
                     f"The environment's {name} is {getattr(envs, name)}, but the policy has {getattr(stated, name)}."
                 )
         is_resuming = config.env is None and run.given_spaces is None
-        data = data.without_strays() if stated is None else data.fitted_to(*stated, whose, 0.0, is_resuming)
+        data = data.without_strays() if stated is None else data.fitted_to(*stated, whose, is_resuming=is_resuming)
         run.data = run.spaces = data
         for doubt in data.doubts_about_spaces():
             warnings.warn(doubt, stacklevel=3)
